@@ -1,0 +1,33 @@
+"""Text files as editors and shells save them."""
+
+import codecs
+
+# The UTF-32 marks come first, since one of them starts like a UTF-16 mark.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def detect_encoding(start: bytes) -> str:
+    """Name the codec of a file from its first four bytes. The codec drops a byte order mark."""
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows by the zero half of its first character.
+    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def decode_text(data: bytes) -> str:
+    """Decode a whole file, with every line ending as a line feed. Raises `ValueError` naming the bad line."""
+    encoding = detect_encoding(data[:4])
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ValueError(f"line {line} is not valid {error.encoding.upper()}; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
