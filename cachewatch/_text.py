@@ -1,4 +1,4 @@
-"""Text files as editors and shells save them."""
+"""Text on its way in, as editors and shells save it, and on its way out to a terminal or a log."""
 
 import codecs
 
@@ -31,3 +31,10 @@ def decode_text(data: bytes) -> str:
         line = error.object[: error.start].count(b"\n") + 1
         raise ValueError(f"line {line} is not valid {error.encoding.upper()}; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that the text stays on one line and cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
