@@ -1,0 +1,142 @@
+"""Entities and the watchers that follow them.
+
+Entities are kept encoded: a million fit in memory, and a snapshot is one join.
+"""
+
+from collections.abc import Iterable
+from operator import itemgetter
+
+import msgspec
+import trio
+
+from ._releases import Json, Release
+
+ID_FIELDS = {
+    "model": "model-uuid",
+    "application": "name",
+    "unit": "name",
+    "machine": "id",
+    "relation": "key",
+    "charm": "charm-url",
+    "branch": "id",
+    "annotation": "tag",
+    "remoteApplication": "name",
+    "applicationOffer": "offer-name",
+    "action": "id",
+    "block": "id",
+}
+
+# Revision of the last modification, kind, and the entity as JSON.
+Row = tuple[int, str, bytes]
+Tables = dict[str, dict[str, Row]]
+
+
+class RpcError(Exception):
+    """A refusal, as the client will see it."""
+
+    def __init__(self, message: str, code: str = "", info: Json | None = None) -> None:
+        super().__init__(message)
+        self.message, self.code, self.info = message, code, info
+
+
+class State:
+    def __init__(self) -> None:
+        self.revision = 0
+        self.models: dict[str, Tables] = {}
+        self.watchers: set[Watcher] = set()
+
+    def put(self, model: str, kind: str, name: str, entity: Json) -> None:
+        table = self.models[model][kind]
+        existed = name in table
+        self.revision += 1
+        encoded = msgspec.json.encode(entity)
+        table[name] = (self.revision, kind, encoded)
+        for watcher in self.watchers:
+            watcher.note(model, kind, name, b"change", encoded, existed)
+
+    def remove(self, model: str, kind: str, name: str) -> None:
+        _, _, encoded = self.models[model][kind].pop(name)
+        self.revision += 1
+        for watcher in self.watchers:
+            watcher.note(model, kind, name, b"remove", encoded, True)
+
+
+class Watcher:
+    """An AllWatcher (one model) or AllModelWatcher (`model` is None)."""
+
+    def __init__(self, state: State, model: str | None, release: Release, *, oldest: bool, offers: bool) -> None:
+        self.model = model
+        self.started = False
+        self.error: RpcError | None = None
+        self._state = state
+        self._release = release
+        self._adapted = release.kinds_to_adapt(oldest)
+        self._hidden = "" if offers else "applicationOffer"
+        # Per entity: whether the client has seen it, the verb and the latest state.
+        self._pending: dict[tuple[str, str, str], tuple[bool, bytes, bytes]] = {}
+        self._injected: list[bytes] = []
+        self._wake = trio.Event()
+        self._waiting = 0
+        state.watchers.add(self)
+
+    @property
+    def idle(self) -> bool:
+        return self._waiting > 0 and not self._has_news()
+
+    def note(self, model: str, kind: str, name: str, verb: bytes, encoded: bytes, existed: bool) -> None:
+        if not self.started or self.model not in (None, model) or kind == self._hidden:
+            return
+        earlier = self._pending.pop((model, kind, name), None)
+        seen = earlier[0] if earlier else existed
+        if seen or verb == b"change":
+            self._pending[model, kind, name] = (seen, verb, encoded)
+            self._wake.set()
+
+    def inject(self, deltas: Iterable[bytes]) -> None:
+        self._injected.extend(deltas)
+        self._wake.set()
+
+    def stop(self, error: RpcError | None = None) -> None:
+        self.error = self.error or error or RpcError("watcher was stopped")
+        self._state.watchers.discard(self)
+        self._wake.set()
+
+    async def wait(self) -> None:
+        self._waiting += 1
+        try:
+            while not self._has_news():
+                if self._wake.is_set():
+                    self._wake = trio.Event()
+                await self._wake.wait()
+        finally:
+            self._waiting -= 1
+
+    def take(self) -> bytes:
+        """The response to a `Next` call."""
+        if self.error:
+            raise self.error
+        if self.started:
+            deltas = [self._delta(key[1], verb, encoded) for key, (_, verb, encoded) in self._pending.items()]
+        else:
+            deltas = [self._delta(kind, b"change", encoded) for _, kind, encoded in self._snapshot()]
+        deltas += self._injected
+        self.started, self._pending, self._injected = True, {}, []
+        return b'{"deltas":[%b]}' % b",".join(deltas)
+
+    def _has_news(self) -> bool:
+        return bool(not self.started or self.error or self._pending or self._injected)
+
+    def _snapshot(self) -> list[Row]:
+        rows: list[Row] = []
+        for model, tables in self._state.models.items():
+            if self.model in (None, model):
+                for kind, table in tables.items():
+                    if kind != self._hidden:
+                        rows += table.values()
+        rows.sort(key=itemgetter(0))
+        return rows
+
+    def _delta(self, kind: str, verb: bytes, encoded: bytes) -> bytes:
+        if kind in self._adapted:
+            encoded = msgspec.json.encode(self._release.adapt(kind, msgspec.json.decode(encoded)))
+        return b'["%b","%b",%b]' % (kind.encode(), verb, encoded)
