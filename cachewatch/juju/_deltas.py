@@ -1,0 +1,295 @@
+"""Turns the body of a change into an entity. No I/O and no memory of earlier deltas, but for the pool."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+
+from cachewatch.cache import FrozenDict, Put, Remove
+from cachewatch.juju import _entities as entities
+from cachewatch.juju import _values as values
+from cachewatch.juju import _wire as wire
+from cachewatch.juju._drafts import draft_of
+from cachewatch.juju._pool import Pool, frozen_config, frozen_json
+from cachewatch.juju._values import EMPTY, UNKNOWN, Status
+
+T = TypeVar("T")
+
+_StatusDraft, _AddressDraft = draft_of(Status), draft_of(values.Address)
+_UnitDraft, _MachineDraft = draft_of(entities.Unit), draft_of(entities.Machine)
+_decode_ports = msgspec.json.Decoder(list[wire.Port] | None).decode
+_decode_port_ranges = msgspec.json.Decoder(list[wire.PortRange] | None).decode
+_decode_map = msgspec.json.Decoder(dict[str, Any] | None).decode
+
+
+def _flat_decoder(cls: type[T]) -> Callable[[bytes], T | None]:
+    """For a value whose fields are the wire's keys in snake case."""
+
+    def decode(text: bytes) -> T | None:
+        fields = _decode_map(text)
+        if fields is None:
+            return None
+        return msgspec.convert({key.replace("-", "_"): value for key, value in fields.items()}, cls)
+
+    return decode
+
+
+_constraints, _hardware = _flat_decoder(values.Constraints), _flat_decoder(values.Hardware)
+_sla, _charm_relation = _flat_decoder(values.Sla), _flat_decoder(values.CharmRelation)
+
+
+def _ports(text: bytes) -> tuple[values.Port, ...]:
+    return tuple(values.Port(port.protocol, port.number) for port in _decode_ports(text) or ())
+
+
+def _port_ranges(ranges: list[wire.PortRange] | None) -> tuple[values.PortRange, ...]:
+    return tuple(values.PortRange(each.from_port, each.to_port, each.protocol) for each in ranges or ())
+
+
+def _decoded_port_ranges(text: bytes) -> tuple[values.PortRange, ...]:
+    return _port_ranges(_decode_port_ranges(text))
+
+
+def _optional_map(found: dict[str, Any] | None) -> values.Config | None:
+    return None if found is None else frozen_config(found)
+
+
+def _if_set(time: datetime | None) -> datetime | None:
+    return None if time is None or time.year == 1 else time
+
+
+def _status(found: wire.Status | None, pool: Pool) -> Status:
+    if found is None:
+        return UNKNOWN
+    share = pool.strings.setdefault
+    status = _StatusDraft()
+    status.current = share(text := found.current, text)
+    status.message = (text := found.message) and share(text, text)
+    status.version = (text := found.version) and share(text, text)
+    status.since = found.since
+    status.data = pool.config(found.data) if found.data else EMPTY
+    status.__class__ = Status
+    return status  # type: ignore[no-any-return]
+
+
+def _unit(found: wire.Unit, pool: Pool) -> Put:
+    share = pool.strings.setdefault
+    text: str | None
+    unit = _UnitDraft()
+    unit.model_uuid = scope = share(text := found.model_uuid, text)
+    unit.name = name = found.name
+    unit.application = share(text := found.application or name.partition("/")[0], text)
+    unit.workload_status = _status(found.workload_status, pool)
+    unit.agent_status = _status(found.agent_status, pool)
+    unit.life = share(text := found.life, text)
+    unit.charm_url = share(text := found.charm_url, text)
+    unit.base = (text := found.base) and share(text, text)
+    unit.series = (text := found.series) and share(text, text)
+    unit.machine_id = share(text := found.machine_id, text)
+    unit.principal = (text := found.principal) and share(text, text)
+    unit.subordinate = found.subordinate
+    unit.public_address = text = found.public_address
+    unit.private_address = text if found.private_address == text else found.private_address
+    key = hash((bytes(found.port_ranges), bytes(found.ports)))
+    unit.port_ranges, unit.ports = pool.values.get(key) or pool.keep(
+        key, (pool.decoded(_decoded_port_ranges, found.port_ranges), pool.decoded(_ports, found.ports))
+    )
+    unit.leader = unit.workload_version = unit.provider_id = None
+    unit.container_status = found.container_status and _status(found.container_status, pool)
+    unit.annotations = None if found.annotations is None else FrozenDict(found.annotations)
+    unit.open_port_ranges_by_endpoint = None
+    if (by_endpoint := found.open_port_ranges_by_endpoint) is not None:
+        unit.open_port_ranges_by_endpoint = FrozenDict(
+            zip(by_endpoint, map(_port_ranges, by_endpoint.values()), strict=True)
+        )
+    unit.__class__ = entities.Unit
+    return Put("unit", name, unit, scope)
+
+
+def _address(found: wire.Address, pool: Pool) -> values.Address:
+    share = pool.strings.setdefault
+    address = _AddressDraft()
+    address.value = found.value
+    address.type = share(text := found.type, text)
+    address.scope = share(text := found.scope, text)
+    address.space_name = (text := found.space_name) and share(text, text)
+    address.space_id = (text := found.space_id) and share(text, text)
+    address.__class__ = values.Address
+    # Every machine has the same loopback addresses.
+    return pool.share(address) if found.scope == "local-machine" else address  # type: ignore[no-any-return]
+
+
+def _machine(found: wire.Machine, pool: Pool) -> Put:
+    share = pool.strings.setdefault
+    value: Any
+    machine = _MachineDraft()
+    machine.model_uuid = scope = share(value := found.model_uuid, value)
+    machine.id = name = share(value := found.id, value)
+    machine.agent_status = _status(found.agent_status, pool)
+    machine.instance_status = _status(found.instance_status, pool)
+    machine.life = share(value := found.life, value)
+    machine.instance_id = value = found.instance_id
+    machine.hostname = value if found.hostname == value else found.hostname
+    machine.base = share(value := found.base, value)
+    machine.series = share(value := found.series, value)
+    machine.container_type = share(value := found.container_type, value)
+    machine.supported_containers = share(value := found.supported_containers or (), value)
+    machine.supported_containers_known = found.supported_containers_known
+    machine.hardware_characteristics = pool.decoded(_hardware, found.hardware_characteristics)
+    machine.charm_profiles = share(value := found.charm_profiles or (), value)
+    machine.jobs = share(value := found.jobs, value)
+    machine.addresses = tuple([_address(address, pool) for address in found.addresses or ()])
+    machine.has_vote = found.has_vote
+    machine.wants_vote = found.wants_vote
+    machine.config = pool.config(found.config) if found.config else None
+    machine.dns_name = machine.ip_addresses = machine.constraints = machine.modification_status = None
+    machine.is_manual = found.is_manual
+    machine.annotations = None if found.annotations is None else FrozenDict(found.annotations)
+    machine.__class__ = entities.Machine
+    return Put("machine", name, machine, scope)
+
+
+def _model(found: wire.Model, pool: Pool) -> Put:
+    model = entities.Model(
+        model_uuid=pool.share(found.model_uuid),
+        name=found.name,
+        owner=pool.share(found.owner),
+        life=pool.share(found.life),
+        status=_status(found.status, pool),
+        type=pool.share(found.type),
+        cloud=pool.share(found.cloud),
+        cloud_region=pool.share(found.cloud_region),
+        version=pool.share(found.version),
+        controller_uuid=pool.share(found.controller_uuid),
+        is_controller=found.is_controller,
+        config=pool.config(found.config),
+        constraints=pool.decoded(_constraints, found.constraints),
+        sla=pool.decoded(_sla, found.sla),
+        cloud_credential=found.cloud_credential,
+        user_permissions=_optional_map(found.user_permissions),
+        annotations=_optional_map(found.annotations),
+    )
+    return Put("model", model.name, model, model.model_uuid)
+
+
+def _application(found: wire.Application, pool: Pool) -> Put:
+    application = entities.Application(
+        model_uuid=pool.share(found.model_uuid),
+        name=pool.share(found.name),
+        charm_url=pool.share(found.charm_url),
+        life=pool.share(found.life),
+        status=_status(found.status, pool),
+        exposed=found.exposed,
+        subordinate=found.subordinate,
+        workload_version=pool.share(found.workload_version),
+        owner_tag=found.owner_tag,
+        min_units=found.min_units,
+        constraints=pool.decoded(_constraints, found.constraints),
+        config=pool.config(found.config),
+        operator_status=found.operator_status and _status(found.operator_status, pool),
+        pod_spec=_optional_map(found.pod_spec),
+        annotations=_optional_map(found.annotations),
+    )
+    return Put("application", application.name, application, application.model_uuid)
+
+
+def _relation(found: wire.Relation, pool: Pool) -> Put:
+    endpoints = tuple(
+        values.Endpoint(
+            pool.share(end.application_name), pool.decoded(_charm_relation, end.relation) or values.CharmRelation(None)
+        )
+        for end in found.endpoints or ()
+    )
+    scope, key = pool.share(found.model_uuid), pool.share(found.key)
+    return Put("relation", key, entities.Relation(model_uuid=scope, key=key, id=found.id, endpoints=endpoints), scope)
+
+
+def _charm(found: wire.Charm, pool: Pool) -> Put:
+    profile = found.profile
+    charm = entities.Charm(
+        model_uuid=pool.share(found.model_uuid),
+        charm_url=pool.share(found.charm_url),
+        charm_version=pool.share(found.charm_version),
+        life=pool.share(found.life),
+        config=pool.config(found.config),
+        profile=profile
+        and values.LxdProfile(frozen_config(profile.config), profile.description, frozen_config(profile.devices)),
+    )
+    return Put("charm", charm.charm_url, charm, charm.model_uuid)
+
+
+def _branch(found: wire.Branch, pool: Pool) -> Put | Remove:
+    if found.completed > 0:
+        return Remove("branch", found.id, found.model_uuid)
+    changes = {
+        application: tuple(
+            values.ConfigChange(each.type, each.key, frozen_json(each.old), frozen_json(each.new))
+            for each in changed or ()
+        )
+        for application, changed in (found.charm_config or {}).items()
+    }
+    branch = entities.Branch(
+        model_uuid=pool.share(found.model_uuid),
+        id=found.id,
+        name=found.name,
+        assigned_units=FrozenDict({name: units or () for name, units in (found.assigned_units or {}).items()}),
+        charm_config=FrozenDict(changes),
+        created=datetime.fromtimestamp(found.created, UTC) if found.created else None,
+        created_by=found.created_by,
+        completed_by=found.completed_by,
+        generation_id=found.generation_id,
+    )
+    return Put("branch", branch.id, branch, branch.model_uuid)
+
+
+def _annotation(found: wire.Annotation, pool: Pool) -> Put:
+    scope = pool.share(found.model_uuid)
+    annotation = entities.Annotation(model_uuid=scope, tag=found.tag, annotations=frozen_config(found.annotations))
+    return Put("annotation", found.tag, annotation, scope)
+
+
+def _action(found: wire.Action, pool: Pool) -> Put:
+    action = entities.Action(
+        model_uuid=pool.share(found.model_uuid),
+        id=found.id,
+        receiver=pool.share(found.receiver),
+        name=pool.share(found.name),
+        status=pool.share(found.status),
+        message=pool.share(found.message),
+        enqueued=_if_set(found.enqueued),
+        started=_if_set(found.started),
+        completed=_if_set(found.completed),
+        parameters=_optional_map(found.parameters),
+        results=_optional_map(found.results),
+    )
+    return Put("action", action.id, action, action.model_uuid)
+
+
+def _block(found: wire.Block, pool: Pool) -> Put:
+    return Put("block", found.id, entities.Block(**msgspec.structs.asdict(found)), found.model_uuid)
+
+
+def _offer(found: wire.Offer, pool: Pool) -> Put:
+    return Put("offer", found.offer_name, entities.Offer(**msgspec.structs.asdict(found)), found.model_uuid)
+
+
+def _remote_application(found: wire.RemoteApplication, pool: Pool) -> Put:
+    fields = msgspec.structs.asdict(found) | {"status": _status(found.status, pool)}
+    return Put("remote-application", found.name, entities.RemoteApplication(**fields), found.model_uuid)
+
+
+BUILDERS: dict[type, Callable[[Any, Pool], Put | Remove]] = {
+    wire.Unit: _unit,
+    wire.Machine: _machine,
+    wire.Model: _model,
+    wire.Application: _application,
+    wire.Relation: _relation,
+    wire.Charm: _charm,
+    wire.Branch: _branch,
+    wire.Annotation: _annotation,
+    wire.Action: _action,
+    wire.Block: _block,
+    wire.Offer: _offer,
+    wire.RemoteApplication: _remote_application,
+}
