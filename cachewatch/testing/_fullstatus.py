@@ -9,7 +9,7 @@ from ._releases import Json, Release, series_of
 
 _SEVERITY = ("error", "blocked", "maintenance", "waiting", "active", "terminated", "unknown")
 _SILENT = "agent is not communicating with the server"
-_HARDWARE = {"cpu-cores": "cores", "availability-zone": "availability-zone"}
+_HARDWARE = {"cpu-cores": "cores"}
 
 
 def full_status(model: FakeModel, release: Release, *, admin: bool, now: str) -> bytes:
