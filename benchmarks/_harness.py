@@ -61,9 +61,9 @@ def peer_python(name: str, *requirements: str) -> Path:
         if not (python.exists() and stamp.exists() and stamp.read_text() == wanted):
             print(f"  installing {' '.join(requirements)}", file=sys.stderr, flush=True)
             subprocess.run([sys.executable, "-m", "venv", "--clear", directory], check=True)
-            subprocess.run(
-                [python, "-m", "pip", "install", "-q", "--disable-pip-version-check", *requirements], check=True
-            )
+            install = subprocess.run([python, "-m", "pip", "install", *requirements], capture_output=True, text=True)
+            if install.returncode:
+                raise RuntimeError(f"could not install the peer {name}:\n{install.stderr}")
             stamp.write_text(wanted)
     return python
 

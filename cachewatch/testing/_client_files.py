@@ -19,11 +19,13 @@ def write_client_files(juju: "FakeJuju", directory: Path, user: str, password: b
     if not juju.endpoints:
         raise RuntimeError("the controller has no endpoints before `async with`")
     account = {"user": user, "last-known-access": "superuser" if user in juju._superusers else "login"}
+    cookies = []
     if password:
         account["password"] = juju._passwords[user]
     else:
         cookie = juju._cookies.setdefault(user, secrets.token_hex(8))
-        _write_private(directory / "cookies" / f"{juju.name}.json", json.dumps([{"identifier": cookie}]))
+        cookies.append({"Name": "macaroon-login", "Value": cookie, "Domain": "127.0.0.1", "Path": "/"})
+    _write_private(directory / "cookies" / f"{juju.name}.json", json.dumps(cookies))
     controller = {
         "uuid": juju.uuid,
         "api-endpoints": juju.endpoints,

@@ -84,13 +84,13 @@ class Faults:
 
     def stall(self, at: str, model: FakeModel | None = None) -> Fault:
         """Withhold answers at "connect" (TLS), "handshake" (WebSocket) or a method such as "Login" or "Next"."""
-        return Fault(self._active, "stall", _checked(at, STAGES), model and model.uuid, None)
+        return Fault(self._active, "stall", _checked(at, STAGES), _uuid(model), None)
 
     def fail(
         self, method: str, error: str, code: str = "", *, model: FakeModel | None = None, times: int | None = None
     ) -> Fault:
         """Answer calls of a method with an error."""
-        fault = Fault(self._active, "fail", _checked(method, METHODS), model and model.uuid, times)
+        fault = Fault(self._active, "fail", _checked(method, METHODS), _uuid(model), times)
         fault._error = RpcError(error, code)
         return fault
 
@@ -106,7 +106,7 @@ class Faults:
         """Send logins to another controller, named in `error-info` if `inline` and else by `RedirectInfo`."""
         info = {"servers": to._servers(), "ca-cert": to.ca_cert}
         details = info | {"controller-tag": f"controller-{to.uuid}", "controller-alias": to.name}
-        fault = Fault(self._active, "fail", "Login", model and model.uuid, None)
+        fault = Fault(self._active, "fail", "Login", _uuid(model), None)
         message = "redirection to alternative server required"
         fault._error = RpcError(message, "redirection required", details if inline else None)
         fault._redirect_info = info
@@ -139,7 +139,7 @@ class Faults:
             fault.clear()
 
     def _restrict(self, reason: str, model: FakeModel | None) -> Fault:
-        fault = Fault(self._active, "restrict", "Login", model and model.uuid, None)
+        fault = Fault(self._active, "restrict", "Login", _uuid(model), None)
         fault._error = RpcError(reason, reason)
         self.drop_connections(model)
         return fault
@@ -157,6 +157,10 @@ class Faults:
     async def _pass(self, at: str, model: str | None) -> None:
         while fault := self._strike("stall", at, model):
             await fault._cleared.wait()
+
+
+def _uuid(model: FakeModel | None) -> str | None:
+    return model.uuid if model else None
 
 
 def _checked(name: str, known: frozenset[str]) -> str:

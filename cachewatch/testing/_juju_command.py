@@ -65,7 +65,7 @@ class Controller:
         params = {"auth-tag": f"user-{self.account['user']}", "client-version": self.details["agent-version"]}
         if "password" in self.account:
             return params | {"credentials": self.account["password"]}
-        return params | {"macaroons": [self.read(f"cookies/{self.name}.json")]}
+        return params | {"macaroons": [[{"identifier": c["Value"]} for c in self.read(f"cookies/{self.name}.json")]]}
 
     def prompt(self) -> None:
         """Like the real command, wait for a password on standard input, so that a caller that allows it hangs."""

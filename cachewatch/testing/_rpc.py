@@ -83,7 +83,9 @@ class Session:
         """The next request; None ends the connection, as anything does that is not a current envelope."""
         try:
             message = await self._connection.recv()
-            request = msgspec.json.decode(message, type=_Request)
+            # Go matches keys in any case, and python-libjuju counts on it.
+            fields = {key.lower(): value for key, value in msgspec.json.decode(message, type=Json).items()}
+            request = msgspec.convert(fields, _Request)
         except (ConnectionClosed, msgspec.DecodeError):
             return None
         return request if isinstance(message, str) and request.request_id > 0 else None
