@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import json
 import signal
 import sys
@@ -60,6 +61,8 @@ def main() -> int:
         parser.error("--port must be from 0 to 65535")
     if not 0 <= arguments.change_rate < float("inf"):
         parser.error("--change-rate must be 0 or more")
+    # Rendering a large model's status makes millions of containers and no cycles.
+    gc.set_threshold(1_000_000)
     try:
         juju = FakeJuju(arguments.juju_version, seed=arguments.seed, port=arguments.port, state_dir=arguments.state_dir)
         if not arguments.demo:

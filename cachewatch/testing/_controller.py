@@ -21,7 +21,7 @@ from websockets.trio.server import ServerConnection, serve
 from . import _client_files
 from ._faults import Faults
 from ._model import FakeModel
-from ._network import Link, Listener, load_authority, server_context
+from ._network import Connection, Link, Listener, load_authority, server_context
 from ._releases import Json, Release
 from ._rpc import Session
 from ._state import State
@@ -196,6 +196,7 @@ class FakeJuju:
                     open_timeout=None,
                     ping_interval=None,
                     logger=_LOG,
+                    create_connection=Connection,
                 )
             )
             stack.callback(self.faults.drop_connections)
@@ -232,7 +233,7 @@ class FakeJuju:
 
 
 def _link_of(connection: ServerConnection) -> Link:
-    return cast("trio.SSLStream[Link]", connection.stream).transport_stream
+    return cast("Connection", connection).link
 
 
 @contextlib.asynccontextmanager

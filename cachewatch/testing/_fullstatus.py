@@ -12,10 +12,10 @@ _SILENT = "agent is not communicating with the server"
 _HARDWARE = {"cpu-cores": "cores"}
 
 
-def full_status(model: FakeModel, release: Release, *, admin: bool, now: str) -> bytes:
+def full_status(model: FakeModel, release: Release, *, admin: bool, now: str) -> list[bytes]:
     if admin not in model._rendered_status:
-        model._rendered_status[admin] = msgspec.json.encode(_Renderer(model, release).render(admin))
-    return b'%b,"controller-timestamp":"%b"}' % (model._rendered_status[admin][:-1], now.encode())
+        model._rendered_status[admin] = msgspec.json.encode(_Renderer(model, release).render(admin))[:-1]
+    return [model._rendered_status[admin], b',"controller-timestamp":"%b"}' % now.encode()]
 
 
 def _status(status: Json, life: str = "alive", *, data: bool = False) -> Json:

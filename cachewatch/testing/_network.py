@@ -5,13 +5,16 @@ import socket
 import ssl
 import struct
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import trio
 import trustme
+from websockets.trio.server import ServerConnection
 
 if TYPE_CHECKING:
     from ._controller import FakeJuju
+
+_SLICE = 256 * 1024
 
 
 def load_authority(state_dir: Path | None) -> trustme.CA:
@@ -82,6 +85,33 @@ class Link(trio.abc.Stream):
         if self.silent:
             await self._closed.wait()
             raise trio.BrokenResourceError
+
+
+class _Sliced(trio.abc.Stream):
+    """Encrypts a large message a slice at a time, so that it starts to flow at once and is not copied whole."""
+
+    def __init__(self, inner: trio.abc.Stream) -> None:
+        self._inner = inner
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), _SLICE):
+            await self._inner.send_all(view[start : start + _SLICE])
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._inner.wait_send_all_might_not_block()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
+        return await self._inner.receive_some(max_bytes)
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+
+class Connection(ServerConnection):
+    def __init__(self, nursery: trio.Nursery, stream: "trio.SSLStream[Link]", *args: Any, **options: Any) -> None:
+        super().__init__(nursery, _Sliced(stream), *args, **options)
+        self.link = stream.transport_stream
 
 
 class Listener(trio.abc.Listener[Link]):

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 _CONTROLLER_FACADES = {"Controller", "AllModelWatcher", "ModelManager", "Pinger"}
 _MODEL_FACADES = {"Client", "AllWatcher", "ModelConfig", "Pinger"}
 
+# An object, or pieces of one that is already encoded.
+_Response = Json | list[bytes]
+
 
 class _Request(msgspec.Struct, rename="kebab"):
     request_id: int = 0
@@ -50,7 +53,7 @@ class Session:
         self._watchers: dict[str, Watcher] = {}
         self._watchers_made = 0
         self._ping_deadline = trio.CancelScope()
-        self._methods: dict[tuple[str, str], Callable[[_Request], Json | bytes]] = {
+        self._methods: dict[tuple[str, str], Callable[[_Request], _Response]] = {
             ("Admin", "Login"): self._login,
             ("Admin", "RedirectInfo"): self._redirect,
             ("Pinger", "Ping"): self._ping,
@@ -93,9 +96,8 @@ class Session:
     async def _answer(self, request: _Request) -> None:
         try:
             response = await self._call(request)
-            body = response if isinstance(response, bytes) else msgspec.json.encode(response)
-            reply = b'{"request-id":%d,"response":%b}' % (request.request_id, body)
-            del response, body
+            pieces = response if isinstance(response, list) else [msgspec.json.encode(response)]
+            reply = b"".join([b'{"request-id":%d,"response":' % request.request_id, *pieces, b"}"])
         except RpcError as error:
             if request.request == "Next" and request.id in self._watchers:
                 self._watchers.pop(request.id).stop()
@@ -107,7 +109,7 @@ class Session:
         except ConnectionClosed:
             return
 
-    async def _call(self, request: _Request) -> Json | bytes:
+    async def _call(self, request: _Request) -> _Response:
         faults = self._juju.faults
         self._juju._count(request.request)
         method = self._find(request)
@@ -124,7 +126,7 @@ class Session:
         await faults._pass("Next", self._model_uuid)
         return watcher.take()
 
-    def _find(self, request: _Request) -> Callable[[_Request], Json | bytes]:
+    def _find(self, request: _Request) -> Callable[[_Request], _Response]:
         facade, name = request.type, request.request
         known = self._release.facades if self._user else {}
         versions = (known | {"Admin": [3]}).get(facade)
@@ -283,7 +285,7 @@ class Session:
         config: dict[str, Any] = self._model().get("model", self._model().uuid).get("config", {})
         return {"config": {key: {"value": value, "source": "model"} for key, value in config.items()}}
 
-    def _full_status(self, request: _Request) -> bytes:
+    def _full_status(self, request: _Request) -> list[bytes]:
         if (request.params or {}).get("patterns"):
             raise _unimplemented("the fake controller does not filter status by patterns")
         admin = self._model_access() == "admin"

@@ -25,6 +25,9 @@ ID_FIELDS = {
     "action": "id",
     "block": "id",
 }
+_OPENINGS = {
+    (kind, verb): b'["%b","%b",' % (kind.encode(), verb) for kind in ID_FIELDS for verb in (b"change", b"remove")
+}
 
 # Revision of the last modification, kind, and the entity as JSON.
 Row = tuple[int, str, bytes]
@@ -111,17 +114,23 @@ class Watcher:
         finally:
             self._waiting -= 1
 
-    def take(self) -> bytes:
-        """The response to a `Next` call."""
+    def take(self) -> list[bytes]:
+        """The response to a `Next` call, in pieces, so that a snapshot is copied once."""
         if self.error:
             raise self.error
         if self.started:
-            deltas = [self._delta(key[1], verb, encoded) for key, (_, verb, encoded) in self._pending.items()]
+            deltas = ((key[1], verb, encoded) for key, (_, verb, encoded) in self._pending.items())
         else:
-            deltas = [self._delta(kind, b"change", encoded) for _, kind, encoded in self._snapshot()]
-        deltas += self._injected
+            deltas = ((kind, b"change", encoded) for _, kind, encoded in self._snapshot())
+        pieces: list[bytes] = []
+        for kind, verb, encoded in deltas:
+            pieces += (b",", _OPENINGS[kind, verb], self._adapt(kind, encoded), b"]")
+        for delta in self._injected:
+            pieces += (b",", delta)
+        pieces[:1] = [b'{"deltas":[']
+        pieces.append(b"]}")
         self.started, self._pending, self._injected = True, {}, []
-        return b'{"deltas":[%b]}' % b",".join(deltas)
+        return pieces
 
     def _has_news(self) -> bool:
         return bool(not self.started or self.error or self._pending or self._injected)
@@ -136,7 +145,7 @@ class Watcher:
         rows.sort(key=itemgetter(0))
         return rows
 
-    def _delta(self, kind: str, verb: bytes, encoded: bytes) -> bytes:
+    def _adapt(self, kind: str, encoded: bytes) -> bytes:
         if kind in self._adapted:
-            encoded = msgspec.json.encode(self._release.adapt(kind, msgspec.json.decode(encoded)))
-        return b'["%b","%b",%b]' % (kind.encode(), verb, encoded)
+            return msgspec.json.encode(self._release.adapt(kind, msgspec.json.decode(encoded)))
+        return encoded
