@@ -1,0 +1,105 @@
+"""What the cache knows of each source and feed: what it covers, what it owns and how healthy it is."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Set
+from fnmatch import fnmatchcase
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from ._kind import REDACTED
+from ._tables import Partition, Table
+
+Status: TypeAlias = Literal["starting", "syncing", "live", "stale"]
+#: Kind, scope and name of an undecodable item; None where that part is unknown.
+PartialKey: TypeAlias = tuple[str | None, str | None, str | None]
+
+
+@attrs.define(eq=False, kw_only=True, repr=False)
+class FeedState:
+    source: SourceState
+    name: str
+    kinds: frozenset[str] | None = None  # None: every kind of the source
+    scope: str | None = None  # None: every scope
+    scope_name: str | None = None
+    parent: str | None = None  # the feed that discovered it
+    required: bool = True
+    polled: bool = False
+    discovers: bool = False
+
+    status: Status = "starting"
+    readable: bool = False  # it holds a whole snapshot, however old
+    confirmed: bool = False  # it has been live since it was last started
+    retired: bool = False  # it has stopped for good, and holds its entities only until others take over
+    in_batch: bool = False
+    in_snapshot: bool = False
+    attempted: bool = False
+    generation: int = 0
+    version: str | None = None  # where the upstream can resume from
+    batches: int = 0
+    received: int = 0  # items of the snapshot under way
+    restarts: int = 0
+    error: str | None = None
+    warning: str | None = None
+    last_contact: float | None = None  # Unix time
+    not_live_since: float = 0.0  # this and the next are on the cache's clock
+    observed_at: float = float("-inf")  # when the last complete snapshot was asked for
+
+    partitions: dict[tuple[str, str], Partition] = attrs.Factory(dict)  # by kind and scope
+    bad: dict[PartialKey, str] = attrs.Factory(dict)
+
+    def __str__(self) -> str:
+        return f"{self.source.name}/{self.name}"
+
+    def describe(self) -> str:
+        """The feed and its condition, for messages."""
+        return f"{self} is {self.status}" + (f" ({self.error})" if self.error else "")
+
+    def covers(self, partition: Partition) -> bool:
+        """Whether this feed reports, or may yet find a feed that reports, what is in the partition."""
+        if self.discovers and not self.confirmed:
+            return True
+        return self.scope in (None, partition.scope) and self.has_kind(partition.table.kind.names)
+
+    def has_kind(self, names: Set[str]) -> bool:
+        return self.kinds is None or not self.kinds.isdisjoint(names)
+
+
+@attrs.define(eq=False, repr=False)
+class SourceState:
+    name: str
+    identity: str = ""  # of the settings that its data came from
+    required: bool = True
+    reveal: tuple[str, ...] = ()
+    tables: dict[str, Table] = attrs.Factory(dict)
+    feeds: dict[str, FeedState] = attrs.Factory(dict)
+    retired: list[FeedState] = attrs.Factory(list)
+    scope_names: dict[str, str] = attrs.Factory(dict)  # from the entities that own a scope
+    counters: Counter[str] = attrs.Factory(Counter)
+    apply_seconds: float = 0.0
+    ignored_kinds: set[str] = attrs.Factory(set)
+    _feeds_by_scope: dict[str | None, list[FeedState]] | None = None
+
+    def hide(self, name: str, secret: Any) -> Any:
+        return secret if any(fnmatchcase(name, pattern) for pattern in self.reveal) else REDACTED
+
+    def feeds_changed(self) -> None:
+        self._feeds_by_scope = None
+
+    def feeds_of_scope(self, scope: str | None) -> list[FeedState]:
+        """The feeds bound to exactly this scope; with None, those bound to none, and those that find others."""
+        if self._feeds_by_scope is None:
+            self._feeds_by_scope = {}
+            for feed in self.feeds.values():
+                self._feeds_by_scope.setdefault(None if feed.discovers else feed.scope, []).append(feed)
+        return self._feeds_by_scope.get(scope, [])
+
+    def scope_name(self, scope: str) -> str | None:
+        """What people call a scope, known from its owner or from a feed that has yet to deliver it."""
+        return self.scope_names.get(scope) or next((f.scope_name for f in self.feeds_of_scope(scope)), None)
+
+    def named_scopes(self) -> dict[str, str]:
+        from_feeds = {f.scope: f.scope_name for f in self.feeds.values() if f.scope and f.scope_name}
+        return from_feeds | self.scope_names

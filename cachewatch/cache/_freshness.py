@@ -1,0 +1,77 @@
+"""How far an answer can be trusted, from the health of the feeds behind it."""
+
+from __future__ import annotations
+
+import attrs
+
+from ._errors import NotReady, Stale, some_of
+from ._feeds import FeedState
+from ._selection import Selection
+from ._state import State
+from ._tables import Row
+
+
+@attrs.define
+class Witness:
+    """Records what a wait's condition read, so that its verdict counts only if all of that was live."""
+
+    began: float
+    feeds: set[FeedState] = attrs.Factory(set)
+    #: Feeds that the condition can do without, as `any` can. Their rows are hidden from it while they are in doubt.
+    spare_feeds: set[FeedState] = attrs.Factory(set)
+    rows_read: int = 0
+
+    def doubt(self, feed: FeedState) -> str | None:
+        """Why the wait can't act on what this feed holds."""
+        if feed.status != "live":
+            return feed.describe()
+        if feed.polled and feed.observed_at < self.began:
+            return f"{feed} has not been polled since the wait began"
+        return None
+
+    def doubts(self) -> list[str]:
+        return sorted(filter(None, map(self.doubt, self.feeds)))
+
+
+@attrs.frozen
+class Freshness:
+    lagging: tuple[FeedState, ...] = ()  # readable, but not live
+    missing: tuple[FeedState, ...] = ()  # without a first snapshot: left out of the answer
+
+    @property
+    def stale(self) -> bool:
+        return bool(self.lagging)
+
+    @property
+    def incomplete(self) -> tuple[str, ...]:
+        return tuple(sorted(map(str, self.missing)))
+
+    def visible(self, rows: list[Row]) -> list[Row]:
+        """Leave out what half a first snapshot has delivered."""
+        return [row for row in rows if row.feed.readable or row.feed.retired] if self.missing else rows
+
+
+_FRESH = Freshness()
+
+
+def assess(state: State, selection: Selection, *, fresh: bool = False) -> Freshness:
+    """Raise NotReady or Stale if the selection may not be read; otherwise say what to flag."""
+    if not state.not_live and state.witness is None:
+        return _FRESH
+    feeds = selection.feeds()
+    if state.witness is not None:
+        state.witness.feeds.update(feeds)
+    missing = tuple(feed for feed in feeds if not feed.readable)
+    if missing and (
+        len(missing) == len(feeds)
+        or any(feed.required or (feed.scope and feed.scope == selection.scope) for feed in missing)
+    ):
+        raise not_ready(missing)
+    lagging = tuple(feed for feed in feeds if feed.readable and feed.status != "live")
+    if fresh and (lagging or missing):
+        raise Stale(f"not fresh: {some_of(feed.describe() for feed in lagging + missing)}")
+    return Freshness(lagging, missing)
+
+
+def not_ready(feeds: tuple[FeedState, ...]) -> NotReady:
+    return NotReady(f"not ready: {some_of(feed.describe() for feed in feeds)}")

@@ -1,0 +1,68 @@
+"""What happens to entities when their feed goes: others take them over, or they leave.
+
+A retired feed keeps a partition for as long as some feed that may report it has not synced. That feed's snapshot
+takes over what still exists, and only then does the rest go.
+"""
+
+from __future__ import annotations
+
+from ._changes import Forgotten, Removed
+from ._feeds import FeedState, SourceState
+from ._state import State
+from ._tables import Partition
+from ._writer import Steps, Writer
+
+
+def retire(state: State, writer: Writer, feed: FeedState) -> None:
+    """Take a feed out of service. Add the feeds that replace it, then call `hand_over`."""
+    writer.unmark(feed)
+    state.drop_feed(feed)
+    feed.status, feed.retired = "stale", True
+    feed.source.retired.append(feed)
+
+
+def hand_over(state: State, writer: Writer, source: SourceState) -> Steps:
+    """Let go of whatever retired feeds hold that no feed is about to take over."""
+    for feed in list(source.retired):
+        removed: list[Partition] = []
+        forgotten: list[Partition] = []
+        for partition in feed.partitions.values():
+            nearby = source.feeds_of_scope(partition.scope) + source.feeds_of_scope(None)
+            heirs = [heir for heir in nearby if heir.covers(partition)]
+            if waiting := [heir for heir in heirs if not heir.confirmed]:
+                _inherit(state, feed, waiting)
+            elif feed.readable and (heirs or _was_undiscovered(feed, partition)):
+                removed.append(partition)
+            else:
+                forgotten.append(partition)
+        yield from writer.release(feed, forgotten, Forgotten)
+        yield from writer.release(feed, removed, Removed)
+        if not feed.partitions:
+            source.retired.remove(feed)
+
+
+def _inherit(state: State, retired: FeedState, heirs: list[FeedState]) -> None:
+    """Stale data stays readable while its heir syncs."""
+    for heir in heirs:
+        if retired.readable and not heir.readable:
+            heir.readable = True
+            if heir.status == "starting":
+                state.set_status(heir, "stale")
+
+
+def _was_undiscovered(feed: FeedState, partition: Partition) -> bool:
+    """Whether a discovery has shown the whole scope to be gone, rather than one kind in it to be out of sight."""
+    source = feed.source
+    return feed.parent in source.feeds and not source.feeds_of_scope(partition.scope)
+
+
+def drop_source(state: State, writer: Writer, source: SourceState) -> Steps:
+    """Forget a source that was taken out of the config."""
+    for feed in source.feeds.values():
+        state.set_status(feed, "stale")
+    for feed in [*source.feeds.values(), *source.retired]:
+        yield from writer.release(feed, feed.partitions.values(), Forgotten)
+    for feed in list(source.feeds.values()):
+        retire(state, writer, feed)
+    del state.sources[source.name]
+    state.catalog_changed()

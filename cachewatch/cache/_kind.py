@@ -1,0 +1,125 @@
+"""How a kind of entity describes itself to the cache."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+
+import msgspec
+
+from ._errors import ConfigError
+from ._frozen import field_names, freeze, is_frozen
+from ._paths import check_path, split_path, texts_at
+
+V = TypeVar("V")
+
+#: Gives the keys that a value is found under: one string, several hashables or None.
+IndexFunction: TypeAlias = Callable[[V], str | Iterable[Hashable] | None]
+#: Takes a secret's name and value, and gives what may be shown.
+Hide: TypeAlias = Callable[[str, Any], Any]
+
+REDACTED = "<redacted>"
+LABEL_INDEX = "label"
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+
+
+class Kind(Generic[V]):
+    """A name for a frozen class of entities, with its indexes. Subclass it to override the hooks.
+
+    An index is a function of the value, or a field path such as `"status.current"`; `where` filters on that
+    path then use it too. `parent` names the kind that this one belongs to: children are removed first.
+    """
+
+    #: Values arrive immutable at every depth and under text keys, so the cache need not check them.
+    trusted: ClassVar[bool] = False
+    #: An entity of this kind stands for its scope: it names it, and removing it removes the scope's children.
+    owns_scope: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        name: str,
+        cls: type[V],
+        *,
+        indexes: Mapping[str, str | IndexFunction[V]] | None = None,
+        parent: str | None = None,
+        aliases: Iterable[str] = (),
+    ) -> None:
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise ConfigError("kind", f"expected a name of letters, digits, '.', '_' and '-', got {name!r}")
+        if not isinstance(cls, type) or not (cls is dict or self.trusted or is_frozen(cls)):
+            raise ConfigError(f"kind {name}", f"expected a frozen attrs class, dataclass or struct, got {cls!r}")
+        self.name = name
+        self.cls = cls
+        self.indexes = dict(indexes or {})
+        self.parent = parent
+        self.names = frozenset({name, *aliases})
+
+    def __repr__(self) -> str:
+        return f"Kind({self.name!r}, {self.cls.__name__})"
+
+    def labels(self, value: V) -> Mapping[str, str]:
+        """What label selectors match: by default, the value's `labels`."""
+        labels = value.get("labels") if isinstance(value, Mapping) else getattr(value, "labels", None)
+        return labels if isinstance(labels, Mapping) else {}
+
+    def identity(self, value: V) -> Hashable:
+        """Tells two objects of one name apart: when it changes, readers see `Removed`, then `Added`."""
+        return None
+
+    def merge(self, old: V, new: V) -> V:
+        """The value to keep when `new` is put over `old`."""
+        return new
+
+    def scope_name(self, value: V) -> str | None:
+        """For a kind that owns its scope: `[OWNER/]NAME`, as people call the scope."""
+        return None
+
+    def redact(self, value: V, hide: Hide) -> V:
+        """Return the value with each secret replaced by `hide(name, secret)`."""
+        return value
+
+    def encode(self, value: V) -> Any:
+        """The value as plain data, as it is served."""
+        return msgspec.to_builtins(value, str_keys=True, enc_hook=str)
+
+    def decode(self, data: Any) -> V:
+        """The inverse of `encode`."""
+        return msgspec.convert(data, self.cls, str_keys=True)
+
+    def to_json(self, value: V) -> bytes:
+        """`encode`, as JSON."""
+        return msgspec.json.encode(self.encode(value))
+
+    def pack(self, value: V) -> Any:
+        """The value in any form that msgpack takes, for snapshots and replicas."""
+        return self.encode(value)
+
+    def unpack(self, data: Any) -> V:
+        """The inverse of `pack`, also for what earlier releases packed. Arrays arrive as tuples."""
+        return self.decode(data)
+
+    def view(self, value: V) -> object:
+        """What field paths walk: the value itself, unless its fields differ from what `encode` gives."""
+        return value
+
+    def check_path(self, path: tuple[str, ...]) -> str | None:
+        """Say why no value can have this field path, or return None if one may."""
+        return check_path(self.cls, path) if field_names(self.cls) else None
+
+    def metrics(self, reader: Any) -> Iterable[Any]:
+        """Prometheus metric families to add to a scrape. It is asked once per kind name, on any thread."""
+        return ()
+
+    def admit(self, value: object) -> V:
+        """Check a value on its way in, and make it immutable at every depth."""
+        if not isinstance(value, self.cls):
+            raise TypeError(f"expected a {self.cls.__name__}, got a {type(value).__name__}")
+        frozen: V = freeze(value)
+        return frozen
+
+    def index_function(self, index: str | IndexFunction[V]) -> IndexFunction[V]:
+        """Turn an index that is given as a field path into a function."""
+        if not isinstance(index, str):
+            return index
+        path = split_path(index)
+        return lambda value: texts_at(self.view(value), path)

@@ -1,0 +1,78 @@
+"""Field paths such as `workload_status.current`, over records and plain data alike."""
+
+import types
+import typing
+from collections.abc import Mapping
+
+import msgspec
+
+from ._errors import suggest
+from ._frozen import field_names
+
+_SEQUENCES = (tuple, list, frozenset)
+_LEAVES = (str, int, float, bool, type(None))
+
+
+def split_path(path: str) -> tuple[str, ...]:
+    return tuple(path.removeprefix(".").split("."))
+
+
+def texts_at(value: object, path: tuple[str, ...]) -> list[str]:
+    """Every value at the path, as text. A list stands for each of its items; nothing there reads as `null`."""
+    found: list[str] = []
+    _walk(value, path, found)
+    return found or ["null"]
+
+
+def _walk(value: object, path: tuple[str, ...], found: list[str]) -> None:
+    if not path and isinstance(value, str) and type(value) is str:
+        found.append(value)
+    elif path and path[0] in field_names(type(value)):  # declared fields only: a path comes from outside
+        _walk(getattr(value, path[0]), path[1:], found)
+    elif isinstance(value, _SEQUENCES):
+        _walk_items(list(value), path, found)
+    elif not path:
+        plain = msgspec.to_builtins(value, enc_hook=str)
+        found.append(plain if isinstance(plain, str) else msgspec.json.encode(plain).decode())
+    elif isinstance(value, Mapping):
+        # Keys may hold dots themselves, as in `labels.app.kubernetes.io/name`.
+        for length in range(1, len(path) + 1):
+            if (key := ".".join(path[:length])) in value:
+                _walk(value[key], path[length:], found)
+
+
+def _walk_items(items: list[object], path: tuple[str, ...], found: list[str]) -> None:
+    if path and _is_position(path[0]):
+        position = int(path[0])
+        items, path = items[position : position + 1], path[1:]
+    for item in items:
+        _walk(item, path, found)
+
+
+def _is_position(segment: str) -> bool:
+    return segment.isascii() and segment.isdigit() and len(segment) < 10
+
+
+def check_path(annotation: object, path: tuple[str, ...]) -> str | None:
+    """Say why no value of the annotated type has the path, as far as the annotations tell."""
+    if not path:
+        return None
+    origin = typing.get_origin(annotation)
+    arguments = [item for item in typing.get_args(annotation) if item not in (type(None), ...)]
+    if arguments and origin in (typing.Union, types.UnionType, *_SEQUENCES):
+        rest = path[1:] if origin in _SEQUENCES and _is_position(path[0]) else path
+        problems = [check_path(argument, rest) for argument in arguments]
+        return problems[0] if all(problems) else None
+    if annotation in _LEAVES:
+        return f'"{path[0]}" follows a field that has no parts'
+    if not isinstance(annotation, type) or not (names := field_names(annotation)):
+        return None
+    if path[0] not in names:
+        return f'unknown field "{path[0]}"{suggest(path[0], names)}'
+    if len(path) == 1:
+        return None
+    try:
+        hints = typing.get_type_hints(annotation)
+    except (NameError, TypeError):
+        return None
+    return check_path(hints.get(path[0]), path[1:])

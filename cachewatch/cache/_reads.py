@@ -1,0 +1,115 @@
+"""Reads of the cache. The caller holds the lock, for a whole call or for each step of a generator."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter
+from collections.abc import Generator, Hashable
+
+import attrs
+
+from ._changes import Key
+from ._errors import BadQuery, some_of, suggest
+from ._freshness import Freshness, assess, not_ready
+from ._selection import Query, Selection
+from ._state import KindRef, State
+from ._tables import Partition, Row
+
+_SLICE = 1000
+
+
+def get_row(state: State, kind: KindRef, name: str, scope: str | None, source: str | None, fresh: bool) -> Row | None:
+    if scope is not None and not state.not_live and state.witness is None:
+        tables = state.tables(kind, source)
+        if len(tables) == 1 and (partition := tables[0].partitions.get(scope)) is not None:
+            return partition.rows.get(name)
+    rows, freshness = list_rows(state, Query(kind, source, scope, name), fresh=fresh)
+    if len(rows) > 1:
+        places = (f"{row.key.source}:{row.feed.source.scope_name(row.key.scope) or row.key.scope}" for row in rows)
+        raise BadQuery("name", f'"{name}" is ambiguous: give a scope or source, one of {some_of(places)}')
+    if not rows and freshness.missing:
+        raise not_ready(freshness.missing)  # it may be in what is missing
+    return rows[0] if rows else None
+
+
+def list_rows(state: State, query: Query, *, fresh: bool = False) -> tuple[list[Row], Freshness]:
+    """Every selected row, in key order."""
+    selection = Selection(state, query)
+    freshness = assess(state, selection, fresh=fresh)
+    return freshness.visible(selected_rows(state, selection)), freshness
+
+
+def selected_rows(state: State, selection: Selection) -> list[Row]:
+    """The rows alone, whatever the health of their feeds."""
+    rows = [row for partition in selection.partitions() for row in selection.candidates(partition)]
+    if state.witness is not None:
+        state.witness.rows_read += len(rows)
+    return selection.matching(rows)
+
+
+def count_rows(state: State, query: Query, index: str, *, fresh: bool = False) -> Counter[Hashable]:
+    """How many selected entities each key of an index has. Without filters on values, no entity is visited."""
+    selection = Selection(state, query)
+    freshness = assess(state, selection, fresh=fresh)
+    for table in selection.tables:
+        if index not in table.indexes:
+            raise BadQuery("by", f'{table.kind.name} has no index "{index}"{suggest(index, table.indexes)}')
+    total: Counter[Hashable] = Counter()
+    for partition in selection.partitions():
+        if _is_whole(selection, partition):
+            total.update(partition.counts(index))
+        else:
+            for row in freshness.visible(selection.matching(selection.candidates(partition))):
+                total.update(partition.table.index_keys(index, row.value))
+    return total
+
+
+def _is_whole(selection: Selection, partition: Partition) -> bool:
+    """Whether every row of the partition is in the answer."""
+    query = selection.query
+    unfiltered = query.name is None and not query.looks_at_values
+    return unfiltered and all(feed.readable or feed.retired for feed in partition.feeds)
+
+
+@attrs.frozen
+class Page:
+    rows: list[Row]
+    total: int
+    more: bool
+    revision: int  # the rows are at least this new
+    freshness: Freshness
+
+
+def read_page(state: State, query: Query, after: Key | None, limit: int, fresh: bool) -> Generator[None, None, Page]:
+    """Up to `limit` rows that follow `after` in key order. It yields between slices of work."""
+    selection = Selection(state, query)
+    freshness = assess(state, selection, fresh=fresh)
+    revision = state.revision
+    page: list[Row] = []
+    total = work = 0
+    for partition in selection.partitions():
+        room = limit + 1 - len(page)
+        if _is_whole(selection, partition):
+            total += len(partition.rows)
+            if room > 0 and (after is None or partition.key("")[:3] >= after[:3]):
+                names = partition.sorted_names()
+                start = bisect.bisect_right(names, after.name) if after and partition.key(after.name) == after else 0
+                page += [partition.rows[name] for name in names[start : start + room]]
+            continue
+        candidates = selection.candidates(partition)
+        work += 20  # the look-up itself, which may have built an index
+        for start in range(0, len(candidates), _SLICE):
+            chunk = candidates[start : start + _SLICE]
+            rows = [row for row in selection.matching(chunk) if row.feed.readable or row.feed.retired]
+            total += len(rows)
+            if len(page) <= limit:
+                page += rows if after is None else [row for row in rows if row.key > after]
+            if (work := work + len(chunk)) >= _SLICE:
+                work = 0
+                yield
+        if work >= _SLICE:
+            work = 0
+            yield
+    if state.not_live and not freshness.stale:  # a feed may have failed between two slices
+        freshness = attrs.evolve(freshness, lagging=assess(state, selection, fresh=fresh).lagging)
+    return Page(page[:limit], total, len(page) > limit, revision, freshness)

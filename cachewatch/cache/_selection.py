@@ -1,0 +1,201 @@
+"""Queries: what a reader asks for, and what that means in a cache as it stands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypedDict
+
+import attrs
+
+from ._changes import Key
+from ._errors import BadQuery, NotReady, some_of, suggest
+from ._feeds import FeedState, SourceState
+from ._kind import LABEL_INDEX
+from ._labels import Requirement, parse_labels
+from ._state import KindRef, State, resolve_scope
+from ._tables import Partition, Row, Table
+from ._where import Clause, parse_where
+
+
+class Filters(TypedDict, total=False):
+    """The keyword arguments by which every list, watch and wait selects. All of them must hold."""
+
+    source: str | None
+    scope: str | None
+    name: str | None
+    labels: str | Mapping[str, str] | None
+    where: str | Iterable[str] | None
+    index: Mapping[str, Hashable] | None
+    predicate: Callable[[Any], object] | None
+
+
+def _kinds(kinds: KindRef | Sequence[KindRef] | None) -> tuple[KindRef, ...]:
+    listed = tuple(kinds) if isinstance(kinds, list | tuple) else () if kinds is None else (kinds,)
+    for kind in listed:
+        if not isinstance(kind, str | type):
+            raise BadQuery("kind", f"expected a class or a name, got {kind!r:.80}")
+    return listed
+
+
+def _pairs(index: Mapping[str, Hashable] | None) -> tuple[tuple[str, Hashable], ...]:
+    return tuple(index.items()) if index else ()
+
+
+@attrs.frozen
+class Query:
+    """Parsed filters. No kinds means every kind."""
+
+    kinds: tuple[KindRef, ...] = attrs.field(default=None, converter=_kinds)
+    source: str | None = None
+    scope: str | None = None
+    name: str | None = None
+    labels: tuple[Requirement, ...] = attrs.field(default=None, converter=parse_labels)
+    where: tuple[Clause, ...] = attrs.field(default=None, converter=parse_where)
+    index: tuple[tuple[str, Hashable], ...] = attrs.field(default=None, converter=_pairs)
+    predicate: Callable[[Any], object] | None = None
+
+    @property
+    def looks_at_values(self) -> bool:
+        return bool(self.labels or self.where or self.index or self.predicate)
+
+    def describe(self) -> str:
+        """The selection in a few words, for messages."""
+        kinds = " or ".join(kind if isinstance(kind, str) else kind.__name__ for kind in self.kinds) or "entity"
+        name = f' "{self.name}"' if self.name else ""
+        return kinds + name + (f" in {self.scope}" if self.scope else "")
+
+
+class Selection:
+    """A query resolved against a cache. It holds while `state.layout` stays the same."""
+
+    def __init__(self, state: State, query: Query) -> None:
+        self.query = query
+        self.scope = query.scope
+        self.layout = state.layout
+        sources = state.sources_named(query.source)
+        self.tables = self._find_tables(state, sources)
+        self._names = {kind for kind in query.kinds if isinstance(kind, str)}
+        self._names.update(*(table.kind.names for table in self.tables))
+        self.sources = [source for source in sources if self._may_have_kind(source)]
+        if query.scope:
+            self.sources, self.scope = resolve_scope(query.scope, self.sources)
+            self.tables = [table for table in self.tables if table.source in self.sources]
+        self._by_name = {(table.source.name, table.kind.name): table for table in self.tables}
+        self._check_filters()
+
+    def _find_tables(self, state: State, sources: list[SourceState]) -> list[Table]:
+        query = self.query
+        if not query.kinds:
+            return state.tables(None, query.source)
+        found: list[Table] = []
+        for kind in query.kinds:
+            if not (tables := state.tables(kind, query.source)):
+                raise _no_such_kind(kind, sources)
+            found += [table for table in tables if table not in found]
+        return sorted(found, key=lambda table: (table.source.name, table.kind.name))
+
+    def _may_have_kind(self, source: SourceState) -> bool:
+        if not self.query.kinds or not self._names.isdisjoint(source.tables):
+            return True
+        return any(_may_declare(feed, self._names) for feed in source.feeds.values())
+
+    def _check_filters(self) -> None:
+        for clause in self.query.where:
+            problems = [table.kind.check_path(clause.path) for table in self.tables]
+            if problems and all(problems):
+                raise BadQuery("where", str(problems[0]))
+        for index, _ in self.query.index:
+            for table in self.tables:
+                if index not in table.indexes:
+                    raise BadQuery("index", f'{table.kind.name} has no index "{index}"{suggest(index, table.indexes)}')
+
+    def feeds(self) -> list[FeedState]:
+        """The feeds that the answer depends on."""
+        return [feed for source in self.sources for feed in self._feeds_in(source)]
+
+    def _feeds_in(self, source: SourceState) -> list[FeedState]:
+        unbound = source.feeds_of_scope(None)
+        bound = source.feeds_of_scope(self.scope) if self.scope is not None else []
+        nearby = source.feeds.values() if self.scope is None else bound + unbound
+        feeds = [
+            feed for feed in nearby if self._wants(feed) and (self.scope is None or feed.scope in (None, self.scope))
+        ]
+        # A feed that finds others matters until one that it found answers for the whole selection.
+        answered = bound or any(feed.parent and feed.scope is None for feed in feeds)
+        return feeds if answered else feeds + [feed for feed in unbound if feed.discovers and feed not in feeds]
+
+    def _wants(self, feed: FeedState) -> bool:
+        return feed.has_kind(self._names) if self.query.kinds else feed.kinds != frozenset()
+
+    def table_of(self, key: Key) -> Table | None:
+        """The key's table, if the key is selected."""
+        if self.scope not in (None, key.scope) or self.query.name not in (None, key.name):
+            return None
+        return self._by_name.get((key.source, key.kind))
+
+    def matches(self, table: Table, value: object) -> bool:
+        """Whether a value passes the filters. `where` sees it redacted, so that it can't be used to guess a secret."""
+        query = self.query
+        if any(key not in table.index_keys(index, value) for index, key in query.index):
+            return False
+        if query.labels:
+            labels = table.kind.labels(value)
+            if not all(requirement.matches(labels) for requirement in query.labels):
+                return False
+        if query.where:
+            view = table.kind.view(table.redacted(value))
+            if not all(clause.matches(view) for clause in query.where):
+                return False
+        return query.predicate is None or bool(query.predicate(value))
+
+    def partitions(self) -> Iterator[Partition]:
+        """The selected partitions, in key order. The cache may change between two of them."""
+        for table in self.tables:
+            for scope in sorted(table.partitions) if self.scope is None else (self.scope,):
+                if (partition := table.partitions.get(scope)) is not None:
+                    yield partition
+
+    def candidates(self, partition: Partition) -> list[Row]:
+        """The rows that may match, in key order, narrowed by the best index there is."""
+        rows = partition.rows
+        if self.query.name is not None:
+            return [rows[self.query.name]] if self.query.name in rows else []
+        narrowed = min(self._index_lookups(partition), key=len, default=None)
+        names = partition.sorted_names() if narrowed is None else sorted(narrowed)
+        return [rows[name] for name in names if name in rows]
+
+    def _index_lookups(self, partition: Partition) -> Iterator[set[str]]:
+        for index, key in self.query.index:
+            yield partition.members(index).get(key, set())
+        for clause in self.query.where:
+            if not clause.negated and (index := partition.table.indexed_paths.get(".".join(clause.path), "")):
+                yield partition.members(index).get(clause.text, set())
+        for requirement in self.query.labels:
+            if requirement.operator == "in":
+                members = partition.members(LABEL_INDEX)
+                found = [members.get(f"{requirement.key}={value}", set()) for value in requirement.values]
+                yield found[0] if len(found) == 1 else set().union(*found)
+
+    def matching(self, rows: list[Row]) -> list[Row]:
+        if not self.query.looks_at_values:
+            return rows
+        return [row for row in rows if self.matches(row.partition.table, row.value)]
+
+
+def _may_declare(feed: FeedState, names: set[str]) -> bool:
+    """Whether the feed may still add a kind by one of these names to its source."""
+    return not feed.readable and (feed.has_kind(names) if feed.kinds is not None else not feed.source.tables)
+
+
+def _no_such_kind(kind: KindRef, sources: list[SourceState]) -> Exception:
+    name = kind if isinstance(kind, str) else kind.__name__
+    feeds = [feed for source in sources for feed in source.feeds.values() if not feed.readable]
+    # Until a feed has reached its upstream, it knows its kind only by the name in the config.
+    undeclared = [feed for feed in feeds if feed.kinds and feed.kinds.isdisjoint(feed.source.tables)]
+    waiting = [feed for feed in feeds if _may_declare(feed, {name})] or [
+        feed for feed in undeclared if feed.required or not feed.attempted or not isinstance(kind, str)
+    ]
+    if waiting:
+        return NotReady(f"not ready: {some_of(feed.describe() for feed in waiting)}")
+    known = {alias for source in sources for table in source.tables.values() for alias in table.kind.names}
+    return BadQuery("kind", f'unknown kind "{name}"{suggest(name, known)}')

@@ -1,0 +1,156 @@
+"""Everything that a cache holds, and the look-up of kinds and scopes in it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import attrs
+
+from ._changes import Change
+from ._errors import BadQuery, some_of, suggest
+from ._feeds import FeedState, SourceState, Status
+from ._kind import IndexFunction, Kind
+from ._tables import Table
+
+if TYPE_CHECKING:
+    from ._freshness import Witness
+
+#: A kind, given by its class or by any of its names.
+KindRef: TypeAlias = type | str
+#: Is told of changes in order, a slice at a time, by the writer. It must not block, raise or keep the list.
+Observer: TypeAlias = Callable[[list[Change[Any]]], None]
+
+
+@attrs.frozen
+class UserIndex:
+    kind: KindRef
+    name: str
+    index: str | IndexFunction[Any]
+
+
+class State:
+    """One task writes, holding `lock` for a slice at a time; any thread may read while holding it."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.lock = threading.RLock()
+        self.sources: dict[str, SourceState] = {}
+        self.revision = 0
+        self.layout = 0  # moves when sources, kinds, feeds or the names of scopes change
+        self.not_live: set[FeedState] = set()
+        self.observers: list[Observer] = []
+        self.witness: Witness | None = None  # set while a wait evaluates its condition
+        self._user_indexes: list[UserIndex] = []
+        self._tables: dict[tuple[KindRef | None, str | None], list[Table]] = {}
+
+    def feeds(self) -> Iterator[FeedState]:
+        for source in self.sources.values():
+            yield from source.feeds.values()
+
+    def add_source(self, source: SourceState) -> None:
+        self.sources[source.name] = source
+        self.catalog_changed()
+
+    def add_feed(self, feed: FeedState) -> None:
+        feed.source.feeds[feed.name] = feed
+        feed.source.feeds_changed()
+        feed.not_live_since = self.clock()
+        self.not_live.add(feed)
+        self.layout += 1
+
+    def drop_feed(self, feed: FeedState) -> None:
+        del feed.source.feeds[feed.name]
+        feed.source.feeds_changed()
+        self.not_live.discard(feed)
+        self.layout += 1
+
+    def set_status(self, feed: FeedState, status: Status) -> None:
+        if status == "live":
+            feed.readable = feed.confirmed = feed.attempted = True
+            feed.error = None
+            self.not_live.discard(feed)
+        elif feed.status == "live":
+            feed.not_live_since = self.clock()
+            self.not_live.add(feed)
+        feed.status = status
+
+    def declare(self, source: SourceState, kind: Kind[Any]) -> Table:
+        """Add a kind to a source, or describe one anew."""
+        table = source.tables.get(kind.name)
+        if table is None:
+            table = source.tables[kind.name] = Table(source, kind)
+        elif table.kind is kind:
+            return table
+        else:
+            table.describe(kind)
+        for user_index in self._user_indexes:
+            if _refers_to(user_index.kind, kind):
+                table.add_index(user_index.name, user_index.index)
+        self.catalog_changed()
+        return table
+
+    def add_index(self, kind: KindRef, name: str, index: str | IndexFunction[Any]) -> None:
+        """Index a kind in every source, including those that learn of it later."""
+        tables = [table for table in self.tables(None, None) if _refers_to(kind, table.kind)]
+        if any(name in table.indexes for table in tables):
+            raise BadQuery("name", f'there is already an index "{name}"')
+        self._user_indexes.append(UserIndex(kind, name, index))
+        for table in tables:
+            table.add_index(name, index)
+
+    def catalog_changed(self) -> None:
+        self._tables.clear()
+        self.layout += 1
+
+    def sources_named(self, name: str | None) -> list[SourceState]:
+        if name is None:
+            return list(self.sources.values())
+        if name not in self.sources:
+            raise BadQuery("source", f'unknown source "{name}"{suggest(name, self.sources)}')
+        return [self.sources[name]]
+
+    def tables(self, kind: KindRef | None, source: str | None) -> list[Table]:
+        """The tables of a kind (of all, with None) in key order. A kind's own name wins over another's alias."""
+        if (tables := self._tables.get((kind, source))) is not None:
+            return tables
+        tables = [table for state in self.sources_named(source) for table in state.tables.values()]
+        if kind is not None:
+            exact = [table for table in tables if table.kind.name == kind]
+            tables = exact or [table for table in tables if _refers_to(kind, table.kind)]
+            if isinstance(kind, str) and len(names := {table.kind.name for table in tables}) > 1:
+                raise BadQuery("kind", f'"{kind}" is ambiguous: it may be {some_of(sorted(names))}')
+        tables.sort(key=lambda table: (table.source.name, table.kind.name))
+        if tables:  # misses come from outside, without bound
+            self._tables[kind, source] = tables
+        return tables
+
+    def table(self, source: str, kind: str) -> Table:
+        return self.sources[source].tables[kind]
+
+
+def _refers_to(reference: KindRef, kind: Kind[Any]) -> bool:
+    return reference in kind.names if isinstance(reference, str) else issubclass(kind.cls, reference)
+
+
+def resolve_scope(text: str, sources: list[SourceState]) -> tuple[list[SourceState], str]:
+    """Find the scope that `text` stands for, itself or as `[SOURCE:][OWNER/]NAME`, and the sources that may hold it.
+
+    Text that names nothing is taken as it is: a namespace needs no owner, and a model may come later.
+    """
+    if owners := [source for source in sources if source.scope_name(text)]:
+        return owners, text
+    prefix, _, rest = text.partition(":")
+    if rest and (named := [source for source in sources if source.name == prefix]):
+        return resolve_scope(rest, named)
+    found = [
+        (source, scope, name)
+        for source in sources
+        for scope, name in source.named_scopes().items()
+        if text in (name, name.rpartition("/")[2])
+    ]
+    if len(found) > 1:
+        candidates = some_of(sorted(f"{source.name}:{name} ({scope})" for source, scope, name in found))
+        raise BadQuery("scope", f'"{text}" is ambiguous: it may be {candidates}')
+    return ([found[0][0]], found[0][1]) if found else (sources, text)

@@ -1,0 +1,265 @@
+"""The only code that changes entities: apply, mark and sweep.
+
+Long work is a generator that yields between slices. Observers have heard of every change by each yield.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, assert_never
+
+from ._changes import Added, Change, Forgotten, Removed, Updated
+from ._feeds import FeedState, PartialKey
+from ._ops import Bad, Forget, Ignored, Op, Patch, Put, Remove
+from ._state import State
+from ._tables import Partition, Row
+
+log = logging.getLogger("cachewatch")
+
+Steps: TypeAlias = Iterator[None]
+Departure: TypeAlias = type[Removed[Any]] | type[Forgotten[Any]]
+
+SLICE = 1000
+_MAX_LOGGED = 20  # ignored kinds per source, and bad items per feed
+
+
+class Writer:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._changes: list[Change[Any]] = []
+        self._bad_before: dict[FeedState, set[PartialKey]] = {}
+
+    def mark(self, feed: FeedState) -> None:
+        """Start a snapshot: whatever it leaves out is swept at its end."""
+        feed.generation += 1
+        feed.in_snapshot = True
+        feed.received = 0
+        feed.version = None  # half a snapshot can't be resumed from
+        if feed.bad:
+            self._bad_before[feed] = set(feed.bad)
+
+    def apply(self, feed: FeedState, ops: Sequence[Op | Row], digests: Sequence[Hashable] | None = None) -> Steps:
+        """Apply one slice. A row among the ops says that its bytes came again, unchanged."""
+        counters = feed.source.counters
+        skipped = counters["ignored"] + counters["undecodable"]
+        for position, op in enumerate(ops):
+            if isinstance(op, Put):
+                self._put(feed, op.kind, op.scope, op.name, op.value, digests[position] if digests else None)
+            elif isinstance(op, Row):
+                self._keep(feed, op)
+            elif isinstance(op, Remove | Forget):
+                yield from self._remove(feed, op)
+            elif isinstance(op, Patch):
+                self._patch(feed, op)
+            elif isinstance(op, Bad):
+                self._report(feed, op)
+            elif isinstance(op, Ignored):
+                self._ignore(feed, op.what)
+            else:
+                assert_never(op)
+        feed.received += len(ops)
+        counters["applied"] += len(ops) - (counters["ignored"] + counters["undecodable"] - skipped)
+        self._flush()
+
+    def sweep(self, feed: FeedState) -> Steps:
+        """End a complete snapshot: remove what it left out, children first."""
+        for key in self._bad_before.pop(feed, ()):
+            feed.bad.pop(key, None)  # not reported again, so repaired or gone
+        vague = [key for key in feed.bad if None in key]
+        generation = feed.generation
+
+        def is_gone(row: Row) -> bool:
+            key = (row.partition.table.kind.name, row.partition.scope, row.name)
+            return key not in feed.bad and not any(_may_be(bad, key) for bad in vague)
+
+        def unmarked(rows: list[Row]) -> list[Row]:
+            return [row for row in rows if row.generation != generation and row.feed is feed and is_gone(row)]
+
+        before = self._state.revision
+        yield from self._evict(feed.partitions.values(), unmarked, Removed)
+        feed.in_snapshot = False
+        feed.source.counters["sweeps"] += 1
+        feed.source.counters["evictions"] += self._state.revision - before
+
+    def release(self, feed: FeedState, partitions: Iterable[Partition], departure: Departure) -> Steps:
+        """Remove all that the feed still owns in these partitions."""
+        partitions = list(partitions)
+        yield from self._evict(partitions, lambda rows: [row for row in rows if row.feed is feed], departure)
+        for partition in partitions:
+            partition.feeds.discard(feed)
+            feed.partitions.pop((partition.table.kind.name, partition.scope), None)
+
+    def unmark(self, feed: FeedState) -> None:
+        """End a snapshot without a sweep."""
+        feed.in_snapshot = feed.in_batch = False
+        self._bad_before.pop(feed, None)
+
+    def _put(self, feed: FeedState, kind_name: str, scope: str, name: str, value: Any, digest: Hashable) -> None:
+        partition = feed.partitions.get((kind_name, scope))
+        table = feed.source.tables.get(kind_name) if partition is None else partition.table
+        if table is None:
+            return self._ignore(feed, f"kind {kind_name}")
+        kind = table.kind
+        try:  # hooks and comparisons are the user's code
+            if not kind.trusted:
+                if not isinstance(name, str) or not isinstance(scope, str):
+                    raise TypeError("name and scope must be text")
+                value = kind.admit(value)
+            found = table.partitions.get(scope) if partition is None else partition
+            old = None if found is None else found.rows.get(name)
+            replaced = same = False
+            if old is not None and not (replaced := kind.identity(old.value) != kind.identity(value)):
+                value = kind.merge(old.value, value)
+                same = value is old.value or value == old.value
+            scope_name = kind.scope_name(value) if kind.owns_scope else None
+        except Exception as error:
+            return self._report(feed, Bad(str(error) or type(error).__name__, kind_name, str(name), str(scope)))
+        if partition is None:
+            partition = table.partitions[scope] = found or Partition(table, scope)
+            partition.feeds.add(feed)
+            feed.partitions[kind_name, scope] = partition
+        if feed.bad:
+            feed.bad.pop((kind_name, scope, name), None)
+        if old is not None and same:
+            old.feed, old.generation, old.digest = feed, feed.generation, digest
+            return None
+        if replaced:
+            self._set(partition, name, old, None)
+            old = None
+        if scope_name and table.source.scope_names.get(scope) != scope_name:
+            table.source.scope_names[scope] = scope_name
+            self._state.layout += 1
+        return self._set(partition, name, old, Row(partition, name, value, feed, feed.generation, digest))
+
+    def _keep(self, feed: FeedState, row: Row) -> None:
+        partition = row.partition
+        if row.feed is feed and not feed.bad and partition.rows.get(row.name) is row:
+            row.generation = feed.generation
+        else:
+            self._put(feed, partition.table.kind.name, partition.scope, row.name, row.value, row.digest)
+
+    def _patch(self, feed: FeedState, patch: Patch) -> None:
+        if (old := _find(feed, patch)) is None:
+            return
+        try:
+            value = patch.edit(old.value)
+        except Exception as error:
+            self._report(feed, Bad(str(error) or type(error).__name__, patch.kind, patch.name, patch.scope))
+            return
+        if value is not old.value and value != old.value:
+            self._set(
+                old.partition, old.name, old, Row(old.partition, old.name, value, old.feed, old.generation, old.digest)
+            )
+
+    def _remove(self, feed: FeedState, op: Remove | Forget) -> Steps:
+        table = feed.source.tables.get(op.kind)
+        if table is None:
+            self._ignore(feed, f"kind {op.kind}")
+            return
+        feed.bad.pop((op.kind, op.scope, op.name), None)
+        departure = Removed if isinstance(op, Remove) else Forgotten
+
+        def ours(rows: list[Row]) -> list[Row]:
+            return [row for row in rows if row.feed is feed or row.feed.retired]
+
+        if table.kind.owns_scope:
+            children = [t.partitions.get(op.scope) for t in feed.source.tables.values() if t.kind.parent]
+            yield from self._evict(filter(None, children), ours, departure)
+            for key in [key for key in feed.bad if key[1] == op.scope]:
+                del feed.bad[key]
+        if (row := _find(feed, op)) is not None and ours([row]):
+            self._delete(row, departure)
+
+    def _evict(
+        self, partitions: Iterable[Partition], choose: Callable[[list[Row]], list[Row]], how: Departure
+    ) -> Steps:
+        work = 0
+        for partition in _children_first(partitions):
+            rows = list(reversed(partition.rows.values()))  # newest first
+            for start in range(0, len(rows), SLICE):
+                chunk = rows[start : start + SLICE]
+                chosen = choose(chunk)
+                for row in chosen:
+                    self._delete(row, how)
+                if (work := work + len(chosen) + len(chunk) // 20 + 1) >= SLICE:
+                    work = 0
+                    self._flush()
+                    yield
+        self._flush()
+
+    def _delete(self, row: Row, departure: Departure) -> None:
+        partition, table = row.partition, row.partition.table
+        self._set(partition, row.name, row, None, departure)
+        if partition.rows:
+            return
+        del table.partitions[partition.scope]
+        for feed in partition.feeds:
+            del feed.partitions[table.kind.name, partition.scope]
+        partition.feeds.clear()
+        if table.kind.owns_scope and partition.scope in table.source.scope_names:
+            del table.source.scope_names[partition.scope]
+            self._state.layout += 1
+
+    def _set(self, partition: Partition, name: str, old: Row | None, new: Row | None, how: Departure = Removed) -> None:
+        if new is None:
+            del partition.rows[name]
+        else:
+            partition.rows[name] = new
+        if partition.derived:
+            partition.track(name, old, new)
+        state = self._state
+        state.revision += 1
+        if not state.observers:
+            return
+        key = partition.key(name)
+        if old is not None and new is not None:
+            self._changes.append(Updated(key, old.value, new.value, state.revision))
+        elif new is not None:
+            self._changes.append(Added(key, new.value, state.revision))
+        elif old is not None:
+            self._changes.append(how(key, old.value, state.revision))
+
+    def _flush(self) -> None:
+        if self._changes:
+            changes, self._changes = self._changes, []
+            for observer in list(self._state.observers):
+                observer(changes)
+
+    def _report(self, feed: FeedState, bad: Bad) -> None:
+        feed.source.counters["undecodable"] += 1
+        key = (bad.kind, bad.scope, bad.name)
+        if feed.bad.get(key) != bad.reason and len(feed.bad) < _MAX_LOGGED:
+            log.warning("%s: cannot decode %s: %s", feed, describe_bad(key), bad.reason)
+        feed.bad[key] = bad.reason
+        self._bad_before.get(feed, set()).discard(key)
+
+    def _ignore(self, feed: FeedState, what: str) -> None:
+        source = feed.source
+        source.counters["ignored"] += 1
+        if what and what not in source.ignored_kinds and len(source.ignored_kinds) < _MAX_LOGGED:
+            source.ignored_kinds.add(what)
+            log.info("%s: ignoring %.200s", feed, what)
+
+
+def describe_bad(key: PartialKey) -> str:
+    kind, scope, name = key
+    return " ".join(filter(None, [kind or "an item", name, scope and f"in {scope}"]))
+
+
+def _may_be(bad: PartialKey, key: tuple[str, str, str]) -> bool:
+    return all(part in (None, known) for part, known in zip(bad, key, strict=True))
+
+
+def _find(feed: FeedState, op: Remove | Forget | Patch) -> Row | None:
+    table = feed.source.tables.get(op.kind)
+    partition = None if table is None else table.partitions.get(op.scope)
+    return None if partition is None else partition.rows.get(op.name)
+
+
+def _children_first(partitions: Iterable[Partition]) -> list[Partition]:
+    """Deepest kinds first; among equals, the one declared last."""
+    listed = list(partitions)
+    tables = {partition.table for partition in listed}
+    rank = {table: (table.depth(), list(table.source.tables).index(table.kind.name)) for table in tables}
+    return sorted(listed, key=lambda partition: rank[partition.table], reverse=True)
