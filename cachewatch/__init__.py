@@ -1,0 +1,112 @@
+"""A live, typed, in-memory copy of a control plane."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .cache import (
+        Added,
+        Bad,
+        BadQuery,
+        CachewatchError,
+        Change,
+        Closed,
+        ConfigError,
+        Forgotten,
+        Ignored,
+        Key,
+        Kind,
+        NotReady,
+        Put,
+        Remove,
+        Removed,
+        Stale,
+        Updated,
+    )
+    from .pipeline import (
+        AppliedBatch,
+        Blocked,
+        Cache,
+        Feed,
+        FeedError,
+        FeedHealth,
+        Listing,
+        NeedsAttention,
+        PushSource,
+        Reader,
+        Readiness,
+        Sink,
+        Source,
+        SourceHealth,
+        SourceStopped,
+        WaitFailed,
+        WaitTimeout,
+        Watch,
+        all_of,
+        any_of,
+        at_least,
+        gone,
+        open_cache,
+    )
+else:
+    # Names load on first use, so that `cachewatch --help` doesn't wait for the engine.
+    _PACKAGES = ("control", "juju", "kubernetes", "store", "testing")
+    _HOMES = (".cache", ".pipeline")
+
+    def __getattr__(name: str) -> object:
+        if name in _PACKAGES:
+            return import_module(f".{name}", __name__)
+        for home in _HOMES if name in __all__ else ():
+            if name in (module := import_module(home, __name__)).__all__:
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, *_PACKAGES]
+
+
+__all__ = [
+    "Added",
+    "AppliedBatch",
+    "Bad",
+    "BadQuery",
+    "Blocked",
+    "Cache",
+    "CachewatchError",
+    "Change",
+    "Closed",
+    "ConfigError",
+    "Feed",
+    "FeedError",
+    "FeedHealth",
+    "Forgotten",
+    "Ignored",
+    "Key",
+    "Kind",
+    "Listing",
+    "NeedsAttention",
+    "NotReady",
+    "PushSource",
+    "Put",
+    "Reader",
+    "Readiness",
+    "Remove",
+    "Removed",
+    "Sink",
+    "Source",
+    "SourceHealth",
+    "SourceStopped",
+    "Stale",
+    "Updated",
+    "WaitFailed",
+    "WaitTimeout",
+    "Watch",
+    "all_of",
+    "any_of",
+    "at_least",
+    "gone",
+    "open_cache",
+]

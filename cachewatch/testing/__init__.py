@@ -5,5 +5,6 @@ from ._demo import open_demo
 from ._faults import Fault, Faults
 from ._fleet import generate_fleet
 from ._model import FakeModel
+from ._scripted import ScriptedSource
 
-__all__ = ["FakeJuju", "FakeModel", "Fault", "Faults", "generate_fleet", "open_demo"]
+__all__ = ["FakeJuju", "FakeModel", "Fault", "Faults", "ScriptedSource", "generate_fleet", "open_demo"]

@@ -1,0 +1,58 @@
+"""The actors that keep a cache live, and the handles that read it.
+
+This is an inner layer, for the other packages. Programs use the names that `cachewatch` exports.
+"""
+
+from ._background import open_background
+from ._backoff import Backoff
+from ._cache import Cache
+from ._conditions import all_of, any_of, at_least, gone
+from ._engine import AppliedBatch, Engine
+from ._errors import FeedError, NeedsAttention, SourceStopped, describe_error
+from ._gate import Gate
+from ._health import FeedHealth, Readiness, SourceHealth
+from ._open import open_cache
+from ._push import PushSource
+from ._reader import Listing, Reader, engine_of
+from ._sink import Sink
+from ._source import Feed, Source, SourceOptions, Translation
+from ._translator import TRACE
+from ._wait import Blocked, WaitFailed, WaitTimeout
+from ._watch import Watch
+from ._watcher import FailureLog
+
+__all__ = [
+    "TRACE",
+    "AppliedBatch",
+    "Backoff",
+    "Blocked",
+    "Cache",
+    "Engine",
+    "FailureLog",
+    "Feed",
+    "FeedError",
+    "FeedHealth",
+    "Gate",
+    "Listing",
+    "NeedsAttention",
+    "PushSource",
+    "Reader",
+    "Readiness",
+    "Sink",
+    "Source",
+    "SourceHealth",
+    "SourceOptions",
+    "SourceStopped",
+    "Translation",
+    "WaitFailed",
+    "WaitTimeout",
+    "Watch",
+    "all_of",
+    "any_of",
+    "at_least",
+    "describe_error",
+    "engine_of",
+    "gone",
+    "open_background",
+    "open_cache",
+]

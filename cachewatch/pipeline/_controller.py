@@ -1,0 +1,148 @@
+"""The controller actor: the cache's only writer."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import assert_never
+
+import trio
+
+from cachewatch.cache import FeedState, State, Steps, Writer, hand_over
+
+from ._messages import (
+    Call,
+    Discovered,
+    Envelope,
+    Failed,
+    FeedRun,
+    Flush,
+    Ops,
+    Resumed,
+    SnapshotEnd,
+    SnapshotStart,
+    ToController,
+)
+from ._source import Feed
+
+log = logging.getLogger("cachewatch")
+
+
+class Controller:
+    """Applies messages in order. `settled` is called, with the lock held, at each feed's batch boundaries and changes
+    of health (with None when any feed may be concerned); `applied` after each whole batch or snapshot.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        writer: Writer,
+        *,
+        discovered: Callable[[FeedRun, Sequence[Feed]], Steps],
+        settled: Callable[[FeedState | None], None],
+        applied: Callable[[FeedState], None],
+    ) -> None:
+        self._state = state
+        self._writer = writer
+        self._discovered = discovered
+        self._settled = settled
+        self._applied = applied
+
+    async def run(self, inbox: trio.MemoryReceiveChannel[Envelope]) -> None:
+        while True:
+            await self._receive(await inbox.receive())
+
+    async def _receive(self, envelope: Envelope) -> None:
+        run, message = envelope
+        if isinstance(message, Flush):
+            message.done.set()
+        elif run is None:
+            assert isinstance(message, Call)
+            await self._drive(self._call(message))
+        elif not run.stopped:
+            feed, batches = run.state, run.state.batches
+            feed.source.apply_seconds += await self._drive(self._handle(run, message))
+            if feed.batches != batches:
+                self._applied(feed)
+
+    async def _drive(self, steps: Steps) -> float:
+        """Do the work in slices, between which readers and other tasks get their turn. Return the time it took."""
+        seconds = 0.0
+        while True:
+            began = time.perf_counter()
+            with self._state.lock:
+                finished = next(steps, True)
+            seconds += time.perf_counter() - began
+            if finished:
+                return seconds
+            await trio.lowlevel.checkpoint()
+
+    def _handle(self, run: FeedRun, message: ToController) -> Steps:
+        feed = run.state
+        match message:
+            case Ops():
+                yield from self._apply(feed, message)
+            case SnapshotStart():
+                self._writer.mark(feed)
+                if not (feed.polled and feed.status == "live"):
+                    self._state.set_status(feed, "syncing")
+                    self._settled(feed)
+            case SnapshotEnd():
+                yield from self._complete(feed, message)
+            case Resumed():
+                yield from self._go_live(feed)
+            case Failed():
+                self._fail(feed, message.error)
+            case Discovered():
+                yield from self._discovered(run, message.feeds)
+                self._settled(None)
+            case Call():
+                yield from self._call(message)
+            case Flush():
+                message.done.set()
+            case _:
+                assert_never(message)
+
+    def _call(self, call: Call) -> Steps:
+        yield from call.work() or ()
+        self._settled(None)
+
+    def _apply(self, feed: FeedState, ops: Ops) -> Steps:
+        feed.in_batch = True
+        yield from self._writer.apply(feed, ops.items, ops.digests)
+        if ops.last and not feed.in_snapshot:
+            feed.in_batch, feed.version = False, ops.version
+            feed.batches += 1
+            self._settled(feed)
+
+    def _complete(self, feed: FeedState, end: SnapshotEnd) -> Steps:
+        feed.in_batch = True
+        if end.sweep:
+            yield from self._writer.sweep(feed)
+        else:
+            self._writer.unmark(feed)
+        feed.version, feed.observed_at = end.version, end.asked_at
+        feed.batches += 1
+        yield from self._go_live(feed)
+
+    def _go_live(self, feed: FeedState) -> Steps:
+        first = not feed.confirmed
+        if first and feed.source.retired:
+            feed.confirmed = True
+            yield from hand_over(self._state, self._writer, feed.source)
+        if feed.status != "live":
+            # A fleet's worth of feeds, or one that flaps, must not flood the log.
+            notable = (first and feed.required) or self._state.clock() - feed.not_live_since > 5
+            log.log(logging.INFO if notable else logging.DEBUG, "%s is live", feed)
+        feed.in_batch = False
+        self._state.set_status(feed, "live")
+        self._settled(feed)
+
+    def _fail(self, feed: FeedState, error: str) -> None:
+        if feed.in_batch:
+            feed.version = None  # part of a batch was applied, so no version describes what we hold
+        self._writer.unmark(feed)
+        feed.error, feed.attempted = error, True
+        self._state.set_status(feed, "stale" if feed.readable else "starting")
+        self._settled(feed)

@@ -1,0 +1,136 @@
+"""Wires the actors of one cache together. The other packages reach it through `engine_of`."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import attrs
+import trio
+
+from cachewatch.cache import Closed, FeedState, Key, Page, Query, State, Steps, Subscription, Writer, read_page
+
+from ._controller import Controller
+from ._gate import Gate, Gatekeeper
+from ._health import ReadinessRule
+from ._messages import Call, Envelope, Flush
+from ._source import Feed, Source, check_sources, check_unique
+from ._supervisor import Supervisor
+
+log = logging.getLogger("cachewatch")
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class AppliedBatch:
+    """What `on_batch` is told: a whole batch or snapshot of this feed is in the cache, as of this revision."""
+
+    source: str
+    feed: str
+    revision: int
+
+
+class Engine:
+    def __init__(
+        self, rule: ReadinessRule, gate: Gate | None = None, on_batch: Callable[[AppliedBatch], object] | None = None
+    ) -> None:
+        self.state = State(trio.lowlevel.current_clock().current_time)
+        self.writer = Writer(self.state)
+        self.rule = rule
+        self.gate = Gatekeeper(self.state, gate)
+        #: Revisions can be compared only within one run.
+        self.run_id = secrets.token_hex(6)
+        self.closed = False
+        #: Called by the controller, with the lock held, at each batch boundary and change of health of a feed, or
+        #: with None when any feed may be concerned. They must not block or raise.
+        self.listeners: dict[Callable[[FeedState | None], None], None] = {}
+        #: Each gives more Prometheus metric families to a scrape, on any thread.
+        self.collectors: list[Callable[[], Iterable[Any]]] = []
+        self.watches: set[Subscription] = set()
+        self._on_batch = on_batch
+        self._send, self._receive = trio.open_memory_channel[Envelope](2)
+        self._supervisor = Supervisor(self.state, self.writer, self._send)
+        self._nursery: trio.Nursery | None = None
+
+    @property
+    def sources(self) -> list[Source]:
+        return self._supervisor.sources
+
+    def plan(self, sources: Sequence[Source]) -> dict[Source, Sequence[Feed] | None]:
+        """Validate sources, and ask those that don't run yet for their feeds."""
+        check_sources(sources)
+        plan = {source: None if source in self.sources else list(source.feeds()) for source in sources}
+        for source, feeds in plan.items():
+            check_unique(f"source {source.name}", "feeds", [feed.name for feed in feeds or ()])
+        return dict(plan)
+
+    def start(self, nursery: trio.Nursery, plan: dict[Source, Sequence[Feed] | None]) -> None:
+        self._nursery = nursery
+        controller = Controller(
+            self.state, self.writer, discovered=self._supervisor.discovered, settled=self.settle, applied=self._applied
+        )
+        for _ in self._supervisor.set_sources(nursery, plan):
+            pass
+        self.settle(None)
+        nursery.start_soon(controller.run, self._receive, name="cachewatch controller")
+        nursery.start_soon(self.gate.run, name="cachewatch gate")
+
+    def close(self) -> None:
+        """The actors have ended: what is left can still be read, as stale."""
+        with self.state.lock:
+            self.closed = True
+            for feed in self.state.feeds():
+                feed.error, feed.in_batch = "the cache is closed", False
+                self.state.set_status(feed, "stale" if feed.readable else "starting")
+            for listener in list(self.listeners):
+                listener(None)
+
+    async def set_sources(self, sources: Sequence[Source]) -> None:
+        """Run exactly these sources. An object that runs already is untouched; a new one of the same name and type
+        takes over its predecessor's data, as stale until it has synced. ConfigError leaves everything as it was.
+        """
+        assert self._nursery is not None
+        await self.call(partial(self._supervisor.set_sources, self._nursery, self.plan(sources)))
+
+    async def call(self, work: Callable[[], Steps | None]) -> None:
+        """Have the controller do some work in its turn, and wait for it."""
+        if self.closed:
+            raise Closed("the cache is closed")
+        flush = Flush()
+        await self._send.send((None, Call(work)))
+        await self._send.send((None, flush))
+        await flush.done.wait()
+
+    async def page(self, query: Query, *, after: Key | None = None, limit: int, fresh: bool = False) -> Page:
+        """One page of a list, without holding up the event loop however much must be filtered."""
+        return await self.in_slices(read_page(self.state, query, after, limit, fresh))
+
+    async def in_slices(self, steps: Generator[None, None, T]) -> T:
+        while True:
+            try:
+                with self.state.lock:
+                    next(steps)
+            except StopIteration as stop:
+                result: T = stop.value
+                return result
+            await trio.lowlevel.checkpoint()
+
+    def is_ready(self) -> bool:
+        with self.state.lock:
+            return not self.closed and self.rule.is_ready(self.state, self.gate.opened.is_set())
+
+    def settle(self, feed: FeedState | None) -> None:
+        self.gate.check()
+        for listener in list(self.listeners):
+            listener(feed)
+
+    def _applied(self, feed: FeedState) -> None:
+        if self._on_batch is not None:
+            try:
+                self._on_batch(AppliedBatch(feed.source.name, feed.name, self.state.revision))
+            except Exception:
+                log.exception("on_batch failed")

@@ -1,0 +1,145 @@
+"""Starts and stops sources and their feeds. Its methods run in the controller's turn."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+import attrs
+import trio
+
+from cachewatch.cache import FeedState, SourceState, State, Steps, Writer, drop_source, hand_over, retire
+
+from ._messages import Envelope, FeedRun, ToTranslator
+from ._source import Feed, Source
+from ._translator import Translator
+from ._watcher import run_watcher
+
+log = logging.getLogger("cachewatch")
+
+_CLOSE_TIMEOUT = 5.0
+
+
+@attrs.define(eq=False)
+class _SourceRun:
+    source: Source
+    state: SourceState
+    runs: dict[str, FeedRun] = attrs.Factory(dict)
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    nursery: trio.Nursery | None = None
+
+
+class Supervisor:
+    def __init__(self, state: State, writer: Writer, controller: trio.MemorySendChannel[Envelope]) -> None:
+        self._state = state
+        self._writer = writer
+        self._controller = controller
+        self._running: dict[str, _SourceRun] = {}
+
+    @property
+    def sources(self) -> list[Source]:
+        return [running.source for running in self._running.values()]
+
+    def set_sources(self, nursery: trio.Nursery, wanted: dict[Source, Sequence[Feed] | None]) -> Steps:
+        """Run exactly these sources, each with its first feeds. Those that run already are left alone."""
+        by_name = {source.name: source for source in wanted}
+        for name, running in list(self._running.items()):
+            if by_name.get(name) is not running.source:
+                self._stop_source(self._running.pop(name))
+                if type(by_name.get(name)) is not type(running.source):
+                    yield from drop_source(self._state, self._writer, running.state)
+        for source, feeds in wanted.items():
+            if source.name not in self._running:
+                running = self._running[source.name] = _SourceRun(source, self._state_for(source))
+                yield from self._set_feeds(running, None, feeds or ())
+                nursery.start_soon(self._run_source, running, name=f"cachewatch source {source.name}")
+
+    def discovered(self, parent: FeedRun, feeds: Sequence[Feed]) -> Steps:
+        return self._set_feeds(self._running[parent.source.name], parent.state.name, feeds)
+
+    def _state_for(self, source: Source) -> SourceState:
+        """The source's place in the cache, with whatever a predecessor or a warm start left in it."""
+        state = self._state.sources.get(source.name)
+        if state is None:
+            self._state.add_source(state := SourceState(source.name))
+        if state.identity != source.identity():
+            for feed in state.feeds.values():
+                feed.version = None
+        state.identity, state.required, state.reveal = source.identity(), source.required, source.reveal
+        for kind in source.kinds:
+            self._state.declare(state, kind)
+        return state
+
+    def _stop_source(self, running: _SourceRun) -> None:
+        running.scope.cancel()
+        for run in running.runs.values():
+            run.scope.cancel()
+        for feed in running.state.feeds.values():
+            if feed.in_batch:
+                feed.version = None
+            self._writer.unmark(feed)
+            feed.confirmed = feed.attempted = False
+            self._state.set_status(feed, "stale" if feed.readable else "starting")
+
+    def _set_feeds(self, running: _SourceRun, parent: str | None, feeds: Sequence[Feed]) -> Steps:
+        source = running.state
+        wanted = {feed.name: feed for feed in feeds}
+        layout = self._state.layout
+        for state in [state for state in source.feeds.values() if state.parent == parent]:
+            if state.name not in wanted or _coverage(wanted[state.name]) != _coverage(state):
+                self._retire(running, state)
+        for feed in feeds:
+            if feed.name not in running.runs:
+                self._start_feed(running, parent, feed)
+        if self._state.layout != layout:
+            yield from hand_over(self._state, self._writer, source)
+
+    def _retire(self, running: _SourceRun, state: FeedState) -> None:
+        if (run := running.runs.pop(state.name, None)) is not None:
+            run.scope.cancel()
+        retire(self._state, self._writer, state)
+        for child in [child for child in running.state.feeds.values() if child.parent == state.name]:
+            self._retire(running, child)
+
+    def _start_feed(self, running: _SourceRun, parent: str | None, feed: Feed) -> None:
+        state = running.state.feeds.get(feed.name)
+        if state is not None and state.parent != parent:
+            self._retire(running, state)
+            state = None
+        if state is None:
+            kinds, scope, polled, discovers = _coverage(feed)
+            state = FeedState(
+                source=running.state, name=feed.name, kinds=kinds, scope=scope, polled=polled, discovers=discovers
+            )
+            state.parent = parent
+            self._state.add_feed(state)
+        state.scope_name = feed.scope_name
+        state.required = running.source.required and (parent is None if feed.required is None else feed.required)
+        run = running.runs[feed.name] = FeedRun(running.source, feed, state)
+        if running.nursery is not None:
+            running.nursery.start_soon(self._run_feed, run, name=f"cachewatch feed {state}")
+
+    async def _run_source(self, running: _SourceRun) -> None:
+        try:
+            with running.scope:
+                async with trio.open_nursery() as running.nursery:
+                    for run in running.runs.values():
+                        running.nursery.start_soon(self._run_feed, run, name=f"cachewatch feed {run.state}")
+                    await trio.sleep_forever()
+        finally:
+            with trio.move_on_after(_CLOSE_TIMEOUT, shield=True):
+                try:
+                    await running.source.aclose()
+                except Exception:
+                    log.exception("source %s failed to close", running.source.name)
+
+    async def _run_feed(self, run: FeedRun) -> None:
+        send, receive = trio.open_memory_channel[ToTranslator](1)
+        with run.scope:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(Translator(run, self._controller).run, receive)
+                await run_watcher(self._state, run, send)
+
+
+def _coverage(feed: Feed | FeedState) -> tuple[frozenset[str] | None, str | None, bool, bool]:
+    return None if feed.kinds is None else frozenset(feed.kinds), feed.scope, feed.polled, feed.discovers

@@ -1,0 +1,124 @@
+"""The translator actor: turns a feed's deltas into ops, a slice at a time."""
+
+import logging
+from collections.abc import Hashable
+from itertools import islice
+from typing import Any
+
+import trio
+
+from cachewatch.cache import Bad, Forget, Ignored, Op, Patch, Put, Remove, Row
+
+from ._errors import describe_error, most_telling
+from ._messages import Deltas, Envelope, Failed, FeedRun, Ops, SnapshotEnd, SnapshotStart, ToTranslator
+
+log = logging.getLogger("cachewatch")
+
+TRACE = 5
+#: Deltas per message to the controller. A batch up to this size is applied without a pause.
+SLICE = 1000
+
+_OPS = frozenset({Put, Remove, Forget, Patch, Bad, Ignored})
+_NOTHING = Ignored("")
+
+
+class Translator:
+    def __init__(self, run: FeedRun, controller: trio.MemorySendChannel[Envelope]) -> None:
+        self._run = run
+        self._controller = controller
+        self._in_snapshot = False
+        self._broken = False
+        self._known: dict[Hashable, Row] | None = None  # by digest, while a snapshot lasts
+
+    async def run(self, inbox: trio.MemoryReceiveChannel[ToTranslator]) -> None:
+        while True:
+            await self._handle(await inbox.receive())  # no variable here may keep a huge batch alive
+
+    async def _handle(self, message: ToTranslator) -> None:
+        if isinstance(message, SnapshotStart | SnapshotEnd | Failed):
+            self._in_snapshot, self._known = isinstance(message, SnapshotStart), None
+        if isinstance(message, Failed):
+            self._broken = False
+        if self._broken:
+            return  # above all, the end of a snapshot that we could not read whole
+        if isinstance(message, Deltas):
+            await self._translate_batch(message)
+        else:
+            await self._controller.send((self._run, message))
+
+    async def _translate_batch(self, batch: Deltas) -> None:
+        if self._in_snapshot and self._known is None and self._run.feed.digest is not None:
+            self._known = await self._rows_by_digest()
+        try:
+            deltas = iter(batch.items)
+            chunk = list(islice(deltas, SLICE))
+            while True:
+                ops, digests = self._translate(chunk)
+                chunk = list(islice(deltas, SLICE))
+                await self._controller.send((self._run, Ops(ops, digests, not chunk, batch.version)))
+                if not chunk:
+                    return
+        except Exception as error:
+            self._broken = True
+            self._run.broken_batch = error if not isinstance(inner := most_telling(error), Exception) else inner
+            self._run.attempt.cancel()
+
+    async def _rows_by_digest(self) -> dict[Hashable, Row]:
+        known: dict[Hashable, Row] = {}
+        paused_at = 0
+        for partition in list(self._run.state.partitions.values()):
+            known.update({row.digest: row for row in partition.rows.values() if row.feed is self._run.state})
+            if len(known) - paused_at > 20 * SLICE:
+                paused_at = len(known)
+                await trio.lowlevel.checkpoint()
+        known.pop(None, None)
+        return known
+
+    def _translate(self, deltas: list[Any]) -> tuple[list[Op | Row], list[Hashable] | None]:
+        translate, digest_of, known = self._run.feed.translate, self._run.feed.digest, self._known
+        ops: list[Op | Row] = []
+        digests: list[Hashable] = []
+        digest: Hashable = None
+        for delta in deltas:
+            try:
+                if digest_of is not None:
+                    digest = digest_of(delta)
+                    if known and (row := known.get(digest)) is not None:
+                        ops.append(row)
+                        digests.append(digest)
+                        continue
+                result: Any = translate(delta)
+            except Exception as error:
+                result = Bad(describe_error(error))
+            if type(result) in _OPS:
+                ops.append(result)
+                digests.append(digest)
+            else:
+                several = [_checked(op) for op in result] if isinstance(result, list | tuple) else [_checked(result)]
+                ops += several
+                digests += [None] * len(several)
+        if log.isEnabledFor(TRACE):
+            for op in ops:
+                log.log(TRACE, "%s: %s", self._run.state, self._describe(op))
+        return ops, digests if digest_of is not None else None
+
+    def _describe(self, op: Op | Row) -> str:
+        if isinstance(op, Row):
+            return f"unchanged {op.key.kind} {op.name} in {op.key.scope!r}"
+        if isinstance(op, Bad | Ignored):
+            return repr(op)
+        text = f"{type(op).__name__.lower()} {op.kind} {op.name} in {op.scope!r}"
+        table = self._run.state.source.tables.get(op.kind)
+        if not isinstance(op, Put) or table is None:
+            return text
+        try:
+            return f"{text}: {table.kind.to_json(table.redacted(op.value)).decode()}"
+        except Exception:  # the controller reports it as a bad item
+            return text
+
+
+def _checked(op: Any) -> Op:
+    if op is None:
+        return _NOTHING
+    checked: Op = op if type(op) in _OPS else Bad(f"expected Put, Remove or another op, got a {type(op).__name__}")
+    return checked

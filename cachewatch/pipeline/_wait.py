@@ -1,0 +1,166 @@
+"""Waiting for a condition, on live data only.
+
+The controller evaluates the condition itself, between whole batches: a task that it merely woke could find the next
+batch half applied. A witness records which feeds the condition read, and its verdict counts only if they were live.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import trio
+
+from cachewatch.cache import CachewatchError, Closed, FeedState, NotReady, Stale, Witness, format_duration, some_of
+
+from ._engine import Engine
+from ._reader import Reader
+
+# A condition that reads a whole fleet rests between evaluations, so that it takes a small share of the loop.
+_CHEAP_ROWS = 5000
+_REST_PER_ROW = 10e-6
+
+
+class Blocked:
+    """What a condition may return in place of False, to say what it still waits for."""
+
+    __slots__ = ("blockers",)
+
+    def __init__(self, blockers: Iterable[str]) -> None:
+        self.blockers = (blockers,) if isinstance(blockers, str) else tuple(blockers)
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return f"Blocked({list(self.blockers)!r})"
+
+
+class WaitTimeout(CachewatchError, TimeoutError):
+    """A wait ran out of time. `blockers` lists all that it was still waiting for."""
+
+    def __init__(self, timeout: float, blockers: Iterable[str]) -> None:
+        self.blockers = tuple(blockers)
+        super().__init__(f"timed out after {format_duration(timeout)}: {some_of(self.blockers, 20)}")
+
+
+class WaitFailed(CachewatchError):
+    """A condition found that waiting on is pointless, as after a failed hook."""
+
+
+class Wait:
+    def __init__(
+        self,
+        engine: Engine,
+        condition: Callable[[Reader], Any],
+        quiet_for: float,
+        on_progress: Callable[[tuple[str, ...]], object] | None,
+    ) -> None:
+        self._engine = engine
+        self._reader = Reader(engine)
+        self._condition = condition
+        self._quiet_for = quiet_for
+        self._on_progress = on_progress
+        self._began = trio.current_time()
+        self._held_since: float | None = None
+        self._blockers: tuple[str, ...] = ()
+        self._depends_on: set[FeedState] = set()
+        self._layout = -1
+        self._rest_until = -math.inf
+        self._alarm = trio.CancelScope()
+        self._outcome: tuple[Any, Exception | None] | None = None
+
+    async def run(self, timeout: float) -> Any:
+        engine = self._engine
+        await trio.lowlevel.checkpoint()
+        engine.listeners[self._settled] = None
+        try:
+            while self._outcome is None:
+                out_of_time = trio.current_time() >= self._began + timeout
+                self._alarm = trio.CancelScope(deadline=self._began + timeout)
+                with engine.state.lock:
+                    self._evaluate()
+                if self._outcome is None and out_of_time:
+                    raise WaitTimeout(timeout, self._blockers or ["a batch is still being applied"])
+                if self._outcome is None:
+                    with self._alarm:
+                        await trio.sleep_forever()
+        finally:
+            del engine.listeners[self._settled]
+        result, error = self._outcome
+        if error is not None:
+            raise error
+        return result
+
+    def _settled(self, feed: FeedState | None) -> None:
+        unrelated = feed and self._depends_on and feed not in self._depends_on
+        if self._outcome is not None or (unrelated and self._layout == self._engine.state.layout):
+            return
+        if self._held_since is None and trio.current_time() < self._rest_until and not self._engine.closed:
+            self._wake_at(self._rest_until)
+        else:
+            self._evaluate()
+
+    def _evaluate(self) -> None:
+        state = self._engine.state
+        if self._engine.closed:
+            return self._finish(None, Closed("the cache is closed"))
+        if any(feed.in_batch for feed in self._depends_on if feed.status == "live"):
+            return None  # its boundary calls us again
+        witness = state.witness = Witness(began=self._began)
+        result, error = None, None
+        try:
+            result = self._condition(self._reader)
+            holds = bool(result)
+        except Exception as raised:
+            error, holds = raised, False
+        finally:
+            state.witness = None
+        self._depends_on, self._layout = witness.feeds | witness.spare_feeds, state.layout
+        if witness.rows_read > _CHEAP_ROWS:
+            self._rest_until = trio.current_time() + witness.rows_read * _REST_PER_ROW
+        if doubts := witness.doubts():
+            return self._block([*doubts, *(result.blockers if isinstance(result, Blocked) else ())])
+        if any(feed.in_batch for feed in witness.feeds):
+            return None
+        if isinstance(error, NotReady | Stale):
+            return self._block([str(error)])
+        if error is not None:
+            return self._finish(None, error)
+        if not holds:
+            return self._block(result.blockers if isinstance(result, Blocked) else ["the condition does not hold"])
+        return self._hold(result, witness)
+
+    def _hold(self, result: Any, witness: Witness) -> None:
+        now = trio.current_time()
+        if self._held_since is None:
+            self._held_since = now
+        quiet_at = self._held_since + self._quiet_for
+        # Between two polls nothing is known, so only a poll can show that the quiet lasted.
+        unseen = self._quiet_for > 0 and any(feed.polled and feed.observed_at < quiet_at for feed in witness.feeds)
+        if now >= quiet_at and not unseen:
+            return self._finish(result, None)
+        if now < quiet_at:
+            self._wake_at(quiet_at)
+        return self._report((f"it holds, but has yet to stay so for {format_duration(self._quiet_for)}",))
+
+    def _block(self, blockers: Iterable[str]) -> None:
+        self._held_since = None
+        self._report(tuple(blockers))
+
+    def _report(self, blockers: tuple[str, ...]) -> None:
+        if blockers != self._blockers:
+            self._blockers = blockers
+            try:
+                if self._on_progress is not None:
+                    self._on_progress(blockers)
+            except Exception as error:
+                self._finish(None, error)
+
+    def _wake_at(self, when: float) -> None:
+        self._alarm.deadline = min(self._alarm.deadline, when)
+
+    def _finish(self, result: Any, error: Exception | None) -> None:
+        self._outcome = (result, error)
+        self._alarm.cancel()

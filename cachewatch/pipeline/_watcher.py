@@ -1,0 +1,82 @@
+"""The watcher actor: runs a feed's `watch`, and again with backoff whenever it fails."""
+
+import logging
+import math
+
+import trio
+
+from cachewatch.cache import CachewatchError, State, format_duration
+
+from ._backoff import Backoff
+from ._errors import FeedError, SourceStopped, describe_error, most_telling
+from ._messages import Failed, FeedRun, Flush, ToTranslator
+from ._sink import Sink
+
+log = logging.getLogger("cachewatch")
+
+_REMINDER_INTERVAL = 60.0
+_ERRORS_PER_INTERVAL = 3
+
+
+async def run_watcher(state: State, run: FeedRun, channel: trio.MemorySendChannel[ToTranslator]) -> None:
+    feed, counters = run.state, run.state.source.counters
+    backoff = Backoff(run.source.restart_min, run.source.restart_max)
+    failures = FailureLog(str(feed))
+    while True:
+        counters["starts"] += 1
+        batches = feed.batches
+        error = await _attempt(state, run, channel)
+        counters["errors"] += 1
+        flush = Flush()
+        await channel.send(Failed(describe_error(error)))
+        await channel.send(flush)
+        await flush.done.wait()  # only now are the feed's version and count of batches final
+        failures.record(error)
+        if feed.batches != batches:
+            backoff.reset()
+        await trio.sleep(max(backoff.next_delay(), error.retry_after if isinstance(error, FeedError) else 0))
+        feed.restarts += 1
+
+
+async def _attempt(state: State, run: FeedRun, channel: trio.MemorySendChannel[ToTranslator]) -> BaseException:
+    """Watch until that fails, and return why."""
+    run.attempt, run.broken_batch = trio.CancelScope(), None
+    sink = Sink(state, run, channel)
+    try:
+        with run.attempt:
+            await run.feed.watch(sink)
+    except Exception as raised:
+        error = most_telling(raised)
+        if isinstance(error, SourceStopped):
+            raise error from error.__cause__
+        return run.broken_batch or error
+    finally:
+        sink._pace()
+    if run.attempt.cancel_called:
+        silence = f"no word from the upstream for {format_duration(sink.idle_timeout)} (idle_timeout)"
+        return run.broken_batch or FeedError(silence)
+    return FeedError("the feed ended")
+
+
+class FailureLog:
+    """Logs each new error at once, and one that keeps coming once a minute."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._logged: set[str] = set()
+        self._since = -math.inf
+        self._unlogged = 0
+
+    def record(self, error: BaseException) -> None:
+        text, now = describe_error(error), trio.current_time()
+        if now - self._since >= _REMINDER_INTERVAL:
+            self._logged.clear()
+            self._since = now
+        if text in self._logged or len(self._logged) >= _ERRORS_PER_INTERVAL:
+            self._unlogged += 1
+            return
+        self._logged.add(text)
+        more = f" (after {self._unlogged} more failures)" if self._unlogged else ""
+        self._unlogged = 0
+        expected = isinstance(error, CachewatchError | OSError)
+        log.warning("%s failed: %s%s", self._subject, text, more, exc_info=None if expected else error)
