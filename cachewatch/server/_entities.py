@@ -1,0 +1,97 @@
+"""`/v1/entities/KIND`."""
+
+import base64
+import functools
+from collections.abc import Sequence
+
+import msgspec
+
+from cachewatch.cache import BadQuery, Key, Query, Row
+from cachewatch.pipeline import Engine
+
+from ._context import Context
+from ._messages import Parameters, Request, Response, Send
+from ._router import Route
+
+FILTERS = ("source", "scope", "name", "labels", "where")
+
+_DEFAULT_LIMIT = 1000
+_LARGEST_PAGE = 100_000
+_ROWS_PER_SLICE = 100
+
+_encode = msgspec.json.Encoder().encode
+
+
+def read_filters(parameters: Parameters, kinds: str | Sequence[str] | None) -> Query:
+    """The query that the `FILTERS` parameters stand for."""
+    one = parameters.one
+    return Query(kinds, one("source"), one("scope"), one("name"), one("labels"), parameters.all("where"))
+
+
+def revision_text(engine: Engine, revision: int) -> str:
+    """A revision as clients get it. It names the run, since the count starts again with each."""
+    return f"{engine.run_id}-{revision}"
+
+
+def entity_routes(context: Context) -> list[Route]:
+    engine = context.engine
+
+    async def entities(request: Request) -> Response:
+        parameters = request.query
+        limit = min(parameters.integer("limit", _DEFAULT_LIMIT, least=1), _LARGEST_PAGE)
+        page = await engine.page(
+            read_filters(parameters, request.arguments["kind"]),
+            after=_decode_position(parameters.one("continue")),
+            limit=limit,
+            fresh=parameters.flag("fresh"),
+        )
+        envelope = {
+            "revision": revision_text(engine, page.revision),
+            "stale": page.freshness.stale,
+            "incomplete": page.freshness.incomplete,
+            "total": page.total,
+            "continue": _encode_position(page.rows[-1].key) if page.more else None,
+        }
+        start = _encode(envelope)[:-1] + b',"items":['
+        if len(page.rows) <= _ROWS_PER_SLICE:
+            return Response(start + _encode_items(page.rows) + b"]}\n")
+        return Response(stream=functools.partial(_stream_page, start, page.rows), finite=True)
+
+    return [Route("GET", "/v1/entities/{kind}", entities, parameters=(*FILTERS, "limit", "continue", "fresh"))]
+
+
+async def _stream_page(start: bytes, rows: list[Row], send: Send) -> None:
+    """Rows never change, so the page stays consistent however slowly it is read."""
+    for first in range(0, len(rows), _ROWS_PER_SLICE):
+        await send((b"," if first else start) + _encode_items(rows[first : first + _ROWS_PER_SLICE]))
+    await send(b"]}\n")
+
+
+def _encode_items(rows: list[Row]) -> bytes:
+    return b",".join([_encode(_item(row)) for row in rows])
+
+
+def _item(row: Row) -> dict[str, object]:
+    table, scope = row.partition.table, row.partition.scope
+    return {
+        "source": table.source.name,
+        "kind": table.kind.name,
+        "scope": scope,
+        "scope_name": table.source.scope_name(scope) or scope,
+        "name": row.name,
+        "value": msgspec.Raw(table.kind.to_json(table.redacted(row.value))),
+    }
+
+
+def _encode_position(key: Key) -> str:
+    """The last key given out. It needs no state here, so it never expires and works on a replica too."""
+    return base64.urlsafe_b64encode(_encode(tuple(key))).decode().rstrip("=")
+
+
+def _decode_position(text: str | None) -> Key | None:
+    if not text:
+        return None
+    try:
+        return Key(*msgspec.json.decode(base64.urlsafe_b64decode(text + "=="), type=tuple[str, str, str, str]))
+    except (ValueError, msgspec.DecodeError):
+        raise BadQuery("continue", "expected the `continue` value of the previous page") from None

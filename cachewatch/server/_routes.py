@@ -1,0 +1,17 @@
+"""The routes of every server. To add some, list here a function that makes them, and describe them in openapi.yaml."""
+
+from collections.abc import Callable, Iterable
+
+from ._context import Context
+from ._entities import entity_routes
+from ._health import health_routes
+from ._metrics import metrics_routes
+from ._openapi import openapi_routes
+from ._router import Route
+
+ROUTES: list[Callable[[Context], Iterable[Route]]] = [
+    health_routes,
+    metrics_routes,
+    entity_routes,
+    openapi_routes,
+]

@@ -1,0 +1,198 @@
+openapi: 3.1.0
+info:
+  title: cachewatch
+  summary: A live, typed, in-memory copy of a control plane.
+  description: Every GET route also answers HEAD. Later releases may add fields to any object.
+  license: {name: Apache-2.0, identifier: Apache-2.0}
+  version: set when served
+security:
+  - {}
+  - token: []
+
+paths:
+  /livez:
+    get:
+      operationId: livez
+      summary: Whether the daemon runs, whatever its upstreams do.
+      security: []
+      responses:
+        "200": {$ref: "#/components/responses/Text"}
+        "503": {$ref: "#/components/responses/Text"}
+
+  /readyz:
+    get:
+      operationId: readyz
+      summary: Whether every required source has synced and is not stale for longer than max_staleness.
+      parameters:
+        - name: verbose
+          in: query
+          description: Add a line per feed. A server with tokens adds them only for a client that sends one.
+          schema: {type: boolean}
+      responses:
+        "200": {$ref: "#/components/responses/Text"}
+        "503": {$ref: "#/components/responses/Text"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /metrics:
+    get:
+      operationId: metrics
+      summary: Metrics in the Prometheus text format.
+      responses:
+        "200": {$ref: "#/components/responses/Text"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /openapi.json:
+    get:
+      operationId: openapi
+      summary: This description.
+      security: []
+      responses:
+        "200":
+          description: An OpenAPI document.
+          content:
+            application/json:
+              schema: {type: object}
+
+  /v1/sources:
+    get:
+      operationId: listSources
+      summary: The health of every source and feed.
+      responses:
+        "200":
+          description: The sources, by name.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [items]
+                properties:
+                  items: {type: array, items: {$ref: "#/components/schemas/Source"}}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/entities/{kind}:
+    get:
+      operationId: listEntities
+      summary: One page of the entities of a kind, in key order.
+      parameters:
+        - {name: kind, in: path, required: true, schema: {type: string}, example: unit}
+        - $ref: "#/components/parameters/source"
+        - $ref: "#/components/parameters/scope"
+        - $ref: "#/components/parameters/name"
+        - $ref: "#/components/parameters/labels"
+        - $ref: "#/components/parameters/where"
+        - name: limit
+          in: query
+          description: The most items to give. No page holds more than 100,000.
+          schema: {type: integer, minimum: 1, default: 1000}
+        - name: continue
+          in: query
+          description: The `continue` of the previous page.
+          schema: {type: string}
+        - name: fresh
+          in: query
+          description: Answer 503 rather than give stale or incomplete data.
+          schema: {type: boolean, default: false}
+      responses:
+        "200":
+          description: A page.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Page"}
+        default: {$ref: "#/components/responses/Error"}
+
+components:
+  securitySchemes:
+    token: {type: http, scheme: bearer}
+
+  parameters:
+    source: {name: source, in: query, description: The name of a source., schema: {type: string}}
+    scope:
+      name: scope
+      in: query
+      description: A namespace, or a model by its UUID or as `[SOURCE:][OWNER/]NAME`.
+      schema: {type: string}
+    name: {name: name, in: query, description: The exact name., schema: {type: string}}
+    labels: {name: labels, in: query, description: A Kubernetes label selector., schema: {type: string}}
+    where:
+      name: where
+      in: query
+      description: "`path=value` or `path!=value`. All must hold."
+      schema: {type: array, items: {type: string}}
+
+  responses:
+    Text:
+      description: Lines of text.
+      content:
+        text/plain:
+          schema: {type: string}
+    Error:
+      description: A refusal or a failure.
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/Error"}
+
+  schemas:
+    Error:
+      type: object
+      required: [error]
+      properties:
+        error:
+          type: object
+          required: [code, message]
+          properties:
+            code: {type: string, description: For programs.}
+            message: {type: string, description: For people.}
+
+    State: {type: string, enum: [starting, syncing, live, stale]}
+
+    Source:
+      type: object
+      required: [name, state, required, feeds]
+      properties:
+        name: {type: string}
+        state: {$ref: "#/components/schemas/State"}
+        required: {type: boolean}
+        feeds: {type: array, items: {$ref: "#/components/schemas/Feed"}}
+
+    Feed:
+      type: object
+      required: [name, state, required, last_contact, restarts, error]
+      properties:
+        name: {type: string}
+        state: {$ref: "#/components/schemas/State"}
+        required: {type: boolean, description: Whether it can fail /readyz.}
+        last_contact: {type: [string, "null"], format: date-time}
+        restarts: {type: integer}
+        error: {type: [string, "null"], description: "Why it last failed, until it is live again."}
+        warning: {type: [string, "null"], description: A problem that leaves the data live.}
+        stale_for: {type: [number, "null"], description: Seconds since it was last live.}
+        received: {type: [integer, "null"], description: Items so far of the snapshot under way.}
+        undecodable:
+          type: object
+          description: Why each undecodable item (up to 100) could not be read.
+          additionalProperties: {type: string}
+
+    Page:
+      type: object
+      required: [revision, stale, incomplete, total, continue, items]
+      properties:
+        revision: {type: string, description: The items are at least this new.}
+        stale: {type: boolean, description: Some of it comes from a feed that is not live.}
+        incomplete:
+          type: array
+          description: The feeds that are left out because they have never synced.
+          items: {type: string}
+        total: {type: integer, description: "How many entities match, over all pages."}
+        continue: {type: [string, "null"], description: Null on the last page.}
+        items: {type: array, items: {$ref: "#/components/schemas/Entity"}}
+
+    Entity:
+      type: object
+      required: [source, kind, scope, scope_name, name, value]
+      properties:
+        source: {type: string}
+        kind: {type: string}
+        scope: {type: string}
+        scope_name: {type: string, description: A model's `OWNER/NAME`; otherwise the scope itself.}
+        name: {type: string}
+        value: {description: "The entity, with its secrets redacted."}
