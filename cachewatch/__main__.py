@@ -1,0 +1,3 @@
+from cachewatch.cli import main
+
+main()

@@ -1,0 +1,131 @@
+"""Keeps the daemon's garbage collections short, and gives freed memory back to the system.
+
+A full collection walks every entity and stops the loop meanwhile, only to find nothing: entities are
+trees, which reference counting frees. So automatic collection is off, and a timer collects instead:
+
+- often, what is new;
+- now and then, all that is not frozen; once that gets slow, the survivors are frozen, out of later walks;
+- everything, only if memory has outgrown the number of entities for minutes, since a frozen object
+  can still end up in a dead cycle.
+"""
+
+import contextlib
+import ctypes
+import gc
+import logging
+import mmap
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import trio
+
+log = logging.getLogger("cachewatch.daemon")
+
+TICK = 0.25
+TICKS_PER_REVIEW = 120
+_SLOW_COLLECTION = 0.01
+_BULK_GROWTH = 1000  # entities in a tick
+_TOLERATED_GROWTH = 1.4
+_TOLERATED_BYTES = 16 * 2**20
+_REVIEWS_BEFORE_FULL_COLLECTION = 4  # A resync needs more memory too, but not for this long.
+
+
+def resident_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return sys.getallocatedblocks() * 64
+
+
+def release_free_memory() -> None:
+    """Ask glibc to return the holes in its heap, which it otherwise keeps. Other allocators need no asking."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+@contextlib.contextmanager
+def manual_collection() -> Iterator[None]:
+    gc.disable()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        # Left frozen, or the interpreter would walk every entity on its way out.
+        gc.freeze()
+        gc.enable()
+
+
+def _timed_collection(generation: int) -> float:
+    started = time.thread_time()
+    gc.collect(generation)
+    return time.thread_time() - started
+
+
+class MemoryKeeper:
+    """The timer. Run it inside `manual_collection`."""
+
+    def __init__(self, count_entities: Callable[[], int], measure: Callable[[], int] = resident_bytes) -> None:
+        self._count_entities = count_entities
+        self._measure = measure
+        self._entities = 0
+        self._ticks = 0
+        self._young_time = 0.0
+        self._baseline_bytes = 0
+        self._baseline_entities = -1
+        self._reviews_over_limit = 0
+
+    async def run(self) -> None:
+        cpu_at_tick = cpu_at_release = time.process_time()
+        while True:
+            await trio.sleep(TICK)
+            self.tick()
+            cpu = time.process_time()
+            quiet = cpu - cpu_at_tick < TICK / 4
+            if cpu - cpu_at_release > (0.2 if quiet else 30):
+                await trio.to_thread.run_sync(release_free_memory)
+                cpu_at_release = cpu
+            cpu_at_tick = cpu
+
+    def tick(self) -> None:
+        self._ticks += 1
+        before, self._entities = self._entities, self._count_entities()
+        if self._entities - before > _BULK_GROWTH:
+            gc.freeze()  # A sync: nearly all that is new is here to stay.
+        else:
+            self._collect_young()
+        if self._ticks % TICKS_PER_REVIEW == 0:
+            self._collect_unfrozen()
+            self._review()
+
+    def _collect_young(self) -> None:
+        self._young_time += _timed_collection(0)
+        if self._young_time > 2 * _SLOW_COLLECTION:
+            self._collect_unfrozen()
+
+    def _collect_unfrozen(self) -> None:
+        self._young_time = 0
+        if _timed_collection(2) > _SLOW_COLLECTION:
+            gc.freeze()
+
+    def _review(self) -> None:
+        used = self._measure()
+        if self._entities > self._baseline_entities * 1.2:
+            self._set_baseline(used)
+        elif used <= self._baseline_bytes * _TOLERATED_GROWTH + _TOLERATED_BYTES:
+            self._reviews_over_limit = 0
+            self._baseline_bytes = min(self._baseline_bytes, used)
+        else:
+            self._reviews_over_limit += 1
+            if self._reviews_over_limit == _REVIEWS_BEFORE_FULL_COLLECTION:
+                gc.unfreeze()
+                log.debug("a full garbage collection took %.3f s", _timed_collection(2))
+                gc.freeze()
+                release_free_memory()
+                self._set_baseline(self._measure())
+
+    def _set_baseline(self, used: int) -> None:
+        self._baseline_bytes = used
+        self._baseline_entities = self._entities
+        self._reviews_over_limit = 0
