@@ -8,7 +8,6 @@ an empty model, and that run is subtracted, so imports and login count for nobod
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -79,7 +78,7 @@ def daemon(controller: dict, units: int, *, status: bool) -> Usage:
     address = f"127.0.0.1:{free_port()}"
     with tempfile.TemporaryDirectory() as directory:
         config = write_config(Path(directory), controller, address, status)
-        with Child([sys.executable, "-m", "cachewatch", "serve", config], stderr=subprocess.DEVNULL) as child:
+        with Child([sys.executable, "-m", "cachewatch", "serve", config, "--log-level", "warning"]) as child:
             wait_until_ready(f"http://{address}", child)
             if status and units:
                 wait_for_a_leader(address, controller)

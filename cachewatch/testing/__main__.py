@@ -10,7 +10,9 @@ from pathlib import Path
 
 import trio
 
-from ._controller import FakeJuju, background
+from cachewatch.pipeline import open_background
+
+from ._controller import FakeJuju
 from ._demo import run_demo
 from ._fleet import generate_fleet, keep_changing
 
@@ -36,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 
 async def _serve(juju: FakeJuju, arguments: argparse.Namespace) -> None:
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with juju, run_demo(juju) if arguments.demo else contextlib.nullcontext(), background() as nursery:
+        async with juju, run_demo(juju) if arguments.demo else contextlib.nullcontext(), open_background() as nursery:
             if arguments.state_dir:
                 juju.write_client_files(arguments.state_dir)
                 juju.write_command(arguments.state_dir)

@@ -18,6 +18,8 @@ import trio
 from websockets.http11 import Request, Response
 from websockets.trio.server import ServerConnection, serve
 
+from cachewatch.pipeline import open_background
+
 from . import _client_files
 from ._faults import Faults
 from ._model import FakeModel
@@ -183,7 +185,7 @@ class FakeJuju:
                 listeners.append(await stack.enter_async_context(Listener(self, inner)))
             self.endpoints = [listener.endpoint for listener in listeners]
             self._ports = [listener.socket.getsockname()[1] for listener in listeners]
-            nursery = await stack.enter_async_context(background())
+            nursery = await stack.enter_async_context(open_background())
             await nursery.start(
                 partial(
                     serve,
@@ -234,19 +236,3 @@ class FakeJuju:
 
 def _link_of(connection: ServerConnection) -> Link:
     return cast("Connection", connection).link
-
-
-@contextlib.asynccontextmanager
-async def background() -> AsyncIterator[trio.Nursery]:
-    """A nursery that is cancelled on exit, and lets the block's own exception out unwrapped."""
-    failure = None
-    async with trio.open_nursery() as nursery:
-        try:
-            yield nursery
-        except trio.Cancelled:
-            raise
-        except BaseException as error:
-            failure = error
-        nursery.cancel_scope.cancel()
-    if failure:
-        raise failure

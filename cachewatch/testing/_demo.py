@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator
 
 import trio
 
-from ._controller import FakeJuju, background
+from cachewatch.pipeline import open_background
+
+from ._controller import FakeJuju
 from ._fleet import keep_changing
 from ._model import FakeModel
 
@@ -26,7 +28,7 @@ async def run_demo(juju: FakeJuju) -> AsyncIterator[None]:
     shop = _add_shop(juju)
     analytics = _add_analytics(juju)
     _add_observability(juju)
-    async with background() as nursery:
+    async with open_background() as nursery:
         nursery.start_soon(_fail_and_recover, shop, "checkout/1")
         nursery.start_soon(_scale_up_and_down, analytics, "spark")
         nursery.start_soon(keep_changing, juju, 0.5)
