@@ -34,6 +34,10 @@ class Kind(Generic[V]):
     trusted: ClassVar[bool] = False
     #: An entity of this kind stands for its scope: it names it, and removing it removes the scope's children.
     owns_scope: ClassVar[bool] = False
+    #: Something that is not redacted, such as a version, changes whenever one of its secrets does.
+    versioned: ClassVar[bool] = False
+    #: For the built-in kinds: the package that can rebuild this one from its name and `details` in another process.
+    origin: ClassVar[str] = ""
 
     def __init__(
         self,
@@ -56,6 +60,10 @@ class Kind(Generic[V]):
 
     def __repr__(self) -> str:
         return f"Kind({self.name!r}, {self.cls.__name__})"
+
+    def details(self) -> dict[str, Any]:
+        """Plain data from which a kind that was learnt at run time can be rebuilt."""
+        return {}
 
     def labels(self, value: V) -> Mapping[str, str]:
         """What label selectors match: by default, the value's `labels`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from cachewatch.cache import ConfigError, Duration, Kind, Op, parse_duration
@@ -66,6 +66,8 @@ class Source:
 
     #: Parents before their children.
     kinds: Sequence[Kind[Any]] = ()
+    #: Whether its entities are saved in the state directory, and restored from it.
+    warm_start: bool = True
 
     def __init__(
         self,
@@ -117,6 +119,10 @@ class Source:
         What was saved or cached under another identity is not resumed.
         """
         return f"{type(self).__module__}.{type(self).__qualname__}"
+
+    def restore_kind(self, name: str, origin: str, details: Mapping[str, Any]) -> Kind[Any] | None:
+        """For a warm start: the kind that was saved under this name. Override it if feeds `declare` kinds."""
+        return next((kind for kind in self.kinds if kind.name == name), None)
 
     async def aclose(self) -> None:
         """Release what the feeds shared. It is called after the last of them has stopped."""
