@@ -1,6 +1,33 @@
-"""TLS set-up and network errors, shared by every source. Not part of the public API."""
+"""The HTTP client, TLS set-up and network errors, shared by every source. Not part of the public API."""
 
-from cachewatch.net._errors import causes, describe_failure, is_untrusted
+from typing import TYPE_CHECKING
+
+from cachewatch.net._errors import NetworkError, TooLarge, causes, describe_failure, is_untrusted
 from cachewatch.net._tls import client_context
 
-__all__ = ["causes", "client_context", "describe_failure", "is_untrusted"]
+if TYPE_CHECKING:
+    from cachewatch.net._http import HTTPClient, Response, StreamedResponse, check_url, proxy_from_environment
+else:
+
+    def __getattr__(name: str) -> object:
+        """Load the HTTP client on first use: a program that only watches Juju has no need of it."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from cachewatch.net import _http
+
+        return getattr(_http, name)
+
+
+__all__ = [
+    "HTTPClient",
+    "NetworkError",
+    "Response",
+    "StreamedResponse",
+    "TooLarge",
+    "causes",
+    "check_url",
+    "client_context",
+    "describe_failure",
+    "is_untrusted",
+    "proxy_from_environment",
+]

@@ -6,6 +6,18 @@ import ssl
 from collections.abc import Iterator
 
 
+class NetworkError(OSError):
+    """A request got no whole answer. `untrusted` says that the server's certificate was refused."""
+
+    def __init__(self, message: str, *, untrusted: bool = False) -> None:
+        super().__init__(message)
+        self.untrusted = untrusted
+
+
+class TooLarge(NetworkError):
+    """An answer is over the caller's limit."""
+
+
 def causes(error: BaseException) -> Iterator[BaseException]:
     """Yield `error` and everything behind it, outermost first, looking into exception groups."""
     seen: set[int] = set()

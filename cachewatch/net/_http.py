@@ -1,0 +1,249 @@
+"""The one HTTP client. It follows no redirects, keeps no cookies, logs nothing and reads no settings from the
+environment, so a request and its credentials go only where the caller says.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, NamedTuple, Self, TypedDict, Unpack, cast
+from urllib.parse import urlsplit
+
+import httpx2
+import msgspec
+import trio
+
+from ._errors import NetworkError, TooLarge, describe_failure, is_untrusted
+from ._tls import client_context
+
+MAX_BODY_SIZE = 64 * 2**20
+
+_FAILURES = (httpx2.RequestError, OSError, trio.BrokenResourceError)
+
+
+class RequestOptions(TypedDict, total=False):
+    #: Query parameters. A list repeats its parameter, and None leaves it out.
+    params: Mapping[str, str | int | Sequence[str] | None]
+    headers: Mapping[str, str]
+    content: bytes | None
+    json: Any
+
+
+class Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]  # by name, in any case
+    body: bytes
+
+
+class StreamedResponse:
+    """A response whose body is still arriving. Its reads have no deadline of their own."""
+
+    def __init__(self, response: httpx2.Response, peer: str) -> None:
+        self.status = response.status_code
+        self.headers: Mapping[str, str] = response.headers
+        self._response = response
+        self._peer = peer
+        self._chunks = cast(AsyncGenerator[bytes], response.aiter_bytes())
+        self._partial_line = bytearray()
+
+    async def receive(self) -> bytes:
+        """The next piece of the body, decompressed; empty at its proper end. A cut body raises `NetworkError`."""
+        try:
+            async for chunk in self._chunks:
+                if chunk:
+                    return chunk
+        except _FAILURES as error:
+            raise _network_error(error, self._peer) from error
+        return b""
+
+    async def receive_lines(self, max_size: int = MAX_BODY_SIZE) -> list[bytes]:
+        """The whole lines that have arrived, without blank ones; an empty list at the end of the body."""
+        partial = self._partial_line
+        while chunk := await self.receive():
+            lines = chunk.split(b"\n")
+            rest = lines.pop()
+            if lines and partial:
+                lines[0] = b"".join((partial, lines[0]))
+                partial.clear()
+            partial += rest
+            if len(partial) > max_size:
+                raise TooLarge(f"{self._peer} sent a line of more than {max_size} bytes")
+            if lines := [line for line in lines if line and not line.isspace()]:
+                return lines
+        last = bytes(partial).strip()
+        partial.clear()
+        return [last] if last else []
+
+    async def read(self, max_size: int = MAX_BODY_SIZE) -> bytes:
+        """The rest of the body. Raises `TooLarge` past `max_size` bytes, counted after decompression."""
+        chunks, size = [], 0
+        while chunk := await self.receive():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > max_size:
+                raise TooLarge(f"{self._peer} sent more than {max_size} bytes")
+        return b"".join(chunks)
+
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True):
+            await self._chunks.aclose()
+            await self._response.aclose()
+
+
+class HTTPClient:
+    """A pool of connections for any number of tasks. Every status is an answer; no answer is a `NetworkError`.
+
+    `base_url` is put before each request's URL; `unix:PATH` names a socket. `tls` is the system's roots by default.
+    `server_name` is the name to expect in the certificate. Raises `ValueError` for an address that it can't use.
+    """
+
+    def __init__(
+        self,
+        base_url: str = "",
+        *,
+        tls: ssl.SSLContext | None = None,
+        server_name: str | None = None,
+        proxy: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self._socket_path = base_url.removeprefix("unix:") if base_url.startswith("unix:") else None
+        self._base_url = "http://localhost" if self._socket_path else base_url.rstrip("/")
+        if base_url:
+            check_url(self._base_url)
+        if proxy:
+            check_url(proxy, ("http", "https", "socks5", "socks5h"))
+        self._tls = tls
+        self._proxy = proxy
+        self._extensions = {"sni_hostname": server_name} if server_name else {}
+        self._headers = httpx2.Headers({"User-Agent": "cachewatch", "Accept": "*/*", "Accept-Encoding": "gzip"})
+        self._headers.update(headers)
+        self._transports: dict[str, httpx2.AsyncHTTPTransport] = {}
+
+    async def request(
+        self,
+        method: str,
+        url: str,
+        *,
+        timeout: float = 30,
+        max_size: int = MAX_BODY_SIZE,
+        **options: Unpack[RequestOptions],
+    ) -> Response:
+        """Send a request and read its whole answer, all within `timeout` seconds."""
+        with trio.move_on_after(timeout):
+            async with self.stream(method, url, timeout=math.inf, **options) as response:
+                return Response(response.status, response.headers, await response.read(max_size))
+        raise NetworkError(f"{self._peer(url)} did not answer within {timeout:g} s")
+
+    @asynccontextmanager
+    async def stream(
+        self, method: str, url: str, *, timeout: float = 30, **options: Unpack[RequestOptions]
+    ) -> AsyncIterator[StreamedResponse]:
+        """Send a request, and give the answer once its headers have come, within `timeout` seconds."""
+        request, peer = self._build(method, url, options), self._peer(url)
+        answer = None
+        with trio.move_on_after(timeout), _as_network_error(peer):
+            answer = await self._transport(request.url.scheme).handle_async_request(request)
+        if answer is None:
+            raise NetworkError(f"{peer} did not answer within {timeout:g} s")
+        response = StreamedResponse(answer, peer)
+        try:
+            yield response
+        finally:
+            await response.aclose()
+
+    async def aclose(self) -> None:
+        """Close every connection. A later request opens a new one."""
+        with trio.CancelScope(shield=True):
+            while self._transports:
+                await self._transports.popitem()[1].aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def _build(self, method: str, url: str, options: RequestOptions) -> httpx2.Request:
+        if self._base_url and url[:1] not in ("", "/", "?"):
+            raise ValueError("expected a path that starts with /")
+        target = check_url(self._base_url + url)
+        if params := {name: value for name, value in options.get("params", {}).items() if value is not None}:
+            target = target.copy_merge_params(params)
+        headers, content = self._headers.copy(), options.get("content")
+        if options.get("json") is not None:
+            headers["Content-Type"], content = "application/json", msgspec.json.encode(options["json"])
+        headers.update(options.get("headers"))
+        for name, value in headers.items():
+            if not value.isprintable() or value != value.strip():  # the library's own error would quote the value
+                raise ValueError(f"the header {name} has a control character, or a space at one end")
+        request = httpx2.Request(method, target, headers=headers, content=content, extensions=self._extensions)
+        if target.userinfo and "Authorization" not in headers:
+            return next(httpx2.BasicAuth(target.username, target.password).auth_flow(request))
+        return request
+
+    def _transport(self, scheme: str) -> httpx2.AsyncHTTPTransport:
+        if scheme not in self._transports:
+            # Loading the system's roots is slow, so plain HTTP gets a context that trusts nothing.
+            tls = self._tls or (client_context() if scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+            limits = httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=30)
+            try:
+                self._transports[scheme] = httpx2.AsyncHTTPTransport(
+                    verify=tls, trust_env=False, limits=limits, proxy=self._proxy, uds=self._socket_path
+                )
+            except ImportError as error:
+                raise NetworkError("a SOCKS proxy needs the package socksio: pip install socksio") from error
+        return self._transports[scheme]
+
+    def _peer(self, url: str) -> str:
+        """Who is asked, for messages. Paths and user names may be secrets, so they are left out."""
+        peer = self._socket_path or _host_and_port(self._base_url or url)
+        return f"{peer} (through {_host_and_port(self._proxy)})" if self._proxy else peer
+
+
+def check_url(url: str, schemes: Sequence[str] = ("http", "https")) -> httpx2.URL:
+    """Parse a URL, or raise a `ValueError` that doesn't repeat it."""
+    try:
+        parsed = httpx2.URL(url)
+    except httpx2.InvalidURL:
+        parsed = None
+    if parsed is None or parsed.scheme not in schemes or not parsed.host or not 0 <= (parsed.port or 0) < 2**16:
+        raise ValueError(f"expected a URL such as https://HOST:PORT, whose scheme is {' or '.join(schemes)}")
+    return parsed
+
+
+def proxy_from_environment(url: str) -> str | None:
+    """The proxy that `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` give for a URL. Loopback never has one."""
+    import ipaddress
+
+    def setting(name: str) -> str:
+        return os.environ.get(name.upper()) or os.environ.get(name) or ""
+
+    parts = urlsplit(url)
+    host, proxy = parts.hostname or "", setting(f"{parts.scheme}_proxy")
+    for entry in f"localhost 127.0.0.0/8 ::1 {setting('no_proxy')}".lower().replace(",", " ").split():
+        try:
+            exempt = ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
+        except ValueError:
+            suffix = "." + entry.lstrip("*.")
+            exempt = entry == "*" or f".{host}".endswith(suffix) or f".{_host_and_port(url)}".endswith(suffix)
+        if exempt:
+            return None
+    return (proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+
+
+def _host_and_port(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2]
+
+
+def _network_error(error: BaseException, peer: str) -> NetworkError:
+    return NetworkError(f"{peer}: {describe_failure(error)}", untrusted=is_untrusted(error))
+
+
+@contextmanager
+def _as_network_error(peer: str) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        raise _network_error(error, peer) from error
