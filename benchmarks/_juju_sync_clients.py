@@ -1,17 +1,15 @@
-"""The two libraries of `juju_sync`. Each syncs, prints what it holds, and collects garbage when asked."""
+"""The two libraries of `juju_sync`. Each syncs, says so, and then answers requests on standard input."""
 
 import gc
 import json
 import sys
+from collections.abc import Callable
 
 
-def report(units: int) -> None:
-    print(json.dumps({"units": units}), flush=True)
-
-
-def collect_on_request() -> None:
-    for _ in sys.stdin:
-        print(gc.collect(), flush=True)
+def answer(count_units: Callable[[], int]) -> None:
+    print("true", flush=True)
+    for line in sys.stdin:
+        print({"collect": gc.collect, "count": count_units}[line.strip()](), flush=True)
 
 
 def libjuju(controller: dict) -> None:
@@ -30,9 +28,7 @@ def libjuju(controller: dict) -> None:
             password=controller["password"],
             cacert=controller["ca_cert"],
         )
-        # `model.units` would build an object per unit, which is not part of syncing.
-        report(len(model.state.state.get("unit", ())))
-        await asyncio.to_thread(collect_on_request)
+        await asyncio.to_thread(answer, lambda: len(model.units))
 
     # It abandons a ping task for each helper connection, and asyncio would report every one.
     logging.getLogger("asyncio").disabled = True
@@ -49,8 +45,7 @@ def embedded(controller: dict) -> None:
         login = {key: controller[key] for key in ("endpoints", "ca_cert", "user", "password")}
         async with cachewatch.open_cache(juju.Source("fleet", status_interval="off", **login)) as cache:
             await cache.ready()
-            report(cache.count(juju.Unit))
-            await trio.to_thread.run_sync(collect_on_request)
+            await trio.to_thread.run_sync(answer, lambda: len(trio.from_thread.run_sync(cache.list, juju.Unit)))
 
     trio.run(main)
 

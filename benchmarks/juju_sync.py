@@ -66,12 +66,15 @@ def library(python: Path, name: str, controller: dict, units: int) -> Usage:
         Child([python, "-P", CLIENTS, name], env=os.environ | {"JUJU_DATA": client_files}) as child,
     ):
         child.send_line(json.dumps(controller))
-        check_count(name, child.read_json()["units"], units)
+        child.read_json()
         settled = child.settle()
         # Garbage is not held against a library, nor is the time to collect it.
-        child.send_line()
+        child.send_line("collect")
         child.read_json()
-        return settled._replace(rss=child.usage().rss)
+        settled = settled._replace(rss=child.usage().rss)
+        child.send_line("count")
+        check_count(name, child.read_json(), units)
+        return settled
 
 
 def daemon(controller: dict, units: int, *, status: bool) -> Usage:
