@@ -17,7 +17,6 @@ T = TypeVar("T")
 Readers = Mapping[str, Callable[["Setting"], Any]]
 
 _MAX_FILE_SIZE = 4 * 2**20
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 
 
 class SettingError(ConfigError):
@@ -61,6 +60,12 @@ class Setting:
                 self.table()[error.setting].fail(error.problem)
             self.fail(f"{error.setting}: {error.problem}" if isinstance(self.raw, dict) else error.problem)
 
+    def scalar(self) -> Any:
+        """A string or a number, as it is, for the library to check."""
+        if not (type(self.raw) in (str, float) or _is_integer(self.raw)):
+            self.expected("a string or a number")
+        return self.raw
+
     def text(self) -> str:
         if not isinstance(self.raw, str):
             self.expected("a string in quotes")
@@ -74,9 +79,9 @@ class Setting:
         return self.raw
 
     def integer(self) -> int:
-        if type(self.raw) is not int:
+        if not _is_integer(self.raw):
             self.expected("a whole number, without quotes")
-        return self.raw
+        return int(self.raw)
 
     def count(self) -> int:
         if self.integer() < 1:
@@ -85,19 +90,10 @@ class Setting:
 
     def duration(self, *, allow_zero: bool = False) -> float:
         """Seconds, from a number or a string such as "1m30s"."""
-        if type(self.raw) not in (str, int, float):
+        if not (type(self.raw) in (str, float) or _is_integer(self.raw)):
             self.expected('a duration such as "30s" or "5m"')
         with self.blamed():
             return parse_duration(self.raw, self.key, allow_zero=allow_zero)
-
-    def size(self) -> int:
-        """Bytes, from a number or a string such as "512MiB"."""
-        match = _SIZE.fullmatch(str(self.raw)) if type(self.raw) in (str, int) else None
-        if match is None:
-            self.expected('a size such as "512MiB", or a number of bytes')
-        number, prefix, binary = match.groups()
-        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        return int(float(number) * (1024 if binary else 1000) ** power)
 
     def choice(self, choices: Collection[str]) -> str:
         if not (isinstance(self.raw, str) and self.raw in choices):
@@ -153,6 +149,10 @@ class Setting:
     def _child(self, name: str, raw: object) -> "Setting":
         spelled = name if re.fullmatch(r"[\w-]+", name) else json.dumps(name)
         return attrs.evolve(self, raw=raw, key=f"{self.key}.{spelled}" if self.key else spelled)
+
+
+def _is_integer(raw: object) -> bool:
+    return type(raw) is int and raw.bit_length() <= 64
 
 
 def _describe(raw: object) -> str:

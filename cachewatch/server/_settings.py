@@ -81,6 +81,7 @@ class Credentials:
     """The files that the settings name, loaded. Raises `ConfigError`."""
 
     def __init__(self, settings: Settings) -> None:
-        self.tokens = settings.token_file and TokenFile(settings.token_file, "token_file")
-        self.write_tokens = settings.write_token_file and TokenFile(settings.write_token_file, "write_token_file")
-        self.certificate = settings.tls_cert_file and Certificate(settings.tls_cert_file, settings.tls_key_file)
+        readers, writers, cert_file = settings.token_file, settings.write_token_file, settings.tls_cert_file
+        self.tokens = TokenFile(readers, "token_file") if readers else None
+        self.write_tokens = TokenFile(writers, "write_token_file") if writers else None
+        self.certificate = Certificate(cert_file, settings.tls_key_file) if cert_file else None

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from cachewatch import ConfigError
 from cachewatch.cli._config import load_config
-from cachewatch.cli._setting import Setting
 
 SAVED = '[sources.saved]\ntype = "file"\npath = "deltas.jsonl"\n'
 JUJU = '[sources.prod]\ntype = "juju"\nendpoints = ["127.0.0.1:1"]\nuser = "admin"\npassword_file = "password"\n'
@@ -90,8 +89,9 @@ def test_a_file_reads_the_same_however_it_was_saved(load, tmp_path, encoding, ne
         (SAVED + 'restart_max = "1ms"', ["sources.saved.restart_max: expected at least restart_min"]),
         (JUJU + 'password = "s3cret"', ["sources.prod.password:", "password_file"]),
         (JUJU + "password = s3cret", ["not valid TOML", "line 6"]),
+        ('[sources.a]\ntype = "demo"\nmode = "pol"', ["sources.a.mode", '"poll"']),
         (JUJU + 'mode = "pol"', ["sources.prod.mode", '"poll"']),
-        (JUJU + 'max_message_size = "big"', ["sources.prod.max_message_size: expected a size"]),
+        (JUJU + 'max_message_size = "big"', ["sources.prod.max_message_size: expected a number of bytes"]),
         (JUJU + 'ca_cert_file = "absent"', ["sources.prod.ca_cert_file: cannot read"]),
         ("max_staleness = 5m", ["line 1", "need quotes"]),
         ("listen = \u201cx\u201d", ["curly quotes"]),
@@ -109,11 +109,6 @@ def test_a_bad_config_names_the_file_the_key_and_what_was_expected(load, tmp_pat
     assert message.startswith(f"{tmp_path}/cachewatch.toml: ")
     assert all(word in message for word in words), message
     assert "s3cret" not in message
-
-
-@pytest.mark.parametrize(("raw", "size"), [(5, 5), ("1 MB", 10**6), ("1.5KiB", 1536), ("2Gi", 2**31)])
-def test_sizes_take_decimal_and_binary_units(raw, size):
-    assert Setting(raw, "test", Path()).size() == size
 
 
 KEYS = [

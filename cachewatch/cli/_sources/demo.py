@@ -12,7 +12,10 @@ from .juju import WATCHING_READERS
 
 
 def build(name: str, setting: Setting) -> contextlib.AbstractAsyncContextManager[Source]:
-    return _open(name, source_options(setting, WATCHING_READERS))
+    options = source_options(setting, WATCHING_READERS)
+    # Made only to check the options now: the controller has no address yet.
+    juju.Source(name, endpoints=["127.0.0.1:1"], user="admin", password="unused", **options)
+    return _open(name, options)
 
 
 def from_flag(values: Sequence[str]) -> Iterator[tuple[str, dict[str, object]]]:

@@ -6,10 +6,6 @@ from .._setting import Readers, Setting
 from .._source_config import source_options
 
 
-def _duration_or_off(setting: Setting) -> float | str:
-    return "off" if setting.raw == "off" else setting.duration()
-
-
 def _command(setting: Setting) -> str:
     """A bare name is looked up on PATH; a path is relative to the config file."""
     return str(setting.path()) if "/" in setting.text() else setting.text()
@@ -17,11 +13,11 @@ def _command(setting: Setting) -> str:
 
 WATCHING_READERS: Readers = {
     "models": Setting.texts,
-    "mode": lambda setting: setting.choice(("auto", "watch", "poll")),
+    "mode": Setting.text,
     "poll_interval": Setting.duration,
     "poll_concurrency": Setting.count,
-    "status_interval": _duration_or_off,
-    "max_message_size": Setting.size,
+    "status_interval": Setting.scalar,
+    "max_message_size": Setting.scalar,
 }
 _CONNECTING_READERS: Readers = {
     "controller": Setting.text,
@@ -30,7 +26,7 @@ _CONNECTING_READERS: Readers = {
     "user": Setting.text,
     "password_file": Setting.file,
     "password_env": Setting.text,
-    "via": lambda setting: setting.choice(("api", "cli")),
+    "via": Setting.text,
     "juju_binary": _command,
     "juju_data": Setting.path,
 }
