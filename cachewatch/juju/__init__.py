@@ -15,6 +15,9 @@ from cachewatch.juju._entities import (
     RemoteApplication,
     Unit,
 )
+from cachewatch.juju._files import FileSource
+from cachewatch.juju._push import PushSource
+from cachewatch.juju._source import Source
 from cachewatch.juju._values import (
     Address,
     CharmRelation,
@@ -42,6 +45,7 @@ __all__ = [
     "Constraints",
     "Controller",
     "Endpoint",
+    "FileSource",
     "Hardware",
     "LxdProfile",
     "Machine",
@@ -49,9 +53,11 @@ __all__ = [
     "Offer",
     "Port",
     "PortRange",
+    "PushSource",
     "Relation",
     "RemoteApplication",
     "Sla",
+    "Source",
     "Status",
     "Unit",
 ]

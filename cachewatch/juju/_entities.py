@@ -74,6 +74,7 @@ class Application:
     constraints: Constraints | None = None
     config: Config | None = None
     base: str | None = None
+    series: str | None = None
     charm_name: str | None = None
     charm_revision: int | None = None
     charm_channel: str | None = None

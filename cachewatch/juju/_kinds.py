@@ -49,6 +49,7 @@ def _decode_map(hint: Any, data: Any) -> Any:
 
 class JujuKind(Kind[V]):
     trusted = True
+    origin = "juju"
 
     def __init__(
         self, cls: type[V], packing: Packing, indexes: Mapping[str, str | IndexFunction[V]] | None = None

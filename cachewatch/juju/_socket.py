@@ -19,6 +19,7 @@ from cachewatch.juju._splitter import PIECE_SIZE
 _TLS_RECORD_SIZE = 16 * 1024
 _MAX_HANDSHAKE_SIZE = 64 * 1024
 _MAX_CONTROL_SIZE = 125
+_SEND_TIMEOUT = 5
 _FINAL, _CONTROL, _RESERVED, _MASKED = 0x80, 0x08, 0x74, 0x80
 
 # Everything that a broken connection can raise.
@@ -30,7 +31,7 @@ class MessageTooBigError(Exception):
 
 
 class WebSocket:
-    """For one task at a time. A cancelled `receive` loses nothing; after a cancelled `send`, only close it."""
+    """For one task at a time. Cancelling a call loses nothing."""
 
     def __init__(self, stream: trio.SocketStream, context: ssl.SSLContext, uri: WebSocketURI, name: str) -> None:
         self._stream = stream
@@ -52,10 +53,10 @@ class WebSocket:
                 break
             except ssl.SSLWantReadError:
                 pass
-            await self.flush()
+            await self._flush()
             await self._receive_records()
         self._protocol.send_request(self._protocol.connect())
-        await self.flush()
+        await self._flush()
         while (end := self._buffer.find(b"\r\n\r\n")) < 0:
             if len(self._buffer) > _MAX_HANDSHAKE_SIZE:
                 raise ConnectionError("the server does not speak HTTP")
@@ -68,7 +69,7 @@ class WebSocket:
 
     async def send(self, message: bytes) -> None:
         self._protocol.send_text(message)
-        await self.flush()
+        await self._flush()
 
     async def receive(self, max_message_size: int) -> tuple[bytes, bool]:
         """Return the next piece of a message, and whether it is the last."""
@@ -84,15 +85,19 @@ class WebSocket:
             self._message_size = 0
         return piece, last
 
-    async def flush(self) -> None:
+    async def _flush(self) -> None:
         for data in self._protocol.data_to_send():
             self._tls.write(data)
-        if self._outgoing.pending:
-            await self._stream.send_all(self._outgoing.read())
+        if not self._outgoing.pending:
+            return None
+        # A timer of the caller's must not leave half a record on the wire. We send too little to fill a buffer.
+        with trio.move_on_after(_SEND_TIMEOUT, shield=True):
+            return await self._stream.send_all(self._outgoing.read())
+        raise ConnectionError("the controller has stopped reading")
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         """Close at once. Juju stops a connection's watchers by itself."""
-        await self._stream.aclose()
+        self._stream.socket.close()
 
     def _read_header(self, max_message_size: int) -> bool:
         """Start a data frame or handle a control frame; False if too little has arrived."""
@@ -137,11 +142,7 @@ class WebSocket:
                 self._incoming.write_eof()
             if records:
                 break
-            # A pong may be waiting. Half a record must never be left on the wire by a timer of the caller's.
-            with trio.CancelScope(shield=True, relative_deadline=1) as sending:
-                await self.flush()
-            if sending.cancelled_caught:
-                raise ConnectionError("the controller has stopped reading")
+            await self._flush()  # a pong may be waiting
             await self._receive_records()
         self._buffer, self._position = b"".join((self._buffer[self._position :], *records)), 0
 

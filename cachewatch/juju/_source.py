@@ -1,0 +1,145 @@
+"""A live controller as a source."""
+
+import logging
+import re
+import shutil
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Self, Unpack
+
+from cachewatch import pipeline
+from cachewatch.cache import ConfigError, Duration, parse_duration
+from cachewatch.juju import _settings as check
+from cachewatch.juju._access import Access
+from cachewatch.juju._client import Client
+from cachewatch.juju._client_files import data_directory, read_controller
+from cachewatch.juju._command import CommandDiscovery, JujuCommand
+from cachewatch.juju._discovery import ApiDiscovery
+from cachewatch.juju._fleet import Fleet, Plan
+from cachewatch.juju._kinds import make_kinds
+from cachewatch.juju._overlay import OverlaidMachineKind, OverlaidUnitKind
+from cachewatch.juju._settings import MAX_MESSAGE_SIZE, PathLike
+
+log = logging.getLogger("cachewatch")
+
+
+def source_name(text: str) -> str:
+    """The nearest valid name for a source."""
+    return re.sub(r"[^A-Za-z0-9._@+-]+", "-", text).lstrip("._@+-")[:128] or "juju"
+
+
+class Source(pipeline.Source):
+    """A Juju controller, 2.9 or later: watched where it can be, and polled where it can't.
+
+    Give `endpoints`, the CA certificate, `user` and a password; or `controller`, to take from the Juju client's files
+    whichever of those is not given. Every setting is checked here, and a bad one raises `ConfigError`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        endpoints: Iterable[str] | None = None,
+        controller: str | None = None,
+        ca_cert: str | None = None,
+        ca_cert_file: PathLike | None = None,
+        user: str | None = None,
+        password: str | None = None,
+        password_file: PathLike | None = None,
+        password_env: str | None = None,
+        mode: Literal["auto", "watch", "poll"] = "auto",
+        models: Iterable[str] | None = None,
+        poll_interval: Duration = 5,
+        poll_concurrency: int = 8,
+        status_interval: Duration = 60,
+        max_message_size: int | str = MAX_MESSAGE_SIZE,
+        via: Literal["api", "cli"] | None = None,
+        juju_binary: PathLike = "juju",
+        juju_data: PathLike | None = None,
+        **options: Unpack[pipeline.SourceOptions],
+    ) -> None:
+        super().__init__(name, **options)
+        self._plan = plan = Plan(
+            source_name=name,
+            mode=check.choice("mode", mode, ("auto", "watch", "poll")),
+            patterns=None if models is None else check.texts("models", models),
+            poll_interval=parse_duration(poll_interval, "poll_interval"),
+            poll_concurrency=check.count("poll_concurrency", poll_concurrency),
+            status_interval=_status_interval(status_interval),
+            max_message_size=check.size("max_message_size", max_message_size),
+            idle_timeout=self.idle_timeout,
+        )
+        if via is not None:
+            check.choice("via", via, ("api", "cli"))
+        check.at_most_one(ca_cert=ca_cert, ca_cert_file=ca_cert_file)
+        check.at_most_one(password=password, password_file=password_file, password_env=password_env)
+        directory = None if juju_data is None else check.path("juju_data", juju_data)
+        known = None
+        if check.text("controller", controller) or via == "cli":
+            known = read_controller(controller, directory or data_directory())
+        elif endpoints is None:
+            raise ConfigError("endpoints", 'expected the addresses of the controller, or controller = "NAME"')
+        self._access = Access(
+            known=known,
+            endpoints=None if endpoints is None else check.texts("endpoints", endpoints),
+            ca_cert=check.text("ca_cert", ca_cert),
+            ca_cert_file=None if ca_cert_file is None else check.path("ca_cert_file", ca_cert_file),
+            user=check.text("user", user),
+            password=check.text("password", password),
+            password_file=None if password_file is None else check.path("password_file", password_file),
+            password_env=check.text("password_env", password_env),
+        )
+        # The command would pass over these without a word.
+        api_only = {"endpoints": endpoints, "ca_cert": ca_cert, "ca_cert_file": ca_cert_file, "user": user}
+        api_only |= {"password": password, "password_file": password_file, "password_env": password_env}
+        given = [setting for setting, value in api_only.items() if value is not None]
+        self._command, self._note = None, None
+        if known is not None and via is None and mode != "watch" and not given and not self._access.has_password:
+            self._note = f'no password is stored for controller "{known.name}", so it is polled with the juju command'
+        if known is not None and (via == "cli" or self._note):
+            if given or mode == "watch":
+                raise ConfigError(given[0] if given else "mode", 'it does not apply with via = "cli"')
+            self._command = JujuCommand(_find_binary(juju_binary, self._note), known, directory, plan)
+            self._identity = f"juju cli {known.uuid} {known.user} {plan.patterns}"
+        else:
+            place = sorted(self._access.dialer.endpoints)
+            self._identity = f"juju api {known.uuid if known else place} {self._access.user} {plan.patterns}"
+            self._access.password()
+        overlaid = self._command is None and plan.status_interval is not None
+        self.kinds = make_kinds(OverlaidUnitKind, OverlaidMachineKind) if overlaid else make_kinds()
+
+    @classmethod
+    def from_client_files(cls, controller: str | None = None, *, name: str | None = None, **settings: Any) -> Self:
+        """Use a controller that the `juju` command knows, by default the current one. The source is named after it."""
+        juju_data = settings.get("juju_data")
+        directory = data_directory() if juju_data is None else check.path("juju_data", juju_data)
+        known = read_controller(check.text("controller", controller), directory)
+        return cls(source_name(known.name) if name is None else name, controller=known.name, **settings)
+
+    def identity(self) -> str:
+        return self._identity
+
+    def feeds(self) -> Sequence[pipeline.Feed]:
+        fleet = Fleet(self._plan)
+        if self._command is None:
+            return [ApiDiscovery(fleet, Client(self._access, self._plan.max_message_size, self.idle_timeout))]
+        if self._note:
+            log.warning("%s: %s", self.name, self._note)
+        return [CommandDiscovery(fleet, self._command, self._note)]
+
+
+def _status_interval(value: object) -> float | None:
+    try:
+        return None if value == "off" else parse_duration(value, "status_interval")
+    except ConfigError as error:
+        raise ConfigError(error.setting, error.problem.replace("expected", 'expected "off" or', 1)) from None
+
+
+def _find_binary(binary: PathLike, fallback_note: str | None) -> str:
+    path = check.path("juju_binary", binary)
+    if found := shutil.which(path if "/" in str(binary) else binary):
+        return str(found)
+    if fallback_note:
+        raise ConfigError(
+            "juju_binary", f'{fallback_note}, but "{binary}" was not found; install it, or set password_file'
+        )
+    raise ConfigError("juju_binary", f'there is no command "{binary}"')

@@ -1,0 +1,135 @@
+"""The summary watcher. Changes only mark their model; it is summarised once its feed is live and between batches."""
+
+import time
+from collections import OrderedDict
+from typing import Any
+
+import attrs
+
+from cachewatch.cache import Change, FeedState, Freshness, NotReady, State
+from cachewatch.juju._model_data import SLICE_SECONDS, ModelData, assess_models, is_juju, models_in, select_models
+from cachewatch.juju._summaries import Summary, check_user, may_see, summarise
+from cachewatch.juju._watcher import Tracker, is_steady
+from cachewatch.pipeline import Listing, listing
+
+_KINDS = frozenset({"model", "application", "unit", "machine", "relation", "annotation"})
+
+Place = tuple[str, str]  # source and model UUID
+
+
+class SummaryTracker(Tracker[Listing[Summary]]):
+    def __init__(self, state: State, source: str | None, user: str | None) -> None:
+        self.note = self._note
+        self._state = state
+        self._source = source
+        self._user = user
+        self._marked: OrderedDict[Place, None] = OrderedDict()
+        self._parked: dict[FeedState, dict[Place, None]] = {}  # marked, but waiting for this feed
+        self._layout = state.layout
+        self._owed: set[Place] | None = None  # what the first event still lacks; None until the cache is ready
+        self._has_told = False
+        self._told: dict[Place, Summary] = {}
+        self._pending: dict[Place, Summary] = {}
+
+    def start(self) -> None:
+        self._state.sources_named(self._source)
+        self._begin()
+
+    def look(self) -> bool:
+        if self._source is not None and self._source not in self._state.sources:
+            self._pending = {place: _removal(place) for place in self._told}
+            self.ended = True
+            return False
+        if self._owed is None and not self._begin():
+            return False
+        self._unpark()
+        deadline = time.perf_counter() + SLICE_SECONDS
+        while self._marked and time.perf_counter() < deadline:
+            self._visit(self._marked.popitem(last=False)[0])
+        return bool(self._marked)
+
+    def has_event(self) -> bool:
+        return bool(self._pending) if self._has_told else self._owed is not None and not self._owed
+
+    def take(self) -> Listing[Summary]:
+        pending, self._pending, self._has_told = self._pending, {}, True
+        for place, summary in pending.items():
+            if summary.removed:
+                del self._told[place]
+            else:
+                self._told[place] = summary
+        freshness = self._freshness()
+        event = listing(pending.values(), freshness or Freshness(), self._state.revision)
+        event.stale |= freshness is None
+        return event
+
+    def is_stale(self) -> bool:
+        freshness = self._freshness()
+        return freshness is None or freshness.stale or bool(freshness.missing)
+
+    def _freshness(self) -> Freshness | None:
+        try:
+            return Freshness() if self.ended else assess_models(self._state, self._source)
+        except NotReady:
+            return None
+
+    def _begin(self) -> bool:
+        freshness = self._freshness()
+        if freshness is None or any(feed.required for feed in freshness.lagging):
+            return False
+        models = models_in(select_models(self._state, self._source))
+        check_user(self._user, models)
+        self._marked = OrderedDict.fromkeys((data.source.name, data.uuid) for data in models)
+        self._owed = set(self._marked)
+        return True
+
+    def _note(self, changes: list[Change[Any]]) -> None:
+        if self._owed is not None:
+            for change in changes:
+                source, kind, scope, _ = change.key
+                if kind in _KINDS and self._source in (None, source):
+                    self._marked[source, scope] = None
+
+    def _unpark(self) -> None:
+        moved, self._layout = self._layout != self._state.layout, self._state.layout
+        for feed in list(self._parked):
+            owed = _has_failed_alone(feed) and self._owed and not self._owed.isdisjoint(self._parked[feed])
+            if moved or owed or is_steady(feed):
+                self._marked.update(self._parked.pop(feed))
+
+    def _visit(self, place: Place) -> None:
+        assert self._owed is not None
+        source = self._state.sources.get(place[0])
+        data = ModelData(source, place[1]) if source is not None and is_juju(source) else None
+        if data is None or (row := data.row) is None:
+            return self._record(place, None)
+        waiting = [feed for feed in (*data.feeds(self._state), row.feed) if not is_steady(feed)]
+        if not waiting:
+            return self._record(place, data)
+        self._parked.setdefault(waiting[0], {})[place] = None
+        # One failing model must not hold up the first event: it is told as stale now, and again when it is live.
+        if place in self._owed and not all(feed.readable for feed in waiting):
+            self._owed.remove(place)
+        elif place in self._owed and all(map(_has_failed_alone, waiting)):
+            self._record(place, data, stale=True)
+        return None
+
+    def _record(self, place: Place, data: ModelData | None, *, stale: bool = False) -> None:
+        if self._owed:
+            self._owed.discard(place)
+        told = self._told.get(place)
+        summary = summarise(data, stale) if data is not None and may_see(self._user, data.model) else None
+        if summary is None and told is not None:
+            self._pending[place] = _removal(place)
+        elif summary is None or (told is not None and attrs.evolve(summary, controller=told.controller) == told):
+            self._pending.pop(place, None)
+        else:
+            self._pending[place] = summary
+
+
+def _has_failed_alone(feed: FeedState) -> bool:
+    return feed.status == "stale" and not feed.required and not feed.retired
+
+
+def _removal(place: Place) -> Summary:
+    return Summary(source=place[0], uuid=place[1], removed=True)
