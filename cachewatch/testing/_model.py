@@ -131,7 +131,8 @@ class FakeModel:
         charm_url = self.get("application", application)["charm-url"]
         base = self._bases[application]
         if principal:
-            machine, address = "", self.get("unit", principal)["private-address"]
+            host = self.get("unit", principal)
+            machine, address = host["machine-id"], host["private-address"]
         elif self.type == "caas":
             machine, address = "", self._next_address()
         else:
