@@ -10,7 +10,7 @@ from ._feeds import FeedState, SourceState, Status
 from ._freshness import Freshness, Witness, assess
 from ._frozen import FrozenDict, FrozenList, field_names, freeze
 from ._handover import drop_source, hand_over, retire
-from ._kind import REDACTED, Hide, IndexFunction, Kind
+from ._kind import REDACTED, Hide, IndexFunction, Kind, Withheld
 from ._labels import parse_labels
 from ._ops import Bad, Forget, Ignored, Op, Patch, Put, Remove
 from ._paths import split_path, texts_at
@@ -65,6 +65,7 @@ __all__ = [
     "Subscription",
     "Table",
     "Updated",
+    "Withheld",
     "Witness",
     "Writer",
     "as_selected",

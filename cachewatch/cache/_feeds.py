@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from ._kind import REDACTED
+from ._kind import REDACTED, Withheld
 from ._tables import Partition, Table
 
 Status: TypeAlias = Literal["starting", "syncing", "live", "stale"]
@@ -28,6 +28,7 @@ class FeedState:
     required: bool = True
     polled: bool = False
     discovers: bool = False
+    mirror: bool = False  # it runs in another process, and a link reports on it
 
     status: Status = "starting"
     readable: bool = False  # it holds a whole snapshot, however old
@@ -49,6 +50,7 @@ class FeedState:
 
     partitions: dict[tuple[str, str], Partition] = attrs.Factory(dict)  # by kind and scope
     bad: dict[PartialKey, str] = attrs.Factory(dict)
+    hosted: dict[str, SourceState] = attrs.Factory(dict)  # for a link: the sources of the cache at its far end
 
     def __str__(self) -> str:
         return f"{self.source.name}/{self.name}"
@@ -57,11 +59,27 @@ class FeedState:
         """The feed and its condition, for messages."""
         return f"{self} is {self.status}" + (f" ({self.error})" if self.error else "")
 
+    def concerns(self) -> list[str]:
+        """What is amiss with it even while it is live."""
+        return list(filter(None, [self.warning, f"{len(self.bad)} undecodable" if self.bad else None]))
+
     def covers(self, partition: Partition) -> bool:
         """Whether this feed reports, or may yet find a feed that reports, what is in the partition."""
-        if self.discovers and not self.confirmed:
-            return True
+        return (self.discovers and not self.confirmed) or self.reports(partition)
+
+    def reports(self, partition: Partition) -> bool:
         return self.scope in (None, partition.scope) and self.has_kind(partition.table.kind.names)
+
+    def vouching(self, partition: Partition) -> list[FeedState]:
+        """The feeds whose health stands for the rows that this one owns in the partition."""
+        source = self.source
+        if self is not source.holder or source.link is None:
+            return [self]
+        return [source.link, *(f for f in source.feeds_near(partition.scope) if f.mirror and f.reports(partition))]
+
+    def shows(self, partition: Partition) -> bool:
+        """Whether its rows there may be read: those of half a first snapshot may not."""
+        return all(feed.readable or feed.retired for feed in self.vouching(partition))
 
     def has_kind(self, names: Set[str]) -> bool:
         return self.kinds is None or not self.kinds.isdisjoint(names)
@@ -80,10 +98,18 @@ class SourceState:
     counters: Counter[str] = attrs.Factory(Counter)
     apply_seconds: float = 0.0
     ignored_kinds: set[str] = attrs.Factory(set)
+    # For a source of another cache: the feed that carries it, and the nominal feed that owns its rows here.
+    link: FeedState | None = None
+    holder: FeedState | None = None
     _feeds_by_scope: dict[str | None, list[FeedState]] | None = None
 
     def hide(self, name: str, secret: Any) -> Any:
-        return secret if any(fnmatchcase(name, pattern) for pattern in self.reveal) else REDACTED
+        revealed = any(fnmatchcase(name, pattern) for pattern in self.reveal)
+        return secret if revealed and not isinstance(secret, Withheld) else REDACTED
+
+    def hosted(self) -> list[SourceState]:
+        """The other sources that its links carry."""
+        return [other for feed in self.feeds_of_scope(None) for other in feed.hosted.values() if other is not self]
 
     def feeds_changed(self) -> None:
         self._feeds_by_scope = None
@@ -95,6 +121,10 @@ class SourceState:
             for feed in self.feeds.values():
                 self._feeds_by_scope.setdefault(None if feed.discovers else feed.scope, []).append(feed)
         return self._feeds_by_scope.get(scope, [])
+
+    def feeds_near(self, scope: str) -> list[FeedState]:
+        """The feeds that may have to do with a scope."""
+        return self.feeds_of_scope(scope) + self.feeds_of_scope(None)
 
     def scope_name(self, scope: str) -> str | None:
         """What people call a scope, known from its owner or from a feed that has yet to deliver it."""

@@ -48,7 +48,7 @@ class Freshness:
 
     def visible(self, rows: list[Row]) -> list[Row]:
         """Leave out what half a first snapshot has delivered."""
-        return [row for row in rows if row.feed.readable or row.feed.retired] if self.missing else rows
+        return [row for row in rows if row.feed.shows(row.partition)] if self.missing else rows
 
 
 _FRESH = Freshness()

@@ -27,8 +27,7 @@ def hand_over(state: State, writer: Writer, source: SourceState) -> Steps:
         removed: list[Partition] = []
         forgotten: list[Partition] = []
         for partition in feed.partitions.values():
-            nearby = source.feeds_of_scope(partition.scope) + source.feeds_of_scope(None)
-            heirs = [heir for heir in nearby if heir.covers(partition)]
+            heirs = [heir for heir in source.feeds_near(partition.scope) if heir.covers(partition)]
             if waiting := [heir for heir in heirs if not heir.confirmed]:
                 _inherit(state, feed, waiting)
             elif feed.readable and (heirs or _was_undiscovered(feed, partition)):
@@ -60,7 +59,11 @@ def drop_source(state: State, writer: Writer, source: SourceState) -> Steps:
     """Forget a source that was taken out of the config."""
     for feed in source.feeds.values():
         state.set_status(feed, "stale")
-    for feed in [*source.feeds.values(), *source.retired]:
+    for hosted in source.hosted():
+        yield from drop_source(state, writer, hosted)
+    if source.link is not None:
+        del source.link.hosted[source.name]
+    for feed in [*source.feeds.values(), *source.retired, *filter(None, [source.holder])]:
         yield from writer.release(feed, feed.partitions.values(), Forgotten)
     for feed in list(source.feeds.values()):
         retire(state, writer, feed)

@@ -23,6 +23,29 @@ LABEL_INDEX = "label"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
+class Withheld(str):
+    """A secret that another cache kept to itself. It reads `<redacted>`, yet differs from one that has changed."""
+
+    __slots__ = ("fingerprint",)
+    fingerprint: str
+
+    def __new__(cls, fingerprint: str) -> "Withheld":
+        self = super().__new__(cls, REDACTED)
+        self.fingerprint = fingerprint
+        return self
+
+    def __getnewargs__(self) -> tuple[str]:
+        return (self.fingerprint,)
+
+    def __eq__(self, other: object) -> bool:
+        return self.fingerprint == other.fingerprint if isinstance(other, Withheld) else other == REDACTED
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
 class Kind(Generic[V]):
     """A name for a frozen class of entities, with its indexes. Subclass it to override the hooks.
 
@@ -37,6 +60,7 @@ class Kind(Generic[V]):
     #: Something that is not redacted, such as a version, changes whenever one of its secrets does.
     versioned: ClassVar[bool] = False
     #: For the built-in kinds: the package that can rebuild this one from its name and `details` in another process.
+    #: An older reader unpacks every kind of an origin that it knows, so a kind added later needs a new origin.
     origin: ClassVar[str] = ""
 
     def __init__(
@@ -104,7 +128,7 @@ class Kind(Generic[V]):
 
     def unpack(self, data: Any) -> V:
         """The inverse of `pack`, also for what earlier releases packed. Arrays arrive as tuples."""
-        return self.decode(data)
+        return self.decode(_with_lists(data))
 
     def view(self, value: V) -> object:
         """What field paths walk: the value itself, unless its fields differ from what `encode` gives."""
@@ -131,3 +155,9 @@ class Kind(Generic[V]):
             return index
         path = split_path(index)
         return lambda value: texts_at(self.view(value), path)
+
+
+def _with_lists(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _with_lists(item) for key, item in data.items()}
+    return [_with_lists(item) for item in data] if isinstance(data, tuple | list) else data

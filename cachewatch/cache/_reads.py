@@ -68,7 +68,7 @@ def _is_whole(selection: Selection, partition: Partition) -> bool:
     """Whether every row of the partition is in the answer."""
     query = selection.query
     unfiltered = query.name is None and not query.looks_at_values
-    return unfiltered and all(feed.readable or feed.retired for feed in partition.feeds)
+    return unfiltered and all(feed.shows(partition) for feed in partition.feeds)
 
 
 @attrs.frozen
@@ -97,10 +97,11 @@ def read_page(state: State, query: Query, after: Key | None, limit: int, fresh: 
                 page += [partition.rows[name] for name in names[start : start + room]]
             continue
         candidates = selection.candidates(partition)
+        hidden = {feed for feed in partition.feeds if not feed.shows(partition)}
         work += 20  # the look-up itself, which may have built an index
         for start in range(0, len(candidates), _SLICE):
             chunk = candidates[start : start + _SLICE]
-            rows = [row for row in selection.matching(chunk) if row.feed.readable or row.feed.retired]
+            rows = [row for row in selection.matching(chunk) if row.feed not in hidden]
             total += len(rows)
             if len(page) <= limit:
                 page += rows if after is None else [row for row in rows if row.key > after]

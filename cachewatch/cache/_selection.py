@@ -111,7 +111,8 @@ class Selection:
 
     def feeds(self) -> list[FeedState]:
         """The feeds that the answer depends on."""
-        return [feed for source in self.sources for feed in self._feeds_in(source)]
+        feeds = [feed for source in self.sources for feed in self._feeds_in(source)]
+        return feeds + list({source.link for source in self.sources if source.link and source.link not in feeds})
 
     def _feeds_in(self, source: SourceState) -> list[FeedState]:
         unbound = source.feeds_of_scope(None)
@@ -126,6 +127,12 @@ class Selection:
 
     def _wants(self, feed: FeedState) -> bool:
         return feed.has_kind(self._names) if self.query.kinds else feed.kinds != frozenset()
+
+    def concerns(self, feed: FeedState) -> bool:
+        """Whether the answer may depend on the feed, now or as others come and go."""
+        if feed.source not in self.sources:
+            return False
+        return feed.discovers or (self._wants(feed) and (self.scope is None or feed.scope in (None, self.scope)))
 
     def table_of(self, key: Key) -> Table | None:
         """The key's table, if the key is selected."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import attrs
 
 from ._changes import Change
-from ._errors import BadQuery, some_of, suggest
+from ._errors import BadQuery, NotReady, some_of, suggest
 from ._feeds import FeedState, SourceState, Status
 from ._kind import IndexFunction, Kind
 from ._tables import Table
@@ -40,6 +40,8 @@ class State:
         self.revision = 0
         self.layout = 0  # moves when sources, kinds, feeds or the names of scopes change
         self.not_live: set[FeedState] = set()
+        self.vetoes: dict[FeedState, str] = {}  # why a live feed fails readiness all the same
+        self._applying: set[FeedState] = set()
         self.observers: list[Observer] = []
         self.witness: Witness | None = None  # set while a wait evaluates its condition
         self._user_indexes: list[UserIndex] = []
@@ -64,7 +66,18 @@ class State:
         del feed.source.feeds[feed.name]
         feed.source.feeds_changed()
         self.not_live.discard(feed)
+        self._applying.discard(feed)
+        self.vetoes.pop(feed, None)
         self.layout += 1
+
+    def begin_batch(self, feed: FeedState) -> None:
+        feed.in_batch = True
+        self._applying.add(feed)
+
+    def at_boundary(self) -> bool:
+        """Whether no live feed is in the middle of a batch."""
+        self._applying = {feed for feed in self._applying if feed.in_batch}
+        return not any(feed.status == "live" for feed in self._applying)
 
     def set_status(self, feed: FeedState, status: Status) -> None:
         if status == "live":
@@ -74,6 +87,11 @@ class State:
         elif feed.status == "live":
             feed.not_live_since = self.clock()
             self.not_live.add(feed)
+            self.vetoes.pop(feed, None)
+            for mirror in [f for source in feed.hosted.values() for f in source.feeds.values() if f.mirror]:
+                if mirror.status == "live":
+                    self.set_status(mirror, "stale")
+                    mirror.error = f"{feed} is not live"
         feed.status = status
 
     def declare(self, source: SourceState, kind: Kind[Any]) -> Table:
@@ -107,9 +125,13 @@ class State:
     def sources_named(self, name: str | None) -> list[SourceState]:
         if name is None:
             return list(self.sources.values())
-        if name not in self.sources:
-            raise BadQuery("source", f'unknown source "{name}"{suggest(name, self.sources)}')
-        return [self.sources[name]]
+        if name in self.sources:
+            return [self.sources[name], *self.sources[name].hosted()]
+        if unheard := [
+            feed for feed in self.not_live if not feed.readable and not feed.source.tables and not feed.kinds
+        ]:
+            raise NotReady(f"not ready: {some_of(feed.describe() for feed in unheard)}")  # a link may yet bring it
+        raise BadQuery("source", f'unknown source "{name}"{suggest(name, self.sources)}')
 
     def tables(self, kind: KindRef | None, source: str | None) -> list[Table]:
         """The tables of a kind (of all, with None) in key order. A kind's own name wins over another's alias."""

@@ -48,6 +48,7 @@ class Table:
         self.source = source
         self.kind = kind
         self.partitions: dict[str, Partition] = {}
+        self.revision = 0  # of its last change
         self.indexes: dict[str, IndexFunction[Any]] = {}
         self.indexed_paths: dict[str, str] = {}
         self._failed_indexes: set[str] = set()

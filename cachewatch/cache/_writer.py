@@ -26,7 +26,7 @@ _MAX_LOGGED = 20  # ignored kinds per source, and bad items per feed
 
 class Writer:
     def __init__(self, state: State) -> None:
-        self._state = state
+        self.state = state
         self._changes: list[Change[Any]] = []
         self._bad_before: dict[FeedState, set[PartialKey]] = {}
 
@@ -39,7 +39,14 @@ class Writer:
         if feed.bad:
             self._bad_before[feed] = set(feed.bad)
 
-    def apply(self, feed: FeedState, ops: Sequence[Op | Row], digests: Sequence[Hashable] | None = None) -> Steps:
+    def apply(
+        self,
+        feed: FeedState,
+        ops: Sequence[Op | Row],
+        digests: Sequence[Hashable] | None = None,
+        *,
+        cascade: bool = True,
+    ) -> Steps:
         """Apply one slice. A row among the ops says that its bytes came again, unchanged."""
         counters = feed.source.counters
         skipped = counters["ignored"] + counters["undecodable"]
@@ -49,7 +56,7 @@ class Writer:
             elif isinstance(op, Row):
                 self._keep(feed, op)
             elif isinstance(op, Remove | Forget):
-                yield from self._remove(feed, op)
+                yield from self._remove(feed, op, cascade)
             elif isinstance(op, Patch):
                 self._patch(feed, op)
             elif isinstance(op, Bad):
@@ -62,8 +69,8 @@ class Writer:
         counters["applied"] += len(ops) - (counters["ignored"] + counters["undecodable"] - skipped)
         self._flush()
 
-    def sweep(self, feed: FeedState) -> Steps:
-        """End a complete snapshot: remove what it left out, children first."""
+    def sweep(self, feed: FeedState, partitions: Iterable[Partition] | None = None) -> Steps:
+        """End a complete snapshot: remove what it left out, children first; if they are given, in these partitions."""
         for key in self._bad_before.pop(feed, ()):
             feed.bad.pop(key, None)  # not reported again, so repaired or gone
         vague = [key for key in feed.bad if None in key]
@@ -76,11 +83,11 @@ class Writer:
         def unmarked(rows: list[Row]) -> list[Row]:
             return [row for row in rows if row.generation != generation and row.feed is feed and is_gone(row)]
 
-        before = self._state.revision
-        yield from self._evict(feed.partitions.values(), unmarked, Removed)
+        before = self.state.revision
+        yield from self._evict(feed.partitions.values() if partitions is None else partitions, unmarked, Removed)
         feed.in_snapshot = False
         feed.source.counters["sweeps"] += 1
-        feed.source.counters["evictions"] += self._state.revision - before
+        feed.source.counters["evictions"] += self.state.revision - before
 
     def release(self, feed: FeedState, partitions: Iterable[Partition], departure: Departure) -> Steps:
         """Remove all that the feed still owns in these partitions."""
@@ -129,7 +136,7 @@ class Writer:
             old = None
         if scope_name and table.source.scope_names.get(scope) != scope_name:
             table.source.scope_names[scope] = scope_name
-            self._state.layout += 1
+            self.state.layout += 1
         return self._set(partition, name, old, Row(partition, name, value, feed, feed.generation, digest))
 
     def _keep(self, feed: FeedState, row: Row) -> None:
@@ -152,7 +159,7 @@ class Writer:
                 old.partition, old.name, old, Row(old.partition, old.name, value, old.feed, old.generation, old.digest)
             )
 
-    def _remove(self, feed: FeedState, op: Remove | Forget) -> Steps:
+    def _remove(self, feed: FeedState, op: Remove | Forget, cascade: bool) -> Steps:
         table = feed.source.tables.get(op.kind)
         if table is None:
             self._ignore(feed, f"kind {op.kind}")
@@ -163,7 +170,7 @@ class Writer:
         def ours(rows: list[Row]) -> list[Row]:
             return [row for row in rows if row.feed is feed or row.feed.retired]
 
-        if table.kind.owns_scope:
+        if table.kind.owns_scope and cascade:
             children = [t.partitions.get(op.scope) for t in feed.source.tables.values() if t.kind.parent]
             yield from self._evict(filter(None, children), ours, departure)
             for key in [key for key in feed.bad if key[1] == op.scope]:
@@ -199,7 +206,7 @@ class Writer:
         partition.feeds.clear()
         if table.kind.owns_scope and partition.scope in table.source.scope_names:
             del table.source.scope_names[partition.scope]
-            self._state.layout += 1
+            self.state.layout += 1
 
     def _set(self, partition: Partition, name: str, old: Row | None, new: Row | None, how: Departure = Removed) -> None:
         if new is None:
@@ -208,8 +215,8 @@ class Writer:
             partition.rows[name] = new
         if partition.derived:
             partition.track(name, old, new)
-        state = self._state
-        state.revision += 1
+        state = self.state
+        partition.table.revision = state.revision = state.revision + 1
         if not state.observers:
             return
         key = partition.key(name)
@@ -223,7 +230,7 @@ class Writer:
     def _flush(self) -> None:
         if self._changes:
             changes, self._changes = self._changes, []
-            for observer in list(self._state.observers):
+            for observer in list(self.state.observers):
                 observer(changes)
 
     def _report(self, feed: FeedState, bad: Bad) -> None:

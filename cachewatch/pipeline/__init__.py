@@ -11,11 +11,12 @@ from ._engine import AppliedBatch, Engine
 from ._errors import FeedError, NeedsAttention, SourceStopped, describe_error
 from ._gate import Gate
 from ._health import FeedHealth, Readiness, SourceHealth
-from ._open import open_cache
+from ._open import open_pipeline
 from ._push import PushSource
 from ._reader import Listing, Reader, engine_of
-from ._sink import Sink
-from ._source import Feed, Source, SourceOptions, Translation
+from ._sink import Link, Sink
+from ._source import Feed, Source, SourceOptions, Translation, is_source_name
+from ._thread_watch import ThreadWatch
 from ._translator import TRACE
 from ._wait import Blocked, WaitFailed, WaitTimeout
 from ._watch import Watch
@@ -33,6 +34,7 @@ __all__ = [
     "FeedError",
     "FeedHealth",
     "Gate",
+    "Link",
     "Listing",
     "NeedsAttention",
     "PushSource",
@@ -43,6 +45,7 @@ __all__ = [
     "SourceHealth",
     "SourceOptions",
     "SourceStopped",
+    "ThreadWatch",
     "Translation",
     "WaitFailed",
     "WaitTimeout",
@@ -53,6 +56,7 @@ __all__ = [
     "describe_error",
     "engine_of",
     "gone",
+    "is_source_name",
     "open_background",
-    "open_cache",
+    "open_pipeline",
 ]

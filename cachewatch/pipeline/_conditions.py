@@ -47,11 +47,14 @@ def at_least(count: int, kind: type | str, test: Test = None, **filters: Unpack[
             witness.spare_feeds.update(feeds)
             doubts = sorted(filter(None, map(witness.doubt, feeds)))
             trusted = {feed for feed in feeds if not witness.doubt(feed)}
-            rows = [row for row in rows if row.feed in trusted]
+            owners = {(row.feed, row.partition) for row in rows}
+            vouching = {(feed, partition): feed.vouching(partition) for feed, partition in owners}
+            vouching = {owner: feeds for owner, feeds in vouching.items() if trusted.issuperset(feeds)}
+            rows = [row for row in rows if (row.feed, row.partition) in vouching]
         passed, blockers = _judge(reader, goal, rows)
         if witness is not None:
             # A feed in the middle of a batch puts the verdict off, but only if it has a part in it.
-            witness.feeds.update(row.feed for row in rows if len(passed) >= count or row.feed.in_batch)
+            witness.feeds.update(f for feeds in vouching.values() for f in feeds if len(passed) >= count or f.in_batch)
         if len(passed) >= count:
             return passed
         return Blocked([f"{len(passed)} of {count} wanted: {query.describe()}", *doubts, *blockers])

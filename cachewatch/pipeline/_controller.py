@@ -106,10 +106,11 @@ class Controller:
 
     def _call(self, call: Call) -> Steps:
         yield from call.work() or ()
-        self._settled(None)
+        for feed in [None] if call.concerns is None else call.concerns:
+            self._settled(feed)
 
     def _apply(self, feed: FeedState, ops: Ops) -> Steps:
-        feed.in_batch = True
+        self._state.begin_batch(feed)
         yield from self._writer.apply(feed, ops.items, ops.digests)
         if ops.last and not feed.in_snapshot:
             feed.in_batch, feed.version = False, ops.version
@@ -117,7 +118,7 @@ class Controller:
             self._settled(feed)
 
     def _complete(self, feed: FeedState, end: SnapshotEnd) -> Steps:
-        feed.in_batch = True
+        self._state.begin_batch(feed)
         if end.sweep:
             yield from self._writer.sweep(feed)
         else:

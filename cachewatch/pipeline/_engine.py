@@ -11,7 +11,19 @@ from typing import Any, TypeVar
 import attrs
 import trio
 
-from cachewatch.cache import Closed, FeedState, Key, Page, Query, State, Steps, Subscription, Writer, read_page
+from cachewatch.cache import (
+    Closed,
+    ConfigError,
+    FeedState,
+    Key,
+    Page,
+    Query,
+    State,
+    Steps,
+    Subscription,
+    Writer,
+    read_page,
+)
 
 from ._controller import Controller
 from ._gate import Gate, Gatekeeper
@@ -42,7 +54,6 @@ class Engine:
         self.writer = Writer(self.state)
         self.rule = rule
         self.gate = Gatekeeper(self.state, gate)
-        #: Revisions can be compared only within one run.
         self.run_id = secrets.token_hex(6)
         self.closed = False
         #: Called by the controller, with the lock held, at each batch boundary and change of health of a feed, or
@@ -63,6 +74,10 @@ class Engine:
     def plan(self, sources: Sequence[Source]) -> dict[Source, Sequence[Feed] | None]:
         """Validate sources, and ask those that don't run yet for their feeds."""
         check_sources(sources)
+        for source in sources:
+            known = self.state.sources.get(source.name)
+            if known is not None and known.link is not None and known.link.source is not known:
+                raise ConfigError(f"source {source.name}", f"{known.link.source.name} already brings one of that name")
         plan = {source: None if source in self.sources else list(source.feeds()) for source in sources}
         for source, feeds in plan.items():
             check_unique(f"source {source.name}", "feeds", [feed.name for feed in feeds or ()])
@@ -73,8 +88,9 @@ class Engine:
         controller = Controller(
             self.state, self.writer, discovered=self._supervisor.discovered, settled=self.settle, applied=self._applied
         )
-        for _ in self._supervisor.set_sources(nursery, plan):
-            pass
+        with self.state.lock:
+            for _ in self._supervisor.set_sources(nursery, plan):
+                pass
         self.settle(None)
         nursery.start_soon(controller.run, self._receive, name="cachewatch controller")
         nursery.start_soon(self.gate.run, name="cachewatch gate")
@@ -118,6 +134,10 @@ class Engine:
                 result: T = stop.value
                 return result
             await trio.lowlevel.checkpoint()
+
+    def revision_text(self, revision: int) -> str:
+        """A revision as other processes get it. It names the run, since the count starts again with each."""
+        return f"{self.run_id}-{revision}"
 
     def is_ready(self) -> bool:
         with self.state.lock:

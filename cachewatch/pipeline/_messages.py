@@ -80,6 +80,8 @@ class Call:
     """Work for the controller to do in turn, as the only writer."""
 
     work: Callable[[], Steps | None]
+    #: The feeds whose health it changes, known once it is done. None: any may be concerned.
+    concerns: Sequence[FeedState] | None = None
 
 
 @attrs.frozen

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, TypeAlias
 
 import trio
 
@@ -24,27 +24,29 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("cachewatch")
 
+#: Is entered before the actors start and left after they have stopped, to restore and save the cache.
+Keeper: TypeAlias = Callable[[Engine, Sequence[Source]], AbstractAsyncContextManager[None]]
+
 
 @asynccontextmanager
-async def open_cache(
-    *sources: Source,
+async def open_pipeline(
+    sources: Sequence[Source],
+    keeper: Keeper | None = None,
+    *,
     max_staleness: Duration = "5m",
+    ready_when_restored: bool = False,
     registry: CollectorRegistry | None = None,
     gate: Gate | None = None,
     on_batch: Callable[[AppliedBatch], object] | None = None,
     on_exit: Callable[[BaseException | None], object] | None = None,
 ) -> AsyncIterator[Cache]:
-    """Run a cache of these sources. It returns at once; `await cache.ready()` waits for the data.
-
-    Readiness fails once a required feed has not been live for `max_staleness`. Metrics are in `registry` for as long
-    as the cache runs. `gate.set()` is called when the gate opens, `on_batch` after each whole batch, and `on_exit`
-    with the error that ended the block, or None, once nothing runs any more.
-    """
+    """Validate everything, then run the actors for the length of the block."""
     _check_hooks(gate, on_batch=on_batch, on_exit=on_exit)
-    engine = Engine(ReadinessRule(parse_duration(max_staleness, "max_staleness")), gate, on_batch)
+    rule = ReadinessRule(parse_duration(max_staleness, "max_staleness"), ready_when_restored)
+    engine = Engine(rule, gate, on_batch)
     plan = engine.plan(sources)
     with _registered(engine, registry), _reporting_exit(engine, on_exit):
-        async with open_background() as nursery:
+        async with keeper(engine, sources) if keeper else nullcontext(), open_background() as nursery:
             engine.start(nursery, plan)
             yield Cache(engine)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import trio
 
-from cachewatch.cache import Kind, State
+from cachewatch.cache import FeedState, Kind, Steps, Writer
 
 from ._errors import NeedsAttention
 from ._messages import Call, Deltas, Discovered, FeedRun, Flush, Resumed, SnapshotEnd, SnapshotStart, ToTranslator
@@ -23,8 +23,9 @@ class Sink:
     The attempt fails if the upstream is silent for `idle_timeout`. Every batch counts as contact, and so does `alive`.
     """
 
-    def __init__(self, state: State, run: FeedRun, channel: trio.MemorySendChannel[ToTranslator]) -> None:
-        self._state = state
+    def __init__(self, writer: Writer, run: FeedRun, channel: trio.MemorySendChannel[ToTranslator]) -> None:
+        self._writer = writer
+        self._state = writer.state
         self._run = run
         self._channel = channel
         self._deadline = run.attempt
@@ -153,3 +154,16 @@ class Sink:
                 await self._channel.send(message)
         else:
             await trio.lowlevel.checkpoint()
+
+
+class Link:
+    """The inside of a sink, for a feed that carries the sources of another cache and so must write them itself."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self.feed = sink._run.state
+        self.writer = sink._writer
+
+    async def call(self, work: Callable[[], Steps | None], concerns: Sequence[FeedState] | None = None) -> None:
+        """Have the controller do some work, in order with what the sink sends."""
+        await self._sink._post(Call(work, concerns))

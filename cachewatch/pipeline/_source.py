@@ -79,7 +79,7 @@ class Source:
         restart_max: Duration = 1,
         reveal: Iterable[str] = (),
     ) -> None:
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
+        if not is_source_name(name):
             raise ConfigError("name", f"expected up to 128 letters, digits, '.', '_', '@', '+' and '-', got {name!r}")
         if not isinstance(required, bool):
             raise ConfigError("required", f"expected true or false, got {required!r}")
@@ -137,6 +137,10 @@ class _OnlyFeed(Feed):
 
     def translate(self, delta: Any) -> Translation:
         return self._source.translate(delta)
+
+
+def is_source_name(name: object) -> bool:
+    return isinstance(name, str) and _NAME.fullmatch(name) is not None
 
 
 def check_sources(sources: Sequence[Source]) -> None:

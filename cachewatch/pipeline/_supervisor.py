@@ -66,6 +66,9 @@ class Supervisor:
             for feed in state.feeds.values():
                 feed.version = None
         state.identity, state.required, state.reveal = source.identity(), source.required, source.reveal
+        self._state.layout += 1  # streams must learn of new `reveal` patterns
+        for hosted in state.hosted():
+            hosted.required, hosted.reveal = source.required, source.reveal
         for kind in source.kinds:
             self._state.declare(state, kind)
         return state
@@ -85,7 +88,7 @@ class Supervisor:
         source = running.state
         wanted = {feed.name: feed for feed in feeds}
         layout = self._state.layout
-        for state in [state for state in source.feeds.values() if state.parent == parent]:
+        for state in [state for state in source.feeds.values() if state.parent == parent and not state.mirror]:
             if state.name not in wanted or _coverage(wanted[state.name]) != _coverage(state):
                 self._retire(running, state)
         for feed in feeds:
@@ -138,7 +141,7 @@ class Supervisor:
         with run.scope:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(Translator(run, self._controller).run, receive)
-                await run_watcher(self._state, run, send)
+                await run_watcher(self._writer, run, send)
 
 
 def _coverage(feed: Feed | FeedState) -> tuple[frozenset[str] | None, str | None, bool, bool]:

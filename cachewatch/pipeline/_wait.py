@@ -94,7 +94,8 @@ class Wait:
         return result
 
     def _settled(self, feed: FeedState | None) -> None:
-        unrelated = feed and self._depends_on and feed not in self._depends_on
+        # No read depends on a feed that only patches, yet it changes what others hold.
+        unrelated = feed and feed.kinds != frozenset() and self._depends_on and feed not in self._depends_on
         if self._outcome is not None or (unrelated and self._layout == self._engine.state.layout):
             return
         if self._held_since is None and trio.current_time() < self._rest_until and not self._engine.closed:

@@ -5,7 +5,7 @@ import math
 
 import trio
 
-from cachewatch.cache import CachewatchError, State, format_duration
+from cachewatch.cache import CachewatchError, Writer, format_duration
 
 from ._backoff import Backoff
 from ._errors import FeedError, SourceStopped, describe_error, most_telling
@@ -18,14 +18,14 @@ _REMINDER_INTERVAL = 60.0
 _ERRORS_PER_INTERVAL = 3
 
 
-async def run_watcher(state: State, run: FeedRun, channel: trio.MemorySendChannel[ToTranslator]) -> None:
+async def run_watcher(writer: Writer, run: FeedRun, channel: trio.MemorySendChannel[ToTranslator]) -> None:
     feed, counters = run.state, run.state.source.counters
     backoff = Backoff(run.source.restart_min, run.source.restart_max)
     failures = FailureLog(str(feed))
     while True:
         counters["starts"] += 1
         batches = feed.batches
-        error = await _attempt(state, run, channel)
+        error = await _attempt(writer, run, channel)
         counters["errors"] += 1
         flush = Flush()
         await channel.send(Failed(describe_error(error)))
@@ -38,10 +38,10 @@ async def run_watcher(state: State, run: FeedRun, channel: trio.MemorySendChanne
         feed.restarts += 1
 
 
-async def _attempt(state: State, run: FeedRun, channel: trio.MemorySendChannel[ToTranslator]) -> BaseException:
+async def _attempt(writer: Writer, run: FeedRun, channel: trio.MemorySendChannel[ToTranslator]) -> BaseException:
     """Watch until that fails, and return why."""
     run.attempt, run.broken_batch = trio.CancelScope(), None
-    sink = Sink(state, run, channel)
+    sink = Sink(writer, run, channel)
     try:
         with run.attempt:
             await run.feed.watch(sink)
