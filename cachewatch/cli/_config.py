@@ -51,6 +51,8 @@ _SERVER_READERS: Readers = {
 _DAEMON_READERS: Readers = {
     "max_staleness": Setting.duration,
     "state_dir": _directory,
+    "save_interval": Setting.duration,
+    "ready_when_restored": Setting.boolean,
     "log_level": lambda setting: setting.choice(LEVELS),
     "log_format": lambda setting: setting.choice(FORMATS),
 }
@@ -65,6 +67,8 @@ class Config:
     extensions: tuple[Extension, ...] = ()
     max_staleness: float = 300
     state_dir: Path | None = None
+    save_interval: float = 60
+    ready_when_restored: bool = False
     log_level: str = "info"
     log_format: str = "text"
 

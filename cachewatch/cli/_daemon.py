@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 
 import cachewatch
 from cachewatch.cache import ConfigError, format_duration, some_of
-from cachewatch.pipeline import Cache, Source, engine_of, open_background, open_cache
+from cachewatch.pipeline import Cache, Source, engine_of, open_background
 from cachewatch.server._router import Route
 from cachewatch.server._server import bind
 
@@ -101,7 +101,15 @@ class Daemon:
                 await self._reload(cache, sources)
 
     def _open_cache(self, sources: list[Source]) -> contextlib.AbstractAsyncContextManager[Cache]:
-        return open_cache(*sources, max_staleness=self._config.max_staleness, registry=self._registry)
+        config = self._config
+        return cachewatch.open_cache(
+            *sources,
+            max_staleness=config.max_staleness,
+            state_dir=config.state_dir,
+            save_interval=config.save_interval,
+            ready_when_restored=config.ready_when_restored,
+            registry=self._registry,
+        )
 
     async def _report_readiness(self, cache: Cache) -> None:
         engine = engine_of(cache)

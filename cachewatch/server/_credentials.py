@@ -3,36 +3,14 @@
 import hashlib
 import hmac
 import logging
-import re
 import ssl
 import time
 from pathlib import Path
 
-from cachewatch._text import decode_text
+from cachewatch._tokens import read_tokens
 from cachewatch.cache import ConfigError
 
 log = logging.getLogger("cachewatch.server")
-
-_TOKEN = re.compile(r"[!-~]+")
-
-
-def read_tokens(path: Path, setting: str = "token_file") -> list[str]:
-    """The tokens in a file: one per line, apart from blank lines and comments."""
-    try:
-        text = decode_text(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(setting, f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise ConfigError(setting, f"{path}: {error}") from error
-    tokens = []
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if line and not line.startswith("#"):
-            if not _TOKEN.fullmatch(line):
-                raise ConfigError(setting, f"{path}: line {number}: expected one token, in ASCII and without spaces")
-            tokens.append(line)
-    if not tokens:
-        raise ConfigError(setting, f"{path} holds no token")
-    return tokens
 
 
 def _version(path: Path) -> object:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from cachewatch.cache import BadQuery, Key, Query, Row
-from cachewatch.pipeline import Engine
+from cachewatch.cache import BadQuery, Freshness, Key, Page, Query, Row, State
 
 from ._context import Context
 from ._messages import Parameters, Request, Response, Send
@@ -18,6 +17,7 @@ FILTERS = ("source", "scope", "name", "labels", "where")
 _DEFAULT_LIMIT = 1000
 _LARGEST_PAGE = 100_000
 _ROWS_PER_SLICE = 100
+_FRESH = Freshness()
 
 _encode = msgspec.json.Encoder().encode
 
@@ -28,25 +28,19 @@ def read_filters(parameters: Parameters, kinds: str | Sequence[str] | None) -> Q
     return Query(kinds, one("source"), one("scope"), one("name"), one("labels"), parameters.all("where"))
 
 
-def revision_text(engine: Engine, revision: int) -> str:
-    """A revision as clients get it. It names the run, since the count starts again with each."""
-    return f"{engine.run_id}-{revision}"
-
-
 def entity_routes(context: Context) -> list[Route]:
     engine = context.engine
 
     async def entities(request: Request) -> Response:
-        parameters = request.query
-        limit = min(parameters.integer("limit", _DEFAULT_LIMIT, least=1), _LARGEST_PAGE)
-        page = await engine.page(
-            read_filters(parameters, request.arguments["kind"]),
+        kind, parameters = request.arguments["kind"], request.query
+        page = _look_up(engine.state, kind, parameters) or await engine.page(
+            read_filters(parameters, kind),
             after=_decode_position(parameters.one("continue")),
-            limit=limit,
+            limit=min(parameters.integer("limit", _DEFAULT_LIMIT, least=1), _LARGEST_PAGE),
             fresh=parameters.flag("fresh"),
         )
         envelope = {
-            "revision": revision_text(engine, page.revision),
+            "revision": engine.revision_text(page.revision),
             "stale": page.freshness.stale,
             "incomplete": page.freshness.incomplete,
             "total": page.total,
@@ -58,6 +52,19 @@ def entity_routes(context: Context) -> list[Route]:
         return Response(stream=functools.partial(_stream_page, start, page.rows), finite=True)
 
     return [Route("GET", "/v1/entities/{kind}", entities, parameters=(*FILTERS, "limit", "continue", "fresh"))]
+
+
+def _look_up(state: State, kind: str, parameters: Parameters) -> Page | None:
+    """One entity by its exact key while every feed is live needs no query. None if this is not such a case."""
+    scope, name, source = parameters.one("scope"), parameters.one("name"), parameters.one("source")
+    if not scope or name is None or len(parameters) != (2 if source is None else 3):
+        return None
+    with state.lock:
+        tables = () if state.not_live else state.tables(kind, source)
+        if len(tables) != 1 or (partition := tables[0].partitions.get(scope)) is None:
+            return None
+        rows = [partition.rows[name]] if name in partition.rows else []
+        return Page(rows, total=len(rows), more=False, revision=state.revision, freshness=_FRESH)
 
 
 async def _stream_page(start: bytes, rows: list[Row], send: Send) -> None:

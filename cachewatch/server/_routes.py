@@ -8,10 +8,12 @@ from ._health import health_routes
 from ._metrics import metrics_routes
 from ._openapi import openapi_routes
 from ._router import Route
+from ._watch import watch_routes
 
 ROUTES: list[Callable[[Context], Iterable[Route]]] = [
     health_routes,
     metrics_routes,
     entity_routes,
+    watch_routes,
     openapi_routes,
 ]

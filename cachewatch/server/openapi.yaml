@@ -69,6 +69,41 @@ paths:
                   items: {type: array, items: {$ref: "#/components/schemas/Source"}}
         default: {$ref: "#/components/responses/Error"}
 
+  /v1/watch:
+    get:
+      operationId: watch
+      summary: The current state, then changes, health and heartbeats, without end.
+      parameters:
+        - name: kind
+          in: query
+          description: The kinds to follow, also separated by commas. All of them by default.
+          schema: {type: array, items: {type: string}}
+        - $ref: "#/components/parameters/source"
+        - $ref: "#/components/parameters/scope"
+        - $ref: "#/components/parameters/name"
+        - $ref: "#/components/parameters/labels"
+        - $ref: "#/components/parameters/where"
+        - name: since
+          in: query
+          description: A revision to go on from. If that can't be done, the stream says `resync`.
+          schema: {type: string}
+        - name: heartbeat
+          in: query
+          description: The time between heartbeats, from 50ms to 5m.
+          schema: {type: string, default: 10s}
+        - name: packed
+          in: query
+          description: For replicas, in msgpack. The origins whose kinds may come in their compact form.
+          schema: {type: array, items: {type: string}}
+      responses:
+        "200":
+          description: A stream of frames, each an object with a `type`. It is msgpack if `Accept` asks for that.
+          content:
+            application/x-ndjson:
+              schema: {type: string}
+            application/vnd.msgpack: {}
+        default: {$ref: "#/components/responses/Error"}
+
   /v1/entities/{kind}:
     get:
       operationId: listEntities

@@ -23,4 +23,5 @@ SOURCE_TYPES = {
     "demo": SourceType("demo", "--demo", None, "Run a fake Juju controller with a fleet that keeps changing."),
     "juju": SourceType("juju", "--juju", "NAME", "A Juju controller that your juju client knows."),
     "file": SourceType("file", "--file", "PATH", "A file of Juju deltas or status; - is standard input."),
+    "upstream": SourceType("upstream", "--upstream", "URL", "Another cachewatch; URL,URL fails over between them."),
 }

@@ -1,0 +1,33 @@
+"""Sources that follow another cache, with the built-in kinds wired in. Each package loads when its kinds first come."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .cache import Kind
+from .replication import Rebuild, Recording, Upstream
+
+__all__ = ["UpstreamSource"]
+
+
+def _juju_kind(name: str, details: Mapping[str, Any]) -> Kind[Any] | None:
+    from .juju._kinds import make_kinds
+
+    return next((kind for kind in make_kinds() if kind.name == name), None)
+
+
+def _kubernetes_kind(name: str, details: Mapping[str, Any]) -> Kind[Any] | None:
+    from .kubernetes._kinds import restore_kind
+
+    return restore_kind(name, details)
+
+
+_ORIGINS: Mapping[str, Rebuild] = {"juju": _juju_kind, "kubernetes": _kubernetes_kind}
+
+
+class UpstreamSource(Upstream):
+    __doc__ = Upstream.__doc__
+    origins = _ORIGINS
+
+
+class RecordingSource(Recording):
+    origins = _ORIGINS

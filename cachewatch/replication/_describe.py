@@ -1,0 +1,125 @@
+"""From the cache's own objects to frames, and back: what the stream and snapshot files have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from cachewatch.cache import Bad, FeedState, Kind, Put, Row, State, Table
+from cachewatch.pipeline import describe_error
+
+from ._codec import FormatError, to_msgpack
+from ._frames import Entities, FeedFrame, Fingerprints, KindFrame, Unsendable
+from ._secrets import has_secrets, with_fingerprints
+
+Redact: TypeAlias = Callable[[Table, Any], tuple[Any, Fingerprints]]
+
+ROWS_PER_FRAME = 250
+_LARGE_FRAME = 8 * 1024 * 1024
+
+
+def kind_frame(table: Table, *, packed: bool) -> KindFrame:
+    kind = table.kind
+    return KindFrame(
+        source=table.source.name,
+        kind=kind.name,
+        aliases=tuple(sorted(kind.names - {kind.name})),
+        parent=kind.parent,
+        origin=kind.origin,
+        details=kind.details(),
+        packed=packed,
+    )
+
+
+def feed_frame(state: State, feed: FeedState) -> FeedFrame:
+    now = state.clock()
+    return FeedFrame(
+        source=feed.source.name,
+        feed=feed.name,
+        state=feed.status,
+        readable=feed.readable,
+        confirmed=feed.confirmed,
+        required=feed.required,
+        error=feed.error,
+        warning="; ".join(feed.concerns()) or None,
+        last_contact=feed.last_contact,
+        restarts=feed.restarts,
+        stale_for=0.0 if feed.status == "live" else now - feed.not_live_since,
+        kinds=None if feed.kinds is None else tuple(sorted(feed.kinds)),
+        scope=feed.scope,
+        scope_name=feed.scope_name,
+        parent=feed.parent,
+        discovers=feed.discovers,
+        polled=feed.polled,
+        polled_ago=now - feed.observed_at if feed.polled and feed.confirmed else None,
+    )
+
+
+def set_coverage(feed: FeedState, frame: FeedFrame) -> bool:
+    """Make the feed cover what the frame says, and tell whether that is a change."""
+    kinds = None if frame.kinds is None else frozenset(frame.kinds)
+    coverage = (kinds, frame.scope, frame.scope_name, frame.parent, frame.discovers, frame.polled)
+    changed = coverage != (feed.kinds, feed.scope, feed.scope_name, feed.parent, feed.discovers, feed.polled)
+    feed.kinds, feed.scope, feed.scope_name, feed.parent, feed.discovers, feed.polled = coverage
+    return changed
+
+
+def entity_frames(
+    rows: Sequence[Row], redact: Redact, *, packed: bool, owner: int = -1
+) -> Iterator[bytes | Unsendable]:
+    """Rows of one partition, in msgpack. A value that can't be encoded costs itself alone."""
+    table, scope = rows[0].partition.table, rows[0].partition.scope
+    where = {"source": table.source.name, "kind": table.kind.name, "scope": scope}
+    try:
+        values = [row.value for row in rows]
+        fingerprints = {}
+        if has_secrets(table.kind):
+            shown = [redact(table, value) for value in values]
+            values = [value for value, _ in shown]
+            fingerprints = {row.name: prints for row, (_, prints) in zip(rows, shown, strict=True) if prints}
+        plain = tuple(map(table.kind.pack if packed else table.kind.encode, values))
+        names = tuple([row.name for row in rows])
+        data = to_msgpack(Entities(**where, names=names, values=plain, fingerprints=fingerprints, owner=owner))
+        if len(data) < _LARGE_FRAME or len(rows) == 1:
+            yield data
+            return
+    except Exception as error:
+        if len(rows) == 1:
+            yield Unsendable(**where, name=rows[0].name, reason=describe_error(error))
+            return
+    middle = len(rows) // 2
+    yield from entity_frames(rows[:middle], redact, packed=packed, owner=owner)
+    yield from entity_frames(rows[middle:], redact, packed=packed, owner=owner)
+
+
+class Decoder:
+    """Turns the values of one kind back into entities."""
+
+    def __init__(self, kind: Kind[Any], *, packed: bool) -> None:
+        self.kind = kind
+        self._decode = kind.unpack if packed else lambda data: Kind.unpack(kind, data)
+
+    def put(self, scope: str, name: str, data: Any, fingerprints: Fingerprints | None) -> Put | Bad:
+        try:
+            value = self._decode(data)
+            if fingerprints:
+                value = with_fingerprints(self.kind, value, fingerprints)
+        except Exception as error:
+            return Bad(describe_error(error), self.kind.name, name, scope)
+        return Put(self.kind.name, name, value, scope)
+
+    def puts(self, frame: Entities) -> list[Put | Bad]:
+        if len(frame.names) != len(frame.values):
+            raise FormatError("a frame of type entities has not as many values as names")
+        pairs, kind, scope, decode = (
+            zip(frame.names, frame.values, strict=True),
+            self.kind.name,
+            frame.scope,
+            self._decode,
+        )
+        if not frame.fingerprints:
+            try:
+                return [Put(kind, name, decode(data), scope) for name, data in pairs]
+            except Exception:
+                pairs = zip(frame.names, frame.values, strict=True)  # find out which
+        return [self.put(scope, name, data, frame.fingerprints.get(name)) for name, data in pairs]

@@ -1,0 +1,136 @@
+"""The sources of another cache, as they stand in this one. Everything here runs in the controller's turn.
+
+Each keeps its name, its tables and a mirror of each feed. One nominal feed, the holder, owns all of its rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from cachewatch.cache import FeedState, Forgotten, Partition, SourceState, State, Steps, Writer, drop_source
+
+from ._describe import set_coverage
+from ._frames import FeedFrame
+
+
+def can_host(state: State, link: FeedState, name: str) -> bool:
+    source = state.sources.get(name)
+    return source is None or source is link.source or source.link is link
+
+
+def host(state: State, link: FeedState, name: str) -> SourceState:
+    """The hosted source of this name. One that is named as the link's own source shares its place."""
+    if (source := link.hosted.get(name)) is not None:
+        return source
+    source = link.source
+    if name != source.name:
+        source = SourceState(name, required=source.required, reveal=source.reveal)
+    source.link = link
+    source.holder = FeedState(source=source, name=link.name, readable=True, in_snapshot=link.in_snapshot)
+    link.hosted[name] = source
+    state.add_source(source)
+    return source
+
+
+def holder_of(source: SourceState) -> FeedState:
+    assert source.holder is not None
+    return source.holder
+
+
+class Hosting:
+    def __init__(self, writer: Writer, link: FeedState) -> None:
+        self._writer = writer
+        self._state = writer.state
+        self._link = link
+
+    def mark(self) -> None:
+        for source in self._link.hosted.values():
+            self._writer.mark(holder_of(source))
+
+    def synced(self, frames: Sequence[FeedFrame], *, after_snapshot: bool) -> Steps:
+        """Take these as all the feeds there are, and remove what the snapshot has shown to be gone."""
+        reported = {(frame.source, frame.feed) for frame in frames}
+        mirrors = [(self._mirror(frame), frame) for frame in frames]
+        for source in list(self._link.hosted.values()):
+            for feed in _mirrors_of(source):
+                if (source.name, feed.name) not in reported:
+                    self._state.drop_feed(feed)
+            yield from self._tidy(source, holder_of(source).partitions.values(), after_snapshot=after_snapshot)
+        for mirror, frame in mirrors:
+            self._set_health(mirror, frame)
+
+    def update(self, frame: FeedFrame, concerned: list[FeedState]) -> Steps:
+        known = self._link.hosted.get(frame.source)
+        was_confirmed = known is not None and frame.feed in known.feeds and known.feeds[frame.feed].confirmed
+        mirror = self._mirror(frame)
+        if mirror.confirmed and not was_confirmed:
+            yield from self._tidy(mirror.source, _partitions_of(mirror))
+        self._set_health(mirror, frame)
+        concerned.append(mirror)
+
+    def remove(self, removed: Iterable[tuple[str, str]]) -> Steps:
+        for source_name, name in removed:
+            source = self._link.hosted.get(source_name)
+            if source is not None and (mirror := source.feeds.get(name)) is not None and mirror.mirror:
+                self._state.drop_feed(mirror)
+                yield from self._tidy(source, _partitions_of(mirror))
+
+    def _mirror(self, frame: FeedFrame) -> FeedState:
+        source = host(self._state, self._link, frame.source)
+        mirror = source.feeds.get(frame.feed)
+        if mirror is None:
+            mirror = FeedState(source=source, name=frame.feed, mirror=True)
+            self._state.add_feed(mirror)
+        mirror.readable &= mirror.scope == frame.scope  # else it is another feed under the old one's name
+        if set_coverage(mirror, frame):
+            source.feeds_changed()
+            self._state.layout += 1
+        mirror.confirmed = frame.confirmed
+        return mirror
+
+    def _set_health(self, mirror: FeedState, frame: FeedFrame) -> None:
+        now = self._state.clock()
+        mirror.readable |= frame.readable  # what we hold stays readable while a restarted upstream syncs
+        self._state.set_status(mirror, "stale" if frame.state == "starting" and mirror.readable else frame.state)
+        mirror.required = frame.required and self._link.required
+        mirror.error, mirror.warning, mirror.restarts = frame.error, frame.warning, frame.restarts
+        mirror.attempted = frame.confirmed or frame.error is not None
+        mirror.last_contact = frame.last_contact or mirror.last_contact
+        if frame.state != "live":
+            mirror.not_live_since = min(mirror.not_live_since, now - frame.stale_for)
+        if frame.polled_ago is not None:
+            mirror.observed_at = now - frame.polled_ago
+
+    def _tidy(self, source: SourceState, partitions: Iterable[Partition], *, after_snapshot: bool = False) -> Steps:
+        """Remove what the last snapshot left out, except where the upstream itself has yet to sync: it may have
+        restarted cold, and its silence about an entity proves nothing until then.
+        """
+        if not _mirrors_of(source):
+            yield from self._unhost(source)
+            return
+        holder, certain, unseen = holder_of(source), [], []
+        for partition in partitions:
+            feeds = [feed for feed in source.feeds_near(partition.scope) if feed.mirror and feed.covers(partition)]
+            if not feeds and source.feeds_of_scope(partition.scope):
+                unseen.append(partition)
+            elif all(feed.confirmed for feed in feeds):
+                certain.append(partition)
+        if after_snapshot:
+            yield from self._writer.release(holder, unseen, Forgotten)
+        yield from self._writer.sweep(holder, certain)
+
+    def _unhost(self, source: SourceState) -> Steps:
+        if source is not self._link.source:
+            yield from drop_source(self._state, self._writer, source)
+        else:
+            yield from self._writer.release(holder_of(source), holder_of(source).partitions.values(), Forgotten)
+
+
+def _mirrors_of(source: SourceState) -> list[FeedState]:
+    return [feed for feed in source.feeds.values() if feed.mirror]
+
+
+def _partitions_of(mirror: FeedState) -> list[Partition]:
+    if mirror.scope is None or mirror.discovers:
+        return list(holder_of(mirror.source).partitions.values())
+    return [p for table in mirror.source.tables.values() if (p := table.partitions.get(mirror.scope)) is not None]

@@ -1,0 +1,152 @@
+"""The bounded log of changes and health that every stream of one cache reads from."""
+
+from __future__ import annotations
+
+import bisect
+from typing import Any
+
+import msgspec
+import trio
+
+from cachewatch.cache import Added, Change, FeedState, Table, Updated
+from cachewatch.pipeline import Engine
+
+from ._describe import feed_frame
+from ._frames import Commit, FeedFrame, FeedRemoved, Frame
+
+CAPACITY = 10_000
+MAX_AGE = 300.0
+
+
+class Entry(msgspec.Struct, eq=False):
+    revision: int
+    at: float
+    #: A change with its table and the name of its scope; or a frame, with the feed that it is about.
+    change: Change[Any] | None = None
+    table: Table | None = None
+    scope_name: str = ""
+    frame: Frame | None = None
+    feed: FeedState | None = None
+    routine: bool = False  # it says only that a poll has ended
+    encoded: dict[object, bytes] | None = None  # by form: each is made once, for all readers
+
+
+class ChangeLog:
+    """Positions count every entry there has ever been. The writer only appends; it never waits for a reader."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._state = engine.state
+        self._entries: list[Entry] = []
+        self._health: dict[FeedState, tuple[object, ...]] = {}
+        self._reveal: dict[str, tuple[str, ...]] = {}
+        self._committed = 0
+        self._resumable_from = 0
+        self._layout = -1
+        self.started = False
+        self.first = 0
+        #: Extra entries to keep, by reader: a large snapshot must not outlast the changes that follow it.
+        self.allowances: dict[object, int] = {}
+        self.news = trio.Event()
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self._entries)
+
+    def start(self) -> None:
+        """Begin to record. Until then a first sync makes no change objects at all."""
+        if not self.started:
+            self.started = True
+            self._committed = self._resumable_from = self._state.revision
+            self._state.observers.append(self._changed)
+            self._engine.listeners[self._settled] = None
+            self._settled(None)
+
+    def stop(self) -> None:
+        if self.started:
+            self._state.observers.remove(self._changed)
+            del self._engine.listeners[self._settled]
+
+    def read(self, position: int, most: int) -> list[Entry]:
+        return self._entries[position - self.first : position - self.first + most]
+
+    def position_after(self, revision: int) -> int | None:
+        """Where to go on from a revision, if nothing since then is missing."""
+        if not self._resumable_from <= revision <= self._state.revision:
+            return None
+        return self.first + bisect.bisect_right(self._entries, revision, key=lambda entry: entry.revision)
+
+    def expire(self) -> None:
+        if not self.allowances:
+            self._drop(bisect.bisect_left(self._entries, self._state.clock() - MAX_AGE, key=lambda entry: entry.at))
+
+    def _changed(self, changes: list[Change[Any]]) -> None:
+        now, table_of = self._state.clock(), self._state.table
+        for change in changes:
+            source, kind, scope, _ = change.key
+            table = table_of(source, kind)
+            name = table.source.scope_name(scope)
+            if table.kind.owns_scope and not isinstance(change, Added | Updated):
+                name = table.kind.scope_name(change.value)
+            self._entries.append(Entry(change.revision, now, change, table, name or scope))
+        self._appended()
+
+    def _settled(self, feed: FeedState | None) -> None:
+        state, before = self._state, self.end
+        if self._layout != state.layout:
+            self._layout = state.layout
+            self._check_sources()
+            for gone in [known for known in self._health if known.source.feeds.get(known.name) is not known]:
+                del self._health[gone]
+                self._append(FeedRemoved(source=gone.source.name, feed=gone.name), gone)
+            feed = None
+        if feed is None:
+            concerned = list(state.feeds())
+        elif feed.hosted and feed.status != "live":
+            concerned = [mirror for source in feed.hosted.values() for mirror in source.feeds.values()]
+        else:
+            concerned = [feed]
+        # A feed that is no longer live says so before the commit that its half batch would end with.
+        for each in concerned:
+            self._check_health(each)
+        if (state.revision != self._committed or self.end != before) and state.at_boundary():
+            self._committed = state.revision
+            self._append(Commit(revision=self._engine.revision_text(state.revision)))
+        if self.end != before:
+            self._appended()
+
+    def _check_sources(self) -> None:
+        reveal = {name: source.reveal for name, source in self._state.sources.items()}
+        if any(reveal.get(name, patterns) != patterns for name, patterns in self._reveal.items()):
+            self._drop(len(self._entries))
+            self.first += 1  # even a reader that is up to date holds values redacted by the old patterns
+            self._resumable_from = self._state.revision + 1
+        elif not reveal.keys() >= self._reveal.keys():
+            self._resumable_from = self._state.revision  # a new reader could not tell whose changes those were
+        self._reveal = reveal
+
+    def _check_health(self, feed: FeedState) -> None:
+        if feed.hosted or feed.retired:
+            return  # a link shows in the health of the feeds that it carries
+        health = (feed.status, feed.readable, feed.required, feed.error, feed.warning, len(feed.bad), feed.observed_at)
+        known = self._health.get(feed)
+        if health != known:
+            self._health[feed] = health
+            frame: FeedFrame = feed_frame(self._state, feed)
+            self._append(frame, feed, routine=known is not None and known[:-1] == health[:-1])
+
+    def _append(self, frame: Frame, feed: FeedState | None = None, *, routine: bool = False) -> None:
+        state = self._state
+        self._entries.append(Entry(state.revision, state.clock(), frame=frame, feed=feed, routine=routine))
+
+    def _appended(self) -> None:
+        capacity = CAPACITY + max(self.allowances.values(), default=0)
+        if len(self._entries) > capacity * 1.25:
+            self._drop(len(self._entries) - capacity)
+        self.news.set()
+
+    def _drop(self, count: int) -> None:
+        if count:
+            self._resumable_from = max(self._resumable_from, self._entries[count - 1].revision)
+            self.first += count
+            del self._entries[:count]
