@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from ._open import open_cache
+    from ._replicas import UpstreamSource
+    from ._threaded import Handle, start
     from .cache import (
         Added,
         Bad,
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
         Source,
         SourceHealth,
         SourceStopped,
+        ThreadWatch,
         WaitFailed,
         WaitTimeout,
         Watch,
@@ -48,12 +52,11 @@ if TYPE_CHECKING:
         any_of,
         at_least,
         gone,
-        open_cache,
     )
 else:
     # Names load on first use, so that `cachewatch --help` doesn't wait for the engine.
     _PACKAGES = ("control", "juju", "kubernetes", "store", "testing")
-    _HOMES = (".cache", ".pipeline")
+    _HOMES = (".cache", ".pipeline", "._open", "._threaded", "._replicas")
 
     def __getattr__(name: str) -> object:
         if name in _PACKAGES:
@@ -83,6 +86,7 @@ __all__ = [
     "FeedError",
     "FeedHealth",
     "Forgotten",
+    "Handle",
     "Ignored",
     "Key",
     "Kind",
@@ -100,7 +104,9 @@ __all__ = [
     "SourceHealth",
     "SourceStopped",
     "Stale",
+    "ThreadWatch",
     "Updated",
+    "UpstreamSource",
     "WaitFailed",
     "WaitTimeout",
     "Watch",
@@ -109,4 +115,5 @@ __all__ = [
     "at_least",
     "gone",
     "open_cache",
+    "start",
 ]
