@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import trio
 
-from ._connection import Connection, Handler, Limits, encode_head
+from ._connection import Connection, Handler, encode_head
 from ._messages import HTTPError
 
 log = logging.getLogger("cachewatch.server")
@@ -23,11 +23,8 @@ class Acceptor:
     so idle and dawdling clients cannot lock a probe out. It is turned away only if all are being answered.
     """
 
-    def __init__(
-        self, handler: Handler, limits: Limits, max_connections: int, tls: Callable[[], ssl.SSLContext] | None
-    ) -> None:
+    def __init__(self, handler: Handler, max_connections: int, tls: Callable[[], ssl.SSLContext] | None) -> None:
         self._handler = handler
-        self._limits = limits
         self._max_connections = max_connections
         self._tls = tls
         self._connections: set[Connection] = set()
@@ -49,7 +46,7 @@ class Acceptor:
             if len(self._connections) >= self._max_connections and not self._drop_longest_waiting():
                 await self._turn_away(transport)
                 return
-            connection = Connection(self._secure(transport), self._handler, self._limits)
+            connection = Connection(self._secure(transport), self._handler)
             self._connections.add(connection)
             try:
                 await connection.serve()

@@ -1,23 +1,23 @@
 """One HTTP/1.1 connection: keep-alive, deadlines, size limits and streamed answers.
 
-h11 parses every request. Answers are framed here, because h11 would check our own fixed headers again
-on each one, which costs as much as the parsing. So each request gets a parser of its own.
+Answers are framed here, not by h11, which would check our own fixed headers again on each one.
 """
 
 import contextlib
 import functools
 import logging
 import math
+import os
 import time
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 from http import HTTPStatus
 
-import attrs
-import h11
 import trio
 
 from ._messages import HTTPError, Parameters, Request, Response, Send
+from ._plain_head import Head, read_plain_head
+from ._reading import MAX_HEAD_SIZE, RequestReader
 
 log = logging.getLogger("cachewatch.server")
 
@@ -28,28 +28,23 @@ _LINGER = 1.0
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 
 
-@attrs.frozen
-class Limits:
-    head_size: int = 32 * 1024
-    body_size: int = 1024 * 1024
-    request_time: float = 10
-    """For the TLS handshake and first byte, for the rest of a head, and for a body."""
-    idle_time: float = 120
-    """Between requests. Longer than the usual scrape intervals, so that Prometheus keeps its connection."""
-    send_time: float = 30
-    """For the client to take each 64 KiB of an answer."""
+#: For the TLS handshake and first byte, for the rest of a head, and for a body. The shortest of the three.
+REQUEST_TIME = 10
+#: Between requests. Longer than the usual scrape intervals, so that Prometheus keeps its connection.
+IDLE_TIME = 120
+#: For the client to take each piece of an answer.
+SEND_TIME = 30
 
 
 class Connection:
-    def __init__(self, stream: trio.abc.Stream, handler: Handler, limits: Limits) -> None:
+    def __init__(self, stream: trio.abc.Stream, handler: Handler) -> None:
         self._stream = stream
         self._handler = handler
-        self._limits = limits
-        # One scope with a moving deadline is much cheaper than a scope per read and write.
+        self._now = trio.lowlevel.current_clock().current_time
         self._scope = trio.CancelScope()
-        self._parser = h11.Connection(h11.SERVER)
+        self._deadline = math.inf
         self._unparsed = b""
-        self.waiting_since: float | None = trio.current_time()
+        self.waiting_since: float | None = self._now()
         """When it began to wait for a request; None while it answers one."""
 
     def drop(self) -> None:
@@ -57,106 +52,78 @@ class Connection:
 
     async def serve(self) -> None:
         """Answer requests until either side is done. Leaves closing the stream to the caller."""
-        with self._scope, contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-            patience = self._limits.request_time
-            while await self._exchange(patience):
-                patience = self._limits.idle_time
+        with self._scope:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._enforce_deadline)
+                with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                    patience = REQUEST_TIME
+                    while await self._exchange(patience):
+                        patience = IDLE_TIME
+                self.drop()
+
+    async def _enforce_deadline(self) -> None:
+        """The deadline moves three times a request, which is too often to tell the scheduler each time."""
+        while (now := self._now()) < self._deadline:
+            next_look = min(self._deadline, now + REQUEST_TIME)
+            await trio.sleep_until(next_look)
+        self.drop()
 
     async def _exchange(self, patience: float) -> bool:
-        self.waiting_since = trio.current_time()
-        self._scope.deadline = self.waiting_since + patience
-        data = self._unparsed or await self._stream.receive_some(_PIECE)
+        """Answer one request, and say whether another may follow."""
+        self.waiting_since = self._now()
+        self._deadline = self.waiting_since + patience
+        if self._unparsed:
+            data, self._unparsed = self._unparsed, b""
+            await trio.lowlevel.checkpoint()
+        else:
+            data = await self._receive()
         if not data:
             return False
         try:
-            head = await self._read_head(bytes(data))
-            request = self._request(head)
+            if len(data) <= MAX_HEAD_SIZE and (head := read_plain_head(data)):
+                response = await self._handle(head, _no_body)
+                return await self._answer(response, keep_alive=True, chunked=True, head_only=head.method == b"HEAD")
+            self._deadline = self._now() + REQUEST_TIME
+            reader = RequestReader(self._receive)
+            head = await reader.read_head(data)
+            response = await self._handle(head, functools.partial(self._read_body, reader))
         except HTTPError as error:
             await self._answer(error.response(), keep_alive=False)
-            await self._close_gently()
+            await self._close(input_left=True)
             return False
 
+        ended = reader.finish()
+        keep_alive = ended and reader.allows_another
+        self._unparsed = reader.unparsed
+        whole = await self._answer(response, keep_alive, chunked=reader.is_modern, head_only=head.method == b"HEAD")
+        if whole and not keep_alive:
+            await self._close(input_left=not ended or bool(self._unparsed))
+        return whole and keep_alive
+
+    def _handle(self, head: Head, read_body: Callable[[], Awaitable[bytes]]) -> Awaitable[Response]:
         self.waiting_since = None
-        self._scope.deadline = math.inf
-        response = await self._handler(request)
-
-        modern = head.http_version == b"1.1"
-        keep_alive = self._request_ended() and modern and self._parser.their_state is h11.DONE
-        self._unparsed = self._parser.trailing_data[0]
-        if not await self._answer(response, keep_alive, chunked=modern, head_only=request.method == "HEAD"):
-            return False
-        if not keep_alive:
-            await self._close_gently()
-        return keep_alive
-
-    async def _read_head(self, data: bytes) -> h11.Request:
-        self._parser = h11.Connection(h11.SERVER, self._limits.head_size)
-        self._parser.receive_data(data)
-        received = len(data)
-        deadline = trio.current_time() + self._limits.request_time
-        while (event := self._next_event()) is h11.NEED_DATA:
-            self._scope.deadline = deadline
-            received += await self._receive()
-        # h11 applies the limit only to a head that is still incomplete.
-        if received > self._limits.head_size and received - len(self._parser.trailing_data[0]) > self._limits.head_size:
-            raise self._head_too_large()
-        assert isinstance(event, h11.Request)
-        return event
-
-    def _request(self, head: h11.Request) -> Request:
+        self._deadline = math.inf
         path, _, query = head.target.decode().partition("?")
-        return Request(head.method.decode(), path, Parameters(query), list(head.headers), self._read_body)
+        return self._handler(Request(head.method.decode(), path, Parameters(query), head.headers, read_body))
 
-    def _next_event(self) -> object:
-        try:
-            return self._parser.next_event()
-        except h11.RemoteProtocolError as error:
-            if error.error_status_hint == 431:
-                raise self._head_too_large() from error
-            # h11 quotes the offending line after a colon, and that line may hold a token.
-            problem = str(error).partition(":")[0]
-            raise HTTPError(error.error_status_hint, "bad_request", f"not valid HTTP/1.1: {problem}") from error
+    async def _receive(self) -> bytes:
+        return bytes(await self._stream.receive_some(_PIECE))
 
-    def _head_too_large(self) -> HTTPError:
-        return HTTPError(431, "too_large", f"the request line and headers exceed {self._limits.head_size} bytes")
-
-    async def _receive(self) -> int:
-        data = await self._stream.receive_some(_PIECE)
-        self._parser.receive_data(bytes(data))
-        return len(data)
-
-    async def _read_body(self) -> bytes:
-        self._scope.deadline = trio.current_time() + self._limits.request_time
-        if self._parser.they_are_waiting_for_100_continue:
+    async def _read_body(self, reader: RequestReader) -> bytes:
+        self._deadline = self._now() + REQUEST_TIME
+        if reader.awaits_continue:
             await self._stream.send_all(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body = bytearray()
-        while self._parser.their_state is h11.SEND_BODY:
-            event = self._next_event()
-            if event is h11.NEED_DATA:
-                await self._receive()
-            elif isinstance(event, h11.Data):
-                body += event.data
-                if len(body) > self._limits.body_size:
-                    raise HTTPError(413, "too_large", f"the body exceeds {self._limits.body_size} bytes")
-        self._scope.deadline = math.inf
-        return bytes(body)
-
-    def _request_ended(self) -> bool:
-        """Skip what has arrived of a body that nobody read. If more is due, the connection cannot be reused."""
-        try:
-            while self._parser.their_state is h11.SEND_BODY:
-                if self._parser.next_event() is h11.NEED_DATA:
-                    return False
-        except h11.RemoteProtocolError:
-            return False
-        return True
+        body = await reader.read_body()
+        self._deadline = math.inf
+        return body
 
     async def _answer(
         self, response: Response, keep_alive: bool, *, chunked: bool = False, head_only: bool = False
     ) -> bool:
         """Send the response, and say whether it went out whole."""
         head = encode_head(response, keep_alive=keep_alive, chunked=chunked)
-        await self._send(head if head_only else head + response.body)
+        if rest := self._send_at_once(head if head_only else head + response.body):
+            await self._send(rest)
         if response.stream is None or head_only:
             return True
         finished = False
@@ -175,7 +142,7 @@ class Connection:
                 # A client that left is no error of the handler's: it is cancelled.
                 self.drop()
                 await trio.lowlevel.checkpoint()
-            self._scope.deadline = math.inf
+            self._deadline = math.inf
 
         async def send(data: bytes) -> None:
             if data:
@@ -183,7 +150,7 @@ class Connection:
             else:
                 await trio.lowlevel.checkpoint()
 
-        self._scope.deadline = math.inf
+        self._deadline = math.inf
         finished = False
         try:
             await stream(send)
@@ -198,29 +165,41 @@ class Connection:
 
     async def _drop_when_client_leaves(self) -> None:
         with contextlib.suppress(trio.BrokenResourceError):
-            while data := await self._stream.receive_some(_PIECE):
+            while data := await self._receive():
                 self._unparsed += data
-                if len(self._unparsed) > self._limits.head_size:
+                if len(self._unparsed) > MAX_HEAD_SIZE:
                     break
         self.drop()
+
+    def _send_at_once(self, data: bytes) -> bytes:
+        """Write what a plain socket takes without waiting, and return the rest. It saves a turn of the scheduler."""
+        if isinstance(self._stream, trio.SocketStream):
+            try:
+                return data[os.write(self._stream.socket.fileno(), data) :]
+            except OSError:
+                pass  # Trio meets it again, and knows what it means.
+        return data
 
     async def _send(self, data: bytes) -> None:
         view = memoryview(data)
         for start in range(0, len(data), _PIECE):
-            self._scope.deadline = trio.current_time() + self._limits.send_time
+            self._deadline = self._now() + SEND_TIME
             await self._stream.send_all(view[start : start + _PIECE])
 
-    async def _close_gently(self) -> None:
-        # Closing with unread input resets the connection, and the client may then lose our answer.
-        self.waiting_since = trio.current_time()
-        self._scope.deadline = self.waiting_since + _LINGER
-        if isinstance(self._stream, trio.abc.HalfCloseableStream):
-            await self._stream.send_eof()
-        elif self._parser.their_state in (h11.DONE, h11.MUST_CLOSE):
-            await self._stream.aclose()  # TLS has no half-close, but here no input is left.
-            return
-        while await self._stream.receive_some(_PIECE):
-            pass
+    async def _close(self, *, input_left: bool) -> None:
+        self.waiting_since = self._now()
+        with trio.move_on_after(_LINGER):
+            if input_left:
+                # Closing with unread input resets the connection, and the client may then lose our answer.
+                if isinstance(self._stream, trio.abc.HalfCloseableStream):
+                    await self._stream.send_eof()
+                while await self._receive():
+                    pass
+            await self._stream.aclose()
+
+
+async def _no_body() -> bytes:
+    return b""
 
 
 def encode_head(response: Response, *, keep_alive: bool, chunked: bool = False) -> bytes:

@@ -62,11 +62,15 @@ class Parameters:
         for pair in text.split("&"):
             if pair:
                 name, _, value = pair.partition("=")
-                name = unquote_plus(name)
-                try:
-                    self._values.setdefault(name, []).append(unquote_plus(value, errors="strict"))
-                except UnicodeDecodeError:
-                    raise HTTPError(400, "bad_query", f"{name}: expected UTF-8 text") from None
+                if "%" in pair or "+" in pair:
+                    try:
+                        name, value = unquote_plus(name), unquote_plus(value, errors="strict")
+                    except UnicodeDecodeError:
+                        raise HTTPError(400, "bad_query", f"{name}: expected UTF-8 text") from None
+                self._values.setdefault(name, []).append(value)
+
+    def __len__(self) -> int:
+        return len(self._values)
 
     def allow_only(self, names: Collection[str]) -> None:
         """Refuse unknown parameters: ignoring a misspelt filter would give a wrong answer."""

@@ -14,7 +14,6 @@ from cachewatch.pipeline import Reader, open_background
 from ._acceptor import Acceptor
 from ._addresses import Address, TCPAddress, listen
 from ._application import Application
-from ._connection import Limits
 from ._context import Context
 from ._guard import Guard
 from ._router import Route
@@ -79,7 +78,7 @@ class Sockets:
         guard = Guard(address, credentials.tokens, credentials.write_tokens, settings.allowed_hosts)
         is_tcp = isinstance(address, TCPAddress)
         tls = credentials.certificate.context if credentials.certificate and is_tcp else None
-        acceptor = Acceptor(Application(routes, guard), Limits(), settings.max_connections, tls)
+        acceptor = Acceptor(Application(routes, guard), settings.max_connections, tls)
         for listener in socket.listeners:
             nursery.start_soon(acceptor.run, listener)
         if credentials.tokens and not (tls or address.is_local or socket.probes_only):

@@ -9,10 +9,10 @@ import trio.testing
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cachewatch.server._connection import Connection, Limits, encode_head
+from cachewatch.server._connection import IDLE_TIME, REQUEST_TIME, SEND_TIME, Connection, encode_head
 from cachewatch.server._messages import HTTPError, Response
+from cachewatch.server._plain_head import read_plain_head
 
-LIMITS = Limits()
 GET = b"GET /a HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
@@ -36,7 +36,7 @@ async def connected(handler=echo, pair=trio.testing.memory_stream_pair):
 
     async def serve():
         async with server:
-            await Connection(server, handler, LIMITS).serve()
+            await Connection(server, handler).serve()
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(serve)
@@ -75,7 +75,7 @@ async def test_one_connection_answers_pipelined_requests_in_order(autojump_clock
     chunked = b"POST /c HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nho\r\n0\r\n\r\n"
     answers = parse(await exchange(GET + post + chunked + GET))
     assert [body for _, _, body in answers] == [b"/a", b"/bhi", b"/cho", b"/a"]
-    assert trio.current_time() == LIMITS.idle_time
+    assert trio.current_time() == IDLE_TIME
 
 
 async def test_head_gives_the_length_and_no_body(autojump_clock):
@@ -137,12 +137,12 @@ async def test_a_trickle_does_not_extend_the_deadline(autojump_clock, start):
                     assert await client.receive_some() == b""
                     break
                 await client.send_all(b"x")
-    assert trio.current_time() == LIMITS.request_time
+    assert trio.current_time() == REQUEST_TIME
 
 
 async def test_a_client_that_says_nothing_is_dropped(autojump_clock):
     assert await exchange(b"") == b""
-    assert trio.current_time() == LIMITS.request_time
+    assert trio.current_time() == REQUEST_TIME
 
 
 async def test_a_stream_may_pause_for_long_and_the_connection_is_reused(autojump_clock):
@@ -166,7 +166,7 @@ async def test_a_failed_stream_does_not_look_complete(autojump_clock, caplog):
     assert "broken" in caplog.text
 
 
-@pytest.mark.parametrize(("leaves", "ends_at"), [(True, 0), (False, LIMITS.send_time)])
+@pytest.mark.parametrize(("leaves", "ends_at"), [(True, 0), (False, SEND_TIME)])
 async def test_a_stream_ends_when_its_client_leaves_or_stops_reading(autojump_clock, leaves, ends_at, caplog):
     ended = trio.Event()
 
@@ -198,3 +198,29 @@ FRAGMENTS = [GET, GET[:-2], b"POST / HTTP/1.1\r\nHost: x\r\n", b"\r\n", b"Conten
 def test_any_input_gets_well_formed_answers_or_none(pieces):
     data = trio.run(exchange, b"".join(pieces), clock=trio.testing.MockClock(autojump_threshold=0))
     assert {status for status, _, _ in parse(data)} <= {200, 400, 501}
+
+
+HEADER_LINES = [
+    *(b"Accept: */*", b"X-Empty:", b"x-a:  b : c  ", b"Connection: Keep-Alive", b"Host: twice", b"Connection: close"),
+    *(b"Content-Length: 1", b"transfer-encoding: chunked", b"Upgrade: h2c", b" folded", b"A : b", b"A: b\nC: d", b""),
+]
+
+
+@settings(max_examples=500, deadline=None, derandomize=True)
+@given(
+    st.sampled_from([b"GET /a?b=%20 HTTP/1.1", b"HEAD / HTTP/1.1", b"GET / HTTP/1.0", b"GET /a b HTTP/1.1"]),
+    st.sampled_from([[b"Host: x"], [b"hOST:x "], []]),
+    st.lists(st.sampled_from(HEADER_LINES) | st.binary(max_size=3).map(b"X:".__add__), max_size=3),
+)
+def test_the_short_cut_reads_a_request_as_h11_does_or_leaves_it_to_h11(first_line, host, lines):
+    data = b"\r\n".join([first_line, *host, *lines, b"", b""])
+    if head := read_plain_head(data):
+        parser = h11.Connection(h11.SERVER)
+        parser.receive_data(data)
+        request = parser.next_event()
+        assert head == (request.method, request.target, list(request.headers))
+        assert (parser.next_event(), parser.their_state, parser.trailing_data[0]) == (h11.EndOfMessage(), h11.DONE, b"")
+
+
+def test_the_usual_request_takes_the_short_cut():
+    assert read_plain_head(GET[:-2] + b"Connection: keep-alive\r\n\r\n").target == b"/a"

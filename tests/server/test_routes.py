@@ -56,6 +56,16 @@ async def test_filters_combine():
         assert names(await server.get(ITEMS, where=["colour=red", "labels.tier=web"])) == ["a"]
 
 
+async def test_a_look_up_by_key_answers_as_a_query_does():
+    async with served([put("a"), put("b")]) as server:
+        for _ in ("live", "stale"):
+            for key in ({"name": "a"}, {"name": "absent"}, {"name": "a", "source": "shelf"}):
+                direct = await server.get(ITEMS, scope="top", **key)
+                assert direct.json() == (await server.get(ITEMS, scope="top", limit=5, **key)).json()
+            assert names(await server.get(ITEMS, scope="top", name="a", where="colour=blue")) == []
+            await server.source.fail("down")
+
+
 async def test_paging_gives_each_lasting_entity_once_while_others_come_and_go():
     wanted = [f"n{number:04}" for number in range(2500)]
     async with served(map(put, wanted)) as server:
