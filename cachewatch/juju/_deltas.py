@@ -187,7 +187,7 @@ def _application(found: wire.Application, pool: Pool) -> Put:
         min_units=found.min_units,
         constraints=pool.decoded(_constraints, found.constraints),
         config=pool.config(found.config),
-        operator_status=found.operator_status and _status(found.operator_status, pool),
+        operator_status=_status(found.operator_status, pool) if found.operator_status else None,
         pod_spec=_optional_map(found.pod_spec),
         annotations=_optional_map(found.annotations),
     )
@@ -213,8 +213,9 @@ def _charm(found: wire.Charm, pool: Pool) -> Put:
         charm_version=pool.share(found.charm_version),
         life=pool.share(found.life),
         config=pool.config(found.config),
-        profile=profile
-        and values.LxdProfile(frozen_config(profile.config), profile.description, frozen_config(profile.devices)),
+        profile=values.LxdProfile(frozen_config(profile.config), profile.description, frozen_config(profile.devices))
+        if profile
+        else None,
     )
     return Put("charm", charm.charm_url, charm, charm.model_uuid)
 
@@ -275,7 +276,7 @@ def _offer(found: wire.Offer, pool: Pool) -> Put:
 
 
 def _remote_application(found: wire.RemoteApplication, pool: Pool) -> Put:
-    fields = msgspec.structs.asdict(found) | {"status": _status(found.status, pool)}
+    fields: dict[str, Any] = msgspec.structs.asdict(found) | {"status": _status(found.status, pool)}
     return Put("remote-application", found.name, entities.RemoteApplication(**fields), found.model_uuid)
 
 

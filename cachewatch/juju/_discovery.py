@@ -15,7 +15,7 @@ from cachewatch.juju._client import Client, Session
 from cachewatch.juju._entities import Controller
 from cachewatch.juju._fleet import Fleet, ModelRef
 from cachewatch.juju._kinds import CONTROLLER_NAME
-from cachewatch.juju._overlay import StatusFeed
+from cachewatch.juju._overlay_feed import StatusFeed
 from cachewatch.juju._polling import ApiStatus, PollFeed
 from cachewatch.juju._values import Config
 from cachewatch.juju._watching import WatchFeed

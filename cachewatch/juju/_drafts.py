@@ -4,6 +4,7 @@ A frozen class sets each field through a function call. A draft has the same slo
 is several times faster; once every field is filled in, `draft.__class__ = Unit` makes it the real, frozen thing.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -11,3 +12,11 @@ import attrs
 
 def draft_of(cls: type) -> Any:
     return type(f"{cls.__name__}Draft", (), {"__slots__": tuple(field.name for field in attrs.fields(cls))})
+
+
+def redrafter_of(cls: type) -> Callable[[Any], Any]:
+    """Return a function that copies an instance into a draft."""
+    assignments = "; ".join(f"new.{field.name} = old.{field.name}" for field in attrs.fields(cls))
+    names = {"Draft": draft_of(cls)}
+    exec(f"def redraft(old): new = Draft(); {assignments}; return new", names)
+    return names["redraft"]  # type: ignore[no-any-return]

@@ -38,15 +38,15 @@ class Format(enum.Enum):
 
 
 class Located(NamedTuple):
-    """A delta and where it stands: on a line of its own, or as the `index`th of an array that starts on that line."""
+    """A delta and where it stands: on a line of its own, or as delta `number` of an array that starts on that line."""
 
     item: Item
     line: int
-    index: int = 0
+    number: int = 0
 
     @property
     def place(self) -> str:
-        return f"delta {self.index} of the array on line {self.line}" if self.index else f"line {self.line}"
+        return f"delta {self.number} of the array on line {self.line}" if self.number else f"line {self.line}"
 
 
 class Transcoder:

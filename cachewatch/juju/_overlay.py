@@ -4,28 +4,23 @@ Juju keeps a silent agent's last status and shows "lost" or "down" over it, with
 `since` tells which is newer: a status reply never covers a later status, and a later status ends the cover.
 """
 
-import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import attrs
 import msgspec
-import trio
 
-from cachewatch.cache import Patch, format_duration, some_of
-from cachewatch.juju._client import Client
+from cachewatch.cache import Patch
+from cachewatch.juju._drafts import redrafter_of
 from cachewatch.juju._entities import Machine, Unit
-from cachewatch.juju._fleet import Fleet
 from cachewatch.juju._kinds import ConfiguredKind, JujuKind
-from cachewatch.juju._pool import frozen_config
-from cachewatch.juju._rpc import decode_response
+from cachewatch.juju._pool import decode_config
+from cachewatch.juju._status_wire import STRICT, Children
 from cachewatch.juju._values import Status
 from cachewatch.juju._wire import ABSENT, Time, Wire
-from cachewatch.pipeline import FailureLog, Feed, FeedError, Sink, describe_error
 
-# The first readings of a small fleet should not be spread over a whole interval.
-_MAX_GAP = 0.25
-_decode_map = msgspec.json.Decoder(dict[str, object] | None).decode
+_redraft = redrafter_of(Unit)
 
 
 class _Shown(Wire):
@@ -39,21 +34,21 @@ class _Unit(Wire):
     agent_status: _Shown
     workload_status: _Shown
     leader: bool = False
-    subordinates: "dict[str, _Unit] | None" = None
+    subordinates: Children = None
 
 
 class _Machine(Wire):
     agent_status: _Shown
-    containers: "dict[str, _Machine] | None" = None
+    containers: Children = None
 
 
 class _Application(Wire):
-    units: dict[str, _Unit] | None = None
+    units: Children = None
 
 
-class _FullStatus(Wire):
-    machines: dict[str, _Machine] | None = None
-    applications: dict[str, _Application] | None = None
+class FullStatus(Wire):
+    machines: Children = None
+    applications: Children = None
 
 
 def _is_newer(status: Status, shown: _Shown) -> bool:
@@ -65,8 +60,15 @@ def _covered(status: Status, shown: _Shown) -> Status:
 
 
 def _uncovered(status: Status, shown: _Shown) -> Status:
-    data = frozen_config(_decode_map(shown.data)) if shown.data else status.data
+    data = shown.data and decode_config(bytes(shown.data))
     return Status(shown.status, shown.info, shown.since, status.version, data or status.data)
+
+
+def _edited(unit: Unit, leader: bool, agent: Status, workload: Status) -> Unit:
+    draft = _redraft(unit)
+    draft.leader, draft.agent_status, draft.workload_status = leader, agent, workload
+    draft.__class__ = Unit
+    return draft  # type: ignore[no-any-return]
 
 
 def _edit_unit(shown: _Unit, unit: Unit) -> Unit:
@@ -78,7 +80,7 @@ def _edit_unit(shown: _Unit, unit: Unit) -> Unit:
         agent, workload = _uncovered(agent, shown.agent_status), _uncovered(workload, shown.workload_status)
     if unit.leader is shown.leader and agent is unit.agent_status:
         return unit
-    return attrs.evolve(unit, leader=shown.leader, agent_status=agent, workload_status=workload)
+    return _edited(unit, shown.leader, agent, workload)
 
 
 def _edit_machine(shown: _Shown, machine: Machine) -> Machine:
@@ -97,8 +99,8 @@ class OverlaidUnitKind(JujuKind[Unit]):
             return new
         times = (old.agent_status.since, old.workload_status.since)
         if old.agent_status.current == "lost" and times == (new.agent_status.since, new.workload_status.since):
-            new = attrs.evolve(new, agent_status=old.agent_status, workload_status=old.workload_status)
-        return attrs.evolve(new, leader=old.leader)
+            return _edited(new, old.leader, old.agent_status, old.workload_status)
+        return _edited(new, old.leader, new.agent_status, new.workload_status)
 
 
 class OverlaidMachineKind(ConfiguredKind):
@@ -110,83 +112,30 @@ class OverlaidMachineKind(ConfiguredKind):
         return new
 
 
-def _unit_patches(units: dict[str, _Unit] | None, scope: str) -> Iterator[Patch]:
-    for name, unit in (units or {}).items():
-        yield Patch("unit", name, partial(_edit_unit, unit), scope)
-        yield from _unit_patches(unit.subordinates, scope)
+class Patches:
+    """The patches that one status gives, decoded as they are asked for. `unreadable` names the entries left out."""
 
+    def __init__(self, status: FullStatus, scope: str) -> None:
+        self.unreadable: list[str] = []
+        self._status = status
+        self._scope = scope
 
-def _machine_patches(machines: dict[str, _Machine] | None, scope: str) -> Iterator[Patch]:
-    for name, machine in (machines or {}).items():
-        yield Patch("machine", name, partial(_edit_machine, machine.agent_status), scope)
-        yield from _machine_patches(machine.containers, scope)
+    def __iter__(self) -> Iterator[Patch]:
+        for name, machine in self._walk(self._status.machines, _Machine, "containers"):
+            yield Patch("machine", name, partial(_edit_machine, machine.agent_status), self._scope)
+        for _, application in self._walk(self._status.applications, _Application, None):
+            for name, unit in self._walk(application.units, _Unit, "subordinates"):
+                yield Patch("unit", name, partial(_edit_unit, unit), self._scope)
 
-
-def _patches(status: _FullStatus, scope: str) -> Iterator[Patch]:
-    yield from _machine_patches(status.machines, scope)
-    for application in (status.applications or {}).values():
-        yield from _unit_patches(application.units, scope)
-
-
-class StatusFeed(Feed):
-    """It owns no entity, and no read depends on it. Models that it cannot read are named in its warning."""
-
-    name = "status"
-    kinds = ()
-    required = False
-    idle_timeout = math.inf
-
-    def __init__(self, client: Client, fleet: Fleet, interval: float) -> None:
-        self._client = client
-        self._fleet = fleet
-        self._interval = interval
-        self._problems: dict[str, str] = {}
-        self._failures = FailureLog(f"reading status for {fleet.plan.source_name}")
-
-    async def watch(self, sink: Sink) -> None:
-        await sink.snapshot(())
-        readers: dict[str, trio.CancelScope] = {}
-        start_at = -math.inf
-        async with trio.open_nursery() as nursery:
-            while True:
-                changed, models = self._fleet.changed, self._fleet.watched_models()
-                for uuid in readers.keys() - models:
-                    readers.pop(uuid).cancel()
-                    self._note(sink, uuid, None)
-                gap = min(self._interval / (len(self._fleet.models) or 1), _MAX_GAP)
-                for uuid in models:
-                    if uuid not in readers:
-                        start_at = max(start_at + gap, trio.current_time())
-                        readers[uuid] = trio.CancelScope()
-                        nursery.start_soon(self._keep_reading, sink, uuid, start_at, readers[uuid])
-                await changed.wait()
-
-    async def _keep_reading(self, sink: Sink, uuid: str, start_at: float, scope: trio.CancelScope) -> None:
-        with scope:
-            await trio.sleep_until(start_at)
-            while True:
+    def _walk(self, entries: Children, shape: type, children: str | None) -> Iterator[tuple[str, Any]]:
+        decode, pending = STRICT[shape], [entries]
+        while pending:
+            for name, raw in (pending.pop() or {}).items():
                 try:
-                    await sink.send(_patches(await self._read(uuid), uuid))
-                except FeedError as error:
-                    self._note(sink, uuid, error)
-                else:
-                    self._note(sink, uuid, None)
-                await trio.sleep(self._interval)
-
-    async def _read(self, uuid: str) -> _FullStatus:
-        limit = self._fleet.plan.idle_timeout
-        async with self._fleet.turn(retry=uuid in self._problems, meanwhile=trio.sleep_forever):
-            with trio.move_on_after(limit), await self._client.log_in(lambda: None, uuid) as session:
-                reply = await session.connection.call("Client", "FullStatus", {"patterns": []})
-                return decode_response("FullStatus", reply, _FullStatus)
-        raise FeedError(f"no status within {format_duration(limit)} (idle_timeout)")
-
-    def _note(self, sink: Sink, uuid: str, error: FeedError | None) -> None:
-        model = self._fleet.models.get(uuid)
-        if error is not None and model is not None:
-            self._problems[uuid] = f"{model.full_name} ({describe_error(error)})"
-            self._failures.record(FeedError(self._problems[uuid]))
-        elif self._problems.pop(uuid, None) is None:
-            return
-        problems = some_of(self._problems.values(), 3)
-        sink.warn(f"leaders and lost agents may be out of date in {problems}" if problems else None)
+                    found = decode(raw)
+                except (ValueError, RecursionError):
+                    self.unreadable.append(name)
+                    continue
+                yield name, found
+                if children and (nested := getattr(found, children)):
+                    pending.append(nested)

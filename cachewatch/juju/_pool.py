@@ -41,7 +41,7 @@ class Pool:
         value: T | None = self.values.get(key)
         return self.keep(key, make(argument)) if value is None else value
 
-    def decoded(self, decode: Callable[[bytes], T], raw: msgspec.Raw | bytes) -> T | None:
+    def decoded(self, decode: Callable[[bytes], T | None], raw: msgspec.Raw | bytes) -> T | None:
         """Like `made`, for JSON, of which only a hash is kept. An absent field gives None."""
         if not raw:
             return None

@@ -219,9 +219,9 @@ def _response(method: str, reply: _Reply) -> msgspec.Raw:
 async def _deliver_whole(response: msgspec.Raw, deliver: Callable[[list[Item]], Awaitable[None]]) -> None:
     """For a reply whose keys are in another order than Juju's own, as after a proxy."""
     deltas = memoryview(decode_response("Next", response, _Deltas).deltas)
-    if deltas == b"null":
+    if (first := deltas[0]) == ord("n"):
         return
-    if deltas[:1] != b"[":
+    if first != ord("["):
         raise FeedError("Next: the reply is not as expected: `deltas` is not an array")
     splitter = ArraySplitter()
     for start in range(1, len(deltas), PIECE_SIZE):

@@ -81,8 +81,8 @@ class StatusReader:
         return self._compare(reading.found, ref.uuid, everything)
 
     def _compare(self, found: list[Put | Bad], scope: str, everything: bool) -> Reading:
-        before = self._puts
-        self._puts = now = {kind: {} for kind in _KINDS}
+        before, self._puts = self._puts, {kind: {} for kind in _KINDS}
+        now = self._puts
         has_bad = False
         for op in found:
             if isinstance(op, Put):

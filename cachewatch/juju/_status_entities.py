@@ -91,7 +91,7 @@ class Builder:
             id=share(name),
             agent_status=self.status(agent),
             instance_status=self.status(found.instance_status or found.machine_status),
-            modification_status=found.modification_status and self.status(found.modification_status),
+            modification_status=self.status(found.modification_status) if found.modification_status else None,
             life=share(agent.life or "alive"),
             instance_id="" if found.instance_id == "pending" else found.instance_id,
             hostname=found.hostname,
@@ -181,7 +181,7 @@ class Builder:
             key=found.key,
             id=found.id,
             endpoints=tuple(self.endpoint(end.application, end.name, end.role, found) for end in ends),
-            status=found.status and self.status(found.status),
+            status=self.status(found.status) if found.status else None,
         )
 
     def endpoint(
