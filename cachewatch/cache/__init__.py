@@ -13,7 +13,7 @@ from ._handover import drop_source, hand_over, retire
 from ._kind import REDACTED, Hide, IndexFunction, Kind, Withheld
 from ._labels import parse_labels
 from ._ops import Bad, Forget, Ignored, Op, Patch, Put, Remove
-from ._paths import split_path, texts_at
+from ._paths import LazyView, split_path, texts_at
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
 from ._selection import Filters, Query, Selection
 from ._state import KindRef, State, resolve_scope
@@ -45,6 +45,7 @@ __all__ = [
     "IndexFunction",
     "Key",
     "Kind",
+    "LazyView",
     "KindRef",
     "NotReady",
     "Op",

@@ -13,6 +13,16 @@ _SEQUENCES = (tuple, list, frozenset)
 _LEAVES = (str, int, float, bool, type(None))
 
 
+class LazyView:
+    """A value that is costly to decode whole, so is asked for each path."""
+
+    __slots__ = ()
+
+    def along(self, path: tuple[str, ...]) -> object:
+        """As much of the value as the path may reach."""
+        raise NotImplementedError
+
+
 def split_path(path: str) -> tuple[str, ...]:
     return tuple(path.removeprefix(".").split("."))
 
@@ -20,7 +30,7 @@ def split_path(path: str) -> tuple[str, ...]:
 def texts_at(value: object, path: tuple[str, ...]) -> list[str]:
     """Every value at the path, as text. A list stands for each of its items; nothing there reads as `null`."""
     found: list[str] = []
-    _walk(value, path, found)
+    _walk(value.along(path) if isinstance(value, LazyView) else value, path, found)
     return found or ["null"]
 
 

@@ -80,9 +80,9 @@ class Sink:
         """Send one upstream batch, after which the upstream can resume from `version`.
 
         The batch is read later, a slice at a time, so don't change it. It may be a generator; if that raises, the
-        attempt fails with its error.
+        attempt fails with its error. A feed that has a `version` may send its backlog before `resume`, and stays stale.
         """
-        if not self._started:
+        if not self._started and self.version is None:
             raise NeedsAttention("the source called send() before a snapshot or resume()")
         self.alive()
         if self._snapshot_asked_at is None:
