@@ -9,8 +9,8 @@ from __future__ import annotations
 import bisect
 import logging
 from collections import Counter
-from collections.abc import Collection, Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from ._feeds import FeedState, SourceState
 
 log = logging.getLogger("cachewatch")
+
+T = TypeVar("T")
 
 # Keeping the order costs a memory move per edit; past this many unread edits, sorting again is cheaper.
 _MAX_UNREAD_EDITS = 2000
@@ -97,7 +99,18 @@ class Table:
 class Partition:
     """The entities of one table in one scope."""
 
-    __slots__ = ("_counts", "_members", "_order", "_unread_edits", "derived", "feeds", "rows", "scope", "table")
+    __slots__ = (
+        "_counts",
+        "_folds",
+        "_members",
+        "_order",
+        "_unread_edits",
+        "derived",
+        "feeds",
+        "rows",
+        "scope",
+        "table",
+    )
 
     def __init__(self, table: Table, scope: str) -> None:
         self.table = table
@@ -107,6 +120,7 @@ class Partition:
         self.derived = False  # whether there is anything for `track` to do
         self._members: dict[str, dict[Hashable, set[str]]] = {}
         self._counts: dict[str, Counter[Hashable]] = {}
+        self._folds: dict[str, Any] = {}
         self._order: list[str] | None = None
         self._unread_edits = 0
 
@@ -136,7 +150,15 @@ class Partition:
             self._counts[index], self.derived = Counter(keys), True
         return self._counts[index]
 
+    def folded(self, index: str, fold: Callable[[Counter[Any]], T]) -> T:
+        """What `fold` makes of an index's counts. It is kept until they change, so an index has only one fold."""
+        if index not in self._folds:
+            self._folds[index] = fold(self.counts(index))
+        result: T = self._folds[index]
+        return result
+
     def drop_index(self, index: str) -> None:
+        self._folds.pop(index, None)
         self._members.pop(index, None)
         self._counts.pop(index, None)
 
@@ -166,6 +188,7 @@ class Partition:
             for key in after:
                 members.setdefault(key, set()).add(name)
         if (counts := self._counts.get(index)) is not None:
+            self._folds.pop(index, None)
             counts.update(after)
             for key in before:
                 counts[key] -= 1

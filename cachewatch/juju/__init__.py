@@ -1,5 +1,7 @@
 """Juju as a source: a live controller, saved files, or deltas that a program pushes."""
 
+from cachewatch.juju._config import ConfigUnavailable
+from cachewatch.juju._controller_view import ControllerView
 from cachewatch.juju._entities import (
     Action,
     Annotation,
@@ -16,8 +18,12 @@ from cachewatch.juju._entities import (
     Unit,
 )
 from cachewatch.juju._files import FileSource
+from cachewatch.juju._model_view import ModelView
 from cachewatch.juju._push import PushSource
+from cachewatch.juju._settled import settled
 from cachewatch.juju._source import Source
+from cachewatch.juju._summaries import Summary
+from cachewatch.juju._tallies import SummaryMessage
 from cachewatch.juju._values import (
     Address,
     CharmRelation,
@@ -31,6 +37,7 @@ from cachewatch.juju._values import (
     Sla,
     Status,
 )
+from cachewatch.juju._watcher import Watcher
 
 __all__ = [
     "Action",
@@ -42,14 +49,17 @@ __all__ = [
     "Charm",
     "CharmRelation",
     "ConfigChange",
+    "ConfigUnavailable",
     "Constraints",
     "Controller",
+    "ControllerView",
     "Endpoint",
     "FileSource",
     "Hardware",
     "LxdProfile",
     "Machine",
     "Model",
+    "ModelView",
     "Offer",
     "Port",
     "PortRange",
@@ -59,5 +69,9 @@ __all__ = [
     "Sla",
     "Source",
     "Status",
+    "Summary",
+    "SummaryMessage",
     "Unit",
+    "Watcher",
+    "settled",
 ]

@@ -61,7 +61,10 @@ class ControllerView:
 
         if isinstance(self._reader, Cache):
             return await self._reader.wait_for(arrived, timeout=timeout)
-        raise BadQuery("reader", "only a cache or a handle can wait")
+        if (wait_for := getattr(self._reader, "wait_for_async", None)) is None:
+            raise BadQuery("reader", "only a cache or a handle can wait")
+        view: ModelView = await wait_for(arrived, timeout=timeout)
+        return view
 
     def summaries(self, *, user: str | None = None) -> Listing[Summary]:
         """Of every model, or of those that a user has any permission on."""

@@ -2,7 +2,7 @@
 
 import re
 import typing
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -98,6 +98,11 @@ class ModelKind(ConfiguredKind):
 
     def scope_name(self, value: entities.Model) -> str:
         return f"{value.owner}/{value.name}" if value.owner else value.name
+
+    def metrics(self, reader: Any) -> Iterable[Any]:
+        from cachewatch.juju._metrics import collect  # only those who scrape pay for the import
+
+        return collect(reader)
 
 
 class ApplicationKind(ConfiguredKind):

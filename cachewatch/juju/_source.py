@@ -55,9 +55,13 @@ class Source(pipeline.Source):
         via: Literal["api", "cli"] | None = None,
         juju_binary: PathLike = "juju",
         juju_data: PathLike | None = None,
+        machine_metrics: bool = False,
         **options: Unpack[pipeline.SourceOptions],
     ) -> None:
         super().__init__(name, **options)
+        if not isinstance(machine_metrics, bool):
+            raise ConfigError("machine_metrics", f"expected true or false, got {machine_metrics!r:.80}")
+        self.machine_metrics = machine_metrics
         self._plan = plan = Plan(
             source_name=name,
             mode=check.choice("mode", mode, ("auto", "watch", "poll")),

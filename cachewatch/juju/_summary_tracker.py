@@ -32,11 +32,10 @@ class SummaryTracker(Tracker[Listing[Summary]]):
         self._pending: dict[Place, Summary] = {}
 
     def start(self) -> None:
-        self._state.sources_named(self._source)
         self._begin()
 
     def look(self) -> bool:
-        if self._source is not None and self._source not in self._state.sources:
+        if self._owed is not None and self._source is not None and self._source not in self._state.sources:
             self._pending = {place: _removal(place) for place in self._told}
             self.ended = True
             return False
@@ -87,7 +86,7 @@ class SummaryTracker(Tracker[Listing[Summary]]):
         if self._owed is not None:
             for change in changes:
                 source, kind, scope, _ = change.key
-                if kind in _KINDS and self._source in (None, source):
+                if kind in _KINDS:
                     self._marked[source, scope] = None
 
     def _unpark(self) -> None:
@@ -100,10 +99,14 @@ class SummaryTracker(Tracker[Listing[Summary]]):
     def _visit(self, place: Place) -> None:
         assert self._owed is not None
         source = self._state.sources.get(place[0])
+        if self._source is not None and source not in self._state.sources_named(self._source):
+            source = None
         data = ModelData(source, place[1]) if source is not None and is_juju(source) else None
         if data is None or (row := data.row) is None:
             return self._record(place, None)
-        waiting = [feed for feed in (*data.feeds(self._state), row.feed) if not is_steady(feed)]
+        waiting = [feed for feed in data.feeds(self._state) if not is_steady(feed)]
+        if row.feed.retired:
+            waiting.append(row.feed)  # the model is on its way out, or to another feed
         if not waiting:
             return self._record(place, data)
         self._parked.setdefault(waiting[0], {})[place] = None

@@ -177,6 +177,6 @@ async def _signal() -> tuple[Callable[[], object], Callable[[], Awaitable[object
         return partial(trio.lowlevel.current_trio_token().run_sync_soon, event.set, idempotent=True), event.wait
     import asyncio  # only its users pay for the import
 
-    await asyncio.sleep(0)  # noqa: ASYNC115
+    await asyncio.sleep(0)
     flag = asyncio.Event()
     return partial(asyncio.get_running_loop().call_soon_threadsafe, flag.set), flag.wait

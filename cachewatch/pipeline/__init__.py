@@ -13,12 +13,12 @@ from ._gate import Gate
 from ._health import FeedHealth, Readiness, SourceHealth
 from ._open import open_pipeline
 from ._push import PushSource
-from ._reader import Listing, Reader, engine_of
+from ._reader import Listing, Reader, engine_of, listing
 from ._sink import Link, Sink
 from ._source import Feed, Source, SourceOptions, Translation, is_source_name
 from ._thread_watch import ThreadWatch
 from ._translator import TRACE
-from ._wait import Blocked, WaitFailed, WaitTimeout
+from ._wait import Blocked, Steady, WaitFailed, WaitTimeout
 from ._watch import Watch
 from ._watcher import FailureLog
 
@@ -45,6 +45,7 @@ __all__ = [
     "SourceHealth",
     "SourceOptions",
     "SourceStopped",
+    "Steady",
     "ThreadWatch",
     "Translation",
     "WaitFailed",
@@ -57,6 +58,7 @@ __all__ = [
     "engine_of",
     "gone",
     "is_source_name",
+    "listing",
     "open_background",
     "open_pipeline",
 ]

@@ -25,10 +25,10 @@ class Listing(list[V]):
     revision: int
 
 
-def _listing(items: Iterable[V], freshness: Freshness, revision: int) -> Listing[V]:
-    listing = Listing(items)
-    listing.stale, listing.incomplete, listing.revision = freshness.stale, freshness.incomplete, revision
-    return listing
+def listing(items: Iterable[V], freshness: Freshness, revision: int) -> Listing[V]:
+    found = Listing(items)
+    found.stale, found.incomplete, found.revision = freshness.stale, freshness.incomplete, revision
+    return found
 
 
 class Reader:
@@ -71,7 +71,7 @@ class Reader:
         """The values that pass the filters."""
         with self._state.lock:
             rows, freshness = list_rows(self._state, Query(kind, **filters), fresh=fresh)
-            return _listing([row.value for row in rows], freshness, self._state.revision)
+            return listing([row.value for row in rows], freshness, self._state.revision)
 
     @overload
     def items(self, kind: type[V], *, fresh: bool = False, **filters: Unpack[Filters]) -> Listing[tuple[Key, V]]: ...
@@ -81,7 +81,7 @@ class Reader:
         """As `list`, with each value's key."""
         with self._state.lock:
             rows, freshness = list_rows(self._state, Query(kind, **filters), fresh=fresh)
-            return _listing([(row.key, row.value) for row in rows], freshness, self._state.revision)
+            return listing([(row.key, row.value) for row in rows], freshness, self._state.revision)
 
     def count(
         self, kind: type | str, *, by: str, fresh: bool = False, **filters: Unpack[Filters]

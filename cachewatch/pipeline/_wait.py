@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import trio
 
@@ -16,6 +16,8 @@ from cachewatch.cache import CachewatchError, Closed, FeedState, NotReady, Stale
 
 from ._engine import Engine
 from ._reader import Reader
+
+T = TypeVar("T")
 
 # A condition that reads a whole fleet rests between evaluations, so that it takes a small share of the loop.
 _CHEAP_ROWS = 5000
@@ -35,6 +37,17 @@ class Blocked:
 
     def __repr__(self) -> str:
         return f"Blocked({list(self.blockers)!r})"
+
+
+class Steady(Generic[T]):
+    """A condition with a quiet period of its own, which also starts again whenever what it gives changes."""
+
+    def __init__(self, condition: Callable[[Reader], T | Blocked], quiet_for: float) -> None:
+        self._condition = condition
+        self.quiet_for = quiet_for
+
+    def __call__(self, reader: Reader) -> T | Blocked:
+        return self._condition(reader)
 
 
 class WaitTimeout(CachewatchError, TimeoutError):
@@ -60,10 +73,11 @@ class Wait:
         self._engine = engine
         self._reader = Reader(engine)
         self._condition = condition
-        self._quiet_for = quiet_for
+        self._quiet_for = max(quiet_for, condition.quiet_for) if isinstance(condition, Steady) else quiet_for
         self._on_progress = on_progress
         self._began = trio.current_time()
         self._held_since: float | None = None
+        self._held: object = None
         self._blockers: tuple[str, ...] = ()
         self._depends_on: set[FeedState] = set()
         self._layout = -1
@@ -135,8 +149,8 @@ class Wait:
 
     def _hold(self, result: Any, witness: Witness) -> None:
         now = trio.current_time()
-        if self._held_since is None:
-            self._held_since = now
+        if self._held_since is None or (isinstance(self._condition, Steady) and result != self._held):
+            self._held_since, self._held = now, result
         quiet_at = self._held_since + self._quiet_for
         # Between two polls nothing is known, so only a poll can show that the quiet lasted.
         unseen = self._quiet_for > 0 and any(feed.polled and feed.observed_at < quiet_at for feed in witness.feeds)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from ._context import Context
 from ._entities import entity_routes
 from ._health import health_routes
+from ._juju import juju_routes
 from ._metrics import metrics_routes
 from ._openapi import openapi_routes
 from ._router import Route
@@ -15,5 +16,6 @@ ROUTES: list[Callable[[Context], Iterable[Route]]] = [
     metrics_routes,
     entity_routes,
     watch_routes,
+    juju_routes,
     openapi_routes,
 ]

@@ -135,6 +135,39 @@ paths:
               schema: {$ref: "#/components/schemas/Page"}
         default: {$ref: "#/components/responses/Error"}
 
+  /v1/summaries:
+    get:
+      operationId: listSummaries
+      summary: A red, yellow or green summary of each Juju model.
+      parameters:
+        - $ref: "#/components/parameters/source"
+        - $ref: "#/components/parameters/scope"
+        - {name: fresh, in: query, description: Answer 503 rather than give stale or incomplete data., schema: {type: boolean}}
+        - {name: user, in: query, description: Only the models that this user may see., schema: {type: string}}
+      responses:
+        "200":
+          description: The summaries, by source and UUID.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Summaries"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/report:
+    get:
+      operationId: report
+      summary: What each Juju model holds, with its secrets redacted.
+      parameters:
+        - $ref: "#/components/parameters/source"
+        - $ref: "#/components/parameters/scope"
+        - {name: fresh, in: query, description: Answer 503 rather than give stale or incomplete data., schema: {type: boolean}}
+      responses:
+        "200":
+          description: The report.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Report"}
+        default: {$ref: "#/components/responses/Error"}
+
 components:
   securitySchemes:
     token: {type: http, scheme: bearer}
@@ -206,6 +239,70 @@ components:
           type: object
           description: Why each undecodable item (up to 100) could not be read.
           additionalProperties: {type: string}
+
+    Summaries:
+      type: object
+      required: [revision, stale, incomplete, items]
+      properties:
+        revision: {type: string}
+        stale: {type: boolean}
+        incomplete: {type: array, items: {type: string}}
+        items: {type: array, items: {$ref: "#/components/schemas/Summary"}}
+
+    Summary:
+      type: object
+      required: [source, uuid, name, status, messages, stale, hash]
+      properties:
+        source: {type: string}
+        uuid: {type: string}
+        stale: {type: boolean}
+        controller: {type: string}
+        owner: {type: [string, "null"]}
+        name: {type: string}
+        admins: {type: [array, "null"], items: {type: string}}
+        status: {type: string, enum: [red, yellow, green]}
+        messages:
+          type: array
+          description: One for each unit or machine in trouble.
+          items:
+            type: object
+            required: [agent, status, message]
+            properties: {agent: {type: string}, status: {type: string}, message: {type: string}}
+        annotations: {type: [object, "null"], additionalProperties: {type: string}}
+        cloud: {type: [string, "null"]}
+        region: {type: [string, "null"]}
+        credential: {type: [string, "null"], description: The name of the cloud credential.}
+        machine_count: {type: integer, description: Without containers.}
+        container_count: {type: integer}
+        application_count: {type: integer}
+        unit_count: {type: integer}
+        relation_count: {type: integer}
+        hash: {type: string, description: "Changes with every field but source, controller and stale."}
+
+    Report:
+      type: object
+      required: [revision, stale, incomplete, models]
+      properties:
+        revision: {type: string}
+        stale: {type: boolean}
+        incomplete: {type: array, items: {type: string}}
+        models:
+          type: object
+          description: By UUID, or by `SOURCE:UUID` where an earlier source has the same model.
+          additionalProperties:
+            type: object
+            required: [source, name, life, stale, branch-count, applications, units, machines, relations, charms]
+            properties:
+              source: {type: string}
+              name: {type: string}
+              life: {type: [string, "null"]}
+              stale: {type: boolean}
+              branch-count: {type: integer}
+              applications: {type: object}
+              units: {type: object}
+              machines: {type: object}
+              relations: {type: object}
+              charms: {type: object}
 
     Page:
       type: object

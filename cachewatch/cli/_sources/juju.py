@@ -18,6 +18,7 @@ WATCHING_READERS: Readers = {
     "poll_concurrency": Setting.count,
     "status_interval": Setting.scalar,
     "max_message_size": Setting.scalar,
+    "machine_metrics": Setting.boolean,
 }
 _CONNECTING_READERS: Readers = {
     "controller": Setting.text,

@@ -1,0 +1,107 @@
+"""`/v1/summaries` and `/v1/report`. Juju is imported by the first request, so other daemons never load it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import attrs
+import msgspec
+import trio
+
+from cachewatch.cache import Freshness
+from cachewatch.pipeline import Engine, Listing
+
+from ._context import Context
+from ._messages import Request, Response, Send
+from ._router import Route
+
+if TYPE_CHECKING:
+    from cachewatch.juju import Summary
+    from cachewatch.juju._model_data import ModelData
+
+_ROWS_PER_SLICE = 200
+_BYTES_PER_SEND = 32 * 1024
+
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+
+
+def juju_routes(context: Context) -> list[Route]:
+    engine, state = context.engine, context.engine.state
+
+    async def summaries(request: Request) -> Response:
+        from cachewatch.juju._summaries import read_summaries
+
+        one = request.query.one
+        steps = read_summaries(state, one("source"), one("scope"), one("user"), request.query.flag("fresh"))
+        return _streamed(_summary_pieces(engine, await engine.in_slices(steps)))
+
+    async def report(request: Request) -> Response:
+        from cachewatch.juju._model_data import assess_models, models_in, select_models
+
+        source, scope = request.query.one("source"), request.query.one("scope")
+        with state.lock:
+            freshness = assess_models(state, source, scope, fresh=request.query.flag("fresh"))
+            models = models_in(select_models(state, source, scope))
+            return _streamed(_report_pieces(engine, models, freshness, state.revision))
+
+    return [
+        Route("GET", "/v1/summaries", summaries, parameters=("source", "scope", "user", "fresh")),
+        Route("GET", "/v1/report", report, parameters=("source", "scope", "fresh")),
+    ]
+
+
+def _summary_pieces(engine: Engine, summaries: Listing[Summary]) -> Iterator[bytes]:
+    yield b'{"items":['
+    for position, summary in enumerate(summaries):
+        item = attrs.asdict(summary, recurse=False) | {"hash": summary.hash}
+        del item["removed"]
+        yield (b"," if position else b"") + _encode(item)
+    yield b"]," + _flags(engine, summaries.revision, summaries.stale, summaries.incomplete)
+
+
+def _report_pieces(engine: Engine, models: list[ModelData], freshness: Freshness, revision: int) -> Iterator[bytes]:
+    """Each model is read when its turn comes, so a slow client pins the rows of only one."""
+    from cachewatch.juju._model_data import staleness
+    from cachewatch.juju._report import draft, entries
+
+    keys: set[str] = set()
+    any_stale = freshness.stale
+    yield b'{"models":{'
+    for data in models:
+        with engine.state.lock:
+            if (stale := staleness(engine.state, data)) is None:
+                continue
+            model = draft(data, stale)
+        any_stale |= stale
+        key = model.key(keys.__contains__)
+        yield (b"," if keys else b"") + _encode(key) + b":" + _encode(model.head)[:-1]
+        keys.add(key)
+        for section, rows in model.sections.items():
+            yield b',"%b":{' % section.encode()
+            for first in range(0, len(rows), _ROWS_PER_SLICE):
+                yield (b"," if first else b"") + _encode(entries(section, rows[first : first + _ROWS_PER_SLICE]))[1:-1]
+            yield b"}"
+        yield b"}"
+    yield b"}," + _flags(engine, revision, any_stale, freshness.incomplete)
+
+
+def _flags(engine: Engine, revision: int, stale: bool, incomplete: tuple[str, ...]) -> bytes:
+    """The end of an answer: only then is it known whether a feed failed meanwhile."""
+    return _encode({"revision": engine.revision_text(revision), "stale": stale, "incomplete": incomplete})[1:] + b"\n"
+
+
+def _streamed(pieces: Iterable[bytes]) -> Response:
+    return Response(stream=functools.partial(_send_pieces, pieces), finite=True)
+
+
+async def _send_pieces(pieces: Iterable[bytes], send: Send) -> None:
+    buffer = bytearray()
+    for piece in pieces:
+        if len(buffer) >= _BYTES_PER_SEND:
+            await send(bytes(buffer))
+            await trio.lowlevel.checkpoint()
+            buffer.clear()
+        buffer += piece
+    await send(bytes(buffer))
