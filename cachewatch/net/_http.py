@@ -7,9 +7,9 @@ from __future__ import annotations
 import math
 import os
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, NamedTuple, Self, TypedDict, Unpack, cast
+from typing import Any, NamedTuple, Self, TypedDict, Unpack
 from urllib.parse import urlsplit
 
 import httpx2
@@ -46,7 +46,7 @@ class StreamedResponse:
         self.headers: Mapping[str, str] = response.headers
         self._response = response
         self._peer = peer
-        self._chunks = cast(AsyncGenerator[bytes], response.aiter_bytes())
+        self._chunks = response.aiter_bytes()
         self._partial_line = bytearray()
 
     async def receive(self) -> bytes:
@@ -106,7 +106,7 @@ class HTTPClient:
         tls: ssl.SSLContext | None = None,
         server_name: str | None = None,
         proxy: str | None = None,
-        headers: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | Sequence[tuple[str, str]] | None = None,
     ) -> None:
         self._socket_path = base_url.removeprefix("unix:") if base_url.startswith("unix:") else None
         self._base_url = "http://localhost" if self._socket_path else base_url.rstrip("/")

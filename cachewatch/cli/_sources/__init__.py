@@ -22,6 +22,7 @@ class SourceType(NamedTuple):
 SOURCE_TYPES = {
     "demo": SourceType("demo", "--demo", None, "Run a fake Juju controller with a fleet that keeps changing."),
     "juju": SourceType("juju", "--juju", "NAME", "A Juju controller that your juju client knows."),
+    "kubernetes": SourceType("kubernetes", "--kube", "RESOURCE,...", "Resources of kubectl's current cluster."),
     "file": SourceType("file", "--file", "PATH", "A file of Juju deltas or status; - is standard input."),
     "upstream": SourceType("upstream", "--upstream", "URL", "Another cachewatch; URL,URL fails over between them."),
 }

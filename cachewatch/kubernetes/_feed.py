@@ -1,0 +1,258 @@
+"""List, then watch: one resource, in one namespace or in all.
+
+A watch from an old version proves nothing by opening: the server answers 200 and only then says 410, and to a version
+from the future (after etcd is restored) it says nothing at all. So before a feed resumes, it asks where the server is
+now, and it is live only once the watch has reached that version, sent a bookmark, or timed out with nothing to send.
+"""
+
+import math
+from collections.abc import Mapping
+
+import msgspec
+import trio
+
+from cachewatch.cache import Op
+from cachewatch.net import StreamedResponse
+from cachewatch.pipeline import Backoff, Feed, FeedError, NeedsAttention, Sink
+
+from ._client import JSON, MAX_ANSWER_SIZE, Client, describe_action
+from ._errors import Expired, NotFound, UnknownResource, refusal
+from ._kinds import ObjectKind
+from ._resources import Resource
+from ._watched import Watched
+from ._wire import Page, Translation, Unreadable, read_event, read_page
+
+#: The server times a watch out in whole seconds, and must do so within the idle deadline.
+MIN_IDLE_TIMEOUT = 2.0
+#: Seconds that a watch must last to count, if it brings nothing. The shortest time-out is just over this.
+_BRIEF = 0.9
+_MAX_FRUITLESS_WATCHES = 3
+_METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
+
+
+class _Gap(Exception):
+    """The watch can't go on from our version. Only a list will do."""
+
+
+class ListWatchFeed(Feed):
+    """Its deltas are ops on `Object`s. To cache something else, override `declare` and `translate`."""
+
+    #: The shortest and longest pause before a list or watch that follows a fruitless one.
+    restart_delays = (0.01, 1.0)
+
+    def __init__(self, client: Client, watched: Watched, namespace: str | None = None) -> None:
+        self.name = f"{watched.name}/{namespace}" if namespace else watched.name
+        self.kinds = (watched.name,)
+        self.scope = namespace
+        self.required = watched.required
+        self.client = client
+        self.watched = watched
+        #: The cluster and API version that the cached objects came from, if known.
+        self.listed_from: tuple[str, str] | None = None
+        self._vanished = False
+
+    async def declare(self, sink: Sink, resource: Resource) -> ObjectKind:
+        """Tell the cache of the resource, at the start of each attempt. Ops carry the name of the kind returned."""
+        kind = ObjectKind(
+            resource.name, resource.api_version, resource.kind, resource.spellings() | {self.watched.name}
+        )
+        await sink.declare(kind)
+        return kind
+
+    async def watch(self, sink: Sink) -> None:
+        with sink.resting():  # a credential plugin has a time limit of its own
+            await self.client.session.current()
+        resource = await self._discover(sink)
+        watched = self.watched
+        translation = Translation(
+            await self.declare(sink, resource),
+            metadata_only=watched.metadata_only,
+            keep_managed_fields=watched.keep_managed_fields,
+            transform=watched.transform,
+        )
+        try:
+            await _Attempt(self, sink, resource, translation).run()
+        except NotFound:
+            self._vanished = True
+            self.client.discovery.forget()
+            raise
+
+    async def _discover(self, sink: Sink) -> Resource:
+        try:
+            resource = await self.client.resource(self.watched.name)
+        except UnknownResource as error:
+            # Two witnesses, the 404 and discovery, since either alone can be wrong while a server starts.
+            if self._vanished and error.certain and self.listed_from:
+                await sink.snapshot([])
+                self._vanished = False
+            raise
+        self._vanished = False
+        if resource.verbs and not {"list", "watch"} <= set(resource.verbs):
+            raise NeedsAttention(f"{resource.name} cannot be watched: it has only {', '.join(resource.verbs)}")
+        return resource
+
+
+class _Attempt:
+    def __init__(self, feed: ListWatchFeed, sink: Sink, resource: Resource, translation: Translation) -> None:
+        self._feed = feed
+        self._sink = sink
+        self._resource = resource
+        self._translation = translation
+        self._path = resource.path(feed.scope)
+        self._origin = (feed.client.session.cluster_id, resource.api_version)
+        self._selectors = {
+            "labelSelector": feed.watched.label_selector or None,
+            "fieldSelector": feed.watched.field_selector or None,
+        }
+        #: While catching up: the version at which the feed is live again.
+        self._goal: int | None = None
+
+    async def run(self) -> None:
+        feed, sink = self._feed, self._sink
+        resuming = sink.version is not None and feed.listed_from in (None, self._origin)
+        # What a transform kept before a warm start may not be what it keeps today.
+        resuming = resuming and (feed.watched.transform is None or feed.listed_from is not None)
+        pauses = Backoff(*feed.restart_delays)
+        while True:
+            if not resuming:
+                await self._list()
+            began = trio.current_time()
+            try:
+                if resuming:
+                    self._goal = await self._server_version()
+                await self._follow()
+            except _Gap:
+                await sink.begin_snapshot()  # flags the data at once
+            if trio.current_time() - began > sink.idle_timeout:
+                pauses.reset()
+            with sink.resting():
+                await trio.sleep(pauses.next_delay())
+            resuming = False
+
+    async def _list(self) -> None:
+        sink, token = self._sink, None
+        await sink.begin_snapshot()
+        while True:
+            # No resourceVersion: with one, the answer may come from a server that lags, and go back in time.
+            page = await self._page({**self._selectors, "limit": self._feed.watched.page_size, "continue": token})
+            await sink.send(map(self._translation.put, page.items))
+            version, token = page.version, page.token
+            del page
+            if not token:
+                break
+        self._feed.listed_from, self._goal = self._origin, None
+        await sink.end_snapshot(version=version)
+
+    async def _page(self, params: Mapping[str, str | int | None]) -> Page:
+        action, body = self._action("list"), bytearray()
+        async with self._feed.client.stream(action, self._path, self._accept("List"), params=params) as response:
+            while chunk := await response.receive():
+                self._sink.alive()
+                body += chunk
+                if len(body) > MAX_ANSWER_SIZE:
+                    raise NeedsAttention(f"cannot {action}: a page is over {MAX_ANSWER_SIZE} bytes; lower page_size")
+        try:
+            return read_page(body)
+        except Unreadable as error:
+            raise FeedError(f"cannot {action}: the answer is not a list of objects ({error})") from None
+
+    async def _server_version(self) -> int:
+        """Where the server is now, from a list that matches nothing. Raises `_Gap` unless that is at or after us."""
+        page = await self._page({"limit": 1, "fieldSelector": "metadata.name=cachewatch-version-check"})
+        ours, theirs = _number(self._sink.version), _number(page.version)
+        if ours is None or theirs is None or theirs < ours:
+            raise _Gap
+        return theirs
+
+    async def _follow(self) -> None:
+        """Watch again and again, each time from the newest version."""
+        sink, fruitless, pauses = self._sink, 0, Backoff(*self._feed.restart_delays)
+        while True:
+            began, version = trio.current_time(), sink.version
+            heard = await self._watch()
+            brief = trio.current_time() - began < _BRIEF
+            if brief and sink.version == version:
+                if (fruitless := 0 if heard else fruitless + 1) >= _MAX_FRUITLESS_WATCHES:
+                    raise FeedError(f"cannot {self._action('watch')}: the server ends every watch at once")
+                with sink.resting():
+                    await trio.sleep(pauses.next_delay())
+                continue
+            fruitless = 0
+            pauses.reset()
+            if not heard and self._goal is not None:
+                await self._go_live()
+            elif not heard and _number(version) is not None:
+                await self._server_version()
+
+    async def _watch(self) -> bool:
+        """One request, to its clean end. Return whether anything came."""
+        sink = self._sink
+        ours = _number(sink.version)
+        behind = self._goal is not None and ours != self._goal
+        longest = min(sink.idle_timeout * 0.7, 600)
+        seconds = 1 if behind else max(1, int(Backoff(longest, longest).next_delay()))  # jittered
+        params = {
+            **self._selectors,
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": sink.version,
+            "timeoutSeconds": seconds,
+        }
+        try:
+            async with self._feed.client.stream(
+                self._action("watch"), self._path, self._accept(""), params=params
+            ) as it:
+                sink.alive()
+                if self._goal is not None and not behind:
+                    await self._go_live()
+                heard = await self._relay(it, -math.inf if ours is None else ours)
+        except Expired:
+            raise _Gap from None
+        sink.alive()
+        return heard
+
+    async def _relay(self, response: StreamedResponse, start: float) -> bool:
+        sink, heard = self._sink, False
+        while lines := await response.receive_lines():
+            heard, version, caught_up = True, sink.version, False
+            ops: list[Op] = []
+            failure: Exception | None = None
+            try:
+                for line in lines:
+                    event = read_event(line)
+                    if event.type == "ERROR":
+                        failure = refusal(self._action("watch"), msgspec.json.encode(event.item))
+                        break
+                    if (number := _number(event.version)) is not None and number < start:
+                        if event.type == "DELETED":
+                            raise Unreadable("a deletion from before the watch began")
+                        continue  # we hold something newer
+                    if event.type != "BOOKMARK":
+                        ops.append(self._translation.of_event(event))
+                    version = event.version or version
+                    if self._goal is not None:
+                        caught_up = caught_up or event.type == "BOOKMARK" or (number or 0) >= self._goal
+            except Unreadable:
+                failure = _Gap()  # resuming would only bring the same line again
+            if ops or failure is None:
+                await sink.send(ops, version=version)
+            if failure is not None:
+                raise failure
+            if caught_up:
+                await self._go_live()
+        return heard
+
+    async def _go_live(self) -> None:
+        self._feed.listed_from, self._goal = self._origin, None
+        await self._sink.resume()
+
+    def _accept(self, suffix: str) -> dict[str, str]:
+        return {"Accept": _METADATA_ONLY.format(suffix) if self._feed.watched.metadata_only else JSON}
+
+    def _action(self, verb: str) -> str:
+        return describe_action(verb, self._resource, self._feed.scope)
+
+
+def _number(version: str | None) -> int | None:
+    """Versions are etcd's revisions, except in some extension servers."""
+    return int(version) if version and version.isdecimal() and len(version) < 40 else None

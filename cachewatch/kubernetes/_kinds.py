@@ -1,0 +1,119 @@
+"""How a Kubernetes resource describes itself to the cache."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from cachewatch.cache import FrozenDict, Hide, Kind
+
+from ._object import Metadata, Object
+from ._secrets import redact_secret
+from ._view import ObjectView
+
+#: Distinct namespaces and sets of labels that are remembered for sharing.
+_POOL_SIZE = 8192
+_NO_LABELS: FrozenDict[str, str] = FrozenDict()
+
+_decode_labels = msgspec.json.Decoder(dict[str, str] | None).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class ObjectKind(Kind[Object]):
+    trusted = True
+    versioned = True
+    origin = "kubernetes"
+
+    def __init__(self, name: str, api_version: str = "", kind: str = "", aliases: Iterable[str] = ()) -> None:
+        indexes = {"namespace": lambda value: value.namespace or None, "owner": _owner_uids}
+        super().__init__(name, Object, indexes=indexes, aliases=aliases)
+        self.api_version = api_version
+        self.api_kind = kind
+        self._texts: dict[str, str] = {}
+        self._label_sets: dict[bytes, Mapping[str, str]] = {}
+
+    def details(self) -> dict[str, Any]:
+        return {"api_version": self.api_version, "kind": self.api_kind, "aliases": sorted(self.names - {self.name})}
+
+    def labels(self, value: Object) -> Mapping[str, str]:
+        return value.labels
+
+    def identity(self, value: Object) -> Hashable:
+        return value.uid
+
+    def redact(self, value: Object, hide: Hide) -> Object:
+        if self.name != "secrets":
+            return value
+        return msgspec.structs.replace(value, json=_encode(redact_secret(value.decode(), hide)))
+
+    def encode(self, value: Object) -> Any:
+        return value.decode()
+
+    def decode(self, data: Any) -> Object:
+        metadata = msgspec.convert(data["metadata"], Metadata)
+        labels = self.shared_labels(_encode(metadata.labels))
+        # The encoder's own result keeps the spare room that it grew.
+        json = bytes(memoryview(_encode(data)))
+        return Object(
+            metadata.name, self.shared(metadata.namespace), metadata.uid, metadata.resource_version, labels, json
+        )
+
+    def to_json(self, value: Object) -> bytes:
+        return value.json
+
+    def pack(self, value: Object) -> Any:
+        """A stored format, so only add to its end. The labels are JSON, like the object."""
+        return value.name, value.namespace, value.uid, value.resource_version, _encode(value.labels), value.json
+
+    def unpack(self, data: Any) -> Object:
+        name, namespace, uid, version, labels, json = data[:6]
+        if not (type(name) is type(namespace) is type(uid) is type(version) is str and type(json) is bytes):
+            raise ValueError("expected a packed Kubernetes object")
+        return Object(name, self.shared(namespace), uid, version, self.shared_labels(labels), json)
+
+    def view(self, value: Object) -> object:
+        return ObjectView(value)
+
+    def check_path(self, path: tuple[str, ...]) -> str | None:
+        """Any path may exist in a custom resource. In the others, catch the usual slip."""
+        if "." not in self.api_version and path[0] in ("name", "namespace", "uid", "labels", "annotations"):
+            return f'unknown field "{path[0]}"; did you mean "metadata.{".".join(path)}"?'
+        return None
+
+    def shared(self, text: str) -> str:
+        """One copy of a text that many objects have."""
+        if (known := self._texts.get(text)) is not None:
+            return known
+        if len(self._texts) >= _POOL_SIZE:
+            self._texts.clear()
+        self._texts[text] = text
+        return text
+
+    def shared_labels(self, json: bytes) -> Mapping[str, str]:
+        """One copy of a set of labels: the Pods of a workload all have the same."""
+        if (known := self._label_sets.get(json)) is not None:
+            return known
+        if len(self._label_sets) >= _POOL_SIZE:
+            self._label_sets.clear()
+        decoded = _decode_labels(json) if json else None
+        labels = (
+            FrozenDict({self.shared(k): self.shared(text) for k, text in decoded.items()}) if decoded else _NO_LABELS
+        )
+        self._label_sets[json] = labels
+        return labels
+
+
+def restore_kind(name: str, details: Mapping[str, Any]) -> ObjectKind:
+    """Rebuild a kind from its name and `details`, in another process or release. Raises `ValueError`."""
+    known = msgspec.convert(details, _Details)
+    return ObjectKind(name, known.api_version, known.kind, known.aliases)
+
+
+class _Details(msgspec.Struct):
+    api_version: str = ""
+    kind: str = ""
+    aliases: tuple[str, ...] = ()
+
+
+def _owner_uids(value: Object) -> list[str]:
+    return [owner.uid for owner in value.metadata.owner_references] if b'"ownerReferences"' in value.json else []

@@ -1,0 +1,126 @@
+"""The Kubernetes source: a feed per resource and namespace."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack
+
+import msgspec
+import trio
+
+from cachewatch import pipeline
+from cachewatch.cache import Kind
+from cachewatch.pipeline import Feed, NeedsAttention, Sink, SourceOptions
+
+from ._client import Client
+from ._feed import MIN_IDLE_TIMEOUT, ListWatchFeed
+from ._kinds import ObjectKind, restore_kind
+from ._kubeconfig import Paths
+from ._resources import Resource
+from ._watched import ResourceOptions, Watched, read_resources
+from ._wire import Transform
+
+
+class Source(pipeline.Source):
+    """Resources of one cluster, built-in or custom, each named as kubectl names it.
+
+    Without `kubeconfig`, it is `$KUBECONFIG`, then `~/.kube/config`, then the Pod's service account. Without
+    `namespaces`, it is all of them. Settings and files are checked here, and nothing is contacted.
+    """
+
+    def __init__(
+        self,
+        name: str = "kubernetes",
+        *,
+        resources: Iterable[str | ResourceOptions],
+        kubeconfig: Paths | None = None,
+        context: str | None = None,
+        namespaces: Iterable[str] = (),
+        label_selector: str = "",
+        field_selector: str = "",
+        metadata_only: bool = False,
+        keep_managed_fields: bool = False,
+        page_size: int = 500,
+        transform: Transform | None = None,
+        **options: Unpack[SourceOptions],
+    ) -> None:
+        super().__init__(name, **options)
+        self.idle_timeout = max(self.idle_timeout, MIN_IDLE_TIMEOUT)
+        defaults = {
+            "namespaces": namespaces,
+            "label_selector": label_selector,
+            "field_selector": field_selector,
+            "metadata_only": metadata_only,
+            "keep_managed_fields": keep_managed_fields,
+            "page_size": page_size,
+            "transform": transform,
+        }
+        self._watched = read_resources(resources, defaults)
+        self._client = Client(kubeconfig, context)
+        self._kinds: dict[str, ObjectKind] = {}
+        self._restored_versions: dict[str, str] = {}
+        self._claims: dict[str, dict[str | None, str]] = {}  # the feed of each resource and namespace
+
+    def feeds(self) -> Sequence[Feed]:
+        return [_Feed(self, each, namespace) for each in self._watched for namespace in each.namespaces or (None,)]
+
+    def identity(self) -> str:
+        resources = sorted(msgspec.json.encode(each.identity()).decode() for each in self._watched)
+        return " ".join(["kubernetes", self._client.session.cluster_id, *resources])
+
+    def restore_kind(self, name: str, origin: str, details: Mapping[str, Any]) -> Kind[Any] | None:
+        if origin != ObjectKind.origin:
+            return None
+        kind = self._kinds[name] = restore_kind(name, details)
+        self._restored_versions[name] = kind.api_version
+        return kind
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    def _kind_for(self, resource: Resource, configured_name: str) -> ObjectKind:
+        """The one kind that all of a resource's feeds share."""
+        known = self._kinds.get(resource.name)
+        names = {configured_name, *resource.spellings(), *(known.names if known else ())}
+        kind = ObjectKind(resource.name, resource.api_version, resource.kind, names)
+        if known is None or known.details() != kind.details():
+            self._kinds[resource.name] = kind
+        return self._kinds[resource.name]
+
+    def _claim(self, resource: Resource, feed: Feed) -> None:
+        """Refuse a second feed of the same objects, as with "po" and "pods": the slower would undo the other."""
+        claims = self._claims.setdefault(resource.name, {})
+        for namespace, name in claims.items():
+            if name != feed.name and (None in (namespace, feed.scope) or namespace == feed.scope):
+                raise NeedsAttention(f'"{feed.name}" and "{name}" both stand for {resource.name}; list it once')
+        claims[feed.scope] = feed.name
+
+
+def client_of(source: Source) -> Client:
+    """A source's API client, for the other packages of cachewatch."""
+    return source._client
+
+
+class _Feed(ListWatchFeed):
+    def __init__(self, source: Source, watched: Watched, namespace: str | None) -> None:
+        super().__init__(source._client, watched, namespace)
+        self._source = source
+        self.restart_delays = (source.restart_min, source.restart_max)
+
+    async def declare(self, sink: Sink, resource: Resource) -> ObjectKind:
+        source = self._source
+        if self.scope is not None and not resource.namespaced:
+            await self._stand_aside(sink)
+        source._claim(resource, self)
+        restored = source._restored_versions.get(resource.name, resource.api_version)
+        if self.listed_from is None and restored != resource.api_version:
+            self.listed_from = (self.client.session.cluster_id, restored)
+        kind = source._kind_for(resource, self.watched.name)
+        await sink.declare(kind)
+        return kind
+
+    async def _stand_aside(self, sink: Sink) -> None:
+        """The resource turns out to have no namespaces: one feed for the whole cluster does the work of these."""
+        if self.scope == self.watched.namespaces[0]:
+            await sink.discovered([_Feed(self._source, self.watched, None)])
+        await sink.snapshot([])
+        with sink.resting():
+            await trio.sleep_forever()
