@@ -1,0 +1,128 @@
+"""The command line's side of a daemon's HTTP API. Every failure is a `CommandError` with the fitting exit code."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from cachewatch import net
+from cachewatch._text import decode_text
+from cachewatch._tokens import read_tokens
+from cachewatch.cache import ConfigError
+
+from ._exit import CommandError, ExitCode
+from ._server_flags import ServerFlags
+
+DEFAULT_SERVER = "http://127.0.0.1:9470"
+
+_GREETING_TIMEOUT = 5
+_REQUEST_TIMEOUT = 120  # a filter may have to go through a whole fleet
+_MAX_ANSWER_SIZE = 2**30
+_EXIT_CODES = {400: ExitCode.BAD_USAGE, **dict.fromkeys((401, 403, 502, 503, 504), ExitCode.UNREACHABLE)}
+
+
+class Unreachable(CommandError):
+    """The daemon gave no answer. `absent` says that nothing listens at its address."""
+
+    def __init__(self, message: str, *, absent: bool) -> None:
+        super().__init__(message, ExitCode.UNREACHABLE)
+        self.absent = absent
+
+
+class Refused(CommandError):
+    """The daemon answered with an error. `code` is empty if the answer was not one of its own."""
+
+    def __init__(self, message: str, status: int, code: str) -> None:
+        super().__init__(message, _EXIT_CODES.get(status, ExitCode.FAILED) if code else ExitCode.UNREACHABLE)
+        self.status = status
+        self.code = code
+
+
+class DaemonClient:
+    """Use it with `async with`. Making one checks the settings and contacts nothing."""
+
+    def __init__(self, flags: ServerFlags) -> None:
+        origin, server = _setting(flags.server, "server")
+        #: Whether the user named the daemon, rather than leaving it to the default.
+        self.named = server is not None
+        server = DEFAULT_SERVER if server is None else server
+        self.url = server if "://" in server or server.startswith("unix:") else f"http://{server}"
+        self.token = _read_token(flags.token_file)
+        ca_origin, self.ca_cert_file = _setting(flags.ca_cert_file, "ca_cert_file")
+        try:
+            pem = None if self.ca_cert_file is None else decode_text(Path(self.ca_cert_file).read_bytes())
+            tls = None if pem is None else net.client_context(pem)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise ConfigError(ca_origin, f"cannot use {self.ca_cert_file}: {reason}") from error
+        try:
+            if not self.url.startswith("unix:") and net.check_url(self.url).userinfo:
+                raise ValueError("expected no user or password in it; use --token-file")
+            headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+            self._http = net.HTTPClient(self.url, tls=tls, headers=headers)
+        except ValueError as error:
+            raise ConfigError(origin, str(error)) from error
+
+    async def greet(self) -> None:
+        """Find out soon whether anything answers there."""
+        await self._exchange("GET", "/livez", _GREETING_TIMEOUT)
+
+    async def get(self, path: str, **parameters: str | int | Sequence[str] | None) -> Any:
+        """The decoded answer. Quote whatever users put into `path`."""
+        return await self.request("GET", path, params=parameters)
+
+    async def request(self, method: str, path: str, *, timeout: float = _REQUEST_TIMEOUT, **options: Any) -> Any:
+        """As `get`, for any method. `options` are `params`, `json` and `headers`; an empty answer gives None."""
+        response = await self._exchange(method, path, timeout, **options)
+        if response.status >= 300:
+            raise self._refusal(response)
+        try:
+            return msgspec.json.decode(response.body) if response.body else None
+        except (ValueError, RecursionError):
+            raise Refused(f"{self.url} does not answer as a cachewatch daemon does", response.status, "") from None
+
+    async def _exchange(self, method: str, path: str, timeout: float, **options: Any) -> net.Response:
+        try:
+            return await self._http.request(method, path, timeout=timeout, max_size=_MAX_ANSWER_SIZE, **options)
+        except net.NetworkError as error:
+            absent = any(isinstance(cause, ConnectionRefusedError) for cause in net.causes(error))
+            hint = "; give its CA with --ca-cert-file" if error.untrusted and not self.ca_cert_file else ""
+            raise Unreachable(f"the daemon is unreachable: {error}{hint}", absent=absent) from error
+
+    def _refusal(self, response: net.Response) -> Refused:
+        try:
+            error = msgspec.json.decode(response.body)["error"]
+            code, message = str(error["code"]), str(error["message"])
+        except (ValueError, LookupError, TypeError, RecursionError):
+            message = f"{self.url} answered {response.status}, and not as a cachewatch daemon does"
+            return Refused(message, response.status, "")
+        if response.status == 401:
+            problem = "refused the token" if self.token else "needs a token"
+            message = f"{self.url} {problem}; give one with --token-file or CACHEWATCH_TOKEN"
+        return Refused(message, response.status, code)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._http.aclose()
+
+
+def _setting(given: str | None, name: str) -> tuple[str, str | None]:
+    """The flag or variable that decides a setting, and its value."""
+    if given is not None:
+        return "--" + name.replace("_", "-"), given
+    variable = f"CACHEWATCH_{name.upper()}"
+    return variable, os.environ.get(variable) or None
+
+
+def _read_token(given_file: str | None) -> str | None:
+    origin, file = _setting(given_file, "token_file")
+    if file is not None:
+        return read_tokens(Path(file), origin)[0]
+    token = os.environ.get("CACHEWATCH_TOKEN", "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise ConfigError("CACHEWATCH_TOKEN", "expected one token, in ASCII")
+    return token or None
