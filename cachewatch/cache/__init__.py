@@ -11,7 +11,7 @@ from ._freshness import Freshness, Witness, assess
 from ._frozen import FrozenDict, FrozenList, field_names, freeze
 from ._handover import drop_source, hand_over, retire
 from ._kind import REDACTED, Hide, IndexFunction, Kind, Withheld
-from ._labels import parse_labels
+from ._labels import Requirement, parse_labels
 from ._ops import Bad, Forget, Ignored, Op, Patch, Put, Remove
 from ._paths import LazyView, split_path, texts_at
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
@@ -56,6 +56,7 @@ __all__ = [
     "Query",
     "Remove",
     "Removed",
+    "Requirement",
     "Row",
     "Selection",
     "SourceState",

@@ -1,0 +1,249 @@
+"""The store's interface, and every rule that does not depend on the back end."""
+
+from __future__ import annotations
+
+import builtins
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, Unpack
+
+import msgspec
+
+from cachewatch.cache import ConfigError, Duration, Key, Requirement, parse_duration, parse_labels
+from cachewatch.pipeline import Cache, Feed, Source, SourceOptions, engine_of
+
+from ._checks import MAX_SIZE, check_key, check_kind, checked_data, checked_finalizers, checked_labels
+from ._errors import InvalidRecord, conflict, not_found
+from ._record import EMPTY, Owner, Record, RecordKind
+from ._visibility import Written, wait_until_shown
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Store(ABC):
+    """Versioned records, for any number of tasks and processes. Use it with `async with`.
+
+    Every write concerns one record and is durable when it returns. One that is cancelled may still happen.
+    """
+
+    async def get(self, kind: str, name: str) -> Record | None:
+        """The record as it is now, or None."""
+        check_key(kind, name)
+        return await self._get(kind, name)
+
+    async def list(self, kind: str, *, labels: str | Mapping[str, str] | None = None) -> builtins.list[Record]:
+        """The records of a kind that match a label selector, as of one moment, by name."""
+        check_kind(kind)
+        requirements = parse_labels(checked_labels(labels) if isinstance(labels, Mapping) else labels)
+        records = await self._list(kind, requirements)
+        matching = (each for each in records if all(rule.matches(each.labels) for rule in requirements))
+        return sorted(matching, key=lambda record: record.name)
+
+    async def create(
+        self,
+        kind: str,
+        name: str,
+        *,
+        spec: Mapping[str, Any] | None = None,
+        status: Mapping[str, Any] | None = None,
+        labels: Mapping[str, str] | None = None,
+        owners: Iterable[Owner] | None = None,
+        finalizers: Iterable[str] | None = None,
+    ) -> Record:
+        """Add a record, or raise `AlreadyExists`."""
+        check_key(kind, name)
+        fields = checked_fields(spec, status, labels, owners, finalizers)
+        record = Record(kind=kind, name=name, uid="", version=0, created_at=time.time(), **fields)
+        return await self._create(record, _body(record))
+
+    async def update(
+        self,
+        record: Record,
+        *,
+        spec: Mapping[str, Any] | None = None,
+        status: Mapping[str, Any] | None = None,
+        labels: Mapping[str, str] | None = None,
+        owners: Iterable[Owner] | None = None,
+        finalizers: Iterable[str] | None = None,
+    ) -> Record:
+        """Replace the parts that are given, if the store still holds `record`; else raise `Conflict` or `NotFound`.
+
+        If nothing differs, the version is checked and stays as it is.
+        """
+        _check_record(record)
+        changes = differences(record, checked_fields(spec, status, labels, owners, finalizers))
+        if not changes:
+            return await self._confirm(record)
+        if record.deleted_at is not None and not set(changes.get("finalizers", ())) <= set(record.finalizers):
+            raise InvalidRecord("finalizers", "none can be added to a record that is being deleted")
+        new = msgspec.structs.replace(record, generation=record.generation + ("spec" in changes), **changes)
+        return await self._replace(new, _body(new))
+
+    async def delete(self, record: Record, *, any_version: bool = False) -> Record:
+        """Delete a record, if the store still holds it; else raise `Conflict` or `NotFound`.
+
+        With `any_version` it may have changed, but not been replaced. A record with finalizers only gets its
+        `deleted_at`, and goes with the last of them; `gone` on the result says which happened.
+        """
+        _check_record(record)
+        return await self._delete(record, any_version)
+
+    def source(
+        self, kinds: Iterable[RecordKind | str], name: str = "store", **options: Unpack[SourceOptions]
+    ) -> Source:
+        """A source that keeps the records of these kinds in a cache. The store must be open while it runs."""
+        return StoreSource(self, kinds, name, **options)
+
+    async def wait_until_cached(self, cache: Cache, record: Record, *, timeout: Duration = 30) -> None:
+        """Wait until the cache shows the write that returned `record`, or a later one; else raise `WaitTimeout`."""
+        _check_record(record)
+        if (written := self._as_written(cache, record)) is None:
+            raise ConfigError("cache", f'expected it to have a source of this store with the kind "{record.kind}"')
+        await wait_until_shown(cache, [written], parse_duration(timeout, "timeout", allow_zero=True))
+
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._close()
+
+    def _as_written(self, cache: Cache, record: Record) -> Written | None:
+        """Where the cache will show a write, if it will."""
+        for source in engine_of(cache).sources:
+            if isinstance(source, StoreSource) and source.store is self and record.kind in source.kind_names:
+                key = Key(source.name, record.kind, "", record.name)
+                return Written(key, FEED_NAME, record.uid, record.version, record.gone)
+        return None
+
+    async def _confirm(self, record: Record) -> Record:
+        current = await self._get(record.kind, record.name)
+        if current is None:
+            raise not_found(record.kind, record.name)
+        if (current.uid, current.version) != (record.uid, record.version):
+            raise conflict(record.kind, record.name)
+        return current
+
+    @abstractmethod
+    async def _open(self) -> None: ...
+
+    @abstractmethod
+    async def _close(self) -> None: ...
+
+    @abstractmethod
+    async def _get(self, kind: str, name: str) -> Record | None: ...
+
+    @abstractmethod
+    async def _list(self, kind: str, labels: tuple[Requirement, ...]) -> builtins.list[Record]:
+        """At least the records that match."""
+
+    @abstractmethod
+    async def _create(self, record: Record, body: bytes) -> Record:
+        """Give it its uid and version. `body` is the record as JSON."""
+
+    @abstractmethod
+    async def _replace(self, record: Record, body: bytes) -> Record:
+        """Write it if its uid and version are the current ones."""
+
+    @abstractmethod
+    async def _delete(self, record: Record, any_version: bool) -> Record: ...
+
+    @abstractmethod
+    def _feed(self, kinds: frozenset[str]) -> Feed:
+        """The feed's version must be that of the last write that it has applied."""
+
+    @abstractmethod
+    def _identity(self) -> str: ...
+
+
+FEED_NAME = "records"
+
+
+class StoreSource(Source):
+    warm_start = False  # the store is on disk already, and old records must never pass for current ones
+
+    def __init__(
+        self, store: Store, kinds: Iterable[RecordKind | str], name: str, **options: Unpack[SourceOptions]
+    ) -> None:
+        super().__init__(name, **options)
+        if isinstance(kinds, str) or not isinstance(kinds, Iterable) or not (listed := list(kinds)):
+            raise ConfigError("kinds", f"expected a list of names or RecordKind objects, got {kinds!r:.80}")
+        self.store = store
+        self.kinds = [kind if isinstance(kind, RecordKind) else RecordKind(kind) for kind in listed]
+        self.kind_names = frozenset(kind.name for kind in self.kinds)
+
+    def feeds(self) -> list[Feed]:
+        feed = self.store._feed(self.kind_names)
+        feed.name, feed.kinds, feed.scope = FEED_NAME, self.kind_names, None
+        return [feed]
+
+    def identity(self) -> str:
+        return " ".join([self.store._identity(), *sorted(self.kind_names)])
+
+
+def checked_fields(
+    spec: Mapping[str, Any] | None = None,
+    status: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
+    owners: Iterable[Owner] | None = None,
+    finalizers: Iterable[str] | None = None,
+) -> dict[str, Any]:
+    """Those that are given, as they will be read back."""
+    fields: dict[str, Any] = {}
+    if spec is not None:
+        fields["spec"] = checked_data("spec", spec) or EMPTY
+    if status is not None:
+        fields["status"] = checked_data("status", status) or EMPTY
+    if labels is not None:
+        fields["labels"] = checked_labels(labels) or EMPTY
+    if owners is not None:
+        fields["owners"] = _checked_owners(owners)
+    if finalizers is not None:
+        fields["finalizers"] = checked_finalizers(finalizers)
+    return fields
+
+
+def differences(record: Record, fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if not same_data(getattr(record, name), value)}
+
+
+def same_data(one: Any, other: Any) -> bool:
+    """Equality as JSON has it, where `true` is not 1."""
+    if one != other:
+        return False
+    if isinstance(one, dict):
+        return all(same_data(item, other[key]) for key, item in one.items())
+    if isinstance(one, list):
+        return all(map(same_data, one, other))
+    return isinstance(one, bool) == isinstance(other, bool)
+
+
+def _checked_owners(owners: Iterable[Owner]) -> tuple[Owner, ...]:
+    listed = tuple(owners) if isinstance(owners, Iterable) else (owners,)
+    for owner in listed:
+        if not (
+            isinstance(owner, Owner) and isinstance(owner.uid, str) and owner.uid and type(owner.controller) is bool
+        ):
+            raise InvalidRecord("owners", f"expected a list of what Record.as_owner() gives, got {owner!r:.80}")
+        check_key(owner.kind, owner.name)
+    if len({owner.uid for owner in listed}) < len(listed):
+        raise InvalidRecord("owners", "one is listed twice")
+    if sum(owner.controller for owner in listed) > 1:
+        raise InvalidRecord("owners", "expected at most one controller")
+    return listed
+
+
+def _check_record(record: Record) -> None:
+    if not isinstance(record, Record) or not record.uid or not record.version:
+        raise InvalidRecord("record", f"expected a Record that came from the store, got {record!r:.80}")
+
+
+def _body(record: Record) -> bytes:
+    try:
+        body = _encode(record)
+    except UnicodeEncodeError:
+        raise InvalidRecord("record", "it holds text that is not valid Unicode") from None
+    if len(body) > MAX_SIZE:
+        raise InvalidRecord("record", f"expected at most {MAX_SIZE} bytes as JSON, got {len(body)}")
+    return body
