@@ -17,7 +17,7 @@ from ._stream import Send, Stream
 
 # Waking a reader and writing to its socket costs far more than a change does. So the more readers there are, the
 # longer changes gather between two rounds of writes.
-_REST_PER_READER = 0.0005
+_REST_PER_READER = 0.00015
 _LONGEST_REST = 0.05
 
 

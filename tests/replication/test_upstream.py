@@ -5,6 +5,7 @@ import trio
 import trustme
 
 from cachewatch import ConfigError, Remove, UpstreamSource, gone, open_cache
+from tests.support.daemon import Daemon
 from tests.support.hosts import feed_of, names
 from tests.support.served import Item, ItemKind, put, served
 
@@ -99,3 +100,11 @@ def test_a_bad_setting_is_named(options):
         UpstreamSource(**options)
     assert [raised.value.setting] == list(options)
     assert "secret" not in str(raised.value)
+
+
+async def test_the_daemon_follows_each_upstream_that_a_flag_names():
+    async with served([put("a")]) as one, served([put("b")]) as two:
+        async with Daemon("--upstream", one.url, "--upstream", two.url) as daemon:
+            await daemon.aio.wait_ready()
+            items = (await daemon.aio.entities("item"))["items"]
+        assert [(item["source"], item["name"]) for item in items] == [("shelf", "a"), ("upstream-2.shelf", "b")]

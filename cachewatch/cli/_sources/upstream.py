@@ -22,5 +22,7 @@ def build(name: str, setting: Setting) -> UpstreamSource:
 def from_flag(values: Sequence[str]) -> Iterator[tuple[str, dict[str, object]]]:
     """Each flag is a source of its own; addresses to fail over between are joined by commas."""
     for number, value in enumerate(values, 1):
-        name = "upstream" if number == 1 else f"upstream-{number}"
-        yield name, {"url": value.split(","), "prefix": "" if number == 1 else f"{name}."}
+        if number == 1:
+            yield "upstream", {"url": value.split(",")}
+        else:  # its sources may be named as the first one's are
+            yield f"upstream-{number}", {"url": value.split(","), "prefix": f"upstream-{number}."}
