@@ -99,7 +99,9 @@ class Client:
         try:
             for may_retry in (True, False):
                 http, credential = await self.session.current()
-                signed = {**headers, "Authorization": credential.authorization} if credential.authorization else headers
+                signed = dict(headers)
+                if credential.authorization and self.session.is_private:
+                    signed["Authorization"] = credential.authorization
                 async with http.stream(
                     method, path, timeout=math.inf, params=params or {}, headers=signed, content=content
                 ) as response:

@@ -44,6 +44,12 @@ class Session:
         authority = hashlib.sha256("".join(self._ca_cert.split()).encode()).hexdigest()[:16]
         return f"{address.netloc.rpartition('@')[2]}{address.path.rstrip('/')} {authority}"
 
+    @property
+    def is_private(self) -> bool:
+        """Whether a token can be sent without others reading it."""
+        address = urlsplit(self.access.cluster.server)
+        return address.scheme == "https" or address.hostname in ("localhost", "127.0.0.1", "::1")
+
     async def current(self) -> tuple[HTTPClient, Credential]:
         if trio.current_time() >= self._reread_at or self._needs_plugin():
             async with self._lock:
