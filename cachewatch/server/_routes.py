@@ -8,6 +8,7 @@ from ._health import health_routes
 from ._juju import juju_routes
 from ._metrics import metrics_routes
 from ._openapi import openapi_routes
+from ._page import page_routes
 from ._router import Route
 from ._watch import watch_routes
 
@@ -18,4 +19,5 @@ ROUTES: list[Callable[[Context], Iterable[Route]]] = [
     watch_routes,
     juju_routes,
     openapi_routes,
+    page_routes,
 ]

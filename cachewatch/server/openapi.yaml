@@ -10,6 +10,34 @@ security:
   - token: []
 
 paths:
+  /:
+    get:
+      operationId: page
+      summary: The live, read-only page. It holds no data, and asks for a token if the server needs one.
+      security: []
+      responses:
+        "200":
+          description: The page.
+          content:
+            text/html:
+              schema: {type: string}
+        default: {$ref: "#/components/responses/Error"}
+
+  /page/{name}:
+    get:
+      operationId: pageFile
+      summary: A script, style sheet or image of the page. Their names may change in any release.
+      security: []
+      parameters:
+        - {name: name, in: path, required: true, schema: {type: string}}
+      responses:
+        "200":
+          description: The file.
+          content:
+            "*/*":
+              schema: {type: string}
+        default: {$ref: "#/components/responses/Error"}
+
   /livez:
     get:
       operationId: livez

@@ -1,0 +1,55 @@
+"""The page at `/`, and its files in page/. They hold no data, so they need no token: the page asks for one."""
+
+import functools
+from importlib import resources
+
+import trio
+
+from ._context import Context
+from ._messages import HTTPError, Request, Response
+from ._router import Access, Route
+
+_MEDIA_TYPES = {
+    "html": "text/html; charset=utf-8",
+    "css": "text/css; charset=utf-8",
+    "js": "text/javascript; charset=utf-8",
+    "svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{directive} 'none'" for directive in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
+    "require-trusted-types-for 'script'",  # so that the browser refuses to parse any string as markup
+)
+_HEADERS = (
+    ("Content-Security-Policy", "; ".join(_POLICY)),
+    ("Referrer-Policy", "no-referrer"),
+    ("Cross-Origin-Resource-Policy", "same-origin"),
+)
+
+
+@functools.cache
+def _files() -> dict[str, tuple[bytes, str]]:
+    """All are read together, so that an upgrade under a running daemon cannot mix two releases."""
+    return {
+        file.name: (file.read_bytes(), media_type)
+        for file in resources.files(__package__).joinpath("page").iterdir()
+        if (media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]))
+    }
+
+
+async def _serve(request: Request) -> Response:
+    name = request.arguments.get("name", "index.html")
+    files = await trio.to_thread.run_sync(_files)
+    if name not in files:
+        raise HTTPError(404, "not_found", f"the page has no file {name!r:.200}")
+    body, media_type = files[name]
+    return Response(body, content_type=media_type, headers=_HEADERS)
+
+
+def page_routes(context: Context) -> list[Route]:
+    # Portals and sign-in proxies add parameters of their own to a link.
+    return [
+        Route("GET", "/", _serve, access=Access.OPEN, parameters=None),
+        Route("GET", "/page/{name}", _serve, access=Access.OPEN),
+    ]
