@@ -59,6 +59,9 @@ class ListWatchFeed(Feed):
         await sink.declare(kind)
         return kind
 
+    async def before_list(self, sink: Sink) -> None:
+        """For a subclass whose `translate` keeps state: every object is about to be sent again."""
+
     async def watch(self, sink: Sink) -> None:
         with sink.resting():  # a credential plugin has a time limit of its own
             await self.client.session.current()
@@ -132,6 +135,7 @@ class _Attempt:
     async def _list(self) -> None:
         sink, token = self._sink, None
         await sink.begin_snapshot()
+        await self._feed.before_list(sink)
         while True:
             # No resourceVersion: with one, the answer may come from a server that lags, and go back in time.
             page = await self._page({**self._selectors, "limit": self._feed.watched.page_size, "continue": token})
