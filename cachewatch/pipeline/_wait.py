@@ -80,6 +80,7 @@ class Wait:
         self._held: object = None
         self._blockers: tuple[str, ...] = ()
         self._depends_on: set[FeedState] = set()
+        self._needs: set[FeedState] = set()  # without those that the condition can do without
         self._layout = -1
         self._rest_until = -math.inf
         self._alarm = trio.CancelScope()
@@ -121,6 +122,8 @@ class Wait:
         state = self._engine.state
         if self._engine.closed:
             return self._finish(None, Closed("the cache is closed"))
+        if self._held_since is not None and any(feed.status != "live" for feed in self._needs):
+            self._held_since = None  # here, since the feed may be back before the next evaluation
         if any(feed.in_batch for feed in self._depends_on if feed.status == "live"):
             return None  # its boundary calls us again
         witness = state.witness = Witness(began=self._began)
@@ -133,6 +136,7 @@ class Wait:
         finally:
             state.witness = None
         self._depends_on, self._layout = witness.feeds | witness.spare_feeds, state.layout
+        self._needs = witness.feeds
         if witness.rows_read > _CHEAP_ROWS:
             self._rest_until = trio.current_time() + witness.rows_read * _REST_PER_ROW
         if doubts := witness.doubts():

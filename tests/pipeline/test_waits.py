@@ -149,3 +149,30 @@ async def test_only_polls_begun_after_the_wait_count(autojump_clock):
         assert progress == [("polled/main has not been polled since the wait began",)]
         await cache.wait_for(any_of(Host), quiet_for=4)
         assert trio.current_time() == 27
+
+
+async def test_staleness_restarts_the_quiet_period_while_another_feed_is_in_a_batch(autojump_clock, nursery):
+    class Poll(Feed):
+        polled = True
+
+        async def watch(self, sink):
+            while True:
+                await sink.begin_snapshot()
+                await sink.send([Put("host", "b", Host())])
+                await trio.sleep(3)
+                await sink.end_snapshot()
+
+    class Polled(Source):
+        kinds = KINDS
+
+        def feeds(self):
+            return [Poll()]
+
+    async def blip():
+        await trio.sleep(20)
+        source.fail()
+
+    async with open_cache(source := upstream(hosts="a"), Polled("polled")) as cache:
+        nursery.start_soon(blip)
+        await cache.wait_for(all_of(Host), quiet_for=30)
+        assert trio.current_time() >= 50
