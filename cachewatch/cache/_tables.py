@@ -107,6 +107,7 @@ class Partition:
         "_unread_edits",
         "derived",
         "feeds",
+        "revision",
         "rows",
         "scope",
         "table",
@@ -117,6 +118,7 @@ class Partition:
         self.scope = scope
         self.rows: dict[str, Row] = {}
         self.feeds: set[FeedState] = set()
+        self.revision = 0  # of its last change
         self.derived = False  # whether there is anything for `track` to do
         self._members: dict[str, dict[Hashable, set[str]]] = {}
         self._counts: dict[str, Counter[Hashable]] = {}

@@ -216,7 +216,7 @@ class Writer:
         if partition.derived:
             partition.track(name, old, new)
         state = self.state
-        partition.table.revision = state.revision = state.revision + 1
+        partition.revision = partition.table.revision = state.revision = state.revision + 1
         if not state.observers:
             return
         key = partition.key(name)

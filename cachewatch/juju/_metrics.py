@@ -26,7 +26,7 @@ _FAMILIES: dict[str, tuple[str, Labels]] = {
     "cachewatch_juju_application_status": ("1, under the application's status.", _APPLICATION),
     "cachewatch_juju_application_units": ("The application's units with each workload status.", _APPLICATION),
 }
-_NEEDED_KINDS = {"application", "unit", "machine"}
+_NEEDED_KINDS = {"model", "application", "unit", "machine"}
 
 
 def collect(reader: Reader) -> Iterable[Metric]:
@@ -53,19 +53,21 @@ class _Scrape:
         self._detailed = detailed
 
     def steps(self, state: State) -> Generator[None, None, None]:
-        tables = [table for table in state.tables(Model, None) if table.source.tables.keys() >= _NEEDED_KINDS]
-        yield from walk(state, [ModelData(t.source, uuid) for t in tables for uuid in t.partitions], self._read)
+        models = [
+            ModelData(source, uuid)
+            for source in state.sources.values()
+            if is_juju(source) and source.tables.keys() >= _NEEDED_KINDS
+            for uuid in sorted(set[str]().union(*(source.tables[kind].partitions for kind in _NEEDED_KINDS)))
+        ]
+        # A capture of one model's watcher may lack the model itself; what it does hold still counts.
+        yield from walk(state, models, self._read, orphans=True)
 
     def _read(self, data: ModelData, stale: bool) -> None:
-        series, model, units = self.series, data.model, data.tally(UNIT_COUNTS)
+        series, units = self.series, data.tally(UNIT_COUNTS)
         place = (data.source.name, data.name, data.uuid)
-        series["juju_cache_models"][model.life or "unknown", model.status.current] += 1
         series["juju_cache_machines"].update(data.tally(MACHINE_COUNTS))
         series["juju_cache_units"].update(units.by_state)
         series["cachewatch_juju_model_stale"][place] = stale
-        current = colour(data.tally(MACHINE_TROUBLES), data.tally(UNIT_TROUBLES))
-        for each in ("green", "yellow", "red"):
-            series["cachewatch_juju_model_status"][*place, each] = each == current
         for name, row in data.rows(Application).items():
             workloads: Mapping[str, int] = units.by_application.get(name, {})
             status = row.value.status.current
@@ -74,6 +76,14 @@ class _Scrape:
             series["cachewatch_juju_application_status"][*place, name, status] = 1
             for workload, count in workloads.items():
                 series["cachewatch_juju_application_units"][*place, name, workload] = count
+        if data.row is not None:
+            self._read_model(data, data.model, place)
+
+    def _read_model(self, data: ModelData, model: Model, place: Labels) -> None:
+        self.series["juju_cache_models"][model.life or "unknown", model.status.current] += 1
+        current = colour(data.tally(MACHINE_TROUBLES), data.tally(UNIT_TROUBLES))
+        for each in ("green", "yellow", "red"):
+            self.series["cachewatch_juju_model_status"][*place, each] = each == current
         if data.source.name in self._detailed:
             self.machines.append((model.name, list(data.rows(Machine).values())))
 

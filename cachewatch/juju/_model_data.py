@@ -60,6 +60,11 @@ class ModelData:
     def name(self) -> str:
         return self.source.scope_name(self.uuid) or self.uuid
 
+    def revisions(self, *kinds: type) -> tuple[int, ...]:
+        """Equal for as long as none of the model's entities of these kinds changes."""
+        partitions = (self._partition(NAMING[kind][0]) for kind in kinds)
+        return tuple(0 if partition is None else partition.revision for partition in partitions)
+
     def rows(self, kind: type) -> dict[str, Row]:
         partition = self._partition(NAMING[kind][0])
         return {} if partition is None else partition.rows
@@ -170,9 +175,9 @@ def assess_models(state: State, source: str | None, scope: str | None = None, *,
     return Freshness() if selection is None else assess(state, selection, fresh=fresh)
 
 
-def staleness(state: State, data: ModelData) -> bool | None:
-    """Whether the model is stale; None if it has gone, or is only half here."""
-    if state.sources.get(data.source.name) is not data.source or data.row is None:
+def staleness(state: State, data: ModelData, *, orphans: bool = False) -> bool | None:
+    """Whether the model is stale. None if it is only half here, or absent and its `orphans` are not wanted."""
+    if state.sources.get(data.source.name) is not data.source or (data.row is None and not orphans):
         return None
     try:
         return data.freshness(state).stale
@@ -180,11 +185,13 @@ def staleness(state: State, data: ModelData) -> bool | None:
         return None
 
 
-def walk(state: State, models: list[ModelData], read: Callable[[ModelData, bool], Any]) -> Generator[None, None, None]:
+def walk(
+    state: State, models: list[ModelData], read: Callable[[ModelData, bool], Any], *, orphans: bool = False
+) -> Generator[None, None, None]:
     """Call `read(model, stale)` for each that is readable. It yields between slices of work."""
     began = time.perf_counter()
     for data in models:
-        if (stale := staleness(state, data)) is not None:
+        if (stale := staleness(state, data, orphans=orphans)) is not None:
             read(data, stale)
         if time.perf_counter() - began > SLICE_SECONDS:
             yield

@@ -6,6 +6,7 @@ folded from them is kept until they move.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter
 from typing import Any, Generic, Literal, TypeVar
 
 import attrs
@@ -14,6 +15,9 @@ from cachewatch.juju._derived import hosts_of, machine_trouble, unit_trouble
 from cachewatch.juju._entities import Machine, Unit
 
 T = TypeVar("T")
+
+_AGENT, _STATUS = attrgetter("agent"), attrgetter("status")
+_YELLOW = frozenset({"blocked"})
 
 
 @attrs.frozen
@@ -65,8 +69,8 @@ def _machine_message(machine: Machine) -> list[SummaryMessage] | None:
 
 
 def _troubles(counts: Counter[SummaryMessage]) -> Troubles:
-    messages = tuple(sorted(counts, key=lambda message: message.agent))
-    return Troubles(messages, any(message.status != "blocked" for message in messages))
+    messages = tuple(sorted(counts, key=_AGENT))
+    return Troubles(messages, not _YELLOW.issuperset(map(_STATUS, messages)))
 
 
 def _unit_state(unit: Unit) -> list[tuple[str, ...]]:

@@ -77,17 +77,21 @@ class Watcher(Generic[T]):
             self._look()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
+        """End the iteration. Any thread may call it, and more than once."""
         with self._engine.state.lock:
             self._open = False
             self._detach()
             self._wake()
 
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, *exception: object) -> None:
-        self.__exit__()
+        self.close()
 
     def __iter__(self) -> Self:
         return self

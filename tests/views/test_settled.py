@@ -165,3 +165,17 @@ async def test_stale_data_neither_settles_nor_fails(autojump_clock):
 def test_bad_arguments_are_refused_before_waiting(options, message):
     with pytest.raises(cachewatch.CachewatchError, match=message):
         juju.settled("shop", **options)
+
+
+async def test_a_model_is_reviewed_again_only_when_it_has_changed():
+    condition = juju.settled("shop")
+    async with pushed(*WEB) as prod, pushed(*WEB[:2], unit(status="waiting"), *WEB[3:]) as other:
+        first = condition(prod.cache)
+        await prod.push(model("lab"), unit(model_uuid="uuid-lab", status="error"))
+        assert first and condition(prod.cache) is first
+        assert not condition(other.cache)
+        for upset, repair in [(machine("0", "down"), machine("0")), (model(life="dying"), model())]:
+            await prod.push(upset)
+            assert not condition(prod.cache)
+            await prod.push(repair)
+            assert condition(prod.cache) == first

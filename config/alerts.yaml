@@ -1,0 +1,71 @@
+# Prometheus alert rules. List this file under `rule_files`, and tune the delays to your fleet.
+groups:
+  - name: cachewatch
+    rules:
+      - alert: CachewatchDown
+        # Change "cachewatch" to the name of your scrape job.
+        expr: up{job="cachewatch"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "cachewatch at {{ $labels.instance }} cannot be scraped"
+      - alert: CachewatchNotReady
+        expr: cachewatch_ready == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "cachewatch at {{ $labels.instance }} is not ready; /readyz?verbose says why"
+      - alert: CachewatchFeedsNotLive
+        expr: sum without (state) (cachewatch_feeds{state!="live"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Source {{ $labels.source }} has feeds that are not live; /v1/sources says why"
+      - alert: CachewatchUndecodableEntities
+        expr: cachewatch_undecodable_entities > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Source {{ $labels.source }} sends entities that cannot be decoded; /v1/sources names them"
+
+  # These go on firing while a model is stale: an outage of the controller mends nothing.
+  - name: juju
+    rules:
+      - alert: JujuModelRed
+        expr: cachewatch_juju_model_status{status="red"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Model {{ $labels.model }} has a unit or machine that has failed, or is lost or down"
+      - alert: JujuModelStale
+        expr: cachewatch_juju_model_stale == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "What is known of model {{ $labels.model }} is out of date"
+      - alert: JujuApplicationError
+        # An application that sets its own status may stay active while one of its units is in error.
+        expr: >
+          max without (status) (
+            cachewatch_juju_application_status{status="error"} or cachewatch_juju_application_units{status="error"}
+          ) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Application {{ $labels.application }} in {{ $labels.model }} is in error"
+      - alert: JujuApplicationBlocked
+        expr: >
+          max without (status) (
+            cachewatch_juju_application_status{status="blocked"} or cachewatch_juju_application_units{status="blocked"}
+          ) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Application {{ $labels.application }} in {{ $labels.model }} is blocked"
+      - alert: JujuMachineNotStarted
+        # Needs machine_metrics = true.
+        expr: juju_machine_state == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Machine {{ $labels.hostname }} in {{ $labels.juju_model }} is not started"

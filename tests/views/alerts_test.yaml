@@ -1,0 +1,79 @@
+# For `promtool test rules`. In each case one series stays bad, and another is healthy or recovers in time.
+rule_files: [../../config/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="cachewatch",instance="a"}', values: 0+0x20}
+      - {series: 'up{job="other",instance="b"}', values: 0+0x20}
+      - {series: 'cachewatch_ready{instance="b"}', values: 0+0x20}
+      - {series: 'cachewatch_ready{instance="c"}', values: 0+0x2 1+0x17}
+      - {series: 'cachewatch_feeds{source="prod",state="stale"}', values: 1+0x5 0+0x14}
+      - {series: 'cachewatch_feeds{source="prod",state="syncing"}', values: 0+0x5 1+0x14}
+      - {series: 'cachewatch_feeds{source="lab",state="live"}', values: 3+0x20}
+      - {series: 'cachewatch_undecodable_entities{source="prod"}', values: 2+0x20}
+      - {series: 'cachewatch_undecodable_entities{source="lab"}', values: 0+0x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: CachewatchNotReady, exp_alerts: []}
+      - eval_time: 6m
+        alertname: CachewatchDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: cachewatch, instance: a}
+            exp_annotations: {summary: cachewatch at a cannot be scraped}
+      - eval_time: 6m
+        alertname: CachewatchNotReady
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: b}
+            exp_annotations: {summary: "cachewatch at b is not ready; /readyz?verbose says why"}
+      - eval_time: 11m
+        alertname: CachewatchFeedsNotLive
+        exp_alerts:
+          - exp_labels: {severity: warning, source: prod}
+            exp_annotations: {summary: Source prod has feeds that are not live; /v1/sources says why}
+      - eval_time: 16m
+        alertname: CachewatchUndecodableEntities
+        exp_alerts:
+          - exp_labels: {severity: warning, source: prod}
+            exp_annotations: {summary: Source prod sends entities that cannot be decoded; /v1/sources names them}
+
+  - interval: 1m
+    input_series:
+      - {series: 'cachewatch_juju_model_status{model="shop",status="red"}', values: 1+0x40}
+      - {series: 'cachewatch_juju_model_status{model="lab",status="red"}', values: 0+0x40}
+      - {series: 'cachewatch_juju_model_status{model="lab",status="green"}', values: 1+0x40}
+      - {series: 'cachewatch_juju_model_stale{model="shop"}', values: 1+0x40}
+      - {series: 'cachewatch_juju_model_stale{model="lab"}', values: 1+0x3 0+0x36}
+      - {series: 'cachewatch_juju_application_status{model="shop",application="web",status="active"}', values: 1+0x40}
+      - {series: 'cachewatch_juju_application_units{model="shop",application="web",status="error"}', values: 2+0x40}
+      - {series: 'cachewatch_juju_application_status{model="shop",application="db",status="blocked"}', values: 1+0x40}
+      - {series: 'cachewatch_juju_application_units{model="shop",application="db",status="blocked"}', values: 3+0x40}
+      - {series: 'cachewatch_juju_application_units{model="lab",application="db",status="error"}', values: 1+0x2 stale}
+      - {series: 'juju_machine_state{hostname="one",juju_model="shop"}', values: 0+0x40}
+      - {series: 'juju_machine_state{hostname="two",juju_model="shop"}', values: 1+0x40}
+    alert_rule_test:
+      - {eval_time: 29m, alertname: JujuApplicationBlocked, exp_alerts: []}
+      - eval_time: 6m
+        alertname: JujuModelRed
+        exp_alerts:
+          - exp_labels: {severity: critical, model: shop, status: red}
+            exp_annotations: {summary: "Model shop has a unit or machine that has failed, or is lost or down"}
+      - eval_time: 11m
+        alertname: JujuModelStale
+        exp_alerts:
+          - exp_labels: {severity: warning, model: shop}
+            exp_annotations: {summary: What is known of model shop is out of date}
+      - eval_time: 6m
+        alertname: JujuApplicationError
+        exp_alerts:
+          - exp_labels: {severity: critical, model: shop, application: web}
+            exp_annotations: {summary: Application web in shop is in error}
+      - eval_time: 31m
+        alertname: JujuApplicationBlocked
+        exp_alerts:
+          - exp_labels: {severity: warning, model: shop, application: db}
+            exp_annotations: {summary: Application db in shop is blocked}
+      - eval_time: 16m
+        alertname: JujuMachineNotStarted
+        exp_alerts:
+          - exp_labels: {severity: warning, hostname: one, juju_model: shop}
+            exp_annotations: {summary: Machine one in shop is not started}

@@ -1,0 +1,23 @@
+import re
+from pathlib import Path
+
+from cachewatch import juju
+from cachewatch.testing import FakeJuju
+
+PAGE = (Path(__file__).parents[2] / "docs" / "juju-views.md").read_text()
+
+
+async def test_the_first_example_runs(tmp_path, monkeypatch, capsys):
+    example = {}
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], example)
+    async with FakeJuju() as fake:
+        fake.add_model("shop").add_application("web", units=2, config={"port": 80})
+        monkeypatch.setenv("JUJU_DATA", str(fake.write_client_files(tmp_path)))
+        await example["main"]()
+    assert {"shop green", "['web/0', 'web/1'] active", "{'port': 80}"} <= set(capsys.readouterr().out.splitlines())
+
+
+def test_every_public_member_is_documented():
+    for cls in (juju.ControllerView, juju.ModelView, juju.Summary, juju.Watcher):
+        for name in vars(cls):
+            assert name.startswith("_") or re.search(rf"[`. ]{name}[`(]", PAGE), f"{cls.__name__}.{name}"
