@@ -43,7 +43,7 @@ class ListWatchFeed(Feed):
     def __init__(self, client: Client, watched: Watched, namespace: str | None = None) -> None:
         self.name = f"{watched.name}/{namespace}" if namespace else watched.name
         self.kinds = (watched.name,)
-        self.scope = namespace
+        self.scope = self.namespace = namespace
         self.required = watched.required
         self.client = client
         self.watched = watched
@@ -101,7 +101,7 @@ class _Attempt:
         self._sink = sink
         self._resource = resource
         self._translation = translation
-        self._path = resource.path(feed.scope)
+        self._path = resource.path(feed.namespace)
         self._origin = (feed.client.session.cluster_id, resource.api_version)
         self._selectors = {
             "labelSelector": feed.watched.label_selector or None,
@@ -254,7 +254,7 @@ class _Attempt:
         return {"Accept": _METADATA_ONLY.format(suffix) if self._feed.watched.metadata_only else JSON}
 
     def _action(self, verb: str) -> str:
-        return describe_action(verb, self._resource, self._feed.scope)
+        return describe_action(verb, self._resource, self._feed.namespace)
 
 
 def _number(version: str | None) -> int | None:
