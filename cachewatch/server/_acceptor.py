@@ -10,6 +10,7 @@ import trio
 
 from ._connection import Connection, Handler, encode_head
 from ._messages import HTTPError
+from ._stream import ClientStream
 
 log = logging.getLogger("cachewatch.server")
 
@@ -41,24 +42,23 @@ class Acceptor:
                     self._drop_longest_waiting()
                     await trio.sleep(0.1)
 
-    async def _serve(self, transport: trio.SocketStream) -> None:
-        with transport.socket:
-            if len(self._connections) >= self._max_connections and not self._drop_longest_waiting():
-                await self._turn_away(transport)
-                return
-            connection = Connection(self._secure(transport), self._handler)
-            self._connections.add(connection)
-            try:
+    async def _serve(self, accepted: trio.SocketStream) -> None:
+        try:
+            stream = ClientStream(accepted, self._tls() if self._tls else None)
+        except OSError:
+            return
+        connection = Connection(stream, self._handler)
+        try:
+            if len(self._connections) < self._max_connections or self._drop_longest_waiting():
+                self._connections.add(connection)
                 await connection.serve()
-            except Exception:
-                log.exception("a connection failed")
-            finally:
-                self._connections.discard(connection)
-
-    def _secure(self, transport: trio.SocketStream) -> trio.abc.Stream:
-        if self._tls is None:
-            return transport
-        return trio.SSLStream(transport, self._tls(), server_side=True, https_compatible=True)
+            else:
+                await self._turn_away(stream)
+        except Exception:
+            log.exception("a connection failed")
+        finally:
+            self._connections.discard(connection)
+            stream.abort()
 
     def _drop_longest_waiting(self) -> bool:
         waiting = {each: each.waiting_since for each in self._connections if each.waiting_since is not None}
@@ -69,11 +69,10 @@ class Acceptor:
         longest.drop()
         return True
 
-    async def _turn_away(self, transport: trio.SocketStream) -> None:
+    async def _turn_away(self, stream: ClientStream) -> None:
         message = f"all {self._max_connections} connections are in use (max_connections)"
         log.warning("turned a client away: %s", message)
         response = HTTPError(503, "busy", message, [("Retry-After", "1")]).response()
-        stream = self._secure(transport)
         with trio.move_on_after(1), contextlib.suppress(trio.BrokenResourceError):
             await stream.receive_some()
             await stream.send_all(encode_head(response, keep_alive=False) + response.body)

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import logging
 import math
-import os
 import time
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
@@ -122,8 +121,7 @@ class Connection:
     ) -> bool:
         """Send the response, and say whether it went out whole."""
         head = encode_head(response, keep_alive=keep_alive, chunked=chunked)
-        if rest := self._send_at_once(head if head_only else head + response.body):
-            await self._send(rest)
+        await self._send(head if head_only else head + response.body)
         if response.stream is None or head_only:
             return True
         finished = False
@@ -147,8 +145,7 @@ class Connection:
         async def send(data: bytes) -> None:
             if data:
                 await write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
-            else:
-                await trio.lowlevel.checkpoint()
+            await trio.lowlevel.checkpoint()
 
         self._deadline = math.inf
         finished = False
@@ -170,15 +167,6 @@ class Connection:
                 if len(self._unparsed) > MAX_HEAD_SIZE:
                     break
         self.drop()
-
-    def _send_at_once(self, data: bytes) -> bytes:
-        """Write what a plain socket takes without waiting, and return the rest. It saves a turn of the scheduler."""
-        if isinstance(self._stream, trio.SocketStream):
-            try:
-                return data[os.write(self._stream.socket.fileno(), data) :]
-            except OSError:
-                pass  # Trio meets it again, and knows what it means.
-        return data
 
     async def _send(self, data: bytes) -> None:
         view = memoryview(data)

@@ -84,6 +84,7 @@ class Certificate:
 
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.options |= ssl.OP_NO_RENEGOTIATION
         context.set_alpn_protocols(["http/1.1"])
         files = f"the certificate {self._cert_file} with the key {self._key_file}"
         try:

@@ -1,5 +1,6 @@
 """Tokens, Host names, TLS and Unix sockets. Non-loopback rules are tested without opening any such address."""
 
+import functools
 import socket
 import ssl
 import stat
@@ -195,6 +196,35 @@ async def test_tls_survives_bad_clients_and_takes_up_a_renewed_certificate(tmp_p
         with pytest.raises(ssl.SSLCertVerificationError):
             await server.get("/livez", tls=first)
         assert (await server.get("/livez", tls=second)).status == 200
+
+
+async def test_tls_carries_large_bodies_and_refusals_and_sees_a_reader_leave(tmp_path, tokens):
+    ended = trio.Event()
+
+    async def quiet(send):
+        try:
+            await trio.sleep_forever()
+        finally:
+            ended.set()
+
+    async def endless(request):
+        return Response(stream=quiet)
+
+    tls = issue(tmp_path / "pem")
+    items = [put(f"n{number}", "x" * 20_000) for number in range(1000)]
+    routes = [*WRITING, Route("GET", "/endless", endless, access=Access.OPEN)]
+    async with served(items, routes=routes, tls_cert_file=tmp_path / "pem", token_file=tokens) as server:
+        page = (await server.get(ITEMS, tls=tls, token="first")).json()
+        assert [item["value"]["colour"] for item in page["items"]] == ["x" * 20_000] * 1000
+        post = functools.partial(server.get, "/write", method="POST", tls=tls, body=b'"%b"' % (b"y" * 900_000))
+        assert (await post(token="first")).json() == "y" * 900_000
+        assert (await post()).status == 401
+
+        port = int(server.url.rpartition(":")[2])
+        async with await trio.open_ssl_over_tcp_stream("127.0.0.1", port, ssl_context=tls) as reader:
+            await reader.send_all(b"GET /endless HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert b"200 OK" in await reader.receive_some()
+        await ended.wait()
 
 
 def test_unusable_credentials_are_explained(tmp_path):
