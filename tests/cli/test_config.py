@@ -46,7 +46,7 @@ def test_paths_in_the_file_start_at_the_file_and_those_in_flags_here(load, tmp_p
 
 def test_source_flags_add_sources_under_free_names(load, tmp_path):
     for name in ("saved.json", "my status (1).json"):
-        (tmp_path / name).write_text("")
+        (tmp_path / name).write_text("[]")
     config = load(SAVED, {"file": [str(tmp_path / "saved.json"), str(tmp_path / "my status (1).json")]})
     assert [source.name for source in config.sources] == ["saved", "saved-2", "my-status-1"]
 
