@@ -14,8 +14,8 @@ import trio
 from cachewatch.cache import format_duration
 from cachewatch.juju._client_files import KnownController
 from cachewatch.juju._discovery import Discovery, controller_put
-from cachewatch.juju._fleet import Fleet, ModelRef, Plan
-from cachewatch.juju._polling import PollFeed, rest
+from cachewatch.juju._fleet import Fleet, ModelRef, Plan, rest
+from cachewatch.juju._polling import PollFeed
 from cachewatch.juju._rpc import decode_response
 from cachewatch.juju._wire import Name, Wire
 from cachewatch.pipeline import Feed, FeedError, NeedsAttention, Sink

@@ -82,16 +82,16 @@ def _unit(found: wire.Unit, pool: Pool) -> Put:
     unit.application = share(text := found.application or name.partition("/")[0], text)
     unit.workload_status = _status(found.workload_status, pool)
     unit.agent_status = _status(found.agent_status, pool)
-    unit.life = share(text := found.life, text)
-    unit.charm_url = share(text := found.charm_url, text)
+    unit.life = (text := found.life) and share(text, text)
+    unit.charm_url = (text := found.charm_url) and share(text, text)
     unit.base = (text := found.base) and share(text, text)
     unit.series = (text := found.series) and share(text, text)
-    unit.machine_id = share(text := found.machine_id, text)
+    unit.machine_id = (text := found.machine_id) and share(text, text)
     unit.principal = (text := found.principal) and share(text, text)
     unit.subordinate = found.subordinate
     unit.public_address = text = found.public_address
     unit.private_address = text if found.private_address == text else found.private_address
-    key = hash((bytes(found.port_ranges), bytes(found.ports)))
+    key = hash(b" ".join((found.port_ranges, found.ports)))
     unit.port_ranges, unit.ports = pool.values.get(key) or pool.keep(
         key, (pool.decoded(_decoded_port_ranges, found.port_ranges), pool.decoded(_ports, found.ports))
     )
@@ -107,7 +107,13 @@ def _unit(found: wire.Unit, pool: Pool) -> Put:
     return Put("unit", name, unit, scope)
 
 
+def _loopback(fields: tuple[str, ...]) -> values.Address:
+    return values.Address(*fields)
+
+
 def _address(found: wire.Address, pool: Pool) -> values.Address:
+    if found.scope == "local-machine":  # the same on every machine
+        return pool.made(_loopback, msgspec.structs.astuple(found))
     share = pool.strings.setdefault
     address = _AddressDraft()
     address.value = found.value
@@ -116,8 +122,7 @@ def _address(found: wire.Address, pool: Pool) -> values.Address:
     address.space_name = (text := found.space_name) and share(text, text)
     address.space_id = (text := found.space_id) and share(text, text)
     address.__class__ = values.Address
-    # Every machine has the same loopback addresses.
-    return pool.share(address) if found.scope == "local-machine" else address  # type: ignore[no-any-return]
+    return address  # type: ignore[no-any-return]
 
 
 def _machine(found: wire.Machine, pool: Pool) -> Put:
@@ -128,17 +133,17 @@ def _machine(found: wire.Machine, pool: Pool) -> Put:
     machine.id = name = share(value := found.id, value)
     machine.agent_status = _status(found.agent_status, pool)
     machine.instance_status = _status(found.instance_status, pool)
-    machine.life = share(value := found.life, value)
+    machine.life = (value := found.life) and share(value, value)
     machine.instance_id = value = found.instance_id
     machine.hostname = value if found.hostname == value else found.hostname
-    machine.base = share(value := found.base, value)
-    machine.series = share(value := found.series, value)
-    machine.container_type = share(value := found.container_type, value)
-    machine.supported_containers = share(value := found.supported_containers or (), value)
+    machine.base = (value := found.base) and share(value, value)
+    machine.series = (value := found.series) and share(value, value)
+    machine.container_type = (value := found.container_type) and share(value, value)
+    machine.supported_containers = pool.share(found.supported_containers or ())
     machine.supported_containers_known = found.supported_containers_known
     machine.hardware_characteristics = pool.decoded(_hardware, found.hardware_characteristics)
-    machine.charm_profiles = share(value := found.charm_profiles or (), value)
-    machine.jobs = share(value := found.jobs, value)
+    machine.charm_profiles = pool.share(found.charm_profiles or ())
+    machine.jobs = pool.share(found.jobs)
     machine.addresses = tuple([_address(address, pool) for address in found.addresses or ()])
     machine.has_vote = found.has_vote
     machine.wants_vote = found.wants_vote

@@ -56,12 +56,15 @@ class Transcoder:
         encoding = detect_encoding(start[:4])
         self._decoder = None if encoding == "utf-8-sig" else codecs.getincrementaldecoder(encoding)("replace")
         self._at_start = True
+        self._bare_returns = b"\r" in start and b"\n" not in start
 
     def convert(self, data: bytes) -> bytes:
         if self._decoder is not None:
             data = self._decoder.decode(data).encode()
         if self._at_start:
             self._at_start, data = False, data.removeprefix(codecs.BOM_UTF8)
+        if self._bare_returns:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         # `juju status --color`. Neither JSON nor YAML allows a raw escape, so this can't touch the data.
         return _COLOUR.sub(b"", data) if b"\x1b" in data else data
 

@@ -13,6 +13,7 @@ from cachewatch.cache import Bad, ConfigError, Op, Put, some_of
 from cachewatch.juju import _settings as check
 from cachewatch.juju._file_formats import SNIFF_SIZE, Format, Transcoder, sniff
 from cachewatch.juju._file_reading import FileReader, Input
+from cachewatch.juju._fleet import rest
 from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju._pool import Pool
 from cachewatch.juju._source import source_name
@@ -23,13 +24,16 @@ T = TypeVar("T")
 # How often a followed file is looked at, and how long a pipe may be silent before its snapshot counts as complete.
 _TICK = 0.25
 _SAMPLE_SIZE = 4096
+_MOST_RESTLESS_TICKS = 8
+_DOCUMENTS = (".json", ".yaml", ".yml")
 _NOT_DATA = (".md", ".rst", ".bak", ".orig", ".tmp", ".part", ".swp", "~")
 
 
 class FileSource(pipeline.Source):
-    """Reads deltas, `FullStatus` replies or `juju status` output, told apart by content. The path "-" is standard input.
+    """Reads deltas, `FullStatus` replies or `juju status` output, told apart by content.
 
-    With `follow`, appended deltas are changes and a replaced file is a new snapshot.
+    The path "-" is standard input. With `follow`, appended deltas are changes and a replaced file is
+    a new snapshot.
     """
 
     def __init__(
@@ -72,8 +76,9 @@ def _check_path(path: Path, follow: bool) -> None:
         elif path.is_file():
             with path.open("rb") as file:
                 start = file.read(2 * SNIFF_SIZE)
-            if not follow:
-                sniff(Transcoder(start).convert(start))
+            # No lines are valid JSON lines, but an empty document is what a failed `juju status > FILE` leaves.
+            if not follow and sniff(Transcoder(start).convert(start))[0] is Format.EMPTY and path.suffix in _DOCUMENTS:
+                raise ValueError("it is empty")
     except (OSError, ValueError) as error:
         raise ConfigError("path", _explain(path, error)) from None
 
@@ -107,19 +112,15 @@ def _list_directory(path: Path) -> dict[str, _Signature | None]:
 
 async def _changed(sink: Sink, look: Callable[[], T], known: T) -> None:
     """Wait until `look()` differs from `known` and holds still, so that a file is not read while it is written."""
-    last = known
+    last, ticks = known, 0
     with sink.resting():
         while True:
             await trio.sleep(_TICK)
             now = await trio.to_thread.run_sync(look)
-            if now != known and now == last:
+            ticks = 0 if now == known else ticks + 1
+            if ticks and (now == last or ticks > _MOST_RESTLESS_TICKS):  # a busy log never holds still
                 return
             last = now
-
-
-async def _done(sink: Sink) -> None:
-    with sink.resting():
-        await trio.sleep_forever()
 
 
 class _FileFeed(Feed):
@@ -155,7 +156,7 @@ class _FileFeed(Feed):
         sink.warn("the file is empty" if found is Format.EMPTY else None)
         await sink.end_snapshot()
         if not self._follow:
-            await _done(sink)
+            await rest(sink)
         if found is Format.DELTAS:
             seen = await self._take_appended(sink, source, seen)
         await _changed(sink, lambda: _signature(self._path), seen)
@@ -192,7 +193,7 @@ class _PipeFeed(Feed):
 
     async def watch(self, sink: Sink) -> None:
         if self._tried:
-            await _done(sink)  # what a pipe has given can't be read again, so its error stands
+            await rest(sink)  # what a pipe has given can't be read again, so its error stands
         self._tried = True
         reader = FileReader(Pool())
         try:
@@ -200,13 +201,13 @@ class _PipeFeed(Feed):
                 await sink.begin_snapshot()
                 await reader.read_state(source, sink.send, patience=self._patience)
                 if reader.format is Format.EMPTY and source.ended:
-                    sink.warn("the input was empty")
+                    raise ValueError("it is empty")
                 await sink.end_snapshot()
                 while self._patience and not source.ended:
                     await reader.read_more(source, sink.send, patience=self._patience)
         except (OSError, ValueError) as error:
             raise FeedError(_explain(self._path, error)) from None
-        await _done(sink)
+        await rest(sink)
 
 
 class _Member:
@@ -259,7 +260,7 @@ class _DirectoryFeed(Feed):
                 listed = await trio.to_thread.run_sync(_list_directory, self._path)
                 await self._read(sink, listed)
                 if not self._follow:
-                    await _done(sink)
+                    await rest(sink)
                 await _changed(sink, lambda: _list_directory(self._path), listed)
         except OSError as error:
             raise FeedError(_explain(self._path, error)) from None

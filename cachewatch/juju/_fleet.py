@@ -1,4 +1,4 @@
-"""What the feeds of one running source share: its settings, the list of models, and the turns to read status."""
+"""What the feeds of one running source share: its settings, the list of models, and turns at the controller."""
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -8,6 +8,7 @@ import attrs
 import trio
 
 from cachewatch.juju._pool import Pool
+from cachewatch.pipeline import Sink
 
 
 @attrs.frozen
@@ -39,6 +40,12 @@ class Plan:
     status_interval: float | None
     max_message_size: int
     idle_timeout: float
+
+
+async def rest(sink: Sink) -> None:
+    """Wait until cancelled, with nothing expected of the upstream."""
+    with sink.resting():
+        await trio.sleep_forever()
 
 
 class Fleet:

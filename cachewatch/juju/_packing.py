@@ -1,7 +1,7 @@
 """The compact form of entities in snapshots and replication streams.
 
 A class is a list of its fields in order. Fields are only ever added at the end, so a reader drops those that it
-doesn't know and gives defaults to those that are missing. A time is Unix seconds; free-form data is JSON.
+doesn't know and gives defaults to those that are missing. A time is RFC 3339 text; free-form data is JSON.
 
 Each class's two functions are written out from its annotations and compiled, as attrs does for `__init__`: a loop over
 the fields would cost more than decoding Juju's own JSON.
@@ -10,7 +10,8 @@ the fields would cost more than decoding Juju's own JSON.
 import types
 import typing
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import attrs
@@ -32,7 +33,12 @@ _UNSHARED_FIELDS = {
     (Machine, "hostname"),
     (Address, "value"),
 }
+_MAX_REMEMBERED = 512
 _TWINS = {(Unit, "private_address"): "public_address", (Machine, "hostname"): "instance_id"}
+
+
+def _remembering(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lru_cache(_MAX_REMEMBERED)(function)
 
 
 def _decode_any(text: bytes) -> Any:
@@ -46,13 +52,14 @@ class Packing:
         self.pool = pool = Pool()
         self._names: dict[str, Any] = {
             "share": pool.strings.setdefault,
-            "made": pool.made,
+            "share_strings": _remembering(tuple),
+            "remembering": _remembering,
             "decoded": pool.decoded,
             "decode_config": decode_config,
             "decode_any": _decode_any,
             "to_json": msgspec.json.Encoder(enc_hook=str).encode,
-            "from_seconds": datetime.fromtimestamp,
-            "UTC": UTC,
+            "to_text": msgspec.to_builtins,
+            "to_time": datetime.fromisoformat,
             "EMPTY": EMPTY,
             "FrozenDict": FrozenDict,
         }
@@ -97,6 +104,8 @@ def unpack_{name}(data):
 
 def unpack_many_{name}(data):
     return tuple(map(unpack_{name}, data))
+
+shared_unpack_{name}, shared_unpack_many_{name} = remembering(unpack_{name}), remembering(unpack_many_{name})
 """
         exec(compile(source, f"<packing of {name}>", "exec"), self._names)
 
@@ -110,7 +119,7 @@ def unpack_many_{name}(data):
         if hint is str:
             return x, f"{x} and share({x}, {x})"
         if hint is datetime:
-            return f"{x}.timestamp()", f"from_seconds({x}, UTC)"
+            return f"to_text({x})", f"to_time({x})"
         if hint is Any:
             return f"to_json({x})", f"decode_any({x})"
         if origin is FrozenDict and arguments[1] in (str, Any):
@@ -122,10 +131,10 @@ def unpack_many_{name}(data):
                 f"FrozenDict({{key: {unpack} for key, item in {x}}})",
             )
         if origin is tuple and arguments[0] is str:
-            return x, f"share({x}, {x})"
+            return x, f"{x} and share_strings({x})"
         cls = arguments[0] if origin is tuple else hint
         self.functions(cls)
         pack, unpack = f"pack_{cls.__name__}({x})", f"unpack_{cls.__name__}"
         if origin is tuple:
             pack, unpack = f"{x} and tuple(map(pack_{cls.__name__}, {x}))", f"unpack_many_{cls.__name__}"
-        return pack, f"{unpack}({x})" if cls in _UNSHARED_CLASSES else f"made({unpack}, {x})"
+        return pack, f"{unpack}({x})" if cls in _UNSHARED_CLASSES else f"shared_{unpack}({x})"

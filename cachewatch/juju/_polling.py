@@ -8,7 +8,7 @@ import msgspec
 import trio
 
 from cachewatch.juju._client import Client, Session
-from cachewatch.juju._fleet import Fleet, ModelRef
+from cachewatch.juju._fleet import Fleet, ModelRef, rest
 from cachewatch.juju._kinds import STATUS_KINDS
 from cachewatch.juju._rpc import RpcError
 from cachewatch.juju._status import StatusReader
@@ -24,11 +24,6 @@ class StatusChannel(Protocol):
         """Wait until cancelled, without running into the idle deadline unless the upstream is gone."""
 
     def close(self) -> None: ...
-
-
-async def rest(sink: Sink) -> None:
-    with sink.resting():
-        await trio.sleep_forever()
 
 
 class ApiStatus:

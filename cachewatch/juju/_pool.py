@@ -23,7 +23,8 @@ class Pool:
     """Belongs to one source. When full it starts afresh: what is common comes straight back."""
 
     def __init__(self) -> None:
-        self.strings: dict[Any, Any] = {}
+        # Nothing but strings, since Python looks those up faster in a dict with no other keys.
+        self.strings: dict[str, str] = {}
         self.values: dict[Hashable, Any] = {}
 
     def trim(self) -> None:
@@ -32,8 +33,9 @@ class Pool:
 
     def share(self, value: T) -> T:
         """For a string, or a small frozen value that holds no numbers."""
-        shared: T = self.strings.setdefault(value, value)
-        return shared
+        if type(value) is str:
+            return self.strings.setdefault(value, value)  # type: ignore[arg-type, return-value]
+        return value and (self.values.get(value) or self.keep(value, value))
 
     def made(self, make: Callable[[Any], T], argument: Hashable) -> T:
         """Return `make(argument)`, or what that gave before."""
@@ -45,7 +47,7 @@ class Pool:
         """Like `made`, for JSON, of which only a hash is kept. An absent field gives None."""
         if not raw:
             return None
-        text = bytes(raw)
+        text = b"" + raw
         key = (decode, hash(text))
         value: T | None = self.values.get(key)
         return self.keep(key, decode(text)) if value is None else value

@@ -174,8 +174,8 @@ class Builder:
 
     def relation(self, found: wire.Relation) -> entities.Relation:
         # In the order of the key: status lists them in no fixed one.
-        order = found.key.split()
-        ends = sorted(found.endpoints or (), key=lambda end: f"{end.application}:{end.name}" != order[0])
+        first = found.key.partition(" ")[0]
+        ends = sorted(found.endpoints or (), key=lambda end: f"{end.application}:{end.name}" != first)
         return entities.Relation(
             model_uuid=self.ref.uuid,
             key=found.key,

@@ -25,7 +25,7 @@ _KEY = re.compile(
 
 
 def digest(item: Item) -> int:
-    return hash(bytes(item))
+    return hash(b"" + item)  # the cheapest way from a buffer to something hashable
 
 
 class DeltaTranslator:

@@ -2,8 +2,8 @@
 
 import trio
 
-from cachewatch.juju._client import Client
-from cachewatch.juju._fleet import Fleet, ModelRef
+from cachewatch.juju._client import Client, Session
+from cachewatch.juju._fleet import Fleet, ModelRef, rest
 from cachewatch.juju._kinds import WATCHED_KINDS
 from cachewatch.juju._rpc import Connection, RpcError
 from cachewatch.juju._splitter import Item
@@ -32,9 +32,16 @@ class WatchFeed(Feed):
         self._returned = ""
 
     async def watch(self, sink: Sink) -> None:
-        with await self._client.log_in(sink.alive, self.scope) as session, trio.CancelScope() as self._following:
+        with await self._log_in(sink) as session, trio.CancelScope() as self._following:
             await self._follow(session.connection, sink)
         raise FeedError(f"the removed model {self._returned} is back, so the whole state is read again")
+
+    async def _log_in(self, sink: Sink) -> Session:
+        if self.scope is None:
+            return await self._client.log_in(sink.alive)
+        # After an outage, a thousand models must not all log in at once.
+        async with self._fleet.turn(retry=False, meanwhile=lambda: rest(sink)):
+            return await self._client.log_in(sink.alive, self.scope)
 
     async def _follow(self, connection: Connection, sink: Sink) -> None:
         facade = "AllWatcher" if self.scope else "AllModelWatcher"

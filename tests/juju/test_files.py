@@ -49,6 +49,7 @@ TEXTS = {
 }
 SAVED = {
     "plain": str.encode,
+    "returns": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "prompts": lambda text: f"[me@box ~]$ juju status\nWARNING: old client\n\n{text}\nme@box:~$ ".encode(),
@@ -118,14 +119,15 @@ async def test_bad_lines_are_reported_by_number_and_the_rest_is_loaded(tmp_path,
         (b"$ juju status\nModel  Controller  Cloud/Region  Version\nshop   prod\n", "--format=json"),
         (b'ERROR model "x" not found\n', 'only an error: ERROR model "x" not found'),
         (b"\x1f\x8b\x08\x00", "gunzip"),
+        (b" \n", "it is empty"),
         (b"hello", "expected Juju deltas"),
     ],
 )
 def test_a_hopeless_file_is_refused_at_once(tmp_path, content, problem):
     if content is not None:
-        (tmp_path / "file").write_bytes(content)
+        (tmp_path / "file.json").write_bytes(content)
     with pytest.raises(ConfigError, match=problem):
-        juju.FileSource(tmp_path / "file")
+        juju.FileSource(tmp_path / "file.json")
 
 
 @pytest.mark.parametrize(

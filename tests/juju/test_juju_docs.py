@@ -1,0 +1,39 @@
+import re
+from pathlib import Path
+
+import attrs
+
+from cachewatch import juju
+from cachewatch.testing import FakeJuju
+from tests.support.juju_cache import model_delta, synced
+
+PAGE = (Path(__file__).parents[2] / "docs" / "juju.md").read_text()
+
+
+async def test_the_examples_run(tmp_path, monkeypatch):
+    examples = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), examples)
+    monkeypatch.setenv("JUJU_DATA", str(tmp_path))
+    async with FakeJuju(name="prod") as fake:
+        model = fake.add_model("shop")
+        model.add_application("web", units=2)
+        model.set_status("web/1", "blocked")
+        fake.write_client_files(tmp_path)
+        assert [unit.name for unit in await examples["blocked_units"]()] == ["web/1"]
+    assert await examples["embed"]([model_delta()]) == "production"
+
+
+async def test_every_field_that_a_mode_leaves_none_is_documented():
+    section = PAGE.partition("### What each mode knows")[2]
+    async with FakeJuju() as fake:
+        model = fake.add_model("shop")
+        model.add_application("web", units=1)
+        model.add_relation("web:peers")
+        for mode, column in (("watch", 2), ("poll", 3)):
+            async with synced(fake, mode=mode) as cache:
+                for cls in (juju.Model, juju.Application, juju.Unit, juju.Machine, juju.Relation):
+                    row = re.search(rf"^\| `{cls.__name__}` .*", section, re.MULTILINE)[0]
+                    told = row.split("|")[column] + re.sub(r"(?m)^\|.*", "", section)
+                    value = cache.list(cls, scope="shop")[0]
+                    unknown = [field.name for field in attrs.fields(cls) if getattr(value, field.name) is None]
+                    assert [name for name in unknown if f"{name}`" not in told] == []
