@@ -1,11 +1,13 @@
 """The command line's side of a daemon's HTTP API. Every failure is a `CommandError` with the fitting exit code."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+import trio
 
 from cachewatch import net
 from cachewatch._text import decode_text
@@ -83,9 +85,24 @@ class DaemonClient:
         except (ValueError, RecursionError):
             raise Refused(f"{self.url} does not answer as a cachewatch daemon does", response.status, "") from None
 
+    async def check(self, path: str, **parameters: str | int | Sequence[str] | None) -> None:
+        """Raise what `get` would, without reading the answer, which may be an endless stream."""
+        with self._reaching():
+            async with self._http.stream("GET", path, params=parameters) as response:
+                if response.status >= 300:
+                    body = b""
+                    with trio.move_on_after(_GREETING_TIMEOUT):
+                        body = await response.read()
+                    raise self._refusal(net.Response(response.status, response.headers, body))
+
     async def _exchange(self, method: str, path: str, timeout: float, **options: Any) -> net.Response:
-        try:
+        with self._reaching():
             return await self._http.request(method, path, timeout=timeout, max_size=_MAX_ANSWER_SIZE, **options)
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
         except net.NetworkError as error:
             absent = any(isinstance(cause, ConnectionRefusedError) for cause in net.causes(error))
             hint = "; give its CA with --ca-cert-file" if error.untrusted and not self.ca_cert_file else ""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 import trio
 
-from cachewatch.cache import Put, some_of
+from cachewatch.cache import Put, some_of, suggest
 from cachewatch.juju._client import Client, Session
 from cachewatch.juju._entities import Controller
 from cachewatch.juju._fleet import Fleet, ModelRef
@@ -79,7 +79,10 @@ class Discovery(Feed):
 
     def _set_models(self, sink: Sink, models: list[ModelRef], note: str | None = None) -> None:
         unmatched = self._fleet.set_models(models)
-        sink.warn(f"models: no visible model matches {some_of(unmatched)}" if unmatched else note)
+        if unmatched:
+            names = [model.full_name if "/" in unmatched[-1] else model.name for model in models]
+            note = f"models: no visible model matches {some_of(unmatched)}{suggest(unmatched[-1], names)}"
+        sink.warn(note)
 
     def _model_feeds(self, make: Callable[[ModelRef, str], Feed]) -> list[Feed]:
         models = self._fleet.models.values()

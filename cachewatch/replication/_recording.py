@@ -13,13 +13,13 @@ from typing import ClassVar, TextIO, Unpack
 import trio
 
 from cachewatch._text import detect_encoding
-from cachewatch.cache import some_of
-from cachewatch.pipeline import Feed, NeedsAttention, Sink, Source, SourceOptions
+from cachewatch.cache import ConfigError, some_of
+from cachewatch.pipeline import Feed, NeedsAttention, Sink, Source, SourceOptions, describe_error, is_source_name
 
 from ._catalog import Catalog, Rebuild
 from ._codec import MAX_FRAME_SIZE, FormatError, FrameTypes
 from ._follower import LINK_NAME, Follower
-from ._frames import STREAM_FRAMES, Frame, Hello
+from ._frames import STREAM_FRAMES, Error, FeedFrame, Frame, Hello, Synced
 
 _TYPES = FrameTypes(STREAM_FRAMES)
 _LINES_PER_SLICE = 500
@@ -52,10 +52,31 @@ class Recording(Source):
     ) -> None:
         options.setdefault("reveal", ["*"])  # it was redacted as it was recorded
         super().__init__(name, **options)
+        if prefix != "" and not is_source_name(prefix):
+            raise ConfigError("prefix", f"expected the start of a source's name, got {prefix!r}")
         self._path, self._prefix = Path(path), prefix
 
     def feeds(self) -> Sequence[Feed]:
-        return [_Playback(self._path, Catalog(self.origins), self._prefix)]
+        playback = _Playback(self._path, Catalog(self.origins), self._prefix)
+        return [playback, _Ending(playback)]
+
+
+class _Ending(Feed):
+    """Holds the gate until the whole file is played, so that the first read does not find some moment in it."""
+
+    name = "(playback)"
+    kinds = ()
+    idle_timeout = math.inf
+
+    def __init__(self, playback: _Playback) -> None:
+        self._playback = playback
+
+    async def watch(self, sink: Sink) -> None:
+        await self._playback.tried.wait()
+        if self._playback.failure is not None:
+            raise NeedsAttention(self._playback.failure)
+        await sink.snapshot(())
+        await trio.sleep_forever()
 
 
 class _Playback(Feed):
@@ -64,8 +85,21 @@ class _Playback(Feed):
 
     def __init__(self, path: Path, catalog: Catalog, prefix: str) -> None:
         self._path, self._catalog, self._prefix = path, catalog, prefix
+        self.tried = trio.Event()
+        self.failure: str | None = None
 
     async def watch(self, sink: Sink) -> None:
+        try:
+            await self._play(sink)
+            self.failure = None
+        except Exception as error:
+            self.failure = describe_error(error)
+            raise
+        finally:
+            self.tried.set()
+        await trio.sleep_forever()
+
+    async def _play(self, sink: Sink) -> None:
         follower, bad_lines = Follower(sink, self._catalog, self._prefix), list[int]()
         try:
             with _open(self._path) as file:
@@ -78,7 +112,7 @@ class _Playback(Feed):
             raise NeedsAttention(f"{self._path}: the recording ends before its snapshot does")
         await sink.send(())  # a recorder that was killed may have left its last batch open
         sink.warn(f"{self._path}: skipped unreadable lines: {some_of(map(str, bad_lines))}" if bad_lines else None)
-        await trio.sleep_forever()
+        await sink.flush()
 
 
 def _open(path: Path) -> TextIO:
@@ -89,7 +123,12 @@ def _open(path: Path) -> TextIO:
 def _frames(file: TextIO, bad_lines: list[int]) -> Iterator[Frame]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_FRAME_SIZE), ""), 1):
         try:
-            if not line.isspace() and (frame := _TYPES.from_json(line)) is not None:
-                yield frame
+            frame = None if line.isspace() else _TYPES.from_json(line)
         except FormatError:
             bad_lines.append(number)
+            continue
+        # A wait acts only on polls that were made after it began, and none will be.
+        for feed in frame.feeds if isinstance(frame, Synced) else [frame] if isinstance(frame, FeedFrame) else ():
+            feed.polled = False
+        if frame is not None and not isinstance(frame, Error):  # that only says why the recorder stopped
+            yield frame

@@ -7,4 +7,9 @@ import the engine, and Rich, inside their functions. To fail, raise `CommandErro
 COMMANDS = [
     "serve",
     "check",
+    "status",
+    "get",
+    "watch",
+    "wait",
+    "record",
 ]

@@ -1,4 +1,4 @@
-"""How commands behave on a terminal and in a pipe. All text passes through here, which spells out control characters."""
+"""How commands behave on a terminal and in a pipe. All that is printed here has its control characters spelt out."""
 
 from .documents import json_text, printable_json, yaml_text
 from .lines import Line, Span, status_span, table

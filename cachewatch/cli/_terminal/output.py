@@ -34,7 +34,14 @@ class Output:
         from rich.text import Text
 
         console = Console(file=self._stream, force_terminal=True, color_system="standard" if self._coloured else None)
-        options = {"auto_refresh": False, "transient": True, "redirect_stdout": False, "redirect_stderr": False}
+        live = Live(
+            console=console,
+            screen=whole_screen,
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
 
         def draw(lines: Sequence[Line]) -> None:
             room = max(console.height - (not whole_screen), 2)
@@ -43,7 +50,7 @@ class Output:
             text = Text("\n", no_wrap=True, overflow="ellipsis").join(Text.assemble(*map(as_span, at)) for at in lines)
             live.update(text, refresh=True)
 
-        with Live(console=console, screen=whole_screen, get_renderable=None, **options) as live:
+        with live:
             yield draw
 
     def _render(self, line: Line) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import sys
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 
 import trio
 
@@ -30,20 +30,31 @@ class Progress:
         self._quiet = quiet
         self._output = Output(sys.stderr)
         self._began = trio.current_time()
+        self._showing = trio.CancelScope()
+        self._hidden = trio.Event()
 
     @contextlib.asynccontextmanager
     async def shown(self) -> AsyncIterator["Progress"]:
         async with open_background() as nursery:
-            if not self._quiet:
-                nursery.start_soon(self._animate if self._output.is_terminal else self._log)
+            nursery.start_soon(self._show)
             yield self
+
+    async def hide(self) -> None:
+        """Clear it away before the block ends."""
+        self._showing.cancel()
+        await self._hidden.wait()
+
+    async def _show(self) -> None:
+        with self._showing:
+            if not self._quiet:
+                await (self._animate() if self._output.is_terminal else self._log())
+        self._hidden.set()
 
     def _elapsed(self) -> str:
         return format_duration(max(1, int(trio.current_time() - self._began)))
 
     async def _animate(self) -> None:
         await trio.sleep(_SHOWN_AFTER)
-        draw: Callable[[Sequence[Line]], None]
         with self._output.redrawn() as draw:
             for frame in itertools.cycle("⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏" if "utf" in sys.stderr.encoding.lower() else "-\\|/"):
                 lines: list[Line] = [[Span(frame, "cyan"), f" {self.title} ", Span(self._elapsed(), "dim")]]

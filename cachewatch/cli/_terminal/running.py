@@ -17,20 +17,18 @@ from .._logging import set_up_logging
 _PIPE_CHECK_INTERVAL = 0.25
 
 
-def run_command(
-    command: Callable[[], Awaitable[object]], *, endless: bool = False, is_verdict: bool = False, stoppable: bool = False
-) -> None:
+def run_command(command: Callable[[], Awaitable[object]], *, endless: bool = False, is_verdict: bool = False) -> None:
     """A signal exits as a shell reports it (130 for Ctrl-C), and a closed pipe with 0.
 
     An `endless` command may print nothing for hours, so it ends with its reader and not at its next write. One whose
-    exit code `is_verdict` does not succeed by a closed pipe. For a `stoppable` one, a signal is the proper end.
+    exit code `is_verdict` does not succeed by a closed pipe.
     """
     set_up_logging("error")  # commands report failing feeds in their own words
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     code = 0
     try:
-        if (number := trio.run(_run, command, endless)) and not stoppable:
+        if number := trio.run(_run, command, endless):
             code = 128 + number
     except* BrokenPipeError:
         code = 128 + signal.SIGPIPE if is_verdict else 0

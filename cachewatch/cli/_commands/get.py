@@ -1,0 +1,48 @@
+import enum
+import functools
+from typing import Annotated
+
+import typer
+
+from .._flags import SourceFlags, with_source_flags
+from .._reading import options
+from .._server_flags import ServerFlags, with_server_flags
+
+
+class Form(enum.StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    YAML = "yaml"
+    NAME = "name"
+
+
+@with_source_flags
+@with_server_flags
+def get(
+    kind: options.KindArgument,
+    name: options.NameArgument = None,
+    *,
+    model: options.ModelOption = None,
+    namespace: options.NamespaceOption = None,
+    labels: options.LabelsOption = None,
+    where: options.WhereOption = None,
+    source: options.SourceOption = None,
+    output: Annotated[Form, typer.Option("--output", "-o", help="How to print them.")] = Form.TABLE,
+    daemon: ServerFlags,
+    sources: SourceFlags,
+) -> None:
+    """List the entities of a kind, or show one.
+
+    \b
+    Examples:
+      cachewatch get units --where workload_status.current=error
+      cachewatch get unit mysql/0 -m shop -o yaml
+      cachewatch get pods -n default -l app=web --kube pods      (without a daemon)
+    """
+    from .._reading.listing import get_entities
+    from .._reading.selector import select
+    from .._reading.target import Target
+    from .._terminal import run_command
+
+    selector = select(kind, name, model=model, namespace=namespace, source=source, labels=labels, where=where)
+    run_command(functools.partial(get_entities, Target(sources, daemon), selector, output.value))

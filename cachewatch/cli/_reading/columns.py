@@ -1,0 +1,181 @@
+"""The columns of each kind, from its value as plain data. The last one may be long."""
+
+import re
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from typing import Any, TypeAlias
+
+from cachewatch.cache import format_duration
+
+from .._terminal import Span, status_span
+
+Cell: TypeAlias = str | Span
+Column: TypeAlias = Callable[[Any], Cell]
+Columns: TypeAlias = Mapping[str, Column]
+
+_MOST_GUESSED = 5
+
+
+def at(value: Any, path: str) -> Any:
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def text_of(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(text_of, value))
+    if isinstance(value, dict):
+        return ",".join(f"{key}={text_of(item)}" for key, item in value.items())
+    return "" if value is None else ("yes" if value else "no") if isinstance(value, bool) else str(value)
+
+
+def field(*paths: str) -> Column:
+    """The first of these fields that has a value."""
+    return lambda value: next(filter(None, (text_of(at(value, path)) for path in paths)), "")
+
+
+def status(path: str) -> Column:
+    return lambda value: status_span(text_of(at(value, path)))
+
+
+def age(*paths: str) -> Column:
+    return lambda value: time_since(field(*paths)(value))
+
+
+def time_since(timestamp: Any) -> str:
+    try:
+        seconds = (datetime.now(UTC) - datetime.fromisoformat(timestamp)).total_seconds()
+    except (TypeError, ValueError):
+        return ""
+    if seconds < 1:
+        return "0s"
+    unit = 1 if seconds < 600 else 60
+    return format_duration(seconds // unit * unit)
+
+
+def natural_order(name: str) -> list[str | int]:
+    """So that mysql/2 comes before mysql/10."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]{1,18})", name))]
+
+
+def columns_for(kind: str, value: Any) -> Columns:
+    if is_kubernetes(value):
+        from .kubernetes_columns import kubernetes_columns
+
+        return kubernetes_columns(value)
+    if kind in JUJU_COLUMNS and (kind == "controller" or at(value, "model_uuid") is not None):
+        return JUJU_COLUMNS[kind]
+    fields = value.items() if isinstance(value, dict) else ()
+    names = [name for name, item in fields if name != "name" and not isinstance(item, dict | list)]
+    return {name: field(name) for name in names[:_MOST_GUESSED]}
+
+
+def is_kubernetes(value: Any) -> bool:
+    return isinstance(value, dict) and "apiVersion" in value and "metadata" in value
+
+
+def cells(columns: Columns, value: Any) -> list[Cell]:
+    return [_cell(column, value) for column in columns.values()]
+
+
+def _cell(column: Column, value: Any) -> Cell:
+    try:
+        return column(value)
+    except (TypeError, LookupError, AttributeError):  # an object need not have the shape that its kind suggests
+        return "?"
+
+
+def _ports(unit: Any) -> str:
+    return ",".join(map(_port_range, unit["port_ranges"] or ()))
+
+
+def _port_range(ports: Any) -> str:
+    first, last, protocol = ports["from_port"], ports["to_port"], ports["protocol"]
+    return str(protocol) if first < 0 else f"{first}/{protocol}" if first == last else f"{first}-{last}/{protocol}"
+
+
+def _unit_message(unit: Any) -> Cell:
+    failing = at(unit, "agent_status.current") in ("error", "lost", "failed")
+    paths = ("workload_status.message", "agent_status.message")
+    return field(*(reversed(paths) if failing else paths))(unit)
+
+
+def _charm(application: Any) -> str:
+    name = application["charm_name"] or (application["charm_url"] or "").rpartition("/")[2].rpartition(":")[2]
+    return str(name) if application["charm_name"] else re.sub(r"-[0-9]+$", "", name)
+
+
+def _revision(application: Any) -> str:
+    found = re.search(r"-([0-9]+)$", application["charm_url"] or "")
+    return text_of(application["charm_revision"]) or (found[1] if found else "")
+
+
+def _machine_address(machine: Any) -> Cell:
+    return field("dns_name")(machine) or next((str(address["value"]) for address in machine["addresses"] or ()), "")
+
+
+def _interface(relation: Any) -> Cell:
+    return field("relation.interface")(next(iter(relation["endpoints"]), None))
+
+
+_STATUS = status("status.current")
+_MESSAGE = field("status.message")
+
+JUJU_COLUMNS: dict[str, Columns] = {
+    "controller": {"controller": field("name"), "version": field("version"), "uuid": field("uuid")},
+    "model": {
+        "owner": field("owner"),
+        "status": _STATUS,
+        "life": field("life"),
+        "type": field("type"),
+        "cloud": field("cloud"),
+        "region": field("cloud_region"),
+        "version": field("version"),
+    },
+    "application": {
+        "status": _STATUS,
+        "version": field("workload_version"),
+        "charm": _charm,
+        "channel": field("charm_channel"),
+        "rev": _revision,
+        "exposed": field("exposed"),
+        "message": _MESSAGE,
+    },
+    "unit": {
+        "workload": status("workload_status.current"),
+        "agent": status("agent_status.current"),
+        "machine": field("machine_id"),
+        "address": field("public_address", "private_address"),
+        "ports": _ports,
+        "since": age("workload_status.since"),
+        "message": _unit_message,
+    },
+    "machine": {
+        "state": status("agent_status.current"),
+        "address": _machine_address,
+        "instance": field("instance_id"),
+        "base": field("base", "series"),
+        "zone": field("hardware_characteristics.availability_zone"),
+        "message": field("agent_status.message", "instance_status.message"),
+    },
+    "relation": {"id": field("id"), "interface": _interface, "status": _STATUS},
+    "charm": {"life": field("life"), "version": field("charm_version")},
+    "branch": {"branch": field("name"), "creator": field("created_by"), "age": age("created")},
+    "annotation": {"annotations": field("annotations")},
+    "action": {
+        "action": field("name"),
+        "receiver": field("receiver"),
+        "status": status("status"),
+        "age": age("enqueued"),
+        "message": field("message"),
+    },
+    "block": {"type": field("type"), "message": field("message")},
+    "offer": {
+        "application": field("application_name"),
+        "charm": field("charm_name"),
+        "connected": field("total_connected_count"),
+        "active": field("active_connected_count"),
+    },
+    "remote-application": {"status": _STATUS, "url": field("offer_url"), "message": _MESSAGE},
+}

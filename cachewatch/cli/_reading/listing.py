@@ -1,0 +1,139 @@
+"""`cachewatch get`. It reads a page at a time, and keeps no more of an entity than its row of the table."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Protocol
+
+from .._exit import CommandError, ExitCode
+from .._terminal import Output, Progress, json_text, note, table, yaml_text
+from .columns import Cell, Columns, cells, columns_for, is_kubernetes, natural_order
+from .local import LocalReading
+from .reading import Document, Reading
+from .selector import Selector, one_kind
+from .target import Target
+
+
+class Printer(Protocol):
+    def add(self, items: list[Document]) -> None: ...
+    def finish(self, flags: Document) -> None: ...
+
+
+async def get_entities(target: Target, selector: Selector, form: str) -> None:
+    one_kind(selector)
+    printer = _PRINTERS[form](Output(), selector)
+    async with target.open(selector) as reading:
+        async with Progress("Syncing").shown() as progress:
+            page = await reading.when_ready(functools.partial(reading.page, selector), progress)
+        stale, incomplete = page["stale"], set(page["incomplete"])
+        if empty := not page["items"]:
+            await _refuse_absent(reading, selector, page)
+        printer.add(page["items"])
+        while page["continue"]:
+            page = await reading.page(selector, page["continue"])
+            stale, incomplete = stale or page["stale"], incomplete.union(page["incomplete"])
+            printer.add(page["items"])
+        printer.finish({"stale": stale, "incomplete": sorted(incomplete)})
+        if empty and form == "table":
+            note(f"found no {selector.describe()}")
+        await reading.warn_of_doubts(stale, sorted(incomplete))
+        if isinstance(reading, LocalReading):
+            reading.note_unread_status()
+
+
+async def _refuse_absent(reading: Reading, selector: Selector, page: Document) -> None:
+    """Something that was named, and is not there, is an error. An empty list is none."""
+    unknown_model = selector.model and not (await reading.page(_model_of(selector)))["items"]
+    if unknown_model or selector.name:
+        await reading.warn_of_doubts(page["stale"], page["incomplete"])
+    if selector.model and unknown_model:
+        asked_for_model = selector.kinds[0] in ("model", "models")
+        code = ExitCode.FAILED if asked_for_model else ExitCode.BAD_USAGE
+        raise CommandError(await reading.no_such_model(selector.model), code)
+    if selector.name:
+        filtered = " that passes the filters" if selector.labels or selector.where else ""
+        raise CommandError(f"found no {selector.describe()}{filtered}")
+
+
+def _model_of(selector: Selector) -> Selector:
+    return Selector(kinds=("model",), model=selector.model, source=selector.source)
+
+
+class _Table:
+    def __init__(self, output: Output, selector: Selector) -> None:
+        self._output = output
+        self._shows_scope = selector.scope is None
+        self._scope_heading = "scope"
+        self._columns: Columns | None = None
+        self._rows: list[tuple[str, str, str, list[Cell]]] = []
+
+    def add(self, items: list[Document]) -> None:
+        for item in items:
+            value = item["value"]
+            if self._columns is None:
+                self._columns = columns_for(item["kind"], value)
+                self._shows_scope &= item["kind"] != "model"
+                if is_kubernetes(value):
+                    self._scope_heading = "namespace"
+                elif isinstance(value, dict) and "model_uuid" in value:
+                    self._scope_heading = "model"
+            self._rows.append((item["source"], item["scope_name"], item["name"], cells(self._columns, value)))
+
+    def finish(self, flags: Document) -> None:
+        if self._columns is None:
+            return
+        rows = sorted(self._rows, key=lambda row: (row[0], row[1], natural_order(row[2])))
+        shown = [len({row[0] for row in rows}) > 1, self._shows_scope and any(row[1] for row in rows), True]
+        headings = [*itertools.compress(("source", self._scope_heading, "name"), shown), *self._columns]
+        self._output.print(table(headings, ([*itertools.compress(row[:3], shown), *row[3]] for row in rows)))
+
+
+class _Names:
+    def __init__(self, output: Output, selector: Selector) -> None:
+        self._output = output
+
+    def add(self, items: list[Document]) -> None:
+        self._output.print([item["name"]] for item in items)
+
+    def finish(self, flags: Document) -> None:
+        pass
+
+
+class _JSON:
+    """The flags come last, since a feed may fail between two pages."""
+
+    def __init__(self, output: Output, selector: Selector) -> None:
+        self._output = output
+        self._started = False
+
+    def add(self, items: list[Document]) -> None:
+        if items:
+            inside = json_text({"items": items}, indent=2).removeprefix(_JSON_START).removesuffix("\n  ]\n}")
+            self._output.write(("," if self._started else _JSON_START) + inside)
+            self._started = True
+
+    def finish(self, flags: Document) -> None:
+        self._output.write(("\n  ]," if self._started else _JSON_START + "],") + json_text(flags, indent=2)[1:] + "\n")
+
+
+class _YAML:
+    def __init__(self, output: Output, selector: Selector) -> None:
+        self._output = output
+        self._started = False
+
+    def add(self, items: list[Document]) -> None:
+        if items:
+            self._output.write(("" if self._started else "items:\n") + yaml_text(items))
+            self._started = True
+
+    def finish(self, flags: Document) -> None:
+        self._output.write(("" if self._started else "items: []\n") + yaml_text(flags))
+
+
+_JSON_START = '{\n  "items": ['
+_PRINTERS: dict[str, Callable[[Output, Selector], Printer]] = {
+    "table": _Table,
+    "name": _Names,
+    "json": _JSON,
+    "yaml": _YAML,
+}
