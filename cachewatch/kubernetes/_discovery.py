@@ -70,6 +70,7 @@ class Discovery:
         self._lock = trio.Lock()
         self._core: list[Resource] = []
         self._grouped: list[Resource] = []
+        self._found: dict[str, Resource] = {}
         self._silent_groups: set[str] = set()
         self._etag = ""
         self._asked_at = -math.inf
@@ -77,6 +78,11 @@ class Discovery:
 
     async def find(self, name: str) -> Resource:
         """The resource that kubectl would take this name for. Raises `UnknownResource`."""
+        if (found := self._found.get(name)) is None:
+            found = self._found[name] = await self._look_up(name)
+        return found
+
+    async def _look_up(self, name: str) -> Resource:
         action = f"discover {name}"
         async with self._lock:
             if not self._core:
@@ -97,6 +103,7 @@ class Discovery:
     def forget(self) -> None:
         """Ask again next time: something that was listed has turned out not to be there."""
         self._in_doubt = True
+        self._found.clear()
 
     async def _ask_groups(self, action: str) -> None:
         headers = {"Accept": _AGGREGATED} | ({"If-None-Match": self._etag} if self._etag else {})

@@ -5,7 +5,6 @@ from the future (after etcd is restored) it says nothing at all. So before a fee
 now, and it is live only once the watch has reached that version, sent a bookmark, or timed out with nothing to send.
 """
 
-import math
 from collections.abc import Mapping
 
 import msgspec
@@ -209,33 +208,32 @@ class _Attempt:
                 sink.alive()
                 if self._goal is not None and not behind:
                     await self._go_live()
-                heard = await self._relay(it, -math.inf if ours is None else ours)
+                heard = await self._relay(it, ours or 0)
         except Expired:
             raise _Gap from None
         sink.alive()
         return heard
 
-    async def _relay(self, response: StreamedResponse, start: float) -> bool:
-        sink, heard = self._sink, False
+    async def _relay(self, response: StreamedResponse, start: int) -> bool:
+        sink, heard, newest = self._sink, False, start
         while lines := await response.receive_lines():
             heard, version, caught_up = True, sink.version, False
             ops: list[Op] = []
             failure: Exception | None = None
             try:
-                for line in lines:
-                    event = read_event(line)
+                for event in map(read_event, lines):
                     if event.type == "ERROR":
                         failure = refusal(self._action("watch"), msgspec.json.encode(event.item))
                         break
-                    if (number := _number(event.version)) is not None and number < start:
-                        if event.type == "DELETED":
-                            raise Unreadable("a deletion from before the watch began")
-                        continue  # we hold something newer
+                    if (number := _number(event.version)) is not None and number < newest:
+                        if event.type == "BOOKMARK" or (number < start and event.type != "DELETED"):
+                            continue  # we hold something newer
+                        raise Unreadable("it is out of order, so may or may not be news")
                     if event.type != "BOOKMARK":
                         ops.append(self._translation.of_event(event))
-                    version = event.version or version
+                    version, newest = event.version or version, number or newest
                     if self._goal is not None:
-                        caught_up = caught_up or event.type == "BOOKMARK" or (number or 0) >= self._goal
+                        caught_up = caught_up or event.type == "BOOKMARK" or newest >= self._goal
             except Unreadable:
                 failure = _Gap()  # resuming would only bring the same line again
             if ops or failure is None:

@@ -9,11 +9,13 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 import msgspec
 
-from cachewatch._text import decode_text
+from cachewatch._text import decode_text, printable
 from cachewatch.cache import ConfigError, suggest
 from cachewatch.net import check_url
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+_SLIPS = {"\t": "indent with spaces, not tabs", "```": "remove the Markdown fence"}
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 T = TypeVar("T")
@@ -94,9 +96,10 @@ def load_access(kubeconfig: Paths | None = None, context: str | None = None) -> 
         given: Sequence[Any] = kubeconfig if isinstance(kubeconfig, list | tuple) else [kubeconfig]
         if not given or not all(isinstance(path, str | os.PathLike) for path in given):
             raise ConfigError("kubeconfig", "expected a path, or a list of paths")
-        return _from_files(map(Path, given), context)
+        return _from_files(map(_absolute, given), context)
     looked_at = list(filter(None, os.environ.get("KUBECONFIG", "").split(os.pathsep))) or ["~/.kube/config"]
-    if found := [path for path in map(Path, looked_at) if path.expanduser().exists()]:
+    # Not Path.exists, which raises where a container's user may not look into its home.
+    if found := [path for path in map(_absolute, looked_at) if os.access(path, os.F_OK)]:
         return _from_files(found, context)
     if os.environ.get("KUBERNETES_SERVICE_HOST") and context is None:
         return _in_cluster()
@@ -121,6 +124,10 @@ def read_pem(data: str, path: str, key: str) -> str:
         raise ConfigError("kubeconfig", f"expected {key}-data to be base64 of a PEM file") from None
 
 
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path's own raises for a user without a home
+
+
 def _in_cluster() -> Access:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
@@ -131,7 +138,7 @@ def _in_cluster() -> Access:
 
 
 def _from_files(paths: Iterable[Path], context_name: str | None) -> Access:
-    documents = {path: _parse(path) for path in (each.expanduser().absolute() for each in paths)}
+    documents = {path: _parse(path) for path in paths}
     current = (str(name) for document in documents.values() if (name := document.get("current-context")))
     if not (context_name := context_name or next(current, None)):
         files = " or ".join(map(str, documents))
@@ -167,7 +174,7 @@ def _entry(documents: dict[Path, dict[str, Any]], section: str, name: str, cls: 
                 return msgspec.convert(found[0], cls, strict=False), path
         except msgspec.ValidationError as error:
             raise ConfigError("kubeconfig", f'{path}: {section} "{name}": {error}') from None
-    problem = f'there is no {section} "{name}" in {" or ".join(map(str, documents))}{suggest(name, known)}'
+    problem = f'there is no {section} "{printable(name)}" in {" or ".join(map(str, documents))}{suggest(name, known)}'
     raise ConfigError("context" if section == "context" else "kubeconfig", problem)
 
 
@@ -205,7 +212,7 @@ def _parse(path: Path) -> dict[str, Any]:
 def _parse_yaml(path: Path, text: str) -> Any:
     import yaml  # a Pod has no kubeconfig, so need not pay for this
 
-    class Loader(yaml.SafeLoader):
+    class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
         """Leaves scalars as text, so that a context named 007 or a token of digits is read as it was written."""
 
     for tag in ("bool", "int", "float", "timestamp", "value"):
@@ -215,7 +222,9 @@ def _parse_yaml(path: Path, text: str) -> Any:
     except yaml.YAMLError as error:  # its own text quotes the line, which may hold a secret
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        hint = "; indent with spaces, not tabs" if mark and text[mark.index : mark.index + 1] == "\t" else ""
+        line = "".join(text.split("\n")[mark.line : mark.line + 1]) if mark else ""
+        hint = next((f"; {advice}" for slip, advice in _SLIPS.items() if slip in line), "")
+        hint = hint or ("; the file has a no-break space" if "\xa0" in text else "")
         raise ConfigError("kubeconfig", f"{path} is not valid YAML or JSON{place}{hint}") from None
     if len(documents) > 1:
         raise ConfigError("kubeconfig", f"{path} holds several YAML documents; give each a file of its own")

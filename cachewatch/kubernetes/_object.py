@@ -40,12 +40,16 @@ class Metadata(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
         return f"<Metadata of {self.namespace}/{self.name}>"
 
 
-class _Head(msgspec.Struct, rename="camel"):
+class _WithMetadata(msgspec.Struct):
     metadata: Metadata
+
+
+class _Head(msgspec.Struct, rename="camel"):
     api_version: str = ""
     kind: str = ""
 
 
+_decode_metadata = msgspec.json.Decoder(_WithMetadata).decode
 _decode_head = msgspec.json.Decoder(_Head).decode
 _decode_plain = msgspec.json.Decoder().decode
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -68,7 +72,7 @@ class Object(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def metadata(self) -> Metadata:
-        return _decode_head(self.json).metadata
+        return _decode_metadata(self.json).metadata
 
     @property
     def api_version(self) -> str:
@@ -95,6 +99,8 @@ class Object(msgspec.Struct, frozen=True, gc=False):
     def __getitem__(self, field: str) -> Any:
         """One top-level field as plain data, such as `pod["status"]`."""
         return _decode_plain(_split(self.json)[field])
+
+    __iter__ = None  # else Python would try self[0]
 
     def __contains__(self, field: str) -> bool:
         return field in _split(self.json)

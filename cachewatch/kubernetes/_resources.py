@@ -42,10 +42,10 @@ class Resource:
         return "/" + "/".join(quote(part, safe=":") for part in parts)
 
 
-def find_resource(name: str, resources: Iterable[Resource], *, short: bool = True) -> Resource | None:
+def find_resource(name: str, resources: Iterable[Resource]) -> Resource | None:
     """The first that goes by this name, in any case. A full name wins over another's short name."""
     name, listed = name.lower(), list(resources)
-    for with_short in (False, True) if short else (False,):
+    for with_short in (False, True):
         for resource in listed:
             if name in resource.spellings(short=with_short):
                 return resource

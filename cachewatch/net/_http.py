@@ -1,5 +1,5 @@
-"""The one HTTP client. It follows no redirects, keeps no cookies, logs nothing and reads no settings from the
-environment, so a request and its credentials go only where the caller says.
+"""The one HTTP client. It follows no redirects, keeps no cookies and reads no settings from the environment,
+so a request and its credentials go only where the caller says.
 """
 
 from __future__ import annotations
@@ -12,16 +12,19 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
 from urllib.parse import urlsplit
 
+import httpcore2
 import httpx2
 import msgspec
 import trio
 
 from ._errors import NetworkError, TooLarge, describe_failure, is_untrusted
+from ._sockets import SocketBackend
 from ._tls import client_context
 
 MAX_BODY_SIZE = 64 * 2**20
 
-_FAILURES = (httpx2.RequestError, OSError, trio.BrokenResourceError)
+_FAILURES = (httpx2.RequestError, OSError, trio.BrokenResourceError, trio.ClosedResourceError)
+_LIMITS: dict[str, Any] = {"max_connections": None, "max_keepalive_connections": 32, "keepalive_expiry": 30}
 
 
 class RequestOptions(TypedDict, total=False):
@@ -187,13 +190,22 @@ class HTTPClient:
         if scheme not in self._transports:
             # Loading the system's roots is slow, so plain HTTP gets a context that trusts nothing.
             tls = self._tls or (client_context() if scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-            limits = httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=30)
             try:
-                self._transports[scheme] = httpx2.AsyncHTTPTransport(
-                    verify=tls, trust_env=False, limits=limits, proxy=self._proxy, uds=self._socket_path
+                transport = httpx2.AsyncHTTPTransport(
+                    verify=tls,
+                    trust_env=False,
+                    limits=httpx2.Limits(**_LIMITS),
+                    proxy=self._proxy,
+                    uds=self._socket_path,
                 )
             except ImportError as error:
                 raise NetworkError("a SOCKS proxy needs the package socksio: pip install socksio") from error
+            if not self._proxy:  # which may need TLS inside TLS
+                # The transport has no argument for this. If it renames its pool, we only lose speed.
+                transport._pool = httpcore2.AsyncConnectionPool(
+                    tls, uds=self._socket_path, network_backend=SocketBackend(), **_LIMITS
+                )
+            self._transports[scheme] = transport
         return self._transports[scheme]
 
     def _peer(self, url: str) -> str:

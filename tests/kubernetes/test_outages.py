@@ -1,11 +1,14 @@
 """Dead links and crashes, with a real server."""
 
+import contextlib
 import shutil
 
 import pytest
 import trio
 
 import cachewatch
+from cachewatch.kubernetes._source import client_of
+from cachewatch.pipeline import engine_of
 from cachewatch.testing import FakeJuju
 from tests.support.daemon import Daemon
 from tests.support.hosts import feed_of, names
@@ -71,6 +74,48 @@ async def test_what_happens_around_a_crash_is_found_by_the_relist(crash_lab, tmp
         changes = await take(watch, 3)
         assert [change for change in changes if "remade" in change] == ["Removed remade", "Added remade"]
         assert "Removed deleted" in changes
+
+
+@pytest.mark.failure(9)
+async def test_a_continue_token_that_expires_starts_the_list_again(crash_lab, monkeypatch, caplog):
+    space = crash_lab.namespace()
+    maps = f"/api/v1/namespaces/{space}/configmaps"
+    for name in "abc":
+        crash_lab.create(maps, config_map(name))
+    source = kube_source(crash_lab, "cm", namespaces=[space], page_size=1)
+    stream = client_of(source).stream
+
+    @contextlib.asynccontextmanager
+    async def expire_the_first_token(*arguments, **options):
+        if options.get("params", {}).get("continue"):
+            monkeypatch.undo()
+            crash_lab.delete(f"{maps}/a")
+            crash_lab.compact(crash_lab.get(maps)["metadata"]["resourceVersion"])
+            await crash_lab.aio.restart_api()  # or its cache would still serve the pages
+        async with stream(*arguments, **options) as response:
+            yield response
+
+    monkeypatch.setattr(client_of(source), "stream", expire_the_first_token)
+    async with cachewatch.open_cache(source) as cache:
+        await cache.ready()
+        assert names(cache, "cm") == ["b", "c"]
+    assert "410 Expired" in caplog.text
+
+
+@pytest.mark.failure(10)
+async def test_watches_that_end_or_break_resume_without_a_relist(kube_lab, kube_namespace, maps, tmp_path):
+    async with (
+        open_link(kube_lab, tmp_path) as link,
+        synced(link, "cm", namespaces=[kube_namespace], idle_timeout=2) as cache,
+    ):
+        for name in "abc":
+            kube_lab.create(maps, config_map(name))
+            await until_equal(cache, "cm", kube_lab, maps)
+            link.cut()
+        contact = feed_of(cache).last_contact
+        await until(lambda: (feed_of(cache).last_contact - contact).total_seconds() > 2.5)
+        await until_equal(cache, "cm", kube_lab, maps)
+        assert engine_of(cache).state.sources["cluster"].counters["sweeps"] == 1
 
 
 async def test_a_restored_etcd_is_noticed_though_the_watch_would_be_silent(crash_lab):

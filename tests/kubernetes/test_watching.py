@@ -232,7 +232,13 @@ async def test_no_value_goes_back_in_time(api):
         api.send({"type": "NOVEL", "object": {}})
         api.put("b")
         assert await take(watch, 2) == ["Added a", "Added b"]
-        assert cache.get("pods", "a")["spec"] == "new"
+        api.put("a", spec="newer")
+        replayed = {"type": "MODIFIED", "object": api.objects["pods"]["a"]}
+        api.put("a", spec="newest")
+        api.send(replayed)
+        await until(lambda: len(api.seen("watch")) == 2)
+        assert cache.get("pods", "a")["spec"] == "newest"
+        assert cache.revision == 4
     assert "resourceVersion" not in api.seen("list")[0].query
 
 

@@ -1,12 +1,15 @@
 import contextlib
 import functools
 import gzip
+import os
 import socket
+import ssl
 
 import pytest
 import trio
+import trustme
 
-from cachewatch.net import HTTPClient, NetworkError, TooLarge, proxy_from_environment
+from cachewatch.net import HTTPClient, NetworkError, TooLarge, client_context, proxy_from_environment
 
 
 @contextlib.asynccontextmanager
@@ -111,3 +114,27 @@ def test_no_proxy_takes_suffixes_and_networks(monkeypatch, host, proxied):
     monkeypatch.setenv("HTTPS_PROXY", "proxy.example:3128")
     monkeypatch.setenv("NO_PROXY", ".corp.test, 192.0.2.0/24")
     assert proxy_from_environment(f"https://{host}:6443") == ("http://proxy.example:3128" if proxied else None)
+
+
+async def test_large_bodies_pass_both_ways_over_tls_and_a_closed_connection_is_replaced():
+    authority, server_tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(server_tls)
+    payload, closed = os.urandom(8 * 2**20), trio.Semaphore(0)
+
+    async def echo_once(stream):
+        received = bytearray()
+        while not received.endswith(payload):
+            received += await stream.receive_some()
+        await stream.send_all(whole(bytes(received.partition(b"\r\n\r\n")[2])))
+        await stream.aclose()
+        closed.release()
+
+    async with trio.open_nursery() as nursery:
+        serve = functools.partial(trio.serve_ssl_over_tcp, host="127.0.0.1", https_compatible=True)
+        [listener] = await nursery.start(serve, echo_once, 0, server_tls)
+        url = f"https://127.0.0.1:{listener.transport_listener.socket.getsockname()[1]}"
+        async with HTTPClient(url, tls=client_context(authority.cert_pem.bytes().decode())) as client:
+            for _ in range(2):
+                assert (await client.request("POST", "/", content=payload)).body == payload
+                await closed.acquire()
+        nursery.cancel_scope.cancel()
