@@ -1,0 +1,151 @@
+"""10,000 Pods on a real API server: cachewatch against the official informer and a lightkube list+watch.
+
+Each client is measured from the moment when it has been imported and set up; the daemon waits there for its token.
+Live events come one at a time, which is the worst case for a cache that works in batches; the libraries each hand
+every event to a counter. The relist follows a restart of the API server.
+"""
+
+import contextlib
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tests.support.kube_lab import KubeLab, make_pod
+
+from ._harness import MB, Child, Usage, figure, free_port, http_get, peer_python, ratio, wait_until_ready
+
+CLIENTS = Path(__file__).with_name("_kube_clients.py")
+
+
+class Library:
+    def __init__(self, child: Child) -> None:
+        self.child = child
+        child.read_json()
+        self.baseline = child.usage()
+        self.look()
+
+    def look(self, request: str = "") -> dict[str, int]:
+        self.child.send_line(request)
+        return self.child.read_json()
+
+    def settled(self) -> Usage:
+        usage = self.child.settle()
+        self.look("collect")  # garbage is not held against a library, nor is the time to collect it
+        return usage._replace(rss=self.child.usage().rss)
+
+
+class Daemon:
+    def __init__(self, child: Child, url: str, token_pipe: Path, token: str) -> None:
+        self.child, self.url = child, url
+        with token_pipe.open("w") as pipe:  # opens once the daemon's credential plugin reads it
+            self.baseline = child.settle(quiet=0.3)
+            json.dump({"status": {"token": token}}, pipe)
+        wait_until_ready(url, child)
+
+    def page(self) -> dict:
+        return json.loads(http_get(f"{self.url}/v1/entities/pods?limit=1")[1])
+
+    def look(self) -> dict[str, int]:
+        page = self.page()
+        return {"pods": page["total"], "changes": int(page["revision"].rpartition("-")[2]) - page["total"]}
+
+    def settled(self) -> Usage:
+        return self.child.settle()
+
+
+def run(quick: bool) -> None:
+    pods, events, rounds = (1_000, 300, 1) if quick else (10_000, 2_000, 3)
+    with tempfile.TemporaryDirectory() as directory, KubeLab(directory) as lab:
+        names = ("official", "lightkube", "embedded", "daemon")
+        lab.seed(pods)
+        print(f"  {pods:,} Pods, median of {rounds}; {events:,} live events", flush=True)
+        # Taking turns spreads any drift of the machine over all clients.
+        results = [{name: sync(name, lab, pods) for name in names} for _ in range(rounds)]
+        whole = {name: median([result[name][1] for result in results]) for name in names}
+        growth = {name: median([result[name][1].since(result[name][0]) for result in results]) for name in names}
+        with contextlib.ExitStack() as stack:
+            clients = {name: stack.enter_context(start(name, lab, "--count")) for name in names[2:]}
+            with start("official", lab) as official, start("lightkube", lab) as lightkube:
+                per_event = follow({"official": official, "lightkube": lightkube, **clients}, lab, events)
+            for name in clients:
+                ours, peer = growth[name], growth["official"]
+                ratio(f"{name}: CPU", ours.cpu, peer.cpu, "s", at_most=1 / 8)
+                ratio(f"{name}: memory growth", ours.rss / MB, peer.rss / MB, "MB", at_most=1 / 6)
+                ratio(f"{name}: CPU per event", per_event[name], per_event["official"], "µs", at_most=2 / 3)
+                ratio(f"{name}: CPU with start-up", whole[name].cpu, whole["official"].cpu, "s")
+            ours, peer = growth["embedded"], growth["lightkube"]
+            ratio("embedded to lightkube: CPU", ours.cpu, peer.cpu, "s")
+            ratio("embedded to lightkube: memory growth", ours.rss / MB, peer.rss / MB, "MB")
+            ratio("embedded to lightkube: CPU per event", per_event["embedded"], per_event["lightkube"], "µs")
+            figure("daemon: memory per Pod", growth["daemon"].rss / pods, "bytes")
+            relist(clients, lab)
+
+
+@contextlib.contextmanager
+def start(name: str, lab: KubeLab, *flags: str) -> Iterator[Library | Daemon]:
+    if name == "daemon":
+        address, config = f"127.0.0.1:{free_port()}", lab.directory / "config.toml"
+        config.write_text('[sources.cluster]\ntype = "kubernetes"\nkubeconfig = "gated"\nresources = ["pods"]\n')
+        os.mkfifo(pipe := lab.directory / f"token-{time.monotonic_ns()}")
+        lab.write_kubeconfig(lab.directory / "gated", user={"exec": {"command": "cat", "args": [str(pipe)]}})
+        serve = ["serve", config, "--listen", address, "--log-level", "error"]
+        with Child([sys.executable, "-m", "cachewatch", *serve]) as child:
+            yield Daemon(child, f"http://{address}", pipe, lab.tokens["admin"])
+        return
+    peers = {"official": ("kubernetes", "kubernetes>=37,<38"), "lightkube": ("lightkube", "lightkube")}
+    python = peer_python(*peers[name]) if name in peers else sys.executable
+    with Child([python, "-P", CLIENTS, name, lab.kubeconfig, *flags]) as child:
+        yield Library(child)
+
+
+def sync(name: str, lab: KubeLab, pods: int) -> tuple[Usage, Usage]:
+    """The usage before and after."""
+    with start(name, lab) as client:
+        usage = client.settled()
+        if (found := client.look()["pods"]) != pods:
+            raise RuntimeError(f"{name} holds {found} Pods, not {pods}")
+        return client.baseline, usage
+
+
+def median(usages: list[Usage]) -> Usage:
+    return Usage(*map(statistics.median, zip(*usages, strict=True)))
+
+
+def follow(clients: dict[str, Library | Daemon], lab: KubeLab, events: int) -> dict[str, float]:
+    """Microseconds of CPU per event. All clients see the same events at the same time."""
+    before = {name: client.child.settle().cpu for name, client in clients.items()}
+    for number in range(events):
+        metadata = make_pod(number)["metadata"]
+        path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
+        lab.patch(path, {"metadata": {"annotations": {"touched": str(time.time())}}})
+    after = {name: client.child.settle().cpu for name, client in clients.items()}
+    for name, client in clients.items():
+        if (seen := client.look()["changes"]) != events:
+            raise RuntimeError(f"{name} saw {seen} changes, not {events}")
+    return {name: (after[name] - before[name]) / events * 1e6 for name in clients}
+
+
+def relist(clients: dict[str, Library | Daemon], lab: KubeLab) -> None:
+    def lists() -> float:
+        metrics = lab.get("/metrics").splitlines()
+        wanted = ("apiserver_request_total{", 'resource="pods"', 'verb="LIST"', 'code="200"')
+        return sum(float(line.split()[-1]) for line in metrics if all(word in line for word in wanted))
+
+    before = {name: (client.child.usage(), client.look()) for name, client in clients.items()}
+    lab.namespace()  # a write, so that the restarted server no longer has the clients' version
+    lab.restart_api()
+    pages, deadline = sum(-(-seen["pods"] // 500) for _, seen in before.values()), time.monotonic() + 300
+    while lists() < pages + len(clients) or clients["daemon"].page()["stale"]:
+        if time.monotonic() > deadline:
+            raise TimeoutError("the clients did not list again")
+        time.sleep(1)
+    for name, client in clients.items():
+        (settled, seen), peak = before[name], client.child.settle(quiet=2).peak
+        if client.look() != seen:
+            raise RuntimeError(f"{name}: a relist of unchanged Pods made changes")
+        ratio(f"{name}: peak memory in a relist, to settled", peak / MB, settled.rss / MB, "MB", at_most=1.3)
