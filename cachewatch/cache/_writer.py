@@ -22,6 +22,7 @@ Departure: TypeAlias = type[Removed[Any]] | type[Forgotten[Any]]
 
 SLICE = 1000
 _MAX_LOGGED = 20  # ignored kinds per source, and bad items per feed
+_NOT_TEXT = "kind, name and scope must be text"
 
 
 class Writer:
@@ -55,6 +56,8 @@ class Writer:
                 self._put(feed, op.kind, op.scope, op.name, op.value, digests[position] if digests else None)
             elif isinstance(op, Row):
                 self._keep(feed, op)
+            elif isinstance(op, Remove | Forget | Patch) and not _is_text(op.kind, op.scope, op.name):
+                self._report(feed, Bad(_NOT_TEXT, op.kind, op.name, op.scope))
             elif isinstance(op, Remove | Forget):
                 yield from self._remove(feed, op, cascade)
             elif isinstance(op, Patch):
@@ -103,7 +106,10 @@ class Writer:
         self._bad_before.pop(feed, None)
 
     def _put(self, feed: FeedState, kind_name: str, scope: str, name: str, value: Any, digest: Hashable) -> None:
-        partition = feed.partitions.get((kind_name, scope))
+        try:
+            partition = feed.partitions.get((kind_name, scope))
+        except TypeError:
+            return self._report(feed, Bad(_NOT_TEXT, kind_name, name, scope))
         table = feed.source.tables.get(kind_name) if partition is None else partition.table
         if table is None:
             return self._ignore(feed, f"kind {kind_name}")
@@ -111,7 +117,7 @@ class Writer:
         try:  # hooks and comparisons are the user's code
             if not kind.trusted:
                 if not isinstance(name, str) or not isinstance(scope, str):
-                    raise TypeError("name and scope must be text")
+                    raise TypeError(_NOT_TEXT)
                 value = kind.admit(value)
             found = table.partitions.get(scope) if partition is None else partition
             old = None if found is None else found.rows.get(name)
@@ -121,7 +127,7 @@ class Writer:
                 same = value is old.value or value == old.value
             scope_name = kind.scope_name(value) if kind.owns_scope else None
         except Exception as error:
-            return self._report(feed, Bad(str(error) or type(error).__name__, kind_name, str(name), str(scope)))
+            return self._report(feed, Bad(str(error) or type(error).__name__, kind_name, name, scope))
         if partition is None:
             partition = table.partitions[scope] = found or Partition(table, scope)
             partition.feeds.add(feed)
@@ -235,7 +241,8 @@ class Writer:
 
     def _report(self, feed: FeedState, bad: Bad) -> None:
         feed.source.counters["undecodable"] += 1
-        key = (bad.kind, bad.scope, bad.name)
+        kind, scope, name = (None if part is None else str(part) for part in (bad.kind, bad.scope, bad.name))
+        key = (kind, scope, name)
         if feed.bad.get(key) != bad.reason and len(feed.bad) < _MAX_LOGGED:
             log.warning("%s: cannot decode %s: %s", feed, describe_bad(key), bad.reason)
         feed.bad[key] = bad.reason
@@ -252,6 +259,10 @@ class Writer:
 def describe_bad(key: PartialKey) -> str:
     kind, scope, name = key
     return " ".join(filter(None, [kind or "an item", name, scope and f"in {scope}"]))
+
+
+def _is_text(*parts: object) -> bool:
+    return all(isinstance(part, str) for part in parts)
 
 
 def _may_be(bad: PartialKey, key: tuple[str, str, str]) -> bool:

@@ -3,7 +3,7 @@ import logging
 import pytest
 import trio
 
-from cachewatch import Bad, Feed, Ignored, PushSource, Put, Source, open_cache
+from cachewatch import Bad, Feed, Ignored, PushSource, Put, Remove, Source, open_cache
 from tests.support.hosts import KINDS, Host, drain, feed_of, names, settle, upstream
 
 
@@ -89,3 +89,24 @@ async def test_a_resync_translates_only_what_changed(autojump_clock):
         await trio.sleep(1)
         assert translated == ["a=1", "b=1", "c=1", "b=2", "a=3", "a=1"]
         assert cache.list(Host) == [Host(load=1), Host(load=2)]
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        Remove("host", ["a"]),
+        Remove("host", 7),
+        Put("host", "x", Host(), {"id": 1}),
+        Put(["host"], "x", Host()),
+        Bad("unreadable", "host", 7),
+        Bad("unreadable", "host", ["a"]),
+    ],
+    ids=repr,
+)
+async def test_a_key_that_is_not_text_is_one_bad_item(op):
+    source = PushSource("pushed", KINDS)
+    async with open_cache(source) as cache:
+        await source.snapshot([Put("host", "a", Host())])
+        await source.push([op, Put("host", "b", Host())])
+        assert names(cache, fresh=True) == ["a", "b"]
+        assert len(feed_of(cache).undecodable) == 1
