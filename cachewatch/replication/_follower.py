@@ -12,9 +12,9 @@ from . import _frames as frames
 from ._catalog import Catalog
 from ._codec import FormatError
 from ._describe import Decoder
-from ._hosting import Hosting, can_host, holder_of, host
+from ._hosting import UNKNOWN_FEEDS, Hosting, holder_of
 
-#: No feed of another cache can have this name, so the link can share a source with their mirrors.
+#: No mirror has this name, so the link can share a source with them.
 LINK_NAME = "(link)"
 
 
@@ -32,7 +32,7 @@ class Follower:
         self._ops: list[Op] = []
         self._ops_source = ""
         self._removed_feeds: list[tuple[str, str]] = []
-        self._greeted = self._in_snapshot = self._unready = False
+        self._greeted = self._in_snapshot = False
         self.synced = False
 
     async def take(self, received: Iterable[frames.Frame]) -> None:
@@ -101,11 +101,11 @@ class Follower:
                 await sink.send((), version=frame.revision)
             case frames.FeedFrame() if self.synced:
                 concerned: list[FeedState] = []
-                renamed = await self._checked(frame)
+                renamed = await self._renamed(frame)
                 await link.call(partial(self._hosting.update, renamed, concerned), concerned)
                 self._removed_feeds = [key for key in self._removed_feeds if key != (renamed.source, renamed.feed)]
             case frames.FeedRemoved() if self.synced:
-                self._removed_feeds.append((self._prefix + frame.source, frame.feed))
+                self._removed_feeds.append((self._prefix + frame.source, _mirror_name(frame.feed)))
             case frames.Heartbeat() if self.synced:
                 await self._drop_removed_feeds()
                 await link.call(partial(self._take_verdict, frame), concerns=())
@@ -116,37 +116,26 @@ class Follower:
         name = await self._hosted_name(frame.source)
         kind = self._catalog.find(frame)
         self._decoders[frame.source, frame.kind] = Decoder(kind, packed=frame.packed)
-
-        def declare() -> None:
-            if can_host(self._state, self._link.feed, name):
-                self._state.declare(host(self._state, self._link.feed, name), kind)
-
-        await self._link.call(declare)
+        await self._link.call(partial(self._hosting.declare, name, kind))
 
     async def _hosted_name(self, source: str) -> str:
         """Take the source's name here, so that no other link can."""
         name, link = self._prefix + source, self._link.feed
         if name not in link.hosted:
-            await self._link.call(lambda: self._claim(name), concerns=())
+            await self._link.call(partial(self._hosting.claim, name))
             await self._sink.flush()
         if name not in link.hosted:
             raise NeedsAttention(f'the upstream has a source "{name}", and so has this cache; set a prefix')
         return name
 
-    def _claim(self, name: str) -> None:
-        if can_host(self._state, self._link.feed, name):
-            host(self._state, self._link.feed, name)
-
-    async def _checked(self, frame: frames.FeedFrame) -> frames.FeedFrame:
-        if frame.feed == LINK_NAME:
-            raise FormatError(f"a feed is named {LINK_NAME}")
-        frame.source = await self._hosted_name(frame.source)
+    async def _renamed(self, frame: frames.FeedFrame) -> frames.FeedFrame:
+        frame.source, frame.feed = await self._hosted_name(frame.source), _mirror_name(frame.feed)
         return frame
 
     async def _say_synced(self, frame: frames.Synced) -> None:
         if not self._in_snapshot and self._sink.version is None:
             raise FormatError("expected a snapshot before synced")
-        feeds = [await self._checked(feed) for feed in frame.feeds]
+        feeds = [await self._renamed(feed) for feed in frame.feeds]
         await self._link.call(partial(self._hosting.synced, feeds, after_snapshot=self._in_snapshot))
         await self._link.call(partial(self._take_verdict, frame), concerns=())
         if self._in_snapshot:
@@ -175,3 +164,8 @@ class Follower:
                 for mirror in source.feeds.values():
                     if mirror.mirror and mirror.status == "live" and not mirror.polled and when:
                         mirror.last_contact = when
+
+
+def _mirror_name(feed: str) -> str:
+    """The upstream reports a link of its own for as long as that brings nothing."""
+    return UNKNOWN_FEEDS if feed == LINK_NAME else feed

@@ -6,14 +6,19 @@ Each keeps its name, its tables and a mirror of each feed. One nominal feed, the
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from cachewatch.cache import FeedState, Forgotten, Partition, SourceState, State, Steps, Writer, drop_source
+from cachewatch.cache import FeedState, Forgotten, Kind, Partition, SourceState, State, Steps, Writer, drop_source
 
 from ._describe import set_coverage
 from ._frames import FeedFrame
 
+#: Stands for the feeds that a link has yet to name. The caches that follow this one are not told of a link that hosts
+#: anything, so without it they would take half a snapshot for all there is.
+UNKNOWN_FEEDS = "(unknown)"
 
-def can_host(state: State, link: FeedState, name: str) -> bool:
+
+def _can_host(state: State, link: FeedState, name: str) -> bool:
     source = state.sources.get(name)
     return source is None or source is link.source or source.link is link
 
@@ -42,6 +47,23 @@ class Hosting:
         self._writer = writer
         self._state = writer.state
         self._link = link
+        self._kinds: dict[str, dict[str, Kind[Any]]] = {}  # by source, as the stream has described them
+
+    def claim(self, name: str) -> None:
+        """Host a source under this name, unless it is taken."""
+        if name in self._link.hosted or not _can_host(self._state, self._link, name):
+            return
+        source = host(self._state, self._link, name)
+        for kind in self._kinds.get(name, {}).values():  # it was let go while it had no feeds
+            self._state.declare(source, kind)
+        if self._link.status != "live":
+            self._state.add_feed(FeedState(source=source, name=UNKNOWN_FEEDS, mirror=True, required=False))
+
+    def declare(self, name: str, kind: Kind[Any]) -> None:
+        self._kinds.setdefault(name, {})[kind.name] = kind
+        self.claim(name)
+        if name in self._link.hosted:
+            self._state.declare(self._link.hosted[name], kind)
 
     def mark(self) -> None:
         for source in self._link.hosted.values():
@@ -76,6 +98,7 @@ class Hosting:
                 yield from self._tidy(source, _partitions_of(mirror))
 
     def _mirror(self, frame: FeedFrame) -> FeedState:
+        self.claim(frame.source)
         source = host(self._state, self._link, frame.source)
         mirror = source.feeds.get(frame.feed)
         if mirror is None:

@@ -96,7 +96,7 @@ class ChangeLog:
         if self._layout != state.layout:
             self._layout = state.layout
             self._check_sources()
-            for gone in [known for known in self._health if known.source.feeds.get(known.name) is not known]:
+            for gone in [known for known in self._health if not _is_reported(known)]:
                 del self._health[gone]
                 self._append(FeedRemoved(source=gone.source.name, feed=gone.name), gone)
             feed = None
@@ -126,8 +126,8 @@ class ChangeLog:
         self._reveal = reveal
 
     def _check_health(self, feed: FeedState) -> None:
-        if feed.hosted or feed.retired:
-            return  # a link shows in the health of the feeds that it carries
+        if not _is_reported(feed):
+            return
         health = (feed.status, feed.readable, feed.required, feed.error, feed.warning, len(feed.bad), feed.observed_at)
         known = self._health.get(feed)
         if health != known:
@@ -150,3 +150,8 @@ class ChangeLog:
             self._resumable_from = max(self._resumable_from, self._entries[count - 1].revision)
             self.first += count
             del self._entries[:count]
+
+
+def _is_reported(feed: FeedState) -> bool:
+    """A link shows in the health of the feeds that it carries."""
+    return feed.source.feeds.get(feed.name) is feed and not feed.hosted

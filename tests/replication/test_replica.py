@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from cachewatch import NotReady, PushSource, Put, WaitTimeout, all_of, any_of, open_cache
+from cachewatch import NotReady, PushSource, Put, Source, WaitTimeout, all_of, any_of, open_cache
 from cachewatch.cache import Query
 from cachewatch.pipeline import engine_of
 from cachewatch.replication import _log
@@ -208,3 +208,47 @@ async def test_a_change_of_reveal_reaches_readers_that_are_up_to_date(autojump_c
         await engine_of(origin).set_sources([source()])
         await trio.sleep(1)
         assert replica.get(Host, "a").config == {"port": "<redacted>"}
+
+
+async def test_a_link_that_has_never_connected_fails_alone_further_down_the_chain(autojump_clock):
+    first, second = MemoryLink("far", KINDS, required=False), MemoryLink(classes=KINDS)
+    async with publishing(upstream("near", "a"), first, links=[second]), open_cache(second) as end:
+        await end.ready(timeout=10)
+        assert (names(end), len(end.list(Host).incomplete)) == (["a"], 1)
+        async with publishing(upstream("lab", "b"), links=[first]):
+            await trio.sleep(2)
+            assert names(end, fresh=True) == ["b", "a"]
+        assert second.frames.count("hello") == 1
+
+
+@pytest.mark.parametrize("joins", ["before", "during"])
+async def test_half_a_snapshot_of_a_link_is_incomplete_further_down_the_chain(autojump_clock, joins):
+    first, second = MemoryLink("far", KINDS, required=False), MemoryLink(classes=KINDS)
+    first.stall_before = "synced"
+    async with publishing(upstream("near", "a"), first) as middle, open_cache(second) as end:
+        second.publisher = middle.publisher if joins == "before" else None
+        await trio.sleep(2)
+        async with publishing(upstream("lab", "bc"), links=[first]):
+            await trio.sleep(2)
+            second.publisher = middle.publisher
+            await trio.sleep(2)
+            assert (names(end), len(end.list(Host).incomplete)) == (["a"], 1)
+            first.go_on.set()
+            await trio.sleep(1)
+            assert names(end, fresh=True) == ["b", "c", "a"]
+
+
+async def test_a_source_that_gets_its_first_selected_feed_later_brings_its_entities(autojump_clock):
+    class Sites(Source):
+        kinds = KINDS
+
+        def __init__(self, *scopes):
+            super().__init__("sites")
+            self.feeds = lambda: [site(scope, "a") for scope in scopes]
+
+    link = MemoryLink(classes=KINDS, query=Query(scope="y"))
+    async with publishing(Sites("x"), links=[link]) as origin, open_cache(link) as replica:
+        await replica.ready()
+        await engine_of(origin).set_sources([Sites("x", "y")])
+        await settle()
+        assert names(replica, scope="y", fresh=True) == ["a"]

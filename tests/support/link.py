@@ -36,6 +36,7 @@ class MemoryLink(Source):
         self.catalog, self.query, self.prefix = Catalog({}, classes), query or Query(), prefix
         self.publisher = None
         self.frames = []  # the types of all that arrived
+        self.stall_before, self.go_on = None, trio.Event()  # a type of frame, which then waits for the event
         self._connection = trio.CancelScope()
         self._flowing = trio.Event()
         self._flowing.set()
@@ -67,7 +68,13 @@ class MemoryLink(Source):
         async def deliver(data):
             await self._flowing.wait()
             frames = list(reader.feed(data))
-            self.frames += [frame.__struct_config__.tag for frame in frames]
+            types = [frame.__struct_config__.tag for frame in frames]
+            self.frames += types
+            if self.stall_before in types:
+                position = types.index(self.stall_before)
+                await follower.take(frames[:position])
+                await self.go_on.wait()
+                del frames[:position]
             await follower.take(frames)
 
         with trio.CancelScope() as self._connection:
