@@ -65,11 +65,7 @@ def first_next(text, fragment=None):
     ("text", "fragment", "count"),
     [
         (f'{{"request-id":3,"response":{{"deltas":{DELTAS}}}}}\n', 4093, 2000),
-            json.dumps({"request-id": 3, "response": {"deltas": [unit_delta("é/0")]}}, ensure_ascii=False),
-            '{{"request-id":3,"response":{{"deltas":{}}}}}'.format(json.dumps([unit_delta("é/0")], ensure_ascii=False)),
-            3,
-            1,
-        ),
+        (json.dumps({"request-id": 3, "response": {"deltas": [unit_delta("é/0")]}}, ensure_ascii=False), 3, 1),
         (f'{{"error":"","response":{{"deltas":{DELTAS}}},"request-id":3}}', None, 2000),
         ('{"request-id":3,"response":{"deltas":null}}', None, 0),
         ('{"request-id":3,"response":{"deltas":[]}}', None, 0),
