@@ -14,7 +14,7 @@ from cachewatch.cache import ConfigError, Duration, Key, Requirement, parse_dura
 from cachewatch.pipeline import Cache, Feed, Source, SourceOptions, engine_of
 
 from ._checks import MAX_SIZE, check_key, check_kind, checked_data, checked_finalizers, checked_labels
-from ._errors import InvalidRecord, conflict, not_found
+from ._errors import InvalidRecord, StoreError, conflict, not_found
 from ._record import EMPTY, Owner, Record, RecordKind
 from ._visibility import Written, wait_until_shown
 
@@ -26,6 +26,8 @@ class Store(ABC):
 
     Every write concerns one record and is durable when it returns. One that is cancelled may still happen.
     """
+
+    _is_open = False
 
     async def get(self, kind: str, name: str) -> Record | None:
         """The record as it is now, or None."""
@@ -103,11 +105,19 @@ class Store(ABC):
         await wait_until_shown(cache, [written], parse_duration(timeout, "timeout", allow_zero=True))
 
     async def __aenter__(self) -> Self:
+        if self._is_open:
+            raise StoreError("the store is open already")
         await self._open()
+        self._is_open = True
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        self._is_open = False
         await self._close()
+
+    def _check_open(self) -> None:
+        if not self._is_open:
+            raise StoreError("the store is not open: use it inside `async with`")
 
     def _as_written(self, cache: Cache, record: Record) -> Written | None:
         """Where the cache will show a write, if it will."""
@@ -175,7 +185,7 @@ class StoreSource(Source):
 
     def feeds(self) -> list[Feed]:
         feed = self.store._feed(self.kind_names)
-        feed.name, feed.kinds, feed.scope = FEED_NAME, self.kind_names, None
+        feed.name, feed.kinds = FEED_NAME, self.kind_names
         return [feed]
 
     def identity(self) -> str:
@@ -222,9 +232,7 @@ def same_data(one: Any, other: Any) -> bool:
 def _checked_owners(owners: Iterable[Owner]) -> tuple[Owner, ...]:
     listed = tuple(owners) if isinstance(owners, Iterable) else (owners,)
     for owner in listed:
-        if not (
-            isinstance(owner, Owner) and isinstance(owner.uid, str) and owner.uid and type(owner.controller) is bool
-        ):
+        if not (isinstance(owner, Owner) and owner.uid and (type(owner.uid), type(owner.controller)) == (str, bool)):
             raise InvalidRecord("owners", f"expected a list of what Record.as_owner() gives, got {owner!r:.80}")
         check_key(owner.kind, owner.name)
     if len({owner.uid for owner in listed}) < len(listed):

@@ -106,11 +106,12 @@ class Committer:
 
     def _take(self, is_due: Callable[[_Write], bool]) -> list[_Write]:
         writes: list[_Write] = []
-        while (
-            self._waiting and len(writes) < _MAX_BATCH and (self._waiting[0].task is None or is_due(self._waiting[0]))
-        ):
-            if (write := self._waiting.popleft()).task is not None:
+        while self._waiting and len(writes) < _MAX_BATCH:
+            if (write := self._waiting[0]).task is not None:
+                if not is_due(write):
+                    break
                 writes.append(write)
+            self._waiting.popleft()
         return writes
 
     def _apply(self, writes: list[_Write]) -> Batch:

@@ -99,9 +99,7 @@ def _is_new(db: sqlite3.Connection, path: Path) -> bool:
 
 def check_schema(version: int, path: Path) -> None:
     if version != SCHEMA_VERSION:
-        raise StoreError(
-            f"{path} has schema version {version}, and this release knows {SCHEMA_VERSION}: upgrade cachewatch"
-        )
+        raise StoreError(f"{path} has schema version {version}, not {SCHEMA_VERSION}: it needs a newer cachewatch")
 
 
 @contextmanager

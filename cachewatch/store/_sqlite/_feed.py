@@ -15,12 +15,13 @@ from ._database import op_of, read_changes, read_snapshot
 if TYPE_CHECKING:
     from ._store import SQLiteStore
 
-#: Seconds between two looks for other processes' writes: just after one, and when all is quiet.
-_POLL_MIN, _POLL_MAX = 0.002, 0.05
 _COMMITS_KEPT = 64
 
 
 class SQLiteFeed(Feed):
+    #: Seconds between two looks for other processes' writes: just after one, and when all is quiet.
+    pauses = (0.002, 0.05)
+
     def __init__(self, store: SQLiteStore, kinds: frozenset[str]) -> None:
         self._store = store
         self._kinds = kinds
@@ -49,10 +50,10 @@ class SQLiteFeed(Feed):
 
     async def _follow(self, sink: Sink, version: int) -> None:
         """Return when the log no longer reaches back to our version."""
-        pauses = Backoff(_POLL_MIN, _POLL_MAX)
+        pauses = Backoff(*self.pauses)
         while True:
             if not self._commits:
-                with trio.move_on_after(pauses.next_delay()) as self._pause:
+                with trio.move_on_after(pauses.next_delay()) as self._pause, sink.resting():
                     await trio.sleep_forever()
             if (handed := self._take_commits(version)) is not None:
                 head, ops = handed

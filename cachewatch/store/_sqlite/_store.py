@@ -16,7 +16,6 @@ import trio
 from cachewatch.cache import ConfigError, Duration, Op, Requirement, parse_duration
 from cachewatch.pipeline import Feed
 
-from .._errors import StoreError
 from .._record import Record
 from .._store import Store
 from ._batch import Batch
@@ -49,8 +48,6 @@ class SQLiteStore(Store):
         return f"<SQLiteStore {self._path}>"
 
     async def _open(self) -> None:
-        if self._committer is not None:
-            raise StoreError("the store is open already")
         try:
             db = await trio.to_thread.run_sync(prepare, self._path, self._timeout)
         except (sqlite3.Error, OSError) as error:
@@ -88,8 +85,8 @@ class SQLiteStore(Store):
         return f"sqlite {self._path}"
 
     def _writer(self) -> Committer:
-        if self._committer is None:
-            raise StoreError("the store is not open: use it inside `async with`")
+        self._check_open()
+        assert self._committer is not None
         return self._committer
 
     def _committed(self, after: int, head: int, ops: builtins.list[Op]) -> None:
@@ -110,7 +107,7 @@ class SQLiteStore(Store):
                 else:
                     self._idle_readers.append(db)
 
-        self._writer()
+        self._check_open()
         try:
             return await trio.to_thread.run_sync(in_thread, limiter=self._reader_slots)
         except sqlite3.Error as error:
