@@ -38,6 +38,7 @@ class FeedState:
     in_snapshot: bool = False
     attempted: bool = False
     generation: int = 0
+    reconfigured_at: int = -1  # rows of this generation or an earlier one came under other settings
     version: str | None = None  # where the upstream can resume from
     batches: int = 0
     received: int = 0  # items of the snapshot under way
@@ -102,6 +103,17 @@ class SourceState:
     link: FeedState | None = None
     holder: FeedState | None = None
     _feeds_by_scope: dict[str | None, list[FeedState]] | None = None
+
+    def reconfigure(self, identity: str) -> None:
+        """Under other settings nothing can be resumed, and what a snapshot leaves out may only be out of sight."""
+        self.identity = identity
+        for source in (self, *self.hosted()):
+            for feed in source.owners():
+                feed.version, feed.reconfigured_at = None, feed.generation
+
+    def owners(self) -> list[FeedState]:
+        """Every feed that may own rows of it."""
+        return [*self.feeds.values(), *self.retired, *filter(None, [self.holder])]
 
     def hide(self, name: str, secret: Any) -> Any:
         revealed = any(fnmatchcase(name, pattern) for pattern in self.reveal)

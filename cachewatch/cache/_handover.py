@@ -63,7 +63,7 @@ def drop_source(state: State, writer: Writer, source: SourceState) -> Steps:
         yield from drop_source(state, writer, hosted)
     if source.link is not None:
         del source.link.hosted[source.name]
-    for feed in [*source.feeds.values(), *source.retired, *filter(None, [source.holder])]:
+    for feed in source.owners():
         yield from writer.release(feed, feed.partitions.values(), Forgotten)
     for feed in list(source.feeds.values()):
         retire(state, writer, feed)

@@ -194,7 +194,7 @@ class Writer:
                 chunk = rows[start : start + SLICE]
                 chosen = choose(chunk)
                 for row in chosen:
-                    self._delete(row, how)
+                    self._delete(row, how if row.generation > row.feed.reconfigured_at else Forgotten)
                 if (work := work + len(chosen) + len(chunk) // 20 + 1) >= SLICE:
                     work = 0
                     self._flush()

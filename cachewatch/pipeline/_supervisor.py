@@ -63,9 +63,8 @@ class Supervisor:
         if state is None:
             self._state.add_source(state := SourceState(source.name))
         if state.identity != source.identity():
-            for feed in state.feeds.values():
-                feed.version = None
-        state.identity, state.required, state.reveal = source.identity(), source.required, source.reveal
+            state.reconfigure(source.identity())
+        state.required, state.reveal = source.required, source.reveal
         self._state.layout += 1  # streams must learn of new `reveal` patterns
         for hosted in state.hosted():
             hosted.required, hosted.reveal = source.required, source.reveal
