@@ -9,7 +9,7 @@ from ._errors import BadQuery, CachewatchError, Closed, ConfigError, NotReady, S
 from ._feeds import FeedState, SourceState, Status
 from ._freshness import Freshness, Witness, assess
 from ._frozen import FrozenDict, FrozenList, field_names, freeze
-from ._handover import drop_source, hand_over, retire
+from ._handover import drop_kind, drop_source, hand_over, retire
 from ._kind import REDACTED, Hide, IndexFunction, Kind, Withheld
 from ._labels import Requirement, parse_labels
 from ._ops import Bad, Forget, Ignored, Op, Patch, Put, Remove
@@ -45,8 +45,8 @@ __all__ = [
     "IndexFunction",
     "Key",
     "Kind",
-    "LazyView",
     "KindRef",
+    "LazyView",
     "NotReady",
     "Op",
     "Page",
@@ -74,6 +74,7 @@ __all__ = [
     "assess",
     "count_rows",
     "describe_bad",
+    "drop_kind",
     "drop_source",
     "field_names",
     "format_duration",

@@ -82,6 +82,10 @@ class FeedState:
         """Whether its rows there may be read: those of half a first snapshot may not."""
         return all(feed.readable or feed.retired for feed in self.vouching(partition))
 
+    def may_bring(self, table: Table) -> bool:
+        """Whether this feed reports the kind, or may yet find a feed that does."""
+        return (self.discovers and not self.confirmed) or self.has_kind(table.kind.names)
+
     def has_kind(self, names: Set[str]) -> bool:
         return self.kinds is None or not self.kinds.isdisjoint(names)
 

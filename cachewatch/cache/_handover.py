@@ -9,7 +9,7 @@ from __future__ import annotations
 from ._changes import Forgotten, Removed
 from ._feeds import FeedState, SourceState
 from ._state import State
-from ._tables import Partition
+from ._tables import Partition, Table
 from ._writer import Steps, Writer
 
 
@@ -53,6 +53,15 @@ def _was_undiscovered(feed: FeedState, partition: Partition) -> bool:
     """Whether a discovery has shown the whole scope to be gone, rather than one kind in it to be out of sight."""
     source = feed.source
     return feed.parent in source.feeds and not source.feeds_of_scope(partition.scope)
+
+
+def drop_kind(state: State, writer: Writer, table: Table) -> Steps:
+    """Forget a kind that its source no longer brings. An empty table would say that none of them exists."""
+    for feed in table.source.owners():
+        held = [partition for partition in feed.partitions.values() if partition.table is table]
+        yield from writer.release(feed, held, Forgotten)
+    del table.source.tables[table.kind.name]
+    state.catalog_changed()
 
 
 def drop_source(state: State, writer: Writer, source: SourceState) -> Steps:

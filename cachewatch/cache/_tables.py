@@ -59,6 +59,11 @@ class Table:
     def __len__(self) -> int:
         return sum(len(partition.rows) for partition in self.partitions.values())
 
+    @property
+    def dropped(self) -> bool:
+        """Whether its source has stopped bringing the kind."""
+        return self.source.tables.get(self.kind.name) is not self
+
     def describe(self, kind: Kind[Any]) -> None:
         self.kind = kind
         self.add_index(LABEL_INDEX, lambda value: [f"{key}={text}" for key, text in kind.labels(value).items()])

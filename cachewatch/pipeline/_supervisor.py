@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import attrs
 import trio
 
-from cachewatch.cache import FeedState, SourceState, State, Steps, Writer, drop_source, hand_over, retire
+from cachewatch.cache import FeedState, SourceState, State, Steps, Writer, drop_kind, drop_source, hand_over, retire
 
 from ._messages import Envelope, FeedRun, ToTranslator
 from ._source import Feed, Source
@@ -52,6 +52,7 @@ class Supervisor:
             if source.name not in self._running:
                 running = self._running[source.name] = _SourceRun(source, self._state_for(source))
                 yield from self._set_feeds(running, None, feeds or ())
+                yield from self._drop_unwanted_kinds(running)
                 nursery.start_soon(self._run_source, running, name=f"cachewatch source {source.name}")
 
     def discovered(self, parent: FeedRun, feeds: Sequence[Feed]) -> Steps:
@@ -71,6 +72,12 @@ class Supervisor:
         for kind in source.kinds:
             self._state.declare(state, kind)
         return state
+
+    def _drop_unwanted_kinds(self, running: _SourceRun) -> Steps:
+        feeds = running.state.feeds.values()
+        for table in list(running.state.tables.values()):
+            if table.kind not in running.source.kinds and not any(feed.may_bring(table) for feed in feeds):
+                yield from drop_kind(self._state, self._writer, table)
 
     def _stop_source(self, running: _SourceRun) -> None:
         running.scope.cancel()

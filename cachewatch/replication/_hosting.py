@@ -8,7 +8,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from cachewatch.cache import FeedState, Forgotten, Kind, Partition, SourceState, State, Steps, Writer, drop_source
+from cachewatch.cache import (
+    FeedState,
+    Forgotten,
+    Kind,
+    Partition,
+    SourceState,
+    State,
+    Steps,
+    Writer,
+    drop_kind,
+    drop_source,
+)
 
 from ._describe import set_coverage
 from ._frames import FeedFrame
@@ -66,6 +77,7 @@ class Hosting:
             self._state.declare(self._link.hosted[name], kind)
 
     def mark(self) -> None:
+        self._kinds.clear()
         for source in self._link.hosted.values():
             self._writer.mark(holder_of(source))
 
@@ -77,6 +89,7 @@ class Hosting:
             for feed in _mirrors_of(source):
                 if (source.name, feed.name) not in reported:
                     self._state.drop_feed(feed)
+            yield from self._drop_undescribed_kinds(source)
             yield from self._tidy(source, holder_of(source).partitions.values(), after_snapshot=after_snapshot)
         for mirror, frame in mirrors:
             self._set_health(mirror, frame)
@@ -123,6 +136,13 @@ class Hosting:
             mirror.not_live_since = min(mirror.not_live_since, now - frame.stale_for)
         if frame.polled_ago is not None:
             mirror.observed_at = now - frame.polled_ago
+
+    def _drop_undescribed_kinds(self, source: SourceState) -> Steps:
+        """A feed that has yet to sync may not know its kind yet."""
+        unconfirmed = [feed for feed in _mirrors_of(source) if not feed.confirmed]
+        for name, table in list(source.tables.items()):
+            if name not in self._kinds.get(source.name, ()) and not any(f.may_bring(table) for f in unconfirmed):
+                yield from drop_kind(self._state, self._writer, table)
 
     def _tidy(self, source: SourceState, partitions: Iterable[Partition], *, after_snapshot: bool = False) -> Steps:
         """Remove what the last snapshot left out, except where the upstream itself has yet to sync: it may have

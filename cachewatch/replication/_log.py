@@ -40,6 +40,7 @@ class ChangeLog:
         self._entries: list[Entry] = []
         self._health: dict[FeedState, tuple[object, ...]] = {}
         self._reveal: dict[str, tuple[str, ...]] = {}
+        self._tables: set[Table] = set()
         self._committed = 0
         self._resumable_from = 0
         self._layout = -1
@@ -117,13 +118,15 @@ class ChangeLog:
 
     def _check_sources(self) -> None:
         reveal = {name: source.reveal for name, source in self._state.sources.items()}
+        tables = set(self._state.tables(None, None))
         if any(reveal.get(name, patterns) != patterns for name, patterns in self._reveal.items()):
             self._drop(len(self._entries))
             self.first += 1  # even a reader that is up to date holds values redacted by the old patterns
             self._resumable_from = self._state.revision + 1
-        elif not reveal.keys() >= self._reveal.keys():
-            self._resumable_from = self._state.revision  # a new reader could not tell whose changes those were
-        self._reveal = reveal
+        elif not tables >= self._tables:
+            # A new reader could not tell whose changes those were.
+            self._resumable_from = max(self._resumable_from, self._state.revision)
+        self._reveal, self._tables = reveal, tables
 
     def _check_health(self, feed: FeedState) -> None:
         if not _is_reported(feed):

@@ -126,12 +126,12 @@ class Stream:
     async def _follow(self, wait_for_news: Callable[[], Awaitable[object]]) -> None:
         log = self._log
         while True:
-            rescoped = self._selection.layout != self._state.layout and self._reselect()
+            reason = self._reselect() if self._selection.layout != self._state.layout else None
             self._take_entries()
-            if rescoped:
+            if reason is not None:
                 while self.position < log.end:
                     self._take_entries()
-                raise _MustResync("the scope's name now means another scope")
+                raise _MustResync(reason)
             caught_up = self.position == log.end
             if caught_up:
                 self._former = None
@@ -145,8 +145,8 @@ class Stream:
                 with trio.move_on_at(self._next_heartbeat):
                     await wait_for_news()
 
-    def _reselect(self) -> bool:
-        """Follow the cache's layout, and say whether that moved the selection to another scope."""
+    def _reselect(self) -> str | None:
+        """Follow the cache's layout. If what the reader holds can't be continued in it, say why."""
         before = self._selection
         try:
             self._selection = Selection(self._state, before.query)
@@ -155,11 +155,13 @@ class Stream:
         if not set(before.tables) <= set(self._selection.tables) or self._selection.scope != before.scope:
             self._former = before
         self._describe_kinds()
-        return self._selection.scope != before.scope
+        if dropped := [table for table in self._described if table.dropped]:
+            return f"{dropped[0].source.name} no longer brings the kind {dropped[0].kind.name}"
+        return None if self._selection.scope == before.scope else "the scope's name now means another scope"
 
     def _describe_kinds(self) -> None:
         for table in self._selection.tables:
-            if self._described.get(table) is not table.kind:
+            if self._described.get(table) is not table.kind and not table.dropped:
                 self._described[table] = table.kind
                 self._output.append(self._encoder.kind(table))
 
