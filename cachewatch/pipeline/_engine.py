@@ -74,10 +74,11 @@ class Engine:
     def plan(self, sources: Sequence[Source]) -> dict[Source, Sequence[Feed] | None]:
         """Validate sources, and ask those that don't run yet for their feeds."""
         check_sources(sources)
-        for source in sources:
-            known = self.state.sources.get(source.name)
-            if known is not None and known.link is not None and known.link.source is not known:
-                raise ConfigError(f"source {source.name}", f"{known.link.source.name} already brings one of that name")
+        types = {source.name: type(source) for source in sources}
+        for staying in [source for source in self.sources if types.get(source.name) is type(source)]:
+            for hosted in self.state.sources[staying.name].hosted():
+                if hosted.name in types:
+                    raise ConfigError(f"source {hosted.name}", f"{staying.name} already brings one of that name")
         plan = {source: None if source in self.sources else list(source.feeds()) for source in sources}
         for source, feeds in plan.items():
             check_unique(f"source {source.name}", "feeds", [feed.name for feed in feeds or ()])

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from cachewatch import BadQuery, Feed, Put, Source, open_cache
+from cachewatch import BadQuery, ConfigError, Feed, Put, Source, open_cache
 from cachewatch.cache import Query
 from cachewatch.pipeline import engine_of
 from tests.support.hosts import KINDS, Host, Site, drain, names, settle, story, upstream
@@ -78,3 +78,14 @@ async def test_a_replica_that_is_narrowed_forgets_the_other_kinds(autojump_clock
         await settle()
         with pytest.raises(BadQuery, match="unknown kind"):
             replica.list("host")
+
+
+async def test_one_reload_can_put_a_source_in_the_place_of_its_replica(autojump_clock):
+    link = MemoryLink(classes=KINDS)
+    async with publishing(upstream(hosts="a"), links=[link]), open_cache(link) as replica:
+        await replica.ready()
+        with pytest.raises(ConfigError, match="link already brings one"):
+            await engine_of(replica).set_sources([link, upstream(hosts="b")])
+        await engine_of(replica).set_sources([upstream(hosts="b")])
+        await settle()
+        assert names(replica, fresh=True) == ["b"]
