@@ -40,7 +40,7 @@ class State:
         self.revision = 0
         self.layout = 0  # moves when sources, kinds, feeds or the names of scopes change
         self.not_live: set[FeedState] = set()
-        self.vetoes: dict[FeedState, str] = {}  # why a live feed fails readiness all the same
+        self.vetoes: dict[FeedState, str] = {}  # why a link fails readiness, until its upstream says otherwise
         self._applying: set[FeedState] = set()
         self.observers: list[Observer] = []
         self.witness: Witness | None = None  # set while a wait evaluates its condition
@@ -87,7 +87,6 @@ class State:
         elif feed.status == "live":
             feed.not_live_since = self.clock()
             self.not_live.add(feed)
-            self.vetoes.pop(feed, None)
             for mirror in [f for source in feed.hosted.values() for f in source.feeds.values() if f.mirror]:
                 if mirror.status == "live":
                     self.set_status(mirror, "stale")

@@ -85,7 +85,7 @@ class ReadinessRule:
     accept_restored: bool = False
 
     def fails(self, state: State, feed: FeedState, gate_open: bool) -> bool:
-        if not feed.required or feed.status == "live":
+        if not feed.required or feed.status == "live" or feed in state.vetoes:
             return feed.required and feed in state.vetoes
         if not feed.readable or not (feed.confirmed or gate_open or self.accept_restored):
             return True

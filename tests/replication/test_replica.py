@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import trio
 
@@ -252,3 +254,19 @@ async def test_a_source_that_gets_its_first_selected_feed_later_brings_its_entit
         await engine_of(origin).set_sources([Sites("x", "y")])
         await settle()
         assert names(replica, scope="y", fresh=True) == ["a"]
+
+
+async def test_losing_an_upstream_that_is_not_ready_does_not_make_a_replica_ready(autojump_clock, link):
+    source = upstream(hosts="a")
+    async with open_cache(link) as replica:
+        with contextlib.ExitStack() as outage:
+            async with publishing(source, links=[link], max_staleness=5):
+                await replica.ready()
+                outage.enter_context(source.outage())
+                await trio.sleep(20)
+                assert not replica.readiness()
+            await trio.sleep(1)
+            assert not replica.readiness()
+        async with publishing(source, links=[link]):
+            await trio.sleep(2)
+            assert replica.readiness()
