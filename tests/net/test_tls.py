@@ -1,9 +1,14 @@
 import contextlib
 import errno
 import ssl
+from datetime import datetime
 
 import pytest
 import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from cachewatch.net import client_context, describe_failure, is_untrusted
 
@@ -47,3 +52,22 @@ def test_the_cause_is_found_behind_errors_that_say_nothing():
     assert describe_failure(error) == "connection refused"
     assert not is_untrusted(error)
     assert describe_failure(TimeoutError()) == "TimeoutError"
+
+
+def test_a_ca_without_key_identifiers_is_trusted_though_strict_checks_refuse_it():
+    key = ec.generate_private_key(ec.SECP256R1())
+
+    def certificate(subject, extension):
+        issuer, name = (x509.Name.from_rfc4514_string(f"CN={text}") for text in ("ca", subject))
+        valid = datetime(2020, 1, 1), datetime(2120, 1, 1)
+        builder = x509.CertificateBuilder(issuer, name, key.public_key(), x509.random_serial_number(), *valid)
+        return builder.add_extension(extension, False).sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
+
+    ca = certificate("ca", x509.BasicConstraints(True, None)).decode()
+    server = certificate("server", x509.SubjectAlternativeName([x509.DNSName("server")]))
+    leaf = trustme.LeafCert(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), server, [])
+    assert handshake(client_context(ca), leaf, "server").getpeercert()
+    strict = client_context(ca)
+    strict.verify_flags |= ssl.VERIFY_X509_STRICT
+    with pytest.raises(ssl.SSLCertVerificationError):
+        handshake(strict, leaf, "server")
