@@ -191,7 +191,8 @@ class Selection:
 
 def _may_declare(feed: FeedState, names: set[str]) -> bool:
     """Whether the feed may still add a kind by one of these names to its source."""
-    return not feed.readable and (feed.has_kind(names) if feed.kinds is not None else not feed.source.tables)
+    unknown = not feed.source.tables or bool(feed.hosted)  # a link brings its kinds one by one
+    return not feed.readable and (feed.has_kind(names) if feed.kinds is not None else unknown)
 
 
 def _no_such_kind(kind: KindRef, sources: list[SourceState]) -> Exception:
