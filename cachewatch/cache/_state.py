@@ -87,6 +87,7 @@ class State:
         elif feed.status == "live":
             feed.not_live_since = self.clock()
             self.not_live.add(feed)
+        if status != "live":  # even if it was syncing: its mirrors go live just before it does
             for mirror in [f for source in feed.hosted.values() for f in source.feeds.values() if f.mirror]:
                 if mirror.status == "live":
                     self.set_status(mirror, "stale")

@@ -270,3 +270,17 @@ async def test_losing_an_upstream_that_is_not_ready_does_not_make_a_replica_read
         async with publishing(source, links=[link]):
             await trio.sleep(2)
             assert replica.readiness()
+
+
+async def test_a_link_that_fails_as_it_finishes_a_snapshot_leaves_nothing_live(autojump_clock, link):
+    def cut_once_a_mirror_is_live(_):
+        if any(feed.mirror and feed.status == "live" for feed in engine.state.feeds()):
+            link.publisher = None
+            link.cut()
+
+    source = upstream(hosts="a")
+    async with publishing(source, links=[link]), open_cache(link) as replica:
+        engine = engine_of(replica)
+        engine.listeners[cut_once_a_mirror_is_live] = None
+        await trio.sleep(5)
+        assert feed_of(replica, "lab").state == "stale"
