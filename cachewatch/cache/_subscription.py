@@ -64,6 +64,14 @@ def as_selected(selection: Selection, change: Change[Any]) -> Change[Any] | None
     return Added(change.key, change.new, change.revision) if selection.matches(table, change.new) else None
 
 
+def _only_in(selection: Selection, other: Selection) -> list[Row]:
+    if selection.scope == other.scope and selection.tables == other.tables:
+        return []  # the usual case, once for each scope that a fleet brings
+    name = selection.query.name or ""
+    partitions = [partition for partition in selection.partitions() if other.table_of(partition.key(name)) is None]
+    return [row for partition in partitions for row in selection.candidates(partition)]
+
+
 class Subscription:
     """Starts once its selection is ready. The owner calls `refresh` between batches and `offer` with every change."""
 
@@ -71,6 +79,8 @@ class Subscription:
         self._state = state
         self._query = query
         self.selection: Selection | None = None
+        self.resolved = False  # whether the query means something in the cache as it stands
+        self._layout = -1
         self.backlog = Backlog()
         self.error: Exception | None = None
         self._unsent: list[Row] = []  # the state at the start, last first
@@ -87,31 +97,29 @@ class Subscription:
         return bool(self._unsent or self._initial or self.backlog or self.error)
 
     def refresh(self) -> None:
-        """Start if that is possible by now, or follow a name that has come to mean more."""
+        """Start if that is possible by now, or follow a name that has come to mean something else."""
         state, before = self._state, self.selection
-        if before is not None and before.layout == state.layout:
+        if before is not None and self._layout == state.layout:
             return
+        self._layout = state.layout
         try:
             selection = Selection(state, self._query)
             if before is None:
                 assess(state, selection)
-        except NotReady:
-            return
-        except BadQuery as error:
-            if before is None:
+        except (NotReady, BadQuery) as error:
+            self.resolved = False
+            if before is None and isinstance(error, BadQuery):
                 self.error = error
             return
-        self.selection = selection
-        new = [p for p in selection.partitions() if before is None or before.table_of(p.key(self._name)) is None]
-        rows = [row for partition in new for row in selection.candidates(partition)]
+        self.resolved = True
         if before is None:
-            self._unsent, self._start_revision = rows[::-1], state.revision
+            self.selection, self._start_revision = selection, state.revision
+            self._unsent = [row for partition in selection.partitions() for row in selection.candidates(partition)]
+            self._unsent.reverse()
         else:
-            self.offer([Added(row.key, row.value, state.revision) for row in rows])
-
-    @property
-    def _name(self) -> str:
-        return self._query.name or ""
+            self.offer([Removed(row.key, row.value, state.revision) for row in _only_in(before, selection)])
+            self.selection = selection
+            self.offer([Added(row.key, row.value, state.revision) for row in _only_in(selection, before)])
 
     def offer(self, changes: list[Change[Any]]) -> None:
         if self.selection is None or self.error is not None:

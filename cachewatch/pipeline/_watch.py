@@ -33,7 +33,7 @@ class BaseWatch:
         """Whether a feed that the watch depends on is not live, so that changes may be late."""
         state, selection = self._engine.state, self._subscription.selection
         with state.lock:
-            if selection is None:
+            if selection is None or not self._subscription.resolved:
                 return True
             return bool(state.not_live) and any(feed.status != "live" for feed in selection.feeds())
 

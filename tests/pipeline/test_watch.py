@@ -89,3 +89,25 @@ async def test_a_bad_watch_is_refused_on_entry():
         with pytest.raises(BadQuery, match='did you mean "host'):
             async with cache.watch("hots"):
                 await trio.sleep_forever()
+
+
+async def test_a_watch_by_name_loses_the_entities_of_a_scope_that_is_renamed():
+    source = upstream()
+    source.put("site", "x", Site("ops/shop"), "u1")
+    source.put("host", "a", Host(), "u1")
+    async with open_cache(source) as cache, cache.watch(Host, scope="shop") as changes:
+        assert story(await drain(changes)) == ["Added a"]
+        source.put("site", "x", Site("ops/mall"), "u1")
+        assert story(await drain(changes)) == ["Removed a"]
+        source.put("site", "x", Site("ops/shop"), "u1")
+        assert story(await drain(changes)) == ["Added a"]
+
+
+async def test_a_watch_whose_source_has_gone_is_stale():
+    kept = upstream("kept")
+    async with open_cache(kept, upstream(hosts="a")) as cache, cache.watch(Host, source="lab") as changes:
+        await drain(changes)
+        await engine_of(cache).set_sources([kept])
+        assert (story(await drain(changes)), changes.stale) == (["Forgotten a"], True)
+        await engine_of(cache).set_sources([kept, upstream(hosts="b")])
+        assert (story(await drain(changes)), changes.stale) == (["Added b"], False)
