@@ -242,6 +242,9 @@ class Stream:
 def _moves_name(entry: Entry, scope: str) -> bool:
     """Whether the entry gives a scope the name by which the reader selects, or takes it away."""
     change, table = entry.change, entry.table
-    if change is None or table is None or not table.kind.owns_scope or isinstance(change, Updated):
+    if change is None or table is None or not table.kind.owns_scope or change.key.scope == scope:
         return False
-    return change.key.scope != scope and scope.endswith(entry.scope_name.rpartition("/")[2])
+    names = {entry.scope_name}
+    if isinstance(change, Updated):
+        names ^= {table.kind.scope_name(change.old) or change.key.scope}
+    return any(scope.endswith(name.rpartition("/")[2]) for name in names)

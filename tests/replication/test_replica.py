@@ -284,3 +284,15 @@ async def test_a_link_that_fails_as_it_finishes_a_snapshot_leaves_nothing_live(a
         engine.listeners[cut_once_a_mirror_is_live] = None
         await trio.sleep(5)
         assert feed_of(replica, "lab").state == "stale"
+
+
+async def test_a_filter_by_name_is_not_resumed_across_a_renaming(autojump_clock):
+    source, link = upstream(), MemoryLink(classes=KINDS, query=Query(scope="shop"))
+    source.put("site", "x", Site("ops/mall"), "u1")
+    source.put("host", "a", Host(), "u1")
+    async with publishing(source, links=[link]), open_cache(link) as replica:
+        await replica.ready()
+        link.cut()
+        source.put("site", "x", Site("ops/shop"), "u1")
+        await trio.sleep(1)
+        assert names(replica, fresh=True) == ["a"]
