@@ -21,7 +21,6 @@ class ThreadWatch(BaseWatch, Generic[V]):
 
     def __init__(self, engine: Engine, query: Query) -> None:
         super().__init__(engine, query)
-        self._entered = False
         self._sleepers: list[Future[None]] = []
 
     def next(self, timeout: Duration | None = None) -> Change[V] | None:
@@ -42,7 +41,6 @@ class ThreadWatch(BaseWatch, Generic[V]):
 
     def __enter__(self) -> Self:
         self._subscribe()
-        self._entered = True
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -20,7 +20,7 @@ class BaseWatch:
     def __init__(self, engine: Engine, query: Query) -> None:
         self._engine = engine
         self._subscription = Subscription(engine.state, query)
-        self._open = False
+        self._entered = self._open = False
         self._taken = 0
 
     @property
@@ -43,10 +43,12 @@ class BaseWatch:
     def _subscribe(self) -> None:
         engine = self._engine
         with engine.state.lock:
+            if self._entered:
+                raise RuntimeError("a watch can be entered only once; make another with watch()")
             self._subscription.refresh()
             if self._subscription.error is not None:
                 raise self._subscription.error
-            self._open = True
+            self._entered = self._open = True
             engine.listeners[self._refresh] = None
             engine.watches.add(self._subscription)
             self._observe()

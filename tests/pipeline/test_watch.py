@@ -111,3 +111,11 @@ async def test_a_watch_whose_source_has_gone_is_stale():
         assert (story(await drain(changes)), changes.stale) == (["Forgotten a"], True)
         await engine_of(cache).set_sources([kept, upstream(hosts="b")])
         assert (story(await drain(changes)), changes.stale) == (["Added b"], False)
+
+
+async def test_a_watch_cannot_be_entered_again_as_it_would_have_a_gap():
+    async with open_cache(upstream(hosts="a")) as cache:
+        async with cache.watch(Host) as changes:
+            pass
+        with pytest.raises(RuntimeError, match="only once"):
+            await changes.__aenter__()
