@@ -29,7 +29,11 @@ export class Refusal extends Error {
 }
 
 export async function request(path, signal) {
-  const response = await fetch(path, { headers: token ? { Authorization: `Bearer ${token}` } : {}, cache: "no-store", signal });
+  const response = await fetch(path, {
+    headers: token ? { Authorization: `Bearer ${token}` } : {},
+    cache: "no-store",
+    signal,
+  });
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's error is not ours
   throw new Refusal(response.status, body?.error);

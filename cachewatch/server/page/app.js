@@ -18,7 +18,11 @@ import { tokenForm } from "./view-token.js";
 import { empty, heading, status } from "./widgets.js";
 
 const VIEWS = new Map(Object.entries({ "": overview, browse, entity, changes, feeds, search }));
-const SECTIONS = [["", "Overview"], ["changes", "Changes"], ["feeds", "Feeds"]];
+const SECTIONS = [
+  ["", "Overview"],
+  ["changes", "Changes"],
+  ["feeds", "Feeds"],
+];
 const SHORTEST_REST_MS = 200;
 const LONGEST_REST_MS = 1000;
 
@@ -28,7 +32,10 @@ const notice = (title, text) => ({ title, content: [heading([], title), empty(te
 export class App {
   fleet = new Fleet();
   health = new Health();
-  stream = new Stream((frame, line) => this.#onFrame(frame, line), (phase) => this.#onPhase(phase));
+  stream = new Stream(
+    (frame, line) => this.#onFrame(frame, line),
+    (phase) => this.#onPhase(phase),
+  );
   pausedChanges = null;
   tokenProblem = "";
   #timer = null;
@@ -47,7 +54,7 @@ export class App {
   }
 
   unlock(token) {
-    const fitsHeader = /^[ -~]+$/.test(token);
+    const fitsHeader = /^[!-~]+$/.test(token);
     this.tokenProblem = fitsHeader ? "" : "A token has only ASCII letters, digits and punctuation.";
     this.draw();
     if (!fitsHeader) return;
@@ -59,8 +66,7 @@ export class App {
   async tick() {
     this.stream.checkSilence();
     this.drawSoon();
-    const isReachable = this.stream.phase === "live" || this.stream.phase === "not-ready";
-    if (isReachable && !document.hidden && (await this.health.poll())) this.drawSoon();
+    if (this.stream.isInTouch && !document.hidden && (await this.health.poll())) this.drawSoon();
   }
 
   drawSoon() {
@@ -79,7 +85,9 @@ export class App {
     patch(part("main"), h("div", { key: place.view }, content));
     // Moving an element, as when a tile changes its rank, takes the focus from it.
     if (focused.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true });
-    document.title = visible([problem?.title.toUpperCase(), shorten(title, 80), "cachewatch"].filter(Boolean).join(" · "));
+    document.title = visible(
+      [problem?.title.toUpperCase(), shorten(title, 80), "cachewatch"].filter(Boolean).join(" · "),
+    );
     const ended = performance.now();
     this.#restUntil = ended + Math.min(Math.max(SHORTEST_REST_MS, 8 * (ended - began)), LONGEST_REST_MS);
   }
@@ -124,7 +132,7 @@ export class App {
   }
 
   #onPhase(phase) {
-    if (phase !== "locked") return this.drawSoon();
+    if (phase !== "locked") return this.tick();
     this.tokenProblem = hasToken() ? "The daemon does not accept that token." : "";
     setToken(null);
     Object.assign(this, { fleet: new Fleet(), health: new Health(), pausedChanges: null });

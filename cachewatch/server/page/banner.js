@@ -6,32 +6,52 @@ import { clock, count, duration, shorten, someOf } from "./format.js";
 const describe = (feed) => `${feed.source}/${feed.feed} is ${feed.state}${feed.error ? ` (${feed.error})` : ""}`;
 const sentence = (text) => text && `${text[0].toUpperCase()}${shorten(text.slice(1), 600)}.`;
 
-/** {level, title, text, progress}, or null while all is well. */
+/** {level, title, text, detail}, or null while all is well. */
 export function trouble({ stream, fleet, health }) {
   const { phase, reason, verdict, currentAt } = stream;
-  const held = fleet.isWhole && currentAt && `Showing data from ${clock(currentAt)}, ${duration(Date.now() - currentAt)} ago.`;
+  const held =
+    fleet.isWhole && currentAt && `Showing data from ${clock(currentAt)}, ${duration(Date.now() - currentAt)} ago.`;
   if (phase === "locked") return null;
-  if (phase === "disconnected") return { level: "red", title: "Disconnected", text: `${sentence(reason)} Trying again.`, progress: held };
-  if (phase === "not-ready") return { level: "yellow", title: "Not ready", text: sentence(reason.replace(/^not ready: /, "waiting: ")), progress: held };
+  if (phase === "disconnected")
+    return { level: "red", title: "Disconnected", text: `${sentence(reason)} Trying again.`, detail: held };
+  if (phase === "not-ready")
+    return {
+      level: "yellow",
+      title: "Not ready",
+      text: sentence(reason.replace(/^not ready: /, "waiting: ")),
+      detail: held,
+    };
   if (phase !== "live") {
     const received = fleet.received !== null && `${count(fleet.received, "entity", "entities")} received.`;
-    if (!fleet.isWhole) return { level: "busy", title: phase === "syncing" ? "Loading" : "Connecting", progress: received };
-    return { level: "yellow", title: "Catching up", text: sentence(reason), progress: [held, received].filter(Boolean).join(" ") };
+    if (!fleet.isWhole)
+      return { level: "busy", title: phase === "syncing" ? "Loading" : "Connecting", detail: received };
+    return {
+      level: "yellow",
+      title: "Catching up",
+      text: sentence(reason),
+      detail: [held, received].filter(Boolean).join(" "),
+    };
   }
   const { ready, stale, incomplete } = verdict;
   const titles = [!ready && "not ready", stale && "stale", incomplete.length > 0 && "incomplete"].filter(Boolean);
   if (!titles.length) return null;
   const effects = [stale && "What is shown may be out of date.", incomplete.length > 0 && "Some data is missing."];
-  const causes = someOf(health.lagging().map(describe)) || someOf(incomplete);
-  const text = [...effects, causes && `${causes}.`].filter(Boolean).join(" ");
-  return { level: ready ? "yellow" : "red", title: sentence(titles.join(", ")).slice(0, -1), text };
+  const cause = someOf(health.lagging().map(describe), 1) || someOf(incomplete, 1);
+  const text = effects.filter(Boolean).join(" ");
+  return { level: ready ? "yellow" : "red", title: sentence(titles.join(", ")).slice(0, -1), text, detail: cause };
 }
 
-export function banner(app, { level, title, text, progress }) {
+export function banner(app, { level, title, text, detail }) {
   const action =
     app.stream.phase === "disconnected"
       ? h("button", { type: "button", onclick: () => app.stream.connect() }, "Try now")
       : level !== "busy" && h("a", { href: "#/feeds" }, "See feeds");
-  // A screen reader is told of the trouble, but not of every tick of its clock.
-  return h("div.banner", { class: level }, h("strong", title), h("p", text, " ", h("span", { "aria-live": "off" }, progress)), action);
+  // A screen reader is told of the trouble, but not of every retry or tick of the clock.
+  return h(
+    "div.banner",
+    { class: level },
+    h("strong", title),
+    h("p", text, " ", h("span", { "aria-live": "off" }, detail)),
+    action,
+  );
 }

@@ -2,14 +2,17 @@
 
 const DEEPEST = 40;
 // These move with nearly every change, so they are told only when nothing else did.
-const BOOKKEEPING = /(^|\.)(since|resourceVersion|generation|managedFields|last(Transition|Update|Heartbeat)Time)(\.|$)/;
+const BOOKKEEPING =
+  /(^|\.)(since|resourceVersion|generation|managedFields|last(Transition|Update|Heartbeat)Time)(\.|$)/;
 
 /** A frame, with whole numbers that a double would round kept exact where the browser can. */
 export function parseLine(line) {
   if (line === null) return {};
   if (!/[:,[]-?\d{16,}[,\]}]/.test(line)) return JSON.parse(line);
   const exact = (_, value, context) =>
-    typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source) ? BigInt(context.source) : value;
+    typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source)
+      ? BigInt(context.source)
+      : value;
   return JSON.parse(line, exact);
 }
 
@@ -45,7 +48,8 @@ export class Change {
   /** [path, old text, new text], with undefined for absent. Worked out only for changes that are shown. */
   get fields() {
     if (!this.#fields) {
-      this.#fields = this.type === "updated" ? difference(parseLine(this.#before), parseLine(this.#after), this.isLate) : [];
+      this.#fields =
+        this.type === "updated" ? difference(parseLine(this.#before), parseLine(this.#after), this.isLate) : [];
       this.#before = this.#after = null;
     }
     return this.#fields;

@@ -7,8 +7,8 @@ const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\
 export const visible = (text) => text.replace(UNSEEN, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
 class Description {
-  constructor(tag, attributes, children) {
-    Object.assign(this, { tag, attributes, children });
+  constructor(selector, tag, attributes, children) {
+    Object.assign(this, { selector, tag, attributes, children });
   }
 }
 
@@ -17,31 +17,38 @@ export function h(selector, attributes, ...children) {
   const [tag, ...classes] = selector.split(".");
   if (attributes?.constructor !== Object) [attributes, children] = [{}, [attributes, children]];
   const names = [...classes, attributes.class].filter(Boolean).join(" ");
-  return new Description(tag, { ...attributes, class: names || null }, present(children));
+  return new Description(selector, tag, { ...attributes, class: names || null }, present(children));
 }
 
-const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
+const present = (children) =>
+  children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
 
 const drawn = new WeakMap();
 
-const identity = (child, position) =>
-  child instanceof Description ? `${child.tag} ${child.attributes.key ?? position}` : `#text ${position}`;
+/** A child is known by its selector and key, and then by its place among siblings that share both. */
+function identify(children) {
+  const seen = new Map();
+  return children.map((child) => {
+    const name = child instanceof Description ? `${child.selector} ${child.attributes.key ?? ""}` : "#text";
+    seen.set(name, (seen.get(name) ?? 0) + 1);
+    return `${name} ${seen.get(name)}`;
+  });
+}
 
 export function patch(parent, ...content) {
   const children = present(content);
-  const identities = children.map(identity);
+  const identities = identify(children);
   const wanted = new Set(identities);
   const kept = new Map();
   for (const node of [...parent.childNodes]) {
     const id = drawn.get(node)?.id;
-    if (wanted.has(id) && !kept.has(id)) kept.set(id, node);
+    if (wanted.has(id)) kept.set(id, node);
     else node.remove();
   }
   let next = parent.firstChild;
   children.forEach((child, position) => {
     const id = identities[position];
     const node = update(kept.get(id), child, id);
-    kept.delete(id);
     if (node === next) next = next.nextSibling;
     else parent.insertBefore(node, next);
   });

@@ -84,7 +84,12 @@ export class Fleet {
 
   #describe({ source, kind, origin = "", aliases = [] }) {
     const table = this.table(source, kind) ?? { source, kind };
-    Object.assign(table, { origin, names: [kind, ...aliases], profile: profileOf({ origin, kind }), generation: this.#generation });
+    Object.assign(table, {
+      origin,
+      names: [kind, ...aliases],
+      profile: profileOf({ origin, kind }),
+      generation: this.#generation,
+    });
     this.#tables.set(pair(source, kind), table);
   }
 
@@ -141,7 +146,8 @@ export class Fleet {
   #sweep() {
     for (const scope of this.#scopes.values()) {
       for (const partition of scope.partitions.values()) {
-        for (const row of partition.rows.values()) if (row.generation !== this.#generation) this.#remove(row, "removed");
+        for (const row of partition.rows.values())
+          if (row.generation !== this.#generation) this.#remove(row, "removed");
       }
     }
     for (const [key, table] of this.#tables) if (table.generation !== this.#generation) this.#tables.delete(key);

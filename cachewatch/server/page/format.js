@@ -8,6 +8,9 @@ export const count = (n, noun, plural = `${noun}s`) => `${number(n)} ${n === 1 ?
 export const clock = (milliseconds) => times.format(milliseconds);
 export const shorten = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
 
+/** A bare number, as machines have, needs its kind beside it. */
+export const fullName = (kind, name) => (/^\d+(\/|$)/.test(name) ? `${kind} ${name}` : name);
+
 export function duration(milliseconds) {
   const seconds = Math.max(0, Math.floor(milliseconds / 1000));
   if (seconds < 120) return `${seconds}s`;
@@ -22,7 +25,12 @@ export function age(timestamp) {
 
 export function someOf(texts, most = 3) {
   const rest = texts.length - most;
-  return texts.slice(0, most).map((text) => shorten(text, 200)).join("; ") + (rest > 0 ? `; and ${number(rest)} more` : "");
+  return (
+    texts
+      .slice(0, most)
+      .map((text) => shorten(text, 200))
+      .join("; ") + (rest > 0 ? `; and ${number(rest)} more` : "")
+  );
 }
 
 /** Compares so that mysql/2 comes before mysql/10. A collator is too slow for 100,000 names. */

@@ -14,7 +14,8 @@ export class Health {
   #lagging = null;
 
   apply(frame) {
-    if (frame.type === "synced") this.#streamed = new Map(frame.feeds.map((feed) => [nameOf(feed.source, feed.feed), feed]));
+    if (frame.type === "synced")
+      this.#streamed = new Map(frame.feeds.map((feed) => [nameOf(feed.source, feed.feed), feed]));
     else if (frame.type === "feed") this.#streamed.set(nameOf(frame.source, frame.feed), frame);
     else if (frame.type === "feed_removed") {
       this.#streamed.delete(nameOf(frame.source, frame.feed));
@@ -29,7 +30,9 @@ export class Health {
     this.#polledAt = performance.now();
     try {
       const { items } = await (await request("v1/sources", AbortSignal.timeout(2 * POLL_MS))).json();
-      const feeds = items.flatMap(({ name: source, feeds }) => feeds.map((feed) => ({ ...feed, source, feed: feed.name })));
+      const feeds = items.flatMap(({ name: source, feeds }) =>
+        feeds.map((feed) => ({ ...feed, source, feed: feed.name })),
+      );
       this.#polled = new Map(feeds.map((feed) => [nameOf(feed.source, feed.feed), feed]));
       return true;
     } catch {
@@ -54,7 +57,8 @@ export class Health {
   doubt(source, scope, tables) {
     this.#lagging ??= Map.groupBy(this.lagging(), (feed) => feed.scope ?? null);
     const nearby = scope === undefined ? this.lagging() : [null, scope].flatMap((key) => this.#lagging.get(key) ?? []);
-    const reports = (feed) => !feed.kinds || tables.some((table) => table?.names.some((name) => feed.kinds.includes(name)));
+    const reports = (feed) =>
+      !feed.kinds || tables.some((table) => table?.names.some((name) => feed.kinds.includes(name)));
     const feeds = nearby.filter((feed) => feed.source === source && reports(feed));
     return feeds.some((feed) => !feed.readable) ? "incomplete" : feeds.length ? "stale" : null;
   }

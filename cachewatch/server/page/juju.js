@@ -27,7 +27,9 @@ const hostOf = (id) => id.split("/").slice(0, -2).join("/");
 
 const ports = (unit) =>
   list(unit.port_ranges)
-    .map(({ from_port: from, to_port: to, protocol }) => (from < 0 ? protocol : `${from}${to > from ? `-${to}` : ""}/${protocol}`))
+    .map(({ from_port: from, to_port: to, protocol }) =>
+      from < 0 ? protocol : `${from}${to > from ? `-${to}` : ""}/${protocol}`,
+    )
     .join(", ");
 
 const PROFILES = {
@@ -56,7 +58,12 @@ const PROFILES = {
   },
   machine: {
     state: machineState,
-    terms: (machine) => [machine.instance_id, machine.hostname, machine.dns_name, ...list(machine.addresses).map((a) => a.value)],
+    terms: (machine) => [
+      machine.instance_id,
+      machine.hostname,
+      machine.dns_name,
+      ...list(machine.addresses).map((a) => a.value),
+    ],
     columns: [
       ["Instance", (machine) => machine.instance_id],
       ["Instance status", (machine) => machine.instance_status.current],
@@ -94,7 +101,7 @@ export const jujuProfile = (kind) => PROFILES[kind];
 
 /** Count each application's units. One whose charm sets no status takes that of its worst unit, as in Juju. */
 export function deriveApplications(model) {
-  const severity = (unit) => (SEVERITY.indexOf(unit.links.workload) + 1 || SEVERITY.length + 1);
+  const severity = (unit) => SEVERITY.indexOf(unit.links.workload) + 1 || SEVERITY.length + 1;
   const tallies = new Map();
   for (const unit of model.partitions.get("unit")?.rows.values() ?? []) {
     if (!unit.links) continue;
@@ -102,7 +109,8 @@ export function deriveApplications(model) {
     if (!tally) tallies.set(unit.links.application, (tally = { units: 0, active: 0, worst: unit }));
     tally.units += 1;
     tally.active += unit.level === "green";
-    if (unit.links.workload !== tally.worst.links.workload && severity(unit) < severity(tally.worst)) tally.worst = unit;
+    if (unit.links.workload !== tally.worst.links.workload && severity(unit) < severity(tally.worst))
+      tally.worst = unit;
   }
   for (const row of model.partitions.get("application")?.rows.values() ?? []) {
     if (!row.links) continue;

@@ -30,7 +30,10 @@ const GENERIC = {
     const find = (names) => firstText(parts.flatMap((part) => names.map((name) => part?.[name])));
     return state(value?.status?.current ?? find(STATE_FIELDS), find(MESSAGE_FIELDS));
   },
-  terms: (value) => scalars(value).slice(0, 20).map(([, field]) => text(field).slice(0, 200)),
+  terms: (value) =>
+    scalars(value)
+      .slice(0, 20)
+      .map(([, field]) => text(field).slice(0, 200)),
   links: () => null,
   columns: [
     [

@@ -42,7 +42,8 @@ function conditionState(object) {
   return state(`Not${found.type}`, found.message ?? found.reason, object.kind === "Node" ? "red" : "yellow");
 }
 
-const eventState = (event) => state(event.reason, event.message ?? event.note, event.type === "Warning" ? "yellow" : "plain");
+const eventState = (event) =>
+  state(event.reason, event.message ?? event.note, event.type === "Warning" ? "yellow" : "plain");
 
 const STATES = new Map([
   ["pods", podState],
@@ -53,7 +54,10 @@ const STATES = new Map([
 const COLUMNS = new Map(
   Object.entries({
     pods: [
-      ["Ready", (pod) => pod.spec && `${containers(pod).filter((c) => c.ready).length}/${list(pod.spec.containers).length}`],
+      [
+        "Ready",
+        (pod) => pod.spec && `${containers(pod).filter((c) => c.ready).length}/${list(pod.spec.containers).length}`,
+      ],
       ["Restarts", (pod) => pod.status && containers(pod).reduce((sum, c) => sum + c.restartCount, 0)],
       ["Node", (pod) => text(pod.spec?.nodeName)],
     ],
@@ -69,7 +73,9 @@ const COLUMNS = new Map(
 function related(row, object, fleet) {
   const nearby = new Set([row.scope, fleet.scope(row.scope.source, "")].filter(Boolean));
   const find = (scopes, test) =>
-    [...scopes].flatMap((scope) => [...scope.partitions.values()].flatMap((part) => part.sorted().filter((other) => other.links && test(other))));
+    [...scopes].flatMap((scope) =>
+      [...scope.partitions.values()].flatMap((part) => part.sorted().filter((other) => other.links && test(other))),
+    );
   const { uid, owners, node } = row.links;
   const below = row.scope.id ? [row.scope] : fleet.scopesOf(row.scope.source);
   return [
@@ -82,7 +88,7 @@ function related(row, object, fleet) {
 }
 
 export function kubernetesProfile(kind) {
-  const resource = kind.split(".")[0];
+  const resource = kind.replace(/\.(apps|events\.k8s\.io)$/, "");
   const stateOf = STATES.get(resource) ?? conditionState;
   return {
     state: (object) => (object.metadata.deletionTimestamp ? state("Terminating") : stateOf(object)),

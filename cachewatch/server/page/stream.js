@@ -31,6 +31,11 @@ export class Stream {
     this.onPhase = onPhase;
   }
 
+  /** Whether what the daemon last said of its feeds still holds. */
+  get isInTouch() {
+    return this.phase === "live" || this.phase === "not-ready";
+  }
+
   /** Connect now, in place of any connection or wait under way. */
   async connect() {
     this.#stop();

@@ -1,7 +1,7 @@
 // A tile for each model, namespace or kind.
 
 import { h } from "./dom.js";
-import { bySortKey, count, number, shorten } from "./format.js";
+import { bySortKey, count, fullName, number, shorten } from "./format.js";
 import { LABELS } from "./levels.js";
 import { scopeAddress } from "./location.js";
 import { Scope } from "./rows.js";
@@ -12,8 +12,8 @@ const AGENTS = ["machine", "unit"];
 
 function colourOf(partitions, doubt) {
   const counts = countsOf(partitions);
-  if (doubt === "incomplete") return "unknown";
-  return ["red", "yellow", "unknown"].find((level) => counts[level]) ?? (counts.green ? "green" : counts.busy ? "busy" : "plain");
+  if (doubt === "incomplete") counts.unknown += 1;
+  return ["red", "yellow", "unknown", "green", "busy"].find((level) => counts[level]) ?? "plain";
 }
 
 export function scopeSummary(app, scope, isModel = scope.isModel) {
@@ -31,8 +31,12 @@ export function scopeSummary(app, scope, isModel = scope.isModel) {
     partitions,
     contents: () =>
       isModel
-        ? [count(scope.size("application"), "app"), count(scope.size("unit"), "unit"), count(scope.size("machine"), "machine")]
-        : all.slice(0, 4).map((partition) => `${partition.table.kind} ${number(partition.rows.size)}`),
+        ? [
+            count(scope.size("application"), "app"),
+            count(scope.size("unit"), "unit"),
+            count(scope.size("machine"), "machine"),
+          ]
+        : all.slice(0, 4).map((partition) => `${partition.table.kind}: ${number(partition.rows.size)}`),
   };
 }
 
@@ -41,13 +45,22 @@ export function modelSummaries(app) {
   const { fleet, health } = app;
   const awaited = health
     .lagging()
-    .filter((feed) => feed.scope && !fleet.scope(feed.source, feed.scope) && fleet.table(feed.source, "model")?.origin === "juju")
+    .filter(
+      (feed) =>
+        feed.scope && !fleet.scope(feed.source, feed.scope) && fleet.table(feed.source, "model")?.origin === "juju",
+    )
     .map((feed) => {
       const scope = new Scope(feed.source, feed.scope);
       scope.rename(feed.scope_name ?? feed.scope);
       return { ...scopeSummary(app, scope, true), contents: () => [feed.error ?? `Its feed is ${feed.state}`] };
     });
-  return [...fleet.scopes().filter((scope) => scope.isModel).map((scope) => scopeSummary(app, scope)), ...awaited];
+  return [
+    ...fleet
+      .scopes()
+      .filter((scope) => scope.isModel)
+      .map((scope) => scopeSummary(app, scope)),
+    ...awaited,
+  ];
 }
 
 export function kindSummary(app, table) {
@@ -89,16 +102,25 @@ function tile(summary, withSource) {
   const { rows, total } = troublesOf(summary, TROUBLES_SHOWN);
   const cut = title.indexOf("/") + 1;
   const trouble = (row) =>
-    h("li", h("b", row.table.kind === "machine" && "machine ", shorten(row.name, 80)), " ", shorten(row.message || row.word, 160));
+    h("li", h("b", shorten(fullName(row.table.kind, row.name), 80)), " ", shorten(row.message || row.word, 160));
   return h(
     "a.tile.card",
     { href, key: href, class: `${level} ${doubt ? "doubted" : ""}` },
-    h("h3", h("span.owner", withSource && `${source}:`, shorten(title.slice(0, cut), 80)), shorten(title.slice(cut), 120)),
+    h(
+      "h3",
+      h("span.owner", withSource && `${source}:`, shorten(title.slice(0, cut), 80)),
+      shorten(title.slice(cut), 120),
+    ),
     h("div.verdict", verdictOf(summary)),
-    total > 0 && h("ul", rows.map(trouble), total > rows.length && h("li.muted", `and ${number(total - rows.length)} more`)),
+    total > 0 &&
+      h("ul", rows.map(trouble), total > rows.length && h("li.muted", `and ${number(total - rows.length)} more`)),
     h("p.contents", shorten(summary.contents().join(" · "), 200)),
   );
 }
 
-export const tiles = (summaries, withSource) => h("div.tiles", summaries.map((summary) => tile(summary, withSource)));
+export const tiles = (summaries, withSource) =>
+  h(
+    "div.tiles",
+    summaries.map((summary) => tile(summary, withSource)),
+  );
 export const spanSources = (summaries) => summaries.some((summary) => summary.source !== summaries[0].source);

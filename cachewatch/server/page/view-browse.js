@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { number } from "./format.js";
-import { address, amended, scopeAddress } from "./location.js";
+import { address, amended, entityAddress, scopeAddress } from "./location.js";
 import { kindSummary, scopeSummary, tiles, troublesOf, verdictOf } from "./tiles.js";
 import { changeList } from "./view-changes.js";
 import { byLevel, chip, empty, entityList, entityTable, flag, heading, paged, section, worstFirst } from "./widgets.js";
@@ -10,18 +10,26 @@ import { byLevel, chip, empty, entityList, entityTable, flag, heading, paged, se
 const ROWS_SHOWN = 15;
 const KINDS_SHOWN = 6;
 const TILES_PER_PAGE = 48;
-const LEADING_KINDS = ["application", "unit", "machine", "relation", "deployments", "statefulsets", "pods"];
+const LEADING_KINDS = ["application", "unit", "machine", "relation", "model", "deployments", "statefulsets", "pods"];
 
 const rank = (kind) => LEADING_KINDS.indexOf(kind.replace(/\.apps$/, "")) + 1 || Infinity;
 const inOrder = (a, b) => rank(a.table.kind) - rank(b.table.kind) || a.table.kind.localeCompare(b.table.kind);
-const titleOf = ({ origin, kind }) => (origin === "juju" ? `${kind[0].toUpperCase()}${kind.slice(1)}${kind === "branch" ? "es" : "s"}` : kind);
+
+function titleOf({ origin, kind }) {
+  if (origin !== "juju") return kind;
+  return `${kind[0].toUpperCase()}${kind.slice(1).replace("-", " ")}${kind === "branch" ? "es" : "s"}`;
+}
 
 export function browse(app, place) {
   if (place.scope === undefined) return place.kind ? kindView(app, place) : sourceView(app, place);
   const found = findScopes(app.fleet, place);
   if (found.length === 1) return scopeView(app, found[0], place);
-  const candidates = tiles(found.slice(0, TILES_PER_PAGE).map((scope) => scopeSummary(app, scope)), true);
-  if (found.length) return { title: place.scope, content: [heading([], place.scope), h("p", "Several have this name."), candidates] };
+  const candidates = tiles(
+    found.slice(0, TILES_PER_PAGE).map((scope) => scopeSummary(app, scope)),
+    true,
+  );
+  if (found.length)
+    return { title: place.scope, content: [heading([], place.scope), h("p", "Several have this name."), candidates] };
   return absent(app, place.scope);
 }
 
@@ -40,7 +48,10 @@ export function absent(app, name = "", trail = [], ...more) {
 }
 
 function sourceView(app, { source }) {
-  const kinds = app.fleet.tables().filter((table) => table.source === source).map((table) => kindSummary(app, table));
+  const kinds = app.fleet
+    .tables()
+    .filter((table) => table.source === source)
+    .map((table) => kindSummary(app, table));
   if (!kinds.length) return absent(app, source);
   const scopes = app.fleet.scopesOf(source).filter((scope) => scope.id);
   const { shown, filter } = byLevel(scopes.map((scope) => scopeSummary(app, scope)));
@@ -56,7 +67,9 @@ function sourceView(app, { source }) {
 }
 
 function kindView(app, { source, kind }) {
-  const tables = app.fleet.tables().filter((table) => table.names.includes(kind) && (!source || table.source === source));
+  const tables = app.fleet
+    .tables()
+    .filter((table) => table.names.includes(kind) && (!source || table.source === source));
   if (!tables.length) return absent(app, kind);
   const summaries = tables.map((table) => kindSummary(app, table));
   const partitions = summaries.flatMap((summary) => summary.partitions);
@@ -66,7 +79,11 @@ function kindView(app, { source, kind }) {
   return {
     title,
     content: [
-      heading(source ? [[source, scopeAddress(source)]] : [], title, flag(summaries.find((summary) => summary.doubt)?.doubt)),
+      heading(
+        source ? [[source, scopeAddress(source)]] : [],
+        title,
+        flag(summaries.find((summary) => summary.doubt)?.doubt),
+      ),
       entityList(rows, { withScope: tables.length > 1 || partitions.some((partition) => partition.scope.id) }),
     ],
   };
@@ -76,7 +93,11 @@ function scopeView(app, scope, { kind }) {
   const summary = scopeSummary(app, scope);
   const partitions = [...scope.partitions.values()].sort(inOrder);
   const tab = (name, ...label) => chip(amended({ kind: name, show: null }), name === kind, label);
-  const tabs = partitions.map(({ table, rows }) => tab(table.kind, titleOf(table), h("b", number(rows.size))));
+  const tabs = partitions.map(({ table, rows }) =>
+    scope.isModel && table.kind === "model"
+      ? h("a.chip", { href: entityAddress([...rows.values()][0].key) }, "Model settings")
+      : tab(table.kind, titleOf(table), h("b", number(rows.size))),
+  );
   return {
     title: summary.title,
     content: [
@@ -90,7 +111,9 @@ function scopeView(app, scope, { kind }) {
 function digest(app, scope, summary, partitions) {
   const troubles = troublesOf(summary, ROWS_SHOWN);
   const changes = app.fleet.changes().filter(({ key }) => key.source === scope.source && key.scope === scope.id);
-  const leading = scope.isModel ? partitions.filter(({ table }) => rank(table.kind) <= 3) : partitions.slice(0, KINDS_SHOWN);
+  const leading = scope.isModel
+    ? partitions.filter(({ table }) => rank(table.kind) <= 3)
+    : partitions.slice(0, KINDS_SHOWN);
   const part = (partition) => {
     const { table, rows } = partition;
     const all = rows.size > ROWS_SHOWN && h("a", { href: amended({ kind: table.kind }) }, `All ${number(rows.size)}`);

@@ -2,7 +2,7 @@
 
 import { fieldsOf, parseLine } from "./changes.js";
 import { h } from "./dom.js";
-import { number, shorten } from "./format.js";
+import { fullName, number, shorten } from "./format.js";
 import { amended, scopeAddress } from "./location.js";
 import { absent, findScopes } from "./view-browse.js";
 import { changeList } from "./view-changes.js";
@@ -18,7 +18,9 @@ export function entity(app, place) {
   const scope = scopes.length === 1 ? scopes[0] : { source: place.source, id: place.scope ?? "", name: place.scope };
   const key = { source: scope.source ?? "", kind: place.kind, scope: scope.id, name: place.name };
   const row = app.fleet.row(key);
-  const changes = app.fleet.changes().filter((change) => Object.keys(key).every((part) => change.key[part] === key[part]));
+  const changes = app.fleet
+    .changes()
+    .filter((change) => Object.keys(key).every((part) => change.key[part] === key[part]));
   const history = changes.length > 0 && section("Recent changes", null, changeList(changes.slice(0, 10), 12));
   const trail = [
     [key.source, scopeAddress(key.source)],
@@ -28,9 +30,14 @@ export function entity(app, place) {
   if (!row) return absent(app, place.name, trail, history);
   const { value } = parseLine(row.line);
   return {
-    title: row.name,
+    title: fullName(key.kind, row.name),
     content: [
-      heading(trail, row.name, status(row.level, row.word), flag(app.doubt(key.source, key.scope, [row.table]))),
+      heading(
+        trail,
+        fullName(key.kind, row.name),
+        status(row.level, row.word),
+        flag(app.doubt(key.source, key.scope, [row.table])),
+      ),
       row.message && h("p.message.card", { class: row.level }, shorten(row.message, LONGEST_VALUE)),
       !row.problem && row.table.profile.related(row, value, app.fleet).map(relatives),
       history,
@@ -42,7 +49,11 @@ export function entity(app, place) {
 function relatives([title, rows]) {
   if (!rows.length) return null;
   const ordered = worstFirst(rows, rows.length);
-  return section(title, null, paged(ordered, (page) => entityTable(page), RELATED_PER_PAGE, title.toLowerCase()));
+  return section(
+    title,
+    null,
+    paged(ordered, (page) => entityTable(page), RELATED_PER_PAGE, title.toLowerCase()),
+  );
 }
 
 function fieldSection(value, { unset, whole }) {
@@ -53,7 +64,16 @@ function fieldSection(value, { unset, whole }) {
   const field = ([path, text]) => {
     const isCut = text.length > LONGEST_VALUE && whole !== path;
     const rest = isCut && h("a", { href: amended({ whole: path }) }, ` Show all ${number(text.length)} characters`);
-    return h("div", { key: path }, h("dt", shorten(path, 300)), h("dd", isCut ? shorten(text, LONGEST_VALUE) : text, rest));
+    return h(
+      "div",
+      { key: path },
+      h("dt", shorten(path, 300)),
+      h("dd", isCut ? shorten(text, LONGEST_VALUE) : text, rest),
+    );
   };
-  return section("Fields", toggle, paged(unset ? all : set, (page) => h("dl.fields.card", page.map(field)), FIELDS_PER_PAGE));
+  return section(
+    "Fields",
+    toggle,
+    paged(unset ? all : set, (page) => h("dl.fields.card", page.map(field)), FIELDS_PER_PAGE),
+  );
 }

@@ -1,18 +1,19 @@
 // The health of sources and their feeds.
 
 import { h } from "./dom.js";
-import { age, count, duration, number, shorten, someOf } from "./format.js";
+import { count, duration, number, shorten, someOf } from "./format.js";
 import { scopeAddress } from "./location.js";
 import { byLevel, empty, heading, paged, status, table, worstFirst } from "./widgets.js";
 
 const SOURCES_SHOWN = 8;
 
 function rated(app) {
-  const isKnown = app.stream.phase !== "disconnected";
+  const isKnown = app.stream.isInTouch;
   return app.feeds().map((feed) => {
     const undecodable = Object.entries(feed.undecodable ?? {}).map(([key, why]) => `${key}: ${why}`);
     const notes = [feed.error, feed.warning, someOf(undecodable)].filter(Boolean).join("; ");
-    const level = feed.state === "stale" || feed.error ? "red" : feed.state !== "live" ? "busy" : notes ? "yellow" : "green";
+    const level =
+      feed.state === "stale" || feed.error ? "red" : feed.state !== "live" ? "busy" : notes ? "yellow" : "green";
     return { ...feed, notes, level: isKnown ? level : "unknown", word: isKnown ? feed.state : `was ${feed.state}` };
   });
 }
@@ -35,23 +36,38 @@ export function feeds(app) {
 
 /** The stream gives Unix time, and /v1/sources text. */
 function lastContact(time) {
-  return time == null ? "never" : `${age(typeof time === "number" ? new Date(1000 * time).toISOString() : time)} ago`;
+  if (time == null) return "never";
+  return `${duration(Date.now() - (typeof time === "number" ? 1000 * time : Date.parse(time)))} ago`;
 }
 
 /** A line for each source, with the state of its worst feed. */
 export function sourceList(app) {
-  const sources = [...Map.groupBy(rated(app), (feed) => feed.source).values()].map((all) => ({ ...worstFirst(all, 1)[0], all }));
+  const sources = [...Map.groupBy(rated(app), (feed) => feed.source).values()].map((all) => ({
+    ...worstFirst(all, 1)[0],
+    all,
+  }));
   if (!sources.length) return empty("There are no feeds.");
   const line = ({ source, feed, level, word, notes, all }) => {
     const live = all.filter((each) => each.state === "live").length;
+    // An optional feed fails alone.
+    const isPartial = level === "red" && live > 0 && all.every((each) => each.state === "live" || !each.required);
     const tally = live === all.length ? count(live, "feed") : `${number(live)} of ${count(all.length, "feed")} live`;
     return h(
       "li",
       { key: source },
-      h("div.change-head", h("a", { href: scopeAddress(source) }, source), status(level, word), h("span.tally", tally)),
+      h(
+        "div.change-head",
+        h("a", { href: scopeAddress(source) }, source),
+        isPartial ? status("yellow", "partly live") : status(level, word),
+        h("span.tally", tally),
+      ),
       notes && h("div.muted", shorten(`${feed}: ${notes}`, 200)),
     );
   };
   const rest = sources.length - SOURCES_SHOWN;
-  return h("ul.changes.card", worstFirst(sources, SOURCES_SHOWN).map(line), rest > 0 && h("li.muted", `and ${number(rest)} more`));
+  return h(
+    "ul.changes.card",
+    worstFirst(sources, SOURCES_SHOWN).map(line),
+    rest > 0 && h("li.muted", `and ${number(rest)} more`),
+  );
 }

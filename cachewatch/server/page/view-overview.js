@@ -8,7 +8,7 @@ import { changeList } from "./view-changes.js";
 import { sourceList } from "./view-feeds.js";
 import { byLevel, empty, paged, section, worstFirst } from "./widgets.js";
 
-const TILES_PER_PAGE = 48;
+const TILES_PER_PAGE = 24; // few enough that the other sources stay within reach
 const KINDS_SHOWN = 12;
 const CHANGES_SHOWN = 6;
 
@@ -18,13 +18,21 @@ export function overview(app) {
   const { shown, filter } = byLevel(models);
   const draw = (page) => (page.length ? tiles(page, spanSources(models)) : empty("No model has this status."));
   const sources = new Set(app.feeds().map((feed) => feed.source));
-  const others = Map.groupBy(fleet.tables().filter((table) => table.origin !== "juju"), (table) => table.source);
+  const others = Map.groupBy(
+    fleet.tables().filter((table) => table.origin !== "juju"),
+    (table) => table.source,
+  );
   const sections = [
     models.length > 0 && section("Models", filter, paged(shown, draw, TILES_PER_PAGE)),
     ...[...others].map(([source, tables]) => {
       const kinds = tables.map((table) => kindSummary(app, table));
       if (!sources.has(source) && kinds.every((kind) => kind.size === 0)) return false; // it was taken out of the config
-      const label = kinds.length > KINDS_SHOWN ? `All ${kinds.length} kinds` : tables[0].origin === "kubernetes" ? "Namespaces" : "Browse";
+      const label =
+        kinds.length > KINDS_SHOWN
+          ? `All ${kinds.length} kinds`
+          : tables[0].origin === "kubernetes"
+            ? "Namespaces"
+            : "Browse";
       return section(source, h("a", { href: scopeAddress(source) }, label), tiles(worstFirst(kinds, KINDS_SHOWN)));
     }),
   ].filter(Boolean);
@@ -39,7 +47,11 @@ export function overview(app) {
         h(
           "aside",
           section("Feeds", h("a", { href: "#/feeds" }, "Details"), sourceList(app)),
-          section("Recent changes", h("a", { href: "#/changes" }, "All"), changeList(fleet.changes().slice(0, CHANGES_SHOWN), 2)),
+          section(
+            "Recent changes",
+            h("a", { href: "#/changes" }, "All"),
+            changeList(fleet.changes().slice(0, CHANGES_SHOWN), 2),
+          ),
         ),
       ),
     ],

@@ -21,13 +21,16 @@ export function search(app, { q = "" }) {
       for (const row of partition.sorted()) if (matches(row)) rows.push(row);
     }
   }
-  const hint = "Search looks at names, kinds, models, namespaces, statuses, messages, addresses and labels. Every word must match.";
-  const more = scopes.length > SCOPES_SHOWN && h("span.muted", `${SCOPES_SHOWN} of ${count(scopes.length, "match", "matches")}`);
+  const hint =
+    "Search looks at names, kinds, models, namespaces, statuses, messages, addresses and labels. Every word must match.";
+  const more =
+    scopes.length > SCOPES_SHOWN && h("span.muted", `${SCOPES_SHOWN} of ${count(scopes.length, "match", "matches")}`);
   return {
     title: `Search: ${q}`,
     content: [
       heading([], "Search", h("span.muted", { role: "status" }, count(rows.length, "match", "matches"))),
-      scopes.length > 0 && section("Models and namespaces", more, tiles(worstFirst(scopes, SCOPES_SHOWN), spanSources(scopes))),
+      scopes.length > 0 &&
+        section("Models and namespaces", more, tiles(worstFirst(scopes, SCOPES_SHOWN), spanSources(scopes))),
       rows.length ? section("Entities", null, entityList(rows, { withScope: true })) : empty(hint),
     ],
   };

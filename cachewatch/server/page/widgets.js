@@ -18,7 +18,11 @@ export const section = (title, aside, ...content) =>
 
 export function heading(trail, title, ...badges) {
   const steps = [["Overview", "#/"], ...trail].map(([text, href]) => h("a", { href }, shorten(text, 80)));
-  return h("div.heading", h("nav.trail", { "aria-label": "Breadcrumb" }, steps), h("div.title", h("h1", shorten(title, 300)), badges));
+  return h(
+    "div.heading",
+    h("nav.trail", { "aria-label": "Breadcrumb" }, steps),
+    h("div.title", h("h1", shorten(title, 300)), badges),
+  );
 }
 
 export const chip = (href, isCurrent, ...content) =>
@@ -63,7 +67,7 @@ export function paged(items, draw, size = ROWS_PER_PAGE, parameter = "page") {
     to >= 1 && to <= pages
       ? h("a.chip", { key: text, href: amended({ page: here().page, [parameter]: to }) }, text)
       : h("span.chip", { "aria-disabled": "true" }, text);
-  const range = h("span", `${number(first + 1)}–${number(last)} of ${number(items.length)}`);
+  const range = h("span", `${number(first + 1)} to ${number(last)} of ${number(items.length)}`);
   return [
     draw(items.slice(first, last)),
     pages > 1 && h("nav.pager", { "aria-label": "Pages" }, step("Previous", page - 1), range, step("Next", page + 1)),
@@ -87,13 +91,18 @@ export function entityTable(rows, { withScope = false } = {}) {
   const isMixed = rows.some((row) => row.table !== rows[0].table);
   const values = new Map(isMixed ? [] : rows.map((row) => [row, parseLine(row.line).value]));
   const special = isMixed ? [] : rows[0].table.profile.columns;
-  const scopeLink = ({ scope }) => h("a.quiet", { href: scopeAddress(scope.source, scope.id) }, shorten(scope.name || scope.source, 80));
+  const scopeLink = ({ scope }) =>
+    h("a.quiet", { href: scopeAddress(scope.source, scope.id) }, shorten(scope.name || scope.source, 80));
   const columns = [
     ["Name", (row) => h("a", { href: entityAddress(row.key) }, shorten(row.name, 120)), "name"],
     ["Kind", (row) => (isMixed || withScope) && here().kind !== row.table.kind && row.table.kind],
     ["In", (row) => withScope && scopeLink(row)],
     ["Status", (row) => status(row.level, row.word)],
-    ...special.map(([title, content]) => [title, (row) => !row.problem && content(values.get(row), row), title === "Fields" && "prose"]),
+    ...special.map(([title, content]) => [
+      title,
+      (row) => !row.problem && content(values.get(row), row),
+      title === "Fields" && "prose",
+    ]),
     ["Message", (row) => row.message, "prose"],
   ];
   return table(rows, columns, (row) => entityAddress(row.key));

@@ -1,0 +1,77 @@
+import contextlib
+
+import pytest
+from playwright.sync_api import expect
+
+from cachewatch.testing import FakeJuju
+from tests.support.browser import Background, open_browser
+from tests.support.daemon import PATIENCE, Daemon
+from tests.support.tools import need_tool
+
+
+# Playwright keeps an asyncio loop running in this thread, so it must end before the tests of another module begin.
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE * 1000)
+    with open_browser(need_tool("chromium", "apt-get install chromium")) as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    """A tab. The test fails if a script raises, the content security policy is hit or a dialog opens."""
+    problems = []
+
+    def on_message(message):
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            problems.append(message.text)
+
+    with contextlib.closing(browser.new_context()) as context:
+        context.set_default_timeout(PATIENCE * 1000)
+        tab = context.new_page()
+        tab.on("console", on_message)
+        tab.on("pageerror", problems.append)
+        tab.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+        yield tab
+    assert not problems
+
+
+@pytest.fixture
+def background():
+    with Background() as running:
+        yield running
+
+
+@pytest.fixture
+def fake(background):
+    return background.enter(FakeJuju("3.6"))
+
+
+@pytest.fixture
+def shop(background, fake):
+    model = background.call(fake.add_model, "shop")
+    background.call(model.add_application, "web", units=2)
+    return model
+
+
+@pytest.fixture
+def serve(fake, tmp_path):
+    """Starts a daemon that follows the fake controller. `top` and `source` are more lines of its config."""
+    (tmp_path / "ca.pem").write_text(fake.ca_cert)
+    (tmp_path / "password").write_text(fake.password)
+
+    def start(*, top="", source="", **options):
+        (tmp_path / "config.toml").write_text(f"""
+            {top}
+            [sources.prod]
+            type = "juju"
+            endpoints = ["{fake.endpoints[0]}"]
+            ca_cert_file = "ca.pem"
+            user = "admin"
+            password_file = "password"
+            {source}
+        """)
+        return daemons.enter_context(Daemon(tmp_path / "config.toml", **options))
+
+    with contextlib.ExitStack() as daemons:
+        yield start

@@ -1,0 +1,115 @@
+"""Headless Chromium, and the upstreams and proxy that tests of the page put behind it."""
+
+import contextlib
+import functools
+import threading
+
+import trio
+from playwright.sync_api import sync_playwright
+
+QUIET_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@contextlib.contextmanager
+def open_browser(executable):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=executable, args=QUIET_FLAGS)
+        with contextlib.closing(browser):
+            yield browser
+
+
+class Background:
+    """A Trio loop in a thread, since Playwright has its own loop in the test's."""
+
+    def __enter__(self):
+        started = threading.Event()
+        self._thread = threading.Thread(target=trio.run, args=(self._main, started), daemon=True)
+        self._thread.start()
+        started.wait()
+        return self
+
+    def __exit__(self, *exception):
+        self.call(self._nursery.cancel_scope.cancel)
+        self._thread.join()
+
+    async def _main(self, started):
+        async with trio.open_nursery() as self._nursery:
+            self._token = trio.lowlevel.current_trio_token()
+            started.set()
+            await trio.sleep_forever()
+
+    def call(self, function, *arguments, **options):
+        return trio.from_thread.run_sync(functools.partial(function, *arguments, **options), trio_token=self._token)
+
+    def run(self, function, *arguments):
+        return trio.from_thread.run(function, *arguments, trio_token=self._token)
+
+    def start(self, function):
+        return self.run(self._nursery.start, function)
+
+    def enter(self, manager):
+        """Enter an `async with`, and stay in it until the loop ends."""
+
+        async def hold(task_status):
+            async with manager as value:
+                task_status.started(value)
+                await trio.sleep_forever()
+
+        return self.start(hold)
+
+
+class Proxy:
+    """Serves a daemon under a path prefix, and can cut connections. Other paths get no answer."""
+
+    def __init__(self, background, target, prefix="/ops/cache"):
+        self._background = background
+        self._port = int(target.rpartition(":")[2])
+        self._prefix = f"GET {prefix}/".encode()
+        self._scopes = set()
+        self.is_open = True
+        #: Cut the next answer that passes this many bytes, and close.
+        self.cut_after = None
+        listeners = background.start(functools.partial(trio.serve_tcp, self._serve, 0, host="127.0.0.1"))
+        self.url = f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}{prefix}"
+
+    def close(self):
+        self._background.call(self._close)
+
+    def _close(self):
+        self.is_open = False
+        for scope in self._scopes:
+            scope.cancel()
+
+    async def _serve(self, client):
+        if not self.is_open:
+            return
+        async with await trio.open_tcp_stream("127.0.0.1", self._port) as server, trio.open_nursery() as nursery:
+            self._scopes.add(nursery.cancel_scope)
+            nursery.start_soon(self._copy, client, server, self._request, nursery.cancel_scope)
+            nursery.start_soon(self._copy, server, client, self._answer, nursery.cancel_scope)
+
+    def _request(self, data):
+        return b"GET /" + data.removeprefix(self._prefix) if data.startswith(self._prefix) else None
+
+    def _answer(self, data):
+        if self.cut_after is not None:
+            self.cut_after -= len(data)
+            if self.cut_after < 0:
+                self.cut_after = None
+                return self._close()
+        return data
+
+    async def _copy(self, source, target, change, scope):
+        with contextlib.suppress(trio.BrokenResourceError):
+            async for data in source:
+                if (data := change(data)) is None:
+                    break
+                await target.send_all(data)
+        scope.cancel()
