@@ -148,7 +148,7 @@ class Handle(Reader):
         future: Future[T] = Future()
         with self._state.lock:
             if self._ended:
-                future.set_exception(self._closed())
+                future.set_exception(self._engine.closed_error())
                 return future
             self._pending.add(future)
         with suppress(trio.RunFinishedError):  # `_end` has dealt with it
@@ -219,10 +219,5 @@ class Handle(Reader):
             self._ended = True
         for future in list(self._pending):
             with suppress(InvalidStateError):
-                future.set_exception(self._closed())
+                future.set_exception(self._engine.closed_error())
         self._pending.clear()
-
-    def _closed(self) -> Closed:
-        closed = Closed(f"the cache has ended: {self._error}" if self._error else "the cache is closed")
-        closed.__cause__ = self._error
-        return closed

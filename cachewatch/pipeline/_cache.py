@@ -8,7 +8,7 @@ from typing import Any, TypeVar, Unpack, overload
 
 import trio
 
-from cachewatch.cache import Closed, Duration, FeedState, Filters, Query, parse_duration
+from cachewatch.cache import Duration, FeedState, Filters, Query, parse_duration
 
 from ._reader import Reader
 from ._wait import Blocked, Wait, WaitTimeout
@@ -37,7 +37,7 @@ class Cache(Reader):
             finally:
                 del engine.listeners[wake_if_closed]
         if engine.closed:
-            raise Closed("the cache is closed")
+            raise engine.closed_error()
         if not engine.gate.opened.is_set():
             raise WaitTimeout(seconds, sorted(f.describe() for f in engine.gate.holders() or engine.gate.untried()))
 

@@ -26,6 +26,7 @@ from cachewatch.cache import (
 )
 
 from ._controller import Controller
+from ._errors import describe_error
 from ._gate import Gate, Gatekeeper
 from ._health import ReadinessRule
 from ._messages import Call, Envelope, Flush
@@ -56,6 +57,7 @@ class Engine:
         self.gate = Gatekeeper(self.state, gate)
         self.run_id = secrets.token_hex(6)
         self.closed = False
+        self._ended_by: BaseException | None = None
         #: Called by the controller, with the lock held, at each batch boundary and change of health of a feed, or
         #: with None when any feed may be concerned. They must not block or raise.
         self.listeners: dict[Callable[[FeedState | None], None], None] = {}
@@ -96,15 +98,22 @@ class Engine:
         nursery.start_soon(controller.run, self._receive, name="cachewatch controller")
         nursery.start_soon(self.gate.run, name="cachewatch gate")
 
-    def close(self) -> None:
+    def close(self, ended_by: BaseException | None) -> None:
         """The actors have ended: what is left can still be read, as stale."""
         with self.state.lock:
-            self.closed = True
+            self.closed, self._ended_by = True, ended_by
+            reason = str(self.closed_error())
             for feed in self.state.feeds():
-                feed.error, feed.in_batch = "the cache is closed", False
+                feed.error, feed.in_batch = reason, False
                 self.state.set_status(feed, "stale" if feed.readable else "starting")
             for listener in list(self.listeners):
                 listener(None)
+
+    def closed_error(self) -> Closed:
+        cause = self._ended_by
+        error = Closed("the cache is closed" if cause is None else f"the cache has ended: {describe_error(cause)}")
+        error.__cause__ = cause
+        return error
 
     async def set_sources(self, sources: Sequence[Source]) -> None:
         """Run exactly these sources. An object that runs already is untouched; a new one of the same name and type
@@ -116,7 +125,7 @@ class Engine:
     async def call(self, work: Callable[[], Steps | None]) -> None:
         """Have the controller do some work in its turn, and wait for it."""
         if self.closed:
-            raise Closed("the cache is closed")
+            raise self.closed_error()
         flush = Flush()
         await self._send.send((None, Call(work)))
         await self._send.send((None, flush))

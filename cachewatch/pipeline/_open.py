@@ -86,7 +86,7 @@ def _reporting_exit(engine: Engine, on_exit: Callable[[BaseException | None], ob
         ended_by = None if isinstance(error, trio.Cancelled) else error
         raise
     finally:
-        engine.close()
+        engine.close(ended_by)
         try:
             if on_exit is not None:
                 on_exit(ended_by)

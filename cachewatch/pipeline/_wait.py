@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
-from cachewatch.cache import CachewatchError, Closed, FeedState, NotReady, Stale, Witness, format_duration, some_of
+from cachewatch.cache import CachewatchError, FeedState, NotReady, Stale, Witness, format_duration, some_of
 
 from ._engine import Engine
 from ._reader import Reader
@@ -121,7 +121,7 @@ class Wait:
     def _evaluate(self) -> None:
         state = self._engine.state
         if self._engine.closed:
-            return self._finish(None, Closed("the cache is closed"))
+            return self._finish(None, self._engine.closed_error())
         if self._held_since is not None and any(feed.status != "live" for feed in self._needs):
             self._held_since = None  # here, since the feed may be back before the next evaluation
         if any(feed.in_batch for feed in self._depends_on if feed.status == "live"):

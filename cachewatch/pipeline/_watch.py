@@ -6,7 +6,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import trio
 
-from cachewatch.cache import Change, Closed, FeedState, Query, Subscription
+from cachewatch.cache import Change, FeedState, Query, Subscription
 
 from ._engine import Engine
 
@@ -68,7 +68,7 @@ class BaseWatch:
         if self._subscription.has_news:
             return False
         if self._engine.closed:
-            raise Closed("the cache is closed")
+            raise self._engine.closed_error()
         return True
 
     def _observe(self) -> None:

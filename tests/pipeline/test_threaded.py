@@ -107,3 +107,16 @@ def test_an_embedder_can_start_the_http_server(handle):
             handle.serve(listen=server.url.removeprefix("http://")).__enter__()
     with pytest.raises(ConnectionError):
         fetch(server.url, "/livez")
+
+
+def test_whatever_finds_the_cache_ended_is_told_why(source):
+    handle = cachewatch.start(source)
+    handle.submit(lambda _: source.snapshot([])).result()
+    with handle.watch(Host) as changes:
+        handle.submit(lambda _: source.stop("maintenance"))
+        with pytest.raises(Closed, match="maintenance"):
+            next(changes)
+    with pytest.raises(cachewatch.Stale, match="maintenance"):
+        handle.list(Host, fresh=True)
+    with pytest.raises(SourceStopped):
+        handle.close()
