@@ -63,6 +63,12 @@ async def _run(sources: Sequence[Source], options: CacheOptions, started: Future
             handle._end()
 
 
+def _announce_cancellation(future: Future[Any]) -> None:
+    """`concurrent.futures.wait` and `as_completed` expect this of whoever runs a future."""
+    if future.cancelled():
+        future.set_running_or_notify_cancel()
+
+
 class Handle(Reader):
     """A cache that runs in another thread. Any thread may use it. It closes as a context manager, too."""
 
@@ -146,6 +152,7 @@ class Handle(Reader):
     def submit(self, function: Callable[[Cache], Awaitable[T]]) -> Future[T]:
         """Run `await function(cache)` on the cache's thread, under Trio. Cancelling the future cancels it."""
         future: Future[T] = Future()
+        future.add_done_callback(_announce_cancellation)
         with self._state.lock:
             if self._ended:
                 future.set_exception(self._engine.closed_error())

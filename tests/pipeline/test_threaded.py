@@ -1,6 +1,6 @@
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -120,3 +120,9 @@ def test_whatever_finds_the_cache_ended_is_told_why(source):
         handle.list(Host, fresh=True)
     with pytest.raises(SourceStopped):
         handle.close()
+
+
+def test_a_cancelled_future_counts_as_done_for_those_who_wait_on_it(handle):
+    future = handle.submit(lambda cache: cache.wait_for(any_of(Host, name="never")))
+    assert future.cancel()
+    assert wait([future], timeout=60).done == {future}
