@@ -62,7 +62,13 @@ class FeedState:
 
     def concerns(self) -> list[str]:
         """What is amiss with it even while it is live."""
-        return list(filter(None, [self.warning, f"{len(self.bad)} undecodable" if self.bad else None]))
+        count = len(self.undecodable())
+        return list(filter(None, [self.warning, f"{count} undecodable" if count else None]))
+
+    def undecodable(self) -> dict[PartialKey, str]:
+        """Its bad items; for a link, those of the sources that it carries."""
+        holders = [source.holder for source in self.hosted.values() if source.holder is not None]
+        return {key: why for holder in holders for key, why in holder.bad.items()} if holders else self.bad
 
     def covers(self, partition: Partition) -> bool:
         """Whether this feed reports, or may yet find a feed that reports, what is in the partition."""

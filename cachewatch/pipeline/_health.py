@@ -64,6 +64,7 @@ def source_health(state: State, source: SourceState) -> SourceHealth:
 
 
 def _feed_health(state: State, feed: FeedState) -> FeedHealth:
+    bad = islice(feed.undecodable().items(), _MAX_LISTED)
     return FeedHealth(
         name=feed.name,
         state=feed.status,
@@ -74,7 +75,7 @@ def _feed_health(state: State, feed: FeedState) -> FeedHealth:
         warning=feed.warning,
         stale_for=None if feed.status == "live" else state.clock() - feed.not_live_since,
         received=feed.received if feed.in_snapshot else None,
-        undecodable=FrozenDict({describe_bad(key): why for key, why in islice(feed.bad.items(), _MAX_LISTED)}),
+        undecodable=FrozenDict({describe_bad(key): why for key, why in bad}),
     )
 
 

@@ -82,7 +82,7 @@ class CacheCollector(Collector):
         )
         yield by_source(
             GaugeMetricFamily("cachewatch_undecodable_entities", "Items that are undecodable now.", labels=["source"]),
-            lambda source: sum(len(feed.bad) for feed in source.feeds.values()),
+            lambda source: sum(len(feed.undecodable()) for feed in source.feeds.values()),
         )
         entities = GaugeMetricFamily("cachewatch_entities", "Entities in the cache.", labels=["source", "kind"])
         for table in state.tables(None, None):

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import trio
 
-from cachewatch import NotReady, PushSource, Put, Source, WaitTimeout, all_of, any_of, open_cache
+from cachewatch import Kind, NotReady, PushSource, Put, Source, WaitTimeout, all_of, any_of, open_cache
 from cachewatch.cache import Query
 from cachewatch.pipeline import engine_of
 from cachewatch.replication import _log
@@ -296,3 +296,20 @@ async def test_a_filter_by_name_is_not_resumed_across_a_renaming(autojump_clock)
         source.put("site", "x", Site("ops/shop"), "u1")
         await trio.sleep(1)
         assert names(replica, fresh=True) == ["a"]
+
+
+async def test_an_entity_that_a_replica_cannot_decode_is_reported_by_key(autojump_clock):
+    class Picky(Kind):
+        def decode(self, data):
+            if data["load"]:
+                raise ValueError("load must be 0")
+            return super().decode(data)
+
+    source, link = upstream(hosts="a"), MemoryLink(classes=[Picky("host", Host)])
+    async with publishing(source, links=[link]), open_cache(link) as replica:
+        await replica.ready()
+        source.put("host", "a", Host(1))
+        await settle()
+        assert replica.get(Host, "a") == Host()
+        assert feed_of(replica, "link").undecodable == {"host a": "ValueError: load must be 0"}
+        assert "[+]link/(link) live: 1 undecodable" in replica.readiness().lines
