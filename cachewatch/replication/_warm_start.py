@@ -14,7 +14,7 @@ from typing import Any
 import trio
 
 from cachewatch.cache import ConfigError, SourceState, format_duration
-from cachewatch.pipeline import Engine, FailureLog, FeedError, Source, open_background
+from cachewatch.pipeline import Engine, FailureLog, FeedError, Source, describe_error, open_background
 
 from ._codec import FormatError
 from ._restore import Restoration
@@ -104,9 +104,10 @@ class WarmStart:
         path = self._path(source.name)
         try:
             await Capture(engine.state, source).write(path)
-        except OSError as error:
+        except Exception as error:  # a full disk, or a hook or version of the source's own
             self._failed_saves += 1
-            self._failures.record(FeedError(f"cannot write {path}: {error.strerror}; serving goes on"))
+            cause = (isinstance(error, OSError) and error.strerror) or describe_error(error)
+            self._failures.record(FeedError(f"cannot write {path}: {cause}; serving goes on"))
         else:
             self._saved[source.name], self._last_save = standing, time.time()
 

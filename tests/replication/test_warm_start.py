@@ -166,3 +166,15 @@ async def test_a_full_disk_is_reported_and_costs_neither_serving_nor_the_last_sn
         assert names(cache, fresh=True) == ["b"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["lab.snapshot", "lock"]
     assert (tmp_path / "lab.snapshot").read_bytes() == saved
+
+
+async def test_a_kind_that_cannot_be_saved_does_not_end_the_cache(tmp_path, caplog):
+    class Odd(Kind):
+        def details(self):
+            return {"since": object()}
+
+    source = upstream(hosts="a")
+    source.kinds = [Odd("host", Host)]
+    await save(tmp_path, source)
+    assert "lab.snapshot: TypeError: cannot encode" in caplog.text
+    assert [path.name for path in tmp_path.iterdir()] == ["lock"]
