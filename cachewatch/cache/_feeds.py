@@ -148,6 +148,9 @@ class SourceState:
         """The feeds that may have to do with a scope."""
         return self.feeds_of_scope(scope) + self.feeds_of_scope(None)
 
+    def partitions_in(self, scope: str) -> list[Partition]:
+        return [table.partitions[scope] for table in self.tables.values() if scope in table.partitions]
+
     def scope_name(self, scope: str) -> str | None:
         """What people call a scope, known from its owner or from a feed that has yet to deliver it."""
         return self.scope_names.get(scope) or next((f.scope_name for f in self.feeds_of_scope(scope)), None)

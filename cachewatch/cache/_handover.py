@@ -21,12 +21,12 @@ def retire(state: State, writer: Writer, feed: FeedState) -> None:
     feed.source.retired.append(feed)
 
 
-def hand_over(state: State, writer: Writer, source: SourceState) -> Steps:
-    """Let go of whatever retired feeds hold that no feed is about to take over."""
-    for feed in list(source.retired):
+def hand_over(state: State, writer: Writer, source: SourceState, scope: str | None = None) -> Steps:
+    """Let go of whatever retired feeds hold, in one scope or all, that no feed is about to take over."""
+    for feed, partitions in _held_by_retired(source, scope).items():
         removed: list[Partition] = []
         forgotten: list[Partition] = []
-        for partition in feed.partitions.values():
+        for partition in partitions:
             heirs = [heir for heir in source.feeds_near(partition.scope) if heir.covers(partition)]
             if waiting := [heir for heir in heirs if not heir.confirmed]:
                 _inherit(state, feed, waiting)
@@ -36,8 +36,15 @@ def hand_over(state: State, writer: Writer, source: SourceState) -> Steps:
                 forgotten.append(partition)
         yield from writer.release(feed, forgotten, Forgotten)
         yield from writer.release(feed, removed, Removed)
-        if not feed.partitions:
-            source.retired.remove(feed)
+    source.retired = [feed for feed in source.retired if feed.partitions]
+
+
+def _held_by_retired(source: SourceState, scope: str | None) -> dict[FeedState, list[Partition]]:
+    if scope is None:
+        return {feed: list(feed.partitions.values()) for feed in source.retired}
+    partitions = source.partitions_in(scope)
+    holders = {feed for partition in partitions for feed in partition.feeds if feed.retired}
+    return {feed: [partition for partition in partitions if feed in partition.feeds] for feed in holders}
 
 
 def _inherit(state: State, retired: FeedState, heirs: list[FeedState]) -> None:

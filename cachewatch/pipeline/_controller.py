@@ -131,7 +131,7 @@ class Controller:
         first = not feed.confirmed
         if first and feed.source.retired:
             feed.confirmed = True
-            yield from hand_over(self._state, self._writer, feed.source)
+            yield from hand_over(self._state, self._writer, feed.source, None if feed.discovers else feed.scope)
         if feed.status != "live":
             # A fleet's worth of feeds, or one that flaps, must not flood the log.
             notable = (first and feed.required) or self._state.clock() - feed.not_live_since > 5

@@ -176,4 +176,4 @@ def _mirrors_of(source: SourceState) -> list[FeedState]:
 def _partitions_of(mirror: FeedState) -> list[Partition]:
     if mirror.scope is None or mirror.discovers:
         return list(holder_of(mirror.source).partitions.values())
-    return [p for table in mirror.source.tables.values() if (p := table.partitions.get(mirror.scope)) is not None]
+    return mirror.source.partitions_in(mirror.scope)

@@ -1,0 +1,23 @@
+"""Work that must not grow faster than the fleet, counted rather than timed."""
+
+from cachewatch import open_cache
+from cachewatch.cache import FeedState
+from tests.pipeline.test_feeds import Fleet, Part, site
+from tests.support.hosts import names
+
+
+def count_calls(monkeypatch, cls, name):
+    calls, method = [], getattr(cls, name)
+    monkeypatch.setattr(cls, name, lambda *arguments: calls.append(None) or method(*arguments))
+    return calls
+
+
+async def test_handing_a_fleet_over_to_a_feed_per_scope_is_linear(monkeypatch):
+    parts = [site(f"s{number}", "a") for number in range(100)]
+    fleet = Fleet(Part("all", [op for part in parts for op in part.ops]))
+    async with open_cache(fleet) as cache:
+        await cache.ready()
+        calls = count_calls(monkeypatch, FeedState, "covers")
+        await fleet.find(parts)
+        assert len(names(cache, fresh=True)) == 100
+        assert len(calls) < 20 * len(parts)
