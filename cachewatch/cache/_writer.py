@@ -29,6 +29,7 @@ class Writer:
     def __init__(self, state: State) -> None:
         self.state = state
         self._changes: list[Change[Any]] = []
+        self._work = 0  # since the last pause; it adds up over the releases of many small feeds
         self._bad_before: dict[FeedState, set[PartialKey]] = {}
 
     def mark(self, feed: FeedState) -> None:
@@ -49,6 +50,7 @@ class Writer:
         cascade: bool = True,
     ) -> Steps:
         """Apply one slice. A row among the ops says that its bytes came again, unchanged."""
+        self._work = 0
         counters = feed.source.counters
         skipped = counters["ignored"] + counters["undecodable"]
         for position, op in enumerate(ops):
@@ -86,7 +88,7 @@ class Writer:
         def unmarked(rows: list[Row]) -> list[Row]:
             return [row for row in rows if row.generation != generation and row.feed is feed and is_gone(row)]
 
-        before = self.state.revision
+        self._work, before = 0, self.state.revision
         yield from self._evict(feed.partitions.values() if partitions is None else partitions, unmarked, Removed)
         feed.in_snapshot = False
         feed.source.counters["sweeps"] += 1
@@ -187,7 +189,6 @@ class Writer:
     def _evict(
         self, partitions: Iterable[Partition], choose: Callable[[list[Row]], list[Row]], how: Departure
     ) -> Steps:
-        work = 0
         for partition in _children_first(partitions):
             rows = list(reversed(partition.rows.values()))  # newest first
             for start in range(0, len(rows), SLICE):
@@ -195,8 +196,9 @@ class Writer:
                 chosen = choose(chunk)
                 for row in chosen:
                     self._delete(row, how if row.generation > row.feed.reconfigured_at else Forgotten)
-                if (work := work + len(chosen) + len(chunk) // 20 + 1) >= SLICE:
-                    work = 0
+                self._work += len(chosen) + len(chunk) // 20 + 1
+                if self._work >= SLICE:
+                    self._work = 0
                     self._flush()
                     yield
         self._flush()

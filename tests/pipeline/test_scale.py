@@ -1,5 +1,7 @@
 """Work that must not grow faster than the fleet, counted rather than timed."""
 
+import trio
+
 from cachewatch import open_cache
 from cachewatch.cache import FeedState
 from tests.pipeline.test_feeds import Fleet, Part, site
@@ -21,3 +23,15 @@ async def test_handing_a_fleet_over_to_a_feed_per_scope_is_linear(monkeypatch):
         await fleet.find(parts)
         assert len(names(cache, fresh=True)) == 100
         assert len(calls) < 20 * len(parts)
+
+
+async def test_dropping_many_small_feeds_lets_other_tasks_run():
+    fleet = Fleet(*(site(f"s{number}", *map(str, range(300))) for number in range(20)))
+    async with open_cache(fleet) as cache:
+        await cache.ready()
+        fleet.finder.tell.send_nowait([])
+        counts = set()
+        while count := len(names(cache)):
+            counts.add(count)
+            await trio.lowlevel.checkpoint()
+        assert len(counts) > 2
