@@ -113,6 +113,7 @@ class SourceState:
     link: FeedState | None = None
     holder: FeedState | None = None
     _feeds_by_scope: dict[str | None, list[FeedState]] | None = None
+    _scopes_by_name: dict[str, dict[str, str]] | None = None
 
     def reconfigure(self, identity: str) -> None:
         """Under other settings nothing can be resumed, and what a snapshot leaves out may only be out of sight."""
@@ -134,7 +135,7 @@ class SourceState:
         return [other for feed in self.feeds_of_scope(None) for other in feed.hosted.values() if other is not self]
 
     def feeds_changed(self) -> None:
-        self._feeds_by_scope = None
+        self._feeds_by_scope = self._scopes_by_name = None
 
     def feeds_of_scope(self, scope: str | None) -> list[FeedState]:
         """The feeds bound to exactly this scope; with None, those bound to none, and those that find others."""
@@ -154,6 +155,22 @@ class SourceState:
     def scope_name(self, scope: str) -> str | None:
         """What people call a scope, known from its owner or from a feed that has yet to deliver it."""
         return self.scope_names.get(scope) or next((f.scope_name for f in self.feeds_of_scope(scope)), None)
+
+    def name_scope(self, scope: str, name: str | None) -> None:
+        if name is None:
+            del self.scope_names[scope]
+        else:
+            self.scope_names[scope] = name
+        self._scopes_by_name = None
+
+    def scopes_called(self, text: str) -> dict[str, str]:
+        """The scopes that `[OWNER/]NAME` may mean, with their full names."""
+        if self._scopes_by_name is None:
+            self._scopes_by_name = {}
+            for scope, name in self.named_scopes().items():
+                for spelling in (name, name.rpartition("/")[2]):
+                    self._scopes_by_name.setdefault(spelling, {})[scope] = name
+        return self._scopes_by_name.get(text, {})
 
     def named_scopes(self) -> dict[str, str]:
         from_feeds = {f.scope: f.scope_name for f in self.feeds.values() if f.scope and f.scope_name}

@@ -166,12 +166,7 @@ def resolve_scope(text: str, sources: list[SourceState]) -> tuple[list[SourceSta
     prefix, _, rest = text.partition(":")
     if rest and (named := [source for source in sources if source.name == prefix]):
         return resolve_scope(rest, named)
-    found = [
-        (source, scope, name)
-        for source in sources
-        for scope, name in source.named_scopes().items()
-        if text in (name, name.rpartition("/")[2])
-    ]
+    found = [(source, scope, name) for source in sources for scope, name in source.scopes_called(text).items()]
     if len(found) > 1:
         candidates = some_of(sorted(f"{source.name}:{name} ({scope})" for source, scope, name in found))
         raise BadQuery("scope", f'"{text}" is ambiguous: it may be {candidates}')

@@ -143,7 +143,7 @@ class Writer:
             self._set(partition, name, old, None)
             old = None
         if scope_name and table.source.scope_names.get(scope) != scope_name:
-            table.source.scope_names[scope] = scope_name
+            table.source.name_scope(scope, scope_name)
             self.state.layout += 1
         return self._set(partition, name, old, Row(partition, name, value, feed, feed.generation, digest))
 
@@ -213,7 +213,7 @@ class Writer:
             del feed.partitions[table.kind.name, partition.scope]
         partition.feeds.clear()
         if table.kind.owns_scope and partition.scope in table.source.scope_names:
-            del table.source.scope_names[partition.scope]
+            table.source.name_scope(partition.scope, None)
             self.state.layout += 1
 
     def _set(self, partition: Partition, name: str, old: Row | None, new: Row | None, how: Departure = Removed) -> None:

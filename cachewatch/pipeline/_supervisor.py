@@ -123,6 +123,7 @@ class Supervisor:
             state.parent = parent
             self._state.add_feed(state)
         state.scope_name = feed.scope_name
+        running.state.feeds_changed()
         state.required = running.source.required and (parent is None if feed.required is None else feed.required)
         run = running.runs[feed.name] = FeedRun(running.source, feed, state)
         if running.nursery is not None:

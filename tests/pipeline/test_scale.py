@@ -3,7 +3,7 @@
 import trio
 
 from cachewatch import open_cache
-from cachewatch.cache import FeedState
+from cachewatch.cache import FeedState, SourceState
 from tests.pipeline.test_feeds import Fleet, Part, site
 from tests.support.hosts import names
 
@@ -35,3 +35,14 @@ async def test_dropping_many_small_feeds_lets_other_tasks_run():
             counts.add(count)
             await trio.lowlevel.checkpoint()
         assert len(counts) > 2
+
+
+async def test_finding_a_scope_by_name_does_not_go_through_the_fleet(monkeypatch):
+    fleet = Fleet(site("x", "a"), site("y", "b"))
+    async with open_cache(fleet) as cache:
+        await cache.ready()
+        calls = count_calls(monkeypatch, SourceState, "named_scopes")
+        assert [names(cache, scope=name) for name in ("x-site", "ops/x-site", "y-site")] == [["a"], ["a"], ["b"]]
+        assert len(calls) <= 1
+        await fleet.find([site("x", "a"), site("z", "c")])
+        assert [names(cache, scope=name) for name in ("y-site", "z-site")] == [[], ["c"]]
