@@ -39,7 +39,7 @@ def changed_fields(table: Table, old: object, new: object) -> list[Document]:
             return shown
         return secret.fingerprint if isinstance(secret, Withheld) else repr(secret)
 
-    paths = _differences(*(plain(table, table.kind.redact(value, mark)) for value in (old, new)), ())
+    paths = _differences(plain(table, table.kind.redact(old, mark)), plain(table, table.kind.redact(new, mark)), ())
     before, after = (plain(table, table.redacted(value)) for value in (old, new))
     return [{"path": ".".join(map(str, path)), "old": _at(before, path), "new": _at(after, path)} for path in paths]
 

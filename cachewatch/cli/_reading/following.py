@@ -35,10 +35,11 @@ async def watch_changes(target: Target, selector: Selector, *, as_json: bool, ch
     async with (
         target.open(selector) as reading,
         open_synced(reading, selector, before_replay=True) as local,
-        open_background() as nursery,local.cache.watch(selector.kinds, **unfiltered.filters()) as changes
+        open_background() as nursery,
+        local.cache.watch(selector.kinds, **unfiltered.filters()) as changes,
     ):
         if local.replays:
-            nursery.start_soon(local.synced, selector, Progress("Replaying"))  # raises if the file is bad
+            nursery.start_soon(_end_with_replay, local, selector, nursery.cancel_scope)
         start = await _first_readable_revision(local, selector)
         if selector.model and not local.has_model(selector.model):
             warn(await local.no_such_model(selector.model))
@@ -48,6 +49,13 @@ async def watch_changes(target: Target, selector: Selector, *, as_json: bool, ch
             at_start = isinstance(change, Added) and change.revision <= start
             if not (at_start and changes_only):
                 teller.tell(change, at_start)
+
+
+async def _end_with_replay(local: LocalReading, selector: Selector, watching: trio.CancelScope) -> None:
+    await local.synced(selector, Progress("Replaying"))
+    while any(watch.has_news for watch in local.engine.watches):
+        await trio.lowlevel.checkpoint()
+    watching.cancel()
 
 
 async def _first_readable_revision(local: LocalReading, selector: Selector) -> int:
@@ -122,7 +130,7 @@ class _Teller:
     def _tell_doubts(self) -> None:
         doubted = set(self._local.doubts(self._selector))
         if doubted - self._doubted:
-            self._print("stale", {"reasons": sorted(feed.describe() for feed in doubted)})
+            self._print("stale", {"reasons": self._local.described_doubts(self._selector)})
         elif self._doubted and not doubted:
             self._print("live", {})
         self._doubted = doubted

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from .._exit import CommandError, ExitCode
-from .._terminal import Output, Progress, json_text, note, table, yaml_text
-from .columns import Cell, Columns, cells, columns_for, is_kubernetes, natural_order
+from .._terminal import Output, Progress, Span, json_text, note, table, yaml_text
+from .columns import JUJU_COLUMNS, Cell, Columns, cells, columns_for, is_kubernetes, natural_order
 from .local import LocalReading
 from .reading import Document, Reading
 from .selector import Selector, one_kind
@@ -86,6 +86,8 @@ class _Table:
         shown = [len({row[0] for row in rows}) > 1, self._shows_scope and any(row[1] for row in rows), True]
         headings = [*itertools.compress(("source", self._scope_heading, "name"), shown), *self._columns]
         self._output.print(table(headings, ([*itertools.compress(row[:3], shown), *row[3]] for row in rows)))
+        if self._columns is JUJU_COLUMNS["application"] and any(row[3][0] == Span("unset") for row in rows):
+            note('"unset": the charm sets no status, so its units decide; `cachewatch status MODEL` shows the result')
 
 
 class _Names:

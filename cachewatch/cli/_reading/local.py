@@ -14,7 +14,7 @@ from cachewatch.pipeline import Cache, Source, engine_of, open_background, open_
 
 from .._memory import MemoryKeeper, manual_collection
 from .._terminal import Progress, note
-from .reading import PAGE_SIZE, Document, Reading, nearest_model
+from .reading import PAGE_SIZE, Document, Reading, in_plain_words, nearest_model
 from .selector import Selector
 
 _STATUS_PATIENCE = 3.0
@@ -116,6 +116,9 @@ class LocalReading(Reading):
         """For a command that ends before the rest has been read."""
         if self._status_deadline == 0:
             note("lost agents and leaders are not yet known in every model; name one model, or ask a daemon")
+
+    def described_doubts(self, selector: Selector) -> list[str]:
+        return sorted(in_plain_words(feed.describe()) for feed in self.doubts(selector))
 
     def doubts(self, selector: Selector) -> list[FeedState]:
         """The feeds behind the selection that are stale, or have failed to sync."""

@@ -74,19 +74,22 @@ async def _model(reading: LocalReading, selector: Selector) -> list[Line]:
 
     assert selector.model is not None
     data = find_model(reading.state, selector.model, selector.source)
-    doubts = reading.doubts(selector)
+    doubts = reading.described_doubts(selector)
     if data is None:
-        caveat = f" (but this is STALE: {doubts[0].describe()})" if doubts else ""
+        caveat = f" (but this is STALE: {doubts[0]})" if doubts else ""
         raise CommandError(await reading.no_such_model(selector.model) + caveat, ExitCode.BAD_USAGE)
-    now = reading.state.clock()
-    banners = [
-        banner("STALE", f"for {format_duration(max(1, round(now - feed.not_live_since)))}: {feed.describe()}")
-        for feed in doubts
-    ]
+    banners = []
+    if doubts:
+        since = min(feed.not_live_since for feed in reading.doubts(selector))
+        banners.append(_stale_banner(reading.state.clock() - since, "; ".join(doubts)))
     warnings: list[Line] = [
         [Span(f"{feed}: {concern}", "yellow")] for feed in data.feeds(reading.state) for concern in feed.concerns()
     ]
     return separated([[*banners, *warnings], model_lines(data, bool(doubts))])
+
+
+def _stale_banner(seconds: float, reason: str) -> Line:
+    return banner("STALE", f"for {format_duration(max(1, round(seconds)))}: {reason}")
 
 
 async def _keep_drawing(output: Output, reading: Reading, look: Look) -> None:
@@ -114,13 +117,13 @@ async def _keep_drawing(output: Output, reading: Reading, look: Look) -> None:
         async with open_background() as nursery:
             nursery.start_soon(keep_looking)
             while True:
-                with trio.move_on_after(max(interval, _SLOW_ANSWER)):
+                with trio.move_on_after(interval + _SLOW_ANSWER):
                     await looked.wait()
                 looked, now = trio.Event(), trio.current_time()
                 slow = asked_at is not None and now - asked_at >= _SLOW_ANSWER / 2
                 top: list[Line] = [[Span(f"cachewatch status, {time.strftime('%H:%M:%S')}", "dim")]]
                 if reason := problem or (slow and "the daemon is slow to answer"):
-                    top.append(banner("STALE", f"for {format_duration(max(1, round(now - seen_at)))}: {reason}"))
+                    top.append(_stale_banner(now - seen_at, reason))
                 draw(separated([top, lines]))
 
 

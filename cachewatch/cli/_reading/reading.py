@@ -20,6 +20,7 @@ T = TypeVar("T")
 Document: TypeAlias = dict[str, Any]
 
 PAGE_SIZE = 5000
+REPLICA_NAME = "daemon"
 
 # How long a first sync may keep failing before the command gives up. One retry that is still under way gets longer.
 _PATIENCE = 1.0
@@ -110,7 +111,12 @@ def describe_feed(name: str, feed: Document) -> str:
         text += f", {feed['received']:,} received"
     elif feed["state"] == "stale":
         text = f"{name} has been stale for {format_duration(max(1, round(feed['stale_for'])))}"
-    return text + (f" ({feed['error']})" if feed["error"] else "")
+    return in_plain_words(text + (f" ({feed['error']})" if feed["error"] else ""))
+
+
+def in_plain_words(text: str) -> str:
+    """Users never asked for the replica through which a command follows a daemon, so its feed is no name to them."""
+    return text.replace(f"{REPLICA_NAME}/(link)", "the connection to the daemon")
 
 
 def nearest_model(model: str, names: Collection[str]) -> str:

@@ -43,7 +43,7 @@ async def record_stream(target: Target, selector: Selector, path: str, *, durati
 
             async def send(data: bytes) -> None:
                 tape.write(data)
-                progress.details = [tape.describe(), *(f"STALE: {feed.describe()}" for feed in local.doubts(selector))]
+                progress.details = [tape.describe(), *(f"STALE: {doubt}" for doubt in local.described_doubts(selector))]
                 await trio.lowlevel.checkpoint()
 
             # From here on a signal is the proper end, and no interruption.

@@ -14,7 +14,7 @@ from cachewatch.cache import NotReady
 from .._client import DaemonClient, Refused
 from .._terminal import Progress
 from .local import LocalReading, open_local
-from .reading import PAGE_SIZE, Document, Reading, nearest_model
+from .reading import PAGE_SIZE, REPLICA_NAME, Document, Reading, nearest_model
 from .selector import Selector, one_kind
 
 _LINK_IDLE_TIMEOUT = 10
@@ -56,7 +56,7 @@ class RemoteReading(Reading):
         client = self._client
         source = UpstreamSource(
             client.url,
-            name="daemon",
+            name=REPLICA_NAME,
             kinds=dict.fromkeys(kinds),
             scope=selector.scope,
             token=client.token,

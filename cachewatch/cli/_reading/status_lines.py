@@ -66,7 +66,7 @@ def fleet_lines(summaries: list[Document]) -> list[Line]:
     if not summaries:
         return []
     several = len({summary["source"] for summary in summaries}) > 1
-    rows = [
+    rows: list[list[Cell]] = [
         [
             _model_name(summary, several),
             _colour(summary),

@@ -52,7 +52,7 @@ class Target:
             yield LocalReading(
                 await stack.enter_async_context(open_local(sources)),
                 files=[each.name for each in configured if each.type == "file"],
-                replays=any(isinstance(source, Recording) for source in sources),
+                replays=all(isinstance(source, Recording) for source in sources),
             )
 
     def _settings(self, selector: Selector) -> dict[str, dict[str, object]]:

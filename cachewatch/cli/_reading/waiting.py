@@ -15,6 +15,7 @@ from cachewatch.pipeline import Reader, all_of, at_least, gone
 from .._exit import CommandError, ExitCode
 from .._terminal import Output, Progress, warn
 from .local import LocalReading
+from .reading import in_plain_words
 from .selector import Selector, one_kind
 from .target import Target
 
@@ -75,7 +76,7 @@ async def wait_for_goal(target: Target, goal: Goal, *, timeout: float, quiet: bo
                 absence = await local.no_such_model(selector.model)
 
             def report(blockers: Sequence[str]) -> None:
-                progress.details = _explained(local, selector, blockers, absence)
+                progress.details = [*map(in_plain_words, _explained(local, selector, blockers, absence))]
 
             await local.cache.wait_for(goal.condition, quiet_for=goal.quiet_for, on_progress=report)
             if selector.model and local.has_model(selector.model):
@@ -113,7 +114,7 @@ def _explained(local: LocalReading, selector: Selector, blockers: Sequence[str],
         return blockers
     if not local.has_model(selector.model):
         absence = absence or f'there is no model "{selector.model}"'
-        return [absence, *(feed.describe() for feed in local.doubts(selector))]
+        return [absence, *local.described_doubts(selector)]
     return [blocker + _application_hint(local, selector, blocker) for blocker in blockers]
 
 

@@ -1,0 +1,70 @@
+"""Which daemon or upstream a command reads, and how it fails when it can't."""
+
+import socket
+
+import pytest
+import trustme
+
+from tests.support.commands import cli
+from tests.support.served import put, served
+from tests.support.shop import open_shop
+
+
+@pytest.fixture
+def closed_port():
+    """Bound, so that nothing else can take it, but not listening."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+async def test_the_default_daemon_is_used_if_it_listens():
+    async with served([put("a")]) as it:
+        assert (await cli("get", "item", "-o", "name", default_server=it.url)).stdout == "a\n"
+
+
+async def test_without_a_daemon_the_current_controller_is_used_and_named(tmp_path, closed_port):
+    async with open_shop(tmp_path) as it:
+        result = await cli("get", "applications", "-m", "shop", "-o", "name", env=it.env, default_server=closed_port)
+        named = await cli("status", env={**it.env, "CACHEWATCH_SERVER": closed_port}, code=4)
+    assert result.stdout == "mysql\nweb\n"
+    assert 'using Juju\'s current controller "prod"' in result.messages
+    assert "connection refused" in named.messages
+
+
+async def test_with_neither_it_says_how_to_get_one(closed_port):
+    assert "serve --demo" in (await cli("status", default_server=closed_port, code=4)).messages
+
+
+async def test_a_wrong_password_ends_a_wait_long_before_its_timeout(tmp_path):
+    async with open_shop(tmp_path) as it:
+        accounts = it.env["JUJU_DATA"] / "accounts.yaml"
+        accounts.write_text(accounts.read_text().replace(it.fake.password, "wrong"))
+        result = await cli("wait", "settled", "-m", "shop", "--timeout", "1h", *it.alone, env=it.env, code=4)
+    assert "password" in result.messages
+
+
+async def test_an_unreachable_controller_is_exit_4_with_the_cause(tmp_path):
+    async with open_shop(tmp_path) as it:
+        with it.fake.faults.outage():
+            result = await cli("status", *it.alone, env=it.env, code=4)
+    assert result.rows[1][:3] == ["prod", "controller", "starting"]
+    assert it.fake.endpoints[0] in result.messages
+
+
+async def test_a_token_and_a_ca_come_from_flags_or_the_environment(tmp_path):
+    ca, token, ca_file, certificate = trustme.CA(), tmp_path / "token", tmp_path / "ca.pem", tmp_path / "server.pem"
+    token.write_text("sesame\n")
+    ca.cert_pem.write_to_path(ca_file)
+    ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(certificate)
+    async with served([put("a")], token_file=token, tls_cert_file=certificate, tls_key_file=certificate) as it:
+        wait, env = ["wait", "any", "item"], {"CACHEWATCH_SERVER": it.url, "CACHEWATCH_CA_CERT_FILE": ca_file}
+        await cli(*wait, "--server", it.url, "--token-file", token, "--ca-cert-file", ca_file)
+        await cli(*wait, env={**env, "CACHEWATCH_TOKEN": "sesame"})
+        assert "refused the token" in (await cli(*wait, env={**env, "CACHEWATCH_TOKEN": "barley"}, code=4)).messages
+        assert "--ca-cert-file" in (await cli(*wait, "--server", it.url, code=4)).messages
+
+
+async def test_a_daemon_on_a_unix_socket_is_reached(tmp_path_factory):
+    async with served([put("a")], listen=f"unix:{tmp_path_factory.mktemp('s')}/s") as it:
+        await cli("wait", "any", "item", "a", "--server", it.url)

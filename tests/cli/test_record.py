@@ -1,0 +1,74 @@
+import json
+
+import pytest
+import trio
+
+from tests.support.commands import Command, cli
+from tests.support.daemon import PATIENCE, Daemon
+from tests.support.shop import open_shop
+
+
+async def holds(path, text):
+    with trio.fail_after(PATIENCE):
+        while not path.exists() or text not in path.read_text():
+            await trio.sleep(0.02)
+
+
+async def snapshot(tmp_path, version="3.6"):
+    path = tmp_path / "shop.jsonl"
+    async with open_shop(tmp_path, version) as it:
+        await cli("record", path, "--duration", "0", *it.daemon)
+    return path
+
+
+@pytest.mark.parametrize(("way", "version"), [("daemon", "3.6"), ("alone", "3.6"), ("daemon", "4.0")])
+async def test_a_recording_is_redacted_and_replays_to_its_end(tmp_path, way, version):
+    path = tmp_path / "prod.jsonl"
+    async with open_shop(tmp_path, version) as it:
+        with Command("record", path, "-m", "shop", *getattr(it, way), env=it.env) as record:
+            await holds(path, '"type":"synced"')
+            it.shop.set_status("web/0", "blocked", "no database")
+            await holds(path, "no database")
+            assert await record.interrupt() == 0
+    assert "hunter2" not in path.read_text()
+    assert it.lab.uuid not in path.read_text()
+    watch = await cli("watch", "units", "--changes-only", "--file", path)
+    assert "workload_status.current: active -> blocked" in watch.stdout
+    assert "exists" not in watch.stdout
+    await cli("wait", "settled", "web", "-m", "shop", "--status", "blocked", "--quiet-for", "10ms", "--file", path)
+
+
+async def test_a_daemon_is_ready_only_at_the_end_of_a_long_recording(tmp_path):
+    path = await snapshot(tmp_path)
+    unit = next(f for f in map(json.loads, path.read_text().splitlines()) if f.get("name") == "mysql/0")
+    with path.open("a") as file:
+        for number in range(1500):
+            unit["value"]["workload_version"] = str(number)
+            file.write(json.dumps(unit | {"type": "updated"}) + '\n{"type":"commit","revision":"r-1"}\n')
+    async with Daemon("--file", path) as daemon:
+        await daemon.aio.wait_ready()
+        [item] = (await daemon.aio.entities("unit", name="mysql/0"))["items"]
+    assert item["value"]["workload_version"] == "1499"
+
+
+async def test_a_recording_that_was_cut_is_played_as_far_as_it_goes_or_refused(tmp_path):
+    path = await snapshot(tmp_path)
+    whole = path.read_text()
+    path.write_text(whole + '{"type":"upd')
+    assert "skipped unreadable lines" in (await cli("status", "--file", path)).stdout
+    path.write_text(whole[: len(whole) // 2])
+    assert "ends before its snapshot" in (await cli("get", "units", "--file", path, code=1)).messages
+
+
+async def test_two_recordings_of_one_source_stand_side_by_side(tmp_path):
+    path, copy = await snapshot(tmp_path), tmp_path / "copy.jsonl"
+    copy.write_text(path.read_text(), encoding="utf-16")
+    result = await cli("get", "unit", "mysql/0", "--file", path, "--file", copy)
+    assert [row[0] for row in result.rows] == ["SOURCE", "prod", "recording-2.prod"]
+
+
+async def test_an_existing_file_is_not_replaced_unasked(tmp_path):
+    path = tmp_path / "precious"
+    path.write_text("notes")
+    assert "--force" in (await cli("record", path, "--demo", code=2)).messages
+    assert path.read_text() == "notes"

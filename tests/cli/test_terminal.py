@@ -1,0 +1,101 @@
+import json
+import os
+import subprocess
+
+import pytest
+import trio
+import yaml
+
+from cachewatch.cli._terminal import json_text, table, yaml_text
+from tests.support.commands import Command, cli
+from tests.support.daemon import COMMAND, PATIENCE, run_cli
+from tests.support.served import put, served
+from tests.support.shop import open_shop
+
+HOSTILE = "a\x1b]0;title\x07\x9b31m\u202e\x85\x7f\n[red]é"
+
+
+def is_safe(text):
+    return text.replace("\n", "").isprintable()
+
+
+def test_documents_keep_control_characters_as_data_only():
+    data = {HOSTILE: [HOSTILE, "\U000e0001"]}
+    assert is_safe(json_text(data, indent=2) + yaml_text(data))
+    assert json.loads(json_text(data)) == yaml.safe_load(yaml_text(data)) == data
+
+
+def test_columns_line_up_under_wide_characters():
+    lines = table(["name", "state"], [["日本語", "x"], ["", "y"]])
+    texts = ["".join(getattr(piece, "text", piece) for piece in line) for line in lines]
+    assert texts == ["NAME    STATE", "日本語  x", "-       y"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["get", "units"],
+        ["status", "shop"],
+        ["status", "--watch"],
+        ["watch", "units"],
+        ["wait", "settled", "-m", "shop"],
+        ["record", "-"],
+    ],
+    ids=" ".join,
+)
+async def test_control_characters_from_upstream_never_reach_the_terminal(tmp_path, arguments):
+    async with open_shop(tmp_path) as it:
+        it.shop.set_status("web/0", "blocked", HOSTILE)
+        await it.cache.wait_for(lambda r: r.list("unit", where="workload_status.current=blocked"))
+        with Command(*arguments, *it.daemon, terminal=True) as command:
+            await command.shows(r"\[red\]é")
+    assert not any(text in command.stdout for text in ("\x1b]", "\x07", "\x9b", "\u202e", "\x85", "\x7f"))
+
+
+async def test_colour_is_for_terminals_without_no_color():
+    async with served([put("a")]) as it:
+        arguments = ["get", "item", "--server", it.url]
+        assert "\x1b[" in (await cli(*arguments, terminal=True)).stdout.splitlines()[-2]
+        assert "\x1b[1m" not in (await cli(*arguments, terminal=True, env={"NO_COLOR": "1"})).stdout
+        assert is_safe((await cli(*arguments)).stdout)
+
+
+async def test_a_long_first_sync_shows_its_progress(tmp_path):
+    async with open_shop(tmp_path) as it:
+        with (
+            it.fake.faults.stall("Login") as stall,
+            Command("get", "units", *it.alone, env=it.env, terminal=True) as get,
+        ):
+            await get.shows(r"(?s)Syncing.*prod/controller is starting")
+            stall.clear()
+            assert await get.end() == 0
+    assert "mysql/0" in get.stdout
+
+
+@pytest.mark.parametrize("arguments", [["get", "item"], ["watch", "--changes-only"], ["record", "-"]], ids=" ".join)
+async def test_a_closed_pipe_is_a_quiet_end(arguments):
+    reading, writing = os.pipe()
+    os.close(reading)
+    async with served([put("a")]) as it:
+        with trio.fail_after(PATIENCE):
+            command = [*COMMAND, *arguments, "--server", it.url]
+            result = await trio.run_process(command, stdout=writing, capture_stderr=True, stdin=subprocess.DEVNULL)
+    os.close(writing)
+    assert [line for line in result.stderr.splitlines() if b"Syncing" not in line] == []
+
+
+@pytest.mark.parametrize("command", ["status", "get", "watch", "record", "wait", "wait settled", "wait at-least"])
+def test_help_has_examples_and_imports_no_engine(command):
+    result = run_cli(*command.split(), "--help", env={"PYTHONVERBOSE": "1"})
+    assert f"  cachewatch {command} " in result.stdout.partition("Example")[2]
+    assert not any(f"import '{module}'" in result.stderr for module in ("trio", "cachewatch.cache", "rich.console"))
+
+
+async def test_the_shell_completes_kinds_and_the_daemons_models(tmp_path):
+    async def completed(line):
+        words = {"COMP_WORDS": line, "COMP_CWORD": len(line.split()) - 1, "_CACHEWATCH_COMPLETE": "complete_bash"}
+        return (await cli(env=words, default_server=it.url)).stdout.split()
+
+    async with open_shop(tmp_path) as it:
+        assert await completed("cachewatch get ap") == ["application"]
+        assert await completed("cachewatch wait settled -m s") == ["shop"]
