@@ -96,9 +96,10 @@ def read_page(state: State, query: Query, after: Key | None, limit: int, fresh: 
                 start = bisect.bisect_right(names, after.name) if after and partition.key(after.name) == after else 0
                 page += [partition.rows[name] for name in names[start : start + room]]
             continue
+        indexes = partition.built_indexes
         candidates = selection.candidates(partition)
         hidden = {feed for feed in partition.feeds if not feed.shows(partition)}
-        work += 20  # the look-up itself, which may have built an index
+        work += 20 + (partition.built_indexes - indexes) * len(partition.rows)
         for start in range(0, len(candidates), _SLICE):
             chunk = candidates[start : start + _SLICE]
             rows = [row for row in selection.matching(chunk) if row.feed not in hidden]

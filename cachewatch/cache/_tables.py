@@ -131,6 +131,10 @@ class Partition:
         self._order: list[str] | None = None
         self._unread_edits = 0
 
+    @property
+    def built_indexes(self) -> int:
+        return len(self._members)
+
     def key(self, name: str) -> Key:
         return Key(self.table.source.name, self.table.kind.name, self.scope, name)
 

@@ -3,9 +3,10 @@
 import trio
 
 from cachewatch import open_cache
-from cachewatch.cache import FeedState, SourceState
+from cachewatch.cache import FeedState, Query, SourceState, read_page
+from cachewatch.pipeline import engine_of
 from tests.pipeline.test_feeds import Fleet, Part, site
-from tests.support.hosts import names
+from tests.support.hosts import Host, names
 
 
 def count_calls(monkeypatch, cls, name):
@@ -46,3 +47,13 @@ async def test_finding_a_scope_by_name_does_not_go_through_the_fleet(monkeypatch
         assert len(calls) <= 1
         await fleet.find([site("x", "a"), site("z", "c")])
         assert [names(cache, scope=name) for name in ("y-site", "z-site")] == [[], ["c"]]
+
+
+async def test_the_first_indexed_page_pauses_after_each_large_index_that_it_builds():
+    async with open_cache(Fleet(*(site(scope, *map(str, range(1000))) for scope in "xyz"))) as cache:
+        await cache.ready()
+
+        def pauses():
+            return len(list(read_page(engine_of(cache).state, Query(Host, where="role=db"), None, 10, False)))
+
+        assert (pauses(), pauses()) == (3, 0)
