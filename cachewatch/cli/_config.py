@@ -104,6 +104,10 @@ def load_config(
     options = _read(settings, _DAEMON_READERS)
     config = Config(settings=settings, server=server, sources=_read_sources(settings, flags or {}), **options)
     config = attrs.evolve(config, extensions=tuple(_read_extensions(config)))
+    if "demo" in (flags or {}) and not config.extensions:
+        from ._demo_jobs import demo_extension
+
+        config = attrs.evolve(config, extensions=(demo_extension(config),))
     if not config.sources and not config.extensions:
         flag_names = ", ".join(source_type.flag for source_type in SOURCE_TYPES.values())
         advice = "add a [sources.NAME] table" if path else f"give a config file or one of {flag_names}"

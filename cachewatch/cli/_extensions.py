@@ -13,7 +13,9 @@ from prometheus_client import CollectorRegistry
 from cachewatch.pipeline import Cache, Source
 from cachewatch.server._router import Route
 
-EXTENSIONS: dict[str, tuple[str, ...]] = {}
+EXTENSIONS: dict[str, tuple[str, ...]] = {
+    "_control": ("store", "jobs", "capacity", "pools", "actions", "triggers", "plugins"),
+}
 
 
 class Extension:

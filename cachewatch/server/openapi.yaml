@@ -196,6 +196,150 @@ paths:
               schema: {$ref: "#/components/schemas/Report"}
         default: {$ref: "#/components/responses/Error"}
 
+  /v1/jobs:
+    get:
+      operationId: listJobs
+      summary: The jobs that run, then those that wait. Only a daemon with jobs has these routes.
+      parameters:
+        - {name: action, in: query, description: Only jobs of this action., schema: {type: string}}
+        - {name: subject, in: query, description: Only jobs with this subject., schema: {type: string}}
+        - {name: state, in: query, description: Only jobs in this state., schema: {type: string}}
+        - {name: pool, in: query, description: Only jobs in or under this pool., schema: {type: string}}
+        - {name: limit, in: query, schema: {type: integer, minimum: 1, default: 1000}}
+      responses:
+        "200": {$ref: "#/components/responses/Jobs"}
+        default: {$ref: "#/components/responses/Error"}
+    post:
+      operationId: submitJob
+      summary: Queue a job of a configured action.
+      security: [{token: []}]
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [action, subject]
+              properties:
+                action: {type: string}
+                subject: {type: string}
+                input: {description: Any JSON.}
+                again: {type: boolean, description: Run once more after a namesake rather than be refused.}
+                priority: {type: integer}
+                pool: {type: string}
+      responses:
+        "201": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/jobs/history:
+    get:
+      operationId: listHistory
+      summary: Finished jobs, latest first.
+      parameters:
+        - {name: action, in: query, description: Only jobs of this action., schema: {type: string}}
+        - {name: subject, in: query, description: Only jobs with this subject., schema: {type: string}}
+        - {name: state, in: query, description: Only jobs in this state., schema: {type: string}}
+        - {name: name, in: query, description: Only jobs of this name., schema: {type: string}}
+        - {name: limit, in: query, schema: {type: integer, minimum: 1, default: 1000}}
+      responses:
+        "200": {$ref: "#/components/responses/Jobs"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/jobs/{job}:
+    get:
+      operationId: getJob
+      summary: One job, finished or not.
+      parameters:
+        - {name: job, in: path, required: true, description: An id or a name., schema: {type: string}}
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/jobs/{job}/cancel:
+    post:
+      operationId: cancelJob
+      summary: End a waiting job, or have a running one stopped.
+      security: [{token: []}]
+      parameters:
+        - {name: job, in: path, required: true, description: An id or a name., schema: {type: string}}
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/pools:
+    get:
+      operationId: listPools
+      summary: Every pool, each before its children.
+      parameters:
+        - {name: path, in: query, description: Only the pool at this path., schema: {type: string}}
+        - {name: parent, in: query, description: Only the direct children of this pool., schema: {type: string}}
+      responses:
+        "200": {$ref: "#/components/responses/Pools"}
+        default: {$ref: "#/components/responses/Error"}
+    post:
+      operationId: createPool
+      summary: Add a pool.
+      security: [{token: []}]
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [path, resources]
+              properties:
+                path: {type: string}
+                resources: {$ref: "#/components/schemas/Resources"}
+                controller_limit: {type: [number, "null"], minimum: 0, maximum: 100}
+                policy: {type: string, enum: [PriorityFIFO]}
+      responses:
+        "201": {$ref: "#/components/responses/Pool"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/pools/{pool}:
+    get:
+      operationId: getPool
+      summary: One pool.
+      parameters:
+        - {name: pool, in: path, required: true, description: An id or a percent-encoded path., schema: {type: string}}
+      responses:
+        "200": {$ref: "#/components/responses/Pool"}
+        default: {$ref: "#/components/responses/Error"}
+    patch:
+      operationId: updatePool
+      summary: Replace the parts of a pool that are given.
+      security: [{token: []}]
+      parameters:
+        - {name: pool, in: path, required: true, description: An id or a percent-encoded path., schema: {type: string}}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                name: {type: string}
+                resources: {$ref: "#/components/schemas/Resources"}
+                controller_limit: {type: [number, "null"], minimum: 0, maximum: 100}
+                capacity: {$ref: "#/components/schemas/Amounts"}
+                version: {type: integer, description: Refuse if the pool is no longer at this version.}
+                force: {type: boolean, description: Waive the rules on amounts.}
+      responses:
+        "200": {$ref: "#/components/responses/Pool"}
+        default: {$ref: "#/components/responses/Error"}
+    delete:
+      operationId: deletePool
+      summary: Remove a leaf that has no jobs.
+      security: [{token: []}]
+      parameters:
+        - {name: pool, in: path, required: true, description: An id or a percent-encoded path., schema: {type: string}}
+      responses:
+        "200": {$ref: "#/components/responses/Done"}
+        default: {$ref: "#/components/responses/Error"}
+
 components:
   securitySchemes:
     token: {type: http, scheme: bearer}
@@ -216,6 +360,40 @@ components:
       schema: {type: array, items: {type: string}}
 
   responses:
+    Job:
+      description: A job.
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/Job"}
+    Jobs:
+      description: Some jobs.
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [more, items]
+            properties:
+              more: {type: boolean, description: The limit left some out.}
+              items: {type: array, items: {$ref: "#/components/schemas/Job"}}
+    Pool:
+      description: A pool.
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/Pool"}
+    Pools:
+      description: Some pools.
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [items]
+            properties:
+              items: {type: array, items: {$ref: "#/components/schemas/Pool"}}
+    Done:
+      description: It is done.
+      content:
+        application/json:
+          schema: {type: object}
     Text:
       description: Lines of text.
       content:
@@ -238,6 +416,61 @@ components:
           properties:
             code: {type: string, description: For programs.}
             message: {type: string, description: For people.}
+
+    Amounts: {type: object, description: By kind of resource., additionalProperties: {type: number}}
+
+    Resources:
+      type: object
+      description: A pool's terms, by kind of resource.
+      additionalProperties:
+        type: object
+        properties:
+          reservation: {type: number, default: 0}
+          limit: {type: [number, "null"], description: Null stands for the parent's limit.}
+          share: {type: number, default: 1}
+          static: {type: boolean, default: false}
+
+    Pool:
+      type: object
+      required: [id, name, path, parent, children, version, resources, allocation, demand, entitlement]
+      properties:
+        id: {type: string}
+        name: {type: string}
+        path: {type: string}
+        parent: {type: [string, "null"]}
+        children: {type: array, items: {type: string}}
+        version: {type: integer}
+        resources: {$ref: "#/components/schemas/Resources"}
+        controller_limit: {type: [number, "null"]}
+        policy: {type: string}
+        allocation: {$ref: "#/components/schemas/Amounts"}
+        demand: {$ref: "#/components/schemas/Amounts"}
+        entitlement: {$ref: "#/components/schemas/Amounts"}
+
+    Job:
+      type: object
+      required: [id, name, action, subject, state, pool, attempts, submitted_at]
+      properties:
+        id: {type: string}
+        name: {type: string}
+        action: {type: string}
+        subject: {type: string}
+        input: {description: What was submitted.}
+        state: {type: string, enum: [pending, working, success, warning, error, cancelled]}
+        pool: {type: string}
+        needs: {$ref: "#/components/schemas/Amounts"}
+        priority: {type: integer}
+        attempts: {type: integer}
+        worker: {type: [string, "null"]}
+        cancel_requested: {type: boolean}
+        after: {type: [string, "null"], description: The id of the namesake that it waits for.}
+        progress: {type: number, minimum: 0, maximum: 100}
+        message: {type: string}
+        errors: {type: array, items: {type: string}}
+        warnings: {type: array, items: {type: string}}
+        submitted_at: {type: string, format: date-time}
+        started_at: {type: [string, "null"], format: date-time}
+        finished_at: {type: [string, "null"], format: date-time}
 
     State: {type: string, enum: [starting, syncing, live, stale]}
 

@@ -12,4 +12,6 @@ COMMANDS = [
     "watch",
     "wait",
     "record",
+    "jobs",
+    "pools",
 ]

@@ -1,0 +1,1 @@
+"""What the `jobs` and `pools` commands do. Both ask a running daemon."""

@@ -1,0 +1,146 @@
+"""The one object on which everything that acts is registered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple, TypeVar, Unpack
+
+from cachewatch.cache import ConfigError, Duration, parse_duration, suggest
+from cachewatch.pipeline import Cache
+from cachewatch.store import RecordKind, Store
+
+from ._fields import check_amounts, check_integer
+from .jobs._context import JobContext
+from .jobs._entry import HISTORY_KIND, JOB_KIND
+from .jobs._handlers import Handler, HandlerOptions
+from .jobs._job import Job
+from .jobs._jobs import Jobs
+from .pools._declared import Declared
+from .pools._ledger import LEDGER_KIND
+from .pools._pools import Pools, Terms
+from .pools._rules import read_resources
+from .triggers._firing import OCCURRENCE_KIND
+from .triggers._trigger import Trigger, make_trigger
+
+F = TypeVar("F", bound=Callable[[Job, JobContext], Any])
+
+STORE_SOURCE = "store"
+_MAX_LEASE = 86400
+
+
+class Running(NamedTuple):
+    cache: Cache
+    store: Store
+    jobs: Jobs
+    pools: Pools
+
+
+class Control:
+    """Register handlers, triggers and pools on it, then run it with `open_control`; the daemon hands one to plugins.
+
+    This process runs up to `workers` jobs at once. A job's claim expires if it is not renewed for `lease`. Finished
+    jobs are kept for `retention`, and no more than `max_history` of them. `capacity` is what the pools share.
+    """
+
+    def __init__(
+        self,
+        *,
+        workers: int = 16,
+        lease: Duration = "30s",
+        retention: Duration = "7d",
+        max_history: int = 10_000,
+        capacity: Mapping[str, float] | None = None,
+    ) -> None:
+        self._workers = check_integer(workers, "workers", 0)
+        self._lease = parse_duration(lease, "lease")
+        if self._lease > _MAX_LEASE:
+            raise ConfigError("lease", f"expected at most a day, got {lease!r:.80}")
+        self._retention = parse_duration(retention, "retention")
+        self._max_history = check_integer(max_history, "max_history", 1)
+        self._declared = Declared(None if capacity is None else check_amounts(capacity, "capacity"))
+        self._handlers: dict[str, Handler] = {}
+        self._triggers: dict[str, Trigger] = {}
+        #: What the store's source caches, by name.
+        self._kinds = {name: RecordKind(name) for name in (JOB_KIND, HISTORY_KIND, LEDGER_KIND, OCCURRENCE_KIND)}
+        #: More to run: each is entered once `cache`, `store`, `jobs` and `pools` are there, and left before jobs stop.
+        self._parts: list[Callable[[], AbstractAsyncContextManager[object]]] = []
+        self._running: Running | None = None
+
+    def handler(self, action: str, **options: Unpack[HandlerOptions]) -> Callable[[F], F]:
+        """Register a function of `(job, context)`, async or plain, to carry out the jobs of an action.
+
+        It runs at least once for each job, and again if its process is lost on the way.
+        """
+        if callable(action):
+            raise ConfigError("action", 'expected a name, as in @control.handler("restart")')
+
+        def register(function: F) -> F:
+            self._check_idle()
+            handler = Handler(action, function, **options)
+            if action in self._handlers:
+                raise ConfigError("action", f'"{action}" has a handler already')
+            self._handlers[action] = handler
+            return function
+
+        return register
+
+    def trigger(
+        self,
+        kind: type | str,
+        *,
+        action: str,
+        source: str | None = None,
+        scope: str | None = None,
+        labels: str | Mapping[str, str] | None = None,
+        where: str | Iterable[str] | None = None,
+        for_: Duration = 0,
+        name: str | None = None,
+    ) -> None:
+        """Submit a job each time that an entity has come to match the filters, and has done so for `for_`.
+
+        Occurrences are remembered under `name`, which by default follows from all the other arguments.
+        """
+        self._check_idle()
+        trigger = make_trigger(kind, action, source, scope, labels, where, for_, name)
+        if trigger.name in self._triggers:
+            raise ConfigError("name" if name else "action", "there is such a trigger already")
+        self._triggers[trigger.name] = trigger
+
+    def pool(self, path: str, resources: Terms, *, controller_limit: float | None = None) -> None:
+        """Have a pool created, or updated, at the start."""
+        self._check_idle()
+        if not isinstance(path, str) or not path.startswith("/") or not (path := path.removesuffix("/")):
+            raise ConfigError("path", f'expected a path such as "/ops/repairs", got {path!r:.80}')
+        if path in self._declared.pools:
+            raise ConfigError("path", f"{path} is declared already")
+        self._declared.pools[path] = (read_resources(resources), controller_limit)
+
+    @property
+    def cache(self) -> Cache:
+        return self._while_running().cache
+
+    @property
+    def store(self) -> Store:
+        return self._while_running().store
+
+    @property
+    def jobs(self) -> Jobs:
+        return self._while_running().jobs
+
+    @property
+    def pools(self) -> Pools:
+        return self._while_running().pools
+
+    def _check_action(self, action: str) -> None:
+        if action not in self._handlers:
+            raise ConfigError("action", f'no action is named "{action}"{suggest(action, self._handlers)}')
+
+    def _while_running(self) -> Running:
+        if self._running is None:
+            raise RuntimeError("the control is not running: use this in a handler, or inside `open_control`")
+        return self._running
+
+    def _check_idle(self) -> None:
+        if self._running is not None:
+            raise RuntimeError("the control is running already: register everything first, and run it once at a time")

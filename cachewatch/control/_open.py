@@ -1,0 +1,129 @@
+"""Running a `Control`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Any, Unpack
+
+import trio
+
+from cachewatch._open import CacheOptions, open_cache
+from cachewatch.cache import ConfigError
+from cachewatch.pipeline import Backoff, Cache, Engine, FailureLog, Source, engine_of, open_background
+from cachewatch.store import SQLiteStore, Store, StoreError
+
+from ._control import STORE_SOURCE, Control, Running
+from .jobs._janitor import Janitor
+from .jobs._jobs import Jobs, Workload
+from .jobs._records import Records
+from .jobs._view import View
+from .jobs._workers import Workers
+from .pools._declared import Declared
+from .pools._ledger import Books, Ledger
+from .pools._pools import Pools
+from .triggers._firing import Firing
+
+log = logging.getLogger("cachewatch.control")
+
+_FIRST_TRY_TIMEOUT = 5
+
+
+@contextlib.asynccontextmanager
+async def open_control(
+    control: Control, *sources: Source, store: Store | str | os.PathLike[str], **options: Unpack[CacheOptions]
+) -> AsyncIterator[Cache]:
+    """Run a cache of these sources and of the store, and on it all that is registered, for an `async with`.
+
+    `store` is one that is open, or the path of a SQLite file. The options are those of `open_cache`. Jobs that are
+    running when the block ends are cancelled and go back to the queue.
+    """
+    if not isinstance(control, Control):
+        raise ConfigError("control", f"expected a Control, got {control!r:.80}")
+    async with (
+        contextlib.nullcontext(store) if isinstance(store, Store) else SQLiteStore(store) as opened,
+        open_cache(*sources, store_source(control, opened), **options) as cache,
+        run_control(control, cache, opened),
+    ):
+        yield cache
+
+
+def store_source(control: Control, store: Store) -> Source:
+    return store.source(control._kinds.values(), STORE_SOURCE)
+
+
+@contextlib.asynccontextmanager
+async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIterator[None]:
+    """The cache must have the `store_source`. It need not be ready, nor the store reachable."""
+    control._check_idle()
+    for trigger in control._triggers.values():
+        control._check_action(trigger.action)
+    engine, handlers, lease, ledger = engine_of(cache), control._handlers, control._lease, Ledger(store)
+    records, view = Records(store, ledger), View(engine, STORE_SOURCE, ledger)
+    jobs, pools = Jobs(cache, records, ledger, view, handlers), Pools(ledger, Workload(cache, records, view))
+    workers = Workers(cache, records, ledger, view, handlers, count=control._workers, lease=lease)
+    retention: dict[str, Any] = {"retention": control._retention, "max_history": control._max_history}
+    janitor = Janitor(records, ledger, view, workers, handlers, lease=lease, **retention)
+    firings = [Firing(trigger, engine, jobs, lease) for trigger in control._triggers.values()]
+
+    control._running = Running(cache, store, jobs, pools)
+    try:
+        with view.following(), _measured(engine, jobs, pools, firings):
+            async with open_background() as nursery, contextlib.AsyncExitStack() as parts:
+                if not await _try_to_declare(control, ledger, _FIRST_TRY_TIMEOUT):
+                    nursery.start_soon(_declare_later, control, ledger)
+                for task in (workers, janitor, *firings):
+                    nursery.start_soon(task.run, name=f"cachewatch {type(task).__name__.lower()}")
+                for part in control._parts:
+                    await parts.enter_async_context(part())
+                yield
+    finally:
+        control._running = None
+
+
+async def _try_to_declare(control: Control, ledger: Ledger, timeout: float) -> bool:
+    with trio.move_on_after(timeout), contextlib.suppress(StoreError):
+        await _declare(control, ledger)
+        return True
+    return False
+
+
+async def _declare_later(control: Control, ledger: Ledger) -> None:
+    pause, failures = Backoff(0.1, 30), FailureLog("putting the pools into the store")
+    while True:
+        try:
+            return await _declare(control, ledger)
+        except (StoreError, ConfigError) as error:
+            failures.record(error)
+        await trio.sleep(pause.next_delay())
+
+
+async def _declare(control: Control, ledger: Ledger) -> None:
+    await ledger.read()
+    tree = (await ledger.change(lambda books: _with_declared(books, control._declared))).tree
+    for handler in control._handlers.values():
+        try:
+            handler.place(tree)
+        except ConfigError as error:  # not fatal: the pool may be made while we run
+            log.warning('jobs of the action "%s" are refused for now: %s', handler.action, error.problem)
+
+
+def _with_declared(books: Books, declared: Declared) -> Books | None:
+    tree = declared.applied_to(books.tree)
+    return None if tree.nodes == books.tree.nodes else books._replace(tree=tree)
+
+
+@contextlib.contextmanager
+def _measured(engine: Engine, jobs: Jobs, pools: Pools, firings: list[Firing]) -> Iterator[None]:
+    def collector() -> Iterable[Any]:
+        from ._metrics import collect  # only those who want metrics pay for the import
+
+        return list(collect(jobs, pools, firings))
+
+    engine.collectors.append(collector)
+    try:
+        yield
+    finally:
+        engine.collectors.remove(collector)

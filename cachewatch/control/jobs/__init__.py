@@ -1,0 +1,1 @@
+"""Durable jobs. Programs use the names that `cachewatch.control` exports."""

@@ -1,0 +1,260 @@
+"""The operations on jobs."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import heapq
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import trio
+from msgspec.structs import replace as changed
+
+from cachewatch.cache import ConfigError, Duration, NotReady, parse_duration, some_of, suggest
+from cachewatch.pipeline import Cache, WaitTimeout
+from cachewatch.store import Conflict, NotFound, Record, StoreError
+
+from .._fields import check_flag, check_integer
+from ..pools._entitlement import PerPool
+from ..pools._ledger import Ledger
+from ._entry import JOB_KIND, Entry, Request, decode, read, update
+from ._handlers import Handler
+from ._job import FINAL_STATES, Job, JobError
+from ._queue import order
+from ._records import Records
+from ._view import View
+
+_CATCH_UP_TIMEOUT = 10
+
+
+class Jobs:
+    """The jobs of a running `Control`. A `job` argument is a `Job`, an id, or a name, which stands for its latest job.
+
+    Bad input raises `ConfigError`, a refusal `JobError` and a failed read or write `StoreError`.
+    """
+
+    def __init__(
+        self, cache: Cache, records: Records, ledger: Ledger, view: View, handlers: Mapping[str, Handler]
+    ) -> None:
+        self._cache = cache
+        self._records = records
+        self._ledger = ledger
+        self._view = view
+        self._handlers = handlers
+
+    async def submit(
+        self,
+        action: str,
+        subject: str,
+        input: Any = None,
+        *,
+        again: bool = False,
+        priority: int | None = None,
+        pool: str | None = None,
+    ) -> Job:
+        """Queue a job; it is durable when this returns. `input` is anything that JSON can hold.
+
+        It is refused while a namesake waits or runs. With `again` it runs once more afterwards instead; a run of the
+        same action that has yet to start serves for that, and takes this input.
+        """
+        check_flag(again, "again")
+        name, request = await self._prepare(action, subject, input, priority, pool)
+        entry, id = await self._records.insert(name, request, again)
+        return next(job for job in entry.jobs(self._ledger.books.tree) if job.id == id)
+
+    async def get(self, job: Job | str) -> Job | None:
+        """The job as it is now, finished or not."""
+        key = _key(job)
+        await self._catch_up()
+        view = self._view
+        if (entry := view.entries.get(view.names.get(key, key))) is not None and key not in view.history:
+            for found in entry.jobs(self._ledger.books.tree):
+                if key in (found.id, found.name):
+                    return found
+        if key in view.history:
+            return _archived(view.history[key])
+        return next(iter(await self.history(name=key, limit=1)), None)
+
+    async def list(
+        self,
+        *,
+        action: str | None = None,
+        subject: str | None = None,
+        state: str | None = None,
+        pool: str | None = None,
+        limit: int | None = None,
+    ) -> builtins.list[Job]:
+        """The unfinished jobs: those that run, then those that wait, by priority and age."""
+        _check_state(state, ("pending", "working"))
+        most = math.inf if limit is None else check_integer(limit, "limit", 1)
+        await self._catch_up()
+        tree = self._ledger.books.tree
+        paths = None if pool is None else {tree.paths[node.id] for node in tree.walk(tree.find(pool).id)}
+        entries = [
+            entry
+            for entry in self._view.entries.values()
+            if subject in (None, entry.spec.subject) and (action in (None, entry.spec.action) or entry.spec.following)
+        ]
+        entries.sort(key=lambda entry: (entry.status.state != "working", *order(entry)))
+        found: builtins.list[Job] = []
+        for count, entry in enumerate(entries, 1):
+            for job in entry.jobs(tree):
+                wanted = action in (None, job.action) and state in (None, job.state)
+                if wanted and not job.finished and (paths is None or job.pool in paths):
+                    found.append(job)
+                    if len(found) >= most:
+                        return found
+            if count % 1000 == 0:
+                await trio.lowlevel.checkpoint()
+        return found
+
+    async def history(
+        self,
+        *,
+        action: str | None = None,
+        subject: str | None = None,
+        state: str | None = None,
+        name: str | None = None,
+        limit: int | None = None,
+    ) -> builtins.list[Job]:
+        """The finished jobs, latest first."""
+        _check_state(state, FINAL_STATES)
+        if limit is not None:
+            check_integer(limit, "limit", 1)
+        await self._catch_up()
+        records = builtins.list(self._view.history.values())
+        for field, wanted in {"action": action, "subject": subject, "state": state, "name": name}.items():
+            if wanted is not None:
+                records = [record for record in records if record.spec.get(field) == wanted]
+        jobs = []
+        for record in heapq.nlargest(limit or len(records), records, key=lambda record: record.version):
+            with contextlib.suppress(StoreError):
+                jobs.append(_archived(record))
+        return jobs
+
+    async def cancel(self, job: Job | str) -> Job:
+        """End a waiting job, or have a running one stopped. Given a name, it cancels those that follow too."""
+        key = _key(job)
+        await self._catch_up()
+        name = self._view.names.get(key, job.name if isinstance(job, Job) else key)
+        while (entry := await read(self._records.store, name)) is not None:
+            jobs = [each for each in entry.jobs(self._ledger.books.tree) if key in (each.id, each.name)]
+            if not jobs:
+                break
+            if entry.finished:
+                await self._records.archive(entry)
+                continue
+            with contextlib.suppress(Conflict, NotFound):
+                entry = await self._cancel(entry, {each.id for each in jobs})
+                return next(each for each in entry.jobs(self._ledger.books.tree) if each.id == jobs[0].id)
+        if (known := await self.get(key)) is None:
+            raise not_found(key)
+        raise JobError("finished", f'the job "{known.name}" has already finished')
+
+    async def wait(self, job: Job | str, *, timeout: Duration | None = None) -> Job:
+        """Wait until the job is in the history, and give it as it ended."""
+        seconds = math.inf if timeout is None else parse_duration(timeout, "timeout", allow_zero=True)
+        if (known := await self.get(job)) is None and isinstance(job, Job):
+            # Another process may have submitted it a moment ago.
+            if (entry := await read(self._records.store, job.name)) is not None:
+                self._records.noted(entry)
+            known = await self.get(job)
+        if known is None:
+            raise not_found(_key(job))
+        history, awaited, finished = self._view.history, self._view.awaited, trio.Event()
+        if known.id not in history:
+            awaited.setdefault(known.id, []).append(finished)
+            try:
+                with trio.move_on_after(seconds):
+                    await finished.wait()
+            finally:
+                awaited[known.id].remove(finished)
+                if not awaited[known.id]:
+                    del awaited[known.id]
+        if known.id not in history:
+            raise WaitTimeout(seconds, [f'the job "{known.name}" has not finished'])
+        return _archived(history[known.id])
+
+    async def _prepare(
+        self, action: str, subject: str, input: object, priority: int | None = None, pool: str | None = None
+    ) -> tuple[str, Request]:
+        if not isinstance(action, str) or action not in self._handlers:
+            hint = suggest(str(action), self._handlers) or f"; there are: {some_of(sorted(self._handlers)) or 'none'}"
+            raise ConfigError("action", f"no action is named {action!r:.80}{hint}")
+        handler = self._handlers[action]
+        try:
+            place = handler.place(self._ledger.books.tree, pool)
+        except ConfigError:
+            place = handler.place((await self._ledger.read()).tree, pool)  # never refuse on an old picture
+        return handler.request(subject, input, place, priority)
+
+    async def _cancel(self, entry: Entry, ids: set[str]) -> Entry:
+        following = (changed(each, cancelled=True) if each.id in ids else each for each in entry.spec.following)
+        spec, store = changed(entry.spec, following=tuple(following)), self._records.store
+        if entry.spec.id not in ids:
+            return self._records.noted(await update(store, entry, spec))
+        if entry.status.state == "working":
+            return self._records.noted(await update(store, entry, spec, cancel_requested=True))
+        return await self._records.end(entry, "cancelled", "cancelled before it started", spec)
+
+    async def _catch_up(self) -> None:
+        await catch_up(self._cache, self._records, self._view)
+
+
+class Workload:
+    """The jobs, as the pools ask about them."""
+
+    def __init__(self, cache: Cache, records: Records, view: View) -> None:
+        self._cache = cache
+        self._records = records
+        self._view = view
+
+    async def demand(self) -> PerPool:
+        await catch_up(self._cache, self._records, self._view)
+        return self._view.queue.demand()
+
+    async def has_jobs(self, pool: str) -> bool:
+        for record in await self._records.store.list(JOB_KIND):
+            with contextlib.suppress(StoreError):
+                entry = decode(record)
+                requests = entry.spec.following if entry.finished else (entry.spec, *entry.spec.following)
+                if any(request.pool == pool for request in requests):
+                    return True
+        return False
+
+
+async def catch_up(cache: Cache, records: Records, view: View) -> None:
+    """Wait until the view is live and shows what this process has written. An old picture is never passed off."""
+    with trio.move_on_after(_CATCH_UP_TIMEOUT):
+        if not view.live:
+            await cache.wait_for(lambda reader: reader.get(JOB_KIND, "-", source=view.source) or True)
+        if records.last_write is not None:
+            await records.store.wait_until_cached(cache, records.last_write, timeout=2 * _CATCH_UP_TIMEOUT)
+        return
+    raise NotReady(f"not ready: {some_of(feed.describe() for feed in view.feeds())}")
+
+
+def not_found(key: str) -> JobError:
+    return JobError("not_found", f"no job has the id or name {key!r:.80}")
+
+
+def _key(job: Job | str) -> str:
+    key = job.id if isinstance(job, Job) else job
+    if not isinstance(key, str) or not 0 < len(key) <= 200 or not key.isprintable():
+        raise ConfigError("job", f"expected a job's id or name, got {job!r:.80}")
+    return key
+
+
+def _check_state(state: str | None, states: tuple[str, ...]) -> None:
+    if state is not None and state not in states:
+        raise ConfigError("state", f"expected one of {', '.join(states)}, got {state!r:.80}")
+
+
+def _archived(record: Record) -> Job:
+    try:
+        return msgspec.convert(record.spec, Job)
+    except msgspec.ValidationError as error:
+        raise StoreError(f'the record {record.kind} "{record.name}" is damaged: {error}') from error

@@ -1,0 +1,133 @@
+"""The pool tree as a value. Every change gives a new tree, so a refused one leaves nothing behind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import msgspec
+
+from cachewatch.cache import CachewatchError, ConfigError, suggest
+
+ROOT = "root"
+DEFAULT_POOL = "/default"
+#: The resource that a job needs one of, unless it says otherwise.
+SLOTS = "slots"
+DEFAULT_SLOTS = 16.0
+POLICY = "PriorityFIFO"
+
+
+class PoolError(CachewatchError):
+    """The tree as it stands rules the operation out. `code` says how."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        #: `not_found`, `already_exists`, `conflict`, `not_leaf`, `busy` or `not_deleted`.
+        self.code = code
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class Resource(msgspec.Struct, frozen=True, kw_only=True):
+    """A pool's terms for one kind of resource."""
+
+    #: What the pool gets before any is shared out.
+    reservation: float = 0
+    #: The most it gets. None stands for its parent's limit.
+    limit: float | None = None
+    #: Its weight among its siblings, for what is left after reservations.
+    share: float = 1
+    #: The reservation is kept free while the pool is idle, rather than lent to others.
+    static: bool = False
+
+
+OMITTED = Resource(limit=0)
+
+
+class Node(msgspec.Struct, frozen=True, kw_only=True):
+    """One pool's configuration, as it is stored."""
+
+    id: str
+    name: str
+    parent: str | None
+    resources: dict[str, Resource]
+    controller_limit: float | None = None
+    policy: str = POLICY
+    version: int = 1
+
+    def terms(self, kind: str) -> Resource:
+        return self.resources.get(kind, OMITTED)
+
+
+class Tree:
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.nodes = {node.id: node for node in nodes}
+        self.children: dict[str, list[Node]] = {id: [] for id in self.nodes}
+        for node in sorted(self.nodes.values(), key=lambda node: node.name):
+            if node.parent is not None:
+                self.children[node.parent].append(node)
+        self.root = self.nodes[ROOT]
+        #: Paths and limits follow from the parents, so no change can leave them stale.
+        self.paths = {ROOT: "/"}
+        self.limits = {ROOT: {kind: terms.reservation for kind, terms in self.root.resources.items()}}
+        for node in self.walk():
+            for child in self.children[node.id]:
+                self.paths[child.id] = f"{self.paths[node.id].rstrip('/')}/{child.name}"
+                self.limits[child.id] = {
+                    kind: most if (own := child.terms(kind).limit) is None else min(own, most)
+                    for kind, most in self.limits[node.id].items()
+                }
+        self._by_path = {path: id for id, path in self.paths.items()}
+
+    @property
+    def capacity(self) -> dict[str, float]:
+        return self.limits[ROOT]
+
+    def walk(self, id: str = ROOT) -> Iterator[Node]:
+        """The pool and all below it, each before its children."""
+        yield self.nodes[id]
+        for child in self.children[id]:
+            yield from self.walk(child.id)
+
+    def lineage(self, id: str | None) -> Iterator[Node]:
+        """The pool and all above it."""
+        while id is not None:
+            node = self.nodes[id]
+            yield node
+            id = node.parent
+
+    def is_leaf(self, id: str) -> bool:
+        """Whether jobs can wait there."""
+        return id != ROOT and self.children.get(id) == []
+
+    def lookup(self, path: object, field: str = "path") -> Node:
+        if not isinstance(path, str) or not path.startswith("/"):
+            raise ConfigError(field, f'expected a path that starts with "/", got {path!r:.80}')
+        id = self._by_path.get(path if path in ("/", "//") else path.removesuffix("/"))
+        if id is None:
+            raise PoolError("not_found", f'there is no pool "{path:.200}"{suggest(path, self._by_path)}')
+        return self.nodes[id]
+
+    def find(self, pool: object) -> Node:
+        """A pool by its path or its id."""
+        if isinstance(pool, str) and pool.startswith("/"):
+            return self.lookup(pool)
+        if not isinstance(pool, str) or pool not in self.nodes:
+            raise PoolError("not_found", f'no pool has the id {pool!r:.80}, and a path starts with "/"')
+        return self.nodes[pool]
+
+    def with_nodes(self, *nodes: Node) -> Tree:
+        return Tree([*self.nodes.values(), *nodes])
+
+    def without(self, id: str) -> Tree:
+        return Tree(node for node in self.nodes.values() if node.id != id)
+
+
+def root_resources(capacity: Mapping[str, float]) -> dict[str, Resource]:
+    return {kind: Resource(reservation=amount, limit=amount) for kind, amount in capacity.items()}
+
+
+def first_tree() -> Tree:
+    """The tree of a store in which no one has configured anything."""
+    root = Node(id=ROOT, name=ROOT, parent=None, resources=root_resources({SLOTS: DEFAULT_SLOTS}))
+    return Tree([root, Node(id="default", name="default", parent=ROOT, resources={SLOTS: Resource()})])

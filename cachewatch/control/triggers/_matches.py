@@ -1,0 +1,251 @@
+"""Which entities match a trigger, and since when.
+
+A change only marks its key. The entity is judged when the controller reaches a batch boundary and every feed behind
+it is live; until then nothing is known, so that no occurrence begins or ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any
+
+import attrs
+import trio
+
+from cachewatch.cache import BadQuery, Change, FeedState, Forgotten, Key, NotReady, Query, Row, Selection, Subscription
+from cachewatch.pipeline import Engine
+
+from .._signal import Signal
+from ._trigger import Trigger
+
+log = logging.getLogger("cachewatch.control")
+
+_KEYS_PER_TURN = 1000
+
+_Place = tuple[str, str, str]  # source, kind and scope
+
+
+@attrs.define(eq=False)
+class Episode:
+    """One stretch of time for which an entity has matched."""
+
+    since: float
+    #: Its last state that matched. None if only the store remembers the episode.
+    row: Row | None = None
+    scope_name: str = ""
+    identity: str = ""
+    #: It began with a fact from a feed that only patches, which comes some time after a start.
+    patched: bool = False
+    due: bool = False
+    fired: bool = False
+    ended: bool = False
+
+
+class Matches:
+    def __init__(self, engine: Engine, trigger: Trigger, keeps_ended: Callable[[], bool]) -> None:
+        self._engine = engine
+        self._state = engine.state
+        self._trigger = trigger
+        self._keeps_ended = keeps_ended
+        self._subscription = Subscription(engine.state, trigger.query)
+        self._layout = -1
+        self._problem: str | None = None
+        self._feeds: dict[_Place, list[FeedState]] = {}
+        self._marked: dict[_Place, dict[Key, None]] = {}
+        self._forgotten: set[Key] = set()
+        self._remembered: set[Key] = set()
+        self._timers: deque[tuple[float, Key]] = deque()
+        self._unfinished = Signal()
+        #: Oldest first. All but the last have ended.
+        self.episodes: dict[Key, list[Episode]] = {}
+        #: The keys whose episodes call for a write to the store.
+        self.changed: dict[Key, None] = {}
+        self.news = Signal()
+        #: A polled feed counts only with a poll from this time or later.
+        self.not_before = -math.inf
+
+    @property
+    def has_live_feed(self) -> bool:
+        selection = self._subscription.selection
+        return selection is not None and any(feed.status == "live" for feed in selection.feeds())
+
+    async def run(self) -> None:
+        """Do what a boundary had no time for, and what the passing of time calls for."""
+        with self._listening():
+            while True:
+                while self._timers and self._timers[0][0] <= trio.current_time():
+                    self._mark(self._timers.popleft()[1])
+                with self._state.lock:
+                    self._look(None)
+                await self._unfinished.wait(self._timers[0][0] if self._timers else math.inf)
+
+    def recall(self, key: Key) -> None:
+        """The store remembers an occurrence: find out whether it has ended."""
+        self._remembered.add(key)
+        self._mark(key)
+        self._unfinished.set()
+
+    def start_over(self, keep_ended: bool) -> None:
+        """Others may have acted meanwhile, so judge everything again."""
+        self.changed.clear()
+        for key, episodes in list(self.episodes.items()):
+            episodes[:] = [episode for episode in episodes if keep_ended or not episode.ended]
+            if not episodes:
+                del self.episodes[key]
+                continue
+            if episodes[0].ended:
+                self.changed[key] = None
+            if not episodes[-1].ended:
+                episodes[-1].due = episodes[-1].fired = False
+                self._mark(key)
+        self._unfinished.set()
+
+    @contextlib.contextmanager
+    def _listening(self) -> Iterator[None]:
+        self._state.observers.append(self._offer)
+        self._engine.listeners[self._look] = None
+        try:
+            yield
+        finally:
+            self._state.observers.remove(self._offer)
+            del self._engine.listeners[self._look]
+
+    def _offer(self, changes: list[Change[Any]]) -> None:
+        self._subscription.offer(changes)
+
+    def _mark(self, key: Key) -> None:
+        self._marked.setdefault(key[:3], {})[key] = None
+
+    def _look(self, boundary_of: FeedState | None) -> None:
+        if (selection := self._refresh()) is None:
+            return
+        patched = boundary_of is not None and boundary_of.kinds == frozenset()
+        try:
+            # Which entities are forgotten rather than gone is known only once all changes are taken.
+            if not (self._take_changes() and self._judge_marked(selection, patched)):
+                self._unfinished.set()
+        except Exception:  # a kind's own code; it must not end the cache's controller
+            log.exception("trigger %s failed", self._trigger.name)
+
+    def _refresh(self) -> Selection | None:
+        if self._layout != self._state.layout:
+            self._layout, self._feeds = self._state.layout, {}
+            if self._subscription.error is not None:
+                self._subscription = Subscription(self._state, self._trigger.query)
+        self._subscription.refresh()
+        if (error := self._subscription.error) is None:
+            return self._subscription.selection
+        if str(error) != self._problem:
+            self._problem = str(error)
+            log.error("trigger %s cannot fire: %s", self._trigger.name, error)
+        return None
+
+    def _take_changes(self) -> bool:
+        for _ in range(_KEYS_PER_TURN):
+            if (change := self._subscription.take()) is None:
+                break
+            if isinstance(change, Forgotten) and (change.key in self.episodes or change.key in self._remembered):
+                self._forgotten.add(change.key)
+            self._mark(change.key)
+        return not self._subscription.has_news
+
+    def _judge_marked(self, selection: Selection, patched: bool) -> bool:
+        budget = _KEYS_PER_TURN
+        for place, keys in list(self._marked.items()):
+            feeds = self._feeds_behind(place)
+            if not feeds or not all(self._is_current(feed) for feed in feeds):
+                continue
+            for key in list(keys):
+                del keys[key]
+                if self._judge(selection, key, feeds, patched):
+                    if (budget := budget - 1) == 0:
+                        return False
+                else:
+                    keys[key] = None
+            if not keys:
+                del self._marked[place]
+        return True
+
+    def _is_current(self, feed: FeedState) -> bool:
+        return feed.status == "live" and not feed.in_batch and not (feed.polled and feed.observed_at < self.not_before)
+
+    def _feeds_behind(self, place: _Place) -> list[FeedState]:
+        if place not in self._feeds:
+            if len(self._feeds) > 10 * _KEYS_PER_TURN:
+                self._feeds.clear()  # namespaces come and go without a change of layout
+            try:
+                feeds = Selection(self._state, Query(place[1], source=place[0], scope=place[2])).feeds()
+            except (BadQuery, NotReady):
+                feeds = []
+            self._feeds[place] = feeds
+        return self._feeds[place]
+
+    def _judge(self, selection: Selection, key: Key, feeds: list[FeedState], patched: bool) -> bool:
+        """False if it takes another look."""
+        table = self._state.table(key.source, key.kind)
+        partition = table.partitions.get(key.scope)
+        row = None if partition is None else partition.rows.get(key.name)
+        if (row is None and key in self._forgotten) or (row is not None and row.feed.retired):
+            return False
+        if any(_is_undecodable(feed, key, absent=row is None) for feed in feeds if feed.bad):
+            return False
+        self._forgotten.discard(key)
+        episodes = self.episodes.get(key, [])
+        current = episodes[-1] if episodes and not episodes[-1].ended else None
+        if row is None or selection.table_of(key) is None or not selection.matches(table, row.value):
+            if current is not None or key in self._remembered:
+                self._end(key, current)
+            return True
+
+        self._remembered.discard(key)
+        now, identity = trio.current_time(), table.kind.identity(row.value)
+        identity = "" if identity is None else str(identity)
+        if current is not None and current.identity != identity:
+            self._end(key, current)
+            current = None
+        if current is None:
+            current = Episode(now, identity=identity, patched=patched)
+            self.episodes.setdefault(key, []).append(current)
+            if self._trigger.delay:
+                self._timers.append((now + self._trigger.delay, key))
+                self._unfinished.set()
+        current.row, current.scope_name = row, table.source.scope_name(key.scope) or key.scope
+        due_at = current.since + self._trigger.delay
+        if current.due or now < due_at:
+            return True
+        # Between two polls nothing is known, so only a poll can show that the match has lasted.
+        if self._trigger.delay and any(feed.polled and feed.observed_at < due_at for feed in feeds):
+            return False
+        current.due = True
+        self._announce(key)
+        return True
+
+    def _end(self, key: Key, episode: Episode | None) -> None:
+        self._remembered.discard(key)
+        if not self._keeps_ended():
+            self.episodes.pop(key, None)
+            self.changed.pop(key, None)
+            return
+        episodes = self.episodes.setdefault(key, [])
+        if episode is None:
+            episodes.append(episode := Episode(trio.current_time()))
+        episode.ended = True
+        if len(episodes) > 2:  # it flaps faster than the store is written: one run stands for all of those
+            episodes.remove(episodes[1] if episode.due else episode)
+        self._announce(key)
+
+    def _announce(self, key: Key) -> None:
+        self.changed[key] = None
+        self.news.set()
+
+
+def _is_undecodable(feed: FeedState, key: Key, absent: bool) -> bool:
+    """Whether the entity is among the feed's bad items, or is absent and may be one whose key is not all known."""
+    if key[1:] in feed.bad:
+        return True
+    return absent and any(bad in feed.bad for bad in product(*((part, None) for part in key[1:])))
