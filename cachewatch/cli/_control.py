@@ -81,6 +81,10 @@ def configure(settings: Mapping[str, Setting], config: Config) -> Extension:
     control = read_control(settings)
     add_pools(control, settings)
     add_actions(control, settings)
+    if (election := settings.get("leader_election")) is not None:
+        durations: Readers = dict.fromkeys(("lease", "renew_deadline", "retry"), Setting.duration)
+        with election.blamed():
+            control.elect_leader(**election.fields({"name": Setting.text, **durations}))
     if "plugins" in settings:
         settings["plugins"].items(functools.partial(_load_plugin, control))
     is_replica = any(source.type == "upstream" for source in config.sources)

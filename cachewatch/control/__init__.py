@@ -1,7 +1,8 @@
-"""Acting on what a cache sees: durable jobs, the pools that govern them, and the triggers that submit them."""
+"""Acting on what a cache sees: reconcilers, durable jobs, the pools that govern them, and triggers."""
 
 from ._control import Control
 from ._open import open_control
+from ._reconcile import Condition, Context, Reconciler, TerminalError, changed
 from .jobs._context import JobContext
 from .jobs._job import Job, JobError, JobFailed
 from .jobs._jobs import Jobs
@@ -9,6 +10,8 @@ from .pools._pools import Pool, Pools
 from .pools._tree import PoolError, Resource
 
 __all__ = [
+    "Condition",
+    "Context",
     "Control",
     "Job",
     "JobContext",
@@ -18,6 +21,9 @@ __all__ = [
     "Pool",
     "PoolError",
     "Pools",
+    "Reconciler",
     "Resource",
+    "TerminalError",
+    "changed",
     "open_control",
 ]

@@ -11,6 +11,7 @@ from cachewatch.pipeline import Cache
 from cachewatch.store import RecordKind, Store
 
 from ._fields import check_amounts, check_integer
+from ._reconcile import Reconcile, Reconciler, ReconcilerOptions, Reconcilers
 from .jobs._context import JobContext
 from .jobs._entry import HISTORY_KIND, JOB_KIND
 from .jobs._handlers import Handler, HandlerOptions
@@ -37,7 +38,7 @@ class Running(NamedTuple):
 
 
 class Control:
-    """Register handlers, triggers and pools on it, then run it with `open_control`; the daemon hands one to plugins.
+    """Register reconcilers, handlers, triggers and pools on it, then run it with `open_control`. Plugins get one.
 
     This process runs up to `workers` jobs at once. A job's claim expires if it is not renewed for `lease`. Finished
     jobs are kept for `retention`, and no more than `max_history` of them. `capacity` is what the pools share.
@@ -61,6 +62,7 @@ class Control:
         self._declared = Declared(None if capacity is None else check_amounts(capacity, "capacity"))
         self._handlers: dict[str, Handler] = {}
         self._triggers: dict[str, Trigger] = {}
+        self._reconcilers = Reconcilers()
         #: What the store's source caches, by name.
         self._kinds = {name: RecordKind(name) for name in (JOB_KIND, HISTORY_KIND, LEDGER_KIND, OCCURRENCE_KIND)}
         #: More to run: each is entered once `cache`, `store`, `jobs` and `pools` are there, and left before jobs stop.
@@ -115,6 +117,36 @@ class Control:
         if path in self._declared.pools:
             raise ConfigError("path", f"{path} is declared already")
         self._declared.pools[path] = (read_resources(resources), controller_limit)
+
+    def reconciler(self, kind: type | str, **options: Unpack[ReconcilerOptions]) -> Callable[[Reconcile], Reconciler]:
+        """Register `async def f(key, context)`, to be run for each object of a kind whenever it may have changed."""
+        if not isinstance(kind, type | str):
+            raise ConfigError("kind", 'expected a name or a class, as in @control.reconciler("unit")')
+
+        def register(function: Reconcile) -> Reconciler:
+            self._check_idle()
+            return self._reconcilers.add(Reconciler(kind, function, **options))
+
+        return register
+
+    def record_kind(self, kind: RecordKind | str) -> None:
+        """Have the store's records of a kind of your own cached, so that they can be read and reconciled."""
+        self._check_idle()
+        described = kind if isinstance(kind, RecordKind) else RecordKind(kind)
+        if self._kinds.setdefault(described.name, described) is not described and described is kind:
+            raise ConfigError("kind", f'"{described.name}" is a record kind already')
+
+    def elect_leader(
+        self,
+        name: str = "default",
+        *,
+        lease: Duration = "15s",
+        renew_deadline: Duration = "10s",
+        retry: Duration = "2s",
+    ) -> None:
+        """Run the reconcilers in only one of the processes that share the store and this name."""
+        self._check_idle()
+        self._reconcilers.elect_leader(name, lease, renew_deadline, retry)
 
     @property
     def cache(self) -> Cache:

@@ -78,6 +78,8 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
                     nursery.start_soon(task.run, name=f"cachewatch {type(task).__name__.lower()}")
                 for part in control._parts:
                     await parts.enter_async_context(part())
+                reconciling = await parts.enter_async_context(open_background())  # the first to stop: it uses the rest
+                reconciling.start_soon(control._reconcilers.run, cache, store, name="cachewatch reconcilers")
                 yield
     finally:
         control._running = None
