@@ -30,7 +30,7 @@ from ._errors import describe_error
 from ._gate import Gate, Gatekeeper
 from ._health import ReadinessRule
 from ._messages import Call, Envelope, Flush
-from ._source import Feed, Source, check_sources, check_unique
+from ._source import Feed, Source, check_feeds, check_sources
 from ._supervisor import Supervisor
 
 log = logging.getLogger("cachewatch")
@@ -83,7 +83,7 @@ class Engine:
                     raise ConfigError(f"source {hosted.name}", f"{staying.name} already brings one of that name")
         plan = {source: None if source in self.sources else list(source.feeds()) for source in sources}
         for source, feeds in plan.items():
-            check_unique(f"source {source.name}", "feeds", [feed.name for feed in feeds or ()])
+            check_feeds(source.name, feeds or ())
         return dict(plan)
 
     def start(self, nursery: trio.Nursery, plan: dict[Source, Sequence[Feed] | None]) -> None:

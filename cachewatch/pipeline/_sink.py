@@ -14,7 +14,7 @@ from cachewatch.cache import FeedState, Kind, Steps, Writer
 
 from ._errors import NeedsAttention
 from ._messages import Call, Deltas, Discovered, FeedRun, Flush, Resumed, SnapshotEnd, SnapshotStart, ToTranslator
-from ._source import Feed, check_unique
+from ._source import Feed, check_feeds
 
 
 class Sink:
@@ -104,7 +104,7 @@ class Sink:
         """
         own = self._run.state
         others = [feed.name for feed in own.source.feeds.values() if feed.parent != own.name]
-        check_unique(f"source {own.source.name}", "feeds", [*others, *(feed.name for feed in feeds)])
+        check_feeds(own.source.name, feeds, others)
         await self._post(Discovered(list(feeds)))
 
     async def declare(self, kind: Kind[Any]) -> None:

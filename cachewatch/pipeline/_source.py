@@ -158,6 +158,24 @@ def check_sources(sources: Sequence[Source]) -> None:
     check_unique("sources", "sources", [source.name for source in sources])
 
 
+def check_feeds(source: str, feeds: Sequence[Feed], taken_names: Iterable[str] = ()) -> None:
+    """A read that did not know of a feed that it depends on would answer "absent" for "not ready"."""
+    for feed in feeds:
+        if not isinstance(feed, Feed):
+            raise ConfigError(f"source {source}", f"expected Feed objects, got {feed!r:.80}")
+        kinds, timeout = feed.kinds or (), feed.idle_timeout
+        for attribute, expected, valid in (
+            ("name", "text", isinstance(feed.name, str)),
+            ("kinds", "a list of names", not isinstance(kinds, str) and all(isinstance(k, str) for k in kinds)),
+            ("scope", "text", isinstance(feed.scope, str | None)),
+            ("idle_timeout", "seconds", timeout is None or (isinstance(timeout, int | float) and timeout > 0)),
+        ):
+            if not valid:
+                problem = f"expected {expected}, got {getattr(feed, attribute)!r:.80}"
+                raise ConfigError(f"{attribute} of feed {source}/{feed.name}", problem)
+    check_unique(f"source {source}", "feeds", [*taken_names, *(feed.name for feed in feeds)])
+
+
 def check_unique(setting: str, what: str, names: Iterable[str]) -> None:
     seen: set[str] = set()
     for name in names:

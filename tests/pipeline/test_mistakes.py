@@ -1,0 +1,26 @@
+"""Mistakes that a program may make with the API. Each is named, and none gives a wrong answer."""
+
+import dataclasses  # noqa
+import attrs  # noqa
+import pytest
+import trio  # noqa
+
+from cachewatch import BadQuery, ConfigError, Kind, Source, any_of, open_cache  # noqa
+from tests.pipeline.test_feeds import Fleet, Part
+from tests.support.hosts import KINDS, Host, feed_of, names, settle, upstream  # noqa
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value"),
+    [("kinds", "host"), ("kinds", KINDS), ("scope", 7), ("name", None), ("idle_timeout", "30s"), ("idle_timeout", -1)],
+)
+async def test_a_feed_that_misdescribes_itself_is_refused(attribute, value):
+    feed, source = Part("part", []), Source("own")
+    setattr(feed, attribute, value)
+    source.kinds, source.feeds = KINDS, lambda: [feed]
+    with pytest.raises(ConfigError, match=attribute):
+        async with open_cache(source):
+            await settle()
+    async with open_cache(Fleet(feed)) as cache:
+        await settle()
+        assert attribute in feed_of(cache).error
