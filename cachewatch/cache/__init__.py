@@ -15,7 +15,7 @@ from ._labels import Requirement, parse_labels
 from ._ops import Bad, Forget, Ignored, Op, Patch, Put, Remove
 from ._paths import LazyView, split_path, texts_at
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
-from ._selection import Filters, Query, Selection
+from ._selection import Filters, Query, Selection, check_function
 from ._state import KindRef, State, resolve_scope
 from ._subscription import Subscription, as_selected
 from ._tables import Partition, Row, Table
@@ -72,6 +72,7 @@ __all__ = [
     "Writer",
     "as_selected",
     "assess",
+    "check_function",
     "count_rows",
     "describe_bad",
     "drop_kind",

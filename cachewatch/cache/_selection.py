@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -41,6 +42,12 @@ def _pairs(index: Mapping[str, Hashable] | None) -> tuple[tuple[str, Hashable], 
     return tuple(index.items()) if index else ()
 
 
+def check_function(parameter: str, function: object) -> None:
+    """What an `async def` returns is always true."""
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise BadQuery(parameter, f"expected a plain function, got {function!r:.80}")
+
+
 @attrs.frozen
 class Query:
     """Parsed filters. No kinds means every kind."""
@@ -53,6 +60,10 @@ class Query:
     where: tuple[Clause, ...] = attrs.field(default=None, converter=parse_where)
     index: tuple[tuple[str, Hashable], ...] = attrs.field(default=None, converter=_pairs)
     predicate: Callable[[Any], object] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.predicate is not None:
+            check_function("predicate", self.predicate)
 
     @property
     def looks_at_values(self) -> bool:

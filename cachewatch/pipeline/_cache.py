@@ -8,7 +8,7 @@ from typing import Any, TypeVar, Unpack, overload
 
 import trio
 
-from cachewatch.cache import Duration, FeedState, Filters, Query, parse_duration
+from cachewatch.cache import Duration, FeedState, Filters, Query, check_function, parse_duration
 
 from ._reader import Reader
 from ._wait import Blocked, Wait, WaitTimeout
@@ -62,6 +62,9 @@ class Cache(Reader):
         It is evaluated between whole batches, and counts only while every feed that it reads is live. Keep it quick
         and free of side effects. `on_progress` is told what blocks the wait, whenever that changes.
         """
+        check_function("condition", condition)
+        if on_progress is not None:
+            check_function("on_progress", on_progress)
         quiet = parse_duration(quiet_for, "quiet_for", allow_zero=True)
         result: T = await Wait(self._engine, condition, quiet, on_progress).run(_seconds(timeout))
         return result

@@ -24,3 +24,17 @@ async def test_a_feed_that_misdescribes_itself_is_refused(attribute, value):
     async with open_cache(Fleet(feed)) as cache:
         await settle()
         assert attribute in feed_of(cache).error
+
+
+async def test_an_async_function_is_not_taken_for_a_test_that_passes():
+    async def never(_):
+        return False
+
+    async with open_cache(upstream(hosts="a")) as cache:
+        await cache.ready()
+        with pytest.raises(BadQuery, match="condition: expected a plain function"):
+            await cache.wait_for(never)
+        with pytest.raises(BadQuery, match="on_progress: expected a plain function"):
+            await cache.wait_for(any_of(Host), on_progress=never)
+        with pytest.raises(BadQuery, match="predicate: expected a plain function"):
+            await cache.wait_for(any_of(Host, never))
