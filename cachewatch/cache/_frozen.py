@@ -63,10 +63,19 @@ def _field_names(cls: type) -> tuple[str, ...]:
 field_names: Callable[[type], tuple[str, ...]] = lru_cache(maxsize=1024)(_field_names)
 
 
+@attrs.frozen
+class _Frozen:
+    """Every frozen attrs class has this one's `__setattr__`. Others have their own if they convert or validate."""
+
+
 def is_frozen(cls: type) -> bool:
     """Whether instances refuse assignment to their fields."""
     if issubclass(cls, msgspec.Struct):
         return cls.__struct_config__.frozen
+    if attrs.has(cls):
+        return cls.__setattr__ is _Frozen.__setattr__
+    if (parameters := getattr(cls, "__dataclass_params__", None)) is not None:
+        return bool(parameters.frozen)
     return issubclass(cls, tuple | FrozenDict) or cls in _ATOMS or cls.__setattr__ is not object.__setattr__
 
 

@@ -1,11 +1,11 @@
 """Mistakes that a program may make with the API. Each is named, and none gives a wrong answer."""
 
 import dataclasses  # noqa
-import attrs  # noqa
+import attrs
 import pytest
 import trio  # noqa
 
-from cachewatch import BadQuery, ConfigError, Kind, Source, any_of, open_cache  # noqa
+from cachewatch import BadQuery, ConfigError, Kind, Source, any_of, open_cache
 from tests.pipeline.test_feeds import Fleet, Part
 from tests.support.hosts import KINDS, Host, feed_of, names, settle, upstream  # noqa
 
@@ -38,3 +38,20 @@ async def test_an_async_function_is_not_taken_for_a_test_that_passes():
             await cache.wait_for(any_of(Host), on_progress=never)
         with pytest.raises(BadQuery, match="predicate: expected a plain function"):
             await cache.wait_for(any_of(Host, never))
+
+
+def test_a_class_that_only_checks_assignments_is_not_frozen():
+    @attrs.define
+    class Checked:
+        load: int = attrs.field(converter=int)
+
+    @dataclasses.dataclass
+    class Logged:
+        load: int
+
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value)
+
+    for cls in (Checked, Logged):
+        with pytest.raises(ConfigError, match="expected a frozen"):
+            Kind("thing", cls)
