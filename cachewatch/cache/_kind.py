@@ -12,8 +12,8 @@ from ._paths import check_path, split_path, texts_at
 
 V = TypeVar("V")
 
-#: Gives the keys that a value is found under: one string, several hashables or None.
-IndexFunction: TypeAlias = Callable[[V], str | Iterable[Hashable] | None]
+#: Gives the keys that a value is found under: one string or number, several hashables or None.
+IndexFunction: TypeAlias = Callable[[V], str | float | Iterable[Hashable] | None]
 #: Takes a secret's name and value, and gives what may be shown.
 Hide: TypeAlias = Callable[[str, Any], Any]
 
@@ -137,6 +137,12 @@ class Kind(Generic[V]):
     def check_path(self, path: tuple[str, ...]) -> str | None:
         """Say why no value can have this field path, or return None if one may."""
         return check_path(self.cls, path) if field_names(self.cls) else None
+
+    def check_index(self, index: str | IndexFunction[V]) -> str | None:
+        """Say why this can't index the kind, or return None."""
+        if isinstance(index, str):
+            return self.check_path(split_path(index))
+        return None if callable(index) else f"expected a field path or a function, got {index!r:.80}"
 
     def metrics(self, reader: Any) -> Iterable[Any]:
         """Prometheus metric families to add to a scrape. It is asked once per kind name, on any thread."""

@@ -115,10 +115,12 @@ class Selection:
             problems = [table.kind.check_path(clause.path) for table in self.tables]
             if problems and all(problems):
                 raise BadQuery("where", str(problems[0]))
-        for index, _ in self.query.index:
+        for index, key in self.query.index:
             for table in self.tables:
                 if index not in table.indexes:
                     raise BadQuery("index", f'{table.kind.name} has no index "{index}"{suggest(index, table.indexes)}')
+                if not isinstance(key, str) and index in table.indexed_paths.values():
+                    raise BadQuery("index", f'"{index}" is a field path, so its keys are text; got {key!r:.80}')
 
     def feeds(self) -> list[FeedState]:
         """The feeds that the answer depends on."""

@@ -114,6 +114,9 @@ class State:
         tables = [table for table in self.tables(None, None) if _refers_to(kind, table.kind)]
         if any(name in table.indexes for table in tables):
             raise BadQuery("name", f'there is already an index "{name}"')
+        problems = [table.kind.check_index(index) for table in tables]
+        if problems and all(problems):
+            raise BadQuery("index", str(problems[0]))
         self._user_indexes.append(UserIndex(kind, name, index))
         for table in tables:
             table.add_index(name, index)

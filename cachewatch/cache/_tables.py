@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 # Keeping the order costs a memory move per edit; past this many unread edits, sorting again is cheaper.
 _MAX_UNREAD_EDITS = 2000
+_ONE_KEY = (str, int, float)
 
 
 class Row(msgspec.Struct, eq=False):
@@ -80,7 +81,7 @@ class Table:
     def index_keys(self, index: str, value: object) -> Collection[Hashable]:
         try:
             keys = self.indexes[index](value)
-            return () if keys is None else (keys,) if isinstance(keys, str) else set(keys)
+            return () if keys is None else (keys,) if isinstance(keys, _ONE_KEY) else set(keys)
         except Exception:
             if index not in self._failed_indexes:
                 self._failed_indexes.add(index)

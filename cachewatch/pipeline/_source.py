@@ -155,6 +155,10 @@ def check_sources(sources: Sequence[Source]) -> None:
         if not all(isinstance(kind, Kind) for kind in source.kinds):
             raise ConfigError(f"source {source.name}", "expected kinds to be a list of Kind objects")
         check_unique(f"source {source.name}", "kinds", [kind.name for kind in source.kinds])
+        for kind in source.kinds:
+            for name, index in kind.indexes.items():
+                if problem := kind.check_index(index):
+                    raise ConfigError(f"index {name} of kind {kind.name}", problem)
     check_unique("sources", "sources", [source.name for source in sources])
 
 

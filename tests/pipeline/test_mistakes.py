@@ -7,7 +7,7 @@ import trio  # noqa
 
 from cachewatch import BadQuery, ConfigError, Kind, Source, any_of, open_cache
 from tests.pipeline.test_feeds import Fleet, Part
-from tests.support.hosts import KINDS, Host, feed_of, names, settle, upstream  # noqa
+from tests.support.hosts import KINDS, Host, feed_of, names, settle, upstream
 
 
 @pytest.mark.parametrize(
@@ -55,3 +55,21 @@ def test_a_class_that_only_checks_assignments_is_not_frozen():
     for cls in (Checked, Logged):
         with pytest.raises(ConfigError, match="expected a frozen"):
             Kind("thing", cls)
+
+
+async def test_an_index_that_could_never_match_is_an_error_rather_than_empty():
+    source = upstream(hosts="a")
+    async with open_cache(source) as cache:
+        await cache.ready()
+        with pytest.raises(BadQuery, match='unknown field "lode"; did you mean "load"'):
+            cache.add_index(Host, "load", "lode")
+        cache.add_index(Host, "load", "load")
+        with pytest.raises(BadQuery, match="keys are text"):
+            cache.list(Host, index={"load": 0})
+        assert names(cache, index={"load": "0"}) == ["a"]
+        cache.add_index(Host, "idle", lambda host: host.load == 0)
+        assert (cache.count(Host, by="idle"), names(cache, index={"idle": True})) == ({True: 1}, ["a"])
+    source.kinds = [Kind("host", Host, indexes={"load": "lode"})]
+    with pytest.raises(ConfigError, match="index load of kind host"):
+        async with open_cache(source):
+            pass
