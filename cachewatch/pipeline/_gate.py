@@ -1,11 +1,14 @@
 """The gate: it opens once, when the first complete snapshots have been applied."""
 
+import logging
 import math
 from typing import Protocol
 
 import trio
 
 from cachewatch.cache import FeedState, State
+
+log = logging.getLogger("cachewatch")
 
 #: Discovered feeds can't hold the gate, yet most users mean "with my models in it" when they wait for it.
 #: So it stays shut while their first attempts keep ending, and no longer than this after the last one that did.
@@ -51,5 +54,8 @@ class Gatekeeper:
 
     def _open(self) -> None:
         self.opened.set()
-        if self._extra is not None:
-            self._extra.set()
+        try:
+            if self._extra is not None:
+                self._extra.set()
+        except Exception:
+            log.exception("gate.set() failed")

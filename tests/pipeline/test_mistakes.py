@@ -1,9 +1,9 @@
 """Mistakes that a program may make with the API. Each is named, and none gives a wrong answer."""
 
-import dataclasses  # noqa
+import dataclasses
+
 import attrs
 import pytest
-import trio  # noqa
 
 from cachewatch import BadQuery, ConfigError, Kind, Source, any_of, open_cache
 from tests.pipeline.test_feeds import Fleet, Part
@@ -73,3 +73,15 @@ async def test_an_index_that_could_never_match_is_an_error_rather_than_empty():
     with pytest.raises(ConfigError, match="index load of kind host"):
         async with open_cache(source):
             pass
+
+
+async def test_a_gate_that_raises_does_not_end_the_cache(caplog):
+    class Gate:
+        def set(self):
+            raise RuntimeError("the loop is closed")
+
+    async with open_cache(upstream(hosts="a"), gate=Gate()) as cache:
+        await cache.ready()
+        await settle()
+        assert names(cache, fresh=True) == ["a"]
+    assert "the loop is closed" in caplog.text
