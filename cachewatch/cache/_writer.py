@@ -58,16 +58,16 @@ class Writer:
                 self._put(feed, op.kind, op.scope, op.name, op.value, digests[position] if digests else None)
             elif isinstance(op, Row):
                 self._keep(feed, op)
-            elif isinstance(op, Remove | Forget | Patch) and not _is_text(op.kind, op.scope, op.name):
-                self._report(feed, Bad(_NOT_TEXT, op.kind, op.name, op.scope))
-            elif isinstance(op, Remove | Forget):
-                yield from self._remove(feed, op, cascade)
-            elif isinstance(op, Patch):
-                self._patch(feed, op)
             elif isinstance(op, Bad):
                 self._report(feed, op)
             elif isinstance(op, Ignored):
                 self._ignore(feed, op.what)
+            elif not (isinstance(op.kind, str) and isinstance(op.scope, str) and isinstance(op.name, str)):
+                self._report(feed, Bad(_NOT_TEXT, op.kind, op.name, op.scope))
+            elif isinstance(op, Patch):
+                self._patch(feed, op)
+            elif isinstance(op, Remove | Forget):
+                yield from self._remove(feed, op, cascade)
             else:
                 assert_never(op)
         feed.received += len(ops)
@@ -159,10 +159,11 @@ class Writer:
             return
         try:
             value = patch.edit(old.value)
+            same = value is old.value or value == old.value
         except Exception as error:
             self._report(feed, Bad(str(error) or type(error).__name__, patch.kind, patch.name, patch.scope))
             return
-        if value is not old.value and value != old.value:
+        if not same:
             self._set(
                 old.partition, old.name, old, Row(old.partition, old.name, value, old.feed, old.generation, old.digest)
             )
@@ -261,10 +262,6 @@ class Writer:
 def describe_bad(key: PartialKey) -> str:
     kind, scope, name = key
     return " ".join(filter(None, [kind or "an item", name, scope and f"in {scope}"]))
-
-
-def _is_text(*parts: object) -> bool:
-    return all(isinstance(part, str) for part in parts)
 
 
 def _may_be(bad: PartialKey, key: tuple[str, str, str]) -> bool:

@@ -7,9 +7,8 @@ import trio
 from cachewatch.cache import format_duration, some_of
 from cachewatch.juju._client import Client
 from cachewatch.juju._fleet import Fleet
-from cachewatch.juju._overlay import FullStatus, Patches
-from cachewatch.juju._rpc import decode_response
-from cachewatch.pipeline import FailureLog, Feed, FeedError, Sink, describe_error
+from cachewatch.juju._overlay_patches import Comparison, FullStatus
+from cachewatch.pipeline import FailureLog, Feed, FeedError, Link, Sink, describe_error
 
 # The first readings of a small fleet should not be spread over a whole interval.
 _MAX_GAP = 0.25
@@ -61,18 +60,19 @@ class StatusFeed(Feed):
                 await trio.sleep(self._interval)
 
     async def _patch(self, sink: Sink, uuid: str) -> None:
-        patches = Patches(await self._read(uuid), uuid)
-        await sink.send(patches)
+        comparison = Comparison(await self._read(uuid), uuid, Link(sink).feed.source)
+        for _ in comparison.steps():
+            await trio.lowlevel.checkpoint()
+        await sink.send(comparison.patches)
         await sink.flush()
-        if patches.unreadable:
-            raise FeedError(f"cannot decode {some_of(patches.unreadable, 3)}")
+        if comparison.unreadable:
+            raise FeedError(f"cannot decode {some_of(comparison.unreadable, 3)}")
 
     async def _read(self, uuid: str) -> FullStatus:
         limit = self._fleet.plan.idle_timeout
         async with self._fleet.turn(retry=uuid in self._problems, meanwhile=trio.sleep_forever):
             with trio.move_on_after(limit), await self._client.log_in(lambda: None, uuid) as session:
-                reply = await session.connection.call("Client", "FullStatus", {"patterns": []})
-                return decode_response("FullStatus", reply, FullStatus)
+                return await session.connection.ask("Client", "FullStatus", FullStatus, {"patterns": []})
         raise FeedError(f"no status within {format_duration(limit)} (idle_timeout)")
 
     def _note(self, sink: Sink, uuid: str, error: FeedError | None) -> None:
