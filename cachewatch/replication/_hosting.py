@@ -59,6 +59,7 @@ class Hosting:
         self._state = writer.state
         self._link = link
         self._kinds: dict[str, dict[str, Kind[Any]]] = {}  # by source, as the stream has described them
+        self._unmentioned: set[FeedState] = set()  # mirrors that may yet turn up among the unknown feeds
 
     def claim(self, name: str) -> None:
         """Host a source under this name, unless it is taken."""
@@ -85,9 +86,14 @@ class Hosting:
         """Take these as all the feeds there are, and remove what the snapshot has shown to be gone."""
         reported = {(frame.source, frame.feed) for frame in frames}
         mirrors = [(self._mirror(frame), frame) for frame in frames]
+        in_doubt = any(name == UNKNOWN_FEEDS for _, name in reported)
+        known_sources = {source for source, name in reported if name != UNKNOWN_FEEDS}
+        self._unmentioned.clear()
         for source in list(self._link.hosted.values()):
-            for feed in _mirrors_of(source):
-                if (source.name, feed.name) not in reported:
+            for feed in [feed for feed in _mirrors_of(source) if (source.name, feed.name) not in reported]:
+                if in_doubt and feed.readable and source.name not in known_sources:
+                    self._keep_in_doubt(feed)
+                else:
                     self._state.drop_feed(feed)
             yield from self._drop_undescribed_kinds(source)
             yield from self._tidy(source, holder_of(source).partitions.values(), after_snapshot=after_snapshot)
@@ -98,6 +104,7 @@ class Hosting:
         known = self._link.hosted.get(frame.source)
         was_confirmed = known is not None and frame.feed in known.feeds and known.feeds[frame.feed].confirmed
         mirror = self._mirror(frame)
+        self._unmentioned.discard(mirror)
         if mirror.confirmed and not was_confirmed:
             yield from self._tidy(mirror.source, _partitions_of(mirror))
         self._set_health(mirror, frame)
@@ -107,8 +114,21 @@ class Hosting:
         for source_name, name in removed:
             source = self._link.hosted.get(source_name)
             if source is not None and (mirror := source.feeds.get(name)) is not None and mirror.mirror:
-                self._state.drop_feed(mirror)
-                yield from self._tidy(source, _partitions_of(mirror))
+                yield from self._drop(mirror)
+        if not any(UNKNOWN_FEEDS in source.feeds for source in self._link.hosted.values()):
+            while self._unmentioned:
+                yield from self._drop(self._unmentioned.pop())
+
+    def _drop(self, mirror: FeedState) -> Steps:
+        self._unmentioned.discard(mirror)
+        self._state.drop_feed(mirror)
+        yield from self._tidy(mirror.source, _partitions_of(mirror))
+
+    def _keep_in_doubt(self, mirror: FeedState) -> None:
+        self._unmentioned.add(mirror)
+        self._state.set_status(mirror, "stale")
+        mirror.confirmed = mirror.required = False
+        mirror.error = "a link of the upstream's has yet to sync"
 
     def _mirror(self, frame: FeedFrame) -> FeedState:
         self.claim(frame.source)

@@ -313,3 +313,23 @@ async def test_an_entity_that_a_replica_cannot_decode_is_reported_by_key(autojum
         assert replica.get(Host, "a") == Host()
         assert feed_of(replica, "link").undecodable == {"host a": "ValueError: load must be 0"}
         assert "[+]link/(link) live: 1 undecodable" in replica.readiness().lines
+
+
+async def test_a_replica_that_restarts_without_its_link_takes_nothing_from_the_next(autojump_clock, link):
+    async with open_cache(link) as end, end.watch(Host) as changes:
+        far = MemoryLink("far", KINDS, required=False)
+        async with (
+            publishing(upstream("near", "a"), far, links=[link]),
+            publishing(upstream("lab", "bc"), upstream("old", "d"), links=[far]),
+        ):
+            await trio.sleep(5)
+            await drain(changes)
+        far = MemoryLink("far", KINDS, required=False)
+        async with publishing(upstream("near", "a"), far, links=[link]):
+            await trio.sleep(5)
+            assert await drain(changes) == []
+            assert (names(end, source="lab"), end.list(Host, source="lab").stale) == (["b", "c"], True)
+            async with publishing(upstream("lab", "b"), links=[far]):
+                await trio.sleep(5)
+                assert sorted(story(await drain(changes))) == ["Forgotten d", "Removed c"]
+                assert names(end, fresh=True) == ["b", "a"]
