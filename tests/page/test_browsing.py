@@ -30,7 +30,7 @@ def test_the_demo_leads_from_a_red_tile_to_its_failing_unit_and_back(page):
         requested = []
         page.on("request", lambda request: requested.append(request.url))
         page.goto(daemon.url)
-        page.locator(".tile", has_text="Failing").click()
+        page.locator(".tile", has_text="shop").filter(has_text="Failing").first.click()
         link(page, "checkout/1", "Needs attention").click()
         expect(page.locator(".message")).to_have_text('hook failed: "database-relation-changed"')
         page.reload()
@@ -43,6 +43,8 @@ def test_the_demo_leads_from_a_red_tile_to_its_failing_unit_and_back(page):
         for title in ("checkout/0", "checkout", "checkout/1", "admin/shop", "Overview"):
             page.go_back()
             expect(page.locator("h1")).to_have_text(title)
+        page.locator(".tile", has_text="job-history").click()
+        expect(page.locator("thead")).to_contain_text("SubjectAction")
         assert all(url.startswith(daemon.url) for url in requested)
 
 

@@ -4,6 +4,7 @@ const DEEPEST = 40;
 // These move with nearly every change, so they are told only when nothing else did.
 const BOOKKEEPING =
   /(^|\.)(since|resourceVersion|generation|managedFields|last(Transition|Update|Heartbeat)Time)(\.|$)/;
+const RECORD_COUNTERS = new Set(["version", "status.renewals", "status.epoch", "status.sequence"]);
 
 /** A frame, with whole numbers that a double would round kept exact where the browser can. */
 export function parseLine(line) {
@@ -66,6 +67,7 @@ function difference(before, after, isLate) {
       changed.push([name, "<redacted>", "<redacted, changed>"]);
     }
   }
-  const telling = changed.filter(([path]) => !BOOKKEEPING.test(path));
+  const isCounter = (path) => RECORD_COUNTERS.has(path) && typeof after.value?.version === "number";
+  const telling = changed.filter(([path]) => !BOOKKEEPING.test(path) && !isCounter(path));
   return telling.length ? telling : changed;
 }

@@ -5,10 +5,12 @@
 //   columns          [heading, (value, row) => text or link], after name and status
 //   related(row, value, fleet)   [heading, rows] for its own page
 
+import { jobProfile } from "./jobs.js";
 import { jujuProfile } from "./juju.js";
 import { kubernetesProfile } from "./kubernetes.js";
 import { state, text } from "./levels.js";
 
+const FIELDS_LISTED = 4;
 const STATE_FIELDS = ["state", "status", "phase"];
 const MESSAGE_FIELDS = ["error", "message", "reason"];
 
@@ -41,6 +43,7 @@ const GENERIC = {
       (value) =>
         scalars(value)
           .filter(([name]) => !["name", "model_uuid", ...STATE_FIELDS, ...MESSAGE_FIELDS].includes(name))
+          .slice(0, FIELDS_LISTED)
           .map(([name, field]) => `${name}=${field}`)
           .join(", "),
     ],
@@ -48,7 +51,6 @@ const GENERIC = {
   related: () => [],
 };
 
-export function profileOf({ origin, kind }) {
-  const special = origin === "juju" ? jujuProfile(kind) : origin === "kubernetes" ? kubernetesProfile(kind) : null;
-  return { ...GENERIC, ...special };
-}
+const PROFILES = new Map(Object.entries({ juju: jujuProfile, kubernetes: kubernetesProfile, "": jobProfile }));
+
+export const profileOf = ({ origin, kind }) => ({ ...GENERIC, ...PROFILES.get(origin)?.(kind) });

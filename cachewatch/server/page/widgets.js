@@ -94,14 +94,18 @@ export function entityTable(rows, { withScope = false } = {}) {
   const scopeLink = ({ scope }) =>
     h("a.quiet", { href: scopeAddress(scope.source, scope.id) }, shorten(scope.name || scope.source, 80));
   const columns = [
-    ["Name", (row) => h("a", { href: entityAddress(row.key) }, shorten(row.name, 120)), "name"],
+    [
+      "Name",
+      (row) => h("a", { href: entityAddress(row.key), title: shorten(row.name, 1000) }, shorten(row.name, 120)),
+      "name",
+    ],
     ["Kind", (row) => (isMixed || withScope) && here().kind !== row.table.kind && row.table.kind],
     ["In", (row) => withScope && scopeLink(row)],
     ["Status", (row) => status(row.level, row.word)],
     ...special.map(([title, content]) => [
       title,
       (row) => !row.problem && content(values.get(row), row),
-      title === "Fields" && "prose",
+      title === "Fields" && "prose wide",
     ]),
     ["Message", (row) => row.message, "prose"],
   ];
