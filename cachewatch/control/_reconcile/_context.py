@@ -11,7 +11,19 @@ from typing import Any, TypeVar, Unpack, overload
 
 import trio
 
-from cachewatch.cache import BadQuery, Duration, Filters, Key, Query, parse_duration, some_of
+from cachewatch.cache import (
+    BadQuery,
+    Duration,
+    FeedState,
+    Filters,
+    Key,
+    NotReady,
+    Query,
+    Selection,
+    Stale,
+    parse_duration,
+    some_of,
+)
 from cachewatch.kubernetes import Object
 from cachewatch.pipeline import Cache
 from cachewatch.store import AlreadyExists, InvalidRecord, NotFound, Record, Store, StoreError
@@ -47,6 +59,7 @@ class Context:
         self._wake = wake
         self._requeue_after = math.inf
         self._requeue_with_backoff = False
+        self._waits_on: set[FeedState] = set()  # the feeds behind reads that were refused
         self._newest: dict[str, Any] = {}  # these three by uid
         self._sources: dict[str, str] = {}
         self._locks: dict[str, trio.Lock] = {}
@@ -74,7 +87,7 @@ class Context:
             source, kind, scope, name = kind
         if name is None:
             raise BadQuery("name", "expected a Key, or a kind and a name")
-        found = self._world.own_writes.items(Query(kind, source, scope, name))
+        found = self._read(Query(kind, source, scope, name))
         if len(found) > 1:
             raise BadQuery("name", f'"{name}" is ambiguous: it may be {some_of(str(key) for key, _ in found)}')
         return found[0][1] if found else None
@@ -89,7 +102,7 @@ class Context:
 
     def items(self, kind: type | str, **filters: Unpack[Filters]) -> builtins.list[tuple[Key, Any]]:
         """As `list`, with each value's key."""
-        return self._world.own_writes.items(Query(kind, **filters))
+        return self._read(Query(kind, **filters))
 
     def requeue(self, *, after: Duration | None = None) -> None:
         """Run this key again after so long, or else with backoff. Of two times, the earlier wins."""
@@ -162,10 +175,8 @@ class Context:
                 if isinstance(newest, Record):
                     if newest.deleted_at is None:
                         await self.store.delete(newest, any_version=True)
-                elif (cluster := self._cluster(newest)) and (
-                    await cluster.whole(newest)
-                ).metadata.deletion_timestamp is None:
-                    await cluster.delete(newest, self._wrote)
+                elif newest.metadata.deletion_timestamp is None:
+                    await self._cluster(newest).delete(newest, self._wrote)
 
     async def record_event(
         self, value: Record | Object, reason: str, message: str = "", *, warning: bool = False
@@ -180,6 +191,13 @@ class Context:
                 await self._cluster(value).record_event(value, event, self._reconciler, self._wrote)
         except StoreError as error:
             self._world.event_failures.record(error)
+
+    def _read(self, query: Query) -> builtins.list[tuple[Key, Any]]:
+        try:
+            return self._world.own_writes.items(query)
+        except (NotReady, Stale):
+            self._waits_on.update(Selection(self._world.state, query).feeds())
+            raise
 
     async def _set_finalizer(self, value: W, finalizer: str, *, present: bool) -> W:
         checked_finalizers([finalizer])

@@ -100,6 +100,13 @@ class Queue:
         self._timers.pop(key, None)
         self._backoffs.pop(key, None)
 
+    def drop(self, key: Key) -> None:
+        """As `forget`, and it no longer waits."""
+        self.forget(key)
+        self._again.pop(key, None)
+        if key in self._waiting:
+            self._waiting.pop(key)[0].remove(key)
+
     def fire_timers(self, now: float) -> None:
         while self._heap and self._heap[0][0] <= now:
             when, key = heapq.heappop(self._heap)
