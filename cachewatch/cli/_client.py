@@ -71,7 +71,7 @@ class DaemonClient:
         """Find out soon whether anything answers there."""
         await self._exchange("GET", "/livez", _GREETING_TIMEOUT)
 
-    async def get(self, path: str, **parameters: str | int | Sequence[str] | None) -> Any:
+    async def get(self, path: str, /, **parameters: str | int | Sequence[str] | None) -> Any:
         """The decoded answer. Quote whatever users put into `path`."""
         return await self.request("GET", path, params=parameters)
 
@@ -85,7 +85,7 @@ class DaemonClient:
         except (ValueError, RecursionError):
             raise Refused(f"{self.url} does not answer as a cachewatch daemon does", response.status, "") from None
 
-    async def check(self, path: str, **parameters: str | int | Sequence[str] | None) -> None:
+    async def check(self, path: str, /, **parameters: str | int | Sequence[str] | None) -> None:
         """Raise what `get` would, without reading the answer, which may be an endless stream."""
         with self._reaching():
             async with self._http.stream("GET", path, params=parameters) as response:

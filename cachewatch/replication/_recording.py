@@ -24,6 +24,7 @@ from ._frames import STREAM_FRAMES, Error, FeedFrame, Frame, Hello, Synced
 _TYPES = FrameTypes(STREAM_FRAMES)
 _LINES_PER_SLICE = 500
 _LONGEST_HELLO = 1000
+_LINES_SEARCHED = 5  # one that is copied from a bug report may start with a remark or a Markdown fence
 
 
 def is_recording(path: Path) -> bool:
@@ -31,8 +32,15 @@ def is_recording(path: Path) -> bool:
         if not path.is_file():  # looking into a pipe would take its data
             return False
         with _open(path) as file:
-            return isinstance(_TYPES.from_json(file.readline(_LONGEST_HELLO)), Hello)
-    except (OSError, FormatError):
+            return any(_is_hello(file.readline(_LONGEST_HELLO)) for _ in range(_LINES_SEARCHED))
+    except OSError:
+        return False
+
+
+def _is_hello(line: str) -> bool:
+    try:
+        return isinstance(_TYPES.from_json(line), Hello)
+    except FormatError:
         return False
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import trio
@@ -58,6 +59,17 @@ async def test_a_recording_that_was_cut_is_played_as_far_as_it_goes_or_refused(t
     assert "skipped unreadable lines" in (await cli("status", "--file", path)).stdout
     path.write_text(whole[: len(whole) // 2])
     assert "ends before its snapshot" in (await cli("get", "units", "--file", path, code=1)).messages
+
+
+async def test_a_recording_from_a_bug_report_is_played_and_its_flaws_are_named(tmp_path):
+    path = await snapshot(tmp_path)
+    unit = next(f for f in map(json.loads, path.read_text().splitlines()) if f.get("name") == "mysql/0")
+    broken = json.dumps(unit | {"type": "updated", "value": {"name": 7}})
+    path.write_text(f"```json\n{path.read_text()}{broken}\n```\n")
+    result = await cli("get", "unit", "mysql/0", "-o", "name", "--file", path)
+    assert result.stdout == "mysql/0\n"
+    assert "skipped unreadable lines: 1, " in result.messages
+    assert re.search("could not be decoded.*mysql/0", result.messages)
 
 
 async def test_two_recordings_of_one_source_stand_side_by_side(tmp_path):

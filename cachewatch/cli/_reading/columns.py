@@ -14,6 +14,7 @@ Column: TypeAlias = Callable[[Any], Cell]
 Columns: TypeAlias = Mapping[str, Column]
 
 _MOST_GUESSED = 5
+_NUMBER = re.compile(r"([0-9]{1,18})")
 
 
 def at(value: Any, path: str) -> Any:
@@ -23,6 +24,8 @@ def at(value: Any, path: str) -> Any:
 
 
 def text_of(value: Any) -> str:
+    if isinstance(value, str):
+        return value
     if isinstance(value, list):
         return ",".join(map(text_of, value))
     if isinstance(value, dict):
@@ -32,7 +35,14 @@ def text_of(value: Any) -> str:
 
 def field(*paths: str) -> Column:
     """The first of these fields that has a value."""
-    return lambda value: next(filter(None, (text_of(at(value, path)) for path in paths)), "")
+
+    def column(value: Any) -> str:
+        for path in paths:
+            if text := text_of(at(value, path)):
+                return text
+        return ""
+
+    return column
 
 
 def status(path: str) -> Column:
@@ -40,7 +50,8 @@ def status(path: str) -> Column:
 
 
 def age(*paths: str) -> Column:
-    return lambda value: time_since(field(*paths)(value))
+    timestamp = field(*paths)
+    return lambda value: time_since(timestamp(value))
 
 
 def time_since(timestamp: Any) -> str:
@@ -56,7 +67,7 @@ def time_since(timestamp: Any) -> str:
 
 def natural_order(name: str) -> list[str | int]:
     """So that mysql/2 comes before mysql/10."""
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]{1,18})", name))]
+    return [int(part) if n % 2 else part for n, part in enumerate(_NUMBER.split(name))]
 
 
 def columns_for(kind: str, value: Any) -> Columns:
@@ -97,8 +108,8 @@ def _port_range(ports: Any) -> str:
 
 def _unit_message(unit: Any) -> Cell:
     failing = at(unit, "agent_status.current") in ("error", "lost", "failed")
-    paths = ("workload_status.message", "agent_status.message")
-    return field(*(reversed(paths) if failing else paths))(unit)
+    workload, agent = unit["workload_status"]["message"], unit["agent_status"]["message"]
+    return text_of((agent or workload) if failing else (workload or agent))
 
 
 def _charm(application: Any) -> str:

@@ -1,12 +1,13 @@
 """`cachewatch get`. It reads a page at a time, and keeps no more of an entity than its row of the table."""
 
 import functools
+import gc
 import itertools
 from collections.abc import Callable
 from typing import Protocol
 
 from .._exit import CommandError, ExitCode
-from .._terminal import Output, Progress, Span, json_text, note, table, yaml_text
+from .._terminal import Output, Progress, Span, json_text, note, table_lines, yaml_text
 from .columns import JUJU_COLUMNS, Cell, Columns, cells, columns_for, is_kubernetes, natural_order
 from .local import LocalReading
 from .reading import Document, Reading
@@ -21,6 +22,7 @@ class Printer(Protocol):
 
 async def get_entities(target: Target, selector: Selector, form: str) -> None:
     one_kind(selector)
+    gc.disable()  # it would walk every row again and again, in a process that is about to end
     printer = _PRINTERS[form](Output(), selector)
     async with target.open(selector) as reading:
         async with Progress("Syncing").shown() as progress:
@@ -85,7 +87,7 @@ class _Table:
         rows = sorted(self._rows, key=lambda row: (row[0], row[1], natural_order(row[2])))
         shown = [len({row[0] for row in rows}) > 1, self._shows_scope and any(row[1] for row in rows), True]
         headings = [*itertools.compress(("source", self._scope_heading, "name"), shown), *self._columns]
-        self._output.print(table(headings, ([*itertools.compress(row[:3], shown), *row[3]] for row in rows)))
+        self._output.print(table_lines(headings, ([*itertools.compress(row[:3], shown), *row[3]] for row in rows)))
         if self._columns is JUJU_COLUMNS["application"] and any(row[3][0] == Span("unset") for row in rows):
             note('"unset": the charm sets no status, so its units decide; `cachewatch status MODEL` shows the result')
 

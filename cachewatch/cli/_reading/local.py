@@ -9,12 +9,12 @@ import attrs
 import msgspec
 import trio
 
-from cachewatch.cache import FeedState, Key, NotReady, Selection, Table, assess, resolve_scope, some_of
+from cachewatch.cache import FeedState, Key, NotReady, Selection, Table, assess, describe_bad, resolve_scope, some_of
 from cachewatch.pipeline import Cache, Source, engine_of, open_background, open_pipeline
 
 from .._memory import MemoryKeeper, manual_collection
 from .._terminal import Progress, note
-from .reading import PAGE_SIZE, Document, Reading, in_plain_words, nearest_model
+from .reading import PAGE_SIZE, Document, Reading, each_feed, in_plain_words, nearest_model
 from .selector import Selector
 
 _STATUS_PATIENCE = 3.0
@@ -56,7 +56,12 @@ class LocalReading(Reading):
         }
 
     async def sources(self) -> list[Document]:
-        return list(msgspec.to_builtins(self.cache.health(), enc_hook=dict))
+        sources = list(msgspec.to_builtins(self.cache.health(), enc_hook=dict))
+        feeds = dict(each_feed(sources))
+        for source in self.state.sources.values():  # what a link could not decode belongs to none of the feeds
+            if source.holder is not None and source.link is not None:
+                feeds[str(source.link)]["undecodable"] |= {describe_bad(k): why for k, why in source.holder.bad.items()}
+        return sources
 
     async def summaries(self, source: str | None) -> Document:
         from cachewatch.juju._summaries import read_summaries

@@ -85,9 +85,12 @@ class Reading(abc.ABC):
 
     async def warn_of_doubts(self, stale: bool, incomplete: Collection[str]) -> None:
         """Say on standard error why an answer can't be taken at its word."""
-        if not stale and not incomplete:
-            return
         feeds = dict(each_feed(await self.sources()))
+        if undecodable := [f"{key} ({why})" for feed in feeds.values() for key, why in feed["undecodable"].items()]:
+            warn("these could not be decoded, and are missing or out of date" + _listed(undecodable))
+        for name, feed in feeds.items():
+            if feed["warning"] and name.partition("/")[0] in self.files:
+                warn(feed["warning"])
         if stale:
             lagging = [name for name, feed in feeds.items() if feed["state"] != "live" and name not in incomplete]
             warn("this data is STALE" + _listed([describe_feed(name, feeds[name]) for name in lagging]))

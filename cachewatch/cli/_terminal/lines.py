@@ -1,6 +1,7 @@
 """Styled lines and tables. The columns are aligned here because Rich's tables take minutes over a fleet."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from rich.cells import cell_len
@@ -16,6 +17,8 @@ class Span(NamedTuple):
 Line: TypeAlias = Sequence[str | Span]
 
 _GAP = 2
+_EMPTY = ("", Span(""))
+_NOTHING = Span("-", "dim")
 #: One huge cell must not push the columns of every other row off the screen.
 _WIDEST_COLUMN = 80
 
@@ -29,6 +32,7 @@ _WORDS = {
 _COLOURS = {word: colour for colour, words in _WORDS.items() for word in words.split()}
 
 
+@functools.lru_cache(maxsize=256)
 def status_span(word: str) -> Span:
     """A status word, in the colour of what it means."""
     return Span(word, _COLOURS.get(word.lower().rpartition(" ")[2], ""))
@@ -40,17 +44,24 @@ def as_span(piece: str | Span) -> Span:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Span]]) -> list[Line]:
     """Aligned columns under upper-case headings. An empty cell reads "-", so that `awk` counts the same columns."""
-    cells = [[Span(heading.upper(), "bold") for heading in headings], *([*map(as_span, row)] for row in rows)]
-    widths = [min(max(_width(cell.text) for cell in column), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
-    return [_aligned(row, widths) for row in cells]
+    return list(table_lines(headings, rows))
 
 
-def _aligned(row: list[Span], widths: list[int]) -> Line:
+def table_lines(headings: Sequence[str], rows: Iterable[Sequence[str | Span]]) -> Iterator[Line]:
+    """As `table`, a line at a time, for a long one."""
+    cells = [[Span(heading.upper(), "bold") for heading in headings], *rows]
+    widths = [min(max(map(_width, set(column))), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
+    return (_aligned(row, widths) for row in cells)
+
+
+def _aligned(row: Sequence[str | Span], widths: list[int]) -> Line:
     line: list[str | Span] = []
     for cell, width in zip(row[:-1], widths, strict=False):
-        line += [cell if cell.text else Span("-", "dim"), " " * (max(width - _width(cell.text), 0) + _GAP)]
-    return [*line, row[-1]] if row[-1].text else line[:-1]
+        line += (_NOTHING if cell in _EMPTY else cell, " " * (max(width - _width(cell), 0) + _GAP))
+    return line[:-1] if row[-1] in _EMPTY else [*line, row[-1]]
 
 
-def _width(text: str) -> int:
+@functools.lru_cache(maxsize=4096)
+def _width(cell: str | Span) -> int:
+    text = printable(cell if isinstance(cell, str) else cell.text)
     return (len(text) if text.isascii() else cell_len(text)) or 1

@@ -8,6 +8,7 @@ from typing import TextIO
 
 from cachewatch._text import printable
 
+from .._exit import CommandError
 from .lines import Line, Span, as_span
 
 
@@ -19,12 +20,20 @@ class Output:
 
     def write(self, text: str) -> None:
         """Only for text that is already safe, such as that of `json_text`."""
-        self._stream.write(text)
-        self._stream.flush()
+        self._send([text])
 
     def print(self, lines: Iterable[Line]) -> None:
-        self._stream.writelines(self._render(line) + "\n" for line in lines)
-        self._stream.flush()
+        self._send(self._render(line) + "\n" for line in lines)
+
+    def _send(self, texts: Iterable[str]) -> None:
+        try:
+            self._stream.writelines(texts)
+            self._stream.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            discard(self._stream)
+            raise CommandError(f"cannot write the output: {error.strerror}") from error
 
     @contextlib.contextmanager
     def redrawn(self, *, whole_screen: bool = False) -> Iterator[Callable[[Sequence[Line]], None]]:
@@ -59,6 +68,11 @@ class Output:
         from rich.style import Style
 
         return "".join(Style.parse(style).render(text) if style else text for text, style in map(as_span, line))
+
+
+def discard(stream: TextIO) -> None:
+    """Give up on a stream, or Python would complain as it flushes it on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def note(text: str) -> None:

@@ -1,7 +1,6 @@
 """Runs a command's coroutine, and ends it quietly on a signal or when its reader has gone."""
 
 import io
-import os
 import select
 import signal
 import sys
@@ -13,6 +12,7 @@ import typer
 from cachewatch.pipeline import open_background
 
 from .._logging import set_up_logging
+from .output import discard
 
 _PIPE_CHECK_INTERVAL = 0.25
 
@@ -32,8 +32,8 @@ def run_command(command: Callable[[], Awaitable[object]], *, endless: bool = Fal
             code = 128 + number
     except* BrokenPipeError:
         code = 128 + signal.SIGPIPE if is_verdict else 0
-        for stream in (sys.stdout, sys.stderr):  # or Python complains as it flushes them on exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        discard(sys.stdout)
+        discard(sys.stderr)
     if code:
         raise typer.Exit(code)
 
