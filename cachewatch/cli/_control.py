@@ -24,6 +24,7 @@ from cachewatch.server._pools import pool_routes
 from cachewatch.server._router import Route
 from cachewatch.store import SQLiteStore, Store
 
+from ._collections_config import add_collections
 from ._config import Config
 from ._control_config import add_actions, add_pools, add_triggers, check_pools, read_control
 from ._extensions import Extension
@@ -87,6 +88,7 @@ def configure(settings: Mapping[str, Setting], config: Config) -> Extension:
             control.elect_leader(**election.fields({"name": Setting.text, **durations}))
     if "plugins" in settings:
         settings["plugins"].items(functools.partial(_load_plugin, control))
+    add_collections(control, settings)
     is_replica = any(source.type == "upstream" for source in config.sources)
     add_triggers(control, settings, None if is_replica else [*(each.name for each in config.sources), STORE_SOURCE])
     check_pools(control, settings)

@@ -14,7 +14,18 @@ from cachewatch.pipeline import Cache, Source
 from cachewatch.server._router import Route
 
 EXTENSIONS: dict[str, tuple[str, ...]] = {
-    "_control": ("store", "jobs", "capacity", "pools", "actions", "triggers", "plugins", "leader_election"),
+    "_control": (
+        "store",
+        "jobs",
+        "capacity",
+        "pools",
+        "actions",
+        "triggers",
+        "plugins",
+        "leader_election",
+        "record_sources",
+        "collections",
+    ),
 }
 
 

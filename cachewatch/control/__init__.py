@@ -1,28 +1,39 @@
-"""Acting on what a cache sees: reconcilers, durable jobs, the pools that govern them, and triggers."""
+"""Acting on what a cache sees: reconcilers, steps and collections; durable jobs, their pools and triggers."""
 
 from ._control import Control
 from ._open import open_control
 from ._reconcile import Condition, Context, Reconciler, TerminalError, changed
+from .collections import DirectoryRecords, Document, HTTPRecords, ReadFailed, RecordSource
 from .jobs._context import JobContext
 from .jobs._job import Job, JobError, JobFailed
 from .jobs._jobs import Jobs
 from .pools._pools import Pool, Pools
 from .pools._tree import PoolError, Resource
+from .steps import Outcome, Plan, Step, StepOutcome
 
 __all__ = [
     "Condition",
     "Context",
     "Control",
+    "DirectoryRecords",
+    "Document",
+    "HTTPRecords",
     "Job",
     "JobContext",
     "JobError",
     "JobFailed",
     "Jobs",
+    "Outcome",
+    "Plan",
     "Pool",
     "PoolError",
     "Pools",
+    "ReadFailed",
     "Reconciler",
+    "RecordSource",
     "Resource",
+    "Step",
+    "StepOutcome",
     "TerminalError",
     "changed",
     "open_control",

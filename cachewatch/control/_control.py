@@ -10,8 +10,14 @@ from cachewatch.cache import ConfigError, Duration, parse_duration, suggest
 from cachewatch.pipeline import Cache
 from cachewatch.store import RecordKind, Store
 
+from ._election import LEASE_KIND
 from ._fields import check_amounts, check_integer
 from ._reconcile import Reconcile, Reconciler, ReconcilerOptions, Reconcilers
+from ._reconcile._records import EVENT_LOG
+from .collections import RecordSource
+from .collections._index import DEFAULT_INDEX
+from .collections._manager import Collections
+from .collections._spec import COLLECTION, Spec
 from .jobs._context import JobContext
 from .jobs._entry import HISTORY_KIND, JOB_KIND
 from .jobs._handlers import Handler, HandlerOptions
@@ -21,6 +27,8 @@ from .pools._declared import Declared
 from .pools._ledger import LEDGER_KIND
 from .pools._pools import Pools, Terms
 from .pools._rules import read_resources
+from .steps import Plan
+from .steps._driver import Driver, asks_for_work
 from .triggers._firing import OCCURRENCE_KIND
 from .triggers._trigger import Trigger, make_trigger
 
@@ -28,6 +36,7 @@ F = TypeVar("F", bound=Callable[[Job, JobContext], Any])
 
 STORE_SOURCE = "store"
 _MAX_LEASE = 86400
+_OWN_KINDS = (JOB_KIND, HISTORY_KIND, LEDGER_KIND, OCCURRENCE_KIND, LEASE_KIND, EVENT_LOG, COLLECTION)
 
 
 class Running(NamedTuple):
@@ -63,6 +72,7 @@ class Control:
         self._handlers: dict[str, Handler] = {}
         self._triggers: dict[str, Trigger] = {}
         self._reconcilers = Reconcilers()
+        self._collections: Collections | None = None
         #: What the store's source caches, by name.
         self._kinds = {name: RecordKind(name) for name in (JOB_KIND, HISTORY_KIND, LEDGER_KIND, OCCURRENCE_KIND)}
         #: More to run: each is entered once `cache`, `store`, `jobs` and `pools` are there, and left before jobs stop.
@@ -136,6 +146,47 @@ class Control:
         if self._kinds.setdefault(described.name, described) is not described and described is kind:
             raise ConfigError("kind", f'"{described.name}" is a record kind already')
 
+    def steps(
+        self,
+        kind: type | str,
+        plan: Plan,
+        *,
+        finalizer: str | None = None,
+        default: Callable[[Any], Any] | None = None,
+        validate: Callable[[Any], object] | None = None,
+        status: bool = True,
+        **options: Unpack[ReconcilerOptions],
+    ) -> Reconciler:
+        """Register a reconciler that runs a plan for each record or Kubernetes object of a kind.
+
+        With a `finalizer`, a deletion waits until the plan has been cleaned up.
+        """
+        driver = Driver(plan, finalizer, default, validate, status)
+        return self.reconciler(kind, **{"name": plan.name, "when": asks_for_work, **options})(driver)
+
+    def record_source(self, name: str, source: RecordSource, *, kinds: Iterable[str] = ()) -> None:
+        """Allow collections to name a source. `kinds` are the child kinds of collections that are made at run time."""
+        if isinstance(kinds, str) or not isinstance(kinds, Iterable):
+            raise ConfigError("kinds", f"expected a list of record kinds, got {kinds!r:.80}")
+        for kind in (allowed := list(kinds)):
+            self._cache_children(kind, "kinds")
+        self._with_collections().add_source(name, source, allowed)
+
+    def collection(
+        self,
+        name: str,
+        *,
+        source: str,
+        kind: str,
+        index: str = DEFAULT_INDEX,
+        ephemeral: bool = False,
+        prune: bool = False,
+    ) -> None:
+        """Keep a record of `kind` for each live entry of an index. With `prune`, it goes when its entry does."""
+        spec = Spec(source=source, kind=kind, index=index, ephemeral=ephemeral, prune=prune)
+        self._cache_children(kind, "kind")
+        self._with_collections().declare(name, spec)
+
     def elect_leader(
         self,
         name: str = "default",
@@ -163,6 +214,20 @@ class Control:
     @property
     def pools(self) -> Pools:
         return self._while_running().pools
+
+    def _with_collections(self) -> Collections:
+        self._check_idle()
+        if self._collections is None:
+            collections = self._collections = Collections(STORE_SOURCE)
+            self.record_kind(COLLECTION)
+            self._reconcilers.add(collections.reconciler)
+            self._parts.append(lambda: collections.running(self.store))
+        return self._collections
+
+    def _cache_children(self, kind: str, setting: str) -> None:
+        if kind in _OWN_KINDS:
+            raise ConfigError(setting, f'expected a record kind of your own, got "{kind}"')
+        self.record_kind(kind)
 
     def _check_action(self, action: str) -> None:
         if action not in self._handlers:
