@@ -8,15 +8,16 @@ import attrs
 from attrs import validators
 
 _STATUS_TEXT = {True: "True", False: "False", None: "Unknown"}
+_IS_WORD: Any = [validators.instance_of(str), validators.min_len(1)]
 
 
 @attrs.frozen
 class Condition:
     """One aspect of an object's state. A `status` of None is "Unknown"."""
 
-    type: str = attrs.field(validator=[validators.instance_of(str), validators.min_len(1)])
+    type: str = attrs.field(validator=_IS_WORD)
     status: bool | None = attrs.field(validator=validators.optional(validators.instance_of(bool)))
-    reason: str = attrs.field(validator=[validators.instance_of(str), validators.min_len(1)])
+    reason: str = attrs.field(validator=_IS_WORD)
     message: str = attrs.field(default="", validator=validators.instance_of(str))
 
 

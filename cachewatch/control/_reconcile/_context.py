@@ -7,7 +7,7 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, cast, overload
 
 import trio
 
@@ -37,7 +37,7 @@ from ._records import TrackedStore, log_event
 from ._world import World
 
 V = TypeVar("V")
-W = TypeVar("W", Record, Object)
+W = TypeVar("W", bound=Record | Object)
 
 _MAX_MESSAGE = 1024
 
@@ -155,12 +155,12 @@ class Context:
         async with self._writing(value) as newest:
             if isinstance(newest, Record):
                 status = next_status(newest.status, given, conditions, newest.generation)
-                return await self.store.update(newest, status=status)
+                return cast(W, await self.store.update(newest, status=status))
             cluster = self._cluster(newest)
             whole = await cluster.whole(newest)
             old, listed = whole.get("status") or {}, builtins.list(conditions)
             status = next_status(old, given, listed, whole.metadata.generation if listed else 0)
-            return await cluster.set_status(whole, old, without_nulls(status), self._wrote)
+            return cast(W, await cluster.set_status(whole, old, without_nulls(status), self._wrote))
 
     async def add_finalizer(self, value: W, finalizer: str) -> W:
         return await self._set_finalizer(value, finalizer, present=True)
@@ -203,15 +203,15 @@ class Context:
         checked_finalizers([finalizer])
         async with self._writing(value) as newest:
             if isinstance(newest, Record):
-                return await self.store.update(newest, finalizers=_with(newest.finalizers, finalizer, present))
+                return cast(W, await self.store.update(newest, finalizers=_with(newest.finalizers, finalizer, present)))
             cluster = self._cluster(newest)
             whole = await cluster.whole(newest)
             if (finalizer in (finalizers := whole.metadata.finalizers)) == present:
-                return newest
-            return await cluster.set_finalizers(whole, _with(finalizers, finalizer, present), self._wrote)
+                return cast(W, newest)
+            return cast(W, await cluster.set_finalizers(whole, _with(finalizers, finalizer, present), self._wrote))
 
     @contextlib.asynccontextmanager
-    async def _writing(self, value: V) -> AsyncIterator[V]:
+    async def _writing(self, value: Record | Object) -> AsyncIterator[Any]:
         """Give the object's turn, and its value after this pass's own writes."""
         given = _check_writable(value)
         async with self._locks.setdefault(given.uid, trio.Lock()):

@@ -38,8 +38,10 @@ class Reconcilers:
         return reconciler
 
     def elect_leader(self, name: str, lease: Duration, renew_deadline: Duration, retry: Duration) -> None:
-        timing = {"lease": lease, "renew_deadline": renew_deadline, "retry": retry}
-        self._election = partial(Election, name=f"reconcilers/{check_name(name, 'name')}", **timing)
+        record_name = f"reconcilers/{check_name(name, 'name')}"
+        self._election = lambda store: Election(
+            store, record_name, lease=lease, renew_deadline=renew_deadline, retry=retry
+        )
         self._election(cast(Store, None))  # refuses bad durations now, not once the cache has synced
 
     async def run(self, cache: Cache, store: Store) -> None:
