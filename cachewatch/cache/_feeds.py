@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Set
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any, Literal, TypeAlias
 
 import attrs
 
 from ._kind import REDACTED, Withheld
-from ._tables import Partition, Table
+from ._tables import Partition, Row, Table
 
 Status: TypeAlias = Literal["starting", "syncing", "live", "stale"]
 #: Kind, scope and name of an undecodable item; None where that part is unknown.
@@ -69,6 +70,13 @@ class FeedState:
         """Its bad items; for a link, those of the sources that it carries."""
         holders = [source.holder for source in self.hosted.values() if source.holder is not None]
         return {key: why for holder in holders for key, why in holder.bad.items()} if holders else self.bad
+
+    def may_be_bad(self, row: Row) -> bool:
+        """Whether one of the items that it could not decode may be this entity."""
+        if not self.bad:
+            return False
+        parts = (row.partition.table.kind.name, None), (row.partition.scope, None), (row.name, None)
+        return any(key in self.bad for key in product(*parts))
 
     def covers(self, partition: Partition) -> bool:
         """Whether this feed reports, or may yet find a feed that reports, what is in the partition."""

@@ -32,6 +32,8 @@ def hand_over(state: State, writer: Writer, source: SourceState, scope: str | No
                 _inherit(state, feed, waiting)
             elif feed.readable and (heirs or _was_undiscovered(feed, partition)):
                 removed.append(partition)
+                for heir in heirs:
+                    writer.adopt_bad(heir, partition)
             else:
                 forgotten.append(partition)
         yield from writer.release(feed, forgotten, Forgotten)

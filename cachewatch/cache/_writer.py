@@ -78,12 +78,10 @@ class Writer:
         """End a complete snapshot: remove what it left out, children first; if they are given, in these partitions."""
         for key in self._bad_before.pop(feed, ()):
             feed.bad.pop(key, None)  # not reported again, so repaired or gone
-        vague = [key for key in feed.bad if None in key]
         generation = feed.generation
 
         def is_gone(row: Row) -> bool:
-            key = (row.partition.table.kind.name, row.partition.scope, row.name)
-            return key not in feed.bad and not any(_may_be(bad, key) for bad in vague)
+            return not any(each.may_be_bad(row) for each in (feed, *feed.vouching(row.partition)))
 
         def unmarked(rows: list[Row]) -> list[Row]:
             return [row for row in rows if row.generation != generation and row.feed is feed and is_gone(row)]
@@ -101,6 +99,14 @@ class Writer:
         for partition in partitions:
             partition.feeds.discard(feed)
             feed.partitions.pop((partition.table.kind.name, partition.scope), None)
+
+    def adopt_bad(self, heir: FeedState, partition: Partition) -> None:
+        """Take over what retired feeds hold of the entities that the heir could not decode."""
+        for row in partition.rows.values() if heir.bad else ():
+            if row.feed.retired and heir.may_be_bad(row):
+                row.feed, row.generation, row.digest = heir, heir.generation, None
+                partition.feeds.add(heir)
+                heir.partitions[partition.table.kind.name, partition.scope] = partition
 
     def unmark(self, feed: FeedState) -> None:
         """End a snapshot without a sweep."""
@@ -262,10 +268,6 @@ class Writer:
 def describe_bad(key: PartialKey) -> str:
     kind, scope, name = key
     return " ".join(filter(None, [kind or "an item", name, scope and f"in {scope}"]))
-
-
-def _may_be(bad: PartialKey, key: tuple[str, str, str]) -> bool:
-    return all(part in (None, known) for part, known in zip(bad, key, strict=True))
 
 
 def _find(feed: FeedState, op: Remove | Forget | Patch) -> Row | None:

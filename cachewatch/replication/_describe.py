@@ -15,6 +15,7 @@ from ._secrets import has_secrets, with_fingerprints
 Redact: TypeAlias = Callable[[Table, Any], tuple[Any, Fingerprints]]
 
 ROWS_PER_FRAME = 250
+_MAX_BAD_KEYS = 100
 _LARGE_FRAME = 8 * 1024 * 1024
 
 
@@ -31,6 +32,10 @@ def kind_frame(table: Table, *, packed: bool) -> KindFrame:
     )
 
 
+def bad_keys(feed: FeedState) -> tuple[tuple[str | None, str | None, str | None], ...]:
+    return tuple(feed.bad) if len(feed.bad) <= _MAX_BAD_KEYS else ((None, None, None),)
+
+
 def feed_frame(state: State, feed: FeedState) -> FeedFrame:
     now = state.clock()
     return FeedFrame(
@@ -41,7 +46,8 @@ def feed_frame(state: State, feed: FeedState) -> FeedFrame:
         confirmed=feed.confirmed,
         required=feed.required,
         error=feed.error,
-        warning="; ".join(feed.concerns()) or None,
+        warning=feed.warning,
+        undecodable=bad_keys(feed),
         last_contact=feed.last_contact,
         restarts=feed.restarts,
         stale_for=0.0 if feed.status == "live" else now - feed.not_live_since,

@@ -103,6 +103,8 @@ class FeedFrame(Frame, tag="feed"):
     required: bool
     error: str | None = None
     warning: str | None = None
+    #: Kind, scope and name of each item that it can't decode. A part that is None may be anything.
+    undecodable: tuple[tuple[str | None, str | None, str | None], ...] = ()
     last_contact: float | None = None
     restarts: int = 0
     stale_for: float = 0.0

@@ -11,7 +11,7 @@ import trio
 from cachewatch.cache import Added, Change, FeedState, Table, Updated
 from cachewatch.pipeline import Engine
 
-from ._describe import feed_frame
+from ._describe import bad_keys, feed_frame
 from ._frames import Commit, FeedFrame, FeedRemoved, Frame
 
 CAPACITY = 10_000
@@ -131,7 +131,7 @@ class ChangeLog:
     def _check_health(self, feed: FeedState) -> None:
         if not _is_reported(feed):
             return
-        health = (feed.status, feed.readable, feed.required, feed.error, feed.warning, len(feed.bad), feed.observed_at)
+        health = (feed.status, feed.readable, feed.required, feed.error, feed.warning, bad_keys(feed), feed.observed_at)
         known = self._health.get(feed)
         if health != known:
             self._health[feed] = health

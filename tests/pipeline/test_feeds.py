@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from cachewatch import ConfigError, Feed, FeedError, NotReady, Put, Source, open_cache
+from cachewatch import Bad, ConfigError, Feed, FeedError, NotReady, Put, Source, open_cache
 from cachewatch.pipeline import engine_of
 from tests.support.hosts import KINDS, Host, Site, drain, feed_of, names, settle, story, upstream
 
@@ -132,3 +132,11 @@ async def test_new_sources_leave_unchanged_ones_alone(autojump_clock):
         await trio.sleep(1)
         assert story(await drain(changes)) == ["Removed c"]
         assert len(kept.attempts) == 1
+
+
+async def test_an_entity_that_the_replacement_cannot_decode_keeps_its_value(autojump_clock):
+    fleet = Fleet(Part("all", [Put("host", "a", Host(), "x"), Put("host", "b", Host(), "x")]))
+    async with open_cache(fleet) as cache:
+        await cache.ready()
+        await fleet.find([Part("x", [Bad("garbled", "host", "a", "x")], "x")])
+        assert names(cache, fresh=True) == ["a"]

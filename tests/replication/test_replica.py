@@ -333,3 +333,18 @@ async def test_a_replica_that_restarts_without_its_link_takes_nothing_from_the_n
                 await trio.sleep(5)
                 assert sorted(story(await drain(changes))) == ["Forgotten d", "Removed c"]
                 assert names(end, fresh=True) == ["b", "a"]
+
+
+async def test_what_a_restarted_upstream_cannot_decode_is_kept_until_it_is_really_gone(autojump_clock, link):
+    source = upstream(hosts="ab")
+    async with open_cache(link) as replica:
+        async with publishing(source, links=[link]):
+            await replica.ready()
+        source.corrupt("host", "a")
+        source.remove("host", "b")
+        async with publishing(source, links=[link]):
+            await trio.sleep(5)
+            assert (names(replica, fresh=True), list(feed_of(replica, "lab").undecodable)) == (["a"], ["host a"])
+            source.remove("host", "a")
+            await settle()
+            assert (names(replica), feed_of(replica, "lab").undecodable) == ([], {})
