@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import attrs
-
 from cachewatch.cache import BadQuery, FeedState, Key, NotReady, Query, Selection, State
 from cachewatch.kubernetes import Object
 from cachewatch.kubernetes._kinds import ObjectKind
@@ -89,7 +87,7 @@ class Targets:
         feeds = Selection(self._state, query).feeds()
         if query.scope is not None or not key.scope or all(feed.source.name != key.source for feed in feeds):
             return feeds
-        near = Selection(self._state, attrs.evolve(query, scope=key.scope)).feeds()
+        near = Selection(self._state, Query(query.kinds, query.source, key.scope)).feeds()
         return [feed for feed in feeds if feed.source.name != key.source] + near
 
     def _selected(self, key: Key, source: str | None = None) -> list[Key]:
