@@ -16,14 +16,15 @@ APPLICATIONS = 12
 
 # Holds the first leader halfway, where the test kills it.
 STALL = """
-import itertools, trio
+import trio
 from cachewatch.control import Context
 
 def setup(control):
-    apply, count = Context.apply, itertools.count()
+    apply, names = Context.apply, set()
 
     async def apply_half(self, manifest):
-        return await (apply(self, manifest) if next(count) < %d else trio.sleep_forever())
+        names.add(manifest["metadata"]["name"])
+        return await (apply(self, manifest) if len(names) <= %d else trio.sleep_forever())
 
     Context.apply = apply_half
 """

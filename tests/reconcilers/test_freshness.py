@@ -5,8 +5,9 @@ import itertools
 import pytest
 import trio
 
+from cachewatch import Feed
 from cachewatch.control import Control
-from tests.support.hosts import Host, settle, upstream
+from tests.support.hosts import Host, Site, settle, upstream
 from tests.support.reconcilers import Calls, metric, recording, running
 from tests.support.stores import InlineStore
 
@@ -79,6 +80,30 @@ async def test_a_key_that_waits_for_what_it_read_runs_when_it_changes_itself(aut
             assert (await calls.taken(), metric(cache, "paused_keys")) == ([], 1)
             lab.remove("host", "a")
             assert (await calls.taken(), metric(cache, "paused_keys")) == (["a"], 0)
+
+
+class SiteFeed(Feed):
+    def __init__(self, scope):
+        self.name = self.scope = scope
+        self.upstream = upstream()
+        self.upstream.put("site", scope, Site(scope), scope)
+        self.watch = self.upstream.watch
+
+
+async def test_one_stale_scope_does_not_pause_the_others(autojump_clock):
+    control, lab, paris, rome = Control(), upstream(), SiteFeed("paris"), SiteFeed("rome")
+    lab.feeds = lambda: [paris, rome]
+    reconciler, calls = recording(control, "site")
+    reconciler.watches("host", where="role=web")(lambda key, host, cache: key.scope)
+    async with running(control, lab):
+        assert await calls.taken() == ["paris", "rome"]
+        with paris.upstream.outage():
+            await settle()
+            reconciler.wake("paris")
+            rome.upstream.put("host", "a", Host(), "rome")
+            assert await calls.taken() == ["rome"]
+        await trio.sleep(2)
+        assert await calls.taken() == ["paris"]
 
 
 async def test_a_pass_never_starts_within_a_batch(autojump_clock):

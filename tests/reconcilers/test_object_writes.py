@@ -163,7 +163,7 @@ async def test_bad_writes_are_refused_with_their_cause(place):
         with pytest.raises(InvalidRecord, match=r"manifest\.metadata\.name"):
             await context.apply({**child, "metadata": {}})
         with pytest.raises(InvalidRecord, match="Not A Key"):
-            await context.apply({**child, "data": {"Not A Key": ""}})
+            await context.apply({**child, "data": {"Not A Key": ""}}, source="cluster")
         with pytest.raises(ConfigError, match="which cluster"):
             await context.apply(child)
         await context.apply(place.manifest("Secret", "s"), source="second")
