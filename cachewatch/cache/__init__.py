@@ -18,7 +18,7 @@ from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_ro
 from ._selection import Filters, Query, Selection, check_function
 from ._state import KindRef, State, resolve_scope
 from ._subscription import Subscription, as_selected
-from ._tables import Partition, Row, Table
+from ._tables import Partition, Row, Table, keep_hashes
 from ._where import parse_where
 from ._writer import SLICE, Steps, Writer, describe_bad
 
@@ -82,6 +82,7 @@ __all__ = [
     "freeze",
     "get_row",
     "hand_over",
+    "keep_hashes",
     "list_rows",
     "parse_duration",
     "parse_labels",

@@ -53,7 +53,8 @@ class Kind(Generic[V]):
     path then use it too. `parent` names the kind that this one belongs to: children are removed first.
     """
 
-    #: Values arrive immutable at every depth and under text keys, so the cache need not check them.
+    #: Values arrive immutable at every depth and under text keys, and a patch that changes nothing gives back the
+    #: same object, so the cache need not check them.
     trusted: ClassVar[bool] = False
     #: An entity of this kind stands for its scope: it names it, and removing it removes the scope's children.
     owns_scope: ClassVar[bool] = False

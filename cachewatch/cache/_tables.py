@@ -10,7 +10,7 @@ import bisect
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import msgspec
 
@@ -27,6 +27,16 @@ T = TypeVar("T")
 # Keeping the order costs a memory move per edit; past this many unread edits, sorting again is cheaper.
 _MAX_UNREAD_EDITS = 2000
 _ONE_KEY = (str, int, float)
+
+
+def keep_hashes(empty: dict[Any, T]) -> dict[Any, T]:
+    """Make an empty dict fit for very many text keys, until it is cleared.
+
+    A dict that has only ever seen text reads each hash from its key, so every collision costs a miss of the CPU's cache.
+    """
+    empty.setdefault(None, cast("T", None))
+    del empty[None]
+    return empty
 
 
 class Row(msgspec.Struct, eq=False):
@@ -122,7 +132,7 @@ class Partition:
     def __init__(self, table: Table, scope: str) -> None:
         self.table = table
         self.scope = scope
-        self.rows: dict[str, Row] = {}
+        self.rows: dict[str, Row] = keep_hashes({})
         self.feeds: set[FeedState] = set()
         self.revision = 0  # of its last change
         self.derived = False  # whether there is anything for `track` to do

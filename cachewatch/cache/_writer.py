@@ -163,16 +163,15 @@ class Writer:
     def _patch(self, feed: FeedState, patch: Patch) -> None:
         if (old := _find(feed, patch)) is None:
             return
+        partition = old.partition
         try:
             value = patch.edit(old.value)
-            same = value is old.value or value == old.value
+            same = value is old.value or (not partition.table.kind.trusted and value == old.value)
         except Exception as error:
             self._report(feed, Bad(str(error) or type(error).__name__, patch.kind, patch.name, patch.scope))
             return
         if not same:
-            self._set(
-                old.partition, old.name, old, Row(old.partition, old.name, value, old.feed, old.generation, old.digest)
-            )
+            self._set(partition, old.name, old, Row(partition, old.name, value, old.feed, old.generation, old.digest))
 
     def _remove(self, feed: FeedState, op: Remove | Forget, cascade: bool) -> Steps:
         table = feed.source.tables.get(op.kind)

@@ -139,11 +139,10 @@ def _machine(found: wire.Machine, pool: Pool) -> Put:
     machine.base = (value := found.base) and share(value, value)
     machine.series = (value := found.series) and share(value, value)
     machine.container_type = (value := found.container_type) and share(value, value)
-    machine.supported_containers = pool.share(found.supported_containers or ())
+    lists = (found.supported_containers or (), found.charm_profiles or (), found.jobs)
+    machine.supported_containers, machine.charm_profiles, machine.jobs = pool.share(lists)
     machine.supported_containers_known = found.supported_containers_known
     machine.hardware_characteristics = pool.decoded(_hardware, found.hardware_characteristics)
-    machine.charm_profiles = pool.share(found.charm_profiles or ())
-    machine.jobs = pool.share(found.jobs)
     machine.addresses = tuple([_address(address, pool) for address in found.addresses or ()])
     machine.has_vote = found.has_vote
     machine.wants_vote = found.wants_vote

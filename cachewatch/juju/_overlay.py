@@ -64,13 +64,15 @@ def edit_unit(shown: ShownUnit, unit: Unit) -> Unit:
             agent, workload = _covered(agent, shown.agent_status), _covered(workload, shown.workload_status)
     elif agent.current == "lost" and shown.agent_status.status:
         agent, workload = _uncovered(agent, shown.agent_status), _uncovered(workload, shown.workload_status)
-    if unit.leader is shown.leader and agent is unit.agent_status:
+    if (shown.leader, agent, workload) == (unit.leader, unit.agent_status, unit.workload_status):
         return unit
     return _edited(unit, shown.leader, agent, workload)
 
 
 def make_follower(unit: Unit) -> Unit:
     """What the first reading does to nearly every unit."""
+    if unit.leader is False:
+        return unit
     draft = _redraft(unit)
     draft.leader = False
     draft.__class__ = Unit
@@ -78,16 +80,16 @@ def make_follower(unit: Unit) -> Unit:
 
 
 def make_leader(unit: Unit) -> Unit:
-    return _edited(unit, True, unit.agent_status, unit.workload_status)
+    return unit if unit.leader else _edited(unit, True, unit.agent_status, unit.workload_status)
 
 
 def edit_machine(entry: ShownMachine, machine: Machine) -> Machine:
     agent, shown = machine.agent_status, entry.agent_status
     if shown.status == "down":
-        return machine if _is_newer(agent, shown) else attrs.evolve(machine, agent_status=_covered(agent, shown))
-    if agent.current == "down" and shown.status:
-        return attrs.evolve(machine, agent_status=_uncovered(agent, shown))
-    return machine
+        agent = agent if _is_newer(agent, shown) else _covered(agent, shown)
+    elif agent.current == "down" and shown.status:
+        agent = _uncovered(agent, shown)
+    return machine if agent == machine.agent_status else attrs.evolve(machine, agent_status=agent)
 
 
 class OverlaidUnitKind(JujuKind[Unit]):

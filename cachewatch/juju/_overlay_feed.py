@@ -61,9 +61,9 @@ class StatusFeed(Feed):
 
     async def _patch(self, sink: Sink, uuid: str) -> None:
         comparison = Comparison(await self._read(uuid), uuid, Link(sink).feed.source)
-        for _ in comparison.steps():
-            await trio.lowlevel.checkpoint()
-        await sink.send(comparison.patches)
+        sink.alive()
+        for patches in comparison.batches():
+            await (sink.send(patches) if patches else trio.lowlevel.checkpoint())
         await sink.flush()
         if comparison.unreadable:
             raise FeedError(f"cannot decode {some_of(comparison.unreadable, 3)}")

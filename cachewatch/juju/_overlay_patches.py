@@ -13,12 +13,13 @@ from typing import Any
 
 import msgspec
 
-from cachewatch.cache import Patch, Row, SourceState, Steps
+from cachewatch.cache import Patch, Row, SourceState
 from cachewatch.juju._overlay import ShownMachine, ShownUnit, edit_machine, edit_unit, make_follower, make_leader
 from cachewatch.juju._status_wire import STRICT, Children
 from cachewatch.juju._wire import Wire
 
 _STEP_BYTES = 512 * 1024  # of status, between two turns for other tasks
+_LARGE_BATCH = 500  # applied while its units are still in the CPU's cache
 
 
 class FullStatus(Wire):
@@ -50,16 +51,17 @@ class _MachineGlance(Wire):
 
 
 class Comparison:
-    """Run through `steps()` to fill `patches`. `unreadable` names the entries that were left out."""
+    """`unreadable` names the entries that were left out."""
 
     def __init__(self, status: FullStatus, scope: str, source: SourceState) -> None:
-        self.patches: list[Patch] = []
         self.unreadable: list[str] = []
         self._status = status
         self._scope = scope
+        self._patches: list[Patch] = []
         self._units, self._machines = (_rows(source, kind, scope) for kind in ("unit", "machine"))
 
-    def steps(self) -> Steps:
+    def batches(self) -> Iterator[list[Patch]]:
+        """Each takes a short while to make. All but the last are empty, unless there are very many patches."""
         size = 0
         for entries, compare in (
             (self._status.machines, self._compare_machine),
@@ -67,15 +69,19 @@ class Comparison:
         ):
             for name, raw in (entries or {}).items():
                 compare(name, raw)
-                if (size := size + len(raw)) >= _STEP_BYTES:
+                if len(self._patches) >= _LARGE_BATCH:
+                    yield self._patches
+                    self._patches, size = [], 0
+                elif (size := size + len(raw)) >= _STEP_BYTES:
+                    yield []
                     size = 0
-                    yield
+        yield self._patches
 
     def _compare_machine(self, name: str, raw: msgspec.Raw) -> None:
         glance = _decode(_MachineGlance, raw)
         if glance is None or not self._is_up(name, glance):
             for each, machine in self._walk({name: raw}, ShownMachine, "containers"):
-                self.patches.append(Patch("machine", each, partial(edit_machine, machine), self._scope))
+                self._patches.append(Patch("machine", each, partial(edit_machine, machine), self._scope))
 
     def _is_up(self, name: str, glance: _MachineGlance) -> bool:
         """Whether the machine and its containers are up, in status and in the cache."""
@@ -87,11 +93,11 @@ class Comparison:
     def _compare_application(self, name: str, raw: msgspec.Raw) -> None:
         glance = _decode(_ApplicationGlance, raw)
         if glance is not None and (patches := self._leader_patches(glance)) is not None:
-            self.patches += patches
+            self._patches += patches
             return
         for _, application in self._walk({name: raw}, _Application, None):
             for each, unit in self._walk(application.units, ShownUnit, "subordinates"):
-                self.patches.append(Patch("unit", each, partial(edit_unit, unit), self._scope))
+                self._patches.append(Patch("unit", each, partial(edit_unit, unit), self._scope))
 
     def _leader_patches(self, application: _ApplicationGlance) -> list[Patch] | None:
         """None if an agent is lost, in status or in the cache."""

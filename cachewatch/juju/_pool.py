@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from cachewatch.cache import FrozenDict, freeze
+from cachewatch.cache import FrozenDict, freeze, keep_hashes
 from cachewatch.juju._values import EMPTY, Config
 
 T = TypeVar("T")
@@ -13,7 +13,7 @@ T = TypeVar("T")
 MAX_NESTING = 64
 TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 
-_MAX_STRINGS = 16_384
+_MAX_STRINGS = 5_000
 _MAX_VALUES = 2_048
 _CONTAINERS = frozenset({dict, list})
 _decode_map = msgspec.json.Decoder(dict[str, Any] | None).decode
@@ -23,13 +23,13 @@ class Pool:
     """Belongs to one source. When full it starts afresh: what is common comes straight back."""
 
     def __init__(self) -> None:
-        # Nothing but strings, since Python looks those up faster in a dict with no other keys.
-        self.strings: dict[str, str] = {}
+        self.strings: dict[str, str] = keep_hashes({})
         self.values: dict[Hashable, Any] = {}
 
     def trim(self) -> None:
         if len(self.strings) > _MAX_STRINGS:
             self.strings.clear()
+            keep_hashes(self.strings)
 
     def share(self, value: T) -> T:
         """For a string, or a small frozen value that holds no numbers."""
