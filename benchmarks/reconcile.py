@@ -1,0 +1,58 @@
+"""A first pass over 2,000 custom objects on a real API server: a reconciler against a kopf operator.
+
+Both copy a field of each object's spec into its status, with one write. kopf runs alone (no peering), without posting
+events or logging. Each also runs on an empty namespace, and that is subtracted, so imports and login count for nobody.
+"""
+
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.support.kube_lab import KubeLab
+
+from ._harness import Child, figure, peer_python, ratio
+
+OPERATORS = Path(__file__).with_name("_operators.py")
+GROUP = "bench.example.com"
+OBJECTS = 2_000
+
+
+def run(quick: bool) -> None:
+    few, many = (200, OBJECTS) if quick else (OBJECTS, 10 * OBJECTS)
+    pythons = {"cachewatch": sys.executable, "kopf": peer_python("kopf", "kopf")}
+    with tempfile.TemporaryDirectory() as directory, KubeLab(directory) as lab:
+        lab.define("widgets", GROUP, "Widget")
+        idle = {name: first_pass(lab, name, python, 0, directory) for name, python in pythons.items()}
+
+        def cost(name: str, count: int) -> float:
+            return first_pass(lab, name, pythons[name], count, directory) - idle[name]
+
+        peer = cost("kopf", OBJECTS)
+        ours = {count: cost("cachewatch", count) for count in (few, many)}
+    ratio(f"CPU for {OBJECTS:,} objects, against kopf", ours[OBJECTS], peer, "s", at_most=0.1)
+    ratio(f"CPU for {many:,} objects, against {few:,}", ours[many], ours[few], "s", at_most=12)
+    for name, seconds in idle.items():
+        figure(f"start-up of {name}, subtracted", seconds, "s")
+
+
+def first_pass(lab: KubeLab, name: str, python: object, count: int, directory: str) -> float:
+    """CPU seconds of a process that finds so many objects, until every status is written and it has gone quiet."""
+    namespace = lab.namespace()
+    path = f"/apis/{GROUP}/v1/namespaces/{namespace}/widgets"
+
+    def create(number: int) -> None:
+        head = {"apiVersion": f"{GROUP}/v1", "kind": "Widget", "metadata": {"name": f"widget-{number}"}}
+        lab.create(path, {**head, "spec": {"size": number}})
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(create, range(count)))
+    with Child([python, OPERATORS, name, lab.kubeconfig, namespace, count, directory]) as child:
+        child.read_json()
+        deadline = time.monotonic() + 600
+        while not all(each.get("status", {}).get("size") == each["spec"]["size"] for each in lab.get(path)["items"]):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{name} did not write every status")
+            time.sleep(1)
+        return child.settle(quiet=2).cpu
