@@ -21,7 +21,7 @@ from cachewatch.server._server import bind
 from ._config import Config, blame_origin
 from ._exit import ExitCode
 from ._logging import set_up_logging
-from ._memory import MemoryKeeper, manual_collection
+from ._memory import MemoryKeeper, count_entities, manual_collection
 from ._running_sources import RunningSources
 from ._state_dir import make_state_dir, with_write_token
 from ._systemd import Notifier
@@ -93,7 +93,7 @@ class Daemon:
             log.info("cachewatch %s is listening on %s", cachewatch.__version__, server.url)
 
             nursery = await enter(open_background())
-            nursery.start_soon(MemoryKeeper(lambda: _count_entities(cache)).run)
+            nursery.start_soon(MemoryKeeper(engine_of(cache).state).run)
             nursery.start_soon(self._report_readiness, cache)
             while True:
                 await self._reload_wanted.wait()
@@ -120,7 +120,9 @@ class Daemon:
             if ready and not self._has_been_ready:
                 self._has_been_ready = True
                 log.info(
-                    "ready after %s: %d entities", format_duration(time.monotonic() - started), _count_entities(cache)
+                    "ready after %s: %d entities",
+                    format_duration(time.monotonic() - started),
+                    count_entities(engine.state),
                 )
                 self._systemd.ready()
             elif ready and not was_ready:
@@ -161,10 +163,6 @@ def _changed_keys(old: Config, new: Config) -> set[str]:
 
 def _reasons(cache: Cache) -> str:
     return some_of(line.removeprefix("[-]") for line in cache.readiness().lines if line.startswith("[-]")) or "syncing"
-
-
-def _count_entities(cache: Cache) -> int:
-    return sum(map(len, engine_of(cache).state.tables(None, None)))
 
 
 def _process_registry() -> CollectorRegistry:
