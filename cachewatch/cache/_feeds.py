@@ -37,6 +37,7 @@ class FeedState:
     retired: bool = False  # it has stopped for good, and holds its entities only until others take over
     in_batch: bool = False
     in_snapshot: bool = False
+    may_rewind: bool = False  # another object under a name that it holds may be the predecessor, not the successor
     attempted: bool = False
     generation: int = 0
     reconfigured_at: int = -1  # rows of this generation or an earlier one came under other settings

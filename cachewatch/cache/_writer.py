@@ -146,7 +146,7 @@ class Writer:
             old.feed, old.generation, old.digest = feed, feed.generation, digest
             return None
         if replaced:
-            self._set(partition, name, old, None)
+            self._set(partition, name, old, None, Forgotten if feed.may_rewind else Removed)
             old = None
         if scope_name and table.source.scope_names.get(scope) != scope_name:
             table.source.name_scope(scope, scope_name)

@@ -93,7 +93,7 @@ class Follower:
             case frames.Snapshot():
                 self._in_snapshot, self.synced = True, False
                 await sink.begin_snapshot()
-                await link.call(self._hosting.mark, concerns=())
+                await link.call(partial(self._hosting.mark, restored=frame.restored), concerns=())
             case frames.Synced():
                 await self._say_synced(frame)
             case frames.Commit() if self.synced:

@@ -32,6 +32,9 @@ class Resync(Frame, tag="resync"):
 class Snapshot(Frame, tag="snapshot"):
     """The current state follows, up to `synced`."""
 
+    #: Some of it is from a warm start and not confirmed yet, so it may be older than what the reader holds.
+    restored: bool = False
+
 
 class KindFrame(Frame, tag="kind"):
     source: str

@@ -77,10 +77,11 @@ class Hosting:
         if name in self._link.hosted:
             self._state.declare(self._link.hosted[name], kind)
 
-    def mark(self) -> None:
+    def mark(self, *, restored: bool) -> None:
         self._kinds.clear()
         for source in self._link.hosted.values():
             self._writer.mark(holder_of(source))
+            holder_of(source).may_rewind = restored
 
     def synced(self, frames: Sequence[FeedFrame], *, after_snapshot: bool) -> Steps:
         """Take these as all the feeds there are, and remove what the snapshot has shown to be gone."""
@@ -95,6 +96,7 @@ class Hosting:
                     self._keep_in_doubt(feed)
                 else:
                     self._state.drop_feed(feed)
+            holder_of(source).may_rewind = False
             yield from self._drop_undescribed_kinds(source)
             yield from self._tidy(source, holder_of(source).partitions.values(), after_snapshot=after_snapshot)
         for mirror, frame in mirrors:
@@ -102,10 +104,11 @@ class Hosting:
 
     def update(self, frame: FeedFrame, concerned: list[FeedState]) -> Steps:
         known = self._link.hosted.get(frame.source)
-        was_confirmed = known is not None and frame.feed in known.feeds and known.feeds[frame.feed].confirmed
+        before = known.feeds.get(frame.feed) if known is not None else None
+        had_doubts = before is None or not before.confirmed or not before.bad.keys() <= set(frame.undecodable)
         mirror = self._mirror(frame)
         self._unmentioned.discard(mirror)
-        if mirror.confirmed and not was_confirmed:
+        if mirror.confirmed and had_doubts:
             yield from self._tidy(mirror.source, _partitions_of(mirror))
         self._set_health(mirror, frame)
         concerned.append(mirror)
@@ -142,6 +145,7 @@ class Hosting:
             source.feeds_changed()
             self._state.layout += 1
         mirror.confirmed = frame.confirmed
+        mirror.bad = dict.fromkeys(frame.undecodable, "the upstream cannot decode it")
         return mirror
 
     def _set_health(self, mirror: FeedState, frame: FeedFrame) -> None:

@@ -99,7 +99,8 @@ class Stream:
         if reason is not None:
             self.resyncs += 1
             self._output.append(self._encoder.frame(Resync(reason=reason)))
-        self._output.append(self._encoder.frame(Snapshot()))
+        restored = any(feed.readable and not feed.confirmed for feed in self._state.not_live)
+        self._output.append(self._encoder.frame(Snapshot(restored=restored)))
         self._described.clear()
         self._reselect()
         self._synced, self._former = False, None

@@ -9,7 +9,7 @@ import trio
 from cachewatch import ConfigError, Kind, NotReady, Put, Source, Stale, open_cache
 from cachewatch.replication._snapshot_file import SnapshotWriter
 from tests.pipeline.test_feeds import Fleet, site
-from tests.support.hosts import KINDS, Host, Site, drain, names, settle, story, upstream
+from tests.support.hosts import KINDS, Host, Site, drain, feed_of, names, settle, story, upstream
 from tests.support.link import MemoryLink, publishing
 
 
@@ -178,3 +178,19 @@ async def test_a_kind_that_cannot_be_saved_does_not_end_the_cache(tmp_path, capl
     await save(tmp_path, source)
     assert "lab.snapshot: TypeError: cannot encode" in caplog.text
     assert [path.name for path in tmp_path.iterdir()] == ["lock"]
+
+
+async def test_a_replica_is_not_told_of_a_deletion_when_a_warm_start_brings_back_a_predecessor(
+    tmp_path, autojump_clock
+):
+    source, link = upstream(hosts="a"), MemoryLink(classes=KINDS)
+    await save(tmp_path, source)
+    source.put("host", "a", Host(uid=2))
+    async with open_cache(link) as replica, replica.watch(Host) as changes:
+        async with publishing(source, links=[link]):
+            await replica.ready()
+            await drain(changes)
+        with source.outage():
+            async with publishing(source, links=[link], state_dir=tmp_path):
+                await replica.wait_for(lambda _: feed_of(replica, "link").state == "live")
+                assert (story(await drain(changes)), replica.list(Host).stale) == (["Forgotten a", "Added a"], True)
