@@ -1,0 +1,82 @@
+import pytest
+
+from cachewatch.cache import SourceState, Writer, _subscription
+from cachewatch.pipeline import Backoff, Sink
+from cachewatch.pipeline._controller import Controller
+from cachewatch.pipeline._errors import leaves
+from cachewatch.pipeline._gate import Gatekeeper
+from tests.simulation.checks import Broken
+from tests.simulation.system import simulate
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_promises_hold(seed):
+    simulate(seed)
+
+
+def sweep_half_a_snapshot(monkeypatch):
+    fail = Controller._fail
+
+    def sweep_and_fail(self, feed, error):
+        if feed.in_snapshot:
+            list(self._writer.sweep(feed))
+        fail(self, feed, error)
+
+    monkeypatch.setattr(Controller, "_fail", sweep_and_fail)
+
+
+def open_the_gate_early(monkeypatch):
+    monkeypatch.setattr(Gatekeeper, "holders", lambda self: [])
+
+
+def never_sweep(monkeypatch):
+    monkeypatch.setattr(Writer, "sweep", lambda self, feed, partitions=None: self.unmark(feed) or ())
+
+
+def miss_a_silent_connection(monkeypatch):
+    monkeypatch.setattr(Sink, "_arm", lambda self: None)
+
+
+def retry_at_once(monkeypatch):
+    monkeypatch.setattr(Backoff, "next_delay", lambda self: 0.005)
+
+
+def sweep_bad_items(monkeypatch):
+    monkeypatch.setattr("cachewatch.cache.FeedState.may_be_bad", lambda self, row: False)
+
+
+def drop_what_a_slow_reader_misses(monkeypatch):
+    add = _subscription.Backlog.add
+    monkeypatch.setattr(_subscription.Backlog, "add", lambda self, change: len(self) < 3 and add(self, change))
+
+
+def reveal_everything(monkeypatch):
+    monkeypatch.setattr(SourceState, "hide", lambda self, name, secret: str(secret))
+
+
+@pytest.mark.parametrize(
+    ("plant", "promise"),
+    [
+        (sweep_half_a_snapshot, "never evicts on doubt"),
+        (open_the_gate_early, "not ready is not absent"),
+        (never_sweep, "converges"),
+        (miss_a_silent_connection, "stale says so"),
+        (retry_at_once, "never hammers"),
+        (sweep_bad_items, "one bad item is one bad item"),
+        (drop_what_a_slow_reader_misses, "no noise, no gaps"),
+        (reveal_everything, "secrets stay in"),
+    ],
+)
+def test_it_catches_a_planted_fault(monkeypatch, plant, promise):
+    def broken_promises():
+        for seed in range(200):
+            try:
+                simulate(seed)
+            except* Broken as group:
+                found = [str(error).partition(":")[0] for error in leaves(group)]
+            else:
+                continue
+            yield from found
+
+    plant(monkeypatch)
+    assert promise in broken_promises()

@@ -1,0 +1,160 @@
+"""The upstreams of a simulation, and the record of what was true in them at every moment."""
+
+import itertools
+import math
+from collections import defaultdict
+
+import trio
+
+from cachewatch import Bad, Feed, FeedError, Key, Put, Source
+from cachewatch.testing import ScriptedSource
+from tests.support.hosts import KINDS, Host, Site
+
+IDLE, POLL = 3, 2
+SECRET = "hunter2"
+UNDECODABLE = object()
+#: These exist from the start and never go, so a read that lacks one has passed half a snapshot for all of it.
+ANCHORS = ("first", "left", "right", "last")
+OPTIONS = {"idle_timeout": IDLE, "restart_max": 0.5}
+
+
+class World:
+    def __init__(self):
+        self.lab = ScriptedSource("lab", KINDS, page_size=2, **OPTIONS)
+        self.extra = ScriptedSource("extra", KINDS, page_size=2, required=False, **OPTIONS)
+        self.fleet = Fleet(self)
+        self.history = defaultdict(lambda: [(-math.inf, None)])  # by key: (since when, value or None or UNDECODABLE)
+        self._serial = itertools.count(1)
+        for source, name in itertools.product(("lab", "extra"), ANCHORS):
+            self.put(Key(source, "host", "", name))
+        self.put_twins()
+
+    @property
+    def sources(self):
+        return [self.lab, self.extra, self.fleet]
+
+    def now(self, key):
+        return self.history[key][-1][1]
+
+    def truth(self):
+        return {key: past[-1][1] for key, past in self.history.items() if past[-1][1] is not None}
+
+    def put(self, key, *, role="web", reborn=False, load=None):
+        serial, known = next(self._serial), self._last_good(key)
+        uid = serial if reborn or known is None else known.uid
+        self._set(key, Host(load or serial, role, config={"password": f"{SECRET}-{serial}"}, uid=uid))
+
+    def put_twins(self):
+        """Two values that are equal between any two batches, with enough between them to be applied in slices."""
+        load = next(self._serial)
+        for name in ("left", "first", "last", "right"):
+            self.put(Key("lab", "host", "", name), load=load)
+
+    def remove(self, key):
+        self._set(key, None)
+
+    def corrupt(self, key):
+        if self.now(key) is not None:
+            self._set(key, UNDECODABLE)
+
+    def repeat(self, key):
+        if isinstance(value := self.now(key), Host) and key.source != "fleet":
+            getattr(self, key.source).send([Put("host", key.name, value)] * 2)
+
+    def _last_good(self, key):
+        return next(value for _, value in reversed(self.history[key]) if value is not UNDECODABLE)
+
+    def _set(self, key, value):
+        self.history[key].append((trio.current_time(), value))
+        if key.source == "fleet":
+            return
+        source = getattr(self, key.source)
+        if value is None:
+            source.remove("host", key.name)
+        elif value is UNDECODABLE:
+            source.corrupt("host", key.name)
+        else:
+            source.put("host", key.name, value)
+
+    def was_true(self, key, value, since):
+        """Whether a cache that was right at some moment since then may hold this value (None: absent)."""
+        past = self.history[key]
+        start = max(index for index, (when, _) in enumerate(past) if when < since or index == 0)
+        recent = [each for _, each in past[start:]]
+        if any(each is UNDECODABLE for each in recent):
+            return value is None or any(same(each, value) for _, each in past)
+        return any(same(each, value) for each in recent)
+
+    def went_after(self, key, value):
+        """Whether the object that had this value has been deleted since."""
+        values = [each for _, each in self.history[key]]
+        later = values[next(index for index, each in enumerate(values) if same(each, value)) :]
+        return any(each is None or (isinstance(each, Host) and each.uid != value.uid) for each in later)
+
+
+def same(one, other):
+    """Equal but for secrets, which a replica doesn't have."""
+    if isinstance(one, Host) and isinstance(other, Host):
+        return (one.load, one.role, one.uid) == (other.load, other.role, other.uid)
+    return one is other
+
+
+class Fleet(Source):
+    """Finds its feeds as Juju's does: one for all sites, or one for each, and it may switch while running."""
+
+    kinds = KINDS
+
+    def __init__(self, world):
+        super().__init__("fleet", **OPTIONS)
+        self.world, self.per_site, self.failing = world, True, set()
+
+    def feeds(self):
+        return [Finder(self)]
+
+    def hosts(self, site=None):
+        truth = self.world.truth().items()
+        return {key: value for key, value in truth if key.source == "fleet" and site in (None, key.scope)}
+
+    def sites(self, site=None):
+        return sorted({key.scope for key in self.hosts(site)})
+
+
+class Poll(Feed):
+    polled = True
+
+    def __init__(self, fleet, site=None):
+        self.fleet, self.scope, self.name, self.required = fleet, site, site or "all", site is None
+
+    async def watch(self, sink):
+        while True:
+            await sink.begin_snapshot()
+            await self.read(sink)
+            await sink.end_snapshot()
+            with sink.resting():
+                await trio.sleep(POLL)
+
+    async def read(self, sink):
+        hosts = self.fleet.hosts(self.scope).items()
+        ops = [Put("site", site, Site(f"ops/{site}-site"), site) for site in self.fleet.sites(self.scope)]
+        for key, value in hosts:
+            bad = value is UNDECODABLE
+            ops.append(Bad("corrupt", "host", key.name, key.scope) if bad else Put("host", key.name, value, key.scope))
+        await sink.send(ops[:2])
+        self.check()
+        await sink.send(ops[2:])
+
+    def check(self):
+        if self.name in self.fleet.failing:
+            raise FeedError("it is failing")
+
+
+class Finder(Poll):
+    discovers, kinds = True, ()
+
+    def __init__(self, fleet):
+        self.fleet, self.name = fleet, "finder"
+
+    async def read(self, sink):
+        self.check()
+        fleet = self.fleet
+        await sink.discovered([Poll(fleet, site) for site in fleet.sites()] if fleet.per_site else [Poll(fleet)])
