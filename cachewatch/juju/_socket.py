@@ -2,7 +2,8 @@
 
 `websockets` does the handshake, the control frames and all sending. Its own reader would hold a frame twice in
 memory before showing any of it, and Juju sends a whole snapshot as one frame, so the payload of data frames is taken
-from the stream here. TLS is driven directly because `trio.SSLStream` goes round the scheduler for every 16 KiB record.
+from the stream here. TLS is driven through memory, so that one system call takes in many records of a snapshot:
+`net.Socket` makes two calls for each, and `trio.SSLStream` goes round the scheduler.
 """
 
 import contextlib

@@ -1,8 +1,9 @@
-"""The HTTP client, TLS set-up and network errors, shared by every source. Not part of the public API."""
+"""The HTTP client, sockets, TLS set-up and network errors that others share. Not part of the public API."""
 
 from typing import TYPE_CHECKING
 
 from cachewatch.net._errors import NetworkError, TooLarge, causes, describe_failure, is_untrusted
+from cachewatch.net._socket import Socket
 from cachewatch.net._tls import client_context
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ __all__ = [
     "HTTPClient",
     "NetworkError",
     "Response",
+    "Socket",
     "StreamedResponse",
     "TooLarge",
     "causes",

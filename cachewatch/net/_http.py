@@ -6,24 +6,27 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
-import httpcore2
 import httpx2
 import msgspec
 import trio
 
 from ._errors import NetworkError, TooLarge, describe_failure, is_untrusted
-from ._sockets import SocketBackend
 from ._tls import client_context
+from ._transport import POOL_ERRORS, DirectTransport
 
 MAX_BODY_SIZE = 64 * 2**20
 
-_FAILURES = (httpx2.RequestError, OSError, trio.BrokenResourceError, trio.ClosedResourceError)
+_PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[A-Za-z0-9._~:%-]*)+")
+_HEADER_NAME = re.compile(rb"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_FAILURES = (httpx2.RequestError, *POOL_ERRORS, OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 _LIMITS: dict[str, Any] = {"max_connections": None, "max_keepalive_connections": 32, "keepalive_expiry": 30}
 
 
@@ -122,7 +125,7 @@ class HTTPClient:
         self._extensions = {"sni_hostname": server_name} if server_name else {}
         self._headers = httpx2.Headers({"User-Agent": "cachewatch", "Accept": "*/*", "Accept-Encoding": "gzip"})
         self._headers.update(headers)
-        self._transports: dict[str, httpx2.AsyncHTTPTransport] = {}
+        self._transports: dict[str, httpx2.AsyncBaseTransport] = {}
 
     async def request(
         self,
@@ -138,6 +141,37 @@ class HTTPClient:
             async with self.stream(method, url, timeout=math.inf, **options) as response:
                 return Response(response.status, response.headers, await response.read(max_size))
         raise NetworkError(f"{self._peer(url)} did not answer within {timeout:g} s")
+
+    async def exchange(
+        self,
+        method: str,
+        path: str,
+        params: Mapping[str, str | int | None],
+        headers: Mapping[str, str],
+        content: bytes | None = None,
+        max_size: int = MAX_BODY_SIZE,
+    ) -> Response:
+        """As `request`, at a fraction of the CPU time, for a small answer from `base_url`.
+
+        The deadline is the caller's, and the answer's headers go by their lower-case names.
+        """
+        if (origin := self._origin) is None or method == "HEAD" or not _PLAIN_PATH.fullmatch(path):
+            options: RequestOptions = {"params": params, "headers": headers, "content": content}
+            return await self.request(method, path, timeout=math.inf, max_size=max_size, **options)
+        if self._exchanges is None:
+            tls = (self._tls or client_context()) if origin.scheme == "https" else None
+            address = (origin.raw_host.decode(), origin.port or (443 if tls else 80))
+            self._exchanges = Exchanges(*address, tls, self._extensions.get("sni_hostname"), self._peer(path))
+            self._path_prefix = origin.raw_path.decode().rstrip("/")
+        query = _query(tuple(params.items()))
+        start = f"{method} {self._path_prefix}{path}{query} HTTP/1.1\r\nContent-Length: {len(content or b'')}\r\n"
+        message = b"".join((start.encode(), self._head(headers), content or b""))
+        try:
+            return Response(*await self._exchanges.exchange(message, max_size))
+        except TooLarge:
+            raise
+        except _FAILURES as error:
+            raise _network_error(error, self._peer(path)) from error
 
     @asynccontextmanager
     async def stream(
@@ -159,6 +193,9 @@ class HTTPClient:
     async def aclose(self) -> None:
         """Close every connection. A later request opens a new one."""
         with trio.CancelScope(shield=True):
+            exchanges, self._exchanges = self._exchanges, None
+            if exchanges is not None:
+                await exchanges.aclose()
             while self._transports:
                 await self._transports.popitem()[1].aclose()
 
@@ -186,26 +223,25 @@ class HTTPClient:
             return next(httpx2.BasicAuth(target.username, target.password).auth_flow(request))
         return request
 
-    def _transport(self, scheme: str) -> httpx2.AsyncHTTPTransport:
+    def _head(self, headers: Mapping[str, str]) -> bytes:
+        """The header lines of an `exchange`, checked once for each set of them."""
+        if (head := self._heads.get(key := tuple(headers.items()))) is None:
+            if len(self._heads) >= 32:  # credentials rotate
+                self._heads.clear()
+            request = self._build("GET", "/", {"headers": {**headers, "Accept-Encoding": "identity"}})
+            for name, _ in request.headers.raw:
+                if not _HEADER_NAME.fullmatch(name):
+                    raise ValueError(f"{name!r:.80} cannot be the name of a header")
+            head = self._heads[key] = b"".join(b"%s: %s\r\n" % pair for pair in request.headers.raw) + b"\r\n"
+        return head
+
+    def _transport(self, scheme: str) -> httpx2.AsyncBaseTransport:
         if scheme not in self._transports:
             # Loading the system's roots is slow, so plain HTTP gets a context that trusts nothing.
             tls = self._tls or (client_context() if scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-            try:
-                transport = httpx2.AsyncHTTPTransport(
-                    verify=tls,
-                    trust_env=False,
-                    limits=httpx2.Limits(**_LIMITS),
-                    proxy=self._proxy,
-                    uds=self._socket_path,
-                )
-            except ImportError as error:
-                raise NetworkError("a SOCKS proxy needs the package socksio: pip install socksio") from error
-            if not self._proxy:  # which may need TLS inside TLS
-                # The transport has no argument for this. If it renames its pool, we only lose speed.
-                transport._pool = httpcore2.AsyncConnectionPool(
-                    tls, uds=self._socket_path, network_backend=SocketBackend(), **_LIMITS
-                )
-            self._transports[scheme] = transport
+            self._transports[scheme] = (
+                _through_proxy(self._proxy, tls) if self._proxy else DirectTransport(tls, self._socket_path, **_LIMITS)
+            )
         return self._transports[scheme]
 
     def _peer(self, url: str) -> str:
@@ -243,6 +279,19 @@ def proxy_from_environment(url: str) -> str | None:
         if exempt:
             return None
     return (proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+
+
+def _through_proxy(proxy: str, tls: ssl.SSLContext) -> httpx2.AsyncBaseTransport:
+    try:
+        return httpx2.AsyncHTTPTransport(verify=tls, trust_env=False, limits=httpx2.Limits(**_LIMITS), proxy=proxy)
+    except ImportError as error:
+        raise NetworkError("a SOCKS proxy needs the package socksio: pip install socksio") from error
+
+
+@lru_cache(maxsize=64)
+def _query(params: tuple[tuple[str, str | int | None], ...]) -> str:
+    given = [(name, value) for name, value in params if value is not None]
+    return f"?{urlencode(given)}" if given else ""
 
 
 def _host_and_port(url: str) -> str:
