@@ -70,7 +70,7 @@ def _floors(tree: Tree, kind: str, wants: Amounts, turn: Turn) -> dict[str, floa
 def _divide(
     total: float, children: Sequence[Node], kind: str, wants: Amounts, limits: Amounts, floors: Amounts
 ) -> dict[str, float]:
-    given = {child.id: min(_reserved(child, kind, wants[child.id]), limits[child.id]) for child in children}
+    given = {child.id: _reserved(child, kind, wants[child.id]) for child in children}
     if (reserved := sum(given.values())) > total:
         given = {id: amount * total / reserved for id, amount in given.items()}
     left = max(0.0, total - reserved)

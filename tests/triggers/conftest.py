@@ -1,0 +1,1 @@
+from tests.support.jobs import world  # noqa: F401
