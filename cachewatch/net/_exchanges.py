@@ -13,7 +13,7 @@ import httpcore2
 import trio
 
 from ._errors import TooLarge
-from ._sockets import SocketBackend
+from ._transport import SocketBackend
 
 _KEPT, _KEPT_SECONDS = 64, 30
 _MAX_LINES_SIZE = 65536

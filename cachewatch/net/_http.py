@@ -19,6 +19,7 @@ import msgspec
 import trio
 
 from ._errors import NetworkError, TooLarge, describe_failure, is_untrusted
+from ._exchanges import Exchanges
 from ._tls import client_context
 from ._transport import POOL_ERRORS, DirectTransport
 

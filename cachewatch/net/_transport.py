@@ -20,7 +20,7 @@ class DirectTransport(httpx2.AsyncBaseTransport):
     """For requests that pass no proxy, and so never need TLS inside TLS."""
 
     def __init__(self, tls: ssl.SSLContext, socket_path: str | None, **limits: Any) -> None:
-        self._pool = httpcore2.AsyncConnectionPool(tls, uds=socket_path, network_backend=_Backend(), **limits)
+        self._pool = httpcore2.AsyncConnectionPool(tls, uds=socket_path, network_backend=SocketBackend(), **limits)
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         url = request.url
@@ -50,7 +50,7 @@ class _Body(httpx2.AsyncByteStream):
         await self._stream.aclose()
 
 
-class _Backend(httpcore2.AsyncNetworkBackend):
+class SocketBackend(httpcore2.AsyncNetworkBackend):
     """It raises `OSError`, and ignores time-outs: deadlines are the caller's cancel scopes."""
 
     async def connect_tcp(
