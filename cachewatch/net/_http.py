@@ -127,6 +127,10 @@ class HTTPClient:
         self._headers = httpx2.Headers({"User-Agent": "cachewatch", "Accept": "*/*", "Accept-Encoding": "gzip"})
         self._headers.update(headers)
         self._transports: dict[str, httpx2.AsyncBaseTransport] = {}
+        self._origin = check_url(self._base_url) if base_url and not (proxy or self._socket_path) else None
+        self._exchanges: Exchanges | None = None
+        self._path_prefix = ""
+        self._heads: dict[tuple[tuple[str, str], ...], bytes] = {}
 
     async def request(
         self,
