@@ -18,8 +18,8 @@ from tests.support.kube_lab import make_pod
 ROOT = Path(__file__).parents[2]
 
 
-def example(language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)[1]
+def example(language, page="docs/kubernetes.md"):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
 def test_the_flag_serves_the_current_cluster(kube_lab):
@@ -51,19 +51,20 @@ def test_the_documented_rules_are_enough_for_the_example_config(kube_lab, tmp_pa
 
 
 @pytest.mark.failure(25)
-async def test_the_example_survives_a_dead_link_a_410_and_a_rotated_token(crash_lab, tmp_path):
+@pytest.mark.parametrize("page", ["README.md", "docs/kubernetes.md"])
+async def test_the_example_survives_a_dead_link_a_410_and_a_rotated_token(crash_lab, tmp_path, page):
     def create_pod(name):
         pod = make_pod(0) | {"metadata": {"name": name, "labels": {"app": "web"}}}
-        crash_lab.create("/api/v1/namespaces/shop/pods", pod)
+        crash_lab.create(f"/api/v1/namespaces/{namespace}/pods", pod)
 
     async def read_output():
         async for data in process.stdout:
             output.extend(data)
 
-    crash_lab.create("/api/v1/namespaces", {"metadata": {"name": "shop"}})
+    namespace = crash_lab.namespace()
     create_pod("first")
     (token := tmp_path / "token").write_text(crash_lab.tokens["admin"])
-    program = example("python").replace('["shop"]', '["shop"], idle_timeout=3')
+    program = example("python", page).replace('["shop"]', f'["{namespace}"], idle_timeout=3')
     output = bytearray()
     async with open_link(crash_lab, tmp_path) as link, trio.open_nursery() as nursery:
         cluster = {"server": f"https://{link.address}"}
