@@ -14,7 +14,7 @@ from cachewatch.cache import Op
 from cachewatch.net import StreamedResponse
 from cachewatch.pipeline import Backoff, Feed, FeedError, NeedsAttention, Sink
 
-from ._client import JSON, MAX_ANSWER_SIZE, Client, describe_action
+from ._client import JSON, MAX_ANSWER_SIZE, Client, Params, describe_action
 from ._errors import Expired, NotFound, UnknownResource, refusal
 from ._kinds import ObjectKind
 from ._resources import Resource
@@ -137,7 +137,8 @@ class _Attempt:
         await self._feed.before_list(sink)
         while True:
             # No resourceVersion: with one, the answer may come from a server that lags, and go back in time.
-            page = await self._page({**self._selectors, "limit": self._feed.watched.page_size, "continue": token})
+            params = {**self._selectors, "limit": self._feed.watched.page_size, "continue": token}
+            page = await self._page(params, self._accept("List"))
             await sink.send(map(self._translation.put, page.items))
             version, token = page.version, page.token
             del page
@@ -146,9 +147,9 @@ class _Attempt:
         self._feed.listed_from, self._goal = self._origin, None
         await sink.end_snapshot(version=version)
 
-    async def _page(self, params: Mapping[str, str | int | None]) -> Page:
+    async def _page(self, params: Params, headers: Mapping[str, str]) -> Page:
         action, body = self._action("list"), bytearray()
-        async with self._feed.client.stream(action, self._path, self._accept("List"), params=params) as response:
+        async with self._feed.client.stream(action, self._path, headers, params=params) as response:
             while chunk := await response.receive():
                 self._sink.alive()
                 body += chunk
@@ -160,8 +161,8 @@ class _Attempt:
             raise FeedError(f"cannot {action}: the answer is not a list of objects ({error})") from None
 
     async def _server_version(self) -> int:
-        """Where the server is now, from a list that matches nothing. Raises `_Gap` unless that is at or after us."""
-        page = await self._page({"limit": 1, "fieldSelector": "metadata.name=cachewatch-version-check"})
+        """Where the server is now. Raises `_Gap` unless that is at or after us."""
+        page = await self._page(_glance(self._feed.watched), {"Accept": _METADATA_ONLY.format("List")})
         ours, theirs = _number(self._sink.version), _number(page.version)
         if ours is None or theirs is None or theirs < ours:
             raise _Gap
@@ -253,6 +254,11 @@ class _Attempt:
 
     def _action(self, verb: str) -> str:
         return describe_action(verb, self._resource, self._feed.namespace)
+
+
+def _glance(watched: Watched) -> Params:
+    """The cheapest list. Rights may depend on the field selector; any other would make the server search."""
+    return {"limit": 1, "fieldSelector": watched.field_selector or None}
 
 
 def _number(version: str | None) -> int | None:

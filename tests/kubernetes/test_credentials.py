@@ -44,8 +44,8 @@ def with_plugin(lab, folder, issued):
     return lab.write_kubeconfig(folder / "config", user={"exec": plugin})
 
 
-def grant(lab, namespace, subject, verbs):
-    rule = {"apiGroups": [""], "resources": ["configmaps"], "verbs": verbs}
+def grant(lab, namespace, subject, verbs, **limits):
+    rule = {"apiGroups": [""], "resources": ["configmaps"], "verbs": verbs, **limits}
     name = "-".join([subject["name"], *verbs])
     lab.create(f"{RBAC}/namespaces/{namespace}/roles", {"metadata": {"name": name}, "rules": [rule]})
     binding = {"metadata": {"name": name}, "subjects": [subject], "roleRef": {"kind": "Role", "name": name}}
@@ -231,3 +231,13 @@ async def test_the_client_has_every_verb_and_typed_errors(kube_lab, kube_namespa
                 await client.call("delete", *where, name)
         await client.call("delete", *where, "a")
         assert (await client.call("list", *where))["items"] == []
+
+
+async def test_rights_to_one_object_by_name_are_enough_to_resume(kube_lab, kube_namespace, maps, tmp_path):
+    grant(kube_lab, kube_namespace, {"kind": "User", "name": "nobody"}, ["list", "watch"], resourceNames=["mine"])
+    kube_lab.create(maps, config_map("mine"))
+    options = {"context": "nobody", "namespaces": [kube_namespace], "field_selector": "metadata.name=mine"}
+    for _ in range(2):
+        async with cachewatch.open_cache(kube_source(kube_lab, "cm", **options), state_dir=tmp_path) as cache:
+            await until(lambda: feed_of(cache).state == "live" or feed_of(cache).error)
+            assert feed_of(cache).error is None

@@ -100,7 +100,8 @@ class ScriptedAPI:
             first, *lines = head.decode().strip().split("\r\n")
             url = urlsplit(first.split()[1])
             query, resource = dict(parse_qsl(url.query)), url.path.rpartition("/")[2]
-            verb = "watch" if "watch" in query else "check" if "version-check" in url.query else "list"
+            glance = query.get("limit") == "1" and "PartialObjectMetadata" in head.decode()
+            verb = "watch" if "watch" in query else "check" if glance else "list"
             verb = verb if resource in KINDS else "discover"
             headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
             self.requests.append(Request(verb, resource, query, headers, trio.current_time()))
@@ -115,7 +116,7 @@ class ScriptedAPI:
         await (reply(200, body) if body else reply(503, b"service unavailable"))(stream, None)
 
     async def _list(self, stream, resource, query):
-        everything = [] if "fieldSelector" in query else [body for _, body in sorted(self.objects[resource].items())]
+        everything = [body for _, body in sorted(self.objects[resource].items())]
         start = int(query.get("continue", 0))
         end = start + int(query["limit"])
         metadata = {"resourceVersion": str(self.version), "continue": str(end) if end < len(everything) else ""}
