@@ -1,8 +1,8 @@
 """First sync of 100,000 Juju units: the daemon and the embedded cache against python-libjuju.
 
 All the units are in one model, because python-libjuju follows one model per connection. Each client also runs against
-an empty model, and that run is subtracted, so imports and login count for nobody. python-libjuju does not read status
-(leaders, lost agents), so the targets apply with that off; the daemon's default is reported too.
+an empty model, and that run is subtracted, so imports and login count for nobody. By default the daemon also reads status,
+for leaders and lost agents, which python-libjuju never learns. The targets apply with that first reading and without.
 """
 
 import json
@@ -35,9 +35,9 @@ def run(quick: bool) -> None:
     units, rounds = (5_000, 1) if quick else (100_000, 3)
     clients: dict[str, Callable[[dict, int], Usage]] = {
         "libjuju": partial(library, peer_python("libjuju", "juju>=3.6,<3.7"), "libjuju"),
-        "daemon": partial(daemon, status=False),
-        "embedded": partial(library, Path(sys.executable), "embedded"),
-        "daemon, reading status too": partial(daemon, status=True),
+        "daemon": partial(daemon, status=True),
+        "daemon, status off": partial(daemon, status=False),
+        "embedded, status off": partial(library, Path(sys.executable), "embedded"),
     }
     with fake_controller("--units", 0) as empty, fake_controller("--units", units) as fleet:
         print(f"  {units:,} units among {fleet['entities']:,} entities; median of {rounds}", flush=True)
@@ -48,7 +48,7 @@ def run(quick: bool) -> None:
     growth = {name: whole[name].since(idle[name]) for name in clients}
     peer = growth.pop("libjuju")
     for name, ours in growth.items():
-        targeted = name == "daemon"
+        targeted = name.startswith("daemon")
         ratio(f"{name}: CPU", ours.cpu, peer.cpu, "s", at_most=1 / 3 if targeted else None)
         ratio(f"{name}: memory growth", ours.rss / MB, peer.rss / MB, "MB", at_most=0.4 if targeted else None)
         ratio(f"{name}: peak memory growth", ours.peak / MB, peer.peak / MB, "MB")

@@ -63,6 +63,8 @@ class Engine:
         self.listeners: dict[Callable[[FeedState | None], None], None] = {}
         #: Each gives more Prometheus metric families to a scrape, on any thread.
         self.collectors: list[Callable[[], Iterable[Any]]] = []
+        #: Called when another process is to be given a revision, from which it may later want to go on.
+        self.on_quote: list[Callable[[], None]] = []
         self.watches: set[Subscription] = set()
         self._on_batch = on_batch
         self._send, self._receive = trio.open_memory_channel[Envelope](2)
@@ -136,6 +138,7 @@ class Engine:
         return await self.in_slices(read_page(self.state, query, after, limit, fresh))
 
     async def in_slices(self, steps: Generator[None, None, T]) -> T:
+        self._expect_resume()  # from the revision at which the read began
         while True:
             try:
                 with self.state.lock:
@@ -148,6 +151,16 @@ class Engine:
     def revision_text(self, revision: int) -> str:
         """A revision as other processes get it. It names the run, since the count starts again with each."""
         return f"{self.run_id}-{revision}"
+
+    def quote_revision(self, revision: int) -> str:
+        """`revision_text`, for the answer to a read."""
+        self._expect_resume()
+        return self.revision_text(revision)
+
+    def _expect_resume(self) -> None:
+        with self.state.lock:
+            for callback in self.on_quote:
+                callback()
 
     def is_ready(self) -> bool:
         with self.state.lock:

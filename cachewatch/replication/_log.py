@@ -44,6 +44,7 @@ class ChangeLog:
         self._committed = 0
         self._resumable_from = 0
         self._layout = -1
+        self._readers = self._wanted_at = 0
         self.started = False
         self.first = 0
         #: Extra entries to keep, by reader: a large snapshot must not outlast the changes that follow it.
@@ -55,7 +56,8 @@ class ChangeLog:
         return self.first + len(self._entries)
 
     def start(self) -> None:
-        """Begin to record. Until then a first sync makes no change objects at all."""
+        """Record, as someone may ask for what follows. Until then a first sync makes no change objects at all."""
+        self._wanted_at = self._state.revision
         if not self.started:
             self.started = True
             self._committed = self._resumable_from = self._state.revision
@@ -65,8 +67,18 @@ class ChangeLog:
 
     def stop(self) -> None:
         if self.started:
+            self.started = False
+            self._drop(len(self._entries))
             self._state.observers.remove(self._changed)
             del self._engine.listeners[self._settled]
+
+    def join(self) -> None:
+        self._readers += 1
+        self.start()
+
+    def leave(self) -> None:
+        self._readers -= 1
+        self._wanted_at = self._state.revision
 
     def read(self, position: int, most: int) -> list[Entry]:
         return self._entries[position - self.first : position - self.first + most]
@@ -91,6 +103,8 @@ class ChangeLog:
                 name = table.kind.scope_name(change.value)
             self._entries.append(Entry(change.revision, now, change, table, name or scope))
         self._appended()
+        if not self._readers and self._resumable_from > self._wanted_at:
+            self.stop()  # no one holds a revision that it could go on from
 
     def _settled(self, feed: FeedState | None) -> None:
         state, before = self._state, self.end

@@ -33,6 +33,7 @@ class Publisher:
     async def run(self) -> None:
         """Keep the log, from when the gate opens or the first reader comes, and wake the readers."""
         self._engine.collectors.append(self._metrics)
+        self._engine.on_quote.append(self._log.start)
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._keep_log)
@@ -43,6 +44,7 @@ class Publisher:
                     if len(self._streams) > 1:
                         await trio.sleep(min(len(self._streams) * _REST_PER_READER, _LONGEST_REST))
         finally:
+            self._engine.on_quote.remove(self._log.start)
             self._log.stop()
             self._engine.collectors.remove(self._metrics)
 
@@ -63,10 +65,12 @@ class Publisher:
     async def serve(self, stream: Stream, send: Send) -> None:
         """Send a stream until cancelled, or until its query has become impossible."""
         self._streams.add(stream)
+        self._log.join()
         try:
             await stream.run(send, self._waiting.park)
         finally:
             self._streams.remove(stream)
+            self._log.leave()
             self._past_resyncs += stream.resyncs
 
     async def _keep_log(self) -> None:

@@ -40,7 +40,7 @@ def entity_routes(context: Context) -> list[Route]:
             fresh=parameters.flag("fresh"),
         )
         envelope = {
-            "revision": engine.revision_text(page.revision),
+            "revision": engine.quote_revision(page.revision),
             "stale": page.freshness.stale,
             "incomplete": page.freshness.incomplete,
             "total": page.total,

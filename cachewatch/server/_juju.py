@@ -89,7 +89,7 @@ def _report_pieces(engine: Engine, models: list[ModelData], freshness: Freshness
 
 def _flags(engine: Engine, revision: int, stale: bool, incomplete: tuple[str, ...]) -> bytes:
     """The end of an answer: only then is it known whether a feed failed meanwhile."""
-    return _encode({"revision": engine.revision_text(revision), "stale": stale, "incomplete": incomplete})[1:] + b"\n"
+    return _encode({"revision": engine.quote_revision(revision), "stale": stale, "incomplete": incomplete})[1:] + b"\n"
 
 
 def _streamed(pieces: Iterable[bytes]) -> Response:

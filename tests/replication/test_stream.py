@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from cachewatch import PushSource, Put, Remove
 from cachewatch.cache import Query
-from cachewatch.pipeline import open_background
+from cachewatch.pipeline import engine_of, open_background
 from cachewatch.replication import _log
 from tests.support.hosts import KINDS, Host, HostKind, settle, upstream
 from tests.support.link import publishing
@@ -159,3 +159,23 @@ async def test_fifty_readers_join_drop_and_resume_under_load(autojump_clock, mon
         assert [reader.copy for reader in readers] == [truth] * 50
         seen = [frame for reader in readers for frame in reader.take()]
         assert 50 < seen.count("snapshot") < seen.count("hello")
+
+
+async def test_the_log_rests_while_no_one_could_resume_and_wakes_for_a_list(autojump_clock, monkeypatch):
+    monkeypatch.setattr(_log, "CAPACITY", 10)
+    source = PushSource("pushed", KINDS)
+    async with publishing(source) as cache:
+        engine, early, late = engine_of(cache), Reader(cache), Reader(cache)
+        await source.snapshot([])
+        await settle()
+        early.revision = engine.quote_revision(cache.revision)
+        for load in range(30):
+            await source.push([Put("host", "a", Host(load=load))])
+        await settle()
+        assert engine.state.observers == []
+        late.revision = engine.quote_revision(cache.revision)
+        await source.push([Put("host", "b", Host(load=1))])
+        async with late.connected(), early.connected():
+            assert (late.copy, early.copy) == ({"b": 1}, {"a": 29, "b": 1})
+            assert "resync" in early.take()
+            assert "resync" not in late.take()
