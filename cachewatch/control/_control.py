@@ -162,7 +162,8 @@ class Control:
         With a `finalizer`, a deletion waits until the plan has been cleaned up.
         """
         driver = Driver(plan, finalizer, default, validate, status)
-        return self.reconciler(kind, **{"name": plan.name, "when": asks_for_work, **options})(driver)
+        options = {"name": plan.name, "when": asks_for_work, **options}
+        return self.reconciler(kind, **options)(driver)
 
     def record_source(self, name: str, source: RecordSource, *, kinds: Iterable[str] = ()) -> None:
         """Allow collections to name a source. `kinds` are the child kinds of collections that are made at run time."""

@@ -57,6 +57,9 @@ class Situation:
                 self._owned.append(child)
             if address and (is_ours or address not in self._bound):
                 self._bound[address] = child
+        for child in self._owned:  # it follows its collection to another source or index, if no other is bound there
+            if address := stated_address(child):
+                self._bound.setdefault(spec.address(address.rpartition("/")[2]), child)
 
     def keys_to_read(self) -> list[str]:
         """The live entries whose record has a say."""
@@ -133,7 +136,8 @@ class Situation:
         if (address := self._address_of(child)) is None:
             return False
         key = address.rpartition("/")[2]
-        return address != self._spec.address(key) or not self._index.may_list(key)
+        here = self._spec.address(key)
+        return not self._index.may_list(key) or (address != here and self._bound.get(here) is not child)
 
     def _had_ended(self, key: str) -> bool:
         return self._before.get(key, {}).get("outcome") == "Ended"

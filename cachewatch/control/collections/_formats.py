@@ -29,6 +29,14 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 _STANDARD_TAG = "tag:yaml.org,2002:"
 
+_SLIPS = {"^```": "remove the ``` lines", "[\u00a0\u200b]": "look for an invisible or no-break space"}
+_YAML_SLIPS = {r"^ *\t": "indent with spaces, not tabs"}
+_JSON_SLIPS = {
+    r"^\s*(//|/\*|#)": "JSON has no comments, but YAML does",
+    r",\s*[\]}]": "remove the comma before the closing bracket",
+    "[\u201c\u201d]": "replace curly quotes with straight ones",
+}
+
 
 def parse_document(content: bytes, name: str, *, is_json: bool) -> Mapping[str, Any]:
     """An immutable mapping, or `ReadFailed`."""
@@ -49,7 +57,8 @@ def _load_json(text: str) -> Any:
     try:
         data = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
     except json.JSONDecodeError as error:
-        raise ValueError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+        hint = _hint(text, error.lineno, is_json=True)
+        raise ValueError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}{hint}") from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     level = [data]
@@ -59,6 +68,13 @@ def _load_json(text: str) -> Any:
     if level:
         raise ValueError(_TOO_DEEP)
     return data
+
+
+def _hint(text: str, line: int, *, is_json: bool) -> str:
+    """Name the usual slips, of which parsers often complain a line late."""
+    near = "\n".join(text.split("\n")[max(line - 2, 0) : line])
+    slips = {**_SLIPS, **(_JSON_SLIPS if is_json else _YAML_SLIPS)}
+    return next((f"; {hint}" for pattern, hint in slips.items() if re.search(pattern, near, re.MULTILINE)), "")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -92,7 +108,7 @@ def _load_yaml(text: str) -> Any:
         return reader.only_document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"line {line}: not valid YAML: {error.problem}") from None
+        raise ValueError(f"line {line}: not valid YAML: {error.problem}{_hint(text, line, is_json=False)}") from None
     except yaml.YAMLError:
         raise ValueError("not valid YAML: it holds control characters") from None
     except ValueError as error:

@@ -10,6 +10,8 @@ from typing import Any
 import attrs
 
 from cachewatch.cache import ConfigError, parse_duration, suggest
+from cachewatch.store import InvalidRecord
+from cachewatch.store._checks import check_kind
 
 from ._source import PART_RULE, is_part
 
@@ -47,9 +49,7 @@ def parse_index(data: Mapping[str, Any], kind: str, now: float, own_name: str = 
         key = None
         try:
             key = _key(entry, own_name)
-            if not isinstance(entry.get("kind"), str) or not entry["kind"]:
-                raise ValueError('expected a "kind"')
-            if entry["kind"] == kind and now < (expiry := _expiry(entry)):
+            if _kind(entry) == kind and now < (expiry := _expiry(entry)):
                 live[key] = max(expiry, live.get(key, expiry))
         except ValueError as error:
             problems.append(f"entry {number}: {error}")
@@ -70,6 +70,15 @@ def _key(entry: object, own_name: str) -> str:
     if key in (DEFAULT_INDEX, own_name):
         raise ValueError(f'the key "{key}" is that of the index')
     return key
+
+
+def _kind(entry: Mapping[str, Any]) -> object:
+    """One that no collection can have is a slip, and not another collection's entry."""
+    try:
+        check_kind(kind := entry.get("kind", ""))
+    except InvalidRecord as error:
+        raise ValueError(f'"kind": {error.problem}') from None
+    return kind
 
 
 def _expiry(entry: Mapping[str, Any]) -> float:

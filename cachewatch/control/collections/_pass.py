@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from cachewatch.cache import some_of
-from cachewatch.store import AlreadyExists, InvalidRecord, Record, StoreError
+from cachewatch.store import AlreadyExists, Conflict, InvalidRecord, NotFound, Record, StoreError
 from cachewatch.store._checks import checked_labels
 
 from .._messages import brief
@@ -121,6 +121,8 @@ class Pass:
         async with self._limiter:
             try:
                 await write()
+            except (Conflict, NotFound):  # the child has changed meanwhile, which is no fault to report
+                self._context.requeue()
             except StoreError as error:
                 if not isinstance(error, InvalidRecord):
                     self._context.requeue()

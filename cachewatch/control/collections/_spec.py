@@ -38,7 +38,8 @@ class Spec:
         known = attrs.fields_dict(cls)
         for name in data.keys() - known.keys():
             raise ConfigError("spec", f"unknown name {name!a:.80}{suggest(name, known)}")
-        return cls(**{"source": None, "kind": None, **data})
+        fields: dict[str, Any] = {"source": None, "kind": None, **data}
+        return cls(**fields)
 
     @property
     def index_name(self) -> str:

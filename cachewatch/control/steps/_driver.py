@@ -54,9 +54,12 @@ class Driver:
             return
         if not isinstance(parent, Record | Object):
             raise TerminalError("a parent must be a record or a Kubernetes object; for others, call the plan yourself")
-        is_record = isinstance(parent, Record)
-        finalizers = parent.finalizers if is_record else parent.metadata.finalizers
-        if (parent.deleted_at if is_record else parent.metadata.deletion_timestamp) is None:
+        if isinstance(parent, Record):
+            finalizers, is_alive = parent.finalizers, parent.deleted_at is None
+        else:
+            metadata = (await context._cluster(parent).whole(parent)).metadata
+            finalizers, is_alive = metadata.finalizers, metadata.deletion_timestamp is None
+        if is_alive:
             await self._bring_up(parent, context)
         elif self._finalizer is not None and self._finalizer in finalizers:
             await self._take_down(parent, self._finalizer, context)
@@ -69,9 +72,9 @@ class Driver:
         except ValueError as error:
             await self._set_status(parent, context, Condition(_READY, False, "Invalid", brief(error)))
             raise TerminalError(f"it is not valid: {brief(error)}") from error
-        if self._has_status and not _has_condition(parent):
+        if self._has_status and not await _has_condition(parent, context):
             await self._set_status(parent, context, Condition(_READY, None, "Pending"))
-            if context.writes and _has_condition(context._newest[parent.uid]):  # a schema may drop it
+            if context.writes and await _has_condition(context._newest[parent.uid], context):  # a schema may drop it
                 return context.requeue(after=0)
         if self._finalizer is not None:
             await context.add_finalizer(parent, self._finalizer)
@@ -124,8 +127,11 @@ class Driver:
             await context.set_status(parent, {"steps": steps}, conditions=[ready])
 
 
-def _has_condition(parent: Record | Object) -> bool:
-    status = parent.status if isinstance(parent, Record) else parent.decode().get("status") or {}
+async def _has_condition(parent: Record | Object, context: Context) -> bool:
+    if isinstance(parent, Record):
+        status = parent.status
+    else:  # the cache may hold only part of it
+        status = (await context._cluster(parent).whole(parent)).get("status") or {}
     return any(each.get("type") == _READY for each in status.get("conditions") or ())
 
 

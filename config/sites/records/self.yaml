@@ -1,0 +1,3 @@
+entries:
+  - { key: shop, kind: site }
+  - { key: blog, kind: site }

@@ -1,0 +1,98 @@
+import pytest
+import trio
+
+from cachewatch.control import ReadFailed
+from tests.support.collections import NOON_TEXT, MemoryRecords, collecting
+
+
+@pytest.mark.parametrize(("options", "left"), [({}, ["blog", "over", "shop"]), ({"prune": True}, ["shop"])])
+async def test_children_are_deleted_only_if_the_collection_says_so(options, left, autojump_clock):
+    async with collecting(source := MemoryRecords("shop", "blog", "over"), **options) as sites:
+        source.list("shop", "over")
+        source["over"] = {"ended_at": NOON_TEXT}
+        await trio.sleep(20)
+        assert list(sites.children) == left
+        assert sites.outcomes == {"shop": "Bound", "over": "Ended" if options else "Bound"}
+
+
+async def test_an_index_that_is_explicitly_empty_prunes_only_what_the_collection_made(autojump_clock):
+    async with collecting(source := MemoryRecords("shop"), prune=True) as sites:
+        await sites.store.create("site", "theirs", spec={"source": "memory"})
+        await sites.store.create("site", "unbound", owners=[sites.record.as_owner()])
+        source.list()
+        await trio.sleep(20)
+        assert (list(sites.children), sites.indexed) == (["theirs", "unbound"], ("True", "IndexEmpty"))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [ReadFailed("no", reason) for reason in ("invalid", "transient", "denied", "gone", "other")]
+    + [None, {}, {"entries": [{"kye": "shop", "kind": "site"}]}, {"entries": [{"key": "shop", "kind": "Site"}]}],
+    ids=repr,
+)
+async def test_nothing_is_pruned_on_doubt(index, autojump_clock):
+    async with collecting(source := MemoryRecords("shop"), prune=True) as sites:
+        before, source["self"] = sites.children, index
+        await trio.sleep(200)
+        assert sites.children == before != {}
+
+
+async def test_a_malformed_entry_whose_key_is_clear_spares_only_its_own_child(autojump_clock):
+    async with collecting(source := MemoryRecords("shop", "blog"), prune=True) as sites:
+        source.list({"key": "shop", "kind": "site", "expires_at": "tomorrow"})
+        await trio.sleep(20)
+        assert list(sites.children) == ["shop"]
+
+
+@pytest.mark.parametrize("record", [None, ReadFailed("line 1", "invalid"), ReadFailed("503", "transient")], ids=repr)
+async def test_a_child_outlasts_a_fault_of_its_record(record, autojump_clock):
+    async with collecting(source := MemoryRecords("shop"), prune=True) as sites:
+        before, source["shop"] = sites.children, record
+        await trio.sleep(200)
+        assert sites.children == before and sites.status["entries"][0]["message"]
+
+
+async def test_an_index_that_was_caught_half_written_prunes_nothing(autojump_clock):
+    async with collecting(source := MemoryRecords("shop", "blog"), prune=True) as sites:
+        before = sites.children
+        source.list("shop")
+        await trio.sleep(10)
+        assert sites.status["live"] == 1
+        source.list("shop", "blog")
+        await trio.sleep(100)
+        assert sites.children == before
+
+
+async def test_a_timer_fires_at_each_expiry(autojump_clock):
+    source = MemoryRecords("entry", "record")
+    source.list({"key": "entry", "kind": "site", "expires_at": "2030-01-01T12:00:33Z"}, "record")
+    source["record"] = {"created_at": NOON_TEXT, "ttl": 47}
+    async with collecting(source, prune=True, ephemeral=True) as sites:
+        for when, left in [(32.9, ["entry", "record"]), (33.1, ["record"]), (46.9, ["record"]), (47.1, [])]:
+            await trio.sleep_until(when)
+            assert list(sites.children) == left
+        assert (sites.outcomes, sites.status["live"]) == ({"record": "Ended"}, 1)
+
+
+async def test_an_entry_that_returns_waits_for_its_old_child_to_go(autojump_clock):
+    async with collecting(source := MemoryRecords("shop"), prune=True) as sites:
+        old = await sites.store.update(sites.children["shop"], finalizers=["example.com/hold"])
+        source.list()
+        await trio.sleep(20)
+        source.list("shop")
+        await trio.sleep(10)
+        assert sites.outcomes == {"shop": "Deleting"}
+        await sites.store.update(sites.children["shop"], finalizers=[])
+        await trio.sleep(1)
+        assert sites.outcomes == {"shop": "Bound"} and sites.children["shop"].uid != old.uid
+
+
+async def test_children_follow_their_collection_to_another_index(autojump_clock):
+    source = MemoryRecords("shop", "blog")
+    source["new/self"], source["new/shop"] = {"entries": [{"key": "shop", "kind": "site"}]}, {"moved": True}
+    async with collecting(source, prune=True) as sites:
+        uid = sites.children["shop"].uid
+        await sites.store.update(sites.record, spec={**sites.record.spec, "index": "new/self"})
+        await trio.sleep(20)
+        [shop] = sites.children.values()
+        assert (shop.uid, shop.spec["record_address"], shop.spec["record"]) == (uid, "memory/new/shop", {"moved": True})
