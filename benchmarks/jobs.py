@@ -15,9 +15,9 @@ _CLIENTS = Path(__file__).with_name("_jobs_clients.py")
 
 
 def run(quick: bool) -> None:
-    count, rounds = (1600, 1) if quick else (4800, 3)
+    most, rounds = (800, 1) if quick else (3200, 3)
     huey = peer_python("huey", "huey")
-    for producers in (16, 1):
+    for producers, count in ((16, most), (1, most // 4)):
         pairs = [
             (_measure(sys.executable, "cachewatch", count, producers), _measure(huey, "huey", count, producers))
             for _ in range(rounds)
@@ -27,7 +27,7 @@ def run(quick: bool) -> None:
         figure("  our CPU for each", statistics.median(each["cpu"] for each, _ in pairs) / count * 1e6, "us")
 
     few, many = (1000, 10_000) if quick else (1000, 100_000)
-    small, large = (_measure(sys.executable, "claims", count, waiting)["cpu"] / count * 1e6 for waiting in (few, many))
+    small, large = (_measure(sys.executable, "claims", most, waiting)["cpu"] / most * 1e6 for waiting in (few, many))
     ratio(f"CPU from claim to history, {many:,} / {few:,} waiting", large, small, "us", at_most=1.3)
 
 

@@ -106,7 +106,7 @@ def test_bad_input_names_its_field_and_changes_nothing(daemon, path, body, field
     answer = write(daemon, "POST", path, body)
     assert (answer.status, answer.json()["error"]["message"].partition(":")[0]) == (400, field)
     assert daemon.get("/v1/jobs", subject="a").json()["items"] == []
-    assert daemon.get("/v1/pools", path="/a").status == 404
+    assert daemon.get("/v1/pools?path=/a").status == 404
 
 
 def test_answers_are_as_described(daemon):
@@ -150,7 +150,7 @@ def test_the_pools_commands(daemon):
     assert re.search(r"/dumps +slots +1,static +3 ", tree) and re.search(r"/dumps +memory +0 +8 ", tree)
     assert "resources.slots.limit" in cli(daemon, "pools", "update", "/dumps", "--limit", "99", code=2)
     cli(daemon, "pools", "delete", "/dumps")
-    assert daemon.get("/v1/pools", path="/dumps").status == 404
+    assert daemon.get("/v1/pools?path=/dumps").status == 404
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,24 @@ async def test_a_job_that_has_yet_to_start_serves_for_another_request(autojump_c
     assert [(job.id, job.input) for job in await control.jobs.list()] == [(first.id, 2)] == [(second.id, 2)]
 
 
+async def test_requests_that_follow_never_fill_the_record_that_the_job_needs(autojump_clock, world):
+    control = Sleeper(workers=0)
+    for action in "abc":
+        control.add(action, group="all")
+    await world.start(control)
+    for action in "ab":
+        await control.jobs.submit(action, "s", "x" * 262_100, again=True)
+    with pytest.raises(ConfigError, match="too much waits"):
+        await control.jobs.submit("c", "s", "x" * 262_100, again=True)
+
+
+async def test_a_job_of_another_process_can_be_awaited_before_the_watch_shows_it(autojump_clock, world):
+    await world.start(first := Sleeper())
+    await world.start(second := Sleeper())
+    world.store.delay = 2
+    assert (await second.jobs.wait(await first.jobs.submit("work", "a"))).state == "success"
+
+
 async def test_jobs_start_by_priority_then_age_whatever_the_clocks_say(autojump_clock, world, monkeypatch):
     await world.start(submitter := Sleeper(workers=0))
     monkeypatch.setattr(time, "time", itertools.count(2e9, -1000).__next__)

@@ -30,10 +30,10 @@ def make_control(workers):
 
 async def main(settings):
     parent = os.getppid()
-    async with (SQLiteStore if "path" in settings else KubernetesStore)(**settings) as store:
-        async with open_control(make_control(workers=6), store=store):
-            while os.getppid() == parent:
-                await trio.sleep(1)
+    store = (SQLiteStore if "path" in settings else KubernetesStore)(**settings)
+    async with store, open_control(make_control(workers=6), store=store):
+        while os.getppid() == parent:
+            await trio.sleep(1)
 
 
 if __name__ == "__main__":

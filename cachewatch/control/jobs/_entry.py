@@ -143,6 +143,11 @@ def _job(name: str, request: Request, status: Status, tree: Tree, after: str | N
     )
 
 
+def history_name(job: Job) -> str:
+    """It ends in the id, so that a job can be archived only once."""
+    return f"{job.name}-{job.id}"
+
+
 def spec_of(request: Request, following: tuple[Request, ...] = (), receipt: Receipt | None = None) -> Spec:
     return Spec(**msgspec.structs.asdict(request), following=following, receipt=receipt)
 

@@ -20,7 +20,7 @@ from cachewatch.store import Conflict, NotFound, Record, StoreError
 from .._fields import check_flag, check_integer
 from ..pools._entitlement import PerPool
 from ..pools._ledger import Ledger
-from ._entry import JOB_KIND, Entry, Request, decode, read, update
+from ._entry import HISTORY_KIND, JOB_KIND, Entry, Request, decode, history_name, read, update
 from ._handlers import Handler
 from ._job import FINAL_STATES, Job, JobError
 from ._queue import order
@@ -159,8 +159,9 @@ class Jobs:
         seconds = math.inf if timeout is None else parse_duration(timeout, "timeout", allow_zero=True)
         if (known := await self.get(job)) is None and isinstance(job, Job):
             # Another process may have submitted it a moment ago.
-            if (entry := await read(self._records.store, job.name)) is not None:
-                self._records.noted(entry)
+            for kind, name in ((JOB_KIND, job.name), (HISTORY_KIND, history_name(job))):
+                if (record := await self._records.store.get(kind, name)) is not None:
+                    self._records.wrote(record)
             known = await self.get(job)
         if known is None:
             raise not_found(_key(job))

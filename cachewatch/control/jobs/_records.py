@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 from msgspec.structs import replace as changed
 
+from cachewatch.cache import ConfigError
 from cachewatch.store import AlreadyExists, Conflict, NotFound, Record, Store
 
 from ..pools._ledger import Ledger
@@ -20,6 +21,7 @@ from ._entry import (
     Spec,
     Status,
     create,
+    history_name,
     read,
     replace,
     spec_of,
@@ -28,6 +30,8 @@ from ._entry import (
 from ._job import JobError, State
 
 _RESERVED = Status(state="reserved")
+#: What is left of a record must always hold the status, or the job could never end.
+_MAX_SPEC_SIZE = 3 * 2**18
 
 
 class Records:
@@ -86,7 +90,7 @@ class Records:
         """Copy a finished job to the history, then free its name or hand it to the job that follows."""
         job = entry.job(self._ledger.books.tree)
         with contextlib.suppress(AlreadyExists):
-            name, spec = f"{job.name}-{job.id}", msgspec.to_builtins(job)
+            name, spec = history_name(job), msgspec.to_builtins(job)
             await self.store.create(
                 HISTORY_KIND, name, spec=spec, status={"state": job.state}, labels={"job": job.name}
             )
@@ -130,6 +134,8 @@ class Records:
             spec, id = changed(spec, input=request.input), spec.id
         else:
             spec, id = changed(spec, following=(*spec.following, request)), request.id
+        if len(msgspec.json.encode(spec)) > _MAX_SPEC_SIZE:
+            raise ConfigError("input", f'too much waits under the name "{entry.name}" already')
         return self.noted(await update(self.store, entry, spec)), id
 
     async def _acknowledge(self, receipt: Receipt | None) -> None:
