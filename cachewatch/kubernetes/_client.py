@@ -9,8 +9,9 @@ import msgspec
 import trio
 
 from cachewatch.net import NetworkError, Response, StreamedResponse
-from cachewatch.pipeline import NeedsAttention
+from cachewatch.pipeline import FeedError, NeedsAttention
 
+from ._credentials import Credential
 from ._discovery import Discovery
 from ._errors import APIError, Unreachable, refusal
 from ._kubeconfig import Paths, load_access
@@ -79,7 +80,8 @@ class Client:
         headers = {"Accept": JSON, "Content-Type": content_type}
         if method not in ("GET", "DELETE"):
             params = {"fieldManager": "cachewatch", **(params or {})}
-        answer = await self._fetch(action, path, headers, method, params, content, timeout)
+        fetch = self._fetch if verb == "list" else self._exchange
+        answer = await fetch(action, path, headers, method, params, content, timeout)
         try:
             return msgspec.json.decode(answer.body)
         except ValueError:
@@ -99,9 +101,7 @@ class Client:
         try:
             for may_retry in (True, False):
                 http, credential = await self.session.current()
-                signed = dict(headers)
-                if credential.authorization and self.session.is_private:
-                    signed["Authorization"] = credential.authorization
+                signed = self._signed(headers, credential)
                 async with http.stream(
                     method, path, timeout=math.inf, params=params or {}, headers=signed, content=content
                 ) as response:
@@ -109,17 +109,9 @@ class Client:
                         yield response
                         return
                     error = refusal(action, await _explanation(response), response.status, response.headers)
-                if error.code == 403:
-                    self.session.reread_soon()  # the remedy may be another token
-                if not (error.code == 401 and may_retry and await self.session.refused(credential)):
-                    raise error
+                await self._raise_unless_curable(error, credential, may_retry)
         except NetworkError as failure:
-            if failure.untrusted:
-                self.session.reread_soon()
-                raise NeedsAttention(f"cannot {action}: {failure}") from failure
-            if "certificate" in str(failure):  # ours, refused in the handshake
-                await self.session.refused(credential)
-            raise Unreachable(f"cannot {action}: {failure}") from failure
+            raise await self._unreachable(action, failure, credential) from failure
 
     async def aclose(self) -> None:
         await self.session.aclose()
@@ -145,6 +137,52 @@ class Client:
             async with self.stream(action, path, headers, method, params, content) as response:
                 return Response(response.status, response.headers, await response.read(MAX_ANSWER_SIZE))
         raise Unreachable(f"cannot {action}: no answer within {timeout:g} s")
+
+    async def _exchange(
+        self,
+        action: str,
+        path: str,
+        headers: Mapping[str, str],
+        method: str,
+        params: Params | None,
+        content: bytes | None,
+        timeout: float,
+    ) -> Response:
+        """As `_fetch`, but much cheaper, for an answer of one object."""
+        for may_retry in (True, False):
+            http, credential = await self.session.current()
+            try:
+                with trio.move_on_after(timeout) as limit:
+                    signed = self._signed(headers, credential)
+                    answer = await http.exchange(method, path, params or {}, signed, content, MAX_ANSWER_SIZE)
+            except NetworkError as failure:
+                raise await self._unreachable(action, failure, credential) from failure
+            if limit.cancelled_caught:
+                break
+            if answer.status < 300:
+                return answer
+            error = refusal(action, answer.body, answer.status, answer.headers)
+            await self._raise_unless_curable(error, credential, may_retry)
+        raise Unreachable(f"cannot {action}: no answer within {timeout:g} s")
+
+    def _signed(self, headers: Mapping[str, str], credential: Credential) -> Mapping[str, str]:
+        if credential.authorization and self.session.is_private:
+            return {**headers, "Authorization": credential.authorization}
+        return headers
+
+    async def _raise_unless_curable(self, error: APIError, credential: Credential, may_retry: bool) -> None:
+        if error.code == 403:
+            self.session.reread_soon()  # the remedy may be another token
+        if not (error.code == 401 and may_retry and await self.session.refused(credential)):
+            raise error
+
+    async def _unreachable(self, action: str, failure: NetworkError, credential: Credential) -> FeedError:
+        if failure.untrusted:
+            self.session.reread_soon()
+            return NeedsAttention(f"cannot {action}: {failure}")
+        if "certificate" in str(failure):  # ours, refused in the handshake
+            await self.session.refused(credential)
+        return Unreachable(f"cannot {action}: {failure}")
 
 
 def describe_action(verb: str, resource: Resource, namespace: str | None = None, name: str | None = None) -> str:

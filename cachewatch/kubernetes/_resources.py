@@ -1,9 +1,12 @@
 """API resources, and the names that kubectl knows them by."""
 
+import re
 from collections.abc import Iterable
 from urllib.parse import quote
 
 import attrs
+
+_NEEDS_NO_QUOTING = re.compile(r"[A-Za-z0-9./:_-]*").fullmatch
 
 
 @attrs.frozen
@@ -39,7 +42,8 @@ class Resource:
         for part in parts:
             if part in ("", ".", "..") or "/" in part:
                 raise ValueError(f"{part!r} cannot name anything in Kubernetes")
-        return "/" + "/".join(quote(part, safe=":") for part in parts)
+        path = "/" + "/".join(parts)
+        return path if _NEEDS_NO_QUOTING(path) else quote(path, safe=":/")
 
 
 def find_resource(name: str, resources: Iterable[Resource]) -> Resource | None:

@@ -9,11 +9,10 @@ import ssl
 import time
 from collections import deque
 
-import httpcore2
 import trio
 
 from ._errors import TooLarge
-from ._transport import SocketBackend
+from ._socket import Socket
 
 _KEPT, _KEPT_SECONDS = 64, 30
 _MAX_LINES_SIZE = 65536
@@ -28,7 +27,7 @@ class Exchanges:
         self._tls = tls
         self._server_name = server_name or host
         self._peer = peer
-        self._idle: deque[tuple[httpcore2.AsyncNetworkStream, float]] = deque()
+        self._idle: deque[tuple[Socket, float]] = deque()
         self._closed = False
 
     async def exchange(self, message: bytes, max_size: int) -> tuple[int, dict[str, str], bytes]:
@@ -37,9 +36,9 @@ class Exchanges:
         connection, reusable = await self._connection(), False
         try:
             try:
-                await connection.write(message)
+                await connection.send_all(message)
                 sent = True
-            except httpcore2.WriteError:
+            except OSError:
                 sent = False  # a refusal may have come early
             answer = _Answer(connection, max_size, self._peer)
             result = await answer.read()
@@ -49,30 +48,44 @@ class Exchanges:
             if reusable and not self._closed and len(self._idle) < _KEPT:
                 self._idle.append((connection, time.monotonic()))
             else:
-                await connection.aclose()
+                connection.close()
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         self._closed = True
         while self._idle:
-            await self._idle.pop()[0].aclose()
+            self._idle.pop()[0].close()
 
-    async def _connection(self) -> httpcore2.AsyncNetworkStream:
+    async def _connection(self) -> Socket:
         while self._idle and self._idle[0][1] < time.monotonic() - _KEPT_SECONDS:
-            await self._idle.popleft()[0].aclose()
+            self._idle.popleft()[0].close()
         while self._idle:
             connection, _ = self._idle.pop()
-            if not connection.get_extra_info("is_readable"):
+            if _is_silent(connection):
                 return connection
-            await connection.aclose()
+            connection.close()
+        connection = Socket(await trio.open_tcp_stream(*self._address))
         try:
-            connection = await SocketBackend().connect_tcp(*self._address)
-        except httpcore2.ConnectError as failure:
-            raise ConnectionError(str(failure)) from failure
-        return connection if self._tls is None else await connection.start_tls(self._tls, self._server_name)
+            if self._tls is not None:
+                await connection.when_ready(
+                    connection.secure(self._tls, server_hostname=self._server_name).do_handshake
+                )
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+
+def _is_silent(connection: Socket) -> bool:
+    """On an idle connection, anything but silence means that the server has left."""
+    try:
+        connection.raw.recv(1)
+    except OSError as error:
+        return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
+    return False
 
 
 class _Answer:
-    def __init__(self, connection: httpcore2.AsyncNetworkStream, max_size: int, peer: str) -> None:
+    def __init__(self, connection: Socket, max_size: int, peer: str) -> None:
         self.leaves_connection_clean = False
         self._connection = connection
         self._max_size = max_size
@@ -118,7 +131,7 @@ class _Answer:
         return bytes(body)
 
     async def _rest(self) -> bytes:
-        while piece := await self._connection.read(_READ_SIZE):
+        while piece := await self._receive():
             self._buffer += piece
             self._check_size(len(self._buffer))
         return await self._exactly(len(self._buffer))
@@ -142,9 +155,14 @@ class _Answer:
         return taken
 
     async def _fill(self) -> None:
-        if not (piece := await self._connection.read(_READ_SIZE)):
+        if not (piece := await self._receive()):
             raise ConnectionError("the server closed the connection before its answer was whole")
         self._buffer += piece
+
+    async def _receive(self) -> bytes:
+        """A read takes a whole TLS record, so nothing is left where waiting on the socket would miss it."""
+        await self._connection.wait(trio.lowlevel.wait_readable)
+        return await self._connection.when_ready(self._connection.raw.recv, _READ_SIZE)
 
     def _check_size(self, size: int) -> None:
         if size > self._max_size:

@@ -200,7 +200,7 @@ class HTTPClient:
         with trio.CancelScope(shield=True):
             exchanges, self._exchanges = self._exchanges, None
             if exchanges is not None:
-                await exchanges.aclose()
+                exchanges.close()
             while self._transports:
                 await self._transports.popitem()[1].aclose()
 

@@ -97,10 +97,12 @@ class Cluster:
                 return await self._patch(resource, value, {"status": patch}, wrote, "status")
             except NotFound:
                 pass  # the object, or only the subresource: the next request tells
-        self._without_status.discard(resource)
         result = await self._patch(resource, value, {"status": patch}, wrote)
-        if result.resource_version != value.resource_version:  # else it may have gained the subresource since
+        if result.resource_version != value.resource_version:
             self._without_status.add(resource)
+        elif resource in self._without_status:  # it may have gained the subresource since
+            self._without_status.remove(resource)
+            return await self.set_status(value, old, new, wrote)
         return result
 
     async def set_finalizers(self, value: Object, finalizers: list[str], wrote: Wrote) -> Object:

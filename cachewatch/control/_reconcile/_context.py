@@ -214,9 +214,16 @@ class Context:
     async def _writing(self, value: Record | Object) -> AsyncIterator[Any]:
         """Give the object's turn, and its value after this pass's own writes."""
         given = _check_writable(value)
-        async with self._locks.setdefault(given.uid, trio.Lock()):
+        lock = self._locks.setdefault(given.uid, trio.Lock())
+        try:
+            lock.acquire_nowait()  # the usual case, without a pass through the scheduler
+        except trio.WouldBlock:
+            await lock.acquire()
+        try:
             ours = self._newest.get(given.uid)
             yield ours if ours is not None and _version(ours) >= _version(given) else value
+        finally:
+            lock.release()
 
     def _cluster(self, value: Object) -> Cluster:
         cluster = self._world.cluster(self._sources.get(value.uid), value)

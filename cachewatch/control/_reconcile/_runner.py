@@ -92,16 +92,16 @@ class Runner:
         reconciler, statistics, began = self._reconciler, self._statistics, trio.current_time()
         context = Context(self._world, reconciler.name, partial(self._agenda.add, key))
         error: Exception | None = None
-        with trio.CancelScope(shield=True) as stopping, trio.move_on_after(reconciler._timeout) as limit:
-            self._passes.add(stopping)
+        with trio.CancelScope(deadline=began + reconciler._timeout, shield=True) as limit:
+            self._passes.add(limit)
             try:
                 await self._call(key, context)
             except Exception as raised:
                 error = raised
             finally:
-                self._passes.remove(stopping)
+                self._passes.remove(limit)
                 statistics.writes += context.writes
-        if stopping.cancelled_caught:
+        if limit.cancelled_caught and limit.deadline < began + reconciler._timeout:  # cut short by `end_passes`
             return
         if limit.cancelled_caught:
             error = TimeoutError(f"the pass took over {format_duration(reconciler._timeout)}")
