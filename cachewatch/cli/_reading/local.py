@@ -24,8 +24,7 @@ _STATUS_PATIENCE = 3.0
 async def open_local(sources: Sequence[Source]) -> AsyncIterator[Cache]:
     with manual_collection():
         async with open_pipeline(sources) as cache, open_background() as nursery:
-            state = engine_of(cache).state
-            nursery.start_soon(MemoryKeeper(lambda: sum(map(len, state.tables(None, None)))).run)
+            nursery.start_soon(MemoryKeeper(engine_of(cache).state).run)
             yield cache
 
 
