@@ -12,11 +12,12 @@ import trio
 
 from cachewatch.cache import Op
 from cachewatch.net import StreamedResponse
-from cachewatch.pipeline import Backoff, Feed, FeedError, NeedsAttention, Sink
+from cachewatch.pipeline import Backoff, Feed, FeedError, Link, NeedsAttention, Sink
 
 from ._client import JSON, MAX_ANSWER_SIZE, Client, Params, describe_action
 from ._errors import Expired, NotFound, UnknownResource, refusal
 from ._kinds import ObjectKind
+from ._object import Object
 from ._resources import Resource
 from ._watched import Watched
 from ._wire import Page, Translation, Unreadable, read_event, read_page
@@ -48,7 +49,7 @@ class ListWatchFeed(Feed):
         self.watched = watched
         #: The cluster and API version that the cached objects came from, if known.
         self.listed_from: tuple[str, str] | None = None
-        self._vanished = False
+        self._resource: Resource | None = None  # of the cached objects
 
     async def declare(self, sink: Sink, resource: Resource) -> ObjectKind:
         """Tell the cache of the resource, at the start of each attempt. Ops carry the name of the kind returned."""
@@ -75,23 +76,43 @@ class ListWatchFeed(Feed):
         try:
             await _Attempt(self, sink, resource, translation).run()
         except NotFound:
-            self._vanished = True
             self.client.discovery.forget()
             raise
 
     async def _discover(self, sink: Sink) -> Resource:
+        inherited = None if self._resource else _resource_held_by(sink)
         try:
             resource = await self.client.resource(self.watched.name)
         except UnknownResource as error:
-            # Two witnesses, the 404 and discovery, since either alone can be wrong while a server starts.
-            if self._vanished and error.certain and self.listed_from:
+            # Two witnesses, discovery and a 404, since either alone can be wrong while a server starts.
+            held = self._resource or inherited
+            if error.certain and held and Link(sink).feed.readable and await self._is_gone(held):
                 await sink.snapshot([])
-                self._vanished = False
+                self._resource = None
             raise
-        self._vanished = False
+        if inherited and inherited.api_version != resource.api_version:
+            self.listed_from = (self.client.session.cluster_id, inherited.api_version)
+        self._resource = resource
         if resource.verbs and not {"list", "watch"} <= set(resource.verbs):
             raise NeedsAttention(f"{resource.name} cannot be watched: it has only {', '.join(resource.verbs)}")
         return resource
+
+    async def _is_gone(self, resource: Resource) -> bool:
+        try:
+            await self.client.call("list", resource, self.namespace, params=_glance(self.watched))
+        except NotFound:
+            return True
+        return False
+
+
+def _resource_held_by(sink: Sink) -> Resource | None:
+    """That of the objects which a warm start or a reload has left to the feed."""
+    for partition in Link(sink).feed.partitions.values():
+        row = next(iter(partition.rows.values()), None)
+        if row is not None and isinstance(row.value, Object):
+            group, _, version = row.value.api_version.rpartition("/")
+            return Resource(group, version, row.key.kind.partition(".")[0], row.value.kind)
+    return None
 
 
 class _Attempt:

@@ -56,7 +56,6 @@ class Source(pipeline.Source):
         self._watched = read_resources(resources, defaults)
         self._client = Client(kubeconfig, context)
         self._kinds: dict[str, ObjectKind] = {}
-        self._restored_versions: dict[str, str] = {}
         self._claims: dict[str, dict[str | None, str]] = {}  # the feed of each resource and namespace
 
     def feeds(self) -> Sequence[Feed]:
@@ -70,7 +69,6 @@ class Source(pipeline.Source):
         if origin != ObjectKind.origin:
             return None
         kind = self._kinds[name] = restore_kind(name, details)
-        self._restored_versions[name] = kind.api_version
         return kind
 
     async def aclose(self) -> None:
@@ -110,9 +108,6 @@ class _Feed(ListWatchFeed):
         if self.scope is not None and not resource.namespaced:
             await self._stand_aside(sink)
         source._claim(resource, self)
-        restored = source._restored_versions.get(resource.name, resource.api_version)
-        if self.listed_from is None and restored != resource.api_version:
-            self.listed_from = (self.client.session.cluster_id, restored)
         kind = source._kind_for(resource, self.watched.name)
         await sink.declare(kind)
         return kind

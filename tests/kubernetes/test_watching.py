@@ -309,4 +309,7 @@ async def test_objects_go_when_both_a_404_and_discovery_say_that_their_resource_
         await until(lambda: "no answer from a.test" in (feed_of(cache).error or ""))
         assert names(cache, "pods") == ["a"]
         api.other_paths["/apis"] = {"groups": []}
+        await until(lambda: api.seen("list")[1:] and "no answer" not in feed_of(cache).error)
+        assert names(cache, "pods") == ["a"]
+        api.script["list", "pods"].append(reply(404, b"404 page not found"))
         await until(lambda: names(cache, "pods") == [] and cache.list("pods").stale)
