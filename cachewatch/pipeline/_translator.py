@@ -65,6 +65,8 @@ class Translator:
 
     async def _rows_by_digest(self) -> dict[Hashable, Row]:
         known: dict[Hashable, Row] = {}
+        if not self._run.state.confirmed:  # the rows may be a predecessor's, which made other values of the same deltas
+            return known
         paused_at = 0
         for partition in list(self._run.state.partitions.values()):
             known.update({row.digest: row for row in partition.rows.values() if row.feed is self._run.state})
