@@ -65,7 +65,10 @@ class Review:
         """The cache keeps the last value that it could read, which says nothing of the present."""
         for kind, name in bad:
             ours = everything or name is None or name.partition("/")[0] in self._seen_applications
-            if (kind in ("application", "unit") and ours) or (kind == "machine" and name in self._seen_machines):
+            hosts = name is None or name in self._seen_machines
+            if kind is None:
+                self._block(f"the latest state of model {self._data.name} could not be decoded")
+            elif (kind in ("application", "unit") and ours) or (kind == "machine" and hosts):
                 self._block(f"the latest state of {kind} {name or '(unnamed)'} could not be decoded")
 
     def _application(self, name: str, count: int | None) -> dict[str, datetime | None]:
