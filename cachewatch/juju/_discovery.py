@@ -17,6 +17,7 @@ from cachewatch.juju._fleet import Fleet, ModelRef
 from cachewatch.juju._kinds import CONTROLLER_NAME
 from cachewatch.juju._overlay_feed import StatusFeed
 from cachewatch.juju._polling import ApiStatus, PollFeed
+from cachewatch.juju._rpc import RpcError
 from cachewatch.juju._values import Config
 from cachewatch.juju._watching import WatchFeed
 from cachewatch.juju._wire import Wire
@@ -120,9 +121,14 @@ class ApiDiscovery(Discovery):
             reply = await session.connection.ask("Controller", "ControllerConfig", _ControllerConfig)
             config = fleet.pool.config(reply.config)
             # The watcher of all models needs no list; only the reading of status beside it does.
-            if choice != "all" or (plan.status_interval and trio.current_time() >= list_at):
-                list_at = trio.current_time() + (plan.status_interval or 0)
+            if choice != "all":
                 self._set_models(sink, await _list_models(session))
+            elif plan.status_interval and trio.current_time() >= list_at:
+                list_at = trio.current_time() + plan.status_interval
+                try:
+                    self._set_models(sink, await _list_models(session))
+                except RpcError as error:
+                    sink.warn(f"leaders and lost agents may be unknown, as models can't be listed: {error}")
             controller = controller_put(config, session.controller_uuid, session.server_version or None)
             await self._report(sink, controller, choice, lambda: self._feeds(choice))
             with trio.move_on_after(min(plan.poll_interval, plan.status_interval or plan.poll_interval)):
