@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 import trio
 
-from cachewatch.cache import format_duration
+from cachewatch.cache import format_duration, some_of
 from cachewatch.juju._client_files import KnownController
 from cachewatch.juju._discovery import Discovery, controller_put
 from cachewatch.juju._fleet import Fleet, ModelRef, Plan, rest
@@ -25,6 +25,7 @@ _NEEDS_LOGIN = re.compile(
     r"|invalid entity name or password|please visit|authorization",
     re.IGNORECASE,
 )
+_NO_SUCH_MODEL = re.compile(r"not found|unknown model|permission denied|has been (removed|migrated)", re.IGNORECASE)
 _MAX_ERROR_SIZE = 16 * 1024
 _READ_SIZE = 256 * 1024
 
@@ -36,16 +37,16 @@ class JujuCommand:
     data_directory: Path | None
     plan: Plan
 
-    async def run(self, sink: Sink, *arguments: str) -> bytes:
-        """Return the output of `juju ARGUMENTS --format=json`."""
+    async def run(self, sink: Sink, *arguments: str) -> tuple[bytes, str]:
+        """Return the output of `juju ARGUMENTS --format=json`, and what it complained of while succeeding."""
         name, limit = f"`juju {arguments[0]}`", self.plan.idle_timeout
         output, errors, status = bytearray(), bytearray(), None
         with sink.resting(), trio.move_on_after(limit):
             status = await self._execute([*arguments, "--format=json", "--no-browser-login"], output, errors)
+        complaint = " ".join(errors.decode(errors="replace").split())
         if status == 0:
             sink.alive()
-            return bytes(output)
-        complaint = " ".join(errors.decode(errors="replace").split())
+            return bytes(output), complaint[-500:]
         if _NEEDS_LOGIN.search(complaint):
             raise NeedsAttention(f"{name} is not logged in; run `juju login -c {self.controller.name}`")
         outcome = f"took more than {format_duration(limit)} (idle_timeout)" if status is None else "failed"
@@ -121,9 +122,8 @@ class _CommandStatus:
 
     async def read(self, sink: Sink) -> bytes:
         # By UUID, since a name may pass to a new model between two listings.
-        return await self.command.run(
-            sink, "status", f"--model={self.command.controller.name}:{self.model.uuid}", "--utc"
-        )
+        model = f"--model={self.command.controller.name}:{self.model.uuid}"
+        return (await self.command.run(sink, "status", model, "--utc"))[0]
 
     async def idle(self, sink: Sink) -> None:
         await rest(sink)
@@ -143,11 +143,26 @@ class CommandDiscovery(Discovery):
         known = self._command.controller
         arguments = ["models", f"--controller={known.name}", *(["--all"] if known.is_superuser else [])]
         while True:
-            listed = decode_response("`juju models`", await self._command.run(sink, *arguments), _ModelList)
-            self._set_models(sink, [model.ref() for model in listed.models or ()], self._note)
+            output, complaint = await self._command.run(sink, *arguments)
+            models = [model.ref() for model in decode_response("`juju models`", output, _ModelList).models or ()]
+            kept = await self._left_out(sink, models) if complaint else []
+            note = f"`juju models` left out {some_of(model.full_name for model in kept)}: {complaint}"
+            self._set_models(sink, models + kept, note if kept else self._note)
             await self._report(sink, controller_put(None, known.uuid, name=known.name), "poll", self._feeds)
             with trio.move_on_after(self._fleet.plan.poll_interval):
                 await rest(sink)
+
+    async def _left_out(self, sink: Sink, listed: list[ModelRef]) -> list[ModelRef]:
+        """The command skips a model that it can't describe, and still succeeds. Only status can say that it is gone."""
+        uuids, kept = {model.uuid for model in listed}, []
+        for model in [model for uuid, model in self._fleet.models.items() if uuid not in uuids]:
+            try:
+                await _CommandStatus(self._command, model).read(sink)
+            except FeedError as error:
+                if _NO_SUCH_MODEL.search(str(error)):
+                    continue
+            kept.append(model)
+        return kept
 
     def _feeds(self) -> Sequence[Feed]:
         return self._model_feeds(

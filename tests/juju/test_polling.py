@@ -251,6 +251,22 @@ async def test_without_a_stored_password_the_command_is_used_and_an_expired_logi
             assert names(cache, juju.Unit) == ["web/1"]
 
 
+async def test_a_model_that_the_command_fails_to_list_is_not_taken_for_deleted(tmp_path):
+    async with FakeJuju() as fake:
+        model, failing = shop(fake), tmp_path / "failing"
+        partial = f"""echo >> {failing}; echo 'cannot get details' >&2; echo '{{"models": []}}'; exit"""
+        real = fake.write_command(tmp_path)
+        binary = script(tmp_path, f'if [ $1 = models -a -e {failing} ]; then {partial}; fi; exec {real} "$@"')
+        async with cachewatch.open_cache(through_command(fake, tmp_path, juju_binary=binary)) as cache:
+            await until(lambda: len(cache.list(juju.Unit, scope=model.uuid)) == 2)
+            failing.touch()
+            await until(lambda: len(failing.read_text()) >= 2)
+            assert names(cache, juju.Unit) == ["web/0", "web/1"]
+            assert "cannot get details" in feeds(cache)["controller"].warning
+            fake.remove_model(model)
+            await until(lambda: names(cache, juju.Unit) == [])
+
+
 @pytest.mark.parametrize(
     ("body", "problem"),
     [
