@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from ._kind import REDACTED, Withheld
+from ._kind import REDACTED, Kind, Withheld
 from ._tables import Partition, Row, Table
 
 Status: TypeAlias = Literal["starting", "syncing", "live", "stale"]
@@ -123,6 +123,7 @@ class SourceState:
     holder: FeedState | None = None
     _feeds_by_scope: dict[str | None, list[FeedState]] | None = None
     _scopes_by_name: dict[str, dict[str, str]] | None = None
+    _blind_feeds: dict[str, list[FeedState]] = attrs.Factory(dict)
 
     def reconfigure(self, identity: str) -> None:
         """Under other settings nothing can be resumed, and what a snapshot leaves out may only be out of sight."""
@@ -145,6 +146,15 @@ class SourceState:
 
     def feeds_changed(self) -> None:
         self._feeds_by_scope = self._scopes_by_name = None
+        self._blind_feeds.clear()
+
+    def feeds_blind_to(self, kind: Kind[Any]) -> list[FeedState]:
+        """The feeds that report the kind's parent in a scope where none reports the kind, as a poll may."""
+        if (blind := self._blind_feeds.get(kind.name)) is None:
+            seen = {feed.scope for feed in self.feeds.values() if feed.has_kind(kind.names)}
+            unseen = [] if None in seen else [feed for feed in self.feeds.values() if feed.scope not in seen]
+            blind = self._blind_feeds[kind.name] = [feed for feed in unseen if kind.parent in (feed.kinds or ())]
+        return blind
 
     def feeds_of_scope(self, scope: str | None) -> list[FeedState]:
         """The feeds bound to exactly this scope; with None, those bound to none, and those that find others."""

@@ -37,6 +37,7 @@ class Witness:
 class Freshness:
     lagging: tuple[FeedState, ...] = ()  # readable, but not live
     missing: tuple[FeedState, ...] = ()  # without a first snapshot: left out of the answer
+    blind: tuple[FeedState, ...] = ()  # unable to see the kind, so no wait for them would help
 
     @property
     def stale(self) -> bool:
@@ -44,7 +45,7 @@ class Freshness:
 
     @property
     def incomplete(self) -> tuple[str, ...]:
-        return tuple(sorted(map(str, self.missing)))
+        return tuple(sorted({str(feed) for feed in self.missing + self.blind}))
 
     def visible(self, rows: list[Row]) -> list[Row]:
         """Leave out what half a first snapshot has delivered."""
@@ -56,8 +57,9 @@ _FRESH = Freshness()
 
 def assess(state: State, selection: Selection, *, fresh: bool = False) -> Freshness:
     """Raise NotReady or Stale if the selection may not be read; otherwise say what to flag."""
+    blind = selection.blind_feeds()
     if not state.not_live and state.witness is None:
-        return _FRESH
+        return Freshness(blind=blind) if blind else _FRESH
     feeds = selection.feeds()
     if state.witness is not None:
         state.witness.feeds.update(feeds)
@@ -70,7 +72,7 @@ def assess(state: State, selection: Selection, *, fresh: bool = False) -> Freshn
     lagging = tuple(feed for feed in feeds if feed.readable and feed.status != "live")
     if fresh and (lagging or missing):
         raise Stale(f"not fresh: {some_of(feed.describe() for feed in lagging + missing)}")
-    return Freshness(lagging, missing)
+    return Freshness(lagging, missing, blind)
 
 
 def not_ready(feeds: tuple[FeedState, ...]) -> NotReady:

@@ -127,6 +127,14 @@ class Selection:
         feeds = [feed for source in self.sources for feed in self._feeds_in(source)]
         return feeds + list({source.link for source in self.sources if source.link and source.link not in feeds})
 
+    def blind_feeds(self) -> tuple[FeedState, ...]:
+        """The feeds that stand for a selected scope, but can't see a kind that was asked for."""
+        blind: tuple[FeedState, ...] = ()
+        for table in self.tables if self.query.kinds else ():
+            if table.kind.parent and (feeds := table.source.feeds_blind_to(table.kind)):
+                blind += tuple(feed for feed in feeds if self.scope is None or feed.scope in (None, self.scope))
+        return blind
+
     def _feeds_in(self, source: SourceState) -> list[FeedState]:
         unbound = source.feeds_of_scope(None)
         bound = source.feeds_of_scope(self.scope) if self.scope is not None else []

@@ -95,7 +95,7 @@ class Reading(abc.ABC):
             lagging = [name for name, feed in feeds.items() if feed["state"] != "live" and name not in incomplete]
             warn("this data is STALE" + _listed([describe_feed(name, feeds[name]) for name in lagging]))
         if incomplete:
-            missing = [describe_feed(name, feeds[name]) if name in feeds else name for name in incomplete]
+            missing = [_why_left_out(name, feeds[name]) if name in feeds else name for name in incomplete]
             warn("this data is INCOMPLETE" + _listed(missing))
 
 
@@ -106,6 +106,10 @@ def _listed(reasons: list[str]) -> str:
 
 def each_feed(sources: list[Document]) -> Iterator[tuple[str, Document]]:
     return ((f"{source['name']}/{feed['name']}", feed) for source in sources for feed in source["feeds"])
+
+
+def _why_left_out(name: str, feed: Document) -> str:
+    return f"{name} cannot see this kind" if feed["state"] == "live" else describe_feed(name, feed)
 
 
 def describe_feed(name: str, feed: Document) -> str:
