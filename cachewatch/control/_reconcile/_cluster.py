@@ -88,8 +88,11 @@ class Cluster:
             raise Conflict(f"{value.kind} {value.name} has changed since it was read")
         return whole
 
-    async def set_status(self, value: Object, old: Mapping[str, Any], new: Mapping[str, Any], wrote: Wrote) -> Object:
-        if not (patch := merge_patch(old, new)):
+    async def set_status(
+        self, value: Object, old: Mapping[str, Any], new: Callable[[int], Mapping[str, Any]], wrote: Wrote
+    ) -> Object:
+        """`new` gives the status, given how far the write itself raises the generation."""
+        if not (patch := merge_patch(old, new(0))):
             return value
         resource = await self._resource_of(value)
         if resource not in self._without_status:
@@ -97,7 +100,7 @@ class Cluster:
                 return await self._patch(resource, value, {"status": patch}, wrote, "status")
             except NotFound:
                 pass  # the object, or only the subresource: the next request tells
-        result = await self._patch(resource, value, {"status": patch}, wrote)
+        result = await self._patch(resource, value, {"status": merge_patch(old, new(1))}, wrote)
         if result.resource_version != value.resource_version:
             self._without_status.add(resource)
         elif resource in self._without_status:  # it may have gained the subresource since

@@ -159,8 +159,12 @@ class Context:
             cluster = self._cluster(newest)
             whole = await cluster.whole(newest)
             old, listed = whole.get("status") or {}, builtins.list(conditions)
-            status = next_status(old, given, listed, whole.metadata.generation if listed else 0)
-            return cast(W, await cluster.set_status(whole, old, without_nulls(status), self._wrote))
+            generation = whole.metadata.generation if listed else 0
+
+            def status_after(raised_by: int) -> Any:
+                return without_nulls(next_status(old, given, listed, generation and generation + raised_by))
+
+            return cast(W, await cluster.set_status(whole, old, status_after, self._wrote))
 
     async def add_finalizer(self, value: W, finalizer: str) -> W:
         return await self._set_finalizer(value, finalizer, present=True)

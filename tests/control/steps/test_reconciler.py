@@ -165,10 +165,10 @@ async def test_a_kubernetes_object_can_be_the_parent(kube_lab, kube_namespace, t
         assert world == set()
 
 
-async def test_a_custom_resource_gets_its_status(kube_lab, kube_namespace, tmp_path):
+async def test_a_status_that_raises_the_generation_is_written_only_once(kube_lab, kube_namespace, tmp_path):
     await kube_lab.aio.define("gardens", "steps.example.com", "Garden")
     path, control = f"/apis/steps.example.com/v1/namespaces/{kube_namespace}/gardens", Control()
-    control.steps("gardens", Plan([Step("water")]))
+    reconciler = control.steps("gardens", Plan([Step("water")]))
     source = kubernetes.Source("k", resources=["gardens"], kubeconfig=kube_lab.kubeconfig, namespaces=[kube_namespace])
     async with open_control(control, source, store=tmp_path / "store.db") as cache:
         await kube_lab.aio.create(
@@ -178,4 +178,8 @@ async def test_a_custom_resource_gets_its_status(kube_lab, kube_namespace, tmp_p
         await until(lambda: metric(cache, "passes_total", result="success"))
         status = kube_lab.get(f"{path}/a")["status"]
         assert (status["steps"], status["conditions"][0]["status"]) == ({"water": {"state": "done"}}, "True")
+        assert status["conditions"][0]["observedGeneration"] == kube_lab.get(f"{path}/a")["metadata"]["generation"]
+        passes = metric(cache, "passes_total", result="success")
+        reconciler.wake("a")
+        await until(lambda: metric(cache, "passes_total", result="success") > passes)
         assert metric(cache, "writes_total") == 2
