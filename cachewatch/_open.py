@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, TypedDict
 
-from .cache import ConfigError, Duration, parse_duration
+from ._checks import check_flag
+from .cache import Duration, parse_duration
 from .pipeline import AppliedBatch, Cache, Gate, Source, open_pipeline
 
 if TYPE_CHECKING:
@@ -51,8 +52,7 @@ def open_cache(
     after each whole batch, and `on_exit` with the error that ended the block, or None, once nothing runs any more.
     """
     interval = parse_duration(save_interval, "save_interval")
-    if not isinstance(ready_when_restored, bool):
-        raise ConfigError("ready_when_restored", f"expected true or false, got {ready_when_restored!r}")
+    check_flag(ready_when_restored, "ready_when_restored")
     keeper = None
     if state_dir is not None:
         from .replication import WarmStart  # only those who save pay for the import

@@ -10,8 +10,7 @@ import msgspec
 import trio
 
 from cachewatch import net
-from cachewatch._text import decode_text
-from cachewatch._tokens import read_tokens
+from cachewatch._files import read_ca_file, read_tokens
 from cachewatch.cache import ConfigError
 
 from ._exit import CommandError, ExitCode
@@ -53,12 +52,7 @@ class DaemonClient:
         self.url = server if "://" in server or server.startswith("unix:") else f"http://{server}"
         self.token = _read_token(flags.token_file)
         ca_origin, self.ca_cert_file = _setting(flags.ca_cert_file, "ca_cert_file")
-        try:
-            pem = None if self.ca_cert_file is None else decode_text(Path(self.ca_cert_file).read_bytes())
-            tls = None if pem is None else net.client_context(pem)
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise ConfigError(ca_origin, f"cannot use {self.ca_cert_file}: {reason}") from error
+        tls = None if self.ca_cert_file is None else read_ca_file(Path(self.ca_cert_file), ca_origin)
         try:
             if not self.url.startswith("unix:") and net.check_url(self.url).userinfo:
                 raise ValueError("expected no user or password in it; use --token-file")

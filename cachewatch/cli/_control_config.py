@@ -8,8 +8,7 @@ from typing import Any
 import attrs
 
 from cachewatch import net
-from cachewatch._text import decode_text
-from cachewatch._tokens import read_tokens
+from cachewatch._files import read_ca_file, read_tokens
 from cachewatch.cache import ConfigError
 from cachewatch.control import Control
 from cachewatch.control.jobs._command import Command
@@ -148,11 +147,8 @@ def _token_file(setting: Setting) -> Path:
 
 
 def _ca_cert_file(setting: Setting) -> ssl.SSLContext:
-    path = setting.file()
-    try:
-        return net.client_context(decode_text(path.read_bytes()))
-    except ValueError as error:
-        setting.fail(f"cannot use {path}: {error}")
+    with setting.blamed():
+        return read_ca_file(setting.file())
 
 
 _ACTION_READERS: Readers = {

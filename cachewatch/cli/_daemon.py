@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 
 import cachewatch
 from cachewatch.cache import ConfigError, format_duration, some_of
-from cachewatch.pipeline import Cache, Source, engine_of, open_background
+from cachewatch.pipeline import Cache, Signal, Source, engine_of, open_background
 from cachewatch.server._router import Route
 from cachewatch.server._server import bind
 
@@ -47,7 +47,7 @@ class Daemon:
         self._log_handler = set_up_logging(self._config.log_level, self._config.log_format)
         self._systemd = Notifier()
         self._registry = _process_registry()
-        self._reload_wanted = trio.Event()
+        self._reload_wanted = Signal()
         self._serving = trio.CancelScope()
         self._has_been_ready = False
 
@@ -97,7 +97,6 @@ class Daemon:
             nursery.start_soon(self._report_readiness, cache)
             while True:
                 await self._reload_wanted.wait()
-                self._reload_wanted = trio.Event()
                 await self._reload(cache, sources)
 
     def _open_cache(self, sources: list[Source]) -> contextlib.AbstractAsyncContextManager[Cache]:

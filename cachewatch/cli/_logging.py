@@ -14,8 +14,8 @@ from cachewatch._text import printable
 LEVELS = {"trace": 5, "debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 FORMATS = ("text", "json")
 
-# Below warnings these log every request, or every frame with the password in it.
-_TALKATIVE_LIBRARIES = ("websockets", "httpx2", "httpcore2")
+# Below warnings these log every request, or every frame with the password in it. The last is the demo's controller.
+_TALKATIVE_LIBRARIES = ("websockets", "httpx2", "httpcore2", "cachewatch.testing")
 
 _WINDOW = 60
 _SIMILAR_PER_WINDOW = 30

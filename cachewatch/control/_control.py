@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, TypeVar, Unpack
 
+from cachewatch._checks import check_integer
 from cachewatch.cache import ConfigError, Duration, parse_duration, suggest
 from cachewatch.pipeline import Cache
 from cachewatch.store import RecordKind, Store
 
 from ._election import LEASE_KIND
-from ._fields import check_amounts, check_integer
+from ._fields import check_amounts
 from ._reconcile import Reconcile, Reconciler, ReconcilerOptions, Reconcilers
 from ._reconcile._records import EVENT_LOG
 from .collections import RecordSource

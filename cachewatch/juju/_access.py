@@ -5,10 +5,10 @@ from pathlib import Path
 
 import attrs
 
+from cachewatch._files import read_small_file
 from cachewatch.cache import ConfigError
 from cachewatch.juju._client_files import KnownController, read_controller
 from cachewatch.juju._dialer import Dialer, parse_endpoint
-from cachewatch.juju._settings import read_small_file
 
 
 @attrs.define(kw_only=True, repr=False)
@@ -43,7 +43,7 @@ class Access:
 
     def password(self) -> str:
         if self._password_file is not None:
-            if password := read_small_file("password_file", self._password_file).strip("\n"):
+            if password := read_small_file(self._password_file, "password_file").strip("\n"):
                 return password
             raise ConfigError("password_file", f"{self._password_file} is empty")
         if self._password_env is not None:
@@ -80,7 +80,7 @@ class Access:
             raise ConfigError("endpoints" if self._endpoints else "controller", str(error)) from None
         ca_cert: str | None
         if self._ca_cert_file is not None:
-            setting, ca_cert = "ca_cert_file", read_small_file("ca_cert_file", self._ca_cert_file)
+            setting, ca_cert = "ca_cert_file", read_small_file(self._ca_cert_file, "ca_cert_file")
         elif self._ca_cert is not None or known is None:
             setting, ca_cert = "ca_cert", self._ca_cert
         else:

@@ -15,8 +15,7 @@ from cachewatch.cache import Bad, Op
 from cachewatch.juju._file_formats import SNIFF_SIZE, DeltaText, Format, Located, Transcoder, sniff, too_large
 from cachewatch.juju._fleet import ModelRef
 from cachewatch.juju._pool import TOO_DEEP, Pool
-from cachewatch.juju._settings import MAX_MESSAGE_SIZE
-from cachewatch.juju._splitter import PIECE_SIZE
+from cachewatch.juju._splitter import MAX_MESSAGE_SIZE, PIECE_SIZE
 from cachewatch.juju._status import StatusReader
 from cachewatch.juju._translator import DeltaTranslator
 from cachewatch.juju._wire import ABSENT, Wire

@@ -9,8 +9,12 @@ from typing import NamedTuple, TypeVar, Unpack
 import trio
 
 from cachewatch import pipeline
+from cachewatch._checks import (
+    PathLike,
+    check_flag,
+    check_path,
+)
 from cachewatch.cache import Bad, ConfigError, Op, Put, some_of
-from cachewatch.juju import _settings as check
 from cachewatch.juju._file_formats import SNIFF_SIZE, Format, Transcoder, sniff
 from cachewatch.juju._file_reading import FileReader, Input
 from cachewatch.juju._fleet import rest
@@ -38,18 +42,17 @@ class FileSource(pipeline.Source):
 
     def __init__(
         self,
-        path: check.PathLike,
+        path: PathLike,
         *,
         name: str | None = None,
         follow: bool = False,
         **options: Unpack[pipeline.SourceOptions],
     ) -> None:
-        self._path = None if path == "-" else check.path("path", path)
+        self._path = None if path == "-" else check_path(path, "path")
         options.setdefault("idle_timeout", math.inf)
         default_name = "stdin" if self._path is None else source_name(self._path.stem)
         super().__init__(default_name if name is None else name, **options)
-        if not isinstance(follow, bool):
-            raise ConfigError("follow", f"expected true or false, got {follow!r:.80}")
+        check_flag(follow, "follow")
         self._follow = follow
         self.kinds = make_kinds()
         if self._path is not None:

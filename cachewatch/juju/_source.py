@@ -7,8 +7,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self, Unpack
 
 from cachewatch import pipeline
+from cachewatch._checks import (
+    PathLike,
+    check_at_most_one,
+    check_choice,
+    check_flag,
+    check_integer,
+    check_path,
+    check_size,
+    check_text,
+    check_texts,
+)
 from cachewatch.cache import ConfigError, Duration, parse_duration
-from cachewatch.juju import _settings as check
 from cachewatch.juju._access import Access
 from cachewatch.juju._client import Client
 from cachewatch.juju._client_files import data_directory, read_controller
@@ -17,7 +27,7 @@ from cachewatch.juju._discovery import ApiDiscovery
 from cachewatch.juju._fleet import Fleet, Plan
 from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju._overlay import OverlaidMachineKind, OverlaidUnitKind
-from cachewatch.juju._settings import MAX_MESSAGE_SIZE, PathLike
+from cachewatch.juju._splitter import MAX_MESSAGE_SIZE
 
 log = logging.getLogger("cachewatch")
 
@@ -59,38 +69,37 @@ class Source(pipeline.Source):
         **options: Unpack[pipeline.SourceOptions],
     ) -> None:
         super().__init__(name, **options)
-        if not isinstance(machine_metrics, bool):
-            raise ConfigError("machine_metrics", f"expected true or false, got {machine_metrics!r:.80}")
+        check_flag(machine_metrics, "machine_metrics")
         self.machine_metrics = machine_metrics
         self._plan = plan = Plan(
             source_name=name,
-            mode=check.choice("mode", mode, ("auto", "watch", "poll")),
-            patterns=None if models is None else check.texts("models", models),
+            mode=check_choice(mode, "mode", ("auto", "watch", "poll")),
+            patterns=None if models is None else check_texts(models, "models"),
             poll_interval=parse_duration(poll_interval, "poll_interval"),
-            poll_concurrency=check.count("poll_concurrency", poll_concurrency),
+            poll_concurrency=check_integer(poll_concurrency, "poll_concurrency", 1),
             status_interval=_status_interval(status_interval),
-            max_message_size=check.size("max_message_size", max_message_size),
+            max_message_size=check_size(max_message_size, "max_message_size"),
             idle_timeout=self.idle_timeout,
         )
         if via is not None:
-            check.choice("via", via, ("api", "cli"))
-        check.at_most_one(ca_cert=ca_cert, ca_cert_file=ca_cert_file)
-        check.at_most_one(password=password, password_file=password_file, password_env=password_env)
-        directory = None if juju_data is None else check.path("juju_data", juju_data)
+            check_choice(via, "via", ("api", "cli"))
+        check_at_most_one(ca_cert=ca_cert, ca_cert_file=ca_cert_file)
+        check_at_most_one(password=password, password_file=password_file, password_env=password_env)
+        directory = None if juju_data is None else check_path(juju_data, "juju_data")
         known = None
-        if check.text("controller", controller) or via == "cli":
+        if check_text(controller, "controller") or via == "cli":
             known = read_controller(controller, directory or data_directory())
         elif endpoints is None:
             raise ConfigError("endpoints", 'expected the addresses of the controller, or controller = "NAME"')
         self._access = Access(
             known=known,
-            endpoints=None if endpoints is None else check.texts("endpoints", endpoints),
-            ca_cert=check.text("ca_cert", ca_cert),
-            ca_cert_file=None if ca_cert_file is None else check.path("ca_cert_file", ca_cert_file),
-            user=check.text("user", user),
-            password=check.text("password", password),
-            password_file=None if password_file is None else check.path("password_file", password_file),
-            password_env=check.text("password_env", password_env),
+            endpoints=None if endpoints is None else check_texts(endpoints, "endpoints"),
+            ca_cert=check_text(ca_cert, "ca_cert"),
+            ca_cert_file=None if ca_cert_file is None else check_path(ca_cert_file, "ca_cert_file"),
+            user=check_text(user, "user"),
+            password=check_text(password, "password"),
+            password_file=None if password_file is None else check_path(password_file, "password_file"),
+            password_env=check_text(password_env, "password_env"),
         )
         # The command would pass over these without a word.
         api_only = {"endpoints": endpoints, "ca_cert": ca_cert, "ca_cert_file": ca_cert_file, "user": user}
@@ -115,8 +124,8 @@ class Source(pipeline.Source):
     def from_client_files(cls, controller: str | None = None, *, name: str | None = None, **settings: Any) -> Self:
         """Use a controller that the `juju` command knows, by default the current one. The source is named after it."""
         juju_data = settings.get("juju_data")
-        directory = data_directory() if juju_data is None else check.path("juju_data", juju_data)
-        known = read_controller(check.text("controller", controller), directory)
+        directory = data_directory() if juju_data is None else check_path(juju_data, "juju_data")
+        known = read_controller(check_text(controller, "controller"), directory)
         return cls(source_name(known.name) if name is None else name, controller=known.name, **settings)
 
     def identity(self) -> str:
@@ -139,7 +148,7 @@ def _status_interval(value: object) -> float | None:
 
 
 def _find_binary(binary: PathLike, fallback_note: str | None) -> str:
-    path = check.path("juju_binary", binary)
+    path = check_path(binary, "juju_binary")
     if found := shutil.which(path if "/" in str(binary) else binary):
         return str(found)
     if fallback_note:

@@ -16,6 +16,7 @@ Item = msgspec.Raw | bytes
 
 # What precedes the first delta of a `Next` reply, with or without its envelope.
 REPLY_HEAD = re.compile(rb'\s*\{(?:\s*"request-id"\s*:\s*\d+\s*,)?(?:\s*"response"\s*:\s*\{)?\s*"deltas"\s*:\s*\[')
+MAX_MESSAGE_SIZE = 1 << 30
 PIECE_SIZE = 256 * 1024
 
 _BOUNDARY = re.compile(rb'\]\s*,(?=\s*\[\s*")')

@@ -8,12 +8,13 @@ from ._backoff import Backoff
 from ._cache import Cache
 from ._conditions import all_of, any_of, at_least, gone
 from ._engine import AppliedBatch, Engine
-from ._errors import FeedError, NeedsAttention, SourceStopped, describe_error
+from ._errors import FeedError, NeedsAttention, SourceStopped, describe_error, most_telling
 from ._gate import Gate
 from ._health import FeedHealth, Readiness, SourceHealth
 from ._open import open_pipeline
 from ._push import PushSource
 from ._reader import Listing, Reader, engine_of, listing
+from ._signal import Signal
 from ._sink import Link, Sink
 from ._source import Feed, Source, SourceOptions, Translation, is_source_name
 from ._thread_watch import ThreadWatch
@@ -40,6 +41,7 @@ __all__ = [
     "PushSource",
     "Reader",
     "Readiness",
+    "Signal",
     "Sink",
     "Source",
     "SourceHealth",
@@ -59,6 +61,7 @@ __all__ = [
     "gone",
     "is_source_name",
     "listing",
+    "most_telling",
     "open_background",
     "open_pipeline",
 ]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
+from cachewatch._checks import check_flag
 from cachewatch.cache import ConfigError, Duration, Kind, Op, parse_duration
 
 if TYPE_CHECKING:
@@ -81,8 +82,7 @@ class Source:
     ) -> None:
         if not is_source_name(name):
             raise ConfigError("name", f"expected up to 128 letters, digits, '.', '_', '@', '+' and '-', got {name!r}")
-        if not isinstance(required, bool):
-            raise ConfigError("required", f"expected true or false, got {required!r}")
+        check_flag(required, "required")
         patterns = None if isinstance(reveal, str) or not isinstance(reveal, Iterable) else tuple(reveal)
         if patterns is None or not all(isinstance(pattern, str) for pattern in patterns):
             raise ConfigError("reveal", f"expected a list of key patterns, got {reveal!r}")

@@ -6,10 +6,9 @@ import bisect
 from typing import Any
 
 import msgspec
-import trio
 
 from cachewatch.cache import Added, Change, FeedState, Table, Updated
-from cachewatch.pipeline import Engine
+from cachewatch.pipeline import Engine, Signal
 
 from ._describe import bad_keys, feed_frame
 from ._frames import Commit, FeedFrame, FeedRemoved, Frame
@@ -49,7 +48,7 @@ class ChangeLog:
         self.first = 0
         #: Extra entries to keep, by reader: a large snapshot must not outlast the changes that follow it.
         self.allowances: dict[object, int] = {}
-        self.news = trio.Event()
+        self.news = Signal()
 
     @property
     def end(self) -> int:

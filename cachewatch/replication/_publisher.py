@@ -39,7 +39,6 @@ class Publisher:
                 nursery.start_soon(self._keep_log)
                 while True:
                     await self._log.news.wait()
-                    self._log.news = trio.Event()
                     self._waiting.unpark_all()
                     if len(self._streams) > 1:
                         await trio.sleep(min(len(self._streams) * _REST_PER_READER, _LONGEST_REST))

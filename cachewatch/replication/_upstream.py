@@ -12,8 +12,7 @@ import msgspec
 import trio
 
 from cachewatch import net
-from cachewatch._text import decode_text
-from cachewatch._tokens import read_tokens
+from cachewatch._files import read_ca_file, read_tokens
 from cachewatch.cache import ConfigError, Kind
 from cachewatch.pipeline import Feed, FeedError, NeedsAttention, Sink, Source, SourceOptions, is_source_name
 
@@ -92,12 +91,7 @@ class Upstream(Source):
 
     def _client(self, url: str) -> net.HTTPClient:
         """Files are read for each connection, so a token or CA can be replaced while this runs."""
-        tls = None
-        if self._ca_cert_file is not None:
-            try:
-                tls = net.client_context(decode_text(self._ca_cert_file.read_bytes()))
-            except (OSError, ValueError) as error:
-                raise ConfigError("ca_cert_file", f"cannot use {self._ca_cert_file}: {error}") from error
+        tls = None if self._ca_cert_file is None else read_ca_file(self._ca_cert_file)
         token = read_tokens(self._token_file)[0] if self._token_file else self._token
         headers = {"Accept": MSGPACK, **({"Authorization": f"Bearer {token.strip()}"} if token else {})}
         try:

@@ -7,7 +7,7 @@ import ssl
 import time
 from pathlib import Path
 
-from cachewatch._tokens import read_tokens
+from cachewatch._files import read_tokens
 from cachewatch.cache import ConfigError
 
 log = logging.getLogger("cachewatch.server")

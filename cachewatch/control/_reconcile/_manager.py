@@ -9,12 +9,12 @@ from typing import cast
 
 import trio
 
+from cachewatch._checks import check_name
 from cachewatch.cache import BadQuery, ConfigError, Duration, NotReady, Selection
 from cachewatch.pipeline import Cache, WaitTimeout, open_background
 from cachewatch.store import Store
 
 from .._election import Election
-from .._fields import check_name
 from ._metrics import Statistics, families
 from ._reconciler import Reconciler
 from ._runner import Runner

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, Unpack
 
 import attrs
 
+from cachewatch._checks import check_flag, check_integer, check_takes
 from cachewatch.cache import BadQuery, CachewatchError, ConfigError, Duration, Filters, Key, Query, parse_duration
 from cachewatch.pipeline import Reader
 
-from .._fields import check_amount, check_flag, check_integer
+from .._fields import check_amount
 from ._predicates import Predicate
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ class Reconciler:
         def register(keys: M) -> M:
             if not callable(keys) or inspect.iscoroutinefunction(keys):
                 raise ConfigError("watches", f"expected a plain function of (key, value, cache), got {keys!r:.80}")
-            _check_arguments(keys, "watches", "key", "value", "cache")
+            check_takes(keys, "watches", "key", "value", "cache")
             self._add(attrs.evolve(trigger, keys=keys))
             return keys
 
@@ -179,11 +180,4 @@ def _trigger(kind: type | str, when: Predicate | None, filters: Filters) -> Trig
 def _check_async(function: Any, setting: str, *parameters: str) -> None:
     if not callable(function) or not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
         raise ConfigError(setting, f"expected `async def f({', '.join(parameters)})`, got {function!r:.80}")
-    _check_arguments(function, setting, *parameters)
-
-
-def _check_arguments(function: Any, setting: str, *parameters: str) -> None:
-    try:
-        inspect.signature(function).bind(*parameters)
-    except TypeError:
-        raise ConfigError(setting, f"expected a function of ({', '.join(parameters)}), got {function!r:.80}") from None
+    check_takes(function, setting, *parameters)

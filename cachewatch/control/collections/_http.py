@@ -2,14 +2,12 @@
 
 import os
 import re
-import ssl
 from pathlib import Path
 
 import trio
 
 from cachewatch import net
-from cachewatch._text import decode_text
-from cachewatch._tokens import read_tokens
+from cachewatch._files import read_ca_file, read_tokens
 from cachewatch.cache import ConfigError, Duration, parse_duration
 
 from ._formats import MAX_SIZE, TOO_LARGE, parse_document
@@ -47,7 +45,7 @@ class HTTPRecords(RecordSource):
         self._token_file = None if token_file is None else Path(token_file).absolute()
         if self._token_file:
             read_tokens(self._token_file)
-        self._client = net.HTTPClient(url, tls=None if ca_cert_file is None else _trusting(Path(ca_cert_file)))
+        self._client = net.HTTPClient(url, tls=None if ca_cert_file is None else read_ca_file(Path(ca_cert_file)))
 
     async def identity(self) -> str:
         return self._identity
@@ -94,12 +92,3 @@ def _refusal(name: str, status: int) -> ReadFailed:
     if status in (401, 403):
         return ReadFailed(message, "denied")
     return ReadFailed(f"{message}; redirects are not followed" if 300 <= status < 400 else message)
-
-
-def _trusting(path: Path) -> ssl.SSLContext:
-    try:
-        return net.client_context(decode_text(path.read_bytes()))
-    except OSError as error:
-        raise ConfigError("ca_cert_file", f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise ConfigError("ca_cert_file", f"{path}: {error}") from error

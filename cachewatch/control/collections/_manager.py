@@ -10,11 +10,11 @@ from typing import Any
 import attrs
 import trio
 
+from cachewatch._checks import check_name
 from cachewatch.cache import Change, ConfigError, Key, Updated, some_of, suggest
 from cachewatch.pipeline import Backoff, FailureLog, Reader, open_background
 from cachewatch.store import AlreadyExists, Conflict, Record, Store, StoreError
 
-from .._fields import check_name
 from .._reconcile import Context, Reconciler, changed
 from ._decision import stated_address
 from ._index import Index, child_name

@@ -5,10 +5,10 @@ from typing import Any
 
 import attrs
 
+from cachewatch._checks import check_flag, check_name
 from cachewatch.cache import ConfigError, suggest
 from cachewatch.store import RecordKind
 
-from .._fields import check_flag, check_name
 from ._index import DEFAULT_INDEX
 from ._source import PART_RULE, is_path
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from cachewatch._checks import check_integer
 from cachewatch.pipeline import Cache
 
-from .._fields import check_integer
 from ._job import JobFailed, State, brief
 
 KEPT_PROBLEMS = 20

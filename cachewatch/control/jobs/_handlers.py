@@ -9,11 +9,12 @@ from typing import Any, TypedDict, Unpack
 
 import msgspec
 
+from cachewatch._checks import check_flag, check_integer, check_name, check_takes
 from cachewatch.cache import ConfigError, Duration, parse_duration
 from cachewatch.store import InvalidRecord
 from cachewatch.store._checks import checked_data
 
-from .._fields import check_amounts, check_flag, check_integer, check_name
+from .._fields import check_amounts
 from ..pools._admission import why_never
 from ..pools._tree import DEFAULT_POOL, SLOTS, PoolError, Tree
 from ._entry import Request
@@ -44,7 +45,7 @@ class Handler:
         if unknown := sorted(options.keys() - HandlerOptions.__annotations__.keys()):
             raise ConfigError(unknown[0], f"unknown option; expected {', '.join(HandlerOptions.__annotations__)}")
         self.action = check_name(action, "action")
-        self.function = _check_function(function)
+        self.function = check_takes(function, "handler", "job", "context")
         self.is_async = _is_async(function)
         self.pool = options.get("pool", DEFAULT_POOL)
         if not isinstance(self.pool, str) or not self.pool:
@@ -113,16 +114,6 @@ def check_input(input: object) -> Any:
     if size > MAX_INPUT_SIZE:
         raise ConfigError("input", f"expected at most {MAX_INPUT_SIZE} bytes as JSON, got {size}")
     return plain
-
-
-def _check_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        inspect.signature(function).bind("job", "context")
-    except TypeError:
-        raise ConfigError("handler", f"expected a function of (job, context), got {function!r:.80}") from None
-    except ValueError:
-        pass  # it has no signature to check
-    return function
 
 
 def _is_async(function: object) -> bool:

@@ -13,11 +13,11 @@ import msgspec
 import trio
 from msgspec.structs import replace as changed
 
+from cachewatch._checks import check_choice, check_flag, check_integer
 from cachewatch.cache import ConfigError, Duration, NotReady, parse_duration, some_of, suggest
 from cachewatch.pipeline import Cache, WaitTimeout
 from cachewatch.store import Conflict, NotFound, Record, StoreError
 
-from .._fields import check_flag, check_integer
 from ..pools._entitlement import PerPool
 from ..pools._ledger import Ledger
 from ._entry import HISTORY_KIND, JOB_KIND, Entry, Request, decode, history_name, read, update
@@ -250,8 +250,8 @@ def _key(job: Job | str) -> str:
 
 
 def _check_state(state: str | None, states: tuple[str, ...]) -> None:
-    if state is not None and state not in states:
-        raise ConfigError("state", f"expected one of {', '.join(states)}, got {state!r:.80}")
+    if state is not None:
+        check_choice(state, "state", states)
 
 
 def _archived(record: Record) -> Job:

@@ -10,11 +10,9 @@ from typing import Any
 import trio
 
 from cachewatch.cache import format_duration
-from cachewatch.pipeline import Cache, FailureLog, describe_error
-from cachewatch.pipeline._errors import most_telling
+from cachewatch.pipeline import Cache, FailureLog, Signal, describe_error, most_telling
 from cachewatch.store import StoreError, Unavailable
 
-from .._signal import Signal
 from ._claim import Claim, LeaseLost
 from ._context import MAX_MESSAGE_LENGTH, JobContext, Progress
 from ._handlers import Handler

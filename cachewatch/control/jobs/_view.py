@@ -10,10 +10,9 @@ from typing import Any
 import trio
 
 from cachewatch.cache import Added, Change, FeedState, Updated
-from cachewatch.pipeline import Engine
+from cachewatch.pipeline import Engine, Signal
 from cachewatch.store import Record, StoreError
 
-from .._signal import Signal
 from ..pools._ledger import LEDGER_KIND, Ledger
 from ._entry import HISTORY_KIND, JOB_KIND, Entry, decode
 from ._queue import Queue

@@ -9,7 +9,7 @@ import msgspec
 import trio
 
 from cachewatch import net
-from cachewatch._tokens import read_tokens
+from cachewatch._files import read_tokens
 
 from ._context import JobContext
 from ._job import Job, JobFailed

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 import msgspec
 
+from cachewatch._checks import check_flag, check_integer
 from cachewatch.cache import ConfigError, FrozenDict
 
-from .._fields import check_flag, check_integer
 from ._declared import split_path
 from ._entitlement import PerPool, add_up, entitlements
 from ._ledger import Books, Ledger, allocation_of

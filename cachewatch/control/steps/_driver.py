@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from cachewatch._checks import check_flag
 from cachewatch.cache import Change, ConfigError, Key, NotReady, Stale, some_of
 from cachewatch.kubernetes import Object
 from cachewatch.store import InvalidRecord, NotFound, Record, StoreError
 from cachewatch.store._checks import checked_finalizers
 
-from .._fields import check_flag
 from .._messages import brief
 from .._reconcile import Condition, Context, TerminalError, changed
 from ._outcome import Outcome, StepOutcome

@@ -6,15 +6,15 @@ from typing import Any, Literal
 
 import trio
 
+from cachewatch._checks import check_choice, check_integer, check_name
 from cachewatch.cache import ConfigError, Duration, FrozenDict, format_duration, parse_duration
 from cachewatch.kubernetes import Object
 from cachewatch.store import Record
 
-from .._fields import check_integer, check_name
 from .._reconcile import Context
 from ._outcome import Outcome, State, StepOutcome
 from ._schedule import Schedule
-from ._step import Check, Step, check_choice, check_function, into_levels
+from ._step import Check, Step, check_function, into_levels
 from ._tracing import Span
 
 

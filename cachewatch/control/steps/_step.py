@@ -5,19 +5,13 @@ from typing import Any, Literal
 
 import attrs
 
+from cachewatch._checks import check_choice, check_name
 from cachewatch.cache import ConfigError, Duration, parse_duration, some_of, suggest
-
-from .._fields import check_name
 
 #: Given the parent and the context. Returns a message if it changed something, else None.
 Action = Callable[[Any, Any], Awaitable[str | None] | str | None]
 Check = Callable[[Any, Any], Awaitable[bool] | bool]
 Hook = Callable[[Any, Any], object]
-
-
-def check_choice(value: object, field: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ConfigError(field, f"expected one of {', '.join(choices)}, got {value!r:.80}")
 
 
 def check_function(value: object, field: str) -> None:

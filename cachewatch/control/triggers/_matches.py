@@ -18,9 +18,8 @@ import attrs
 import trio
 
 from cachewatch.cache import BadQuery, Change, FeedState, Forgotten, Key, NotReady, Query, Row, Selection, Subscription
-from cachewatch.pipeline import Engine
+from cachewatch.pipeline import Engine, Signal
 
-from .._signal import Signal
 from ._trigger import Trigger
 
 log = logging.getLogger("cachewatch.control")

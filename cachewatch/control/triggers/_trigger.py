@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import attrs
 
+from cachewatch._checks import check_name
 from cachewatch.cache import BadQuery, ConfigError, Duration, Query, parse_duration
-
-from .._fields import check_name
 
 
 @attrs.frozen

@@ -17,7 +17,7 @@ from cachewatch.kubernetes._feed import MIN_IDLE_TIMEOUT, ListWatchFeed
 from cachewatch.kubernetes._kinds import ObjectKind
 from cachewatch.kubernetes._resources import Resource
 from cachewatch.kubernetes._watched import Watched
-from cachewatch.pipeline import Backoff, FailureLog, FeedError, Sink, open_background
+from cachewatch.pipeline import Backoff, FailureLog, FeedError, Signal, Sink, open_background
 
 from .._checks import KIND_LABEL
 from .._errors import Conflict, NotFound, StoreError
@@ -39,7 +39,7 @@ class RecordFeed(ListWatchFeed):
         self._suspects: dict[str, None] = {}
         self._uids: set[str] = set()
         self._owned: dict[str, set[str]] = {}  # names of objects, by their owner's uid
-        self._suspicion = trio.Event()
+        self._suspicion = Signal()
 
     async def watch(self, sink: Sink) -> None:
         self._store._check_open()
@@ -113,7 +113,6 @@ class RecordFeed(ListWatchFeed):
         pauses, failures = Backoff(0.05, 30), FailureLog("deleting orphaned records")
         while True:
             while not self._suspects:
-                self._suspicion = trio.Event()
                 await self._suspicion.wait()
             while sink.version is None:  # noqa: ASYNC110 - the owners may be later in the list under way
                 await trio.sleep(0.05)
