@@ -6,7 +6,8 @@ import yaml
 from cachewatch.cli._reading.reading import PAGE_SIZE
 from tests.support.commands import Command, cli
 from tests.support.served import put, served
-from tests.support.shop import open_shop, until
+from tests.support.shop import open_shop
+from tests.support.waiting import PATIENCE
 
 BOTH_WAYS = pytest.mark.parametrize("way", ["daemon", "alone"])
 
@@ -15,7 +16,7 @@ BOTH_WAYS = pytest.mark.parametrize("way", ["daemon", "alone"])
 async def test_a_table_has_the_columns_of_its_kind_in_natural_order(tmp_path, way):
     async with open_shop(tmp_path) as it:
         it.lab.set_status("web/10", "blocked", "needs a database")
-        await until(it.cache, lambda r: r.list("unit", where="workload_status.current=blocked"))
+        await it.cache.wait_for(lambda r: r.list("unit", where="workload_status.current=blocked"), timeout=PATIENCE)
         rows = (await cli("get", "units", *getattr(it, way), env=it.env)).rows
     assert rows[0][:4] == ["MODEL", "NAME", "WORKLOAD", "AGENT"]
     assert [row[1] for row in rows[1:]] == [*(f"web/{n}" for n in range(11)), "mysql/0", "mysql/1", "web/0"]

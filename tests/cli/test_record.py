@@ -5,8 +5,9 @@ import pytest
 import trio
 
 from tests.support.commands import Command, cli
-from tests.support.daemon import PATIENCE, Daemon
+from tests.support.daemon import Daemon
 from tests.support.shop import open_shop
+from tests.support.waiting import PATIENCE
 
 
 async def holds(path, text):

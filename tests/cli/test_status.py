@@ -2,7 +2,8 @@ import pytest
 
 from tests.support.commands import Command, cli
 from tests.support.daemon import Daemon, fetch_async
-from tests.support.shop import open_shop, until
+from tests.support.shop import open_shop
+from tests.support.waiting import PATIENCE
 
 
 @pytest.mark.parametrize(("way", "version"), [("daemon", "3.6"), ("alone", "4.0")])
@@ -10,7 +11,9 @@ async def test_the_fleet_is_listed_worst_first(tmp_path, way, version):
     async with open_shop(tmp_path, version) as it:
         it.lab.set_status("web/3", "blocked", "needs a database")
         it.shop.fail_hook("mysql/1", "install")
-        await until(it.cache, lambda r: r.count("unit", by="workload_status").keys() >= {"error", "blocked"})
+        await it.cache.wait_for(
+            lambda r: r.count("unit", by="workload_status").keys() >= {"error", "blocked"}, timeout=PATIENCE
+        )
         result = await cli("status", *getattr(it, way), env=it.env)
     models = [row[:2] for row in result.rows if row and row[0].startswith("admin/")]
     assert models == [["admin/shop", "red"], ["admin/lab", "yellow"], ["admin/controller", "green"]]

@@ -9,7 +9,8 @@ import pytest
 import trio
 
 from cachewatch.cli._systemd import Notifier
-from tests.support.daemon import PATIENCE, Daemon
+from tests.support.daemon import Daemon
+from tests.support.waiting import PATIENCE
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ import yaml
 
 from cachewatch.cli._terminal import json_text, table, yaml_text
 from tests.support.commands import Command, cli
-from tests.support.daemon import COMMAND, PATIENCE, run_cli
+from tests.support.daemon import COMMAND, run_cli
 from tests.support.served import put, served
 from tests.support.shop import open_shop
+from tests.support.waiting import PATIENCE
 
 HOSTILE = "a\x1b]0;title\x07\x9b31m\u202e\x85\x7f\n[red]é"
 

@@ -3,7 +3,8 @@ import pytest
 from cachewatch import Remove
 from tests.support.commands import Command, cli
 from tests.support.served import put, served
-from tests.support.shop import open_shop, until
+from tests.support.shop import open_shop
+from tests.support.waiting import PATIENCE
 
 
 @pytest.mark.parametrize(("way", "version"), [("daemon", "3.6"), ("alone", "4.0")])
@@ -29,7 +30,7 @@ async def test_by_itself_it_reads_only_the_model_named(tmp_path):
 async def test_a_failed_hook_ends_the_wait_unless_told_otherwise(tmp_path):
     async with open_shop(tmp_path) as it:
         it.shop.fail_hook("mysql/1")
-        await until(it.cache, lambda r: r.list("unit", where="workload_status.current=error"))
+        await it.cache.wait_for(lambda r: r.list("unit", where="workload_status.current=error"), timeout=PATIENCE)
         arguments = ["wait", "settled", "-m", "shop", "--quiet-for", "0", *it.daemon]
         assert "unit mysql/1 failed" in (await cli(*arguments, code=1)).messages
         with Command(*arguments, "--no-fail-fast") as wait:

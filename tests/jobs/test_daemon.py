@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -12,7 +11,9 @@ import pytest
 from cachewatch import ConfigError
 from cachewatch.cli._config import load_config
 from cachewatch.server._openapi import description
-from tests.support.daemon import PATIENCE, Daemon, run_cli
+from tests.support.daemon import Daemon, run_cli
+from tests.support.docs import examples
+from tests.support.waiting import PATIENCE
 
 ACTIONS = """
 [pools.ops]
@@ -196,7 +197,7 @@ def test_the_daemon_keeps_its_jobs_in_either_store(tmp_path, store_settings):
 
 
 def test_the_manuals_example_runs(tmp_path):
-    script = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/jobs.md").read_text(), re.DOTALL)[1]
+    script = examples("jobs.md")[0]
     result = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path, timeout=PATIENCE
     )

@@ -10,8 +10,9 @@ from cachewatch.pipeline import engine_of
 from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
 from tests.support.hosts import drain, names, story
-from tests.support.juju_cache import feeds, synced, unit_delta, until
+from tests.support.juju_cache import feeds, synced, unit_delta
 from tests.support.juju_fake import source_for
+from tests.support.waiting import until
 
 QUICK = {"poll_interval": 0.05, "restart_max": 0.05, "status_interval": "off"}
 

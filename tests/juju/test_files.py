@@ -12,7 +12,8 @@ import cachewatch
 from cachewatch import ConfigError, juju
 from cachewatch.juju import _files
 from tests.support.hosts import drain, names, story
-from tests.support.juju_cache import feeds, model_delta, unit_delta, until
+from tests.support.juju_cache import feeds, model_delta, unit_delta
+from tests.support.waiting import until
 
 DELTAS = [model_delta(), unit_delta("web/0"), unit_delta("web/1")]
 ACTIVE = {"workload-status": {"current": "active", "message": "prêt", "since": "09 Jun 2025 11:15:00+12:00"}}

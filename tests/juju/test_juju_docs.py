@@ -1,26 +1,25 @@
 import re
-from pathlib import Path
 
 import attrs
 
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
+from tests.support.docs import define, examples, read_page
 from tests.support.juju_cache import model_delta, synced
 
-PAGE = (Path(__file__).parents[2] / "docs" / "juju.md").read_text()
+PAGE = read_page("juju.md")
 
 
 async def test_the_examples_run(tmp_path, monkeypatch):
-    examples = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), examples)
+    names = define("\n".join(examples("juju.md")))
     monkeypatch.setenv("JUJU_DATA", str(tmp_path))
     async with FakeJuju(name="prod") as fake:
         model = fake.add_model("shop")
         model.add_application("web", units=2)
         model.set_status("web/1", "blocked")
         fake.write_client_files(tmp_path)
-        assert [unit.name for unit in await examples["blocked_units"]()] == ["web/1"]
-    assert await examples["embed"]([model_delta()]) == "production"
+        assert [unit.name for unit in await names["blocked_units"]()] == ["web/1"]
+    assert await names["embed"]([model_delta()]) == "production"
 
 
 async def test_every_field_that_a_mode_leaves_none_is_documented():

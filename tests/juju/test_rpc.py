@@ -15,7 +15,8 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.pipeline import open_background
 from tests.support.hosts import names
-from tests.support.juju_cache import feeds, unit_delta, until
+from tests.support.juju_cache import feeds, unit_delta
+from tests.support.waiting import until
 
 DELTAS = json.dumps([unit_delta(f"web/{number}") for number in range(2000)])
 LOGIN = {

@@ -10,8 +10,9 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
 from tests.support.hosts import drain, names, story
-from tests.support.juju_cache import feeds, model_delta, synced, unit_delta, until
+from tests.support.juju_cache import feeds, model_delta, synced, unit_delta
 from tests.support.juju_fake import source_for
+from tests.support.waiting import until
 
 
 def shop(fake, units=3, name="shop"):

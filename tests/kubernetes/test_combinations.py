@@ -10,7 +10,8 @@ from cachewatch import kubernetes
 from cachewatch.pipeline import engine_of
 from cachewatch.server import open_server
 from tests.support.hosts import feed_of, names
-from tests.support.kube import kube_source, synced, take, until, until_equal
+from tests.support.kube import kube_source, synced, take, until_equal
+from tests.support.waiting import until
 
 DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 APPLIED = "kubectl.kubernetes.io/last-applied-configuration"

@@ -14,8 +14,9 @@ from cachewatch.kubernetes import _kubeconfig
 from cachewatch.kubernetes._client import Client
 from cachewatch.kubernetes._errors import AlreadyExists, Conflict, Denied, Invalid, NotFound
 from tests.support.hosts import feed_of, names
-from tests.support.kube import config_map, kube_source, open_link, synced, until, until_equal
+from tests.support.kube import config_map, kube_source, open_link, synced, until_equal
 from tests.support.kube_scripted import reply, status
+from tests.support.waiting import until
 
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
 PLUGIN = """

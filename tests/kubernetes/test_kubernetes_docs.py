@@ -12,8 +12,9 @@ import trio
 import yaml
 
 from tests.support.daemon import Daemon, run_cli
-from tests.support.kube import open_link, until
+from tests.support.kube import open_link
 from tests.support.kube_lab import make_pod
+from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,8 +10,9 @@ import cachewatch
 from cachewatch import kubernetes
 from cachewatch.pipeline import engine_of
 from tests.support.hosts import feed_of, names
-from tests.support.kube import config_map, kube_source, listed, synced, take, until, until_equal
+from tests.support.kube import config_map, kube_source, listed, synced, take, until_equal
 from tests.support.kube_lab import DEFINITIONS, make_pod
+from tests.support.waiting import until
 
 
 async def test_the_cache_equals_the_server_through_pages_and_changes(kube_lab, kube_namespace, maps):

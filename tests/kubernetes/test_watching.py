@@ -9,9 +9,10 @@ import trio
 
 import cachewatch
 from tests.support.hosts import feed_of, names
-from tests.support.kube import kube_source, synced, take, until
+from tests.support.kube import kube_source, synced, take
 from tests.support.kube_lab import make_pod
 from tests.support.kube_scripted import as_usual, hang_up, reply, status
+from tests.support.waiting import until
 
 EXPIRED = {"type": "ERROR", "object": status(410, "Expired")}
 
@@ -313,3 +314,15 @@ async def test_objects_go_when_both_a_404_and_discovery_say_that_their_resource_
         assert names(cache, "pods") == ["a"]
         api.script["list", "pods"].append(reply(404, b"404 page not found"))
         await until(lambda: names(cache, "pods") == [] and cache.list("pods").stale)
+
+
+async def test_a_watch_that_opens_and_then_fails_is_retried_with_growing_delays(api):
+    async def open_then_fail(stream, usual):
+        event = {"type": "ERROR", "object": status(500, "InternalError")}
+        await reply(200, event)(stream, usual)
+
+    api.script["watch", "pods"].extend([open_then_fail] * 8)
+    async with synced(api):
+        await until(api.watching)
+    *_, before, last = (request.time for request in api.seen("watch"))
+    assert last - before > 0.2

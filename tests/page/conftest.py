@@ -5,8 +5,9 @@ from playwright.sync_api import expect
 
 from cachewatch.testing import FakeJuju
 from tests.support.browser import Background, open_browser
-from tests.support.daemon import PATIENCE, Daemon
+from tests.support.daemon import Daemon
 from tests.support.tools import need_tool
+from tests.support.waiting import PATIENCE
 
 
 # Playwright keeps an asyncio loop running in this thread, so it must end before the tests of another module begin.

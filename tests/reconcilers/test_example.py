@@ -2,16 +2,15 @@
 
 import re
 import signal
-from pathlib import Path
 
 import pytest
 
 from cachewatch.testing import FakeJuju
 from tests.support.daemon import Daemon, fetch_async
-from tests.support.kube import until
+from tests.support.docs import examples
 from tests.support.stores import install_crds
+from tests.support.waiting import until
 
-PAGE = (Path(__file__).parents[2] / "docs" / "reconcilers.md").read_text()
 APPLICATIONS = 12
 
 # Holds the first leader halfway, where the test kills it.
@@ -28,10 +27,6 @@ def setup(control):
 
     Context.apply = apply_half
 """
-
-
-def block(language):
-    return re.search(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)[1]
 
 
 async def metrics(daemon):
@@ -52,8 +47,11 @@ async def until_metrics(daemon, holds):
 async def test_addresses_are_mirrored_though_the_leader_is_killed_and_a_second_pass_writes_nothing(kube_lab, tmp_path):
     install_crds(kube_lab)
     kube_lab.create("/api/v1/namespaces", {"metadata": {"name": "juju"}})
-    path, config = "/api/v1/namespaces/juju/configmaps", block("toml") + "lease = 8\nrenew_deadline = 7\nretry = 0.2\n"
-    (tmp_path / "mirror.py").write_text(block("python"))
+    path, config = (
+        "/api/v1/namespaces/juju/configmaps",
+        examples("reconcilers.md", "toml")[0] + "lease = 8\nrenew_deadline = 7\nretry = 0.2\n",
+    )
+    (tmp_path / "mirror.py").write_text(examples("reconcilers.md")[0])
     (tmp_path / "stall.py").write_text(STALL % (APPLICATIONS // 2))
     (tmp_path / "cachewatch.toml").write_text(config)
     (tmp_path / "stalling.toml").write_text(config.replace('"mirror:setup"', '"mirror:setup", "stall:setup"'))

@@ -7,9 +7,9 @@ from cachewatch import ConfigError
 from cachewatch.control import Control, open_control
 from cachewatch.store import Unavailable
 from tests.support.hosts import Host, upstream
-from tests.support.kube import until
 from tests.support.reconcilers import metric, recording, running
 from tests.support.stores import InlineStore
+from tests.support.waiting import until
 
 
 def replica(**timing):

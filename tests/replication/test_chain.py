@@ -4,26 +4,21 @@ import contextlib
 import json
 import random
 import signal
-import socket
 
 import cachewatch
 from cachewatch import juju
 from cachewatch.pipeline import engine_of
-from tests.support.daemon import Daemon, eventually
+from tests.support.daemon import Daemon, free_ports
 from tests.support.juju_fake import fake_process, source_for
+from tests.support.waiting import eventually
 
 KINDS = ("model", "application", "unit", "machine", "relation", "charm")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Chain:
     def __init__(self, directory, stack):
         self._directory, self._stack = directory, stack
-        self._ports = {name: free_port() for name in ("controller", "daemon", "replica")}
+        self._ports = {name: free_ports(1)[0] for name in ("controller", "daemon", "replica")}
         self.url = f"http://127.0.0.1:{self._ports['replica']}"
         self.links = {}
         self.start_controller()

@@ -5,7 +5,7 @@ import trio
 
 import cachewatch
 from cachewatch.store import AlreadyExists, Conflict, InvalidRecord, NotFound, Owner, StoreError
-from tests.support.kube import until
+from tests.support.waiting import until
 
 DATA = {"text": "é <\"'\\\0 😀", "none": None, "big": 2**63 - 1, "half": 0.5, "deep": {"a.b": [{}, [], None, True]}}
 

@@ -4,8 +4,8 @@ import pytest
 
 import cachewatch
 from cachewatch.store import KubernetesStore, StoreError, Unavailable
-from tests.support.kube import until
 from tests.support.stores import RECORDS, install_crds, store_from
+from tests.support.waiting import until
 
 
 @pytest.fixture

@@ -1,15 +1,14 @@
 """The store as a source, on every back end."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 import cachewatch
 from cachewatch.store import Record, RecordKind
+from tests.support.docs import define, examples
 from tests.support.kube import take
 
 
@@ -79,8 +78,7 @@ def test_a_program_that_only_caches_loads_no_store():
 
 
 async def test_the_example_in_the_manual_runs(tmp_path, monkeypatch, capsys):
-    page, names = (Path(__file__).parents[2] / "docs" / "store.md").read_text(), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    names = define(examples("store.md")[0])
     monkeypatch.chdir(tmp_path)
     await names["main"]()
     assert capsys.readouterr().out == "{'ready': 1}\n[]\n"

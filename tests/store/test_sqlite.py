@@ -15,7 +15,8 @@ import trio.testing
 import cachewatch
 from cachewatch.store import AlreadyExists, Owner, SQLiteStore, StoreError, Unavailable
 from cachewatch.store._sqlite import _committer, _database
-from tests.support.kube import take, until
+from tests.support.kube import take
+from tests.support.waiting import until
 
 
 @pytest.fixture

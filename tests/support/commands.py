@@ -14,7 +14,7 @@ import threading
 
 import trio
 
-from tests.support.daemon import PATIENCE
+from tests.support.waiting import PATIENCE
 
 _SETTINGS = ("CACHEWATCH_", "JUJU_", "NO_COLOR", "FORCE_COLOR", "COLUMNS", "LINES", "KUBERNETES_")
 _LAUNCH = """

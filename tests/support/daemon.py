@@ -7,6 +7,7 @@
 The methods block. Where the upstream runs in the test's own Trio loop, use `await daemon.aio.wait_ready()`.
 """
 
+import contextlib
 import functools
 import http.client
 import json
@@ -17,14 +18,14 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from typing import NamedTuple
 from urllib.parse import urlencode
 
 import trio
 
+from .waiting import PATIENCE, InThread, eventually
+
 COMMAND = [sys.executable, "-m", "cachewatch"]
-PATIENCE = 120  # Only a failing test waits this long.
 
 
 def run_cli(*arguments, env=None, **options):
@@ -39,13 +40,10 @@ def run_cli(*arguments, env=None, **options):
     )
 
 
-def eventually(probe, describe=lambda: "it never came true"):
-    """Poll until `probe()` gives something true, and return that."""
-    deadline = time.monotonic() + PATIENCE
-    while not (result := probe()):
-        assert time.monotonic() < deadline, describe()
-        time.sleep(0.02)
-    return result
+def free_ports(count):
+    """Ports that nothing listens on now, for a server that must come back on the same one."""
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 class Answer(NamedTuple):
@@ -99,7 +97,7 @@ class Daemon:
         self._logged = threading.Condition()
         self._log_ended = False
         self.lines = []
-        self.aio = _InThread(self)
+        self.aio = InThread(self)
 
     @property
     def log(self):
@@ -186,15 +184,3 @@ class Daemon:
     async def __aexit__(self, *exc_info):
         with trio.CancelScope(shield=True):
             await trio.to_thread.run_sync(self.stop)
-
-
-class _InThread:
-    def __init__(self, target):
-        self._target = target
-
-    def __getattr__(self, name):
-        async def call(*arguments, **options):
-            method = functools.partial(getattr(self._target, name), *arguments, **options)
-            return await trio.to_thread.run_sync(method, abandon_on_cancel=True)
-
-        return call

@@ -2,10 +2,10 @@
 
 import contextlib
 
-import trio
-
 import cachewatch
 from tests.support.juju_fake import source_for
+
+from .waiting import until
 
 UUID = "11111111-2222-4333-8444-555555555555"
 
@@ -18,16 +18,6 @@ async def synced(fake, **options):
         await cache.ready(timeout=60)
         await until(lambda: all(feed.state == "live" for feed in feeds(cache).values()))
         yield cache
-
-
-async def until(condition):
-    """Return what `condition()` gives once that is true. Unlike `wait_for`, it also looks at stale data and health."""
-    with trio.fail_after(60):
-        while True:
-            with contextlib.suppress(cachewatch.NotReady):
-                if result := condition():
-                    return result
-            await trio.sleep(0.005)
 
 
 def feeds(cache):

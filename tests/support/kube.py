@@ -8,7 +8,7 @@ import trio
 import cachewatch
 from cachewatch import kubernetes
 
-from .daemon import PATIENCE
+from .waiting import PATIENCE, until
 
 
 def kube_source(server, *resources, name="cluster", **options):
@@ -21,15 +21,6 @@ async def synced(server, *resources, **options):
     async with cachewatch.open_cache(kube_source(server, *resources, **options)) as cache:
         await until(lambda: cache.readiness().ready, cache.health)
         yield cache
-
-
-async def until(probe, describe=lambda: "it never came true"):
-    """Poll until `probe()` gives something true, and return that. For what happens in other processes."""
-    with trio.move_on_after(PATIENCE):
-        while not (result := probe()):
-            await trio.sleep(0.005)
-        return result
-    raise AssertionError(describe())
 
 
 async def take(watch, count):

@@ -9,8 +9,8 @@ from cachewatch.pipeline import engine_of
 from cachewatch.pipeline._metrics import CacheCollector
 
 from .hosts import settle, upstream
-from .kube import until
 from .stores import InlineStore
+from .waiting import until
 
 
 @contextlib.asynccontextmanager

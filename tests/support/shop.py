@@ -36,8 +36,3 @@ async def open_shop(directory, version="3.6", *, source_options=None, **settings
                 alone=["--juju", "prod"],
                 env={"JUJU_DATA": directory / "juju"},
             )
-
-
-async def until(cache, probe):
-    """Wait until the daemon's cache has caught up with the test."""
-    await cache.wait_for(probe, timeout=120)

@@ -13,7 +13,7 @@ from cachewatch.store import KubernetesStore, SQLiteStore
 from cachewatch.store._sqlite import _database
 from cachewatch.store._sqlite._batch import Batch
 
-from .daemon import PATIENCE
+from .waiting import PATIENCE
 
 CRDS = Path(__file__).parents[2] / "config" / "crds.yaml"
 RECORDS = "/apis/cachewatch.dev/v1/namespaces/{}/records"

@@ -1,10 +1,7 @@
-import re
-from pathlib import Path
+from tests.support.docs import define, examples
 
 
 async def test_the_example_in_the_manual_passes(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "testing.md").read_text()
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    names = define(examples("testing.md")[0])
     (example,) = [value for name, value in names.items() if name.startswith("test_")]
     await example(tmp_path, monkeypatch)

@@ -11,9 +11,10 @@ from prometheus_client import generate_latest
 import cachewatch
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
-from tests.support.juju_cache import synced, until
+from tests.support.juju_cache import synced
 from tests.support.juju_views import application, machine, model, pushed, registry_of, series, unit
 from tests.support.tools import need_tool
+from tests.support.waiting import until
 
 RULES = Path(__file__).parents[2] / "config" / "alerts.yaml"
 RULE_TESTS = Path(__file__).with_name("alerts_test.yaml")

@@ -1,15 +1,14 @@
 import re
-from pathlib import Path
 
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
+from tests.support.docs import define, examples, read_page
 
-PAGE = (Path(__file__).parents[2] / "docs" / "juju-views.md").read_text()
+PAGE = read_page("juju-views.md")
 
 
 async def test_the_first_example_runs(tmp_path, monkeypatch, capsys):
-    example = {}
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], example)
+    example = define(examples("juju-views.md")[0])
     async with FakeJuju() as fake:
         fake.add_model("shop").add_application("web", units=2, config={"port": 80})
         monkeypatch.setenv("JUJU_DATA", str(fake.write_client_files(tmp_path)))

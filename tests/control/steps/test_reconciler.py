@@ -6,8 +6,8 @@ import trio
 
 from cachewatch import kubernetes
 from cachewatch.control import Control, Plan, Step, TerminalError, open_control
-from tests.support.kube import until
 from tests.support.reconcilers import metric, running
+from tests.support.waiting import until
 
 FINALIZER = "example.com/site"
 

@@ -1,0 +1,45 @@
+"""Waiting for what happens in real time: in other processes, in threads or across sockets."""
+
+import contextlib
+import functools
+import time
+
+import trio
+
+from cachewatch.cache import NotReady
+
+PATIENCE = 120  # Only a failing test waits this long.
+
+
+def eventually(probe, describe=lambda: "it never came true"):
+    """Poll until `probe()` gives something true, and return that."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := probe()):
+        assert time.monotonic() < deadline, describe()
+        time.sleep(0.02)
+    return result
+
+
+async def until(probe, describe=lambda: "it never came true"):
+    """`eventually`, under Trio. Unlike `Cache.wait_for`, it also looks at stale data and health."""
+    with trio.move_on_after(PATIENCE):
+        while True:
+            with contextlib.suppress(NotReady):
+                if result := probe():
+                    return result
+            await trio.sleep(0.005)
+    raise AssertionError(describe())
+
+
+class InThread:
+    """The blocking methods of `target`, to await from a Trio test."""
+
+    def __init__(self, target):
+        self._target = target
+
+    def __getattr__(self, name):
+        async def call(*arguments, **options):
+            method = functools.partial(getattr(self._target, name), *arguments, **options)
+            return await trio.to_thread.run_sync(method, abandon_on_cancel=True)
+
+        return call
