@@ -49,10 +49,12 @@ class State:
         self.watchers: set[Watcher] = set()
 
     def put(self, model: str, kind: str, name: str, entity: Json) -> None:
+        self.put_encoded(model, kind, name, msgspec.json.encode(entity))
+
+    def put_encoded(self, model: str, kind: str, name: str, encoded: bytes) -> None:
         table = self.models[model][kind]
         existed = name in table
         self.revision += 1
-        encoded = msgspec.json.encode(entity)
         table[name] = (self.revision, kind, encoded)
         for watcher in self.watchers:
             watcher.note(model, kind, name, b"change", encoded, existed)
