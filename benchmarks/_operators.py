@@ -4,7 +4,7 @@ import os
 import sys
 
 GROUP = "bench.example.com"
-name, kubeconfig, namespace, count, directory = sys.argv[1:]
+name, kubeconfig, namespace, count, directory, task = sys.argv[1:]
 seen = set()
 
 
@@ -26,7 +26,9 @@ def run_cachewatch():
     @control.reconciler("widgets", when=changed("generation"), workers=16)
     async def report_size(key, context):
         widget = context.get(key)
-        await context.set_status(widget, {"size": widget["spec"]["size"]})
+        size = widget["spec"]["size"]
+        if task == "write":
+            await context.set_status(widget, {"size": size})
         saw(key.name)
 
     async def main():
@@ -54,7 +56,9 @@ def run_kopf():
 
     @kopf.on.create(GROUP, "v1", "widgets")
     async def report_size(name, spec, patch, **_):
-        patch.status["size"] = spec["size"]
+        size = spec["size"]
+        if task == "write":
+            patch.status["size"] = size
         saw(name)
 
     kopf.run(namespaces=[namespace], standalone=True)

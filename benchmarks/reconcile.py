@@ -1,7 +1,8 @@
 """A first pass over 2,000 custom objects on a real API server: a reconciler against a kopf operator.
 
-Both copy a field of each object's spec into its status, with one write. kopf runs alone (no peering), without posting
-events or logging. Each also runs on an empty namespace, and that is subtracted, so imports and login count for nobody.
+In the first row both copy a field of each object's spec into its status, with one write. In the second both only read
+the field; kopf then still writes to each object, to note that it has handled it. kopf runs without peering, events or
+logging. Each also runs on an empty namespace, and that is subtracted, so imports and login count for nobody.
 """
 
 import sys
@@ -24,20 +25,22 @@ def run(quick: bool) -> None:
     pythons = {"cachewatch": sys.executable, "kopf": peer_python("kopf", "kopf")}
     with tempfile.TemporaryDirectory() as directory, KubeLab(directory) as lab:
         lab.define("widgets", GROUP, "Widget")
-        idle = {name: first_pass(lab, name, python, 0, directory) for name, python in pythons.items()}
+        idle = {name: first_pass(lab, name, python, 0, directory, "read") for name, python in pythons.items()}
 
-        def cost(name: str, count: int) -> float:
-            return first_pass(lab, name, pythons[name], count, directory) - idle[name]
+        def cost(name: str, count: int, task: str = "write") -> float:
+            return first_pass(lab, name, pythons[name], count, directory, task) - idle[name]
 
         peer = cost("kopf", OBJECTS)
         ours = {count: cost("cachewatch", count) for count in (few, many)}
-    ratio(f"CPU for {OBJECTS:,} objects, against kopf", ours[OBJECTS], peer, "s", at_most=0.1)
-    ratio(f"CPU for {many:,} objects, against {few:,}", ours[many], ours[few], "s", at_most=12)
+        reading = [cost(name, OBJECTS, "read") for name in pythons]
+    ratio("CPU, writing each status, against kopf", ours[OBJECTS], peer, "s", at_most=0.1)
+    ratio("CPU, only reading, against kopf", *reading, "s", at_most=0.1)
+    ratio(f"CPU, writing {many:,} statuses, against {few:,}", ours[many], ours[few], "s", at_most=12)
     for name, seconds in idle.items():
         figure(f"start-up of {name}, subtracted", seconds, "s")
 
 
-def first_pass(lab: KubeLab, name: str, python: object, count: int, directory: str) -> float:
+def first_pass(lab: KubeLab, name: str, python: object, count: int, directory: str, task: str) -> float:
     """CPU seconds of a process that finds so many objects, until every status is written and it has gone quiet."""
     namespace = lab.namespace()
     path = f"/apis/{GROUP}/v1/namespaces/{namespace}/widgets"
@@ -48,11 +51,15 @@ def first_pass(lab: KubeLab, name: str, python: object, count: int, directory: s
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(create, range(count)))
-    with Child([python, OPERATORS, name, lab.kubeconfig, namespace, count, directory]) as child:
+    with Child([python, OPERATORS, name, lab.kubeconfig, namespace, count, directory, task]) as child:
         child.read_json()
         deadline = time.monotonic() + 600
-        while not all(each.get("status", {}).get("size") == each["spec"]["size"] for each in lab.get(path)["items"]):
+        while task == "write" and not all(map(has_status, lab.get(path)["items"])):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{name} did not write every status")
             time.sleep(1)
         return child.settle(quiet=2).cpu
+
+
+def has_status(widget: dict) -> bool:
+    return widget.get("status", {}).get("size") == widget["spec"]["size"]
