@@ -13,10 +13,17 @@ class Guard:
     """Lets requests in at one address, or raises `HTTPError`."""
 
     def __init__(
-        self, address: Address, tokens: TokenFile | None, write_tokens: TokenFile | None, allowed_hosts: Iterable[str]
+        self,
+        address: Address,
+        tokens: TokenFile | None,
+        write_tokens: TokenFile | None,
+        allowed_hosts: Iterable[str],
+        *,
+        allow_anonymous: bool = False,
     ) -> None:
         self._address = address
         self._tokens = tokens
+        self._trusts_strangers = address.is_local or allow_anonymous
         self._write_tokens = write_tokens or tokens
         self._allowed_hosts = {_host_name(host) for host in allowed_hosts}
         self._is_own_host = functools.lru_cache(maxsize=16)(self._judge_host)
@@ -25,7 +32,7 @@ class Guard:
         if self._tokens is None:
             self._check_host(request.header("host"))
             if access is not Access.WRITE:
-                request.trusted = True
+                request.trusted = self._trusts_strangers  # else only the probes and metrics are here
                 return
         scheme, _, token = request.header("authorization").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""

@@ -75,7 +75,13 @@ class Sockets:
         settings, credentials, address = self._settings, self._credentials, socket.address
         if socket.probes_only:
             routes = [route for route in routes if route.path in _PROBE_PATHS]
-        guard = Guard(address, credentials.tokens, credentials.write_tokens, settings.allowed_hosts)
+        guard = Guard(
+            address,
+            credentials.tokens,
+            credentials.write_tokens,
+            settings.allowed_hosts,
+            allow_anonymous=settings.allow_anonymous,
+        )
         is_tcp = isinstance(address, TCPAddress)
         tls = credentials.certificate.context if credentials.certificate and is_tcp else None
         acceptor = Acceptor(Application(routes, guard), settings.max_connections, tls)

@@ -154,6 +154,13 @@ def test_a_non_loopback_address_needs_a_token_or_consent(setting, address):
     Settings(**{setting: address}, allow_anonymous=True)
 
 
+@pytest.mark.parametrize(("host", "trusted"), [("127.0.0.1", True), ("192.0.2.1", False)])
+def test_a_public_probe_address_gives_no_names_though_there_are_no_tokens(host, trusted):
+    request = request_with(host=host)
+    Guard(parse_address(f"{host}:9471", "probe_listen"), None, None, ()).admit(request, Access.OPEN)
+    assert request.trusted is trusted
+
+
 def test_anonymous_metrics_open_only_the_probe_address():
     Settings(probe_listen="0.0.0.0:9471", anonymous_metrics=True)
     with pytest.raises(ConfigError, match="allow_anonymous"):
