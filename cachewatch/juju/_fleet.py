@@ -1,14 +1,17 @@
 """What the feeds of one running source share: its settings, the list of models, and turns at the controller."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 
 import attrs
 import trio
 
 from cachewatch.juju._pool import Pool
-from cachewatch.pipeline import Sink
+from cachewatch.pipeline import FeedError, Sink
+
+#: Attempts a second by all the failing feeds of single models together, unless routine polls make more.
+_RETRY_RATE = 50
 
 
 @attrs.frozen
@@ -97,6 +100,16 @@ class Fleet:
                         held.callback(turns.release)
                         nursery.cancel_scope.cancel()
             yield
+
+    @contextlib.contextmanager
+    def paced(self) -> Iterator[None]:
+        """Space out a model's failed attempts by the size of the fleet: each feed's backoff knows only of itself."""
+        try:
+            yield
+        except FeedError as error:
+            pause = min(len(self.models) / _RETRY_RATE, self.plan.poll_interval, 30)
+            error.retry_after = max(error.retry_after, pause)
+            raise
 
     def _announce(self) -> None:
         self.changed.set()

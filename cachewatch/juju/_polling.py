@@ -79,7 +79,8 @@ class PollFeed(Feed):
     async def _poll(self, sink: Sink, *, first: bool) -> None:
         async with self._fleet.turn(retry=self._failing, meanwhile=lambda: self._channel.idle(sink)):
             await sink.begin_snapshot()
-            status = await self._channel.read(sink)
+            with self._fleet.paced():
+                status = await self._channel.read(sink)
         self._model = self._fleet.models.get(self._model.uuid, self._model)
         try:
             reading = await self._reader.read(status, lambda _: self._model, everything=first)

@@ -1,5 +1,7 @@
 """The feeds that follow Juju's watchers: one for all models, or one for each."""
 
+import contextlib
+
 import trio
 
 from cachewatch.juju._client import Client, Session
@@ -41,11 +43,13 @@ class WatchFeed(Feed):
             return await self._client.log_in(sink.alive)
         # After an outage, a thousand models must not all log in at once.
         async with self._fleet.turn(retry=False, meanwhile=lambda: rest(sink)):
-            return await self._client.log_in(sink.alive, self.scope)
+            with self._fleet.paced():
+                return await self._client.log_in(sink.alive, self.scope)
 
     async def _follow(self, connection: Connection, sink: Sink) -> None:
         facade = "AllWatcher" if self.scope else "AllModelWatcher"
-        watcher = await self._start(connection)
+        with self._fleet.paced() if self.scope else contextlib.nullcontext():
+            watcher = await self._start(connection)
         self._translator.reading_state = True
         await sink.begin_snapshot()
         await connection.next_deltas(facade, watcher, sink.send)

@@ -309,3 +309,16 @@ async def test_settings_that_leave_no_way_in_are_refused(tmp_path, settings, pro
     async with FakeJuju() as fake:
         with pytest.raises(ConfigError, match=problem):
             through_command(fake, tmp_path, **settings)
+
+
+@pytest.mark.parametrize("mode", ["poll", "watch"])
+async def test_a_fleet_of_failing_models_does_not_hammer_the_controller(mode):
+    async with FakeJuju("3.6") as fake:
+        for number in range(24):
+            fake.add_model(f"m{number}")
+        async with synced(fake, mode=mode, models=["*"], poll_interval=1) as cache:
+            began = trio.current_time()
+            with fake.faults.outage():
+                await until(lambda: feeds(cache)["controller"].restarts >= 10)
+                retries = sum(feed.restarts for name, feed in feeds(cache).items() if name != "controller")
+                assert retries <= 35 + 50 * (trio.current_time() - began)
