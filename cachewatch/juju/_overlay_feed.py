@@ -1,17 +1,21 @@
 """The feed that reads status beside the watchers, a model at a time, for the facts that they never learn."""
 
 import math
+from collections.abc import Awaitable, Callable
 
+import msgspec
 import trio
 
 from cachewatch.cache import format_duration, some_of
 from cachewatch.juju._client import Client
 from cachewatch.juju._fleet import Fleet
-from cachewatch.juju._overlay_patches import Comparison, FullStatus
+from cachewatch.juju._overlay_patches import Comparison
 from cachewatch.pipeline import FailureLog, Feed, FeedError, Link, Sink, describe_error
 
 # The first readings of a small fleet should not be spread over a whole interval.
 _MAX_GAP = 0.25
+# Fewer patches wait for the end of the reading, so that a change of leader is one batch.
+_LARGE_BATCH = 200
 
 
 class StatusFeed(Feed):
@@ -60,19 +64,24 @@ class StatusFeed(Feed):
                 await trio.sleep(self._interval)
 
     async def _patch(self, sink: Sink, uuid: str) -> None:
-        comparison = Comparison(await self._read(uuid), uuid, Link(sink).feed.source)
-        sink.alive()
-        for patches in comparison.batches():
-            await (sink.send(patches) if patches else trio.lowlevel.checkpoint())
+        comparison = Comparison(uuid, Link(sink).feed.source)
+
+        async def drain(reply: bytearray) -> None:
+            comparison.drain(reply)
+            if len(comparison.patches) >= _LARGE_BATCH:
+                await sink.send(comparison.take_patches())
+
+        comparison.finish(await self._read(uuid, drain))
+        await sink.send(comparison.take_patches())
         await sink.flush()
         if comparison.unreadable:
             raise FeedError(f"cannot decode {some_of(comparison.unreadable, 3)}")
 
-    async def _read(self, uuid: str) -> FullStatus:
+    async def _read(self, uuid: str, drain: Callable[[bytearray], Awaitable[None]]) -> msgspec.Raw:
         limit = self._fleet.plan.idle_timeout
         async with self._fleet.turn(retry=uuid in self._problems, meanwhile=trio.sleep_forever):
             with trio.move_on_after(limit), await self._client.log_in(lambda: None, uuid) as session:
-                return await session.connection.ask("Client", "FullStatus", FullStatus, {"patterns": []})
+                return await session.connection.call("Client", "FullStatus", {"patterns": []}, drain)
         raise FeedError(f"no status within {format_duration(limit)} (idle_timeout)")
 
     def _note(self, sink: Sink, uuid: str, error: FeedError | None) -> None:

@@ -1,12 +1,15 @@
-"""Compares a model's status with the cache, and gives patches for what differs.
+"""Compares a model's status with the cache while it is still arriving, and gives patches for what differs.
 
-Status is large, is read every minute and nearly always says nothing new. So each application and each machine gets a
-glance at the two fields that matter. Only if an agent in it is or was silent, or the glance fails, are its entries
-decoded in full, one by one.
+Status is large, is read every minute and nearly always says nothing new. So it gets a glance at the two fields that
+matter. Only an application or machine in which an agent is or was silent, or whatever the glance fails on, is decoded
+in full, entry by entry.
+
+As with deltas, a reply is cut where an entry seems to begin, and the JSON parser checks the guess.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -15,14 +18,19 @@ import msgspec
 
 from cachewatch.cache import Patch, Row, SourceState
 from cachewatch.juju._overlay import ShownMachine, ShownUnit, edit_machine, edit_unit, make_follower, make_leader
+from cachewatch.juju._rpc import decode_response
 from cachewatch.juju._status_wire import STRICT, Children
 from cachewatch.juju._wire import Wire
 
-_STEP_BYTES = 512 * 1024  # of status, between two turns for other tasks
-_LARGE_BATCH = 500  # applied while its units are still in the CPU's cache
+_HEAD = re.compile(rb'\{"request-id":\d+,"response":(?=\{)')
+_NEXT_ENTRY = re.compile(rb'\},(?="(?:\d+":\{"agent-status"|[\w-]+":\{"charm"))')
+_LOOK_BACK = 32 * 1024
+# Closes a piece. The map in which this entry turns up is the one that was cut.
+_MARK = "?"
+_ENDING = b'"?":{"agent-status":{}}}}'
 
 
-class FullStatus(Wire):
+class _Entries(Wire):
     machines: Children = None
     applications: Children = None
 
@@ -50,72 +58,79 @@ class _MachineGlance(Wire):
     containers: dict[str, _MachineGlance] | None = None
 
 
+class _Glance(Wire):
+    machines: dict[str, _MachineGlance] | None = None
+    applications: dict[str, _ApplicationGlance] | None = None
+
+
 class Comparison:
-    """`unreadable` names the entries that were left out."""
+    """One reading of one model. `unreadable` names the entries that were left out."""
 
-    def __init__(self, status: FullStatus, scope: str, source: SourceState) -> None:
+    def __init__(self, scope: str, source: SourceState) -> None:
+        self.patches: list[Patch] = []
         self.unreadable: list[str] = []
-        self._status = status
         self._scope = scope
-        self._patches: list[Patch] = []
-        self._units, self._machines = (_rows(source, kind, scope) for kind in ("unit", "machine"))
+        self._source = source
 
-    def batches(self) -> Iterator[list[Patch]]:
-        """Each takes a short while to make. All but the last are empty, unless there are very many patches."""
-        size = 0
-        for entries, compare in (
-            (self._status.machines, self._compare_machine),
-            (self._status.applications, self._compare_application),
-        ):
-            for name, raw in (entries or {}).items():
-                compare(name, raw)
-                if len(self._patches) >= _LARGE_BATCH:
-                    yield self._patches
-                    self._patches, size = [], 0
-                elif (size := size + len(raw)) >= _STEP_BYTES:
-                    yield []
-                    size = 0
-        yield self._patches
+    def take_patches(self) -> list[Patch]:
+        patches, self.patches = self.patches, []
+        return patches
 
-    def _compare_machine(self, name: str, raw: msgspec.Raw) -> None:
-        glance = _decode(_MachineGlance, raw)
-        if glance is None or not self._is_up(name, glance):
-            for each, machine in self._walk({name: raw}, ShownMachine, "containers"):
-                self._patches.append(Patch("machine", each, partial(edit_machine, machine), self._scope))
-
-    def _is_up(self, name: str, glance: _MachineGlance) -> bool:
-        """Whether the machine and its containers are up, in status and in the cache."""
-        row = self._machines.get(name)
-        if glance.agent_status.status == "down" or (row is not None and row.value.agent_status.current == "down"):
-            return False
-        return not glance.containers or all(map(self._is_up, glance.containers, glance.containers.values()))
-
-    def _compare_application(self, name: str, raw: msgspec.Raw) -> None:
-        glance = _decode(_ApplicationGlance, raw)
-        if glance is not None and (patches := self._leader_patches(glance)) is not None:
-            self._patches += patches
+    def drain(self, reply: bytearray) -> None:
+        """Compare the whole entries in the start of a reply, and cut them out of it."""
+        head = _HEAD.match(reply)
+        cuts = [*_NEXT_ENTRY.finditer(reply, max(0, len(reply) - _LOOK_BACK))] or [*_NEXT_ENTRY.finditer(reply)]
+        if not head or not cuts:
             return
-        for _, application in self._walk({name: raw}, _Application, None):
-            for each, unit in self._walk(application.units, ShownUnit, "subordinates"):
-                self._patches.append(Patch("unit", each, partial(edit_unit, unit), self._scope))
+        start, end = head.end(), cuts[-1].end()
+        piece = b"".join((memoryview(reply)[start:end], _ENDING))
+        found = _decode(_Glance, piece) or _decode(_Entries, piece)
+        for section in ("machines", "applications"):
+            if _MARK in (entries := getattr(found, section, None) or {}):
+                del entries[_MARK]
+                self._compare(found, piece)
+                reply[start:end] = b'{"%b":{' % section.encode()
+                return
 
-    def _leader_patches(self, application: _ApplicationGlance) -> list[Patch] | None:
-        """None if an agent is lost, in status or in the cache."""
-        find, scope = self._units.get, self._scope
+    def finish(self, rest: msgspec.Raw) -> None:
+        """Compare the response that is left."""
+        self._compare(_decode(_Glance, rest) or decode_response("FullStatus", rest, _Entries), rest)
+
+    def _compare(self, found: _Glance | _Entries, text: bytes | msgspec.Raw) -> None:
+        machines, applications = [*(found.machines or ())], [*(found.applications or ())]
+        if isinstance(found, _Glance):
+            held = self._held("machine")
+            machines = [name for name, each in (found.machines or {}).items() if not _is_up(name, each, held)]
+            applications = [name for name, each in (found.applications or {}).items() if not self._set_leaders(each)]
+            if not machines and not applications:
+                return
+            found = decode_response("FullStatus", text, _Entries)
+        for name, machine in self._walk(_only(machines, found.machines), ShownMachine, "containers"):
+            self.patches.append(Patch("machine", name, partial(edit_machine, machine), self._scope))
+        for _, application in self._walk(_only(applications, found.applications), _Application, None):
+            for name, unit in self._walk(application.units, ShownUnit, "subordinates"):
+                self.patches.append(Patch("unit", name, partial(edit_unit, unit), self._scope))
+
+    def _set_leaders(self, application: _ApplicationGlance) -> bool:
+        """Do so and return True, unless an agent is lost, in status or in the cache."""
+        find, scope = self._held("unit").get, self._scope
         patches: list[Patch] = []
         levels = [application.units or {}]
         for units in levels:
             for name, glance in units.items():
                 row = find(name)
-                if glance.agent_status.status == "lost" or (
-                    row is not None and row.value.agent_status.current == "lost"
-                ):
-                    return None
+                if glance.agent_status.status == "lost" or (row and row.value.agent_status.current == "lost"):
+                    return False
                 if row is None or row.value.leader is not glance.leader:  # it may arrive before the patch does
                     patches.append(Patch("unit", name, make_leader if glance.leader else make_follower, scope))
                 if glance.subordinates:
                     levels.append(glance.subordinates)
-        return patches
+        self.patches += patches
+        return True
+
+    def _held(self, kind: str) -> Mapping[str, Row]:
+        partition = self._source.tables[kind].partitions.get(self._scope)
+        return {} if partition is None else partition.rows
 
     def _walk(self, entries: Children, shape: type, children: str | None) -> Iterator[tuple[str, Any]]:
         pending = [entries]
@@ -129,13 +144,20 @@ class Comparison:
                     pending.append(nested)
 
 
-def _rows(source: SourceState, kind: str, scope: str) -> Mapping[str, Row]:
-    partition = source.tables[kind].partitions.get(scope)
-    return {} if partition is None else partition.rows
+def _is_up(name: str, machine: _MachineGlance, held: Mapping[str, Row]) -> bool:
+    """Whether the machine and its containers are up, in status and in the cache."""
+    row = held.get(name)
+    if machine.agent_status.status == "down" or (row and row.value.agent_status.current == "down"):
+        return False
+    return not machine.containers or all(_is_up(*each, held) for each in machine.containers.items())
 
 
-def _decode(shape: type, raw: msgspec.Raw) -> Any:
+def _only(names: list[str], entries: Children) -> Children:
+    return entries and {name: entries[name] for name in names}
+
+
+def _decode(shape: type, text: bytes | msgspec.Raw) -> Any:
     try:
-        return STRICT[shape](raw)
+        return STRICT[shape](text)
     except (ValueError, RecursionError):
         return None

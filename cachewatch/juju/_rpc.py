@@ -4,10 +4,9 @@ One task uses a connection, and makes one call at a time. Pings go out while tha
 """
 
 import contextlib
-import functools
 import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, Generic, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 import trio
@@ -63,22 +62,11 @@ class _Reply(Wire):
     response: msgspec.Raw = ABSENT
 
 
-class _Answer(Wire, Generic[T]):
-    request_id: int
-    response: T
-    error: str = ""
-
-
 class _Deltas(Wire):
     deltas: msgspec.Raw
 
 
 _decode_reply = msgspec.json.Decoder(_Reply).decode
-
-
-@functools.cache
-def _answer_decoder(shape: Any) -> Callable[[bytearray], _Answer[Any]]:
-    return msgspec.json.Decoder(_Answer[shape]).decode
 
 
 def decode_response(method: str, raw: msgspec.Raw | bytes, shape: type[T]) -> T:
@@ -121,22 +109,29 @@ class Connection:
         self.versions.setdefault("Pinger", 1)
         self._next_ping = trio.current_time() + self._ping_interval
 
-    async def call(self, facade: str, method: str, params: Mapping[str, Any] | None = None) -> msgspec.Raw:
-        return await self.ask(facade, method, msgspec.Raw, params)
+    async def call(
+        self,
+        facade: str,
+        method: str,
+        params: Mapping[str, Any] | None = None,
+        drain: Callable[[bytearray], Awaitable[None]] | None = None,
+    ) -> msgspec.Raw:
+        """Answered pings don't count as contact here, so the idle deadline also ends a call that hangs.
 
-    async def ask(self, facade: str, method: str, shape: type[T], params: Mapping[str, Any] | None = None) -> T:
-        """Answered pings don't count as contact here, so the idle deadline also ends a call that hangs."""
+        `drain` is shown a long reply now and then as it arrives, and may cut out of it what it has dealt with.
+        """
         with self._explained():
             request_id = await self._request(facade, method, params)
             while True:
-                await self._read_message(mind_pings=False)
-                if answer := self._take_answer(request_id, shape):
-                    self._alive()
-                    return answer.response
+                while not await self._read_message(mind_pings=False, enough=max(PIECE_SIZE, 2 * len(self._message))):
+                    if drain is not None:
+                        await drain(self._message)
                 if (reply := self._take_reply(method)).request_id == request_id:
                     self._alive()
-                    response = _response(method, reply)
-                    return cast("T", response) if shape is msgspec.Raw else decode_response(method, response, shape)
+                    return _response(method, reply)
+
+    async def ask(self, facade: str, method: str, shape: type[T], params: Mapping[str, Any] | None = None) -> T:
+        return decode_response(method, await self.call(facade, method, params), shape)
 
     async def idle(self) -> NoReturn:
         """Keep the connection open, and notice when it is not. Cancel it to make the next call."""
@@ -202,17 +197,6 @@ class Connection:
                 await self._request("Pinger", "Ping", None)
             with trio.move_on_at(self._next_ping):
                 return await self._socket.receive(self._max_message_size)
-
-    def _take_answer(self, request_id: int, shape: type[T]) -> _Answer[T] | None:
-        """Decode the expected reply in one pass, as it may be huge. Any other message is left for `_take_reply`."""
-        try:
-            answer = _answer_decoder(shape)(self._message)
-        except (ValueError, RecursionError):
-            return None
-        if answer.error or answer.request_id != request_id:
-            return None
-        self._message = bytearray()
-        return answer
 
     def _take_reply(self, method: str) -> _Reply:
         message, self._message = self._message, bytearray()
