@@ -74,8 +74,8 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
             async with open_background() as nursery, contextlib.AsyncExitStack() as parts:
                 if not await _try_to_declare(control, ledger, _FIRST_TRY_TIMEOUT):
                     nursery.start_soon(_declare_later, control, ledger)
-                for task in (workers, janitor, *firings):
-                    nursery.start_soon(task.run, name=f"cachewatch {type(task).__name__.lower()}")
+                for run in (workers.run, janitor.run, *(firing.run for firing in firings)):
+                    nursery.start_soon(run)
                 for part in control._parts:
                     await parts.enter_async_context(part())
                 reconciling = await parts.enter_async_context(open_background())  # the first to stop: it uses the rest
