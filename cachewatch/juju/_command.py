@@ -18,7 +18,7 @@ from cachewatch.juju._fleet import Fleet, ModelRef, Plan, rest
 from cachewatch.juju._polling import PollFeed
 from cachewatch.juju._rpc import decode_response
 from cachewatch.juju._wire import Name, Wire
-from cachewatch.pipeline import Feed, FeedError, NeedsAttention, Sink
+from cachewatch.pipeline import Feed, FeedError, Link, NeedsAttention, Sink
 
 _NEEDS_LOGIN = re.compile(
     r"enter password|discharge|login expired|not logged in|no credentials|juju login|macaroon"
@@ -155,7 +155,8 @@ class CommandDiscovery(Discovery):
     async def _left_out(self, sink: Sink, listed: list[ModelRef]) -> list[ModelRef]:
         """The command skips a model that it can't describe, and still succeeds. Only status can say that it is gone."""
         uuids, kept = {model.uuid for model in listed}, []
-        for model in [model for uuid, model in self._fleet.models.items() if uuid not in uuids]:
+        known = self._fleet.models.values() or self._inherited(sink)
+        for model in [model for model in known if model.uuid not in uuids]:
             try:
                 await _CommandStatus(self._command, model).read(sink)
             except FeedError as error:
@@ -163,6 +164,12 @@ class CommandDiscovery(Discovery):
                     continue
             kept.append(model)
         return kept
+
+    def _inherited(self, sink: Sink) -> list[ModelRef]:
+        """The models whose feeds a warm start or a reload has left."""
+        feeds = Link(sink).feed.source.feeds.values()
+        names = {feed.scope: (feed.scope_name or feed.name).rpartition("/") for feed in feeds if feed.scope}
+        return [ModelRef(uuid, name, owner or None) for uuid, (owner, _, name) in names.items()]
 
     def _feeds(self) -> Sequence[Feed]:
         return self._model_feeds(

@@ -257,12 +257,21 @@ async def test_a_model_that_the_command_fails_to_list_is_not_taken_for_deleted(t
         partial = f"""echo >> {failing}; echo 'cannot get details' >&2; echo '{{"models": []}}'; exit"""
         real = fake.write_command(tmp_path)
         binary = script(tmp_path, f'if [ $1 = models -a -e {failing} ]; then {partial}; fi; exec {real} "$@"')
-        async with cachewatch.open_cache(through_command(fake, tmp_path, juju_binary=binary)) as cache:
-            await until(lambda: len(cache.list(juju.Unit, scope=model.uuid)) == 2)
-            failing.touch()
+
+        def opened():
+            source = through_command(fake, tmp_path, juju_binary=binary)
+            return cachewatch.open_cache(source, state_dir=tmp_path / "state")
+
+        async def is_kept(cache):
+            failing.write_text("")
             await until(lambda: len(failing.read_text()) >= 2)
-            assert names(cache, juju.Unit) == ["web/0", "web/1"]
-            assert "cannot get details" in feeds(cache)["controller"].warning
+            return len(names(cache, juju.Unit)) == 2 and "cannot get details" in feeds(cache)["controller"].warning
+
+        async with opened() as cache:
+            await until(lambda: len(cache.list(juju.Unit, scope=model.uuid)) == 2)
+            assert await is_kept(cache)
+        async with opened() as cache:
+            assert await is_kept(cache)
             fake.remove_model(model)
             await until(lambda: names(cache, juju.Unit) == [])
 
