@@ -27,6 +27,7 @@ MIN_IDLE_TIMEOUT = 2.0
 #: Seconds that a watch must last to count, if it brings nothing. The shortest time-out is just over this.
 _BRIEF = 0.9
 _MAX_FRUITLESS_WATCHES = 3
+_MOVED = "the kubeconfig now names another server for this context; restart to follow it"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
 
 
@@ -65,6 +66,7 @@ class ListWatchFeed(Feed):
     async def watch(self, sink: Sink) -> None:
         with sink.resting():  # a credential plugin has a time limit of its own
             await self.client.session.current()
+        sink.warn(_MOVED if self.client.session.has_moved else None)
         resource = await self._discover(sink)
         watched = self.watched
         translation = Translation(

@@ -27,6 +27,8 @@ class Session:
     def __init__(self, access: Access) -> None:
         """Check the settings and files, or raise `ConfigError`. Nothing is contacted or run."""
         self.access = access
+        #: The kubeconfig now gives the context another server, as after a cluster is made anew.
+        self.has_moved = False
         self._lock = trio.Lock()
         self._stored = self.credential = stored_credential(access.user)
         self._ca_cert = _ca_cert(access)
@@ -95,7 +97,8 @@ class Session:
             access = await trio.to_thread.run_sync(self.access.reread)
         except ConfigError:
             access = self.access  # it is being edited, or was removed: what we have may still work
-        if access.cluster.server != self.access.cluster.server:
+        self.has_moved = access.cluster.server != self.access.cluster.server
+        if self.has_moved:
             access = self.access  # a source never moves to another cluster
         try:
             stored, ca_cert = stored_credential(access.user), _ca_cert(access)

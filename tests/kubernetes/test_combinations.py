@@ -88,3 +88,11 @@ async def test_a_resource_without_namespaces_survives_a_warm_start(kube_lab, kub
             await cache.ready(timeout=60)
             late = kube_lab.namespace()
             await cache.wait_for(cachewatch.any_of("ns", name=late), timeout=60)
+
+
+async def test_a_kubeconfig_that_now_names_another_server_is_pointed_out(api):
+    source = kube_source(api)
+    api.kubeconfig.write_text(api.kubeconfig.read_text().replace(api.url, f"{api.url}/moved"))
+    async with cachewatch.open_cache(source) as cache:
+        await cache.ready(timeout=60)
+        assert "another server" in (feed_of(cache).warning or "")
