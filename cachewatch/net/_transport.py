@@ -44,7 +44,8 @@ class _Body(httpx2.AsyncByteStream):
         self._stream = stream
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        return aiter(self._stream)
+        chunks: AsyncIterator[bytes] = aiter(self._stream)
+        return chunks
 
     async def aclose(self) -> None:
         await self._stream.aclose()
