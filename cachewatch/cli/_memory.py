@@ -11,7 +11,6 @@ trees, which reference counting frees. So automatic collection is off, and a tim
 
 import contextlib
 import ctypes
-import functools
 import gc
 import logging
 import mmap
@@ -19,7 +18,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import trio
 
@@ -82,7 +80,7 @@ def untrack_entities(state: State) -> Steps:
 
 def _untrack(rows: list[Row]) -> None:
     untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
-    level: list[Any] = [row.value for row in rows]
+    level: list[object] = [row.value for row in rows]
     for row in filter(gc.is_tracked, rows):
         untrack(row)
     while level := [each for each in filter(gc.is_tracked, level) if _is_plain_data(type(each))]:
@@ -91,7 +89,6 @@ def _untrack(rows: list[Row]) -> None:
         level = gc.get_referents(*level)
 
 
-@functools.lru_cache(1024)
 def _is_plain_data(cls: type) -> bool:
     return cls in (tuple, FrozenDict, FrozenList) or bool(field_names(cls))
 
