@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     )
 else:
     # Names load on first use, so that `cachewatch --help` doesn't wait for the engine.
-    _PACKAGES = ("control", "juju", "kubernetes", "store", "testing")
+    _PACKAGES = ("control", "juju", "kubernetes", "server", "store", "testing")
     _HOMES = (".cache", ".pipeline", "._open", "._threaded", "._replicas")
 
     def __getattr__(name: str) -> object:

@@ -42,7 +42,8 @@ def check_size(value: object, setting: str) -> int:
 def check_choice(value: object, setting: str, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         hint = suggest(value, choices) if isinstance(value, str) else ""
-        raise ConfigError(setting, f"expected one of {', '.join(choices)}, got {value!r:.80}{hint}")
+        expected = f'"{choices[0]}" or "{choices[1]}"' if len(choices) == 2 else f"one of {', '.join(choices)}"
+        raise ConfigError(setting, f"expected {expected}, got {value!r:.80}{hint}")
     return value
 
 

@@ -47,7 +47,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """Return `; did you mean "x"?` to end a message with, or nothing if no choice is close."""
     import difflib  # only failures pay for it
 
-    close = difflib.get_close_matches(word[:200], list(choices), n=1)
+    close = difflib.get_close_matches(word[:200], list(choices), n=1, cutoff=0.61)  # at 0.6, pods are "models"
     return f'; did you mean "{close[0]}"?' if close else ""
 
 

@@ -226,5 +226,8 @@ def _no_such_kind(kind: KindRef, sources: list[SourceState]) -> Exception:
     ]
     if waiting:
         return NotReady(f"not ready: {some_of(feed.describe() for feed in waiting)}")
-    known = {alias for source in sources for table in source.tables.values() for alias in table.kind.names}
-    return BadQuery("kind", f'unknown kind "{name}"{suggest(name, known)}')
+    kinds = [table.kind for source in sources for table in source.tables.values()]
+    hint = suggest(name, {alias for each in kinds for alias in each.names})
+    if kinds and not hint:
+        hint = f"; the cache has {some_of(sorted({each.name for each in kinds}), most=20)}"
+    return BadQuery("kind", f'unknown kind "{name}"{hint}')

@@ -3,13 +3,17 @@
 from ._control import Control
 from ._open import open_control
 from ._reconcile import Condition, Context, Reconciler, TerminalError, changed
-from .collections import DirectoryRecords, Document, HTTPRecords, ReadFailed, RecordSource
+from .collections._directory import DirectoryRecords
+from .collections._http import HTTPRecords
+from .collections._source import Document, ReadFailed, RecordSource
 from .jobs._context import JobContext
 from .jobs._job import Job, JobError, JobFailed
 from .jobs._jobs import Jobs
 from .pools._pools import Pool, Pools
 from .pools._tree import PoolError, Resource
-from .steps import Outcome, Plan, Step, StepOutcome
+from .steps._outcome import Outcome, StepOutcome
+from .steps._plan import Plan
+from .steps._step import Step
 
 __all__ = [
     "Condition",

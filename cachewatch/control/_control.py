@@ -15,9 +15,9 @@ from ._election import LEASE_KIND
 from ._fields import check_amounts
 from ._reconcile import Reconcile, Reconciler, ReconcilerOptions, Reconcilers
 from ._reconcile._records import EVENT_LOG
-from .collections import RecordSource
 from .collections._index import DEFAULT_INDEX
 from .collections._manager import Collections
+from .collections._source import RecordSource
 from .collections._spec import COLLECTION, Spec
 from .jobs._context import JobContext
 from .jobs._entry import HISTORY_KIND, JOB_KIND
@@ -28,8 +28,8 @@ from .pools._declared import Declared
 from .pools._ledger import LEDGER_KIND
 from .pools._pools import Pools, Terms
 from .pools._rules import read_resources
-from .steps import Plan
 from .steps._driver import Driver, asks_for_work
+from .steps._plan import Plan
 from .triggers._firing import OCCURRENCE_KIND
 from .triggers._trigger import Trigger, make_trigger
 

@@ -5,6 +5,7 @@ import yaml
 
 from cachewatch.cli._reading.reading import PAGE_SIZE
 from tests.support.commands import Command, cli
+from tests.support.daemon import Daemon
 from tests.support.served import put, served
 from tests.support.shop import open_shop
 from tests.support.waiting import PATIENCE
@@ -94,4 +95,22 @@ async def test_kubernetes_objects_get_the_columns_of_kubectl(kube_lab, kube_name
     env = {"KUBECONFIG": kube_lab.kubeconfig}
     rows = (await cli("get", "po", *arguments, env=env)).rows
     assert [row[:4] for row in rows] == [["NAME", "READY", "STATUS", "RESTARTS"], ["web", "0/1", "Pending", "0"]]
+    everywhere = (await cli("get", "pods", "-A", *arguments, env=env)).rows
+    assert [kube_namespace, "web"] in [row[:2] for row in everywhere]
     await cli("wait", "all", "pods", "--for", "status.phase=Pending", *arguments, env=env)
+
+
+async def test_an_unknown_kind_that_is_near_none_lists_those_there_are(tmp_path):
+    async with open_shop(tmp_path) as it:
+        refusal = (await cli("get", "pods", *it.daemon, code=2)).stderr
+    assert 'unknown kind "pods"; the cache has action, annotation, application,' in refusal
+
+
+async def test_records_show_their_state_and_age():
+    async with Daemon("--demo") as daemon:
+        await daemon.aio.wait_ready()
+        await daemon.aio.wait_until(lambda: daemon.entities("job-history")["total"])
+        headings, first, *_ = (await cli("get", "job-history", "--server", daemon.url)).rows
+    assert headings == ["NAME", "STATE", "GENERATION", "AGE", "MESSAGE"]
+    assert first[1] in ("success", "warning")
+    assert first[3].endswith("s")

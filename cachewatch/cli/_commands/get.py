@@ -24,6 +24,7 @@ def get(
     *,
     model: options.ModelOption = None,
     namespace: options.NamespaceOption = None,
+    all_namespaces: options.AllNamespacesOption = False,
     labels: options.LabelsOption = None,
     where: options.WhereOption = None,
     source: options.SourceOption = None,
@@ -44,5 +45,6 @@ def get(
     from .._reading.target import Target
     from .._terminal import run_command
 
+    namespace = None if all_namespaces else namespace
     selector = select(kind, name, model=model, namespace=namespace, source=source, labels=labels, where=where)
     run_command(functools.partial(get_entities, Target(sources, daemon), selector, output.value))

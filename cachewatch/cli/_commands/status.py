@@ -13,7 +13,7 @@ from .._server_flags import ServerFlags, with_server_flags
 @with_server_flags
 def status(
     named: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", autocompletion=complete_model, help="The same as --model.")
+        str | None, typer.Argument(metavar="MODEL", autocompletion=complete_model, help="The same as --model.")
     ] = None,
     *,
     model: ModelOption = None,

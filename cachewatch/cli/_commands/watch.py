@@ -20,13 +20,14 @@ def watch(
     kind: Annotated[
         str | None,
         typer.Argument(
-            metavar="[KIND]", autocompletion=options.complete_kind, help="One kind, or KIND,KIND; by default all."
+            metavar="KIND", autocompletion=options.complete_kind, help="One kind, or KIND,KIND; by default all."
         ),
     ] = None,
     name: options.NameArgument = None,
     *,
     model: options.ModelOption = None,
     namespace: options.NamespaceOption = None,
+    all_namespaces: options.AllNamespacesOption = False,
     labels: options.LabelsOption = None,
     where: options.WhereOption = None,
     source: options.SourceOption = None,
@@ -48,6 +49,7 @@ def watch(
     from .._reading.target import Target
     from .._terminal import run_command
 
+    namespace = None if all_namespaces else namespace
     selector = select(kind, name, model=model, namespace=namespace, source=source, labels=labels, where=where)
     follow = functools.partial(watch_changes, as_json=output is Form.JSON, changes_only=changes_only)
     run_command(functools.partial(follow, Target(sources, daemon), selector), endless=True)

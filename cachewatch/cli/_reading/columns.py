@@ -14,6 +14,7 @@ Column: TypeAlias = Callable[[Any], Cell]
 Columns: TypeAlias = Mapping[str, Column]
 
 _MOST_GUESSED = 5
+_RECORD_FIELDS = {"uid", "generation", "spec", "status", "finalizers", "created_at"}
 _NUMBER = re.compile(r"([0-9]{1,18})")
 
 
@@ -77,6 +78,8 @@ def columns_for(kind: str, value: Any) -> Columns:
         return kubernetes_columns(value)
     if kind in JUJU_COLUMNS and (kind == "controller" or at(value, "model_uuid") is not None):
         return JUJU_COLUMNS[kind]
+    if isinstance(value, dict) and value.keys() >= _RECORD_FIELDS:
+        return RECORD_COLUMNS
     fields = value.items() if isinstance(value, dict) else ()
     names = [name for name, item in fields if name != "name" and not isinstance(item, dict | list)]
     return {name: field(name) for name in names[:_MOST_GUESSED]}
@@ -132,6 +135,13 @@ def _interface(relation: Any) -> Cell:
 
 _STATUS = status("status.current")
 _MESSAGE = field("status.message")
+
+RECORD_COLUMNS: Columns = {
+    "state": status("status.state"),
+    "generation": field("generation"),
+    "age": lambda record: time_since(datetime.fromtimestamp(record["created_at"], UTC).isoformat()),
+    "message": _MESSAGE,
+}
 
 JUJU_COLUMNS: dict[str, Columns] = {
     "controller": {"controller": field("name"), "version": field("version"), "uuid": field("uuid")},

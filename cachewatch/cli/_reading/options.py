@@ -42,7 +42,7 @@ KindArgument: TypeAlias = Annotated[
         metavar="KIND", autocompletion=complete_kind, help="Such as unit, application, machine, model or pods."
     ),
 ]
-NameArgument: TypeAlias = Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only the entity of this name.")]
+NameArgument: TypeAlias = Annotated[str | None, typer.Argument(metavar="NAME", help="Only the entity of this name.")]
 ModelOption: TypeAlias = Annotated[
     str | None,
     typer.Option(
@@ -64,4 +64,7 @@ WhereOption: TypeAlias = Annotated[
 ]
 SourceOption: TypeAlias = Annotated[
     str | None, typer.Option("--source", metavar="NAME", help="Only the source of this name.")
+]
+AllNamespacesOption: TypeAlias = Annotated[
+    bool, typer.Option("--all-namespaces", "-A", help="As in kubectl; here it is the default.")
 ]

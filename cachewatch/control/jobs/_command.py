@@ -49,7 +49,13 @@ class Command:
         return text
 
     async def _start(self, job: Job) -> trio.Process:
-        about = {"ID": job.id, "NAME": job.name, "ACTION": job.action, "SUBJECT": job.subject, "ATTEMPT": job.attempts}
+        about = {
+            "CACHEWATCH_JOB_ID": job.id,
+            "CACHEWATCH_JOB_NAME": job.name,
+            "CACHEWATCH_JOB_ACTION": job.action,
+            "CACHEWATCH_JOB_SUBJECT": job.subject,
+            "CACHEWATCH_JOB_ATTEMPT": job.attempts,
+        }
         try:
             return await trio.lowlevel.open_process(
                 list(self.arguments),
@@ -57,7 +63,7 @@ class Command:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 cwd=self.directory,
-                env=os.environ | {f"CACHEWATCH_JOB_{name}": str(value) for name, value in about.items()},
+                env=os.environ | {name: str(value) for name, value in about.items()},
                 start_new_session=True,
             )
         except OSError as error:

@@ -1,0 +1,169 @@
+"""All that must keep working, as text. `python -m tests.support.surface` writes it to tests/public_surface.txt."""
+
+import re
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import trio
+import typer.main
+
+import cachewatch
+from cachewatch import juju
+from cachewatch.cli._config import load_config
+from cachewatch.cli._daemon import _process_registry
+from cachewatch.cli._exit import ExitCode
+from cachewatch.cli._main import build_app
+from cachewatch.cli._setting import Setting
+from cachewatch.control import Control, open_control
+from cachewatch.server import open_server
+from cachewatch.server._openapi import description
+from cachewatch.testing import FakeJuju
+
+from .juju_fake import source_for
+from .surface_python import python_names
+from .waiting import PATIENCE
+
+PINNED = Path(__file__).parents[1] / "public_surface.txt"
+REGENERATE = "python -m tests.support.surface"
+
+KUBECONFIG = """
+current-context: a
+contexts: [{name: a, context: {cluster: a, user: a}}]
+clusters: [{name: a, cluster: {server: "http://127.0.0.1:1"}}]
+users: [{name: a, user: {token: a}}]
+"""
+# Every kind of table, each named for its type. Loading it contacts nothing.
+EVERY_TABLE = """
+jobs = {}
+leader_election = {}
+capacity = { slots = 1 }
+pools.NAME.resources.slots = {}
+actions.command = { command = ["true"], pool = "/NAME" }
+actions.webhook = { webhook = "http://127.0.0.1:1", pool = "/NAME" }
+triggers = [{ kind = "unit", action = "command" }]
+record_sources.directory = { type = "directory", path = ".", kinds = ["a"] }
+record_sources.http = { type = "http", url = "http://127.0.0.1:1" }
+collections.NAME = { source = "directory", kind = "a" }
+[sources]
+demo = { type = "demo" }
+file = { type = "file", path = "-" }
+juju = { type = "juju", endpoints = ["127.0.0.1:1"], user = "a", password_file = "kubeconfig" }
+kubernetes = { type = "kubernetes", kubeconfig = "kubeconfig", resources = [{ name = "pods" }] }
+upstream = { type = "upstream", url = "http://127.0.0.1:1" }
+[store]
+"""
+STORES = {"sqlite": "", "kubernetes": 'kubeconfig = "kubeconfig"'}
+
+
+def commands(command=None, path="cachewatch"):
+    command = command or typer.main.get_command(build_app())
+    yield " ".join([path, *(each.metavar for each in command.params if each.param_type_name == "argument")])
+    for option in command.params:
+        if option.param_type_name == "option":
+            yield from (f"{path} {flag}" for flag in sorted(option.opts + option.secondary_opts))
+    for name, child in sorted(getattr(command, "commands", {}).items()):
+        yield from commands(child, f"{path} {name}")
+
+
+def exit_codes():
+    return [f"{code.value} {code.name}" for code in ExitCode]
+
+
+def variables():
+    files = Path(cachewatch.__file__).parent.rglob("*.py")
+    return sorted({name for file in files for name in re.findall(r"CACHEWATCH_[A-Z_]*[A-Z]\b", file.read_text())})
+
+
+def config_keys():
+    """What the reader of each table says that it knows."""
+    keys, refuse_unknown = set(), Setting.refuse_unknown
+
+    def note(setting, known):
+        table = f"store({store})" if setting.key == "store" else setting.key.replace("[0]", "[]")
+        keys.update(f"{table}.{key}".lstrip(".") for key in known)
+        refuse_unknown(setting, known)
+
+    with tempfile.TemporaryDirectory() as directory, mock.patch.object(Setting, "refuse_unknown", note):
+        Path(directory, "kubeconfig").write_text(KUBECONFIG)
+        for store, rest in STORES.items():
+            Path(directory, "all.toml").write_text(f'{EVERY_TABLE}type = "{store}"\n{rest}')
+            load_config(Path(directory, "all.toml"))
+    return sorted(keys)
+
+
+def routes():
+    """From the OpenAPI description, which other tests compare with the server."""
+    document = description()
+    for path, operations in sorted(document["paths"].items()):
+        for method in sorted(operations.keys() - {"parameters"}):
+            yield f"{method.upper()} {path}"
+            for parameter in operations[method].get("parameters", ()):
+                if "$ref" in parameter:
+                    parameter = document["components"]["parameters"][parameter["$ref"].rpartition("/")[2]]
+                if parameter["in"] == "query":
+                    yield f"{method.upper()} {path}?{parameter['name']}"
+
+
+def json_fields():
+    schemas = description()["components"]["schemas"]
+    return sorted(f"{name}.{field}" for name, schema in schemas.items() for field in schema.get("properties", ()))
+
+
+def juju_kinds():
+    for kind in juju.PushSource("any").kinds:
+        yield " or ".join(sorted(kind.names))
+        yield from (f"{kind.name} by {index}" for index in sorted(kind.indexes))
+
+
+def metrics():
+    """Those of a process that uses every part."""
+
+    async def scrape(directory):
+        control, registry = Control(), _process_registry()
+
+        @control.reconciler("unit")
+        async def reconcile(key, context):
+            pass
+
+        async with FakeJuju() as fake:
+            source, options = source_for(fake, machine_metrics=True), {"registry": registry, "state_dir": directory}
+            async with (
+                open_control(control, source, store=Path(directory, "store.db"), **options) as cache,
+                open_server(cache, listen="127.0.0.1:0"),
+            ):
+                await cache.ready(timeout=PATIENCE)
+                return [each for each in registry.collect() if each.name.startswith(("cachewatch", "juju"))]
+
+    with tempfile.TemporaryDirectory() as directory:
+        families = trio.run(scrape, directory)
+    return sorted(map(_describe_metric, families))
+
+
+def _describe_metric(family):
+    labels = family._labelnames if hasattr(family, "_labelnames") else family.samples[0].labels
+    return f"{family.name}{'_total' * (family.type == 'counter')}{{{','.join(labels)}}} {family.type}"
+
+
+SECTIONS = {
+    "Python": python_names,
+    "Juju kinds and indexes": juju_kinds,
+    "Commands": commands,
+    "Exit codes": exit_codes,
+    "Environment": variables,
+    "Config keys": config_keys,
+    "Routes": routes,
+    "JSON fields": json_fields,
+    "Metrics": metrics,
+}
+
+
+def pinned():
+    """The file's lines, by section."""
+    sections = [section.strip().split("\n") for section in PINNED.read_text().split("\n## ")[1:]]
+    return {title: lines for title, *lines in sections}
+
+
+if __name__ == "__main__":
+    head = f"# What users rely on. It may grow, and nothing may leave it. Written by `{REGENERATE}`.\n"
+    PINNED.write_text(head + "".join("\n".join([f"\n## {title}", *lines(), ""]) for title, lines in SECTIONS.items()))
