@@ -8,17 +8,16 @@ from ._text import decode_text
 from .cache import ConfigError
 from .net import client_context
 
-_MAX_SIZE = 1 << 20
 _TOKEN = re.compile(r"[!-~]+")
 
 
-def read_small_file(path: Path, setting: str) -> str:
+def read_small_file(path: Path, setting: str, *, mebibytes: int = 1) -> str:
     """The text of a file, however it was saved."""
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_SIZE + 1)
-        if len(data) > _MAX_SIZE:
-            raise ValueError("it is larger than 1 MiB")
+            data = file.read((mebibytes << 20) + 1)
+        if len(data) > mebibytes << 20:
+            raise ValueError(f"it is larger than {mebibytes} MiB")
         return decode_text(data)
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error

@@ -33,6 +33,16 @@ def decode_text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def yaml_hint(text: str, line: int) -> str:
+    """Name the usual slip behind a syntax error, of which parsers often complain a line late. Lines count from 1."""
+    near = text.split("\n")[max(line - 2, 0) : line]
+    if any(each.startswith("```") for each in near):
+        return "; remove the ``` lines of the Markdown fence"
+    if any(each.lstrip(" ").startswith("\t") for each in near):
+        return "; indent with spaces, not tabs"
+    return "; look for an invisible or no-break space" if "\u00a0" in text or "\u200b" in text else ""
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that the text stays on one line and cannot drive a terminal."""
     if text.isprintable():

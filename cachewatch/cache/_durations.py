@@ -18,7 +18,7 @@ _WHOLE = re.compile(rf"(?:{_PART.pattern}){{1,5}}")
 def parse_duration(value: object, setting: str, *, allow_zero: bool = False) -> float:
     """Return the seconds in a number, a `timedelta` or text such as `250ms` and `1h30m`."""
     seconds = _seconds(value)
-    if seconds is None or math.isnan(seconds):
+    if seconds is None:
         raise ConfigError(setting, f'expected a duration such as "500ms", "30s" or "1h30m", got {value!r:.80}')
     if seconds < 0 or (seconds == 0 and not allow_zero):
         bound = "zero or more" if allow_zero else "more than zero"
@@ -29,7 +29,7 @@ def parse_duration(value: object, setting: str, *, allow_zero: bool = False) -> 
 def _seconds(value: object) -> float | None:
     if isinstance(value, timedelta):
         return value.total_seconds()
-    if isinstance(value, float) or (type(value) is int and abs(value) < 10**15):
+    if (isinstance(value, float) or type(value) is int) and (abs(value) < 10**15 or value == math.inf):
         return float(value)
     if isinstance(value, str):
         text = value.strip()

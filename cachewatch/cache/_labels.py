@@ -50,6 +50,8 @@ class Requirement:
 def parse_labels(selector: str | Mapping[str, str] | None) -> tuple[Requirement, ...]:
     """Parse a selector, or take a mapping as equalities. An empty one selects everything."""
     if isinstance(selector, Mapping):
+        if not all(isinstance(part, str) for pair in selector.items() for part in pair):
+            raise BadQuery("labels", f"expected keys and values that are text, got {selector!r:.80}")
         return tuple(Requirement(key, "in", frozenset({value})) for key, value in selector.items())
     if not isinstance(selector, str | None):
         raise BadQuery("labels", f"expected a selector or a mapping, got {selector!r:.80}")

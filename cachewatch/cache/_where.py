@@ -25,7 +25,9 @@ class Clause:
 
 def parse_where(where: str | Iterable[str] | None) -> tuple[Clause, ...]:
     """Parse one clause or several, all of which must hold."""
-    return tuple(map(_parse_clause, [where] if isinstance(where, str) else where or ()))
+    if where is None:
+        return ()
+    return tuple(map(_parse_clause, where if isinstance(where, Iterable) and not isinstance(where, str) else [where]))
 
 
 def _parse_clause(clause: str) -> Clause:

@@ -83,6 +83,8 @@ def blame_origin(settings: Mapping[str, Setting]) -> Iterator[None]:
     except ConfigError as error:
         if error.setting in settings:
             settings[error.setting].fail(error.problem)
+        if (table := settings.get(error.setting.partition(".")[0])) is not None:
+            attrs.evolve(table, key=error.setting).fail(error.problem)
         raise SettingError(error.setting, error.problem) from error
 
 

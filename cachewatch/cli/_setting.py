@@ -17,6 +17,8 @@ T = TypeVar("T")
 Readers = Mapping[str, Callable[["Setting"], Any]]
 
 _MAX_FILE_SIZE = 4 * 2**20
+# tomllib takes time and memory by the square of a key's parts.
+_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,999}+"|'[^'\n]{0,999}+')[ \t]*+){200}""")
 
 
 class SettingError(ConfigError):
@@ -103,9 +105,13 @@ class Setting:
 
     def path(self) -> Path:
         try:
-            return self.directory / Path(self.text()).expanduser()
+            path = self.directory / Path(self.text()).expanduser()
+            path.exists()  # it raises for a name that is too long, or a directory that we may not look into
         except RuntimeError:
             self.expected("a path whose ~ names a known user")
+        except OSError as error:
+            self.fail(f"cannot read {self.directory / self.text()!s:.500}: {error.strerror}")
+        return path
 
     def file(self) -> Path:
         """The path of a file that can be read now."""
@@ -180,6 +186,8 @@ def read_file(path: Path) -> Setting:
         raise
     except ValueError as error:
         root.fail(str(error))
+    if _ENDLESS_KEY.search(text):
+        root.fail("not valid TOML: it is nested too deeply")
     try:
         return attrs.evolve(root, raw=tomllib.loads(text))
     except RecursionError:
@@ -195,6 +203,9 @@ def _syntax_hint(path: Path, text: str, problem: str) -> str:
     place = re.search(r"line (\d+)", problem)
     lines = text.split("\n")
     line = lines[int(place[1]) - 1] if place else lines[-1]
+    line = line[:1000]
+    if line.startswith("```"):
+        return "; remove the ``` lines of the Markdown fence"
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return "; replace its curly quotes with straight ones"
     if re.search("[\u00a0\u200b\ufeff]", line):

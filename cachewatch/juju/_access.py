@@ -43,7 +43,8 @@ class Access:
 
     def password(self) -> str:
         if self._password_file is not None:
-            if password := read_small_file(self._password_file, "password_file").strip("\n"):
+            lines = read_small_file(self._password_file, "password_file").split("\n")
+            if password := "\n".join(line for line in lines if line.strip()):
                 return password
             raise ConfigError("password_file", f"{self._password_file} is empty")
         if self._password_env is not None:

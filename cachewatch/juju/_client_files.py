@@ -7,7 +7,7 @@ from typing import TypeVar
 import attrs
 import msgspec
 
-from cachewatch._text import decode_text
+from cachewatch._files import read_small_file
 from cachewatch.cache import ConfigError, some_of, suggest
 from cachewatch.juju._wire import Wire
 from cachewatch.juju._yaml import load_yaml
@@ -91,10 +91,13 @@ def _chosen_by_environment() -> str | None:
 
 def _read(path: Path, shape: type[T]) -> T | None:
     try:
-        return msgspec.convert(load_yaml(decode_text(path.read_bytes())) or {}, shape)
+        path.stat()
     except FileNotFoundError:
         return None
     except OSError as error:
         raise ConfigError(_SETTING, f"cannot read {path}: {error.strerror}") from None
+    text = read_small_file(path, _SETTING, mebibytes=16)
+    try:
+        return msgspec.convert(load_yaml(text) or {}, shape)
     except ValueError as error:
         raise ConfigError(_SETTING, f"{path}: {error}") from None

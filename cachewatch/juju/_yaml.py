@@ -6,6 +6,7 @@ into a number, follow aliases into gigabytes, or overflow the C stack on deep ne
 
 from typing import Any
 
+from cachewatch._text import yaml_hint
 from cachewatch.juju._pool import MAX_NESTING, TOO_DEEP
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
@@ -28,7 +29,12 @@ def load_yaml(text: str, first_line: int = 1) -> Any:
             elif isinstance(event, yaml.CollectionEndEvent):
                 items = stack.pop()
                 is_mapping = isinstance(event, yaml.MappingEndEvent)
-                stack[-1].append(dict(zip(map(str, items[::2]), items[1::2], strict=True)) if is_mapping else items)
+                if is_mapping and any(isinstance(key, dict | list) for key in items[::2]):
+                    problem = "expected a name; text that starts with { or [ needs quotes"
+                elif is_mapping:
+                    stack[-1].append(dict(zip(map(str, items[::2]), items[1::2], strict=True)))
+                else:
+                    stack[-1].append(items)
             elif isinstance(event, yaml.AliasEvent):
                 problem = "YAML aliases are not supported"
             elif isinstance(event, yaml.DocumentEndEvent):
@@ -36,8 +42,9 @@ def load_yaml(text: str, first_line: int = 1) -> Any:
             if problem:
                 raise ValueError(f"line {(event.start_mark.line if event.start_mark else 0) + first_line}: {problem}")
     except yaml.MarkedYAMLError as error:
-        line = (error.problem_mark.line if error.problem_mark else 0) + first_line
-        raise ValueError(f"line {line}: not valid YAML: {error.problem}") from None
+        above = error.problem_mark.line if error.problem_mark else 0
+        hint = yaml_hint(text, above + 1)
+        raise ValueError(f"line {above + first_line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise ValueError("not valid YAML: it holds control characters") from None
     return stack[0][0] if stack[0] else None

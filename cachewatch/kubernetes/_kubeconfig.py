@@ -9,13 +9,15 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 import msgspec
 
-from cachewatch._text import decode_text, printable
+from cachewatch._files import read_small_file
+from cachewatch._text import decode_text, printable, yaml_hint
 from cachewatch.cache import ConfigError, suggest
 from cachewatch.net import check_url
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
-_SLIPS = {"\t": "indent with spaces, not tabs", "```": "remove the Markdown fence"}
+_MAX_DEPTH = 64
+_MAX_ALIASED_NODES = 1_000_000
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 T = TypeVar("T")
@@ -108,10 +110,9 @@ def load_access(kubeconfig: Paths | None = None, context: str | None = None) -> 
 
 def read_text(path: str | Path, what: str) -> str:
     try:
-        return decode_text(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
-        problem = error.strerror if isinstance(error, OSError) else error
-        raise ConfigError("kubeconfig", f"cannot read {what} {path}: {problem}") from None
+        return read_small_file(Path(path), "kubeconfig", mebibytes=16)
+    except ConfigError as error:
+        raise ConfigError("kubeconfig", error.problem.replace("cannot read", f"cannot read {what}", 1)) from None
 
 
 def read_pem(data: str, path: str, key: str) -> str:
@@ -218,17 +219,36 @@ def _parse_yaml(path: Path, text: str) -> Any:
     for tag in ("bool", "int", "float", "timestamp", "value"):
         Loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda _, node: node.value)
     try:
+        _check_extent(path, yaml.parse(text, Loader))
         documents = [document for document in yaml.load_all(text, Loader) if document is not None]
     except yaml.YAMLError as error:  # its own text quotes the line, which may hold a secret
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        line = "".join(text.split("\n")[mark.line : mark.line + 1]) if mark else ""
-        hint = next((f"; {advice}" for slip, advice in _SLIPS.items() if slip in line), "")
-        hint = hint or ("; the file has a no-break space" if "\xa0" in text else "")
+        hint = yaml_hint(text, mark.line + 1 if mark else 0)
         raise ConfigError("kubeconfig", f"{path} is not valid YAML or JSON{place}{hint}") from None
     if len(documents) > 1:
         raise ConfigError("kubeconfig", f"{path} holds several YAML documents; give each a file of its own")
     return documents[0] if documents else None
+
+
+def _check_extent(path: Path, events: Iterable[Any]) -> None:
+    """Loading would follow aliases into gigabytes, and deep nesting through the end of the C stack."""
+    sizes: dict[str | None, int] = {}  # in nodes, by anchor
+    unclosed: list[tuple[str | None, int]] = []
+    aliased = 0
+    for nodes, event in enumerate(events):
+        match type(event).__name__:
+            case "MappingStartEvent" | "SequenceStartEvent":
+                unclosed.append((event.anchor, nodes + aliased))
+            case "MappingEndEvent" | "SequenceEndEvent":
+                anchor, before = unclosed.pop()
+                sizes[anchor] = nodes + aliased - before
+            case "AliasEvent":
+                aliased += sizes.get(event.anchor, 1)
+        if len(unclosed) > _MAX_DEPTH:
+            raise ConfigError("kubeconfig", f"{path} is nested too deeply")
+        if aliased > _MAX_ALIASED_NODES:
+            raise ConfigError("kubeconfig", f"{path} is too large with its aliases written out")
 
 
 def _without_nulls(value: Any) -> Any:

@@ -258,8 +258,9 @@ class HTTPClient:
 def check_url(url: str, schemes: Sequence[str] = ("http", "https")) -> httpx2.URL:
     """Parse a URL, or raise a `ValueError` that doesn't repeat it."""
     try:
+        urlsplit(url)  # it is stricter about brackets
         parsed = httpx2.URL(url)
-    except httpx2.InvalidURL:
+    except (httpx2.InvalidURL, ValueError):
         parsed = None
     if parsed is None or parsed.scheme not in schemes or not parsed.host or not 0 <= (parsed.port or 0) < 2**16:
         raise ValueError(f"expected a URL such as https://HOST:PORT, whose scheme is {' or '.join(schemes)}")

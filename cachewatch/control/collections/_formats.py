@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from cachewatch._text import decode_text
+from cachewatch._text import decode_text, yaml_hint
 from cachewatch.cache import freeze
 
 from ._source import ReadFailed
@@ -18,6 +18,7 @@ MAX_SIZE = 512 * 2**10
 TOO_LARGE = f"it is larger than {MAX_SIZE // 2**10} KiB"
 _MAX_DEPTH = 32
 _TOO_DEEP = f"it is nested more than {_MAX_DEPTH} levels deep"
+_HUGE_NUMBER = "a number is too large; put it in quotes"
 
 # YAML 1.2, less what surprises people: `no`, `0123` and `12:30` stay text.
 _WORDS: dict[str, bool | None] = {
@@ -26,12 +27,12 @@ _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})")
-_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,99})\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 _STANDARD_TAG = "tag:yaml.org,2002:"
 
-_SLIPS = {"^```": "remove the ``` lines", "[\u00a0\u200b]": "look for an invisible or no-break space"}
-_YAML_SLIPS = {r"^ *\t": "indent with spaces, not tabs"}
 _JSON_SLIPS = {
+    "^```": "remove the ``` lines",
+    "[\u00a0\u200b]": "look for an invisible or no-break space",
     r"^\s*(//|/\*|#)": "JSON has no comments, but YAML does",
     r",\s*[\]}]": "remove the comma before the closing bracket",
     "[\u201c\u201d]": "replace curly quotes with straight ones",
@@ -55,9 +56,9 @@ def parse_document(content: bytes, name: str, *, is_json: bool) -> Mapping[str, 
 
 def _load_json(text: str) -> Any:
     try:
-        data = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+        data = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant, parse_int=_integer)
     except json.JSONDecodeError as error:
-        hint = _hint(text, error.lineno, is_json=True)
+        hint = _json_hint(text, error.lineno)
         raise ValueError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}{hint}") from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
@@ -67,14 +68,19 @@ def _load_json(text: str) -> Any:
         level = [item for container in containers for item in container]
     if level:
         raise ValueError(_TOO_DEEP)
+    try:
+        json.dumps(data, allow_nan=False, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError("a \\u escape gives half of a surrogate pair") from None
+    except ValueError:
+        raise ValueError(_HUGE_NUMBER) from None
     return data
 
 
-def _hint(text: str, line: int, *, is_json: bool) -> str:
+def _json_hint(text: str, line: int) -> str:
     """Name the usual slips, of which parsers often complain a line late."""
     near = "\n".join(text.split("\n")[max(line - 2, 0) : line])
-    slips = {**_SLIPS, **(_JSON_SLIPS if is_json else _YAML_SLIPS)}
-    return next((f"; {hint}" for pattern, hint in slips.items() if re.search(pattern, near, re.MULTILINE)), "")
+    return next((f"; {hint}" for pattern, hint in _JSON_SLIPS.items() if re.search(pattern, near, re.MULTILINE)), "")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -84,6 +90,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"the name {key!r:.80} is given twice")
         mapping[key] = value
     return mapping
+
+
+def _integer(digits: str) -> int:
+    if len(digits) > 100:
+        raise ValueError(_HUGE_NUMBER)
+    return int(digits)
 
 
 def _refuse_constant(word: str) -> None:
@@ -108,7 +120,7 @@ def _load_yaml(text: str) -> Any:
         return reader.only_document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"line {line}: not valid YAML: {error.problem}{_hint(text, line, is_json=False)}") from None
+        raise ValueError(f"line {line}: not valid YAML: {error.problem}{yaml_hint(text, line)}") from None
     except yaml.YAMLError:
         raise ValueError("not valid YAML: it holds control characters") from None
     except ValueError as error:
