@@ -24,6 +24,7 @@ _ARRAY_HEAD = re.compile(rb"\s*\[(?=\s*[\[\]])")
 _BLANK = re.compile(rb"(?:\s*+(?:#.*)?+)*+")
 _BRACE = re.compile(rb"\}")
 _LONGEST_HEAD = 256
+_SMALLEST_SLICE = 1024
 
 _TABULAR = "it is the table that `juju status` prints; save the status with --format=json"
 _UNKNOWN = "expected Juju deltas, a FullStatus reply, or the output of `juju status --format=json` or `--format=yaml`"
@@ -96,15 +97,21 @@ class DeltaText:
         self._pending = bytearray()
         self._line = 1
         self._array: ArraySplitter | None = None
-        self._array_line = self._array_index = self._open_braces = self._unsplit = 0
+        self._array_line = self._array_index = self._array_size = self._open_braces = self._unsplit = 0
 
     def feed(self, data: bytes) -> list[Located]:
         found: list[Located] = []
         while True:
-            if self._array is not None:
-                data = self._feed_array(self._array, data, found, last=False)
-                if self._array is not None:
+            # Slices grow with the array, so that each of many short ones costs its own length and not the file's.
+            position = 0
+            while self._array is not None:
+                if position >= len(data):
                     return found
+                piece = data[position : position + max(_SMALLEST_SLICE, self._array_size)]
+                position += len(piece)
+                rest = self._feed_array(self._array, piece, found, last=False)
+                if self._array is None:
+                    data = rest + data[position:]
             self._pending += data
             if len(self._pending) > MAX_MESSAGE_SIZE:
                 raise too_large(f"line {self._line}")
@@ -140,6 +147,7 @@ class DeltaText:
             raise too_large(f"a delta after line {self._array_line}")
         found += [Located(item, self._array_line, index) for index, item in enumerate(items, self._array_index + 1)]
         self._array_index += len(items)
+        self._array_size += len(data)
         self._line += data.count(b"\n")
         if array.tail is None:
             return b""
@@ -161,7 +169,7 @@ class DeltaText:
             if head := _ARRAY_HEAD.match(pending, position, limit) or REPLY_HEAD.match(pending, position, limit):
                 blank = len(head[0]) - len(head[0].lstrip())
                 self._array, self._array_line = ArraySplitter(), self._line + head[0].count(b"\n", 0, blank)
-                self._array_index, self._open_braces = 0, head[0].count(b"{")
+                self._array_index, self._array_size, self._open_braces = 0, 0, head[0].count(b"{")
                 self._line += head[0].count(b"\n")
                 self._pending = bytearray()
                 return bytes(pending[head.end() :])

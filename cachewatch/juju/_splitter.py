@@ -60,7 +60,7 @@ class ArraySplitter:
         pending = self._pending
         boundaries = [*_BOUNDARY.finditer(pending, max(0, len(pending) - _LOOK_BACK))] or [*_BOUNDARY.finditer(pending)]
         if not boundaries:
-            return []
+            return self._take_by_counting()  # the array may have ended, or its items may not be deltas
         end = boundaries[-1].end()
         piece = pending[:end]
         piece[-1:] = b"]"
