@@ -139,7 +139,11 @@ class ModelData:
 
 
 def is_juju(source: SourceState) -> bool:
-    return "model" in source.tables and source.tables["model"].kind.cls is Model
+    """A stream can describe a kind that has a name of Juju's and plain values."""
+    tables = source.tables
+    return "model" in tables and all(
+        tables[kind].kind.cls is cls for cls, (kind, _) in NAMING.items() if kind in tables
+    )
 
 
 def find_model(state: State, name: str, source: str | None, *, fresh: bool = False) -> ModelData | None:

@@ -12,7 +12,7 @@ import typing
 from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import msgspec
@@ -45,6 +45,20 @@ def _decode_any(text: bytes) -> Any:
     return frozen_json(msgspec.json.decode(text))
 
 
+def _wrong(value: object, expected: str) -> NoReturn:
+    raise TypeError(f"expected {expected}, got {type(value).__name__}")
+
+
+def _strings(values: Any) -> tuple[str, ...]:
+    if type(values) not in (tuple, list) or not all(type(value) is str for value in values):
+        _wrong(values, "a list of str")
+    return tuple(values)
+
+
+def _checked(expression: str, x: str, cls: type) -> str:
+    return f"({expression}) if type({x}) is {cls.__name__} else wrong({x}, {cls.__name__!r})"
+
+
 class Packing:
     """Compiles functions on demand. Those that unpack share strings and sub-objects through one pool."""
 
@@ -52,7 +66,8 @@ class Packing:
         self.pool = pool = Pool()
         self._names: dict[str, Any] = {
             "share": pool.strings.setdefault,
-            "share_strings": _remembering(tuple),
+            "share_strings": _remembering(_strings),
+            "wrong": _wrong,
             "remembering": _remembering,
             "decoded": pool.decoded,
             "decode_config": decode_config,
@@ -78,11 +93,13 @@ class Packing:
             pack, unpack = self._expressions(field.type, "x")
             if (cls, field.name) in _UNSHARED_FIELDS:
                 twin = _TWINS.get((cls, field.name))
-                unpack = f"new.{twin} if x == new.{twin} else x" if twin else "x"
+                unpack = _checked(f"new.{twin} if x == new.{twin} else x" if twin else "x", "x", str)
+            if field.type is Any or types.NoneType in typing.get_args(field.type):
+                unpack = f"None if x is None else {unpack}"
             packed.append(
                 f"old.{field.name}" if pack == "x" else f"None if (x := old.{field.name}) is None else {pack}"
             )
-            assignments.append(f"x = {field.name}_; new.{field.name} = None if x is None else {unpack}")
+            assignments.append(f"x = {field.name}_; new.{field.name} = {unpack}")
             default = None if field.default is attrs.NOTHING else field.default
             defaults.append(None if default is None else eval(pack, self._names | {"x": default}))
         required = sum(field.default is attrs.NOTHING for field in fields)
@@ -115,9 +132,9 @@ shared_unpack_{name}, shared_unpack_many_{name} = remembering(unpack_{name}), re
             hint = typing.get_args(hint)[0]
         origin, arguments = typing.get_origin(hint), typing.get_args(hint)
         if hint in (int, bool):
-            return x, x
+            return x, _checked(x, x, hint)
         if hint is str:
-            return x, f"{x} and share({x}, {x})"
+            return x, _checked(f"{x} and share({x}, {x})", x, str)
         if hint is datetime:
             return f"to_text({x})", f"to_time({x})"
         if hint is Any:
@@ -128,10 +145,10 @@ shared_unpack_{name}, shared_unpack_many_{name} = remembering(unpack_{name}), re
             pack, unpack = self._expressions(arguments[1], "item")
             return (
                 f"[(key, {pack}) for key, item in {x}.items()]",
-                f"FrozenDict({{key: {unpack} for key, item in {x}}})",
+                f"FrozenDict({{key + '': {unpack} for key, item in {x}}})",
             )
         if origin is tuple and arguments[0] is str:
-            return x, f"{x} and share_strings({x})"
+            return x, f"share_strings({x})"
         cls = arguments[0] if origin is tuple else hint
         self.functions(cls)
         pack, unpack = f"pack_{cls.__name__}({x})", f"unpack_{cls.__name__}"

@@ -8,6 +8,7 @@ from typing import Any
 import msgpack
 import msgspec
 
+from cachewatch._json import encode_json
 from cachewatch.cache import CachewatchError
 
 from ._frames import Frame
@@ -18,15 +19,13 @@ MSGPACK = "application/vnd.msgpack"
 MAX_FRAME_SIZE = 256 * 1024 * 1024
 _BIG_INTEGER = 1  # an extension type: decimal digits, for what 64 bits can't hold
 
-_encode_json = msgspec.json.Encoder().encode
-
 
 class FormatError(CachewatchError):
     """Bytes that are not the frames they should be."""
 
 
 def to_json(frame: Frame) -> bytes:
-    return _encode_json(frame) + b"\n"
+    return encode_json(frame) + b"\n"
 
 
 def to_msgpack(frame: Frame) -> bytes:
@@ -106,4 +105,4 @@ class MsgpackReader:
         except msgpack.BufferFull:
             raise FormatError(f"a frame is larger than {MAX_FRAME_SIZE >> 20} MiB") from None
         except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-            raise FormatError(f"not valid msgpack: {error or type(error).__name__}") from error
+            raise FormatError(f"not valid msgpack: {str(error) or type(error).__name__}") from error

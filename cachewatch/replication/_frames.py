@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
@@ -12,6 +12,9 @@ STREAM_VERSION = 1
 
 #: By secret's name: changes when the secret does, and says nothing else about it.
 Fingerprints: TypeAlias = dict[str, str]
+#: The bounds keep out NaN, and what no date or metric can hold.
+UnixTime: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=2e11)]
+Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 
 
 class Frame(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="type"):
@@ -108,9 +111,9 @@ class FeedFrame(Frame, tag="feed"):
     warning: str | None = None
     #: Kind, scope and name of each item that it can't decode. A part that is None may be anything.
     undecodable: tuple[tuple[str | None, str | None, str | None], ...] = ()
-    last_contact: float | None = None
-    restarts: int = 0
-    stale_for: float = 0.0
+    last_contact: UnixTime | None = None
+    restarts: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
+    stale_for: Seconds = 0.0
     kinds: tuple[str, ...] | None = None
     scope: str | None = None
     scope_name: str | None = None
@@ -118,7 +121,7 @@ class FeedFrame(Frame, tag="feed"):
     discovers: bool = False
     polled: bool = False
     #: Seconds since the last complete poll was begun.
-    polled_ago: float | None = None
+    polled_ago: Annotated[float, msgspec.Meta(ge=-1e12)] | None = None
 
 
 class FeedRemoved(Frame, tag="feed_removed"):
@@ -140,7 +143,7 @@ class Synced(Verdict, tag="synced"):
 
 
 class Heartbeat(Verdict, tag="heartbeat"):
-    last_contact: dict[str, float]
+    last_contact: dict[str, UnixTime]
 
 
 class Commit(Frame, tag="commit"):

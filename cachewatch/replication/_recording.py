@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -19,9 +20,10 @@ from cachewatch.pipeline import Feed, NeedsAttention, Sink, Source, SourceOption
 from ._catalog import Catalog, Rebuild
 from ._codec import MAX_FRAME_SIZE, FormatError, FrameTypes
 from ._follower import LINK_NAME, Follower
-from ._frames import STREAM_FRAMES, Error, FeedFrame, Frame, Hello, Synced
+from ._frames import STREAM_FRAMES, Error, FeedFrame, Frame, Synced
 
 _TYPES = FrameTypes(STREAM_FRAMES)
+_HELLO = re.compile(r'\s*\{.*"type"\s*:\s*"hello"')
 _LINES_PER_SLICE = 500
 _LONGEST_HELLO = 1000
 _LINES_SEARCHED = 5  # one that is copied from a bug report may start with a remark or a Markdown fence
@@ -38,10 +40,8 @@ def is_recording(path: Path) -> bool:
 
 
 def _is_hello(line: str) -> bool:
-    try:
-        return isinstance(_TYPES.from_json(line), Hello)
-    except FormatError:
-        return False
+    """A damaged one too, or the file would be refused as if it were Juju's."""
+    return _HELLO.match(line) is not None
 
 
 class Recording(Source):
@@ -115,7 +115,8 @@ class _Playback(Feed):
                 while chunk := await trio.to_thread.run_sync(lambda: list(islice(frames, _LINES_PER_SLICE))):
                     await follower.take(chunk)
         except (OSError, FormatError) as error:
-            raise NeedsAttention(f"{self._path}: {error}") from error
+            unread = f" (unreadable lines: {some_of(map(str, bad_lines))})" if bad_lines else ""
+            raise NeedsAttention(f"{self._path}: {error}{unread}") from error
         if not follower.synced:
             raise NeedsAttention(f"{self._path}: the recording ends before its snapshot does")
         await sink.send(())  # a recorder that was killed may have left its last batch open

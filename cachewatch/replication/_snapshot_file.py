@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ._codec import FormatError, FrameTypes, MsgpackReader
-from ._frames import Entities, FeedFrame, Frame, KindFrame
+from ._frames import Entities, FeedFrame, Frame, KindFrame, UnixTime
 
 FORMAT_VERSION = 1
 
@@ -22,7 +22,7 @@ class Header(Frame, tag="cachewatch-snapshot"):
     source: str = ""
     #: A hash of the settings that the data came from.
     identity: str = ""
-    saved_at: float = 0.0
+    saved_at: UnixTime = 0.0
 
 
 class SavedFeed(Frame, tag="saved-feed"):

@@ -2,10 +2,12 @@
 
 import base64
 import functools
+import json
 from collections.abc import Sequence
 
 import msgspec
 
+from cachewatch._json import encode_json
 from cachewatch.cache import BadQuery, Freshness, Key, Page, Query, Row, State
 
 from ._context import Context
@@ -18,8 +20,6 @@ _DEFAULT_LIMIT = 1000
 _LARGEST_PAGE = 100_000
 _ROWS_PER_SLICE = 100
 _FRESH = Freshness()
-
-_encode = msgspec.json.Encoder().encode
 
 
 def read_filters(parameters: Parameters, kinds: str | Sequence[str] | None) -> Query:
@@ -46,7 +46,7 @@ def entity_routes(context: Context) -> list[Route]:
             "total": page.total,
             "continue": _encode_position(page.rows[-1].key) if page.more else None,
         }
-        start = _encode(envelope)[:-1] + b',"items":['
+        start = encode_json(envelope)[:-1] + b',"items":['
         if len(page.rows) <= _ROWS_PER_SLICE:
             return Response(start + _encode_items(page.rows) + b"]}\n")
         return Response(stream=functools.partial(_stream_page, start, page.rows), finite=True)
@@ -75,30 +75,36 @@ async def _stream_page(start: bytes, rows: list[Row], send: Send) -> None:
 
 
 def _encode_items(rows: list[Row]) -> bytes:
-    return b",".join([_encode(_item(row)) for row in rows])
+    return b",".join([encode_json(_item(row)) for row in rows])
 
 
 def _item(row: Row) -> dict[str, object]:
     table, scope = row.partition.table, row.partition.scope
+    value = table.redacted(row.value)
+    try:
+        served = msgspec.Raw(table.kind.to_json(value))
+    except UnicodeEncodeError:
+        served = table.kind.encode(value)
     return {
         "source": table.source.name,
         "kind": table.kind.name,
         "scope": scope,
         "scope_name": table.source.scope_name(scope) or scope,
         "name": row.name,
-        "value": msgspec.Raw(table.kind.to_json(table.redacted(row.value))),
+        "value": served,
     }
 
 
 def _encode_position(key: Key) -> str:
     """The last key given out. It needs no state here, so it never expires and works on a replica too."""
-    return base64.urlsafe_b64encode(_encode(tuple(key))).decode().rstrip("=")
+    return base64.urlsafe_b64encode(json.dumps(key, separators=(",", ":")).encode()).decode().rstrip("=")
 
 
 def _decode_position(text: str | None) -> Key | None:
     if not text:
         return None
     try:
-        return Key(*msgspec.json.decode(base64.urlsafe_b64decode(text + "=="), type=tuple[str, str, str, str]))
-    except (ValueError, msgspec.DecodeError):
+        # Not msgspec's JSON, which has no way to write a name that holds a lone surrogate.
+        return Key(*msgspec.convert(json.loads(base64.urlsafe_b64decode(text + "==")), tuple[str, str, str, str]))
+    except (ValueError, RecursionError):
         raise BadQuery("continue", "expected the `continue` value of the previous page") from None

@@ -7,6 +7,7 @@ from urllib.parse import unquote_plus
 import attrs
 import msgspec
 
+from cachewatch._json import encode_json
 from cachewatch.cache import BadQuery, suggest
 
 JSON = "application/json"
@@ -26,9 +27,7 @@ class HTTPError(Exception):
         self.headers = headers
 
     def response(self) -> "Response":
-        # The message may quote a client's bytes, which need not be valid text.
-        message = str(self).encode(errors="replace").decode()
-        return json_response({"error": {"code": self.code, "message": message}}, self.status, self.headers)
+        return json_response({"error": {"code": self.code, "message": str(self)}}, self.status, self.headers)
 
 
 @attrs.define
@@ -49,7 +48,7 @@ class Response:
 
 
 def json_response(data: object, status: int = 200, headers: Headers = ()) -> Response:
-    return Response(msgspec.json.encode(data) + b"\n", status, JSON, headers)
+    return Response(encode_json(data) + b"\n", status, JSON, headers)
 
 
 class Parameters:

@@ -24,7 +24,10 @@ def metrics_routes(context: Context) -> list[Route]:
     one_at_a_time = trio.CapacityLimiter(1)
 
     def scrape(compress: bool) -> Response:
-        text = generate_latest(registry)
+        try:
+            text = generate_latest(registry)
+        except UnicodeEncodeError as error:  # a lone surrogate in a label; the error holds the whole page
+            text = error.object.encode(errors="replace")
         if compress:
             return Response(gzip.compress(text, 1), 200, _CONTENT_TYPE, [("Content-Encoding", "gzip")])
         return Response(text, 200, _CONTENT_TYPE)

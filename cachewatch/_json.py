@@ -1,0 +1,16 @@
+"""JSON for readers, which one odd character must not deny everything else."""
+
+import json
+
+import msgspec
+
+_encode = msgspec.json.Encoder().encode
+
+
+def encode_json(data: object) -> bytes:
+    """A lone surrogate, as in the name of a file that is not UTF-8, becomes a question mark."""
+    try:
+        return _encode(data)
+    except UnicodeEncodeError:
+        plain = msgspec.to_builtins(data, enc_hook=msgspec.json.decode)  # the hook is for `Raw`
+        return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
