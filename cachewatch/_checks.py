@@ -1,5 +1,6 @@
 """Checks of single settings. Each gives the value back, or raises a `ConfigError` that names the setting."""
 
+import functools
 import inspect
 import math
 import os
@@ -84,6 +85,13 @@ def check_takes(function: Callable[..., Any], setting: str, *parameters: str) ->
     except ValueError:
         pass  # it has no signature to check
     return function
+
+
+def is_async(function: object) -> bool:
+    """Also for a partial, and for an object whose `__call__` is async."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def check_at_most_one(**given: object) -> None:

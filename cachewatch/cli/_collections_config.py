@@ -3,7 +3,7 @@
 from cachewatch.cache import ConfigError
 from cachewatch.control import Control, DirectoryRecords, HTTPRecords, RecordSource
 
-from ._control_config import Settings, _tables
+from ._control_config import Settings, named_tables
 from ._setting import Readers, Setting
 
 _EVERY_SOURCE: Readers = {
@@ -32,7 +32,7 @@ _COLLECTION: Readers = {
 
 def add_collections(control: Control, settings: Settings) -> None:
     """After the plugins, which may add record sources."""
-    for name, table in _tables(settings, "record_sources").items():
+    for name, table in named_tables(settings, "record_sources").items():
         if "type" not in table.table():
             table.fail(f'the key "type" is missing; expected one of {", ".join(_TYPES)}')
         make, required, readers = _TYPES[table.table()["type"].choice(_TYPES)]
@@ -41,7 +41,7 @@ def add_collections(control: Control, settings: Settings) -> None:
         kinds = options.pop("kinds", ())
         with table.blamed():
             control.record_source(name, make(**options), kinds=kinds)
-    for name, table in _tables(settings, "collections").items():
+    for name, table in named_tables(settings, "collections").items():
         options = table.fields(_COLLECTION, required=["source", "kind"])
         with table.blamed():
             control.collection(name, **options)

@@ -5,8 +5,6 @@ import functools
 import hashlib
 import inspect
 import logging
-import pkgutil
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -30,6 +28,7 @@ from ._control_config import add_actions, add_pools, add_triggers, check_pools, 
 from ._extensions import Extension
 from ._setting import Readers, Setting
 from ._state_dir import default_state_dir
+from ._user_code import load_function
 
 log = logging.getLogger("cachewatch.daemon")
 
@@ -121,14 +120,7 @@ def _default_store_file(setting: Setting, config: Config) -> Path:
 
 
 def _load_plugin(control: Control, setting: Setting) -> None:
-    if ":" not in setting.text():
-        setting.expected('"package.module:function"')
-    if (directory := str(setting.directory)) not in sys.path:
-        sys.path.insert(0, directory)  # as for every path in the file
-    try:
-        setup = pkgutil.resolve_name(setting.text())
-    except Exception as error:  # importing runs the user's code
-        setting.fail(f"cannot load {setting.text()}: {describe_error(error)}")
+    setup = load_function(setting)
     if not callable(setup) or inspect.iscoroutinefunction(setup):
         setting.fail(f"expected {setting.text()} to be a plain function that takes the control")
     try:

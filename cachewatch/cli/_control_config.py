@@ -37,14 +37,14 @@ def read_control(settings: Settings) -> Control:
 
 
 def add_pools(control: Control, settings: Settings) -> None:
-    for name, table in _tables(settings, "pools").items():
+    for name, table in named_tables(settings, "pools").items():
         fields = table.fields({"resources": _resources, "controller_limit": Setting.scalar}, required=["resources"])
         with table.blamed():
             control.pool(_path(name), **fields)
 
 
 def add_actions(control: Control, settings: Settings) -> None:
-    for name, table in _tables(settings, "actions").items():
+    for name, table in named_tables(settings, "actions").items():
         if len(kinds := table.table().keys() & {"command", "webhook"}) != 1:
             table.refuse_unknown([*_ACTION_READERS, "command", *_WEBHOOK_READERS])
             table.fail('expected either "command" or "webhook"')
@@ -93,16 +93,16 @@ def check_pools(control: Control, settings: Settings) -> None:
     try:
         tree = declared.applied_to(first_tree())
     except DeclarationError as error:
-        for name, table in _tables(settings, "pools").items():
+        for name, table in named_tables(settings, "pools").items():
             if _path(name) == error.path:
                 table.fail(f"{error.field}: {error.problem}")
         raise
-    for name, table in _tables(settings, "actions").items():
+    for name, table in named_tables(settings, "actions").items():
         with table.blamed():
             control._handlers[name].place(tree)
 
 
-def _tables(settings: Settings, key: str) -> dict[str, Setting]:
+def named_tables(settings: Settings, key: str) -> dict[str, Setting]:
     if (section := settings.get(key)) is None:
         return {}
     if not isinstance(section.raw, dict) or not all(isinstance(each, dict) for each in section.raw.values()):

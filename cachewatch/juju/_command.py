@@ -1,6 +1,5 @@
 """Polling through the user's own `juju` command, for accounts that have no password."""
 
-import contextlib
 import os
 import re
 import signal
@@ -11,6 +10,7 @@ from pathlib import Path
 import attrs
 import trio
 
+from cachewatch._processes import keep_tail, signal_group
 from cachewatch.cache import format_duration, some_of
 from cachewatch.juju._client_files import KnownController
 from cachewatch.juju._discovery import Discovery, controller_put
@@ -76,7 +76,7 @@ class JujuCommand:
         status = None
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(_keep_end, process.stderr, errors)
+                nursery.start_soon(keep_tail, process.stderr, errors, _MAX_ERROR_SIZE)
                 while data := await process.stdout.receive_some(_READ_SIZE):
                     output += data
                     if len(output) > self.plan.max_message_size:
@@ -86,17 +86,10 @@ class JujuCommand:
         finally:
             with trio.CancelScope(shield=True):
                 if status is None:
-                    with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.killpg(process.pid, signal.SIGKILL)  # a snap runs the real command as a child
+                    signal_group(process, signal.SIGKILL)  # a snap runs the real command as a child
                     await process.wait()
                 await process.stdout.aclose()
                 await process.stderr.aclose()
-
-
-async def _keep_end(stream: trio.abc.ReceiveStream, kept: bytearray) -> None:
-    async for data in stream:
-        kept += data
-        del kept[:-_MAX_ERROR_SIZE]
 
 
 class _ListedModel(Wire):

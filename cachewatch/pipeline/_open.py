@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import trio
 
+from cachewatch._checks import is_async
 from cachewatch.cache import ConfigError, Duration, parse_duration
 
 from ._background import open_background
@@ -55,7 +55,7 @@ def _check_hooks(gate: Gate | None, **callbacks: object) -> None:
     if gate is not None and not callable(getattr(gate, "set", None)):
         raise ConfigError("gate", f"expected an object with a set() method, got {gate!r:.80}")
     for name, callback in callbacks.items():
-        if callback is not None and (not callable(callback) or inspect.iscoroutinefunction(callback)):
+        if callback is not None and (not callable(callback) or is_async(callback)):
             raise ConfigError(name, f"expected a plain function, got {callback!r:.80}")
 
 

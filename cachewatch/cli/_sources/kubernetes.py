@@ -1,4 +1,3 @@
-import pkgutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,16 +6,7 @@ from cachewatch import kubernetes
 
 from .._setting import Readers, Setting
 from .._source_config import source_options
-
-
-def _function(setting: Setting) -> Any:
-    if ":" not in setting.text():
-        setting.expected('"package.module:function"')
-    try:
-        return pkgutil.resolve_name(setting.text())
-    except Exception as error:  # importing runs the user's code
-        setting.fail(f"cannot load {setting.text()}: {error}")
-
+from .._user_code import load_function
 
 _WATCHING_READERS: Readers = {
     "namespaces": Setting.texts,
@@ -25,7 +15,7 @@ _WATCHING_READERS: Readers = {
     "metadata_only": Setting.boolean,
     "keep_managed_fields": Setting.boolean,
     "page_size": Setting.count,
-    "transform": _function,
+    "transform": load_function,
 }
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, Unpack
 
 import attrs
 
-from cachewatch._checks import check_flag, check_integer, check_takes
+from cachewatch._checks import check_flag, check_integer, check_takes, is_async
 from cachewatch.cache import BadQuery, CachewatchError, ConfigError, Duration, Filters, Key, Query, parse_duration
 from cachewatch.pipeline import Reader
 
@@ -178,6 +178,6 @@ def _trigger(kind: type | str, when: Predicate | None, filters: Filters) -> Trig
 
 
 def _check_async(function: Any, setting: str, *parameters: str) -> None:
-    if not callable(function) or not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+    if not is_async(function):
         raise ConfigError(setting, f"expected `async def f({', '.join(parameters)})`, got {function!r:.80}")
     check_takes(function, setting, *parameters)

@@ -11,6 +11,8 @@ import attrs
 import msgspec
 import trio
 
+from cachewatch._processes import keep_tail, signal_group
+
 from ._context import MAX_MESSAGE_LENGTH, JobContext
 from ._job import Job, JobFailed
 
@@ -34,7 +36,7 @@ class Command:
         assert process.stdout is not None
         async with process.stdin, process.stdout, trio.open_nursery() as nursery:
             draining = trio.CancelScope(shield=True)  # a full pipe must not keep it from obeying SIGTERM
-            nursery.start_soon(_keep_tail, process.stdout, output, draining)
+            nursery.start_soon(_drain, process.stdout, output, draining)
             nursery.start_soon(_feed, process.stdin, msgspec.json.encode(job.input) + b"\n")
             try:
                 await process.wait()
@@ -76,26 +78,19 @@ async def _feed(stdin: trio.abc.SendStream, data: bytes) -> None:
     await stdin.aclose()
 
 
-async def _keep_tail(stdout: trio.abc.ReceiveStream, output: bytearray, scope: trio.CancelScope) -> None:
+async def _drain(stdout: trio.abc.ReceiveStream, output: bytearray, scope: trio.CancelScope) -> None:
     with scope:
-        async for chunk in stdout:
-            output += chunk
-            del output[:-_KEPT_OUTPUT]
+        await keep_tail(stdout, output, _KEPT_OUTPUT)
 
 
 async def _end_group(process: trio.Process) -> None:
     """Leave nothing of the job running, since its room in the pool is about to be given to another."""
     if process.returncode is None:
-        _signal_group(process, signal.SIGTERM)
+        signal_group(process, signal.SIGTERM)
         with trio.move_on_after(KILL_GRACE):
             await process.wait()
-    _signal_group(process, signal.SIGKILL)
+    signal_group(process, signal.SIGKILL)
     await process.wait()
-
-
-def _signal_group(process: trio.Process, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, number)
 
 
 def _describe(status: int) -> str:

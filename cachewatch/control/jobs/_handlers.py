@@ -1,7 +1,5 @@
 """What is registered under an action's name."""
 
-import functools
-import inspect
 import time
 from collections.abc import Callable, Mapping
 from secrets import token_hex
@@ -9,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 
 import msgspec
 
-from cachewatch._checks import check_flag, check_integer, check_name, check_takes
+from cachewatch._checks import check_flag, check_integer, check_name, check_takes, is_async
 from cachewatch.cache import ConfigError, Duration, parse_duration
 from cachewatch.store import InvalidRecord
 from cachewatch.store._checks import checked_data
@@ -46,7 +44,7 @@ class Handler:
             raise ConfigError(unknown[0], f"unknown option; expected {', '.join(HandlerOptions.__annotations__)}")
         self.action = check_name(action, "action")
         self.function = check_takes(function, "handler", "job", "context")
-        self.is_async = _is_async(function)
+        self.is_async = is_async(function)
         self.pool = options.get("pool", DEFAULT_POOL)
         if not isinstance(self.pool, str) or not self.pool:
             raise ConfigError("pool", f'expected a path such as "/ops", got {self.pool!r:.80}')
@@ -114,9 +112,3 @@ def check_input(input: object) -> Any:
     if size > MAX_INPUT_SIZE:
         raise ConfigError("input", f"expected at most {MAX_INPUT_SIZE} bytes as JSON, got {size}")
     return plain
-
-
-def _is_async(function: object) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
