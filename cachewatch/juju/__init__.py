@@ -1,8 +1,8 @@
 """Juju as a source: a live controller, saved files, or deltas that a program pushes."""
 
-from cachewatch.juju._config import ConfigUnavailable
-from cachewatch.juju._controller_view import ControllerView
-from cachewatch.juju._entities import (
+from ._config import ConfigUnavailable
+from ._controller_view import ControllerView
+from ._entities import (
     Action,
     Annotation,
     Application,
@@ -17,14 +17,14 @@ from cachewatch.juju._entities import (
     RemoteApplication,
     Unit,
 )
-from cachewatch.juju._files import FileSource
-from cachewatch.juju._model_view import ModelView
-from cachewatch.juju._push import PushSource
-from cachewatch.juju._settled import settled
-from cachewatch.juju._source import Source
-from cachewatch.juju._summaries import Summary
-from cachewatch.juju._tallies import SummaryMessage
-from cachewatch.juju._values import (
+from ._files import FileSource
+from ._model_view import ModelView
+from ._push import PushSource
+from ._settled import settled
+from ._source import Source
+from ._summaries import Summary
+from ._tallies import SummaryMessage
+from ._values import (
     Address,
     CharmRelation,
     ConfigChange,
@@ -37,7 +37,7 @@ from cachewatch.juju._values import (
     Sla,
     Status,
 )
-from cachewatch.juju._watcher import Watcher
+from ._watcher import Watcher
 
 __all__ = [
     "Action",

@@ -7,8 +7,9 @@ import attrs
 
 from cachewatch._files import read_small_file
 from cachewatch.cache import ConfigError
-from cachewatch.juju._client_files import KnownController, read_controller
-from cachewatch.juju._dialer import Dialer, parse_endpoint
+
+from ._client_files import KnownController, read_controller
+from ._dialer import Dialer, parse_endpoint
 
 
 @attrs.define(kw_only=True, repr=False)

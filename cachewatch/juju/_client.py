@@ -7,11 +7,12 @@ import attrs
 import msgspec
 
 from cachewatch.cache import ConfigError
-from cachewatch.juju._access import Access
-from cachewatch.juju._dialer import Dialer
-from cachewatch.juju._rpc import Connection, RpcError, decode_response
-from cachewatch.juju._wire import Wire
 from cachewatch.pipeline import FeedError, NeedsAttention
+
+from ._access import Access
+from ._dialer import Dialer
+from ._rpc import Connection, RpcError, decode_response
+from ._wire import Wire
 
 _MAX_REDIRECTS = 3
 

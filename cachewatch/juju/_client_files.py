@@ -9,8 +9,9 @@ import msgspec
 
 from cachewatch._files import read_small_file
 from cachewatch.cache import ConfigError, some_of, suggest
-from cachewatch.juju._wire import Wire
-from cachewatch.juju._yaml import load_yaml
+
+from ._wire import Wire
+from ._yaml import load_yaml
 
 T = TypeVar("T")
 

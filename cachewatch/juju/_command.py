@@ -12,13 +12,14 @@ import trio
 
 from cachewatch._processes import keep_tail, signal_group
 from cachewatch.cache import format_duration, some_of
-from cachewatch.juju._client_files import KnownController
-from cachewatch.juju._discovery import Discovery, controller_put
-from cachewatch.juju._fleet import Fleet, ModelRef, Plan, rest
-from cachewatch.juju._polling import PollFeed
-from cachewatch.juju._rpc import decode_response
-from cachewatch.juju._wire import Name, Wire
 from cachewatch.pipeline import Feed, FeedError, Link, NeedsAttention, Sink
+
+from ._client_files import KnownController
+from ._discovery import Discovery, controller_put
+from ._fleet import Fleet, ModelRef, Plan, rest
+from ._polling import PollFeed
+from ._rpc import decode_response
+from ._wire import Name, Wire
 
 _NEEDS_LOGIN = re.compile(
     r"enter password|discharge|login expired|not logged in|no credentials|juju login|macaroon"

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from cachewatch.cache import CachewatchError, FrozenDict
-from cachewatch.juju._entities import Application, Branch, Charm, Unit
-from cachewatch.juju._model_data import ModelData
-from cachewatch.juju._tallies import BY_ASSIGNED_UNIT
-from cachewatch.juju._values import Config
+
+from ._entities import Application, Branch, Charm, Unit
+from ._model_data import ModelData
+from ._tallies import BY_ASSIGNED_UNIT
+from ._values import Config
 
 _DELETED = 2
 

@@ -1,15 +1,16 @@
 """The Juju models of a cache."""
 
 from cachewatch.cache import BadQuery, Duration
-from cachewatch.juju._entities import Controller
-from cachewatch.juju._kinds import CONTROLLER_NAME
-from cachewatch.juju._model_data import assess_models, find_model, in_slices, models_in, select_models, staleness, walk
-from cachewatch.juju._model_view import ModelView
-from cachewatch.juju._report import Draft, Report, draft
-from cachewatch.juju._summaries import Summary, read_summaries
-from cachewatch.juju._summary_tracker import SummaryTracker
-from cachewatch.juju._watcher import Watcher
 from cachewatch.pipeline import Blocked, Cache, Listing, Reader, engine_of, listing
+
+from ._entities import Controller
+from ._kinds import CONTROLLER_NAME
+from ._model_data import assess_models, find_model, in_slices, models_in, select_models, staleness, walk
+from ._model_view import ModelView
+from ._report import Draft, Report, draft
+from ._summaries import Summary, read_summaries
+from ._summary_tracker import SummaryTracker
+from ._watcher import Watcher
 
 
 class ControllerView:

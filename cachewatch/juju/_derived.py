@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import attrs
 
-from cachewatch.juju._entities import Application, Machine, Unit
-from cachewatch.juju._values import Status
+from ._entities import Application, Machine, Unit
+from ._values import Status
 
 _SEVERITY = ("error", "blocked", "maintenance", "waiting", "active", "terminated", "unknown")
 _RANK = {word: rank for rank, word in enumerate(_SEVERITY)}

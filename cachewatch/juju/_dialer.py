@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import trio
 
-from cachewatch.juju._socket import CONNECTION_ERRORS, WebSocket, open_websocket
 from cachewatch.net import client_context, describe_failure, is_untrusted
 from cachewatch.pipeline import FeedError, NeedsAttention
+
+from ._socket import CONNECTION_ERRORS, WebSocket, open_websocket
 
 Endpoint = tuple[str, int]
 

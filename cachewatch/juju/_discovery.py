@@ -11,17 +11,18 @@ import msgspec
 import trio
 
 from cachewatch.cache import Put, some_of, suggest
-from cachewatch.juju._client import Client, Session
-from cachewatch.juju._entities import Controller
-from cachewatch.juju._fleet import Fleet, ModelRef
-from cachewatch.juju._kinds import CONTROLLER_NAME
-from cachewatch.juju._overlay_feed import StatusFeed
-from cachewatch.juju._polling import ApiStatus, PollFeed
-from cachewatch.juju._rpc import RpcError
-from cachewatch.juju._values import Config
-from cachewatch.juju._watching import WatchFeed
-from cachewatch.juju._wire import Wire
 from cachewatch.pipeline import Feed, FeedError, NeedsAttention, Sink
+
+from ._client import Client, Session
+from ._entities import Controller
+from ._fleet import Fleet, ModelRef
+from ._kinds import CONTROLLER_NAME
+from ._overlay_feed import StatusFeed
+from ._polling import ApiStatus, PollFeed
+from ._rpc import RpcError
+from ._values import Config
+from ._watching import WatchFeed
+from ._wire import Wire
 
 _UUID = re.compile(r"[0-9A-Za-z-]+")
 

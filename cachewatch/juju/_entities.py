@@ -9,7 +9,8 @@ from datetime import datetime
 import attrs
 
 from cachewatch.cache import FrozenDict
-from cachewatch.juju._values import (
+
+from ._values import (
     EMPTY,
     UNKNOWN,
     Address,

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from cachewatch._text import detect_encoding
-from cachewatch.juju._splitter import MAX_MESSAGE_SIZE, REPLY_HEAD, ArraySplitter, Item
+
+from ._splitter import MAX_MESSAGE_SIZE, REPLY_HEAD, ArraySplitter, Item
 
 # The data must start within this many bytes.
 SNIFF_SIZE = 64 * 1024

@@ -12,14 +12,15 @@ import msgspec
 import trio
 
 from cachewatch.cache import Bad, Op
-from cachewatch.juju._file_formats import SNIFF_SIZE, DeltaText, Format, Located, Transcoder, sniff, too_large
-from cachewatch.juju._fleet import ModelRef
-from cachewatch.juju._pool import TOO_DEEP, Pool
-from cachewatch.juju._splitter import MAX_MESSAGE_SIZE, PIECE_SIZE
-from cachewatch.juju._status import StatusReader
-from cachewatch.juju._translator import DeltaTranslator
-from cachewatch.juju._wire import ABSENT, Wire
-from cachewatch.juju._yaml import load_yaml
+
+from ._file_formats import SNIFF_SIZE, DeltaText, Format, Located, Transcoder, sniff, too_large
+from ._fleet import ModelRef
+from ._pool import TOO_DEEP, Pool
+from ._splitter import MAX_MESSAGE_SIZE, PIECE_SIZE
+from ._status import StatusReader
+from ._translator import DeltaTranslator
+from ._wire import ABSENT, Wire
+from ._yaml import load_yaml
 
 Send = Callable[[list[Op]], Awaitable[None]]
 

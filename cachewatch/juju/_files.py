@@ -15,13 +15,14 @@ from cachewatch._checks import (
     check_path,
 )
 from cachewatch.cache import Bad, ConfigError, Op, Put, some_of
-from cachewatch.juju._file_formats import SNIFF_SIZE, Format, Transcoder, sniff
-from cachewatch.juju._file_reading import FileReader, Input
-from cachewatch.juju._fleet import rest
-from cachewatch.juju._kinds import make_kinds
-from cachewatch.juju._pool import Pool
-from cachewatch.juju._source import source_name
 from cachewatch.pipeline import Feed, FeedError, Sink
+
+from ._file_formats import SNIFF_SIZE, Format, Transcoder, sniff
+from ._file_reading import FileReader, Input
+from ._fleet import rest
+from ._kinds import make_kinds
+from ._pool import Pool
+from ._source import source_name
 
 T = TypeVar("T")
 

@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 import attrs
 import trio
 
-from cachewatch.juju._pool import Pool
 from cachewatch.pipeline import FeedError, Sink
+
+from ._pool import Pool
 
 #: Attempts a second by all the failing feeds of single models together, unless routine polls make more.
 _RETRY_RATE = 50

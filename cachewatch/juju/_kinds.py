@@ -10,9 +10,10 @@ import attrs
 import msgspec
 
 from cachewatch.cache import FrozenDict, Hide, IndexFunction, Kind, freeze
-from cachewatch.juju import _entities as entities
-from cachewatch.juju._packing import Packing
-from cachewatch.juju._values import Config, ConfigChange
+
+from . import _entities as entities
+from ._packing import Packing
+from ._values import Config, ConfigChange
 
 V = TypeVar("V")
 
@@ -100,7 +101,7 @@ class ModelKind(ConfiguredKind):
         return f"{value.owner}/{value.name}" if value.owner else value.name
 
     def metrics(self, reader: Any) -> Iterable[Any]:
-        from cachewatch.juju._metrics import collect  # only those who scrape pay for the import
+        from ._metrics import collect  # only those who scrape pay for the import
 
         return collect(reader)
 

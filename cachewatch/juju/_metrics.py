@@ -6,11 +6,12 @@ from collections.abc import Generator, Iterable, Mapping
 from prometheus_client.core import GaugeMetricFamily, Metric, UnknownMetricFamily
 
 from cachewatch.cache import Row, State
-from cachewatch.juju._derived import most_severe
-from cachewatch.juju._entities import Application, Machine, Model
-from cachewatch.juju._model_data import ModelData, in_slices, is_juju, walk
-from cachewatch.juju._tallies import MACHINE_COUNTS, MACHINE_TROUBLES, UNIT_COUNTS, UNIT_TROUBLES, colour
 from cachewatch.pipeline import Reader, engine_of
+
+from ._derived import most_severe
+from ._entities import Application, Machine, Model
+from ._model_data import ModelData, in_slices, is_juju, walk
+from ._tallies import MACHINE_COUNTS, MACHINE_TROUBLES, UNIT_COUNTS, UNIT_TROUBLES, colour
 
 Labels = tuple[str, ...]
 

@@ -4,12 +4,13 @@ from collections.abc import Set
 from typing import TypeVar
 
 from cachewatch.cache import FeedState, FrozenDict, State
-from cachewatch.juju._config import application_config, branch_of, charm_url, config_hash, config_of, with_branch
-from cachewatch.juju._entities import Application, Branch, Machine, Unit
-from cachewatch.juju._model_data import ModelData
-from cachewatch.juju._tallies import BY_HOST
-from cachewatch.juju._values import Config
-from cachewatch.juju._watcher import Tracker, is_steady
+
+from ._config import application_config, branch_of, charm_url, config_hash, config_of, with_branch
+from ._entities import Application, Branch, Machine, Unit
+from ._model_data import ModelData
+from ._tallies import BY_HOST
+from ._values import Config
+from ._watcher import Tracker, is_steady
 
 T = TypeVar("T")
 

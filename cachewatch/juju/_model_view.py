@@ -4,16 +4,17 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from cachewatch.cache import BadQuery, FrozenDict
-from cachewatch.juju._config import config_of, unit_config
-from cachewatch.juju._derived import with_container, with_operator
-from cachewatch.juju._entities import Application, Branch, Charm, Machine, Model, Relation, Unit
-from cachewatch.juju._model_data import ModelData
-from cachewatch.juju._model_trackers import ConfigTracker, MachineTracker, UnitConfigTracker
-from cachewatch.juju._summaries import Summary, annotations_of, summarise
-from cachewatch.juju._tallies import BY_HOST
-from cachewatch.juju._values import Config, Status
-from cachewatch.juju._watcher import Watcher
 from cachewatch.pipeline import Engine, Listing, listing
+
+from ._config import config_of, unit_config
+from ._derived import with_container, with_operator
+from ._entities import Application, Branch, Charm, Machine, Model, Relation, Unit
+from ._model_data import ModelData
+from ._model_trackers import ConfigTracker, MachineTracker, UnitConfigTracker
+from ._summaries import Summary, annotations_of, summarise
+from ._tallies import BY_HOST
+from ._values import Config, Status
+from ._watcher import Watcher
 
 T = TypeVar("T")
 

@@ -7,13 +7,13 @@ Juju keeps a silent agent's last status and shows "lost" or "down" over it, with
 import attrs
 import msgspec
 
-from cachewatch.juju._drafts import redrafter_of
-from cachewatch.juju._entities import Machine, Unit
-from cachewatch.juju._kinds import ConfiguredKind, JujuKind
-from cachewatch.juju._pool import decode_config
-from cachewatch.juju._status_wire import Children
-from cachewatch.juju._values import Status
-from cachewatch.juju._wire import ABSENT, Time, Wire
+from ._drafts import redrafter_of
+from ._entities import Machine, Unit
+from ._kinds import ConfiguredKind, JujuKind
+from ._pool import decode_config
+from ._status_wire import Children
+from ._values import Status
+from ._wire import ABSENT, Time, Wire
 
 _redraft = redrafter_of(Unit)
 

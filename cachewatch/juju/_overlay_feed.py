@@ -7,10 +7,11 @@ import msgspec
 import trio
 
 from cachewatch.cache import format_duration, some_of
-from cachewatch.juju._client import Client
-from cachewatch.juju._fleet import Fleet
-from cachewatch.juju._overlay_patches import Comparison
 from cachewatch.pipeline import FailureLog, Feed, FeedError, Link, Sink, describe_error
+
+from ._client import Client
+from ._fleet import Fleet
+from ._overlay_patches import Comparison
 
 # The first readings of a small fleet should not be spread over a whole interval.
 _MAX_GAP = 0.25

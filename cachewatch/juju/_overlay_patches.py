@@ -17,10 +17,11 @@ from typing import Any
 import msgspec
 
 from cachewatch.cache import Patch, Row, SourceState
-from cachewatch.juju._overlay import ShownMachine, ShownUnit, edit_machine, edit_unit, make_follower, make_leader
-from cachewatch.juju._rpc import decode_response
-from cachewatch.juju._status_wire import STRICT, Children
-from cachewatch.juju._wire import Wire
+
+from ._overlay import ShownMachine, ShownUnit, edit_machine, edit_unit, make_follower, make_leader
+from ._rpc import decode_response
+from ._status_wire import STRICT, Children
+from ._wire import Wire
 
 _HEAD = re.compile(rb'\{"request-id":\d+,"response":(?=\{)')
 _NEXT_ENTRY = re.compile(rb'\},(?="(?:\d+":\{"agent-status"|[\w-]+":\{"charm"))')

@@ -18,10 +18,11 @@ import attrs
 import msgspec
 
 from cachewatch.cache import FrozenDict
-from cachewatch.juju._drafts import draft_of
-from cachewatch.juju._entities import Machine, Unit
-from cachewatch.juju._pool import Pool, decode_config, frozen_json
-from cachewatch.juju._values import EMPTY, Address, Status
+
+from ._drafts import draft_of
+from ._entities import Machine, Unit
+from ._pool import Pool, decode_config, frozen_json
+from ._values import EMPTY, Address, Status
 
 # Values that are seldom seen twice, and would only crowd the pool.
 _UNSHARED_CLASSES = {Status, Address}

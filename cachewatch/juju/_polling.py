@@ -7,12 +7,13 @@ from typing import Protocol
 import msgspec
 import trio
 
-from cachewatch.juju._client import Client, Session
-from cachewatch.juju._fleet import Fleet, ModelRef, rest
-from cachewatch.juju._kinds import STATUS_KINDS
-from cachewatch.juju._rpc import RpcError
-from cachewatch.juju._status import StatusReader
 from cachewatch.pipeline import Feed, FeedError, Sink
+
+from ._client import Client, Session
+from ._fleet import Fleet, ModelRef, rest
+from ._kinds import STATUS_KINDS
+from ._rpc import RpcError
+from ._status import StatusReader
 
 
 class StatusChannel(Protocol):

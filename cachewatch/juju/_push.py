@@ -9,12 +9,13 @@ import msgspec
 
 from cachewatch import pipeline
 from cachewatch.cache import Bad, Closed, NotReady, Op, Put, Remove
-from cachewatch.juju._discovery import controller_put
-from cachewatch.juju._entities import Branch, Model, ModelEntity
-from cachewatch.juju._kinds import NAMING, make_kinds
-from cachewatch.juju._pool import TOO_DEEP, Pool, frozen_config, frozen_json
-from cachewatch.juju._translator import DeltaTranslator
-from cachewatch.juju._values import Config
+
+from ._discovery import controller_put
+from ._entities import Branch, Model, ModelEntity
+from ._kinds import NAMING, make_kinds
+from ._pool import TOO_DEEP, Pool, frozen_config, frozen_json
+from ._translator import DeltaTranslator
+from ._values import Config
 
 # These travel with a batch, so that they take effect in its turn.
 _SNAPSHOT_START = object()

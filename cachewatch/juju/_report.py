@@ -6,9 +6,10 @@ from typing import Any
 import attrs
 
 from cachewatch.cache import Row
-from cachewatch.juju._entities import Application, Branch, Charm, Machine, Relation, Unit
-from cachewatch.juju._model_data import ModelData
-from cachewatch.juju._values import Constraints, Hardware
+
+from ._entities import Application, Branch, Charm, Machine, Relation, Unit
+from ._model_data import ModelData
+from ._values import Constraints, Hardware
 
 Entry = dict[str, Any]
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 
 from cachewatch.cache import freeze
-from cachewatch.juju._derived import hosts_of, machine_failure, unit_failure
-from cachewatch.juju._entities import Application, Machine, Relation, Unit
-from cachewatch.juju._model_data import ModelData
-from cachewatch.juju._values import Status
+
+from ._derived import hosts_of, machine_failure, unit_failure
+from ._entities import Application, Machine, Relation, Unit
+from ._model_data import ModelData
+from ._values import Status
 
 #: For each application, when the agent of each of its units, and of their subordinates, went idle.
 IdleSince = dict[str, dict[str, datetime | None]]

@@ -11,11 +11,12 @@ from typing import Any, NoReturn, TypeVar
 import msgspec
 import trio
 
-from cachewatch.juju._socket import CONNECTION_ERRORS, MessageTooBigError, WebSocket
-from cachewatch.juju._splitter import PIECE_SIZE, REPLY_HEAD, ArraySplitter, Item
-from cachewatch.juju._wire import ABSENT, Wire
 from cachewatch.net import describe_failure
 from cachewatch.pipeline import FeedError, NeedsAttention
+
+from ._socket import CONNECTION_ERRORS, MessageTooBigError, WebSocket
+from ._splitter import PIECE_SIZE, REPLY_HEAD, ArraySplitter, Item
+from ._wire import ABSENT, Wire
 
 T = TypeVar("T")
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 
 from cachewatch.cache import BadQuery, Duration, parse_duration, some_of, suggest
-from cachewatch.juju._entities import Application, Machine, Model, Relation, Unit
-from cachewatch.juju._model_data import find_model
-from cachewatch.juju._review import IdleSince, Review
 from cachewatch.pipeline import Blocked, Reader, Steady, WaitFailed, engine_of
+
+from ._entities import Application, Machine, Model, Relation, Unit
+from ._model_data import find_model
+from ._review import IdleSince, Review
 
 _WORKLOAD_STATUSES = ("active", "blocked", "error", "maintenance", "terminated", "unknown", "waiting")
 

@@ -15,7 +15,7 @@ from websockets.exceptions import WebSocketException
 from websockets.protocol import State
 from websockets.uri import WebSocketURI
 
-from cachewatch.juju._splitter import PIECE_SIZE
+from ._splitter import PIECE_SIZE
 
 _TLS_RECORD_SIZE = 16 * 1024
 _MAX_HANDSHAKE_SIZE = 64 * 1024

@@ -19,15 +19,16 @@ from cachewatch._checks import (
     check_texts,
 )
 from cachewatch.cache import ConfigError, Duration, parse_duration
-from cachewatch.juju._access import Access
-from cachewatch.juju._client import Client
-from cachewatch.juju._client_files import data_directory, read_controller
-from cachewatch.juju._command import CommandDiscovery, JujuCommand
-from cachewatch.juju._discovery import ApiDiscovery
-from cachewatch.juju._fleet import Fleet, Plan
-from cachewatch.juju._kinds import make_kinds
-from cachewatch.juju._overlay import OverlaidMachineKind, OverlaidUnitKind
-from cachewatch.juju._splitter import MAX_MESSAGE_SIZE
+
+from ._access import Access
+from ._client import Client
+from ._client_files import data_directory, read_controller
+from ._command import CommandDiscovery, JujuCommand
+from ._discovery import ApiDiscovery
+from ._fleet import Fleet, Plan
+from ._kinds import make_kinds
+from ._overlay import OverlaidMachineKind, OverlaidUnitKind
+from ._splitter import MAX_MESSAGE_SIZE
 
 log = logging.getLogger("cachewatch")
 

@@ -13,13 +13,14 @@ import msgspec
 import trio
 
 from cachewatch.cache import Bad, Op, Put, Remove, field_names
-from cachewatch.juju import _status_wire as wire
-from cachewatch.juju._entities import Application
-from cachewatch.juju._fleet import ModelRef
-from cachewatch.juju._pool import TOO_DEEP, Pool
-from cachewatch.juju._status_entities import Builder, CharmFacts, error_in
-from cachewatch.juju._status_relations import join_relations
-from cachewatch.juju._values import Status
+
+from . import _status_wire as wire
+from ._entities import Application
+from ._fleet import ModelRef
+from ._pool import TOO_DEEP, Pool
+from ._status_entities import Builder, CharmFacts, error_in
+from ._status_relations import join_relations
+from ._values import Status
 
 Ops = tuple[Put | Bad, ...]
 

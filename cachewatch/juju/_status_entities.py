@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import attrs
 
-from cachewatch.juju import _entities as entities
-from cachewatch.juju import _status_wire as wire
-from cachewatch.juju._drafts import draft_of
-from cachewatch.juju._fleet import ModelRef
-from cachewatch.juju._pool import Pool
-from cachewatch.juju._status_text import parse_charm_url, parse_constraints, parse_hardware, parse_ports, parse_time
-from cachewatch.juju._values import CharmRelation, Endpoint, Sla, Status
+from . import _entities as entities
+from . import _status_wire as wire
+from ._drafts import draft_of
+from ._fleet import ModelRef
+from ._pool import Pool
+from ._status_text import parse_charm_url, parse_constraints, parse_hardware, parse_ports, parse_time
+from ._values import CharmRelation, Endpoint, Sla, Status
 
 _StatusDraft, _UnitDraft = draft_of(Status), draft_of(entities.Unit)
 _NO_STATUS = wire.Status()

@@ -7,9 +7,9 @@ otherwise the far endpoint's name is None, and the key reads "wordpress:db mysql
 from collections import defaultdict
 from collections.abc import Iterator
 
-from cachewatch.juju._entities import Relation
-from cachewatch.juju._status_entities import Builder
-from cachewatch.juju._status_wire import Related, RelatedByEndpoint
+from ._entities import Relation
+from ._status_entities import Builder
+from ._status_wire import Related, RelatedByEndpoint
 
 _Halves = dict[str, Related]  # by endpoint
 

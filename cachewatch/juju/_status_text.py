@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from cachewatch.juju._values import Constraints, Hardware, Port, PortRange
-from cachewatch.juju._wire import Time
+from ._values import Constraints, Hardware, Port, PortRange
+from ._wire import Time
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from cachewatch.juju._wire import ABSENT, Name, Wire
+from ._wire import ABSENT, Name, Wire
 
 Children = dict[str, Raw] | None
 

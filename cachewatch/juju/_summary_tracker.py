@@ -7,10 +7,11 @@ from typing import Any
 import attrs
 
 from cachewatch.cache import Change, FeedState, Freshness, NotReady, State
-from cachewatch.juju._model_data import SLICE_SECONDS, ModelData, assess_models, is_juju, models_in, select_models
-from cachewatch.juju._summaries import Summary, check_user, may_see, summarise
-from cachewatch.juju._watcher import Tracker, is_steady
 from cachewatch.pipeline import Listing, listing
+
+from ._model_data import SLICE_SECONDS, ModelData, assess_models, is_juju, models_in, select_models
+from ._summaries import Summary, check_user, may_see, summarise
+from ._watcher import Tracker, is_steady
 
 _KINDS = frozenset({"model", "application", "unit", "machine", "relation", "annotation"})
 

@@ -11,8 +11,8 @@ from typing import Any, Generic, Literal, TypeVar
 
 import attrs
 
-from cachewatch.juju._derived import hosts_of, machine_trouble, unit_trouble
-from cachewatch.juju._entities import Machine, Unit
+from ._derived import hosts_of, machine_trouble, unit_trouble
+from ._entities import Machine, Unit
 
 T = TypeVar("T")
 

@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 
 from cachewatch.cache import Bad, Ignored, Op, Put, Remove
-from cachewatch.juju._deltas import BUILDERS
-from cachewatch.juju._entities import Model
-from cachewatch.juju._pool import TOO_DEEP, Pool
-from cachewatch.juju._splitter import Item
-from cachewatch.juju._wire import KINDS, Status, decode_change
+
+from ._deltas import BUILDERS
+from ._entities import Model
+from ._pool import TOO_DEEP, Pool
+from ._splitter import Item
+from ._wire import KINDS, Status, decode_change
 
 # A late delta follows its model's removal closely, so only the latest removals need remembering.
 MAX_TOMBSTONES = 4096

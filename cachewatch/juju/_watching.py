@@ -4,14 +4,15 @@ import contextlib
 
 import trio
 
-from cachewatch.juju._client import Client, Session
-from cachewatch.juju._fleet import Fleet, ModelRef, rest
-from cachewatch.juju._kinds import WATCHED_KINDS
-from cachewatch.juju._rpc import Connection, RpcError
-from cachewatch.juju._splitter import Item
-from cachewatch.juju._translator import DeltaTranslator, digest
-from cachewatch.juju._wire import Wire
 from cachewatch.pipeline import Feed, FeedError, Sink
+
+from ._client import Client, Session
+from ._fleet import Fleet, ModelRef, rest
+from ._kinds import WATCHED_KINDS
+from ._rpc import Connection, RpcError
+from ._splitter import Item
+from ._translator import DeltaTranslator, digest
+from ._wire import Wire
 
 
 class _Watcher(Wire):

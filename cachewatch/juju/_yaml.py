@@ -7,7 +7,8 @@ into a number, follow aliases into gigabytes, or overflow the C stack on deep ne
 from typing import Any
 
 from cachewatch._text import yaml_hint
-from cachewatch.juju._pool import MAX_NESTING, TOO_DEEP
+
+from ._pool import MAX_NESTING, TOO_DEEP
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 

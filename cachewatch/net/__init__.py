@@ -2,19 +2,19 @@
 
 from typing import TYPE_CHECKING
 
-from cachewatch.net._errors import NetworkError, TooLarge, causes, describe_failure, is_untrusted
-from cachewatch.net._socket import Socket
-from cachewatch.net._tls import client_context
+from ._errors import NetworkError, TooLarge, causes, describe_failure, is_untrusted
+from ._socket import Socket
+from ._tls import client_context
 
 if TYPE_CHECKING:
-    from cachewatch.net._http import HTTPClient, Response, StreamedResponse, check_url, proxy_from_environment
+    from ._http import HTTPClient, Response, StreamedResponse, check_url, proxy_from_environment
 else:
 
     def __getattr__(name: str) -> object:
         """Load the HTTP client on first use: a program that only watches Juju has no need of it."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from cachewatch.net import _http
+        from . import _http
 
         return getattr(_http, name)
 
