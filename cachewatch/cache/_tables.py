@@ -32,7 +32,7 @@ _ONE_KEY = (str, int, float)
 def keep_hashes(empty: dict[Any, T]) -> dict[Any, T]:
     """Make an empty dict fit for very many text keys, until it is cleared.
 
-    A dict that has only ever seen text reads each hash from its key, so every collision costs a miss of the CPU's cache.
+    A dict that has only ever seen text reads each hash from its key, so every collision misses the CPU's cache.
     """
     empty.setdefault(None, cast("T", None))
     del empty[None]
@@ -77,6 +77,7 @@ class Table:
 
     def describe(self, kind: Kind[Any]) -> None:
         self.kind = kind
+        self.needs_no_hooks = kind.trusted and not kind.owns_scope  # to add an entity
         self.add_index(LABEL_INDEX, lambda value: [f"{key}={text}" for key, text in kind.labels(value).items()])
         for name, index in kind.indexes.items():
             self.add_index(name, index)

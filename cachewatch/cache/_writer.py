@@ -54,7 +54,9 @@ class Writer:
         counters = feed.source.counters
         skipped = counters["ignored"] + counters["undecodable"]
         for position, op in enumerate(ops):
-            if isinstance(op, Put):
+            if type(op) is Patch and type(op.kind) is type(op.scope) is type(op.name) is str:
+                self._patch(feed, op)  # a struct is slow to fail `isinstance`, and patches come in bulk too
+            elif isinstance(op, Put):
                 self._put(feed, op.kind, op.scope, op.name, op.value, digests[position] if digests else None)
             elif isinstance(op, Row):
                 self._keep(feed, op)
@@ -118,6 +120,8 @@ class Writer:
             partition = feed.partitions.get((kind_name, scope))
         except TypeError:
             return self._report(feed, Bad(_NOT_TEXT, kind_name, name, scope))
+        if partition is not None and partition.table.needs_no_hooks and not feed.bad and name not in partition.rows:
+            return self._set(partition, name, None, Row(partition, name, value, feed, feed.generation, digest))
         table = feed.source.tables.get(kind_name) if partition is None else partition.table
         if table is None:
             return self._ignore(feed, f"kind {kind_name}")

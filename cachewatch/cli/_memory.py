@@ -11,6 +11,7 @@ trees, which reference counting frees. So automatic collection is off, and a tim
 
 import contextlib
 import ctypes
+import functools
 import gc
 import logging
 import mmap
@@ -41,9 +42,14 @@ def resident_bytes() -> int:
         return sys.getallocatedblocks() * 64
 
 
+@functools.cache  # each one is a cycle, which a freeze would keep
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def release_free_memory() -> None:
     """Ask glibc to return the holes in its heap, which it otherwise keeps. Other allocators need no asking."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if sys.platform == "linux" and (trim := getattr(_c_library(), "malloc_trim", None)):
         trim(0)
 
 

@@ -10,7 +10,7 @@ from cachewatch.cache import FrozenDict, Put, Remove
 from cachewatch.juju import _entities as entities
 from cachewatch.juju import _values as values
 from cachewatch.juju import _wire as wire
-from cachewatch.juju._drafts import draft_of
+from cachewatch.juju._drafts import draft_of, redrafter_of
 from cachewatch.juju._pool import Pool, frozen_config, frozen_json
 from cachewatch.juju._values import EMPTY, UNKNOWN, Status
 
@@ -18,6 +18,9 @@ T = TypeVar("T")
 
 _StatusDraft, _AddressDraft = draft_of(Status), draft_of(values.Address)
 _UnitDraft, _MachineDraft = draft_of(entities.Unit), draft_of(entities.Machine)
+_RelationDraft, _EndpointDraft = draft_of(entities.Relation), draft_of(values.Endpoint)
+_redraft_application = redrafter_of(entities.Application)
+_BLANK_APPLICATION = entities.Application(model_uuid="", name="")
 _decode_ports = msgspec.json.Decoder(list[wire.Port] | None).decode
 _decode_port_ranges = msgspec.json.Decoder(list[wire.PortRange] | None).decode
 _decode_map = msgspec.json.Decoder(dict[str, Any] | None).decode
@@ -62,19 +65,19 @@ def _if_set(time: datetime | None) -> datetime | None:
 def _status(found: wire.Status | None, pool: Pool) -> Status:
     if found is None:
         return UNKNOWN
-    share = pool.strings.setdefault
+    share = pool.intern
     status = _StatusDraft()
     status.current = share(text := found.current, text)
     status.message = (text := found.message) and share(text, text)
     status.version = (text := found.version) and share(text, text)
     status.since = found.since
-    status.data = pool.config(found.data) if found.data else EMPTY
+    status.data = pool.config(found.data) if found.data is not wire.ABSENT else EMPTY
     status.__class__ = Status
     return status  # type: ignore[no-any-return]
 
 
 def _unit(found: wire.Unit, pool: Pool) -> Put:
-    share = pool.strings.setdefault
+    share = pool.intern
     text: str | None
     unit = _UnitDraft()
     unit.model_uuid = scope = share(text := found.model_uuid, text)
@@ -114,7 +117,7 @@ def _loopback(fields: tuple[str, ...]) -> values.Address:
 def _address(found: wire.Address, pool: Pool) -> values.Address:
     if found.scope == "local-machine":  # the same on every machine
         return pool.made(_loopback, msgspec.structs.astuple(found))
-    share = pool.strings.setdefault
+    share = pool.intern
     address = _AddressDraft()
     address.value = found.value
     address.type = share(text := found.type, text)
@@ -126,7 +129,7 @@ def _address(found: wire.Address, pool: Pool) -> values.Address:
 
 
 def _machine(found: wire.Machine, pool: Pool) -> Put:
-    share = pool.strings.setdefault
+    share = pool.intern
     value: Any
     machine = _MachineDraft()
     machine.model_uuid = scope = share(value := found.model_uuid, value)
@@ -178,35 +181,43 @@ def _model(found: wire.Model, pool: Pool) -> Put:
 
 
 def _application(found: wire.Application, pool: Pool) -> Put:
-    application = entities.Application(
-        model_uuid=pool.share(found.model_uuid),
-        name=pool.share(found.name),
-        charm_url=pool.share(found.charm_url),
-        life=pool.share(found.life),
-        status=_status(found.status, pool),
-        exposed=found.exposed,
-        subordinate=found.subordinate,
-        workload_version=pool.share(found.workload_version),
-        owner_tag=found.owner_tag,
-        min_units=found.min_units,
-        constraints=pool.decoded(_constraints, found.constraints),
-        config=pool.config(found.config),
-        operator_status=_status(found.operator_status, pool) if found.operator_status else None,
-        pod_spec=_optional_map(found.pod_spec),
-        annotations=_optional_map(found.annotations),
-    )
-    return Put("application", application.name, application, application.model_uuid)
+    share = pool.share
+    application = _redraft_application(_BLANK_APPLICATION)
+    application.model_uuid = scope = share(found.model_uuid)
+    application.name = name = share(found.name)
+    application.charm_url = share(found.charm_url)
+    application.life = share(found.life)
+    application.status = _status(found.status, pool)
+    application.exposed = found.exposed
+    application.subordinate = found.subordinate
+    application.workload_version = share(found.workload_version)
+    application.owner_tag = found.owner_tag
+    application.min_units = found.min_units
+    application.constraints = pool.decoded(_constraints, found.constraints)
+    application.config = pool.config(found.config)
+    application.operator_status = found.operator_status and _status(found.operator_status, pool)
+    application.pod_spec = _optional_map(found.pod_spec)
+    application.annotations = _optional_map(found.annotations)
+    application.__class__ = entities.Application
+    return Put("application", name, application, scope)
+
+
+def _endpoint(found: wire.Endpoint, pool: Pool) -> values.Endpoint:
+    endpoint = _EndpointDraft()
+    endpoint.application_name = pool.share(found.application_name)
+    endpoint.relation = pool.decoded(_charm_relation, found.relation) or values.CharmRelation(None)
+    endpoint.__class__ = values.Endpoint
+    return endpoint  # type: ignore[no-any-return]
 
 
 def _relation(found: wire.Relation, pool: Pool) -> Put:
-    endpoints = tuple(
-        values.Endpoint(
-            pool.share(end.application_name), pool.decoded(_charm_relation, end.relation) or values.CharmRelation(None)
-        )
-        for end in found.endpoints or ()
-    )
-    scope, key = pool.share(found.model_uuid), pool.share(found.key)
-    return Put("relation", key, entities.Relation(model_uuid=scope, key=key, id=found.id, endpoints=endpoints), scope)
+    relation = _RelationDraft()
+    relation.model_uuid = scope = pool.share(found.model_uuid)
+    relation.key = key = pool.share(found.key)
+    relation.id, relation.status = found.id, None
+    relation.endpoints = tuple([_endpoint(end, pool) for end in found.endpoints or ()])
+    relation.__class__ = entities.Relation
+    return Put("relation", key, relation, scope)
 
 
 def _charm(found: wire.Charm, pool: Pool) -> Put:

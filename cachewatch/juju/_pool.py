@@ -24,6 +24,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.strings: dict[str, str] = keep_hashes({})
+        self.intern = self.strings.setdefault  # called as `intern(text, text)`
         self.values: dict[Hashable, Any] = {}
 
     def trim(self) -> None:
