@@ -141,7 +141,7 @@ def test_a_hopeless_file_is_refused_at_once(tmp_path, content, problem):
         (TEXTS["status"] * 2, "one status to a file"),
         ('{"kind": "Pod"}', "neither Juju's status nor its deltas"),
         ('{"request-id": 1, "error": "permission denied"}', "permission denied"),
-        ('{"model": ' + "[" * 100_000, "64 levels"),
+        ('{"model": ' + "[" * 400_000, "64 levels"),
         ("model:\n  name: [a\nmachines: {}\n", "not valid YAML"),
     ],
     ids=range(9),

@@ -211,7 +211,7 @@ async def test_malformed_and_deeply_nested_items_harm_only_themselves():
         model = shop(fake)
         deep = b'["unit","change",{"model-uuid":"%b","name":"web/0","x":%b}]' % (
             model.uuid.encode(),
-            b"[" * 100_000 + b"]" * 100_000,
+            b"[" * 400_000 + b"]" * 400_000,  # more than the stack of any Python takes
         )
         async with synced(fake) as cache:
             fake.faults.send_deltas(deep, b'["unit",oops]', None, unit_delta("web/9", uuid=model.uuid))
