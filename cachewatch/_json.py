@@ -4,7 +4,7 @@ import json
 
 import msgspec
 
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 def encode_json(data: object) -> bytes:
@@ -12,5 +12,9 @@ def encode_json(data: object) -> bytes:
     try:
         return _encode(data)
     except UnicodeEncodeError:
-        plain = msgspec.to_builtins(data, enc_hook=msgspec.json.decode)  # the hook is for `Raw`
+        plain = msgspec.to_builtins(data, enc_hook=_plain)
         return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def _plain(value: object) -> object:
+    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else str(value)

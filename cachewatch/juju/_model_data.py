@@ -126,7 +126,7 @@ class ModelData:
 
     def _partition(self, kind: str) -> Partition | None:
         table = self.source.tables.get(kind)
-        if table is None:
+        if table is None or table.kind.cls is dict:  # a stream can give plain values under a name of Juju's
             # A replica may follow only some kinds, and a model without its units must not pass for healthy.
             raise BadQuery("kind", f'source {self.source.name} does not hold the kind "{kind}"')
         return table.partitions.get(self.uuid)
@@ -139,7 +139,6 @@ class ModelData:
 
 
 def is_juju(source: SourceState) -> bool:
-    """A stream can describe a kind that has a name of Juju's and plain values."""
     tables = source.tables
     return "model" in tables and all(
         tables[kind].kind.cls is cls for cls, (kind, _) in NAMING.items() if kind in tables

@@ -7,6 +7,7 @@ from typing import Literal
 import attrs
 import msgspec
 
+from cachewatch._json import encode_json
 from cachewatch.cache import BadQuery, FrozenDict, State
 from cachewatch.juju._entities import Annotation, Application, Machine, Model, Relation, Unit
 from cachewatch.juju._model_data import ModelData, assess_models, models_in, select_models, walk
@@ -45,7 +46,7 @@ class Summary:
     def hash(self) -> str:
         """SHA-256, in hex, of all but `source`, `controller` and `stale`."""
         fields = attrs.asdict(self, recurse=False, filter=lambda field, _: field.name not in _NOT_HASHED)
-        return hashlib.sha256(msgspec.json.encode(fields, order="sorted")).hexdigest()
+        return hashlib.sha256(encode_json(msgspec.to_builtins(fields, order="sorted"))).hexdigest()
 
 
 def summarise(data: ModelData, stale: bool) -> Summary:

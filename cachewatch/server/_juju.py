@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import attrs
-import msgspec
 import trio
 
+from cachewatch._json import encode_json
 from cachewatch.cache import Freshness
 from cachewatch.pipeline import Engine, Listing
 
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 _ROWS_PER_SLICE = 200
 _BYTES_PER_SEND = 32 * 1024
 
-_encode = msgspec.json.Encoder(enc_hook=str).encode
-
 
 def juju_routes(context: Context) -> list[Route]:
     engine, state = context.engine, context.engine.state
@@ -39,11 +37,15 @@ def juju_routes(context: Context) -> list[Route]:
 
     async def report(request: Request) -> Response:
         from cachewatch.juju._model_data import assess_models, models_in, select_models
+        from cachewatch.juju._report import draft
 
         source, scope = request.query.one("source"), request.query.one("scope")
         with state.lock:
             freshness = assess_models(state, source, scope, fresh=request.query.flag("fresh"))
             models = models_in(select_models(state, source, scope))
+            # A replica may lack a kind. Once the answer has begun, it is too late to say so.
+            for data in {data.source.name: data for data in models if data.row is not None}.values():
+                draft(data, stale=False)
             return _streamed(_report_pieces(engine, models, freshness, state.revision))
 
     return [
@@ -57,7 +59,7 @@ def _summary_pieces(engine: Engine, summaries: Listing[Summary]) -> Iterator[byt
     for position, summary in enumerate(summaries):
         item = attrs.asdict(summary, recurse=False) | {"hash": summary.hash}
         del item["removed"]
-        yield (b"," if position else b"") + _encode(item)
+        yield (b"," if position else b"") + encode_json(item)
     yield b"]," + _flags(engine, summaries.revision, summaries.stale, summaries.incomplete)
 
 
@@ -76,12 +78,13 @@ def _report_pieces(engine: Engine, models: list[ModelData], freshness: Freshness
             model = draft(data, stale)
         any_stale |= stale
         key = model.key(keys.__contains__)
-        yield (b"," if keys else b"") + _encode(key) + b":" + _encode(model.head)[:-1]
+        yield (b"," if keys else b"") + encode_json(key) + b":" + encode_json(model.head)[:-1]
         keys.add(key)
         for section, rows in model.sections.items():
             yield b',"%b":{' % section.encode()
             for first in range(0, len(rows), _ROWS_PER_SLICE):
-                yield (b"," if first else b"") + _encode(entries(section, rows[first : first + _ROWS_PER_SLICE]))[1:-1]
+                piece = encode_json(entries(section, rows[first : first + _ROWS_PER_SLICE]))
+                yield (b"," if first else b"") + piece[1:-1]
             yield b"}"
         yield b"}"
     yield b"}," + _flags(engine, revision, any_stale, freshness.incomplete)
@@ -89,7 +92,8 @@ def _report_pieces(engine: Engine, models: list[ModelData], freshness: Freshness
 
 def _flags(engine: Engine, revision: int, stale: bool, incomplete: tuple[str, ...]) -> bytes:
     """The end of an answer: only then is it known whether a feed failed meanwhile."""
-    return _encode({"revision": engine.quote_revision(revision), "stale": stale, "incomplete": incomplete})[1:] + b"\n"
+    flags = {"revision": engine.quote_revision(revision), "stale": stale, "incomplete": incomplete}
+    return encode_json(flags)[1:] + b"\n"
 
 
 def _streamed(pieces: Iterable[bytes]) -> Response:
