@@ -196,3 +196,20 @@ async def test_a_late_watch_neither_repeats_a_job_nor_expires_a_healthy_one(auto
     await trio.sleep(1000)
     assert sorted(s for control in controls for s in control.started) == sorted(f"s{n}" for n in range(30))
     assert await world.grants() == {}
+
+
+@pytest.mark.parametrize("was_written", [False, True])
+async def test_a_claim_that_meets_a_hiccup_of_the_store_costs_neither_an_attempt_nor_a_lease(
+    autojump_clock, world, was_written
+):
+    def fail_once(record):
+        if is_claim(record):
+            link.before_write, link.loses_answers = lambda record: None, was_written
+            if not was_written:
+                raise Unavailable("down")
+
+    link = await world.start(worker := Sleeper({"attempts": 1}))
+    link.before_write = fail_once
+    job = await worker.jobs.wait(await worker.jobs.submit("work", "a"), timeout=5 * LEASE)
+    assert (job.state, job.attempts, worker.started) == ("success", 1, ["a"])
+    assert trio.current_time() < LEASE / 4

@@ -24,6 +24,7 @@ class Claim:
         self.renewed_at = trio.current_time()
 
     async def take(self, worker: str, lease: float) -> None:
+        """It may be called again if the store's answer was lost."""
         id, grant = self.entry.spec.id, self._grant
         while True:
             self.renewed_at = trio.current_time()
@@ -44,6 +45,10 @@ class Claim:
                 return
             except (Conflict, NotFound):
                 current = await read(self._store, self.entry.name)
+                if current is not None and current.runs_under(grant.token):  # an earlier try got through
+                    self.entry = current
+                    await self.renew()  # that may have been long ago
+                    return
                 if current is None or not current.awaits_claim(id, grant):
                     raise LeaseLost from None
                 self.entry = current

@@ -137,7 +137,7 @@ class Workers:
         claim, name = run.claim, grant.job
         try:
             try:
-                await claim.take(self._name, self._lease)
+                await self._take(claim)
                 self._by_name[name] = grant.token, run
                 self._claim_changed(name, self._view.entries.get(name))
                 is_void = await self._carry_out(run)
@@ -155,6 +155,18 @@ class Workers:
                 await self._records.archive(claim.entry)
         except StoreError as error:
             self._failures.record(error)  # the janitor takes it from wherever this got to
+
+    async def _take(self, claim: Claim) -> None:
+        """Giving up on a write that got through would use up an attempt in which no handler ran."""
+        pause = Backoff(0.05, 5)
+        while True:
+            try:
+                return await claim.take(self._name, self._lease)
+            except Unavailable as error:
+                if self._stopping:
+                    raise
+                self._failures.record(error)
+            await trio.sleep(pause.next_delay())
 
     async def _carry_out(self, run: Run) -> bool:
         """Run a claimed job, and say whether the claim has ended."""
