@@ -213,3 +213,21 @@ async def test_a_claim_that_meets_a_hiccup_of_the_store_costs_neither_an_attempt
     job = await worker.jobs.wait(await worker.jobs.submit("work", "a"), timeout=5 * LEASE)
     assert (job.state, job.attempts, worker.started) == ("success", 1, ["a"])
     assert trio.current_time() < LEASE / 4
+
+
+async def test_an_outage_of_the_store_is_not_taken_for_the_lack_of_a_handler(autojump_clock, world):
+    def refuse(record):
+        raise Unavailable("down")
+
+    specialist = Sleeper(workers=0)
+    specialist.add("rare")
+    late = await world.start(specialist)
+    early = await world.start(other := Sleeper())
+    job = await specialist.jobs.submit("rare", "a")
+    late.before_write = refuse
+    await trio.sleep(LEASE / 2)
+    early.before_write = refuse
+    await trio.sleep(30 * LEASE)
+    early.before_write = lambda record: None
+    await trio.sleep(LEASE)
+    assert (await other.jobs.get(job)).state == "pending"

@@ -6,6 +6,7 @@ The write that acts on it compares the very record that was timed, so a lagging 
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Container, Iterable
 from functools import partial
@@ -13,7 +14,7 @@ from functools import partial
 import trio
 
 from cachewatch.pipeline import FailureLog
-from cachewatch.store import Conflict, NotFound, StoreError
+from cachewatch.store import Conflict, NotFound, StoreError, Unavailable
 
 from ..pools._ledger import Grant, Ledger
 from ._claim import unclaimed
@@ -58,6 +59,7 @@ class Janitor:
         self._max_history = max_history
         self._failures = FailureLog("tidying up after jobs")
         self._grants_seen: dict[str, float] = {}
+        self._last_outage_at = -math.inf
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -69,7 +71,10 @@ class Janitor:
     async def _repeat(self, find: Callable[[], Iterable[Chore]]) -> None:
         while True:
             await trio.sleep(self._lease / _ROUNDS_PER_LEASE)
-            chores = list(find())[::-1] if self._view.live else []
+            if not self._view.live:
+                self._last_outage_at = trio.current_time()
+                continue
+            chores = list(find())[::-1]
             async with trio.open_nursery() as nursery:
                 for _ in range(min(len(chores), _AT_ONCE)):
                     nursery.start_soon(self._do, chores)
@@ -81,6 +86,8 @@ class Janitor:
                     await chores.pop()()
             except StoreError as error:
                 self._failures.record(error)
+                if isinstance(error, Unavailable):
+                    self._last_outage_at = trio.current_time()
                 return
 
     def _stuck_jobs(self) -> Iterable[Chore]:
@@ -137,7 +144,10 @@ class Janitor:
             head = lane.head()
             if not head.status.in_question:
                 yield partial(update, self._store, head, in_question=True)
-            elif now - self._view.unchanged_since[head.name] >= self._lease * UNHANDLED_IN_LEASES:
+                continue
+            # No one can answer while the store is out of reach.
+            asked_at = max(self._view.unchanged_since[head.name], self._last_outage_at)
+            if now - asked_at >= self._lease * UNHANDLED_IN_LEASES:
                 yield partial(self._fail_unhandled, head, list(lane.members.values()))
 
     async def _fail_unhandled(self, head: Entry, entries: list[Entry]) -> None:
