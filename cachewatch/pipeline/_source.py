@@ -69,6 +69,8 @@ class Source:
     kinds: Sequence[Kind[Any]] = ()
     #: Whether its entities are saved in the state directory, and restored from it.
     warm_start: bool = True
+    # The environment variables that hold its credentials, which the commands of jobs are not given.
+    _secret_variables: tuple[str, ...] = ()
 
     def __init__(
         self,

@@ -4,12 +4,14 @@ import contextlib
 import http.server
 import json
 import os
+import socket
 import sys
 import threading
 
 import pytest
 import trio
 
+from cachewatch import juju
 from cachewatch.control import Control, open_control
 from cachewatch.control.jobs._command import Command
 from cachewatch.control.jobs._webhook import Webhook
@@ -105,3 +107,16 @@ async def test_a_webhook_that_hangs_up_fails_without_showing_its_path(tmp_path, 
     await nursery.start(trio.serve_listeners, hang_up, listeners)
     job = await outcome_of(tmp_path, Webhook(f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}/s3cret"))
     assert (job.state, "127.0.0.1" in job.message, "s3cret" in job.message) == ("error", True, False)
+
+
+async def test_a_command_is_not_given_the_password_of_a_source(tmp_path, monkeypatch):
+    monkeypatch.setenv("PROD_PASSWORD", "hunter2")
+    monkeypatch.setenv("PAGER_ROUTE", "ops")
+    control = Control()
+    control.handler("act")(python(tmp_path, "import os; print(os.getenv('PROD_PASSWORD'), os.getenv('PAGER_ROUTE'))"))
+    with socket.socket() as nobody:
+        nobody.bind(("127.0.0.1", 0))
+        endpoints = [f"127.0.0.1:{nobody.getsockname()[1]}"]
+        source = juju.Source("prod", endpoints=endpoints, user="admin", password_env="PROD_PASSWORD")
+        async with open_control(control, source, store=tmp_path / "store.db"):
+            assert (await control.jobs.wait(await control.jobs.submit("act", "a"))).message == "None ops"

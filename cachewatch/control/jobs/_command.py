@@ -12,6 +12,7 @@ import msgspec
 import trio
 
 from cachewatch._processes import keep_tail, signal_group
+from cachewatch.pipeline import Cache, engine_of
 
 from ._context import MAX_MESSAGE_LENGTH, JobContext
 from ._job import Job, JobFailed
@@ -30,7 +31,7 @@ class Command:
     directory: Path
 
     async def __call__(self, job: Job, context: JobContext) -> str:
-        process = await self._start(job)
+        process = await self._start(job, _environment_without_secrets(context.cache))
         output = bytearray()
         assert process.stdin is not None
         assert process.stdout is not None
@@ -50,7 +51,7 @@ class Command:
             raise JobFailed(f"{Path(self.arguments[0]).name:.100} {_describe(process.returncode)}: {text}".rstrip(": "))
         return text
 
-    async def _start(self, job: Job) -> trio.Process:
+    async def _start(self, job: Job, environment: dict[str, str]) -> trio.Process:
         about = {
             "CACHEWATCH_JOB_ID": job.id,
             "CACHEWATCH_JOB_NAME": job.name,
@@ -65,11 +66,17 @@ class Command:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 cwd=self.directory,
-                env=os.environ | {name: str(value) for name, value in about.items()},
+                env=environment | {name: str(value) for name, value in about.items()},
                 start_new_session=True,
             )
         except OSError as error:
             raise JobFailed(f"cannot run {self.arguments[0]}: {error.strerror}") from error
+
+
+def _environment_without_secrets(cache: Cache) -> dict[str, str]:
+    """What a command prints is shown to every reader of the daemon."""
+    secret = {name for source in engine_of(cache).sources for name in source._secret_variables}
+    return {name: value for name, value in os.environ.items() if name not in secret}
 
 
 async def _feed(stdin: trio.abc.SendStream, data: bytes) -> None:
