@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import math
 import subprocess
@@ -239,3 +240,18 @@ async def test_a_store_that_is_down_at_the_start_is_not_taken_for_an_empty_one(a
     world.store.failure = None
     await trio.sleep(LEASE)
     assert (await control.pools.get()).entitlement == {"slots": 3}
+
+
+async def test_any_number_of_cancelled_requests_may_follow_a_job(autojump_clock, world):
+    await world.start(control := Sleeper(workers=0))
+    job = await control.jobs.submit("work", "a")
+    record = await world.store.get("job", job.name)
+    following = [{**record.spec, "id": f"{number:024}", "cancelled": True} for number in range(150)]
+    await world.store.update(record, spec={**record.spec, "following": following})
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + 100)  # spares the test a thousand of them
+    try:
+        await control.jobs.cancel(job.id)
+    finally:
+        sys.setrecursionlimit(limit)
+    assert len(await control.jobs.history()) == 151

@@ -88,6 +88,11 @@ class Records:
 
     async def archive(self, entry: Entry) -> None:
         """Copy a finished job to the history, then free its name or hand it to the job that follows."""
+        successor = await self._archive_one(entry)
+        while successor is not None and successor.finished:  # it was cancelled while it waited
+            successor = await self._archive_one(successor)
+
+    async def _archive_one(self, entry: Entry) -> Entry | None:
         job = entry.job(self._ledger.books.tree)
         with contextlib.suppress(AlreadyExists):
             name, spec = history_name(job), msgspec.to_builtins(job)
@@ -100,13 +105,12 @@ class Records:
         with contextlib.suppress(Conflict, NotFound):
             if not entry.spec.following:
                 self.wrote(await self.store.delete(entry.record))
-                return
+                return None
             request = entry.spec.following[0]
             dropped = Status(state="cancelled", message="cancelled before it started", finished_at=time.time())
             spec = spec_of(changed(request, cancelled=False), entry.spec.following[1:])
-            successor = self.noted(await replace(self.store, entry, spec, dropped if request.cancelled else NEW))
-            if successor.finished:
-                await self.archive(successor)
+            return self.noted(await replace(self.store, entry, spec, dropped if request.cancelled else NEW))
+        return None
 
     def noted(self, entry: Entry) -> Entry:
         self.wrote(entry.record)
