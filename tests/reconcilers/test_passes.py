@@ -193,3 +193,37 @@ async def test_a_misspelt_kind_ends_the_run_with_a_suggestion(autojump_clock):
     with pytest.raises(ConfigError, match=r'reconciler nothing.*did you mean "hosts?"'):
         async with running(control, upstream()):
             await trio.sleep(1)
+
+
+async def test_a_reconciler_that_calls_exit_fails_its_key_alone(autojump_clock):
+    control = Control()
+
+    @control.reconciler("host")
+    async def quits(key, context):
+        if key.name == "a":
+            raise SystemExit(1)
+
+    async with running(control, upstream(hosts="ab")) as cache:
+        await trio.sleep(1)
+        assert metric(cache, "passes_total", result="error") > 1
+        assert metric(cache, "passes_total", result="success") == 1
+
+
+async def test_a_task_that_fails_while_its_pass_times_out_fails_its_key_alone(autojump_clock):
+    control = Control()
+
+    async def untidy():
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise OSError("cannot clean up")
+
+    @control.reconciler("host", timeout=1)
+    async def slow(key, context):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(untidy)
+            await trio.sleep_forever()
+
+    async with running(control, upstream(hosts="a")) as cache:
+        await trio.sleep(2.5)
+        assert metric(cache, "passes_total", result="timeout") == 2

@@ -91,16 +91,21 @@ class Runner:
     async def _reconcile(self, key: Key, since: float) -> None:
         reconciler, statistics, began = self._reconciler, self._statistics, trio.current_time()
         context = Context(self._world, reconciler.name, partial(self._agenda.add, key))
-        error: Exception | None = None
-        with trio.CancelScope(deadline=began + reconciler._timeout, shield=True) as limit:
-            self._passes.add(limit)
-            try:
+        error: BaseException | None = None
+        limit = trio.CancelScope(deadline=began + reconciler._timeout, shield=True)
+        self._passes.add(limit)
+        try:
+            with limit:  # it takes its cancellation out of a group that holds errors too
                 await self._call(key, context)
-            except Exception as raised:
-                error = raised
-            finally:
-                self._passes.remove(limit)
-                statistics.writes += context.writes
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as raised:  # SystemExit too
+            if isinstance(raised, BaseExceptionGroup) and raised.subgroup(KeyboardInterrupt):
+                raise
+            error = raised
+        finally:
+            self._passes.remove(limit)
+            statistics.writes += context.writes
         if limit.cancelled_caught and limit.deadline < began + reconciler._timeout:  # cut short by `end_passes`
             return
         if limit.cancelled_caught:
@@ -142,7 +147,7 @@ class Runner:
             self._agenda.add_after(key, context._requeue_after)
         return "requeue" if is_timed or context._requeue_with_backoff else "success"
 
-    def _failed(self, key: Key, context: Context, error: Exception) -> str:
+    def _failed(self, key: Key, context: Context, error: BaseException) -> str:
         if _is_only(error, TerminalError):
             self._failure_log(key).record(error)
             self._failures.pop(key, None)
