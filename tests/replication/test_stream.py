@@ -75,6 +75,7 @@ async def test_a_stream_gives_the_state_a_mark_then_changes_health_and_heartbeat
             assert reader.take() == ["feed stale", "heartbeat"]
 
 
+@pytest.mark.failure(19)
 @pytest.mark.parametrize("since", ["0123456789ab-1", "7", "nonsense", "{run}-999", "{run}-0", "{run}-٣"])
 async def test_a_revision_that_cannot_be_honoured_gets_a_resync(autojump_clock, since):
     async with publishing(upstream(hosts="a")) as cache:
