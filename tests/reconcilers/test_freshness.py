@@ -5,7 +5,7 @@ import itertools
 import pytest
 import trio
 
-from cachewatch import Feed
+from cachewatch import Feed, Key
 from cachewatch.control import Control
 from tests.support.hosts import Host, Site, settle, upstream
 from tests.support.reconcilers import Calls, metric, recording, running
@@ -187,3 +187,16 @@ async def test_an_own_write_gives_way_to_what_others_write_later(autojump_clock)
         await trio.sleep(10)
         assert (await store.get("child", "c")).spec == {"n": 1}
         assert {"n": "tampered"} in [each and each.spec for each in seen]
+
+
+async def test_an_object_that_could_never_be_decoded_is_not_taken_for_gone(autojump_clock):
+    control, lab = Control(), upstream()
+    reconciler, calls = recording(control)
+    lab.corrupt("host", "a")
+    async with running(control, lab):
+        reconciler.wake(Key("lab", "host", "", "a"))
+        await trio.sleep(60)
+        assert await calls.taken() == []
+        lab.remove("host", "a")
+        await trio.sleep(300)
+        assert await calls.taken() == ["a"]

@@ -72,7 +72,7 @@ class Runner:
                 self._agenda.queue.done(key, trio.current_time())
 
     def _may_run(self, key: Key) -> bool:
-        """If not, it is paused or forgotten."""
+        """If not, it is paused, put off or forgotten."""
         selection, feeds = self._targets.selection, self._targets.feeds(key)
         table = None if selection is None else selection.table_of(key)
         if selection is not None and table is None:  # its source has left the cache
@@ -83,6 +83,9 @@ class Runner:
             self._agenda.pause(key, waits_on)
             return False
         value = self._world.own_writes.at(key)
+        if value is None and any(key[1:] in feed.bad for feed in feeds):  # it exists, but would be read as deleted
+            self._agenda.retry(key)
+            return False
         if value is not None and key not in self._intake.gone and not selection.matches(table, value):
             self._forget(key)
             return False
