@@ -11,8 +11,8 @@ from cachewatch.cache import ConfigError, Duration, parse_duration, suggest
 from cachewatch.pipeline import Cache
 from cachewatch.store import RecordKind, Store
 
+from ._amounts import check_amounts
 from ._election import LEASE_KIND
-from ._fields import check_amounts
 from ._reconcile import Reconcile, Reconciler, ReconcilerOptions, Reconcilers
 from ._reconcile._records import EVENT_LOG
 from .collections._index import DEFAULT_INDEX

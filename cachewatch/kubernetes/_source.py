@@ -92,11 +92,6 @@ class Source(pipeline.Source):
         claims[feed.scope] = feed.name
 
 
-def client_of(source: Source) -> Client:
-    """A source's API client, for the other packages of cachewatch."""
-    return source._client
-
-
 class _Feed(ListWatchFeed):
     def __init__(self, source: Source, watched: Watched, namespace: str | None) -> None:
         super().__init__(source._client, watched, namespace)

@@ -8,7 +8,8 @@ from cachewatch.juju import _rpc
 from cachewatch.juju._overlay_patches import Comparison
 from cachewatch.pipeline import engine_of
 from cachewatch.testing import FakeJuju, generate_fleet
-from tests.support.juju_cache import synced, until
+from tests.support.juju_cache import synced
+from tests.support.waiting import until
 
 LOST = {"agent-status": {"status": "lost"}, "workload-status": {"status": "unknown"}}
 IDLE = {"agent-status": {"status": "idle"}, "workload-status": {"status": "active"}}

@@ -12,8 +12,9 @@ from cachewatch import ConfigError, juju
 from cachewatch.juju._kinds import STATUS_KINDS
 from cachewatch.testing import FakeJuju
 from tests.support.hosts import drain, names, story
-from tests.support.juju_cache import feeds, synced, until
+from tests.support.juju_cache import feeds, synced
 from tests.support.juju_fake import source_for
+from tests.support.waiting import until
 
 
 def shop(fake, name="shop"):

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,15 +11,12 @@ import trio
 import yaml
 
 from tests.support.daemon import Daemon, run_cli
+from tests.support.docs import examples
 from tests.support.kube import open_link
 from tests.support.kube_lab import make_pod
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
-
-
-def example(language, page="docs/kubernetes.md"):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
 def test_the_flag_serves_the_current_cluster(kube_lab):
@@ -41,7 +37,7 @@ def test_the_flag_without_a_cluster_is_a_usage_error(tmp_path):
 
 
 def test_the_documented_rules_are_enough_for_the_example_config(kube_lab, tmp_path):
-    for manifest in yaml.safe_load_all(example("yaml")):
+    for manifest in yaml.safe_load_all(examples("kubernetes.md", "yaml")[0]):
         kube_lab.create(f"/apis/{manifest['apiVersion']}/{manifest['kind'].lower()}s", manifest)
     user = {"token": kube_lab.tokens["admin"], "as": "system:serviceaccount:default:cachewatch"}
     config = kube_lab.write_kubeconfig(tmp_path / "config", user=user)
@@ -52,7 +48,7 @@ def test_the_documented_rules_are_enough_for_the_example_config(kube_lab, tmp_pa
 
 
 @pytest.mark.failure(25)
-@pytest.mark.parametrize("page", ["README.md", "docs/kubernetes.md"])
+@pytest.mark.parametrize("page", ["../README.md", "kubernetes.md"])
 async def test_the_example_survives_a_dead_link_a_410_and_a_rotated_token(crash_lab, tmp_path, page):
     def create_pod(name):
         pod = make_pod(0) | {"metadata": {"name": name, "labels": {"app": "web"}}}
@@ -65,7 +61,7 @@ async def test_the_example_survives_a_dead_link_a_410_and_a_rotated_token(crash_
     namespace = crash_lab.namespace()
     create_pod("first")
     (token := tmp_path / "token").write_text(crash_lab.tokens["admin"])
-    program = example("python", page).replace('["shop"]', f'["{namespace}"], idle_timeout=3')
+    program = examples(page)[0].replace('["shop"]', f'["{namespace}"], idle_timeout=3')
     output = bytearray()
     async with open_link(crash_lab, tmp_path) as link, trio.open_nursery() as nursery:
         cluster = {"server": f"https://{link.address}"}

@@ -7,7 +7,6 @@ import pytest
 import trio
 
 import cachewatch
-from cachewatch.kubernetes._source import client_of
 from cachewatch.pipeline import engine_of
 from cachewatch.testing import FakeJuju
 from tests.support.daemon import Daemon
@@ -84,7 +83,7 @@ async def test_a_continue_token_that_expires_starts_the_list_again(crash_lab, mo
     for name in "abc":
         crash_lab.create(maps, config_map(name))
     source = kube_source(crash_lab, "cm", namespaces=[space], page_size=1)
-    stream = client_of(source).stream
+    stream = source._client.stream
 
     @contextlib.asynccontextmanager
     async def expire_the_first_token(*arguments, **options):
@@ -96,7 +95,7 @@ async def test_a_continue_token_that_expires_starts_the_list_again(crash_lab, mo
         async with stream(*arguments, **options) as response:
             yield response
 
-    monkeypatch.setattr(client_of(source), "stream", expire_the_first_token)
+    monkeypatch.setattr(source._client, "stream", expire_the_first_token)
     async with cachewatch.open_cache(source) as cache:
         await cache.ready()
         assert names(cache, "cm") == ["b", "c"]

@@ -6,8 +6,6 @@ import pytest
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the captures are not on this machine")
-
 
 def capture(name):
     """Return the path of a capture such as "deltas/fixture-action.jsonl", or skip the test."""

@@ -111,6 +111,15 @@ async def test_a_login_during_an_upgrade_stays_restricted_afterwards(fake, shop)
     assert await snapshot(fake, shop)
 
 
+async def test_a_migration_restricts_only_its_own_model(fake, shop):
+    other = fake.add_model("other")
+    with fake.faults.migration_in_progress(shop):
+        async with raw_client(fake, shop) as client:
+            with pytest.raises(Refused, match="migration in progress"):
+                await client.watch()
+        assert await snapshot(fake, other)
+
+
 @pytest.mark.parametrize("inline", [True, False])
 async def test_a_redirect_names_the_other_controller(fake, shop, inline):
     async with FakeJuju(name="other") as other:

@@ -81,6 +81,9 @@ async def test_a_user_sees_only_what_was_granted(fake, shop):
             assert {entity["model-uuid"] for _, _, entity in deltas} == {shop.uuid}
             assert any(kind == "applicationOffer" for kind, _, _ in deltas) == sees_offers
             assert bool((await client.call("Client.FullStatus"))["offers"]) == sees_offers
+    shop.revoke("bob")
+    async with raw_client(fake, shop, login=False) as client:
+        assert await refusal(client.login("bob", "pw", "3.6.0")) == "unauthorized access"
 
 
 async def test_a_connection_without_pings_is_closed_even_while_it_watches(fake, mock_clock):

@@ -13,7 +13,7 @@ from cachewatch._checks import check_flag, check_integer, check_takes, is_async
 from cachewatch.cache import BadQuery, CachewatchError, ConfigError, Duration, Filters, Key, Query, parse_duration
 from cachewatch.pipeline import Reader
 
-from .._fields import check_amount
+from .._amounts import check_amount
 from ._predicates import Predicate
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from cachewatch.cache import ConfigError, Duration, parse_duration
 from cachewatch.store import InvalidRecord
 from cachewatch.store._checks import checked_data
 
-from .._fields import check_amounts
+from .._amounts import check_amounts
 from ..pools._admission import why_never
 from ..pools._tree import DEFAULT_POOL, SLOTS, PoolError, Tree
 from ._entry import Request

@@ -47,6 +47,7 @@ class Run:
         self._news = Signal()
         self._scope = trio.CancelScope()
         self._ends_at = math.inf
+        self._was_told_to_stop = False
 
     def stop(self, reason: Stop) -> None:
         self.stopped = self.stopped or reason
@@ -62,19 +63,21 @@ class Run:
             nursery.start_soon(self._keep_claim)
             with self._scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
-                result = await self._call(job, JobContext(cache, self._progress, self._is_cancelled))
+                result = await self._call(job, JobContext(cache, self._progress, self._tell_if_cancelled))
             nursery.cancel_scope.cancel()
         self._progress.on_news = lambda: None
-        # An error from a handler that was told to stop is only its way of stopping.
-        if result is None or (result[0] == "error" and self._is_cancelled()):
+        # Whatever comes from a handler that was told to stop is only its way of stopping.
+        if result is None or self._was_told_to_stop or (result[0] == "error" and self._is_cancelled()):
             self.stop(Stop.TIMED_OUT if self._ends_at <= self._lapses_at() else Stop.LEASE_LOST)
             if self.stopped is Stop.CANCELLED:
-                result = "cancelled", "cancelled"
-            elif self.stopped is Stop.TIMED_OUT:
-                result = "error", f"timed out after {format_duration(self._handler.timeout)}"
-            else:
-                return None
-        return {**self._progress.take(), "state": result[0], "message": result[1]}
+                return self._ended("cancelled", "cancelled")
+            if self.stopped is Stop.TIMED_OUT:
+                return self._ended("error", f"timed out after {format_duration(self._handler.timeout)}")
+            return None
+        return self._ended(*result)
+
+    def _ended(self, state: State, message: str) -> dict[str, Any]:
+        return {**self._progress.take(), "state": state, "message": message}
 
     def _lapses_at(self) -> float:
         return self.claim.renewed_at + self._lease
@@ -86,6 +89,11 @@ class Run:
         # By the clock too: after a pause, a thread may run before the event loop has caught up.
         return self.stopped is not None or self._clock() >= min(self._ends_at, self._lapses_at())
 
+    def _tell_if_cancelled(self) -> bool:
+        if self._is_cancelled():
+            self._was_told_to_stop = True
+        return self._was_told_to_stop
+
     async def _call(self, job: Job, context: JobContext) -> tuple[State, str]:
         try:
             if self._handler.is_async:
@@ -94,7 +102,9 @@ class Run:
             else:
                 returned = await self._call_in_thread(job, context)
                 returned = await returned if inspect.isawaitable(returned) else returned
-        except (Exception, SystemExit, BaseExceptionGroup) as raised:
+        except (trio.Cancelled, KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as raised:  # such as SystemExit, or asyncio's CancelledError
             if isinstance(raised, BaseExceptionGroup) and raised.subgroup((trio.Cancelled, KeyboardInterrupt)):
                 await trio.lowlevel.checkpoint_if_cancelled()
             if isinstance(error := most_telling(raised), JobFailed):

@@ -7,7 +7,7 @@ import msgspec
 from cachewatch._checks import check_flag, check_name
 from cachewatch.cache import ConfigError, suggest
 
-from .._fields import check_amount, check_amounts
+from .._amounts import check_amount, check_amounts
 from ._entitlement import EPSILON
 from ._tree import POLICY, ROOT, Node, PoolError, Resource, Tree, root_resources
 
