@@ -65,7 +65,7 @@ def assess(state: State, selection: Selection, *, fresh: bool = False) -> Freshn
         state.witness.feeds.update(feeds)
     missing = tuple(feed for feed in feeds if not feed.readable)
     if missing and (
-        len(missing) == len(feeds)
+        all(feed.hosted or not feed.readable for feed in feeds)  # a link has no data of its own to answer with
         or any(feed.required or (feed.scope and feed.scope == selection.scope) for feed in missing)
     ):
         raise not_ready(missing)

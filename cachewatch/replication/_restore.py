@@ -116,7 +116,8 @@ class Restoration:
 
     def _add_feed(self, writer: Writer, source: SourceState, saved: SavedFeed) -> FeedState:
         state, frame = writer.state, saved.feed
-        feed = FeedState(source=source, name=frame.feed, status="stale", readable=True, version=saved.version)
+        feed = FeedState(source=source, name=frame.feed, readable=frame.readable, version=saved.version)
+        feed.status = "stale" if feed.readable else "starting"
         set_coverage(feed, frame)
         feed.mirror, feed.retired, feed.last_contact = saved.mirror, saved.retired, frame.last_contact
         feed.required = frame.required and self._source.required

@@ -24,9 +24,11 @@ def identity_hash(identity: str) -> str:
 
 
 def feeds_to_save(source: SourceState) -> list[FeedState]:
-    """Those that hold a whole snapshot, in this source and the ones that it hosts."""
+    """In this source and the ones that it hosts. One that has yet to sync is saved without rows, so that what it
+    covers is not taken to be empty after a restart.
+    """
     feeds = [feed for each in (source, *source.hosted()) for feed in (*each.feeds.values(), *each.retired)]
-    return [feed for feed in feeds if feed.readable]
+    return [feed for feed in feeds if feed.readable or not feed.retired]
 
 
 class Capture:
@@ -85,7 +87,7 @@ class Capture:
 
 def _saved_feed(state: State, feed: FeedState) -> SavedFeed:
     # Which items are bad, and which of a link's rows are in doubt, is learnt again only from a snapshot.
-    version = None if feed.bad or feed.hosted else feed.version
+    version = None if feed.bad or feed.hosted or not feed.readable else feed.version
     frame = feed_frame(state, feed)
     frame.error = frame.warning = None
     return SavedFeed(feed=frame, version=version, mirror=feed.mirror, retired=feed.retired, link=bool(feed.hosted))

@@ -8,6 +8,7 @@ import trio
 
 from cachewatch import ConfigError, Kind, NotReady, Put, Source, Stale, open_cache
 from cachewatch.replication._snapshot_file import SnapshotWriter
+from cachewatch.testing import ScriptedSource
 from tests.pipeline.test_feeds import Fleet, site
 from tests.support.hosts import KINDS, Host, Site, drain, feed_of, names, settle, story, upstream
 from tests.support.link import MemoryLink, publishing
@@ -101,6 +102,18 @@ async def test_a_replica_restores_the_sources_that_it_hosts(tmp_path, autojump_c
                 await drain(changes)
             await cache.ready()
             assert story(await drain(changes)) == ["Updated a", "Removed b"]
+
+
+async def test_a_source_that_had_yet_to_sync_is_not_restored_as_empty(tmp_path, autojump_clock):
+    late, link = ScriptedSource("late", KINDS, required=False), MemoryLink(classes=KINDS)
+    with late.outage():
+        async with publishing(upstream(hosts="a"), late, links=[link]):
+            await save(tmp_path, link)
+            with link.stall():
+                async with open_cache(link, state_dir=tmp_path) as cache:
+                    assert (names(cache), cache.list(Host).incomplete) == (["a"], ("late/main",))
+                    with pytest.raises(NotReady):
+                        cache.list(Host, source="late")
 
 
 def flip_a_bit(data):
