@@ -23,7 +23,7 @@ from ._follower import LINK_NAME, Follower
 from ._frames import STREAM_FRAMES, Error, FeedFrame, Frame, Synced
 
 _TYPES = FrameTypes(STREAM_FRAMES)
-_HELLO = re.compile(r'\s*\{.*"type"\s*:\s*"hello"')
+_HELLO = re.compile(r'[\s\[]*+(?:\{[^{\[]*)?"type"\s*:\s*"hello"')
 _LINES_PER_SLICE = 500
 _LONGEST_HELLO = 1000
 _LINES_SEARCHED = 5  # one that is copied from a bug report may start with a remark or a Markdown fence
@@ -114,11 +114,11 @@ class _Playback(Feed):
                 frames = _frames(file, bad_lines)
                 while chunk := await trio.to_thread.run_sync(lambda: list(islice(frames, _LINES_PER_SLICE))):
                     await follower.take(chunk)
+            if not follower.synced:
+                raise FormatError("the recording ends before its snapshot does")
         except (OSError, FormatError) as error:
-            unread = f" (unreadable lines: {some_of(map(str, bad_lines))})" if bad_lines else ""
+            unread = f" (these lines are not one frame each: {some_of(map(str, bad_lines))})" if bad_lines else ""
             raise NeedsAttention(f"{self._path}: {error}{unread}") from error
-        if not follower.synced:
-            raise NeedsAttention(f"{self._path}: the recording ends before its snapshot does")
         await sink.send(())  # a recorder that was killed may have left its last batch open
         sink.warn(f"{self._path}: skipped unreadable lines: {some_of(map(str, bad_lines))}" if bad_lines else None)
         await sink.flush()

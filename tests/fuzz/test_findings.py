@@ -185,12 +185,15 @@ def test_the_report_of_a_replica_that_lacks_a_kind_is_refused_and_not_cut_short(
     run(play)
 
 
-async def test_a_recording_with_a_damaged_first_line_is_refused_as_one(tmp_path):
-    (path := tmp_path / "recording").write_text('{"type": "hello", "version": "1"}\n{"type": "snapshot"}\n')
+@pytest.mark.parametrize(
+    "text", ['{"type": "hello", "version": "1"}\n{"type": "snapshot"}\n', json.dumps([{"type": "hello"}], indent=2)]
+)
+async def test_a_recording_that_is_damaged_or_reformatted_is_refused_as_one(tmp_path, text):
+    (path := tmp_path / "recording").write_text(text)
     assert is_recording(path)
     async with open_cache(RecordingSource(path)) as cache:
         error = await until(lambda: feeds(cache)["(link)"].error)
-        assert error.endswith("expected the stream to start with hello (unreadable lines: 1)")
+        assert "(these lines are not one frame each: 1" in error
 
 
 def test_a_file_whose_name_is_not_utf_8_breaks_no_route(tmp_path):
