@@ -1,3 +1,4 @@
+import asyncio
 import sys
 import threading
 
@@ -21,6 +22,7 @@ async def outcome_of(world, function, **options):
         (JobFailed("no such unit"), "no such unit"),
         (KeyError("x"), "KeyError: 'x'"),
         (SystemExit(3), "SystemExit: 3"),
+        (asyncio.CancelledError("inner"), "CancelledError: inner"),
         (ExceptionGroup("", [ValueError("\ud800")]), "ValueError: ?"),
     ],
 )
@@ -113,3 +115,12 @@ async def test_a_plain_function_runs_in_a_thread_and_learns_of_a_cancel(store):
         await trio.to_thread.run_sync(started.wait)
         await jobs.cancel(job)
         assert ((await jobs.wait(job)).state, stopped) == ("cancelled", [True])
+
+
+async def test_a_handler_that_returns_because_it_was_told_to_stop_has_not_succeeded(autojump_clock, world):
+    async def act(job, context):
+        while not context.cancelled:
+            autojump_clock.jump(1)  # work that never waits
+
+    job, _ = await outcome_of(world, act, timeout=5)
+    assert (job.state, job.message) == ("error", "timed out after 5s")
