@@ -45,7 +45,7 @@ _TIMEOUT = "10m"
 def settled(
     applications: Annotated[
         list[str] | None,
-        typer.Argument(metavar="APP[=UNITS]...", help="Applications, and how many units; by default all."),
+        typer.Argument(metavar="APP[=UNITS]", help="Applications, and how many units; by default all."),
     ] = None,
     *,
     model: Annotated[
