@@ -1,8 +1,8 @@
 """First sync of 100,000 Juju units: the daemon and the embedded cache against python-libjuju.
 
 All the units are in one model, because python-libjuju follows one model per connection. Each client also runs against
-an empty model, and that run is subtracted, so imports and login count for nobody. By default the daemon also reads status,
-for leaders and lost agents, which python-libjuju never learns. The targets apply with that first reading and without.
+an empty model, and that run is subtracted, so imports and login count for nobody. By default the daemon also reads
+status, for leaders and lost agents, which python-libjuju never learns. The targets apply with that reading and without.
 """
 
 import json
