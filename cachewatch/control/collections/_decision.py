@@ -35,6 +35,8 @@ class Decision:
     #: Children whose record has ended, and those whose entry has left the index.
     ended: list[Record] = attrs.Factory(list)
     unlisted: list[Record] = attrs.Factory(list)
+    #: The keys of records that have run out since they were read, unless they have been extended meanwhile.
+    to_read_again: list[str] = attrs.Factory(list)
     #: The Unix time at which the decision changes by itself.
     expires_at: float = math.inf
 
@@ -86,6 +88,9 @@ class Situation:
         end, problem = self._end(key, reading)
         if problem is not None:  # the child stays as it is
             return row(key, "Bound", child.name, problem.get("message", "its record is missing"))
+        if self._spec.prune and now - reading.age < end <= now:
+            decision.to_read_again.append(key)
+            return row(key, "Bound", child.name)
         if self._spec.prune and end <= now:
             decision.ended.append(child)
             return row(key, "Ended")

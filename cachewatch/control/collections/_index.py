@@ -31,6 +31,8 @@ class Index:
     problems: tuple[str, ...] = ()
     #: Their keys, with None for one that can't be told.
     doubtful: frozenset[str | None] = frozenset()
+    #: The latest expiry that has passed.
+    last_expiry: float = -math.inf
 
     def may_list(self, key: str) -> bool:
         """Whether the entry is live, or a slip in the index may be all that hides it."""
@@ -45,18 +47,23 @@ def parse_index(data: Mapping[str, Any], kind: str, now: float, own_name: str = 
     live: dict[str, float] = {}
     problems: list[str] = []
     doubtful: set[str | None] = set()
+    last_expiry = -math.inf
     for number, entry in enumerate(entries, 1):
         key = None
         try:
             key = _key(entry, own_name)
-            if _kind(entry) == kind and now < (expiry := _expiry(entry)):
+            if _kind(entry) != kind:
+                continue
+            if now < (expiry := _expiry(entry)):
                 live[key] = max(expiry, live.get(key, expiry))
+            else:
+                last_expiry = max(last_expiry, expiry)
         except ValueError as error:
             problems.append(f"entry {number}: {error}")
             doubtful.add(key)
     if len(live) > MAX_LIVE_ENTRIES:
         raise ValueError(f"expected at most {MAX_LIVE_ENTRIES} live entries of a kind, got {len(live)}")
-    return Index(tuple(live), min(live.values(), default=math.inf), tuple(problems), frozenset(doubtful))
+    return Index(tuple(live), min(live.values(), default=math.inf), tuple(problems), frozenset(doubtful), last_expiry)
 
 
 def _key(entry: object, own_name: str) -> str:

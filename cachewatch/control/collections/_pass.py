@@ -57,7 +57,9 @@ class Pass:
         paths = {spec.path(key): key for key in situation.keys_to_read()}
         records = {paths[path]: found for path, found in (await self._watch.records(paths, reading)).items()}
         decision = situation.decide(records, time.time())
-        await self._write(decision, prune_unlisted=bool(decision.unlisted) and await self._is_certain(reading))
+        for key in decision.to_read_again:
+            self._watch.read_again(spec.path(key))
+        await self._write(decision, prune_unlisted=bool(decision.unlisted) and await self._is_certain(reading, index))
         if decision.expires_at != float("inf"):
             self._context.requeue(after=min(max(decision.expires_at - time.time(), 0), _LONGEST_TIMER))
         await self._report(reading, index, records, decision)
@@ -81,13 +83,19 @@ class Pass:
             raise ReadFailed(message)
         return None
 
-    async def _is_certain(self, reading: Reading) -> bool:
-        """A missing index may be a wrong address, and one that was read only once may have been half written."""
+    async def _is_certain(self, reading: Reading, index: Index) -> bool:
+        """A missing index may be a wrong address, and one that was read only once may have been half written.
+
+        One that was read before an entry expired may have put that off since.
+        """
         if reading.document is None:
             return False
         latest = await self._watch.index()
         if not latest.settled:
             self._watch.wake_when_settled()
+        elif time.time() - latest.age < index.last_expiry:
+            self._watch.read_again(self._spec.index)
+            return False
         return latest.settled and latest.same_as(reading)
 
     async def _write(self, decision: Decision, *, prune_unlisted: bool) -> None:

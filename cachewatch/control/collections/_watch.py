@@ -5,6 +5,7 @@ an idle collection no pass. Each has its own retry delay too, which no other doc
 """
 
 import functools
+import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
@@ -35,6 +36,12 @@ class Reading:
     #: Of an index alone: the source's identity, and whether two reads in a row gave this.
     identity: str | None = None
     settled: bool = attrs.field(default=False, eq=False)
+    asked_at: float = attrs.field(default=-math.inf, eq=False)
+
+    @property
+    def age(self) -> float:
+        """Seconds since the read began. The document may have changed in any of them."""
+        return trio.current_time() - self.asked_at
 
     @property
     def absent(self) -> bool:
@@ -54,6 +61,8 @@ class _Follower:
     def __init__(self, read: Callable[[Reading], Awaitable[Reading]], interval: float) -> None:
         self.reading = _UNREAD
         self.was_read = trio.Event()
+        #: The next read wakes the collection, whatever it gives.
+        self.is_wanted = False
         self.scope = trio.CancelScope()
         self._read = read
         self._interval = interval
@@ -67,8 +76,8 @@ class _Follower:
         backoff = Backoff(*_RETRY_DELAYS)
         with self.scope:
             while True:
-                self._hurry = trio.Event()
-                before, self.reading = self.reading, await self._read(self.reading)
+                self._hurry, asked_at = trio.Event(), trio.current_time()
+                before, self.reading = self.reading, attrs.evolve(await self._read(self.reading), asked_at=asked_at)
                 self.was_read.set()
                 on_read(self, before)
                 if not (failing := self.reading.failure not in (None, "invalid")):
@@ -89,7 +98,6 @@ class IndexWatch:
         self._records: dict[str, _Follower] = {}
         self._records_are_for = Reading()
         self._awaited: set[_Follower] = set()  # by a pass, which needs no waking for them
-        self._wants_settled = False
         self._index = _Follower(self._read_index, source.poll_interval)
         nursery.start_soon(self._index.follow, self._index_was_read)
 
@@ -99,7 +107,13 @@ class IndexWatch:
         return self._index.reading
 
     def wake_when_settled(self) -> None:
-        self._wants_settled = True
+        self._index.is_wanted = True
+
+    def read_again(self, path: str) -> None:
+        """Read the index or a followed record now, and then wake the collection."""
+        follower = self._index if path == self._path else self._records[path]
+        follower.is_wanted = True
+        follower.hurry()
 
     async def records(self, paths: Collection[str], index: Reading) -> dict[str, Reading]:
         """Follow these records from now on, and no others. Waits only for those that are not known."""
@@ -118,7 +132,7 @@ class IndexWatch:
             if path not in self._records
         }
         for follower in added.values():
-            self._nursery.start_soon(follower.follow, self._record_was_read)
+            self._nursery.start_soon(follower.follow, self._was_read)
         self._records |= added
         followers = dict(self._records)
         await self._wait_for_first_reads(added.values())
@@ -142,16 +156,15 @@ class IndexWatch:
         finally:
             self._awaited = set()
 
-    def _record_was_read(self, follower: _Follower, before: Reading) -> None:
-        if follower not in self._awaited and not follower.reading.same_as(before):
+    def _was_read(self, follower: _Follower, before: Reading) -> None:
+        if follower not in self._awaited and (follower.is_wanted or not follower.reading.same_as(before)):
+            follower.is_wanted = False
             self._wake()
 
     def _index_was_read(self, follower: _Follower, before: Reading) -> None:
-        if is_same := follower.reading.same_as(before):
+        if follower.reading.same_as(before):
             follower.reading = attrs.evolve(follower.reading, settled=True)
-        if follower not in self._awaited and (self._wants_settled or not is_same):
-            self._wants_settled = False
-            self._wake()
+        self._was_read(follower, before)
 
     async def _read_record(self, path: str, known: Reading) -> Reading:
         async with self._limiter:

@@ -96,3 +96,17 @@ async def test_children_follow_their_collection_to_another_index(autojump_clock)
         await trio.sleep(20)
         [shop] = sites.children.values()
         assert (shop.uid, shop.spec["record_address"], shop.spec["record"]) == (uid, "memory/new/shop", {"moved": True})
+
+
+async def test_an_expiry_that_was_put_off_since_the_last_read_prunes_nothing(autojump_clock):
+    source = MemoryRecords("entry", "record")
+    source.list({"key": "entry", "kind": "site", "expires_at": "2030-01-01T12:00:33Z"}, "record")
+    source["record"] = {"created_at": NOON_TEXT, "ttl": 27}
+    async with collecting(source, prune=True, ephemeral=True) as sites:
+        before = {name: child.uid for name, child in sites.children.items()}
+        await trio.sleep_until(26)
+        source["record"] = {"created_at": NOON_TEXT, "ttl": "1h"}
+        await trio.sleep_until(32)
+        source.list({"key": "entry", "kind": "site", "expires_at": "2030-01-01T13:00:00Z"}, "record")
+        await trio.sleep(100)
+        assert {name: child.uid for name, child in sites.children.items()} == before
