@@ -36,11 +36,11 @@ def test_the_flag_without_a_cluster_is_a_usage_error(tmp_path):
     assert "found no" in done.stderr
 
 
-def test_the_documented_rules_are_enough_for_the_example_config(kube_lab, tmp_path):
+def test_the_documented_rules_are_enough_for_the_example_config(crash_lab, tmp_path):
     for manifest in yaml.safe_load_all(examples("kubernetes.md", "yaml")[0]):
-        kube_lab.create(f"/apis/{manifest['apiVersion']}/{manifest['kind'].lower()}s", manifest)
-    user = {"token": kube_lab.tokens["admin"], "as": "system:serviceaccount:default:cachewatch"}
-    config = kube_lab.write_kubeconfig(tmp_path / "config", user=user)
+        crash_lab.create(f"/apis/{manifest['apiVersion']}/{manifest['kind'].lower()}s", manifest)
+    user = {"token": crash_lab.tokens["admin"], "as": "system:serviceaccount:default:cachewatch"}
+    config = crash_lab.write_kubeconfig(tmp_path / "config", user=user)
     with Daemon(ROOT / "config/kubernetes.toml", env={"KUBECONFIG": str(config)}) as daemon:
         daemon.wait_until(
             lambda: [feed["state"] for feed in daemon.get("/v1/sources").json()["items"][0]["feeds"]] == ["live"] * 4
