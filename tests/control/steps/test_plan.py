@@ -71,7 +71,7 @@ def test_a_level_keeps_the_given_order():
         (lambda: Script().plan({"A": "A"}), "cycle: A -> A"),
         (lambda: Plan([Step("volume"), Step("b", requires=["volumes"])]), 'step "volumes"; did you mean "volume"'),
         (lambda: Plan([Step("a"), Step("a")]), 'two are named "a"'),
-        (lambda: Plan([], strategy="eager"), "strategy .* parallel, serial"),
+        (lambda: Plan([], strategy="eager"), 'strategy .* "parallel" or "serial"'),
         (lambda: Plan([], concurrency=0), "concurrency"),
         (lambda: Plan(["a"]), "expected Step objects"),
         (lambda: Step("a", requires="volume"), "requires .* a list"),
