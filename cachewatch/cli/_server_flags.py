@@ -1,11 +1,10 @@
 """The flags that say which daemon to ask (`--server`, `--token-file`, `--ca-cert-file`), for any command."""
 
-import functools
-import inspect
-from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import typer
+
+from ._flag_groups import Command, with_flag_group
 
 
 class ServerFlags(NamedTuple):
@@ -23,26 +22,10 @@ _OPTIONS = {
 }
 
 
-def with_server_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_server_flags(command: Command) -> Command:
     """Give a command those flags, in place of its parameter `daemon: ServerFlags`."""
-
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        given = ServerFlags(**{name: arguments.pop(name) for name in _OPTIONS})
-        command(**arguments, daemon=given)
-
-    parameters: list[inspect.Parameter] = []
-    for parameter in inspect.signature(command, eval_str=True).parameters.values():
-        if parameter.name == "daemon":
-            parameters += map(_parameter, _OPTIONS)
-        else:
-            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
-
-
-def _parameter(name: str) -> inspect.Parameter:
-    metavar, help = _OPTIONS[name]
-    annotation = Annotated[str | None, typer.Option(metavar=metavar, help=help)]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    flags = {
+        name: (Annotated[str | None, typer.Option(metavar=metavar, help=help)], None)
+        for name, (metavar, help) in _OPTIONS.items()
+    }
+    return with_flag_group(command, "daemon", flags, ServerFlags)

@@ -18,16 +18,13 @@ class Form(enum.StrEnum):
 
 @with_source_flags
 @with_server_flags
+@options.with_filter_flags
 def get(
     kind: options.KindArgument,
     name: options.NameArgument = None,
     *,
-    model: options.ModelOption = None,
-    namespace: options.NamespaceOption = None,
+    filters: options.FilterFlags,
     all_namespaces: options.AllNamespacesOption = False,
-    labels: options.LabelsOption = None,
-    where: options.WhereOption = None,
-    source: options.SourceOption = None,
     output: Annotated[Form, typer.Option("--output", "-o", help="How to print them.")] = Form.TABLE,
     daemon: ServerFlags,
     sources: SourceFlags,
@@ -45,6 +42,7 @@ def get(
     from .._reading.target import Target
     from .._terminal import run_command
 
-    namespace = None if all_namespaces else namespace
-    selector = select(kind, name, model=model, namespace=namespace, source=source, labels=labels, where=where)
+    if all_namespaces:
+        filters["namespace"] = None
+    selector = select(kind, name, **filters)
     run_command(functools.partial(get_entities, Target(sources, daemon), selector, output.value))

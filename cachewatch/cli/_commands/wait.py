@@ -1,5 +1,5 @@
 import functools
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
@@ -104,16 +104,13 @@ def settled(
 @wait.command("all")
 @with_source_flags
 @with_server_flags
+@options.with_filter_flags
 def all_of(
     kind: options.KindArgument,
     name: options.NameArgument = None,
     *,
     tests: _For = None,
-    model: options.ModelOption = None,
-    namespace: options.NamespaceOption = None,
-    labels: options.LabelsOption = None,
-    where: options.WhereOption = None,
-    source: options.SourceOption = None,
+    filters: options.FilterFlags,
     quiet_for: _QuietFor = "0s",
     timeout: _Timeout = _TIMEOUT,
     quiet: _Quiet = False,
@@ -127,23 +124,19 @@ def all_of(
       cachewatch wait all units -m shop --where application=mysql --for workload_status.current=active
       cachewatch wait all pods -n default -l app=web --for status.phase=Running
     """
-    filters = {"model": model, "namespace": namespace, "source": source, "labels": labels, "where": where}
     _wait(_goal("all", kind, name, filters, tests, quiet_for), timeout, quiet, daemon, sources)
 
 
 @wait.command("any")
 @with_source_flags
 @with_server_flags
+@options.with_filter_flags
 def any_of(
     kind: options.KindArgument,
     name: options.NameArgument = None,
     *,
     tests: _For = None,
-    model: options.ModelOption = None,
-    namespace: options.NamespaceOption = None,
-    labels: options.LabelsOption = None,
-    where: options.WhereOption = None,
-    source: options.SourceOption = None,
+    filters: options.FilterFlags,
     quiet_for: _QuietFor = "0s",
     timeout: _Timeout = _TIMEOUT,
     quiet: _Quiet = False,
@@ -157,24 +150,20 @@ def any_of(
       cachewatch wait any unit --for workload_status.current=error
       cachewatch wait any model shop
     """
-    filters = {"model": model, "namespace": namespace, "source": source, "labels": labels, "where": where}
     _wait(_goal(1, kind, name, filters, tests, quiet_for), timeout, quiet, daemon, sources)
 
 
 @wait.command("at-least")
 @with_source_flags
 @with_server_flags
+@options.with_filter_flags
 def at_least(
     count: Annotated[int, typer.Argument(metavar="COUNT", min=1, help="How many.")],
     kind: options.KindArgument,
     name: options.NameArgument = None,
     *,
     tests: _For = None,
-    model: options.ModelOption = None,
-    namespace: options.NamespaceOption = None,
-    labels: options.LabelsOption = None,
-    where: options.WhereOption = None,
-    source: options.SourceOption = None,
+    filters: options.FilterFlags,
     quiet_for: _QuietFor = "0s",
     timeout: _Timeout = _TIMEOUT,
     quiet: _Quiet = False,
@@ -187,22 +176,18 @@ def at_least(
     Example:
       cachewatch wait at-least 3 machines -m shop --for agent_status.current=started
     """
-    filters = {"model": model, "namespace": namespace, "source": source, "labels": labels, "where": where}
     _wait(_goal(count, kind, name, filters, tests, quiet_for), timeout, quiet, daemon, sources)
 
 
 @wait.command()
 @with_source_flags
 @with_server_flags
+@options.with_filter_flags
 def gone(
     kind: options.KindArgument,
     name: options.NameArgument = None,
     *,
-    model: options.ModelOption = None,
-    namespace: options.NamespaceOption = None,
-    labels: options.LabelsOption = None,
-    where: options.WhereOption = None,
-    source: options.SourceOption = None,
+    filters: options.FilterFlags,
     quiet_for: _QuietFor = "0s",
     timeout: _Timeout = _TIMEOUT,
     quiet: _Quiet = False,
@@ -216,12 +201,16 @@ def gone(
       cachewatch wait gone application mysql -m shop
       cachewatch wait gone units --where workload_status.current=error
     """
-    filters = {"model": model, "namespace": namespace, "source": source, "labels": labels, "where": where}
     _wait(_goal("gone", kind, name, filters, None, quiet_for), timeout, quiet, daemon, sources)
 
 
 def _goal(
-    wanted: int | str, kind: str, name: str | None, filters: dict[str, Any], tests: list[str] | None, quiet_for: str
+    wanted: int | str,
+    kind: str,
+    name: str | None,
+    filters: options.FilterFlags,
+    tests: list[str] | None,
+    quiet_for: str,
 ) -> "Goal":
     from .._reading.selector import seconds, select
     from .._reading.waiting import counting_goal

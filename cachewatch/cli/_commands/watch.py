@@ -16,6 +16,7 @@ class Form(enum.StrEnum):
 
 @with_source_flags
 @with_server_flags
+@options.with_filter_flags
 def watch(
     kind: Annotated[
         str | None,
@@ -25,12 +26,8 @@ def watch(
     ] = None,
     name: options.NameArgument = None,
     *,
-    model: options.ModelOption = None,
-    namespace: options.NamespaceOption = None,
+    filters: options.FilterFlags,
     all_namespaces: options.AllNamespacesOption = False,
-    labels: options.LabelsOption = None,
-    where: options.WhereOption = None,
-    source: options.SourceOption = None,
     changes_only: Annotated[bool, typer.Option("--changes-only", help="Leave out what exists at the start.")] = False,
     output: Annotated[Form, typer.Option("--output", "-o", help="Lines of text or of JSON.")] = Form.TEXT,
     daemon: ServerFlags,
@@ -49,7 +46,8 @@ def watch(
     from .._reading.target import Target
     from .._terminal import run_command
 
-    namespace = None if all_namespaces else namespace
-    selector = select(kind, name, model=model, namespace=namespace, source=source, labels=labels, where=where)
+    if all_namespaces:
+        filters["namespace"] = None
+    selector = select(kind, name, **filters)
     follow = functools.partial(watch_changes, as_json=output is Form.JSON, changes_only=changes_only)
     run_command(functools.partial(follow, Target(sources, daemon), selector), endless=True)

@@ -5,6 +5,8 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
+from .._flag_groups import Command, with_flag_group
+
 JUJU_KINDS = (
     *("action", "annotation", "application", "block", "branch", "charm", "controller", "machine", "model", "offer"),
     *("relation", "remote-application", "unit"),
@@ -68,3 +70,18 @@ SourceOption: TypeAlias = Annotated[
 AllNamespacesOption: TypeAlias = Annotated[
     bool, typer.Option("--all-namespaces", "-A", help="As in kubectl; here it is the default.")
 ]
+
+#: The keyword arguments of `select`.
+FilterFlags: TypeAlias = dict[str, Any]
+
+
+def with_filter_flags(command: Command) -> Command:
+    """Give a command the flags that narrow a selection, in place of its parameter `filters: FilterFlags`."""
+    options = {
+        "model": ModelOption,
+        "namespace": NamespaceOption,
+        "labels": LabelsOption,
+        "where": WhereOption,
+        "source": SourceOption,
+    }
+    return with_flag_group(command, "filters", {name: (option, None) for name, option in options.items()}, dict)
