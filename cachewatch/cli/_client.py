@@ -49,6 +49,8 @@ class DaemonClient:
         #: Whether the user named the daemon, rather than leaving it to the default.
         self.named = server is not None
         server = DEFAULT_SERVER if server is None else server
+        if (port := server.removeprefix(":")).isdecimal():  # the resolver would take the number for an IPv4 address
+            raise ConfigError(origin, f"expected HOST:PORT, such as 127.0.0.1:{port}")
         self.url = server if "://" in server or server.startswith("unix:") else f"http://{server}"
         self.token = _read_token(flags.token_file)
         ca_origin, self.ca_cert_file = _setting(flags.ca_cert_file, "ca_cert_file")

@@ -5,6 +5,9 @@ import socket
 import pytest
 import trustme
 
+from cachewatch import ConfigError
+from cachewatch.cli._client import DaemonClient
+from cachewatch.cli._server_flags import ServerFlags
 from tests.support.commands import cli
 from tests.support.served import put, served
 from tests.support.shop import open_shop
@@ -68,3 +71,9 @@ async def test_a_token_and_a_ca_come_from_flags_or_the_environment(tmp_path):
 async def test_a_daemon_on_a_unix_socket_is_reached(tmp_path_factory):
     async with served([put("a")], listen=f"unix:{tmp_path_factory.mktemp('s')}/s") as it:
         await cli("wait", "any", "item", "a", "--server", it.url)
+
+
+@pytest.mark.parametrize("server", ["9471", ":9471"])
+def test_a_port_alone_is_refused_and_not_taken_for_a_host(server):
+    with pytest.raises(ConfigError, match=r"such as 127\.0\.0\.1:9471"):
+        DaemonClient(ServerFlags(server))
