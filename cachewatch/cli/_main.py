@@ -1,6 +1,7 @@
 """The entry point: assembles the commands, and turns their errors into a line and an exit code."""
 
 import importlib
+import os
 import sys
 from typing import Annotated
 
@@ -11,6 +12,9 @@ from cachewatch._text import printable
 
 from ._commands import COMMANDS
 from ._exit import CommandError, ExitCode
+
+# An error about a query starts with its parameter, by the library's name for it. Some need no introduction.
+_FLAGS = {"where": "--where", "labels": "--selector", "status": "--status", "source": "", "kind": "", "scope": ""}
 
 
 def _print_version(wanted: bool) -> None:
@@ -47,7 +51,8 @@ def build_app() -> typer.Typer:
     return app
 
 
-def main() -> None:
+def run() -> None:
+    _replace_closed_outputs()
     try:
         build_app()(prog_name="cachewatch")
     except Exception as raised:
@@ -55,8 +60,27 @@ def main() -> None:
         exit_code = _exit_code(error)
         if exit_code is None:
             raise
-        print(f"cachewatch: {printable(str(error))}", file=sys.stderr)
+        print(f"cachewatch: {printable(_in_terms_of_flags(error))}", file=sys.stderr)
         sys.exit(exit_code)
+
+
+def _replace_closed_outputs() -> None:
+    """After `>&-` or `2>&-`, Python has no stream at all."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115 - open until the process ends
+
+
+def _in_terms_of_flags(error: Exception) -> str:
+    from cachewatch.cache import BadQuery
+
+    from ._client import Refused
+
+    parameter, _, problem = str(error).partition(": ")
+    is_query = isinstance(error, BadQuery) or (isinstance(error, Refused) and error.code == "bad_query")
+    if not is_query or parameter not in _FLAGS:
+        return str(error)
+    return f"{_FLAGS[parameter]}: {problem}" if _FLAGS[parameter] else problem
 
 
 def _first_leaf(error: Exception) -> Exception:

@@ -114,3 +114,15 @@ async def test_records_show_their_state_and_age():
     assert headings == ["NAME", "STATE", "GENERATION", "AGE", "MESSAGE"]
     assert first[1] in ("success", "warning")
     assert first[3].endswith("s")
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize(
+    ("arguments", "start"),
+    [(["unti"], "unknown kind"), (["unit", "--where", "x=1"], "--where: "), (["unit", "-l", "a in"], "--selector: ")],
+    ids=["kind", "where", "labels"],
+)
+async def test_a_bad_query_is_blamed_on_the_flag_that_was_typed(tmp_path, way, arguments, start):
+    async with open_shop(tmp_path) as it:
+        result = await cli("get", *arguments, *getattr(it, way), env=it.env, code=2)
+    assert result.messages.startswith(f"cachewatch: {start}")

@@ -100,3 +100,19 @@ async def test_the_shell_completes_kinds_and_the_daemons_models(tmp_path):
     async with open_shop(tmp_path) as it:
         assert await completed("cachewatch get ap") == ["application"]
         assert await completed("cachewatch wait settled -m s") == ["shop"]
+
+
+@pytest.mark.parametrize("redirection", [">&-", "2>&-"])
+async def test_a_closed_output_changes_no_verdict(redirection):
+    async with served([put("a")]) as it:
+        for arguments in (["get", "item"], ["wait", "any", "item"]):
+            with trio.fail_after(PATIENCE):
+                await trio.run_process(
+                    ["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, *arguments, "--server", it.url]
+                )
+
+
+def test_ctrl_c_while_it_is_still_loading_is_a_quiet_end(tmp_path):
+    (tmp_path / "typer.py").write_text("raise KeyboardInterrupt")
+    result = run_cli("--version", env={"PYTHONPATH": str(tmp_path)})
+    assert (result.returncode, result.stderr) == (130, "")
