@@ -93,3 +93,15 @@ async def test_a_misspelt_field_is_refused_while_there_is_nothing_to_test(tmp_pa
     async with open_shop(tmp_path) as it:
         result = await cli("wait", "any", "unit", "x/0", "--for", "lief=alive", *it.daemon, code=2)
     assert '--for: unknown field "lief"; did you mean "life"?' in result.messages
+
+
+@pytest.mark.parametrize("kind", ["application", "pod", "units"])
+async def test_the_habit_of_starting_with_the_kind_is_answered(kind):
+    assert f"`wait all {kind}`" in (await cli("wait", kind, "mysql", code=2)).messages
+
+
+@pytest.mark.parametrize("flag", ["--where", "--for"])
+async def test_clauses_joined_by_a_comma_are_pointed_out(flag):
+    async with served([put("a")]) as it:
+        result = await cli("wait", "any", "item", flag, "colour!=blue,size=1", "--server", it.url)
+    assert f"repeat {flag}" in result.messages

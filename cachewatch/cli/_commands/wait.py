@@ -1,8 +1,10 @@
 import functools
-from typing import TYPE_CHECKING, Annotated, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
+from typer.core import TyperGroup
 
+from .._exit import CommandError, ExitCode
 from .._flags import SourceFlags, with_source_flags
 from .._reading import options
 from .._server_flags import ServerFlags, with_server_flags
@@ -10,7 +12,18 @@ from .._server_flags import ServerFlags, with_server_flags
 if TYPE_CHECKING:
     from .._reading.waiting import Goal
 
+
+class _Waits(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """`juju wait-for` and `kubectl wait` start with the kind, so their users do too."""
+        if options.is_usual_kind(args[0]) and not ctx.resilient_parsing:
+            hint = f"`wait all {args[0]}`, or any, at-least or gone; for Juju to finish, `wait settled -m MODEL`"
+            raise CommandError(f"say what to wait for first: {hint}", ExitCode.BAD_USAGE)
+        return super().resolve_command(ctx, args)
+
+
 wait = typer.Typer(
+    cls=_Waits,
     no_args_is_help=True,
     rich_markup_mode=None,
     help="""Wait until something holds, on live data only.
@@ -79,7 +92,6 @@ def settled(
     from cachewatch import juju
     from cachewatch.pipeline import WaitFailed
 
-    from .._exit import CommandError
     from .._reading.selector import MODEL_KINDS, seconds, select
     from .._reading.waiting import Goal, read_applications
 
@@ -212,9 +224,10 @@ def _goal(
     tests: list[str] | None,
     quiet_for: str,
 ) -> "Goal":
-    from .._reading.selector import seconds, select
+    from .._reading.selector import seconds, select, warn_of_joined
     from .._reading.waiting import counting_goal
 
+    warn_of_joined("--for", tests)
     quiet_seconds = seconds(quiet_for, "--quiet-for", allow_zero=True)
     return counting_goal(wanted, select(kind, name, **filters), tests or (), quiet_seconds)
 

@@ -14,6 +14,10 @@ JUJU_KINDS = (
 _USUAL_RESOURCES = ("configmaps", "daemonsets", "deployments", "events", "namespaces", "nodes", "pods", "services")
 
 
+def is_usual_kind(word: str) -> bool:
+    return any(word.removesuffix("s") == kind.removesuffix("s") for kind in (*JUJU_KINDS, *_USUAL_RESOURCES))
+
+
 def complete_kind(incomplete: str) -> list[str]:
     return [kind for kind in (*JUJU_KINDS, *_USUAL_RESOURCES) if kind.startswith(incomplete)]
 

@@ -10,6 +10,7 @@ from cachewatch.cache import ConfigError, Filters, Query, parse_duration
 
 from .._exit import CommandError, ExitCode
 from .._setting import SettingError
+from .._terminal import warn
 from .options import JUJU_KINDS
 
 #: All that the status of a model, or a wait for it to settle, reads.
@@ -84,7 +85,15 @@ def select(
         where=tuple(where or ()),
     )
     selector.query()
+    warn_of_joined("--where", where)
     return selector
+
+
+def warn_of_joined(flag: str, clauses: Sequence[str] | None) -> None:
+    """kubectl's selectors join clauses with commas. Here a value may hold one, so `a=1,b=2` would match nothing."""
+    for clause in clauses or ():
+        if re.search(r"=.*, ?[\w.]+!?=", clause[:1000]):
+            warn(f'"{clause}" is read as one field and one value; repeat {flag} to test several')
 
 
 def one_kind(selector: Selector) -> str:
