@@ -229,6 +229,22 @@ def test_any_other_kind_can_be_browsed(page, background, tmp_path):
     expect(page.locator(".tile.red")).to_contain_text("nightly disk full")
 
 
+def test_a_tile_names_a_failed_job_by_its_action_and_subject(page, background, tmp_path):
+    store = background.enter(SQLiteStore(tmp_path / "store.db"))
+    facts = {"action": "backup", "subject": "db/0", "state": "failed", "message": "disk full"}
+    background.run(lambda: store.create("job-history", "db-0-backup.a06c0748", spec=facts))
+    cache = background.enter(cachewatch.open_cache(store.source(["job-history"])))
+    page.goto(background.enter(open_server(cache, listen="127.0.0.1:0")).url)
+    expect(page.locator(".tile.red")).to_contain_text("backup for db/0 disk full")
+
+
+def test_an_application_has_the_message_of_the_first_of_its_equal_units(page, background, shop, serve):
+    for unit in ("web/1", "web/0"):  # a snapshot is in order of modification
+        background.call(shop.set_status, unit, "active", f"said by {unit}")
+    page.goto(serve().url + "/#/browse?scope=shop&kind=application")
+    expect(page.locator("tbody")).to_contain_text("said by web/0")
+
+
 def test_kubernetes_objects_are_found_by_kind_namespace_and_owner(page, kube_lab, kube_namespace, tmp_path):
     base = f"/api/v1/namespaces/{kube_namespace}"
     spec, labels = {"containers": [{"name": "web", "image": "web:1"}]}, {"app": "web"}

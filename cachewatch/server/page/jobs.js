@@ -5,9 +5,11 @@ import { state, text } from "./levels.js";
 
 const facts = (record) => ({ ...record, ...record?.spec, ...record?.status });
 const ago = (seconds) => seconds > 0 && `${age(new Date(1000 * seconds).toJSON())} ago`;
+const titleOf = ({ action, subject }) => (action && subject ? `${text(action)} for ${text(subject)}` : null);
 
 const PROFILE = {
   state: (record) => state(facts(record).state, facts(record).message),
+  links: (record) => ({ title: titleOf(facts(record)) }),
   columns: [
     ["Subject", (record) => text(facts(record).subject)],
     ["Action", (record) => text(facts(record).action)],

@@ -109,8 +109,8 @@ export function deriveApplications(model) {
     if (!tally) tallies.set(unit.links.application, (tally = { units: 0, active: 0, worst: unit }));
     tally.units += 1;
     tally.active += unit.level === "green";
-    if (unit.links.workload !== tally.worst.links.workload && severity(unit) < severity(tally.worst))
-      tally.worst = unit;
+    const milder = unit.links.workload === tally.worst.links.workload ? 0 : severity(unit) - severity(tally.worst);
+    if (milder < 0 || (milder === 0 && unit.name < tally.worst.name)) tally.worst = unit;
   }
   for (const row of model.partitions.get("application")?.rows.values() ?? []) {
     if (!row.links) continue;

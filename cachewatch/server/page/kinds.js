@@ -1,7 +1,7 @@
 // What the page knows about a kind. A profile has:
 //   state(value)     its level, status word and message
 //   terms(value)     more words by which search finds it
-//   links(value)     the few fields that tie it to other entities
+//   links(value)     the few fields that tie it to other entities, and a `title` if its name is not for people
 //   columns          [heading, (value, row) => text or link], after name and status
 //   related(row, value, fleet)   [heading, rows] for its own page
 

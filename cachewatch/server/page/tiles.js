@@ -101,8 +101,8 @@ function tile(summary, withSource) {
   const { title, source, href, level, doubt } = summary;
   const { rows, total } = troublesOf(summary, TROUBLES_SHOWN);
   const cut = title.indexOf("/") + 1;
-  const trouble = (row) =>
-    h("li", h("b", shorten(fullName(row.table.kind, row.name), 80)), " ", shorten(row.message || row.word, 160));
+  const nameOf = (row) => row.links?.title ?? fullName(row.table.kind, row.name);
+  const trouble = (row) => h("li", h("b", shorten(nameOf(row), 80)), " ", shorten(row.message || row.word, 160));
   return h(
     "a.tile.card",
     { href, key: href, class: `${level} ${doubt ? "doubted" : ""}` },
