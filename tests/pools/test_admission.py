@@ -123,7 +123,7 @@ async def test_controller_jobs_keep_to_their_part_and_hold_up_no_others(autojump
     [
         ({"slots": 3}, "/a", "at most 2"),
         ({"slots": 4}, "/default", "at most 3"),
-        ({"gpu": 1}, "/a", "needs 1 gpu"),
+        ({"slot": 1}, "/a", 'needs 1 slot, .* no such kind; did you mean "slots"'),
         ({"slots": 1}, "/", "leaf"),
         ({"slots": 1}, "/c", "no pool"),
     ],
@@ -149,3 +149,68 @@ async def test_a_changed_tree_takes_effect_at_once(autojump_clock, world):
     await control.pools.update("/a", resources={"slots": {"limit": 3}})
     await moment()
     assert control.running == {"a0", "next"}
+
+
+@pytest.mark.parametrize("path", ["/s", "/ops/s"])
+async def test_a_static_reservation_stays_free_while_others_trade_places(autojump_clock, world, path):
+    control = with_pools(4, a={}, b={}, ops={"reservation": 2})
+    control.pool(path, {"slots": {"reservation": 1, "static": True}})
+    control.add("large", needs={"slots": 4})
+    await world.start(control)
+    for pool in "ab":
+        await storm(control, pool, 20, seconds=600)
+        await moment()
+    await control.jobs.submit("work", "s", 10, pool=path)
+    await moment()
+    assert by_pool(control) == {"a": 3, "s": 1}
+    with pytest.raises(ConfigError, match="at most 3"):
+        await control.jobs.submit("large", "x")
+
+
+async def test_static_reservations_that_were_forced_shrink_rather_than_block_each_other(autojump_clock, world):
+    static = {"reservation": 4, "static": True}
+    await world.start(control := with_pools(8, a=static, b=static))
+    await control.pools.update("/", capacity={"slots": 4}, force=True)
+    await storm(control, "a", 4)
+    await storm(control, "b", 4)
+    await moment()
+    assert by_pool(control) == {"a": 2, "b": 2}
+
+
+async def test_a_pool_that_waits_for_one_kind_does_not_keep_the_turn_from_those_that_need_another(
+    autojump_clock, world
+):
+    control = Sleeper(capacity={"slots": 4, "gpu": 1})
+    for name in "abcd":
+        control.pool(f"/{name}", {"slots": {}, "gpu": {}})
+    control.add("render", needs={"gpu": 1})
+    control.add("large", needs={"slots": 3})
+    await world.start(control)
+    for pool in "ab":
+        await storm(control, pool, 1, seconds=600, action="render")
+        await moment()
+    jobs = [job for pool in "cd" for job in await storm(control, pool, 3, action="large")]
+    for job in jobs:
+        await control.jobs.wait(job, timeout=61)
+
+
+async def test_pools_that_each_reserve_all_of_a_kind_that_the_other_needs_take_turns(autojump_clock, world):
+    control = Sleeper(handler={"needs": {"slots": 1, "memory": 1}}, capacity={"slots": 2, "memory": 2})
+    control.pool("/a", {"slots": {"reservation": 2}, "memory": {}})
+    control.pool("/b", {"slots": {}, "memory": {"reservation": 2}})
+    await world.start(control)
+    await storm(control, "a", 10)
+    await storm(control, "b", 10)
+    await trio.sleep(45)
+    assert "".join(subject[0] for subject in control.started[-4:]) == "baba"
+
+
+async def test_room_that_is_kept_free_under_an_elastic_pool_is_not_taken_from_one_sibling_alone(autojump_clock, world):
+    control = with_pools(8, a={}, b={}, ops={"reservation": 3})
+    control.pool("/ops/s", {"slots": {"reservation": 3, "static": True}})
+    control.add("large", needs={"slots": 4})
+    await world.start(control)
+    for number in range(100):
+        await control.jobs.submit("work", f"a{number}", 10 + number * 1.37 % 5, pool="/a")
+    [job] = await storm(control, "b", 1, seconds=0, action="large")
+    await control.jobs.wait(job, timeout=20)

@@ -58,6 +58,12 @@ class Planner:
             entry = None if pool in running else self._next(tree, admission, pool)
             if entry is not None and admission.give_turn(Turn(pool, entry.spec.needs)):
                 break
+        else:
+            if not grants and (entry := self._next(tree, admission, waiting[0])) is not None:
+                # Each lacks a kind that another has reserved. No job will end to change that, so one goes ahead.
+                turn = Turn(waiting[0], entry.spec.needs)
+                admission, free_workers = Admission(tree, (), {turn.pool: turn.needs}), 1
+                admission.give_turn(turn)
 
         served = dict.fromkeys(pool for pool in books.served if pool in tree.nodes)
         # Pools take turns, so that a storm in one can't take every worker.

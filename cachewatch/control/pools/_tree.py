@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 
 import msgspec
 
@@ -82,6 +83,25 @@ class Tree:
     @property
     def capacity(self) -> dict[str, float]:
         return self.limits[ROOT]
+
+    @cached_property
+    def kept_free(self) -> dict[str, dict[str, float]]:
+        """The static reservations by pool and kind, scaled down where `force` has let them outgrow their parent's.
+
+        Every pool above one is listed too.
+        """
+        kept: dict[str, dict[str, float]] = {}
+        for kind, capacity in self.capacity.items():
+            backed = {ROOT: capacity}
+            for node in self.walk():
+                promised = sum(child.terms(kind).reservation for child in self.children[node.id])
+                scale = backed[node.id] / promised if promised > backed[node.id] else 1
+                backed |= {child.id: child.terms(kind).reservation * scale for child in self.children[node.id]}
+                if node.terms(kind).static:
+                    for above in self.lineage(node.id):
+                        kept.setdefault(above.id, {})
+                    kept[node.id][kind] = backed[node.id]
+        return kept
 
     def walk(self, id: str = ROOT) -> Iterator[Node]:
         """The pool and all below it, each before its children."""
