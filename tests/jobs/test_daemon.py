@@ -150,6 +150,8 @@ def test_the_pools_commands(daemon):
     tree = cli(daemon, "pools", "tree")
     assert re.search(r"/dumps +slots +1,static +3 ", tree) and re.search(r"/dumps +memory +0 +8 ", tree)
     assert "resources.slots.limit" in cli(daemon, "pools", "update", "/dumps", "--limit", "99", code=2)
+    for flags in (["--static", "slots", "--elastic", "slots"], ["--without", "memory", "--limit", "memory=1"]):
+        assert "contradicts" in cli(daemon, "pools", "update", "/dumps", *flags, code=2)
     cli(daemon, "pools", "delete", "/dumps")
     assert daemon.get("/v1/pools?path=/dumps").status == 404
 

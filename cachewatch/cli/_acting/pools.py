@@ -1,7 +1,7 @@
 """The `pools` commands."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cachewatch.cache import ConfigError
@@ -40,6 +40,12 @@ def read_terms(static: Mapping[str, bool], **flags: Sequence[str] | None) -> Ter
     return terms
 
 
+def refuse_both(flag: str, kinds: Iterable[str], others: Container[str]) -> None:
+    for kind in kinds:
+        if kind in others:
+            raise ConfigError(f"--{flag}", f'another option contradicts it for "{kind}"')
+
+
 def read_percentage(text: str) -> float | None:
     try:
         percentage = None if text == "none" else float(text.removesuffix("%"))
@@ -65,6 +71,7 @@ async def update(path: str, terms: Terms, fields: dict[str, Any], form: Form, cl
     """Change only what the flags name. The version makes sure that the rest is still as it was read."""
     pool = await _find(path, client)
     without, body = fields.pop("without"), {**fields, "version": pool["version"]}
+    refuse_both("without", without, {*terms, *fields.get("capacity", ())})
     kept = {kind: old for kind, old in pool["resources"].items() if kind not in without}
     if missing := sorted(set(without) - pool["resources"].keys()):
         raise ConfigError("--without", f'{pool["path"]} has no "{missing[0]}"')

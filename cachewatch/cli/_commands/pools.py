@@ -86,6 +86,7 @@ def update(
     from .._acting import asking
     from .._acting import pools as doing
 
+    doing.refuse_both("elastic", elastic or (), static or ())
     statics = dict.fromkeys(static or (), True) | dict.fromkeys(elastic or (), False)
     terms = doing.read_terms(statics, reservation=reservation, limit=limit, share=share)
     fields: dict[str, Any] = {"name": name, "force": force, "without": without or ()}
