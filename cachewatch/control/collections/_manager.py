@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Any
@@ -52,6 +53,8 @@ class Collections:
         self._store_source = store_source
         self._allowed: set[tuple[str, str]] = set()  # a source, and a kind of child that may come of it
         self._memories: dict[str, _Memory] = {}
+        #: The version from which each declared collection's record is as this run declares it.
+        self._declared_at: dict[str, int] = {}
         self._nursery: trio.Nursery | None = None
 
     def add_source(self, name: str, source: RecordSource, kinds: Iterable[str]) -> None:
@@ -84,14 +87,19 @@ class Collections:
         try:
             async with open_background() as self._nursery:
                 for name, spec in self.declared.items():
-                    self._nursery.start_soon(_put_into_store, store, name, spec)
+                    self._nursery.start_soon(self._declare_in, store, name, spec)
                 yield
         finally:
             self._nursery = None
             self._memories.clear()
+            self._declared_at.clear()
             with trio.move_on_after(5, shield=True):
                 for source in self.sources.values():
                     await source.aclose()
+
+    async def _declare_in(self, store: Store, name: str, spec: Spec) -> None:
+        self._declared_at[name] = (await _put_into_store(store, name, spec)).version
+        self.reconciler.wake(Key(self._store_source, COLLECTION, "", name))
 
     def _allow(self, source: str, kind: str) -> None:
         if all(kind != known for _, known in self._allowed):
@@ -109,6 +117,8 @@ class Collections:
         collection: Record | None = context.get(key)
         if collection is None or collection.deleted_at is not None:
             return self._forget(key.name)
+        if key.name in self.declared and collection.version < self._declared_at.get(key.name, math.inf):
+            return context.requeue()  # it may be the last run's, and prune what this one is told to keep
         reason = "RepoRefInvalid"
         try:
             spec = self._spec_of(collection)
@@ -167,16 +177,15 @@ def _may_matter(change: Change[Any]) -> bool:
     return not isinstance(change, Updated) or seen(change.old) != seen(change.new)
 
 
-async def _put_into_store(store: Store, name: str, spec: Spec) -> None:
+async def _put_into_store(store: Store, name: str, spec: Spec) -> Record:
     pause, failures = Backoff(0.1, 30), FailureLog(f'putting the collection "{name}" into the store')
     while True:
         try:
             if (found := await store.get(COLLECTION, name)) is None:
-                await store.create(COLLECTION, name, spec=attrs.asdict(spec), labels={DECLARED_LABEL: "true"})
-                return
+                return await store.create(COLLECTION, name, spec=attrs.asdict(spec), labels={DECLARED_LABEL: "true"})
             if found.deleted_at is None:
-                await store.update(found, spec=attrs.asdict(spec), labels={**found.labels, DECLARED_LABEL: "true"})
-                return
+                labels = {**found.labels, DECLARED_LABEL: "true"}
+                return await store.update(found, spec=attrs.asdict(spec), labels=labels)
         except (AlreadyExists, Conflict):
             pass  # another replica is starting too
         except StoreError as error:

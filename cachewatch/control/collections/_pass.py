@@ -140,8 +140,10 @@ class Pass:
     async def _report(self, reading: Reading, index: Index, records: Mapping[str, Reading], decision: Decision) -> None:
         retrying = sorted(key for key, found in records.items() if found.failure == "transient")
         reason = "RecordReadRetrying" if retrying else "Indexed" if index.live else "IndexEmpty"
+        has_ending = self._spec.index.endswith((".json", ".yaml", ".yml"))
         notes = {
             "there is no index": reading.document is None,
+            "try its name without the file ending": reading.document is None and has_ending,
             f"cannot read for now: {some_of(retrying, 3)}": retrying,
             "malformed entries are dropped": index.problems,
             f"could not delete: {some_of(sorted(self._undeleted), 3)}": self._undeleted,

@@ -165,3 +165,8 @@ async def test_only_the_leader_reads_the_source(autojump_clock):
 def test_children_cannot_be_of_the_controls_own_kinds(kind):
     with pytest.raises(ConfigError, match="kind"):
         Control().collection("sites", source="memory", kind=kind)
+
+
+async def test_an_index_that_is_named_with_its_file_ending_gets_a_hint(autojump_clock):
+    async with collecting(MemoryRecords("shop"), index="self.yaml") as sites:
+        assert sites.status["message"] == "there is no index; try its name without the file ending"

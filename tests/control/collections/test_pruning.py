@@ -2,7 +2,10 @@ import pytest
 import trio
 
 from cachewatch.control import ReadFailed
+from cachewatch.store import Unavailable
 from tests.support.collections import NOON_TEXT, MemoryRecords, collecting
+from tests.support.jobs import Link
+from tests.support.stores import InlineStore
 
 
 @pytest.mark.parametrize(("options", "left"), [({}, ["blog", "over", "shop"]), ({"prune": True}, ["shop"])])
@@ -110,3 +113,19 @@ async def test_an_expiry_that_was_put_off_since_the_last_read_prunes_nothing(aut
         source.list({"key": "entry", "kind": "site", "expires_at": "2030-01-01T13:00:00Z"}, "record")
         await trio.sleep(100)
         assert {name: child.uid for name, child in sites.children.items()} == before
+
+
+async def test_the_policy_of_the_last_run_is_not_applied_while_the_new_one_is_on_its_way(autojump_clock):
+    def refuse(record):
+        if record.kind == "collection" and not record.spec["prune"] and trio.current_time() < 60:
+            raise Unavailable("not now")
+
+    source = MemoryRecords("shop")
+    async with InlineStore() as store:
+        async with collecting(source, store=store, prune=True):
+            source.list()
+        link = Link(store)
+        link.before_write = refuse
+        async with collecting(source, store=link, prune=False) as sites:
+            await trio.sleep(100)
+            assert (list(sites.children), sites.indexed) == (["shop"], ("True", "IndexEmpty"))
