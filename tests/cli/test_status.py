@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.support.commands import Command, cli
@@ -58,3 +60,16 @@ async def test_watching_marks_the_last_picture_once_the_daemon_has_gone():
             await status.shows("admin/shop")
             daemon.process.kill()
             await status.shows(r"(?s)STALE.*unreachable.*admin/shop")
+
+
+@pytest.mark.parametrize("way", ["daemon", "alone"])
+async def test_a_model_names_what_could_not_be_decoded_in_it_alone(tmp_path, way):
+    async with open_shop(tmp_path) as it:
+        path = tmp_path / "deltas.jsonl"
+        deltas = [["model", "change", model.get("model", model.uuid)] for model in (it.shop, it.lab)]
+        deltas.append(["unit", "change", it.shop.get("unit", "mysql/1") | {"workload-status": 7}])
+        path.write_text("\n".join(map(json.dumps, deltas)))
+    async with Daemon("--file", path) as daemon:
+        flags = ["--server", daemon.url] if way == "daemon" else ["--file", path]
+        assert "unit mysql/1 could not be decoded" in (await cli("status", "shop", *flags)).stdout
+        assert "decoded" not in (await cli("status", "lab", *flags)).stdout

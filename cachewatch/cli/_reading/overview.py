@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import trio
 
-from cachewatch.cache import NotReady, format_duration, some_of
+from cachewatch.cache import FeedState, NotReady, describe_bad, format_duration, some_of
 from cachewatch.pipeline import open_background
 
 from .._client import Refused, Unreachable
@@ -26,6 +26,7 @@ Look: TypeAlias = Callable[[], Awaitable[list[Line]]]
 _REDRAW_INTERVAL = 1.0
 _PIPED_INTERVAL = 5.0
 _SLOW_ANSWER = 3.0
+_MOST_UNDECODABLE = 3
 
 
 async def show_status(target: Target, selector: Selector, *, keep_drawing: bool) -> None:
@@ -82,10 +83,22 @@ async def _model(reading: LocalReading, selector: Selector) -> list[Line]:
     if doubts:
         since = min(feed.not_live_since for feed in reading.doubts(selector))
         banners.append(_stale_banner(reading.state.clock() - since, "; ".join(doubts)))
-    warnings: list[Line] = [
-        [Span(f"{feed}: {concern}", "yellow")] for feed in data.feeds(reading.state) for concern in feed.concerns()
-    ]
+    warnings: list[Line] = [[Span(text, "yellow")] for text in _concerns(data.feeds(reading.state), data.uuid)]
     return separated([[*banners, *warnings], model_lines(data, bool(doubts))])
+
+
+def _concerns(feeds: Iterable[FeedState], model_uuid: str) -> Iterator[str]:
+    """An entity that can't be decoded may be the failing one, so a model that looks green must name it."""
+    for feed in feeds:
+        if feed.warning:
+            yield f"{feed}: {feed.warning}"
+        bad = [
+            (kind, name, why) for (kind, scope, name), why in feed.undecodable().items() if scope in (None, model_uuid)
+        ]
+        for kind, name, why in bad[:_MOST_UNDECODABLE]:
+            yield f"{describe_bad((kind, None, name))} could not be decoded, and is missing or out of date: {why}"
+        if len(bad) > _MOST_UNDECODABLE:
+            yield f"nor could {len(bad) - _MOST_UNDECODABLE:,} more"
 
 
 def _stale_banner(seconds: float, reason: str) -> Line:
