@@ -126,3 +126,12 @@ async def test_a_bad_query_is_blamed_on_the_flag_that_was_typed(tmp_path, way, a
     async with open_shop(tmp_path) as it:
         result = await cli("get", *arguments, *getattr(it, way), env=it.env, code=2)
     assert result.messages.startswith(f"cachewatch: {start}")
+
+
+async def test_kubectls_kind_with_a_slash_is_shown_its_form_here():
+    assert "apart: pod web-1" in (await cli("get", "pod/web-1", code=2)).messages
+
+
+async def test_a_model_flag_without_juju_is_not_blamed_on_a_kind_that_nobody_typed():
+    async with served([put("a")]) as it:
+        assert "found no item in shop" in (await cli("get", "item", "-m", "shop", "--server", it.url)).messages

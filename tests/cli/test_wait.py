@@ -105,3 +105,9 @@ async def test_clauses_joined_by_a_comma_are_pointed_out(flag):
     async with served([put("a")]) as it:
         result = await cli("wait", "any", "item", flag, "colour!=blue,size=1", "--server", it.url)
     assert f"repeat {flag}" in result.messages
+
+
+async def test_kubectls_condition_is_pointed_out_before_the_timeout():
+    async with served([put("a")]) as it:
+        with Command("wait", "all", "item", "--for", "condition=Ready", "--server", it.url) as wait:
+            await wait.shows("not as in kubectl", "stderr")

@@ -45,7 +45,8 @@ async def get_entities(target: Target, selector: Selector, form: str) -> None:
 
 async def _refuse_absent(reading: Reading, selector: Selector, page: Document) -> None:
     """Something that was named, and is not there, is an error. An empty list is none."""
-    unknown_model = selector.model and not (await reading.page(_model_of(selector)))["items"]
+    in_model = selector.model and selector.names_juju_kind
+    unknown_model = in_model and not (await reading.page(_model_of(selector)))["items"]
     if unknown_model or selector.name:
         await reading.warn_of_doubts(page["stale"], page["incomplete"])
     if selector.model and unknown_model:

@@ -70,6 +70,8 @@ def select(
     for text in (*filter(None, given.values()), *(labels or ()), *(where or ())):
         if re.search("[\ud800-\udfff]", text):
             raise CommandError(f"{text} is not valid UTF-8", ExitCode.BAD_USAGE)
+    if kinds and "/" in kinds:
+        raise CommandError(f"give the kind and the name apart: {kinds.replace('/', ' ', 1)}", ExitCode.BAD_USAGE)
     if model and namespace:
         raise CommandError("give either --model or --namespace", ExitCode.BAD_USAGE)
     listed = tuple((kinds or "").lower().replace(",", " ").split())

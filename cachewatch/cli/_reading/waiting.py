@@ -36,6 +36,8 @@ class Goal:
 def counting_goal(wanted: int | str, selector: Selector, tests: Sequence[str], quiet_for: float) -> Goal:
     """`wanted` is "all", "gone" or how many at least."""
     kind, filters = one_kind(selector), selector.filters()
+    if borrowed := [test for test in tests if test.startswith(("condition=", "jsonpath="))]:
+        warn(f'"{borrowed[0]}" is read as PATH=VALUE, not as in kubectl; for example, --for status.phase=Running')
     condition: Callable[[Reader], Any]
     with _blaming_for():
         if isinstance(wanted, int):
