@@ -85,7 +85,9 @@ async def test_a_closed_pipe_is_a_quiet_end(arguments):
     assert [line for line in result.stderr.splitlines() if b"Syncing" not in line] == []
 
 
-@pytest.mark.parametrize("command", ["status", "get", "watch", "record", "wait", "wait settled", "wait at-least"])
+@pytest.mark.parametrize(
+    "command", ["status", "get", "watch", "record", "wait", "wait settled", "wait at-least", "jobs", "pools"]
+)
 def test_help_has_examples_and_imports_no_engine(command):
     result = run_cli(*command.split(), "--help", env={"PYTHONVERBOSE": "1"})
     assert f"  cachewatch {command} " in result.stdout.partition("Example")[2]

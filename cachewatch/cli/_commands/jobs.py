@@ -6,7 +6,16 @@ import typer
 from .._acting.options import Form, OutputOption, StateDirOption
 from .._server_flags import ServerFlags, with_server_flags
 
-jobs = typer.Typer(help="Submit, follow and cancel the jobs of a running daemon.", no_args_is_help=True)
+jobs = typer.Typer(
+    no_args_is_help=True,
+    help="""Submit, follow and cancel the jobs of a running daemon.
+
+    \b
+    Examples:
+      cachewatch jobs list --state working
+      cachewatch jobs submit inspect mysql --wait
+    """,
+)
 
 JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, or its name.")]
 ActionOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only jobs of this action.")]

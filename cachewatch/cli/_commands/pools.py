@@ -6,7 +6,16 @@ import typer
 from .._acting.options import Form, OutputOption, StateDirOption
 from .._server_flags import ServerFlags, with_server_flags
 
-pools = typer.Typer(help="Show and change the pools that govern a running daemon's jobs.", no_args_is_help=True)
+pools = typer.Typer(
+    no_args_is_help=True,
+    help="""Show and change the pools that govern a running daemon's jobs.
+
+    \b
+    Examples:
+      cachewatch pools tree
+      cachewatch pools create /backups --limit 2
+    """,
+)
 
 _AMOUNT = "[KIND=]N"
 PathArgument = Annotated[str, typer.Argument(metavar="PATH", help="The pool's path, such as /ops/repairs.")]
