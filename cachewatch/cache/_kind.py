@@ -135,9 +135,9 @@ class Kind(Generic[V]):
         """What field paths walk: the value itself, unless its fields differ from what `encode` gives."""
         return value
 
-    def check_path(self, path: tuple[str, ...]) -> str | None:
-        """Say why no value can have this field path, or return None if one may."""
-        return check_path(self.cls, path) if field_names(self.cls) else None
+    def check_path(self, path: tuple[str, ...], text: str | None = None) -> str | None:
+        """Say why no value can have this field path, or this text at it. Return None if one may."""
+        return check_path(self.cls, path, text) if field_names(self.cls) else None
 
     def check_index(self, index: str | IndexFunction[V]) -> str | None:
         """Say why this can't index the kind, or return None."""

@@ -112,7 +112,7 @@ class Selection:
 
     def _check_filters(self) -> None:
         for clause in self.query.where:
-            problems = [table.kind.check_path(clause.path) for table in self.tables]
+            problems = [table.kind.check_path(clause.path, clause.text) for table in self.tables]
             if problems and all(problems):
                 raise BadQuery("where", str(problems[0]))
         for index, key in self.query.index:

@@ -74,7 +74,7 @@ class ObjectKind(Kind[Object]):
     def view(self, value: Object) -> object:
         return ObjectView(value)
 
-    def check_path(self, path: tuple[str, ...]) -> str | None:
+    def check_path(self, path: tuple[str, ...], text: str | None = None) -> str | None:
         """Any path may exist in a custom resource. In the others, catch the usual slip."""
         if "." not in self.api_version and path[0] in ("name", "namespace", "uid", "labels", "annotations"):
             return f'unknown field "{path[0]}"; did you mean "metadata.{".".join(path)}"?'
