@@ -164,12 +164,16 @@ def resolve_scope(text: str, sources: list[SourceState]) -> tuple[list[SourceSta
 
     Text that names nothing is taken as it is: a namespace needs no owner, and a model may come later.
     """
-    if owners := [source for source in sources if source.scope_name(text)]:
-        return owners, text
+    owners = [source for source in sources if source.scope_name(text)]
     prefix, _, rest = text.partition(":")
-    if rest and (named := [source for source in sources if source.name == prefix]):
+    if rest and not owners and (named := [source for source in sources if source.name == prefix]):
         return resolve_scope(rest, named)
-    found = [(source, scope, name) for source in sources for scope, name in source.scopes_called(text).items()]
+    others = [source for source in sources if source not in owners]
+    found = [(source, scope, name) for source in others for scope, name in source.scopes_called(text).items()]
+    if owners and not found:
+        return owners, text
+    # A status file has no UUID, so its model's name is its scope too.
+    found += [(source, text, source.scope_name(text) or text) for source in owners]
     if len(found) > 1:
         candidates = some_of(sorted(f"{source.name}:{name} ({scope})" for source, scope, name in found))
         raise BadQuery("scope", f'"{text}" is ambiguous: it may be {candidates}')

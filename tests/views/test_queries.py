@@ -218,6 +218,31 @@ async def test_views_flag_stale_data_or_refuse_it():
                 read()
 
 
+async def test_a_name_is_ambiguous_even_where_it_is_also_one_models_scope():
+    saved, live = juju.PushSource("saved"), juju.PushSource("live")
+    async with cachewatch.open_cache(saved, live) as cache:
+        await saved.snapshot([["model", "change", {"model-uuid": "shop", "name": "shop"}]])
+        await live.snapshot([model()])
+        with pytest.raises(cachewatch.BadQuery, match=r"ambiguous.*live:.*saved:shop"):
+            cache.list(juju.Model, scope="shop")
+        assert [each.model_uuid for each in cache.list(juju.Model, scope="saved:shop")] == ["shop"]
+
+
+@pytest.mark.parametrize(
+    ("where", "problem"),
+    [
+        ("workload_status=error", "whole Status; add one of its fields: current"),
+        ("leader=True", "expected true, false"),
+    ],
+)
+async def test_a_clause_that_can_never_hold_does_not_pass_for_gone(where, problem):
+    async with cachewatch.open_cache(source := juju.PushSource("prod")) as cache:
+        await source.snapshot([model()])
+        with pytest.raises(cachewatch.BadQuery, match=problem):
+            await cache.wait_for(cachewatch.gone(juju.Unit, where=where))
+        assert await cache.wait_for(cachewatch.gone("application", where=["operator_status=null", "exposed=true"]))
+
+
 async def test_one_model_in_two_sources_is_ambiguous_but_reported_twice():
     old, new = juju.PushSource("old"), juju.PushSource("new")
     async with cachewatch.open_cache(old, new) as cache:
