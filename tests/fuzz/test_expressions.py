@@ -4,10 +4,10 @@ import contextlib
 import math
 
 from cachewatch import BadQuery, ConfigError
+from cachewatch._checks import check_size
 from cachewatch.cache import format_duration, parse_duration
 from cachewatch.cache._labels import parse_labels
 from cachewatch.cache._where import parse_where
-from cachewatch.juju._settings import size
 from tests.fuzz import samples
 from tests.fuzz.mutation import ODD_NUMBERS, ODD_SHAPES, ODD_TEXTS, damage_bytes, damage_text, fuzzed
 from tests.fuzz.serving import open_filled, open_routes, run
@@ -55,7 +55,7 @@ def test_a_duration_is_refused_or_is_positive_and_can_be_printed(chance):
 @fuzzed(200)
 def test_a_size_is_refused_or_is_positive(chance):
     with contextlib.suppress(ConfigError):
-        assert size("limit", anything(chance, "64MiB", "1.5 GB", "1000")) >= 1
+        assert check_size(anything(chance, "64MiB", "1.5 GB", "1000"), "limit") >= 1
 
 
 @fuzzed(20)
