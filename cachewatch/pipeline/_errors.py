@@ -35,6 +35,18 @@ def most_telling(error: BaseException) -> BaseException:
     return next(leaf for cls in order for leaf in leaves(error) if isinstance(leaf, cls))
 
 
+def drop_tracebacks(error: BaseException) -> None:
+    """Their frames hold a dead connection and its buffers, often in a cycle that only a full collection would find."""
+    pending = [error]
+    while pending:
+        each = pending.pop()
+        if each.__traceback__ is not None:
+            each.__traceback__ = None
+            pending += filter(None, [each.__cause__, each.__context__])
+        if isinstance(each, BaseExceptionGroup):
+            pending += each.exceptions
+
+
 def describe_error(error: BaseException) -> str:
     """One bounded line for logs and health."""
     error = most_telling(error)

@@ -8,7 +8,7 @@ import trio
 from cachewatch.cache import CachewatchError, Writer, format_duration
 
 from ._backoff import Backoff
-from ._errors import FeedError, SourceStopped, describe_error, most_telling
+from ._errors import FeedError, SourceStopped, describe_error, drop_tracebacks, most_telling
 from ._messages import Failed, FeedRun, Flush, ToTranslator
 from ._sink import Sink
 
@@ -33,6 +33,7 @@ async def run_watcher(writer: Writer, run: FeedRun, channel: trio.MemorySendChan
         await channel.send(flush)
         await flush.done.wait()  # only now are the feed's version and count of batches final
         failures.record(error)
+        drop_tracebacks(error)
         if feed.batches != batches:
             backoff.reset()
         await trio.sleep(max(backoff.next_delay(), error.retry_after if isinstance(error, FeedError) else 0))

@@ -1,4 +1,6 @@
+import gc
 import logging
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -187,3 +189,34 @@ async def test_an_outage_does_not_flood_the_log(autojump_clock, caplog):
     assert len(source.attempts) > 290
     assert len(caplog.records) == 5
     assert "more failures" in caplog.records[-1].message
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+async def test_a_failed_attempt_is_freed_without_the_collector(autojump_clock, grouped):
+    class Connection:
+        pass
+
+    class Flaky(Source):
+        kinds = KINDS
+
+        async def connect(self):
+            connection = Connection()
+            connections.add(connection)
+            await trio.sleep(1)
+            raise FeedError("connection lost")
+
+        async def watch(self, sink):
+            if not grouped:
+                await self.connect()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.connect)
+
+    connections = weakref.WeakSet()
+    gc.disable()
+    try:
+        async with open_cache(Flaky("lab")) as cache:
+            await trio.sleep(30)
+            assert feed_of(cache).restarts > 10
+            assert len(connections) <= 1
+    finally:
+        gc.enable()
