@@ -84,7 +84,7 @@ def keep_busy(daemon: Daemon) -> None:
 
 
 def compare_reads(large: Daemon, small: Daemon) -> None:
-    turns = [(large.ask("time_reads"), small.ask("time_reads")) for _ in range(8)]
+    turns = [(large.ask("time_reads"), small.ask("time_reads")) for _ in range(20)]
     for read in turns[0][0]:
         best = [min(times[read] for times in side) * 1e6 for side in zip(*turns, strict=True)]
         ratio(f"{read}: CPU", *best, "µs", at_most=MAX_GROWTH)

@@ -44,7 +44,7 @@ def selected_rows(state: State, selection: Selection) -> list[Row]:
     rows = [row for partition in selection.partitions() for row in selection.candidates(partition)]
     if state.witness is not None:
         state.witness.rows_read += len(rows)
-    return selection.matching(rows)
+    return rows if selection.query.is_one_lookup else selection.matching(rows)
 
 
 def count_rows(state: State, query: Query, index: str, *, fresh: bool = False) -> Counter[Hashable]:
@@ -85,16 +85,14 @@ def read_page(state: State, query: Query, after: Key | None, limit: int, fresh: 
     selection = Selection(state, query)
     freshness = assess(state, selection, fresh=fresh)
     revision = state.revision
+    if query.name is None and not query.looks_at_values and not freshness.missing:
+        return _plain_page(selection, after, limit, revision, freshness)
     page: list[Row] = []
     total = work = 0
     for partition in selection.partitions():
-        room = limit + 1 - len(page)
         if _is_whole(selection, partition):
             total += len(partition.rows)
-            if room > 0 and (after is None or partition.key("")[:3] >= after[:3]):
-                names = partition.sorted_names()
-                start = bisect.bisect_right(names, after.name) if after and partition.key(after.name) == after else 0
-                page += [partition.rows[name] for name in names[start : start + room]]
+            page += _rows_after(partition, after, limit + 1 - len(page))
             continue
         indexes = partition.built_indexes
         candidates = selection.candidates(partition)
@@ -115,3 +113,22 @@ def read_page(state: State, query: Query, after: Key | None, limit: int, fresh: 
     if state.not_live and not freshness.stale:  # a feed may have failed between two slices
         freshness = attrs.evolve(freshness, lagging=assess(state, selection, fresh=fresh).lagging)
     return Page(page[:limit], total, len(page) > limit, revision, freshness)
+
+
+def _plain_page(selection: Selection, after: Key | None, limit: int, revision: int, freshness: Freshness) -> Page:
+    """With nothing to filter or hide, only the partitions on the page are visited."""
+    page: list[Row] = []
+    for partition in selection.partitions(start=after):
+        page += _rows_after(partition, after, limit + 1 - len(page))
+        if len(page) > limit:
+            break
+    counted = selection.tables if selection.scope is None else [each.rows for each in selection.partitions()]
+    return Page(page[:limit], sum(map(len, counted)), len(page) > limit, revision, freshness)
+
+
+def _rows_after(partition: Partition, after: Key | None, most: int) -> list[Row]:
+    if most <= 0 or (after is not None and partition.key("")[:3] < after[:3]):
+        return []
+    names = partition.sorted_names()
+    start = bisect.bisect_right(names, after.name) if after and partition.key(after.name) == after else 0
+    return [partition.rows[name] for name in names[start : start + most]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -68,6 +69,11 @@ class Query:
     @property
     def looks_at_values(self) -> bool:
         return bool(self.labels or self.where or self.index or self.predicate)
+
+    @property
+    def is_one_lookup(self) -> bool:
+        """Whether one index gives the whole answer, so that no value needs a look."""
+        return len(self.index) == 1 and self.name is None and not (self.labels or self.where or self.predicate)
 
     def describe(self) -> str:
         """The selection in a few words, for messages."""
@@ -176,10 +182,14 @@ class Selection:
                 return False
         return query.predicate is None or bool(query.predicate(value))
 
-    def partitions(self) -> Iterator[Partition]:
-        """The selected partitions, in key order. The cache may change between two of them."""
+    def partitions(self, start: Key | None = None) -> Iterator[Partition]:
+        """The selected partitions in key order, from that of `start`. The cache may change between two of them."""
         for table in self.tables:
-            for scope in sorted(table.partitions) if self.scope is None else (self.scope,):
+            place = table.source.name, table.kind.name
+            if start is not None and place < start[:2]:
+                continue
+            scopes = table.sorted_scopes() if self.scope is None else [self.scope]
+            for scope in scopes[bisect_left(scopes, start.scope) :] if start and place == start[:2] else scopes:
                 if (partition := table.partitions.get(scope)) is not None:
                     yield partition
 

@@ -62,13 +62,28 @@ class Table:
         self.kind = kind
         self.partitions: dict[str, Partition] = {}
         self.revision = 0  # of its last change
+        self.size = 0
+        self._scopes: list[str] | None = None
         self.indexes: dict[str, IndexFunction[Any]] = {}
         self.indexed_paths: dict[str, str] = {}
         self._failed_indexes: set[str] = set()
         self.describe(kind)
 
     def __len__(self) -> int:
-        return sum(len(partition.rows) for partition in self.partitions.values())
+        return self.size
+
+    def add_partition(self, scope: str) -> Partition:
+        self.partitions[scope], self._scopes = Partition(self, scope), None
+        return self.partitions[scope]
+
+    def drop_partition(self, scope: str) -> None:
+        del self.partitions[scope]
+        self._scopes = None
+
+    def sorted_scopes(self) -> list[str]:
+        if self._scopes is None:
+            self._scopes = sorted(self.partitions)
+        return self._scopes
 
     @property
     def dropped(self) -> bool:

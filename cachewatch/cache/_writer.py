@@ -141,7 +141,7 @@ class Writer:
         except Exception as error:
             return self._report(feed, Bad(str(error) or type(error).__name__, kind_name, name, scope))
         if partition is None:
-            partition = table.partitions[scope] = found or Partition(table, scope)
+            partition = found or table.add_partition(scope)
             partition.feeds.add(feed)
             feed.partitions[kind_name, scope] = partition
         if feed.bad:
@@ -218,7 +218,7 @@ class Writer:
         self._set(partition, row.name, row, None, departure)
         if partition.rows:
             return
-        del table.partitions[partition.scope]
+        table.drop_partition(partition.scope)
         for feed in partition.feeds:
             del feed.partitions[table.kind.name, partition.scope]
         partition.feeds.clear()
@@ -229,8 +229,10 @@ class Writer:
     def _set(self, partition: Partition, name: str, old: Row | None, new: Row | None, how: Departure = Removed) -> None:
         if new is None:
             del partition.rows[name]
+            partition.table.size -= 1
         else:
             partition.rows[name] = new
+            partition.table.size += old is None
         if partition.derived:
             partition.track(name, old, new)
         state = self.state

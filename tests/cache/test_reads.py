@@ -125,6 +125,8 @@ async def test_an_indexed_query_visits_only_its_matches(cache):
     cache.list(Host, index={"spy": "db"})
     visited.clear()
     assert loads(cache, index={"spy": "db"}) == [2]
+    assert visited == []
+    assert loads(cache, index={"spy": "db"}, where="load!=0") == [2]
     assert len(visited) == 1
 
 
@@ -158,3 +160,16 @@ async def test_pages_cover_a_list_once_in_key_order_while_it_changes(cache, sour
         seen, more = seen + [row.key for row in page.rows], page.more
         await source.push([Remove("host", seen[-1].name, seen[-1].scope)])
     assert seen == expected
+
+
+@pytest.mark.parametrize("scope", [None, "u1"])
+async def test_a_page_may_start_after_any_key_of_any_source_or_kind(scope):
+    sources = [PushSource(name, KINDS) for name in ("lab", "other")]
+    async with open_cache(*sources) as cache:
+        for source in sources:
+            await source.snapshot(FLEET)
+        query = Query([Host, Site], scope=scope)
+        keys = [key for key, _ in cache.items([Host, Site], scope=scope)]
+        for after in [*keys, *(key._replace(scope="u1x") for key in keys), keys[0]._replace(source="m")]:
+            page, rest = await engine_of(cache).page(query, after=after, limit=3), [key for key in keys if key > after]
+            assert ([row.key for row in page.rows], page.more, page.total) == (rest[:3], len(rest) > 3, len(keys))
