@@ -15,7 +15,7 @@ _CLIENTS = Path(__file__).with_name("_jobs_clients.py")
 
 
 def run(quick: bool) -> None:
-    most, rounds = (800, 1) if quick else (3200, 3)
+    most, rounds = (800, 1) if quick else (3200, 5)
     huey = peer_python("huey", "huey")
     for producers, count in ((16, most), (1, most // 4)):
         pairs = [

@@ -32,7 +32,7 @@ CLIENTS = Path(__file__).with_name("_juju_sync_clients.py")
 
 
 def run(quick: bool) -> None:
-    units, rounds = (5_000, 1) if quick else (100_000, 3)
+    units, rounds = (5_000, 1) if quick else (100_000, 5)
     clients: dict[str, Callable[[dict, int], Usage]] = {
         "libjuju": partial(library, peer_python("libjuju", "juju>=3.6,<3.7"), "libjuju"),
         "daemon": partial(daemon, status=True),
