@@ -106,7 +106,8 @@ class Setting:
     def path(self) -> Path:
         try:
             path = self.directory / Path(self.text()).expanduser()
-            path.exists()  # it raises for a name that is too long, or a directory that we may not look into
+            with contextlib.suppress(FileNotFoundError):
+                path.stat()  # it raises for a name that is too long, or a directory that we may not look into
         except RuntimeError:
             self.expected("a path whose ~ names a known user")
         except OSError as error:

@@ -78,8 +78,8 @@ def _load_json(text: str) -> Any:
 
 
 def _json_hint(text: str, line: int) -> str:
-    """Name the usual slips, of which parsers often complain a line late."""
-    near = "\n".join(text.split("\n")[max(line - 2, 0) : line])
+    """Name the usual slips, of which parsers often complain a line late or early."""
+    near = "\n".join(text.split("\n")[max(line - 2, 0) : line + 1])
     return next((f"; {hint}" for pattern, hint in _JSON_SLIPS.items() if re.search(pattern, near, re.MULTILINE)), "")
 
 
