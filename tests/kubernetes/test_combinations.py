@@ -41,7 +41,8 @@ async def test_a_replica_learns_that_a_secret_changed_and_never_what_to(kube_lab
                 async with replica.watch(kubernetes.Object) as watch:
                     kube_lab.patch(f"{path}/login", secret(password))
                     assert await take(watch, 2) == ["Added login", "Updated login"]
-                held = replica.get("secret", "login", scope=kube_namespace)
+                # A wait ends between batches, and only there is a cache saved.
+                held = await replica.wait_for(lambda reader: reader.get("secret", "login", scope=kube_namespace))
                 assert held["data"] == {"password": "<redacted>", "user": "Ym9i"}
                 assert base64.b64encode(password) not in held.json
                 assert base64.b64encode(password) in main.get("secrets", "login").json

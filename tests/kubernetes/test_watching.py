@@ -206,7 +206,7 @@ async def test_one_bad_object_is_one_bad_object(api, caplog, fault):
 
 
 async def test_an_object_nested_too_deeply_does_not_stop_the_rest(api, caplog):
-    deep = b'{"metadata":{"name":"deep"},"spec":' + b"[" * 20_000 + b'"]"' + b"]" * 20_000 + b"}"
+    deep = b'{"metadata":{"name":"deep"},"spec":' + b"[" * 400_000 + b'"]"' + b"]" * 400_000 + b"}"
     page = b'{"metadata":{"resourceVersion":"100"},"items":[%s,{"metadata":{"name":"plain"}}]}' % deep
     api.script["list", "pods"].append(reply(200, page))
     async with synced(api) as cache:

@@ -104,7 +104,8 @@ def test_a_replica_shows_captured_models_in_the_colours_of_the_summaries(page):
 
 def test_changes_name_their_fields_and_never_a_secret(page, background, fake, shop, serve):
     background.call(shop.update, "application", "web", config={"password": "first-secret"})
-    page.goto(serve().url + "/#/changes")
+    daemon = serve()
+    page.goto(daemon.url + "/#/changes")
     expect(page.locator("#session")).to_have_text("Live")
     background.call(shop.set_status, "web/0", "blocked", "no database")
     expect(
@@ -116,6 +117,7 @@ def test_changes_name_their_fields_and_never_a_secret(page, background, fake, sh
 
     page.get_by_role("button", name="Pause").click()
     background.call(shop.remove, "unit", "web/1")
+    daemon.wait_until(lambda: daemon.get("/v1/entities/unit?name=web/1").json()["total"] == 0)
     background.call(fake.faults.outage)
     expect(page.locator(".banner")).to_contain_text("Stale")  # so the removal has arrived
     removal = page.locator(".changes li", has_text="web/1").filter(has_text="removed")

@@ -4,6 +4,7 @@ import dis
 import importlib
 import inspect
 import re
+import typing
 
 import attrs
 import msgspec
@@ -123,8 +124,10 @@ def _signature(function, bound):
 
 def _keywords(parameter):
     """The keys of `**options: Unpack[Options]`, whether or not the annotation is text."""
-    found = re.search(r"Unpack\[(?:[\w.]+\.)?(\w+)\]", str(parameter.annotation))
-    if not found:
+    if typing.get_origin(parameter.annotation) is typing.Unpack:
+        [keys] = typing.get_args(parameter.annotation)
+    elif found := re.search(r"Unpack\[(?:[\w.]+\.)?(\w+)\]", str(parameter.annotation)):
+        keys = KEYWORDS[found[1]]
+    else:
         return parameter.name
-    keys = KEYWORDS[found[1]]
     return "{" + ", ".join(sorted(keys.__required_keys__ | keys.__optional_keys__)) + "}"
