@@ -198,5 +198,5 @@ async def test_an_object_that_could_never_be_decoded_is_not_taken_for_gone(autoj
         await trio.sleep(60)
         assert await calls.taken() == []
         lab.remove("host", "a")
-        await trio.sleep(300)
+        await trio.sleep(2)
         assert await calls.taken() == ["a"]

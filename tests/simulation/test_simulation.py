@@ -9,7 +9,7 @@ from tests.simulation.checks import Broken
 from tests.simulation.system import simulate
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), 4078, 5430])
 def test_the_promises_hold(seed):
     simulate(seed)
 

@@ -25,6 +25,8 @@ log = logging.getLogger("cachewatch.reconciler")
 
 #: Failures are logged per key, and thinned together for the keys beyond these.
 _FAILURE_LOGS = 100
+#: No change tells of the deletion of an object that the cache never held.
+_UNDECODABLE_RECHECK = 1.0
 
 
 class Runner:
@@ -84,7 +86,7 @@ class Runner:
             return False
         value = self._world.own_writes.at(key)
         if value is None and any(key[1:] in feed.bad for feed in feeds):  # it exists, but would be read as deleted
-            self._agenda.retry(key)
+            self._agenda.add_after(key, _UNDECODABLE_RECHECK)
             return False
         if value is not None and key not in self._intake.gone and not selection.matches(table, value):
             self._forget(key)
