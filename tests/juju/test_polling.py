@@ -69,10 +69,10 @@ async def play(version):
         for _ in history(fake):
             now += timedelta(minutes=1)
             await until(lambda: len(cache.list(juju.Model)) == len(fake.models))
-        await until(lambda: cache.get(juju.Unit, "web/1", scope="shop").agent_status.current == "lost")
+        await until(lambda: cache.list(juju.Unit, name="web/1", scope="shop", where="agent_status.current=lost"))
+        await until(lambda: cache.list(juju.Unit, name="api/1", where="leader=true"))
         await until(lambda: cache.get(juju.Unit, "api/0") is None and cache.get(juju.Relation, "db:peers") is None)
         await until(lambda: all(unit.leader is not None for unit in cache.list(juju.Unit)))
-        await until(lambda: cache.get(juju.Unit, "api/1").leader)
         return {key[1:]: value for kind in STATUS_KINDS for key, value in cache.items(kind)}
 
 
