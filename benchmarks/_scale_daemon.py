@@ -10,8 +10,8 @@ import trio
 
 from cachewatch import Cache, Key, juju
 from cachewatch.cache import Query
-from cachewatch.cli import _daemon, _memory
-from cachewatch.pipeline import engine_of
+from cachewatch.daemon import _daemon, _memory
+from cachewatch.reading import engine_of
 
 
 class Commands:

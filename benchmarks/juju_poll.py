@@ -16,9 +16,10 @@ import trio
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.juju._fleet import Fleet, ModelRef, Plan, rest
-from cachewatch.juju._kinds import make_kinds
-from cachewatch.juju._polling import PollFeed
+from cachewatch.juju.feeds._fleet import Fleet, Plan, rest
+from cachewatch.juju.feeds._models import PollFeed
+from cachewatch.juju.model._entities import ModelRef
+from cachewatch.juju.model._kinds import make_kinds
 
 from ._harness import ROOT, Child, figure, peer_python, ratio
 

@@ -8,42 +8,28 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from ._open import open_cache
     from ._replicas import UpstreamSource
-    from ._threaded import Handle, start
-    from .cache import (
-        Added,
-        Bad,
+    from ._start import Handle, start
+    from .base import (
         BadQuery,
         CachewatchError,
-        Change,
         Closed,
         ConfigError,
-        Forgotten,
-        Ignored,
-        Key,
-        Kind,
+        FeedError,
+        NeedsAttention,
         NotReady,
-        Put,
-        Remove,
-        Removed,
+        SourceStopped,
         Stale,
-        Updated,
     )
-    from .pipeline import (
-        AppliedBatch,
+    from .cache import Added, Bad, Change, Forgotten, Ignored, Key, Kind, Put, Remove, Removed, Updated
+    from .pipeline import AppliedBatch, Feed, PushSource, Sink, Source
+    from .reading import (
         Blocked,
         Cache,
-        Feed,
-        FeedError,
         FeedHealth,
         Listing,
-        NeedsAttention,
-        PushSource,
         Reader,
         Readiness,
-        Sink,
-        Source,
         SourceHealth,
-        SourceStopped,
         ThreadWatch,
         WaitFailed,
         WaitTimeout,
@@ -56,7 +42,7 @@ if TYPE_CHECKING:
 else:
     # Names load on first use, so that `cachewatch --help` doesn't wait for the engine.
     _PACKAGES = ("control", "juju", "kubernetes", "server", "store", "testing")
-    _HOMES = (".cache", ".pipeline", "._open", "._threaded", "._replicas")
+    _HOMES = (".base", ".cache", ".pipeline", ".reading", "._open", "._start", "._replicas")
 
     def __getattr__(name: str) -> object:
         if name in _PACKAGES:

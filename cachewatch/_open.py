@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, TypedDict
 
-from ._checks import check_flag
-from .cache import Duration, parse_duration
-from .pipeline import AppliedBatch, Cache, Gate, Source, open_pipeline
+from cachewatch.base import Duration, check_flag, parse_duration
+from cachewatch.pipeline import AppliedBatch, Gate, Source
+from cachewatch.reading import Cache, open_pipeline
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -55,7 +55,7 @@ def open_cache(
     check_flag(ready_when_restored, "ready_when_restored")
     keeper = None
     if state_dir is not None:
-        from .replication import WarmStart  # only those who save pay for the import
+        from cachewatch.replication import WarmStart  # only those who save pay for the import
 
         keeper = WarmStart(state_dir, interval).keep
     return open_pipeline(

@@ -3,20 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .cache import Kind
-from .replication import Rebuild, Recording, Upstream
+from cachewatch.cache import Kind
+from cachewatch.replication import Rebuild, Recording, Upstream
 
 __all__ = ["UpstreamSource"]
 
 
 def _juju_kind(name: str, details: Mapping[str, Any]) -> Kind[Any] | None:
-    from .juju._kinds import make_kinds
+    from cachewatch.juju.model import make_kinds
 
     return next((kind for kind in make_kinds() if kind.name == name), None)
 
 
 def _kubernetes_kind(name: str, details: Mapping[str, Any]) -> Kind[Any] | None:
-    from .kubernetes._kinds import restore_kind
+    from cachewatch.kubernetes import restore_kind
 
     return restore_kind(name, details)
 

@@ -14,8 +14,8 @@ from prometheus_client import CollectorRegistry
 
 import cachewatch
 from cachewatch import juju, net
-from cachewatch.pipeline import open_background
 from cachewatch.server import open_server
+from cachewatch.tasks import open_background
 from cachewatch.testing import FakeJuju
 from tests.support import kube
 from tests.support.hosts import drain, names, story

@@ -63,6 +63,6 @@ def test_a_program_that_only_wants_the_cache_loads_nothing_else():
     done = subprocess.run([sys.executable, "-c", ONLY_THE_CACHE], capture_output=True, text=True, timeout=PATIENCE)
     loaded = set(done.stdout.split())
     assert "cachewatch.pipeline" in loaded, done.stderr
-    ours = ("cli", "control", "kubernetes", "replication", "server", "store", "testing")
+    ours = ("cli", "control", "daemon", "kubernetes", "replication", "server", "store", "testing")
     others = ("h11", "httpx2", "msgpack", "rich", "sqlite3", "typer", "yaml")
     assert loaded & {*(f"cachewatch.{name}" for name in ours), *others} == set()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import attrs
 
-from ._errors import NotReady, Stale, some_of
+from cachewatch.base import NotReady, Stale, some_of
+
 from ._feeds import FeedState
 from ._selection import Selection
 from ._state import State

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import msgspec
 
-from ._errors import ConfigError
+from cachewatch.base import ConfigError
+
 from ._frozen import field_names, freeze, is_frozen
 from ._paths import check_path, split_path, texts_at
 

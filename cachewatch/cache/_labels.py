@@ -6,7 +6,7 @@ from typing import Literal
 
 import attrs
 
-from ._errors import BadQuery
+from cachewatch.base import BadQuery
 
 _KEY = r"[A-Za-z0-9][A-Za-z0-9._/-]*+"
 _VALUE = r"(?:[A-Za-z0-9][A-Za-z0-9._-]*+)?+"

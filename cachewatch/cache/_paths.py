@@ -1,13 +1,16 @@
-"""Field paths such as `workload_status.current`, over records and plain data alike."""
+"""Field paths such as `workload_status.current`, and the `where` clauses that test them."""
 
 import functools
+import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+import attrs
 import msgspec
 
-from ._errors import some_of, suggest
+from cachewatch.base import BadQuery, some_of, suggest
+
 from ._frozen import field_names
 
 _SEQUENCES = (tuple, list, frozenset)
@@ -98,3 +101,35 @@ def _hints(cls: type) -> Mapping[str, object]:
         return typing.get_type_hints(cls)
     except (NameError, TypeError):
         return {}
+
+
+MAX_PATH_DEPTH = 32
+
+_CLAUSE = re.compile(r"([^=!<>]+)(==|!=|=)(.*)", re.DOTALL)
+
+
+@attrs.frozen
+class Clause:
+    path: tuple[str, ...]
+    text: str
+    negated: bool
+
+    def matches(self, view: object) -> bool:
+        return (self.text in texts_at(view, self.path)) != self.negated
+
+
+def parse_where(where: str | Iterable[str] | None) -> tuple[Clause, ...]:
+    """Parse one clause or several, all of which must hold."""
+    if where is None:
+        return ()
+    return tuple(map(_parse_clause, where if isinstance(where, Iterable) and not isinstance(where, str) else [where]))
+
+
+def _parse_clause(clause: str) -> Clause:
+    match = _CLAUSE.fullmatch(clause) if isinstance(clause, str) else None
+    path = split_path(match[1].strip()) if match else ()
+    if not match or not all(path):
+        raise BadQuery("where", f"expected path=value or path!=value, got {clause!r:.200}")
+    if len(path) > MAX_PATH_DEPTH:
+        raise BadQuery("where", f"a path has at most {MAX_PATH_DEPTH} parts")
+    return Clause(path, match[3].strip(), negated=match[2] == "!=")

@@ -8,8 +8,9 @@ from collections.abc import Generator, Hashable
 
 import attrs
 
+from cachewatch.base import BadQuery, some_of, suggest
+
 from ._changes import Key
-from ._errors import BadQuery, some_of, suggest
 from ._freshness import Freshness, assess, not_ready
 from ._selection import Query, Selection
 from ._state import KindRef, State

@@ -9,14 +9,15 @@ from typing import Any, TypedDict
 
 import attrs
 
+from cachewatch.base import BadQuery, NotReady, some_of, suggest
+
 from ._changes import Key
-from ._errors import BadQuery, NotReady, some_of, suggest
 from ._feeds import FeedState, SourceState
 from ._kind import LABEL_INDEX
 from ._labels import Requirement, parse_labels
+from ._paths import Clause, parse_where
 from ._state import KindRef, State, resolve_scope
 from ._tables import Partition, Row, Table
-from ._where import Clause, parse_where
 
 
 class Filters(TypedDict, total=False):

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
+from cachewatch.base import BadQuery, NotReady, some_of, suggest
+
 from ._changes import Change
-from ._errors import BadQuery, NotReady, some_of, suggest
 from ._feeds import FeedState, SourceState, Status
 from ._kind import IndexFunction, Kind
 from ._tables import Table

@@ -10,8 +10,8 @@ import msgspec
 import trio
 
 from cachewatch import net
-from cachewatch._files import read_ca_file, read_tokens
-from cachewatch.cache import ConfigError
+from cachewatch.base import ConfigError, read_tokens
+from cachewatch.net import read_ca_file
 
 from ._exit import CommandError, ExitCode
 from ._server_flags import ServerFlags

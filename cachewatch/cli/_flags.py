@@ -1,15 +1,12 @@
 """The source flags (`--juju`, `--file`, ...), for any command that can run a cache."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import typer
 
-from ._flag_groups import Command, with_flag_group
-from ._sources import SOURCE_TYPES, SourceType
+from cachewatch.daemon import SOURCE_TYPES, SourceFlags as SourceFlags, SourceType
 
-#: The values given, by source type. Types whose flag is absent are left out.
-SourceFlags: TypeAlias = Mapping[str, Sequence[str]]
+from ._flag_groups import Command, with_flag_group
 
 
 def with_source_flags(command: Command) -> Command:

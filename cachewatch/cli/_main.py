@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import cachewatch
-from cachewatch._text import printable
+from cachewatch.base import printable
 
 from ._commands import COMMANDS
 from ._exit import CommandError, ExitCode
@@ -72,7 +72,7 @@ def _replace_closed_outputs() -> None:
 
 
 def _in_terms_of_flags(error: Exception) -> str:
-    from cachewatch.cache import BadQuery
+    from cachewatch.base import BadQuery
 
     from ._client import Refused
 
@@ -89,7 +89,7 @@ def _first_leaf(error: Exception) -> Exception:
 
 def _exit_code(error: Exception) -> ExitCode | None:
     """None for a bug, which keeps its traceback."""
-    from cachewatch.cache import BadQuery, CachewatchError, ConfigError
+    from cachewatch.base import BadQuery, CachewatchError, ConfigError
 
     if isinstance(error, CommandError):
         return error.exit_code

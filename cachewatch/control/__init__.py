@@ -1,19 +1,12 @@
 """Acting on what a cache sees: reconcilers, steps and collections; durable jobs, their pools and triggers."""
 
-from ._control import Control
-from ._open import open_control
-from ._reconcile import Condition, Context, Reconciler, TerminalError, changed
-from .collections._directory import DirectoryRecords
-from .collections._http import HTTPRecords
-from .collections._source import Document, ReadFailed, RecordSource
-from .jobs._context import JobContext
-from .jobs._job import Job, JobError, JobFailed
-from .jobs._jobs import Jobs
-from .pools._pools import Pool, Pools
-from .pools._tree import PoolError, Resource
-from .steps._outcome import Outcome, StepOutcome
-from .steps._plan import Plan
-from .steps._step import Step
+from ._control import STORE_SOURCE as STORE_SOURCE, Control
+from ._open import open_control, run_control as run_control, store_source as store_source
+from ._steps import Outcome, Plan, Step, StepOutcome
+from .collections import DirectoryRecords, Document, HTTPRecords, ReadFailed, RecordSource
+from .jobs import Job, JobContext, JobError, JobFailed, Jobs
+from .pools import Pool, PoolError, Pools, Resource
+from .reconcile import Condition, Context, Reconciler, TerminalError, changed
 
 __all__ = [
     "Condition",

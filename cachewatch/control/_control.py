@@ -6,32 +6,18 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, TypeVar, Unpack
 
-from cachewatch._checks import check_integer
-from cachewatch.cache import ConfigError, Duration, parse_duration, suggest
-from cachewatch.pipeline import Cache
+from cachewatch.base import ConfigError, Duration, check_integer, parse_duration, suggest
+from cachewatch.reading import Cache
 from cachewatch.store import RecordKind, Store
 
-from ._amounts import check_amounts
 from ._election import LEASE_KIND
-from ._reconcile import Reconcile, Reconciler, ReconcilerOptions, Reconcilers
-from ._reconcile._records import EVENT_LOG
-from .collections._index import DEFAULT_INDEX
-from .collections._manager import Collections
-from .collections._source import RecordSource
-from .collections._spec import COLLECTION, Spec
-from .jobs._context import JobContext
-from .jobs._entry import HISTORY_KIND, JOB_KIND
-from .jobs._handlers import Handler, HandlerOptions
-from .jobs._job import Job
-from .jobs._jobs import Jobs
-from .pools._declared import Declared
-from .pools._ledger import LEDGER_KIND
-from .pools._pools import Pools, Terms
-from .pools._rules import read_resources
-from .steps._driver import Driver, asks_for_work
-from .steps._plan import Plan
-from .triggers._firing import OCCURRENCE_KIND
-from .triggers._trigger import Trigger, make_trigger
+from ._limits import check_amounts
+from ._steps import Driver, Plan, asks_for_work
+from ._triggers import OCCURRENCE_KIND, Trigger, make_trigger
+from .collections import COLLECTION, DEFAULT_INDEX, Collections, RecordSource, Spec
+from .jobs import HISTORY_KIND, JOB_KIND, Handler, HandlerOptions, Job, JobContext, Jobs
+from .pools import LEDGER_KIND, Declared, Pools, Terms, read_resources
+from .reconcile import EVENT_LOG, Reconcile, Reconciler, ReconcilerOptions, Reconcilers
 
 F = TypeVar("F", bound=Callable[[Job, JobContext], Any])
 

@@ -15,9 +15,9 @@ from typing import TypeVar
 
 import trio
 
-from cachewatch.cache import ConfigError, Duration, parse_duration
-from cachewatch.pipeline import Backoff, FailureLog, open_background
+from cachewatch.base import ConfigError, Duration, parse_duration
 from cachewatch.store import AlreadyExists, Conflict, NotFound, Record, Store, StoreError
+from cachewatch.tasks import Backoff, FailureLog, open_background
 
 log = logging.getLogger("cachewatch.control")
 

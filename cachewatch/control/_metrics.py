@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from .jobs._jobs import Jobs
-from .pools._pools import Pools, describe
-from .triggers._firing import Firing
+from ._triggers import Firing
+from .jobs import Jobs
+from .pools import Pools, describe
 
 _Samples = Iterable[tuple[Sequence[str], float]]
 

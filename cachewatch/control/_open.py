@@ -11,20 +11,16 @@ from typing import Any, Unpack
 import trio
 
 from cachewatch._open import CacheOptions, open_cache
-from cachewatch.cache import ConfigError
-from cachewatch.pipeline import Backoff, Cache, Engine, FailureLog, Source, engine_of, open_background
+from cachewatch.base import ConfigError
+from cachewatch.pipeline import Engine, Source
+from cachewatch.reading import Cache, engine_of
 from cachewatch.store import SQLiteStore, Store, StoreError
+from cachewatch.tasks import Backoff, FailureLog, open_background
 
 from ._control import STORE_SOURCE, Control, Running
-from .jobs._janitor import Janitor
-from .jobs._jobs import Jobs, Workload
-from .jobs._records import Records
-from .jobs._view import View
-from .jobs._workers import Workers
-from .pools._declared import Declared
-from .pools._ledger import Books, Ledger
-from .pools._pools import Pools
-from .triggers._firing import Firing
+from ._triggers import Firing
+from .jobs import Janitor, Jobs, Records, View, Workers, Workload
+from .pools import Books, Declared, Ledger, Pools
 
 log = logging.getLogger("cachewatch.control")
 

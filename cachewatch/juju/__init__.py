@@ -1,43 +1,35 @@
 """Juju as a source: a live controller, saved files, or deltas that a program pushes."""
 
-from ._config import ConfigUnavailable
-from ._controller_view import ControllerView
-from ._entities import (
+from .feeds import PushSource, Source
+from .files import FileSource
+from .model import (
     Action,
+    Address,
     Annotation,
     Application,
     Block,
     Branch,
     Charm,
-    Controller,
-    Machine,
-    Model,
-    Offer,
-    Relation,
-    RemoteApplication,
-    Unit,
-)
-from ._files import FileSource
-from ._model_view import ModelView
-from ._push import PushSource
-from ._settled import settled
-from ._source import Source
-from ._summaries import Summary
-from ._tallies import SummaryMessage
-from ._values import (
-    Address,
     CharmRelation,
     ConfigChange,
     Constraints,
+    Controller,
     Endpoint,
     Hardware,
     LxdProfile,
+    Machine,
+    Model,
+    Offer,
     Port,
     PortRange,
+    Relation,
+    RemoteApplication,
     Sla,
     Status,
+    SummaryMessage,
+    Unit,
 )
-from ._watcher import Watcher
+from .views import ConfigUnavailable, ControllerView, ModelView, Summary, Watcher, settled
 
 __all__ = [
     "Action",

@@ -2,19 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from cachewatch.base import load_on_use
+
+from ._kinds import ObjectKind as ObjectKind, restore_kind as restore_kind
 from ._object import Metadata, Object, OwnerReference
 
 if TYPE_CHECKING:
+    from ._feed import MIN_IDLE_TIMEOUT as MIN_IDLE_TIMEOUT, ListWatchFeed as ListWatchFeed, Watched as Watched
     from ._source import Source
-else:
-
-    def __getattr__(name: str) -> object:
-        """Load the source on first use: a replica needs the entities, but no client."""
-        if name != "Source":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ._source import Source
-
-        return Source
-
+else:  # a replica needs the entities, but no client
+    __getattr__ = load_on_use(__name__, _source=["Source"], _feed=["ListWatchFeed", "MIN_IDLE_TIMEOUT", "Watched"])
 
 __all__ = ["Metadata", "Object", "OwnerReference", "Source"]

@@ -1,26 +1,132 @@
-"""List, then watch: one resource, in one namespace or in all.
+"""List, then watch: one resource, in one namespace or in all, and the settings that say which.
 
 A watch from an old version proves nothing by opening: the server answers 200 and only then says 410, and to a version
 from the future (after etcd is restored) it says nothing at all. So before a feed resumes, it asks where the server is
 now, and it is live only once the watch has reached that version, sent a bookmark, or timed out with nothing to send.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Required, TypedDict
 
+import attrs
 import msgspec
 import trio
 
-from cachewatch.cache import Op
+from cachewatch.base import BadQuery, ConfigError, FeedError, NeedsAttention, suggest
+from cachewatch.cache import Op, parse_labels
 from cachewatch.net import StreamedResponse
-from cachewatch.pipeline import Backoff, Feed, FeedError, Link, NeedsAttention, Sink
+from cachewatch.pipeline import Feed, Link, Sink
+from cachewatch.tasks import Backoff
 
-from ._client import JSON, MAX_ANSWER_SIZE, Client, Params, describe_action
-from ._errors import Expired, NotFound, UnknownResource, refusal
 from ._kinds import ObjectKind
 from ._object import Object
-from ._resources import Resource
-from ._watched import Watched
-from ._wire import Page, Translation, Unreadable, read_event, read_page
+from ._wire import Page, Transform, Translation, Unreadable, read_event, read_page
+from .api import (
+    JSON,
+    MAX_ANSWER_SIZE,
+    Client,
+    Expired,
+    NotFound,
+    Params,
+    Resource,
+    UnknownResource,
+    describe_action,
+    refusal,
+)
+
+_RESOURCE = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]{0,317}")
+_NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+_FIELD_TERM = r"[^=!,\s][^=!,]*(?:==|!=|=)(?:[^=,\\]|\\.)*"
+_FIELD_SELECTOR = re.compile(rf"(?:{_FIELD_TERM}(?:,\s*{_FIELD_TERM})*)?")
+
+
+class ResourceOptions(TypedDict, total=False):
+    """An entry of `resources` with settings of its own, each in place of the source's."""
+
+    name: Required[str]
+    required: bool
+    namespaces: Iterable[str]
+    label_selector: str
+    field_selector: str
+    metadata_only: bool
+    keep_managed_fields: bool
+    page_size: int
+    transform: Transform | None
+
+
+@attrs.frozen
+class Watched:
+    name: str
+    required: bool = True
+    namespaces: tuple[str, ...] = ()  # none: all
+    label_selector: str = ""
+    field_selector: str = ""
+    metadata_only: bool = False
+    keep_managed_fields: bool = False
+    page_size: int = 500
+    transform: Transform | None = None
+
+    def identity(self) -> list[object]:
+        """The settings that decide which data it gives."""
+        transform = self.transform and ".".join(getattr(self.transform, key, "") for key in ("__module__", "__name__"))
+        selection = [self.name, sorted(self.namespaces), self.label_selector, self.field_selector]
+        return [*selection, self.metadata_only, self.keep_managed_fields, transform]
+
+
+def read_resources(resources: Iterable[str | ResourceOptions], defaults: Mapping[str, Any]) -> tuple[Watched, ...]:
+    defaults = {key: _checked(key, key, value) for key, value in defaults.items()}
+    if isinstance(resources, str | Mapping) or not isinstance(resources, Iterable) or not (listed := list(resources)):
+        raise ConfigError("resources", f'expected a list such as ["pods", "deployments.apps"], got {resources!r:.80}')
+    watched: list[Watched] = []
+    for position, entry in enumerate(listed):
+        where = f"resources[{position}]"
+        options = {"name": entry} if isinstance(entry, str) else entry
+        if not isinstance(options, Mapping) or "name" not in options:
+            raise ConfigError(where, f"expected a resource's name, or a table with one, got {entry!r:.80}")
+        new = Watched(**defaults | {key: _checked(f"{where}.{key}", key, value) for key, value in options.items()})
+        if any(old.name.lower() == new.name.lower() and _overlap(old, new) for old in watched):
+            raise ConfigError(where, f'"{new.name}" is listed twice for the same namespace')
+        watched.append(new)
+    return tuple(watched)
+
+
+def _overlap(one: Watched, other: Watched) -> bool:
+    return not one.namespaces or not other.namespaces or not set(one.namespaces).isdisjoint(other.namespaces)
+
+
+def _checked(setting: str, key: str, value: Any) -> Any:
+    match key:
+        case "name":
+            valid, expected = _matches(_RESOURCE, value), 'one resource as kubectl names it, such as "deployments.apps"'
+        case "required" | "metadata_only" | "keep_managed_fields":
+            valid, expected = isinstance(value, bool), "true or false"
+        case "namespaces":
+            value = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else value
+            valid = isinstance(value, tuple) and all(_matches(_NAMESPACE, each) for each in value)
+            value, expected = tuple(dict.fromkeys(value)) if valid else value, "a list of namespaces, or none for all"
+        case "label_selector":
+            valid, expected = isinstance(value, str), 'a selector such as "app=web,tier!=cache"'
+            try:
+                parse_labels(value if valid else None)
+            except BadQuery as error:
+                raise ConfigError(setting, error.problem) from None
+        case "field_selector":
+            valid, expected = _matches(_FIELD_SELECTOR, value), 'a selector such as "status.phase!=Succeeded"'
+        case "page_size":
+            valid, expected = type(value) is int and value > 0, "a whole number, 1 or more"
+        case "transform":
+            valid, expected = value is None or callable(value), "a function"
+        case _:
+            raise ConfigError(setting, f"unknown key{suggest(str(key), attrs.fields_dict(Watched))}")
+    if not valid:
+        raise ConfigError(setting, f"expected {expected}, got {value!r:.200}")
+    return value
+
+
+def _matches(pattern: re.Pattern[str], value: object) -> bool:
+    return isinstance(value, str) and pattern.fullmatch(value) is not None
+
 
 #: The server times a watch out in whole seconds, and must do so within the idle deadline.
 MIN_IDLE_TIMEOUT = 2.0

@@ -1,15 +1,84 @@
-"""How a Kubernetes resource describes itself to the cache."""
+"""How a Kubernetes resource describes itself to the cache: its view for filters, and the redaction of Secrets."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from cachewatch.cache import FrozenDict, Hide, Kind
+from cachewatch.cache import REDACTED, FrozenDict, Hide, Kind, LazyView
 
 from ._object import Metadata, Object
-from ._secrets import redact_secret
-from ._view import ObjectView
+
+_MANIFESTS = ("kubectl.kubernetes.io/last-applied-configuration", "kapp.k14s.io/original")
+_OPAQUE_COPIES = (
+    "banzaicloud.com/last-applied",
+    "kapp.k14s.io/original-diff",
+    "objectset.rio.cattle.io/applied",
+    "openshift.io/token-secret.value",
+)
+
+
+def redact_secret(secret: dict[str, Any], hide: Hide) -> dict[str, Any]:
+    """Change plain data in place, and return it."""
+    for field in ("data", "stringData"):
+        if isinstance(values := secret.get(field), dict):
+            secret[field] = {key: hide(key, value) for key, value in values.items()}
+        elif values is not None:
+            secret[field] = REDACTED
+    metadata = secret.get("metadata")
+    if isinstance(metadata, dict) and isinstance(annotations := metadata.get("annotations"), dict):
+        for name in annotations.keys() & _MANIFESTS:
+            annotations[name] = _redact_manifest(annotations[name], hide)
+        for name in annotations.keys() & _OPAQUE_COPIES:
+            annotations[name] = hide(name, annotations[name])
+    return secret
+
+
+def _redact_manifest(text: Any, hide: Hide) -> str:
+    try:
+        return msgspec.json.encode(redact_secret(msgspec.json.decode(text, type=dict[str, Any]), hide)).decode()
+    except (ValueError, TypeError, RecursionError):
+        return REDACTED
+
+
+class ObjectView(LazyView):
+    __slots__ = ("_value",)
+
+    def __init__(self, value: Object) -> None:
+        self._value = value
+
+    def along(self, path: tuple[str, ...]) -> object:
+        value = self._value
+        if len(path) > 1 and path[0] == "metadata":
+            if path[1] == "labels" and value.labels:
+                return {"metadata": {"labels": value.labels}}
+            if path[1] in ("name", "namespace", "uid") and (text := getattr(value, path[1])):
+                return {"metadata": {path[1]: text}}
+        try:
+            return _decoder_along(path)(value.json)
+        except msgspec.ValidationError:  # something other than a mapping is on the way
+            return value.decode()
+
+
+@lru_cache(maxsize=256)
+def _decoder_along(path: tuple[str, ...]) -> Callable[[bytes], object]:
+    """Skips every key that the first two levels of the path can't stand for."""
+    try:
+        decode = msgspec.json.Decoder(_narrowed(path, levels=2)).decode
+    except ValueError:  # a key with quotes or control characters can't name a field
+        return msgspec.json.decode
+    return lambda json: msgspec.to_builtins(decode(json))
+
+
+def _narrowed(path: tuple[str, ...], levels: int) -> Any:
+    if not path or not levels:
+        return Any
+    # A key may hold dots itself, so each start of the path is a candidate.
+    lengths = range(1, len(path) + 1)
+    fields = [(f"key{length}", _narrowed(path[length:], levels - 1), msgspec.UNSET) for length in lengths]
+    return msgspec.defstruct("Part", fields, rename={f"key{length}": ".".join(path[:length]) for length in lengths})
+
 
 #: Distinct namespaces and sets of labels that are remembered for sharing.
 _POOL_SIZE = 8192

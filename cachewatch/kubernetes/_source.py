@@ -7,16 +7,14 @@ import msgspec
 import trio
 
 from cachewatch import pipeline
+from cachewatch.base import NeedsAttention
 from cachewatch.cache import Kind
-from cachewatch.pipeline import Feed, NeedsAttention, Sink, SourceOptions
+from cachewatch.pipeline import Feed, Sink, SourceOptions
 
-from ._client import Client
-from ._feed import MIN_IDLE_TIMEOUT, ListWatchFeed
+from ._feed import MIN_IDLE_TIMEOUT, ListWatchFeed, ResourceOptions, Watched, read_resources
 from ._kinds import ObjectKind, restore_kind
-from ._kubeconfig import Paths
-from ._resources import Resource
-from ._watched import ResourceOptions, Watched, read_resources
 from ._wire import Transform
+from .api import Client, Paths, Resource
 
 
 class Source(pipeline.Source):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 from msgspec import Raw
 
+from cachewatch.base import describe_error
 from cachewatch.cache import Bad, Ignored, Op, Put, Remove
-from cachewatch.pipeline import describe_error
 
 from ._kinds import ObjectKind
 from ._object import Object, OwnerReference

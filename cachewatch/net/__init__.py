@@ -2,22 +2,17 @@
 
 from typing import TYPE_CHECKING
 
+from cachewatch.base import load_on_use
+
 from ._errors import NetworkError, TooLarge, causes, describe_failure, is_untrusted
-from ._socket import Socket
-from ._tls import client_context
+from ._socket import Socket, client_context, read_ca_file
 
 if TYPE_CHECKING:
     from ._http import HTTPClient, Response, StreamedResponse, check_url, proxy_from_environment
-else:
-
-    def __getattr__(name: str) -> object:
-        """Load the HTTP client on first use: a program that only watches Juju has no need of it."""
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import _http
-
-        return getattr(_http, name)
-
+else:  # a program that only watches Juju has no need of the HTTP client
+    __getattr__ = load_on_use(
+        __name__, _http=["HTTPClient", "Response", "StreamedResponse", "check_url", "proxy_from_environment"]
+    )
 
 __all__ = [
     "HTTPClient",
@@ -32,4 +27,5 @@ __all__ = [
     "describe_failure",
     "is_untrusted",
     "proxy_from_environment",
+    "read_ca_file",
 ]

@@ -20,7 +20,7 @@ import trio
 
 from ._errors import NetworkError, TooLarge, describe_failure, is_untrusted
 from ._exchanges import Exchanges
-from ._tls import client_context
+from ._socket import client_context
 from ._transport import POOL_ERRORS, DirectTransport
 
 MAX_BODY_SIZE = 64 * 2**20

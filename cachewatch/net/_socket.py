@@ -1,4 +1,4 @@
-"""A non-blocking socket, with or without TLS, for the HTTP client and the server.
+"""A non-blocking socket for the HTTP client and the server, and the one way to set up TLS as a client.
 
 Trio's own streams go round the scheduler for every write, and several times for each TLS record, which costs more than
 decoding the event or answering the request in it. This one waits only when the socket makes it.
@@ -7,9 +7,43 @@ decoding the event or answering the request in it. This one waits only when the 
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import trio
+
+from cachewatch.base import ConfigError, read_small_file
+
+
+def client_context(ca_cert: str | None = None) -> ssl.SSLContext:
+    """Return a context that trusts only the PEM text `ca_cert`, or the system's roots without it.
+
+    Raises `ValueError` if `ca_cert` holds no certificate.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    if ca_cert is None:
+        context.load_default_certs()
+        return context
+    # Python 3.13's default context adds VERIFY_X509_STRICT, which refuses the CAs that Juju and older clusters
+    # generate (no key identifiers). Chain, dates and host name are checked all the same.
+    context.verify_flags = (context.verify_flags | ssl.VERIFY_X509_PARTIAL_CHAIN) & ~ssl.VERIFY_X509_STRICT
+    try:
+        # Editors add a byte order mark, and bundles carry comments in any language.
+        context.load_verify_locations(cadata=ca_cert.encode("ascii", "ignore").decode())
+    except (ssl.SSLError, ValueError) as error:
+        raise ValueError("expected a certificate in PEM form (-----BEGIN CERTIFICATE-----)") from error
+    return context
+
+
+def read_ca_file(path: Path, setting: str = "ca_cert_file") -> ssl.SSLContext:
+    """A client's TLS context that trusts only the certificates in a file."""
+    pem = read_small_file(path, setting)
+    try:
+        return client_context(pem)
+    except ValueError as error:
+        raise ConfigError(setting, f"cannot use {path}: {error}") from error
+
 
 T = TypeVar("T")
 

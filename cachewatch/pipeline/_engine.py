@@ -11,24 +11,11 @@ from typing import Any, TypeVar
 import attrs
 import trio
 
-from cachewatch.cache import (
-    Closed,
-    ConfigError,
-    FeedState,
-    Key,
-    Page,
-    Query,
-    State,
-    Steps,
-    Subscription,
-    Writer,
-    read_page,
-)
+from cachewatch.base import Closed, ConfigError, describe_error
+from cachewatch.cache import FeedState, Key, Page, Query, State, Steps, Writer, read_page
 
 from ._controller import Controller
-from ._errors import describe_error
-from ._gate import Gate, Gatekeeper
-from ._health import ReadinessRule
+from ._gate import Gate, Gatekeeper, ReadinessRule
 from ._messages import Call, Envelope, Flush
 from ._source import Feed, Source, check_feeds, check_sources
 from ._supervisor import Supervisor
@@ -65,7 +52,7 @@ class Engine:
         self.collectors: list[Callable[[], Iterable[Any]]] = []
         #: Called when another process is to be given a revision, from which it may later want to go on.
         self.on_quote: list[Callable[[], None]] = []
-        self.watches: set[Subscription] = set()
+        self.watches: set[Any] = set()
         self._on_batch = on_batch
         self._send, self._receive = trio.open_memory_channel[Envelope](2)
         self._supervisor = Supervisor(self.state, self.writer, self._send)

@@ -1,11 +1,13 @@
-"""The gate: it opens once, when the first complete snapshots have been applied."""
+"""The gate, which opens once the first complete snapshots are applied, and the rule for readiness after that."""
 
 import logging
 import math
 from typing import Protocol
 
+import attrs
 import trio
 
+from cachewatch.base import format_duration
 from cachewatch.cache import FeedState, State
 
 log = logging.getLogger("cachewatch")
@@ -59,3 +61,33 @@ class Gatekeeper:
                 self._extra.set()
         except Exception:
             log.exception("gate.set() failed")
+
+
+@attrs.frozen
+class ReadinessRule:
+    max_staleness: float
+    #: Whether what a warm start restored counts as ready before its feed has confirmed it.
+    accept_restored: bool = False
+
+    def fails(self, state: State, feed: FeedState, gate_open: bool) -> bool:
+        if not feed.required or feed.status == "live" or feed in state.vetoes:
+            return feed.required and feed in state.vetoes
+        if not feed.readable or not (feed.confirmed or gate_open or self.accept_restored):
+            return True
+        return state.clock() - feed.not_live_since > self.max_staleness
+
+    def is_ready(self, state: State, gate_open: bool) -> bool:
+        if not gate_open and not (self.accept_restored and all(f.readable for f in state.not_live if f.required)):
+            return False
+        return not any(self.fails(state, feed, gate_open) for feed in (*state.not_live, *state.vetoes))
+
+    def lines(self, state: State, gate_open: bool) -> tuple[str, ...]:
+        return tuple(self._line(state, feed, gate_open) for feed in sorted(state.feeds(), key=str))
+
+    def _line(self, state: State, feed: FeedState, gate_open: bool) -> str:
+        live = feed.status == "live"
+        sign = "-" if self.fails(state, feed, gate_open) else "+" if live else "!"
+        age = "" if live else f" for {format_duration(state.clock() - feed.not_live_since)}"
+        notes = [feed.error, state.vetoes.get(feed), *feed.concerns()]
+        reasons = "; ".join(filter(None, notes))
+        return f"[{sign}]{feed} {feed.status}{age}" + (f": {reasons}" if reasons else "")

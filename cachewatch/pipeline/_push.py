@@ -9,9 +9,9 @@ from typing import Any, Unpack
 import attrs
 import trio
 
-from cachewatch.cache import Closed, Kind, NotReady
+from cachewatch.base import Closed, FeedError, NotReady, SourceStopped
+from cachewatch.cache import Kind
 
-from ._errors import FeedError, SourceStopped
 from ._sink import Sink
 from ._source import Feed, Source, SourceOptions, Translation
 

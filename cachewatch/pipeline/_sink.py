@@ -10,9 +10,9 @@ from typing import Any
 
 import trio
 
+from cachewatch.base import NeedsAttention
 from cachewatch.cache import FeedState, Kind, Steps, Writer
 
-from ._errors import NeedsAttention
 from ._messages import Call, Deltas, Discovered, FeedRun, Flush, Resumed, SnapshotEnd, SnapshotStart, ToTranslator
 from ._source import Feed, check_feeds
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
-from cachewatch._checks import check_flag
-from cachewatch.cache import ConfigError, Duration, Kind, Op, parse_duration
+from cachewatch.base import ConfigError, Duration, check_flag, parse_duration
+from cachewatch.cache import Kind, Op
 
 if TYPE_CHECKING:
     from ._sink import Sink

@@ -7,9 +7,9 @@ from typing import Any
 
 import trio
 
+from cachewatch.base import describe_error, most_telling
 from cachewatch.cache import Bad, Forget, Ignored, Op, Patch, Put, Remove, Row
 
-from ._errors import describe_error, most_telling
 from ._messages import Deltas, Envelope, Failed, FeedRun, Ops, SnapshotEnd, SnapshotStart, ToTranslator
 
 log = logging.getLogger("cachewatch")

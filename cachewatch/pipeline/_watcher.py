@@ -1,21 +1,13 @@
 """The watcher actor: runs a feed's `watch`, and again with backoff whenever it fails."""
 
-import logging
-import math
-
 import trio
 
-from cachewatch.cache import CachewatchError, Writer, format_duration
+from cachewatch.base import FeedError, SourceStopped, describe_error, drop_tracebacks, format_duration, most_telling
+from cachewatch.cache import Writer
+from cachewatch.tasks import Backoff, FailureLog
 
-from ._backoff import Backoff
-from ._errors import FeedError, SourceStopped, describe_error, drop_tracebacks, most_telling
 from ._messages import Failed, FeedRun, Flush, ToTranslator
 from ._sink import Sink
-
-log = logging.getLogger("cachewatch")
-
-_REMINDER_INTERVAL = 60.0
-_ERRORS_PER_INTERVAL = 3
 
 
 async def run_watcher(writer: Writer, run: FeedRun, channel: trio.MemorySendChannel[ToTranslator]) -> None:
@@ -58,27 +50,3 @@ async def _attempt(writer: Writer, run: FeedRun, channel: trio.MemorySendChannel
         silence = f"no word from the upstream for {format_duration(sink.idle_timeout)} (idle_timeout)"
         return run.broken_batch or FeedError(silence)
     return FeedError("the feed ended")
-
-
-class FailureLog:
-    """Logs each new error at once, and one that keeps coming once a minute."""
-
-    def __init__(self, subject: str) -> None:
-        self._subject = subject
-        self._logged: set[str] = set()
-        self._since = -math.inf
-        self._unlogged = 0
-
-    def record(self, error: BaseException) -> None:
-        text, now = describe_error(error), trio.current_time()
-        if now - self._since >= _REMINDER_INTERVAL:
-            self._logged.clear()
-            self._since = now
-        if text in self._logged or len(self._logged) >= _ERRORS_PER_INTERVAL:
-            self._unlogged += 1
-            return
-        self._logged.add(text)
-        more = f" (after {self._unlogged} more failures)" if self._unlogged else ""
-        self._unlogged = 0
-        expected = isinstance(error, CachewatchError | OSError)
-        log.warning("%s failed: %s%s", self._subject, text, more, exc_info=None if expected else error)

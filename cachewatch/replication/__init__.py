@@ -3,11 +3,10 @@
 This is an inner layer. Programs use `cachewatch.UpstreamSource` and `open_cache(state_dir=...)`.
 """
 
-from ._catalog import Rebuild
-from ._codec import JSON_LINES, MSGPACK
+from ._follower import Rebuild
+from ._frames import JSON_LINES, MSGPACK
 from ._publisher import Publisher
-from ._recording import Recording, is_recording
-from ._upstream import Upstream
-from ._warm_start import WarmStart
+from ._snapshots import WarmStart
+from ._sources import Recording, Upstream, is_recording
 
 __all__ = ["JSON_LINES", "MSGPACK", "Publisher", "Rebuild", "Recording", "Upstream", "WarmStart", "is_recording"]

@@ -1,16 +1,69 @@
-"""From the cache's own objects to frames, and back: what the stream and snapshot files have in common."""
+"""From the cache's own objects to frames, and back. Readers never see a secret, and still learn that it changed."""
 
 from __future__ import annotations
 
+import hashlib
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from cachewatch.cache import Bad, FeedState, Kind, Put, Row, State, Table
-from cachewatch.pipeline import describe_error
+from cachewatch.base import describe_error
+from cachewatch.cache import REDACTED, Bad, FeedState, Kind, Put, Row, State, Table, Withheld
 
-from ._codec import FormatError, to_msgpack
-from ._frames import Entities, FeedFrame, Fingerprints, KindFrame, Unsendable
-from ._secrets import has_secrets, with_fingerprints
+from ._frames import Entities, FeedFrame, Fingerprints, FormatError, KindFrame, Unsendable, to_msgpack
+
+
+class Redactor:
+    """Fingerprints are keyed, and the key never leaves this object, so they can't be used to test a guess."""
+
+    def __init__(self) -> None:
+        self._key = secrets.token_bytes(32)
+
+    def redact(self, table: Table, value: Any) -> tuple[Any, Fingerprints]:
+        if table.kind.versioned:
+            return table.redacted(value), {}
+        fingerprints: Fingerprints = {}
+
+        def hide(name: str, secret: Any) -> Any:
+            shown = table.source.hide(name, secret)
+            if isinstance(secret, Withheld):
+                fingerprints[name] = secret.fingerprint
+            elif shown is not secret:
+                text = repr((name, secret, fingerprints.get(name))).encode()  # a name may stand several times
+                fingerprints[name] = hashlib.blake2b(text, key=self._key, digest_size=8).hexdigest()
+            return shown
+
+        return table.kind.redact(value, hide), fingerprints
+
+
+def keep_secrets(table: Table, value: Any) -> tuple[Any, Fingerprints]:
+    """For a snapshot file: the real value, and the fingerprints of what another cache withheld from us."""
+    fingerprints: Fingerprints = {}
+    if table.source.link is None or table.kind.versioned:
+        return value, fingerprints
+
+    def plain(name: str, secret: Any) -> Any:
+        if not isinstance(secret, Withheld):
+            return secret
+        fingerprints[name] = secret.fingerprint
+        return REDACTED
+
+    return table.kind.redact(value, plain), fingerprints
+
+
+def has_secrets(kind: Kind[Any]) -> bool:
+    return type(kind).redact is not Kind.redact
+
+
+def with_fingerprints(kind: Kind[Any], value: Any, fingerprints: Fingerprints) -> Any:
+    """Put the fingerprints into a value that arrived redacted."""
+    every = "".join(sorted(set(fingerprints.values())))  # for plain data, where we can't tell a secret's name
+
+    def mark(name: str, secret: Any) -> Any:
+        return Withheld(fingerprints.get(name, every)) if secret == REDACTED else secret
+
+    return kind.redact(value, mark)
+
 
 Redact: TypeAlias = Callable[[Table, Any], tuple[Any, Fingerprints]]
 

@@ -1,18 +1,280 @@
-"""Applies the frames of one stream to this cache."""
+"""Applies the frames of one stream to this cache, in which the sources of the other cache then stand.
+
+Each keeps its name, its tables and a mirror of each feed. One nominal feed, the holder, owns all of its rows.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any, TypeAlias, TypedDict
 
-from cachewatch.cache import SLICE, Bad, FeedState, Forget, Op, Remove, Steps
-from cachewatch.pipeline import FeedError, Link, NeedsAttention, Sink
+import msgspec
+
+from cachewatch.base import ConfigError, FeedError, NeedsAttention
+from cachewatch.cache import (
+    REDACTED,
+    SLICE,
+    Bad,
+    FeedState,
+    Forget,
+    Forgotten,
+    Hide,
+    Kind,
+    Op,
+    Partition,
+    Remove,
+    SourceState,
+    State,
+    Steps,
+    Writer,
+    drop_kind,
+    drop_source,
+    freeze,
+)
+from cachewatch.pipeline import Link, Sink
 
 from . import _frames as frames
-from ._catalog import Catalog
-from ._codec import FormatError
-from ._describe import Decoder
-from ._hosting import UNKNOWN_FEEDS, Hosting, holder_of
+from ._describe import Decoder, set_coverage
+from ._frames import FeedFrame, FormatError, KindFrame
+
+#: Rebuilds a built-in kind from its name and details, or gives None for one that this release doesn't have.
+Rebuild: TypeAlias = Callable[[str, Mapping[str, Any]], Kind[Any] | None]
+
+
+class _PlainDetails(TypedDict, total=False):
+    parent: str | None
+    aliases: tuple[str, ...]
+
+
+class PlainKind(Kind[Any]):
+    """For a kind that we have no class for: its values pass through as read-only plain data."""
+
+    def details(self) -> dict[str, Any]:
+        return {"parent": self.parent, "aliases": tuple(sorted(self.names - {self.name}))}
+
+    def encode(self, value: Any) -> Any:
+        return value
+
+    def decode(self, data: Any) -> Any:
+        return data
+
+    def admit(self, value: object) -> Any:
+        return freeze(value)
+
+    def redact(self, value: Any, hide: Hide) -> Any:
+        """Its secrets were hidden upstream; this finds where."""
+
+        def walk(name: str, item: Any) -> Any:
+            if isinstance(item, dict):
+                return {key: walk(key, inner) for key, inner in item.items()}
+            if isinstance(item, list):
+                return [walk(name, inner) for inner in item]
+            return hide(name, item) if item == REDACTED else item
+
+        return walk("", value)
+
+
+class Catalog:
+    def __init__(self, origins: Mapping[str, Rebuild], own_kinds: Iterable[Kind[Any]] = ()) -> None:
+        self._origins = origins
+        self._own = {kind.name: kind for kind in own_kinds}
+        self._found: dict[tuple[str, str], tuple[KindFrame, Kind[Any]]] = {}
+
+    def find(self, frame: KindFrame) -> Kind[Any]:
+        """The same description gives the same kind, so that a new connection keeps the indexes."""
+        key = (frame.source, frame.kind)
+        if key not in self._found or self._found[key][0] != frame:
+            details = {"parent": frame.parent, "aliases": frame.aliases} | frame.details
+            self._found[key] = frame, self.rebuild(frame.kind, frame.origin, details)
+        return self._found[key][1]
+
+    def rebuild(self, name: str, origin: str, details: Mapping[str, Any]) -> Kind[Any]:
+        try:
+            kind = self._origins[origin](name, details) if origin in self._origins else self._own.get(name)
+            return kind or PlainKind(name, dict, **msgspec.convert(details, _PlainDetails))
+        except (ConfigError, LookupError, TypeError, ValueError, AttributeError) as error:
+            raise FormatError(f"the description of kind {name!r:.80} is not valid: {error}") from error
+
+
+#: Stands for the feeds that a link has yet to name. The caches that follow this one are not told of a link that hosts
+#: anything, so without it they would take half a snapshot for all there is.
+UNKNOWN_FEEDS = "(unknown)"
+
+
+def _can_host(state: State, link: FeedState, name: str) -> bool:
+    source = state.sources.get(name)
+    return source is None or source is link.source or source.link is link
+
+
+def host(state: State, link: FeedState, name: str) -> SourceState:
+    """The hosted source of this name. One that is named as the link's own source shares its place."""
+    if (source := link.hosted.get(name)) is not None:
+        return source
+    source = link.source
+    if name != source.name:
+        source = SourceState(name, required=source.required, reveal=source.reveal)
+    source.link = link
+    source.holder = FeedState(source=source, name=link.name, readable=True, in_snapshot=link.in_snapshot)
+    link.hosted[name] = source
+    state.add_source(source)
+    return source
+
+
+def holder_of(source: SourceState) -> FeedState:
+    assert source.holder is not None
+    return source.holder
+
+
+class Hosting:
+    def __init__(self, writer: Writer, link: FeedState) -> None:
+        self._writer = writer
+        self._state = writer.state
+        self._link = link
+        self._kinds: dict[str, dict[str, Kind[Any]]] = {}  # by source, as the stream has described them
+        self._unmentioned: set[FeedState] = set()  # mirrors that may yet turn up among the unknown feeds
+
+    def claim(self, name: str) -> None:
+        """Host a source under this name, unless it is taken."""
+        if name in self._link.hosted or not _can_host(self._state, self._link, name):
+            return
+        source = host(self._state, self._link, name)
+        for kind in self._kinds.get(name, {}).values():  # it was let go while it had no feeds
+            self._state.declare(source, kind)
+        if self._link.status != "live":
+            self._state.add_feed(FeedState(source=source, name=UNKNOWN_FEEDS, mirror=True, required=False))
+
+    def declare(self, name: str, kind: Kind[Any]) -> None:
+        self._kinds.setdefault(name, {})[kind.name] = kind
+        self.claim(name)
+        if name in self._link.hosted:
+            self._state.declare(self._link.hosted[name], kind)
+
+    def mark(self, *, restored: bool) -> None:
+        self._kinds.clear()
+        for source in self._link.hosted.values():
+            self._writer.mark(holder_of(source))
+            holder_of(source).may_rewind = restored
+
+    def synced(self, frames: Sequence[FeedFrame], *, after_snapshot: bool) -> Steps:
+        """Take these as all the feeds there are, and remove what the snapshot has shown to be gone."""
+        reported = {(frame.source, frame.feed) for frame in frames}
+        mirrors = [(self._mirror(frame), frame) for frame in frames]
+        in_doubt = any(name == UNKNOWN_FEEDS for _, name in reported)
+        known_sources = {source for source, name in reported if name != UNKNOWN_FEEDS}
+        self._unmentioned.clear()
+        for source in list(self._link.hosted.values()):
+            for feed in [feed for feed in _mirrors_of(source) if (source.name, feed.name) not in reported]:
+                if in_doubt and feed.readable and source.name not in known_sources:
+                    self._keep_in_doubt(feed)
+                else:
+                    self._state.drop_feed(feed)
+            holder_of(source).may_rewind = False
+            yield from self._drop_undescribed_kinds(source)
+            yield from self._tidy(source, holder_of(source).partitions.values(), after_snapshot=after_snapshot)
+        for mirror, frame in mirrors:
+            self._set_health(mirror, frame)
+
+    def update(self, frame: FeedFrame, concerned: list[FeedState]) -> Steps:
+        known = self._link.hosted.get(frame.source)
+        before = known.feeds.get(frame.feed) if known is not None else None
+        had_doubts = before is None or not before.confirmed or not before.bad.keys() <= set(frame.undecodable)
+        mirror = self._mirror(frame)
+        self._unmentioned.discard(mirror)
+        if mirror.confirmed and had_doubts:
+            yield from self._tidy(mirror.source, _partitions_of(mirror))
+        self._set_health(mirror, frame)
+        concerned.append(mirror)
+
+    def remove(self, removed: Iterable[tuple[str, str]]) -> Steps:
+        for source_name, name in removed:
+            source = self._link.hosted.get(source_name)
+            if source is not None and (mirror := source.feeds.get(name)) is not None and mirror.mirror:
+                yield from self._drop(mirror)
+        if not any(UNKNOWN_FEEDS in source.feeds for source in self._link.hosted.values()):
+            while self._unmentioned:
+                yield from self._drop(self._unmentioned.pop())
+
+    def _drop(self, mirror: FeedState) -> Steps:
+        self._unmentioned.discard(mirror)
+        self._state.drop_feed(mirror)
+        yield from self._tidy(mirror.source, _partitions_of(mirror))
+
+    def _keep_in_doubt(self, mirror: FeedState) -> None:
+        self._unmentioned.add(mirror)
+        self._state.set_status(mirror, "stale")
+        mirror.confirmed = mirror.required = False
+        mirror.error = "a link of the upstream's has yet to sync"
+
+    def _mirror(self, frame: FeedFrame) -> FeedState:
+        self.claim(frame.source)
+        source = host(self._state, self._link, frame.source)
+        mirror = source.feeds.get(frame.feed)
+        if mirror is None:
+            mirror = FeedState(source=source, name=frame.feed, mirror=True)
+            self._state.add_feed(mirror)
+        mirror.readable &= mirror.scope == frame.scope  # else it is another feed under the old one's name
+        if set_coverage(mirror, frame):
+            source.feeds_changed()
+            self._state.layout += 1
+        mirror.confirmed = frame.confirmed
+        mirror.bad = dict.fromkeys(frame.undecodable, "the upstream cannot decode it")
+        return mirror
+
+    def _set_health(self, mirror: FeedState, frame: FeedFrame) -> None:
+        now = self._state.clock()
+        mirror.readable |= frame.readable  # what we hold stays readable while a restarted upstream syncs
+        self._state.set_status(mirror, "stale" if frame.state == "starting" and mirror.readable else frame.state)
+        mirror.required = frame.required and self._link.required
+        mirror.error, mirror.warning, mirror.restarts = frame.error, frame.warning, frame.restarts
+        mirror.attempted = frame.confirmed or frame.error is not None
+        mirror.last_contact = frame.last_contact or mirror.last_contact
+        if frame.state != "live":
+            mirror.not_live_since = min(mirror.not_live_since, now - frame.stale_for)
+        if frame.polled_ago is not None:
+            mirror.observed_at = now - frame.polled_ago
+
+    def _drop_undescribed_kinds(self, source: SourceState) -> Steps:
+        """A feed that has yet to sync may not know its kind yet."""
+        unconfirmed = [feed for feed in _mirrors_of(source) if not feed.confirmed]
+        for name, table in list(source.tables.items()):
+            if name not in self._kinds.get(source.name, ()) and not any(f.may_bring(table) for f in unconfirmed):
+                yield from drop_kind(self._state, self._writer, table)
+
+    def _tidy(self, source: SourceState, partitions: Iterable[Partition], *, after_snapshot: bool = False) -> Steps:
+        """Remove what the last snapshot left out, except where the upstream itself has yet to sync: it may have
+        restarted cold, and its silence about an entity proves nothing until then.
+        """
+        if not _mirrors_of(source):
+            yield from self._unhost(source)
+            return
+        holder, certain, unseen = holder_of(source), [], []
+        for partition in partitions:
+            feeds = [feed for feed in source.feeds_near(partition.scope) if feed.mirror and feed.covers(partition)]
+            if not feeds and source.feeds_of_scope(partition.scope):
+                unseen.append(partition)
+            elif all(feed.confirmed for feed in feeds):
+                certain.append(partition)
+        if after_snapshot:
+            yield from self._writer.release(holder, unseen, Forgotten)
+        yield from self._writer.sweep(holder, certain)
+
+    def _unhost(self, source: SourceState) -> Steps:
+        if source is not self._link.source:
+            yield from drop_source(self._state, self._writer, source)
+        else:
+            yield from self._writer.release(holder_of(source), holder_of(source).partitions.values(), Forgotten)
+
+
+def _mirrors_of(source: SourceState) -> list[FeedState]:
+    return [feed for feed in source.feeds.values() if feed.mirror]
+
+
+def _partitions_of(mirror: FeedState) -> list[Partition]:
+    if mirror.scope is None or mirror.discovers:
+        return list(holder_of(mirror.source).partitions.values())
+    return mirror.source.partitions_in(mirror.scope)
+
 
 #: No mirror has this name, so the link can share a source with them.
 LINK_NAME = "(link)"

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from cachewatch.cache import Added, Change, FeedState, Table, Updated
-from cachewatch.pipeline import Engine, Signal
+from cachewatch.pipeline import Engine
+from cachewatch.tasks import Signal
 
 from ._describe import bad_keys, feed_frame
 from ._frames import Commit, FeedFrame, FeedRemoved, Frame

@@ -1,19 +1,344 @@
-"""Serves one cache's changes to any number of readers."""
+"""Serves one cache's changes to any number of readers: the current state or a resumption, then the log."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
+import msgspec
 import trio
 
-from cachewatch.cache import Query
+from cachewatch.base import BadQuery, NotReady, describe_error
+from cachewatch.cache import (
+    Added,
+    Change,
+    FeedState,
+    Forgotten,
+    Kind,
+    Query,
+    Removed,
+    Row,
+    Selection,
+    Table,
+    Updated,
+    assess,
+)
 from cachewatch.pipeline import Engine
+from cachewatch.reading import as_selected
 
-from ._encoder import Encoder
-from ._log import MAX_AGE, ChangeLog
-from ._secrets import Redactor
-from ._stream import Send, Stream
+from ._describe import ROWS_PER_FRAME, Redactor, entity_frames, feed_frame, kind_frame
+from ._frames import (
+    STREAM_VERSION,
+    AddedFrame,
+    ChangeFrame,
+    Commit,
+    Error,
+    FeedRemoved,
+    ForgottenFrame,
+    Frame,
+    Heartbeat,
+    Hello,
+    RemovedFrame,
+    Resync,
+    Snapshot,
+    Synced,
+    Unsendable,
+    UpdatedFrame,
+    to_json,
+    to_msgpack,
+)
+from ._log import MAX_AGE, ChangeLog, Entry
+
+_FRAMES: dict[type, type[ChangeFrame]] = {
+    Added: AddedFrame,
+    Updated: UpdatedFrame,
+    Removed: RemovedFrame,
+    Forgotten: ForgottenFrame,
+}
+
+
+class Encoder:
+    def __init__(self, engine: Engine, redactor: Redactor, *, binary: bool, packed: Collection[str]) -> None:
+        self._engine = engine
+        self._redactor = redactor
+        self._packed = frozenset(packed if binary else ()) - {""}
+        self.binary = binary
+        self.frame = to_msgpack if binary else to_json
+
+    def kind(self, table: Table) -> bytes:
+        return self.frame(kind_frame(table, packed=table.kind.origin in self._packed))
+
+    def rows(self, rows: Sequence[Row], revision: int) -> Iterable[bytes]:
+        """Part of one partition in a snapshot."""
+        table = rows[0].partition.table
+        if self.binary:
+            frames = entity_frames(rows, self._redactor.redact, packed=table.kind.origin in self._packed)
+            return [self.frame(frame) if isinstance(frame, Frame) else frame for frame in frames]
+        scope = rows[0].partition.scope
+        scope_name = table.source.scope_name(scope) or scope
+        return [self._change(Added(row.key, row.value, revision), table, scope_name) for row in rows]
+
+    def entry(self, entry: Entry, change: Change[Any] | None = None) -> bytes:
+        """A log entry; for a change, as this reader's filter has made it."""
+        table = entry.table
+        form = (self.binary, table is not None and table.kind.origin in self._packed, type(change))
+        if entry.encoded is None:
+            entry.encoded = {}
+        if (data := entry.encoded.get(form)) is None:
+            if change is not None and table is not None:
+                data = self._change(change, table, entry.scope_name)
+            else:
+                assert entry.frame is not None
+                data = self.frame(entry.frame)
+            entry.encoded[form] = data
+        return data
+
+    def _change(self, change: Change[Any], table: Table, scope_name: str) -> bytes:
+        kind, key = table.kind, change.key._asdict()
+        cls, revision = _FRAMES[type(change)], self._engine.revision_text(change.revision)
+        try:
+            value, fingerprints = self._redactor.redact(table, change.value)
+            if self.binary:
+                data = kind.pack(value) if kind.origin in self._packed else kind.encode(value)
+            else:
+                data = msgspec.Raw(_on_one_line(kind.to_json(value)))
+            return self.frame(
+                cls(**key, scope_name=scope_name, revision=revision, value=data, fingerprints=fingerprints)
+            )
+        except Exception as error:
+            if isinstance(change, Added | Updated):
+                return self.frame(Unsendable(**key, reason=describe_error(error)))
+            return self.frame(cls(**key, scope_name=scope_name, revision=revision, value=None))
+
+
+def _on_one_line(json: bytes) -> bytes:
+    """A kind may keep JSON as its upstream indented it."""
+    return msgspec.json.format(json, indent=-1) if b"\n" in json else json
+
+
+Send: TypeAlias = Callable[[bytes], Awaitable[None]]
+
+_ENTRIES_PER_WRITE = 2500
+_BYTES_PER_WRITE = 256 * 1024
+_ROWS_PER_PAUSE = 1000
+
+
+class _MustResync(Exception):
+    pass
+
+
+class Stream:
+    """Making one raises NotReady or BadQuery, so that a server can answer with an error before it starts."""
+
+    def __init__(
+        self, engine: Engine, log: ChangeLog, encoder: Encoder, query: Query, since: str | None, heartbeat: float
+    ) -> None:
+        self._engine = engine
+        self._state = engine.state
+        self._log = log
+        self._encoder = encoder
+        self._since = since
+        self._heartbeat = heartbeat
+        self._selection = Selection(self._state, query)
+        assess(self._state, self._selection)
+        self._former: Selection | None = None  # for changes in the log to tables that have gone since
+        self._described: dict[Table, Kind[Any]] = {}
+        self._feeds: set[FeedState] = set()
+        self._output: list[bytes] = []
+        self._synced = self._uncommitted = False
+        self._next_heartbeat = 0.0
+        self._revision = 0
+        self.position = log.end
+        self.resyncs = 0
+
+    async def run(self, send: Send, wait_for_news: Callable[[], Awaitable[object]]) -> None:
+        self._send = send
+        self._output.append(self._encoder.frame(Hello(version=STREAM_VERSION, heartbeat=self._heartbeat)))
+        try:
+            reason = None if self._since is None else self._resume(self._since)
+            resumed = self._since is not None and reason is None
+            while True:
+                try:
+                    if not resumed:
+                        await self._snapshot(reason)
+                    await self._follow(wait_for_news)
+                except _MustResync as error:
+                    reason, resumed = str(error), False
+        except BadQuery as error:  # a name has become ambiguous, or its source has gone
+            self._output.append(self._encoder.frame(Error(message=str(error))))
+            await self._flush()
+        finally:
+            self._log.allowances.pop(self, None)
+
+    def _resume(self, since: str) -> str | None:
+        """Go to the place after a revision, or say why that can't be done."""
+        run, _, number = since.rpartition("-")
+        if run != self._engine.run_id or not (number.isascii() and number.isdigit() and len(number) < 20):
+            return "the revision is from another run"
+        if (position := self._log.position_after(int(number))) is None:
+            return "the revision is no longer in the log"
+        scope = self._selection.query.scope
+        if scope and any(_moves_name(entry, scope) for entry in self._log.read(position, self._log.end)):
+            return "the scope's name may have meant another scope then"
+        self.position, self._revision = position, int(number)
+        self._reselect()
+        return None
+
+    async def _snapshot(self, reason: str | None) -> None:
+        if reason is not None:
+            self.resyncs += 1
+            self._output.append(self._encoder.frame(Resync(reason=reason)))
+        restored = any(feed.readable and not feed.confirmed for feed in self._state.not_live)
+        self._output.append(self._encoder.frame(Snapshot(restored=restored)))
+        self._described.clear()
+        self._reselect()
+        self._synced, self._former = False, None
+        # Rows never change, so these lists are the state at one revision, however slowly they are sent.
+        selection = self._selection
+        with self._state.lock:
+            narrow = selection.query.name is not None
+            parts = [selection.candidates(p) if narrow else list(p.rows.values()) for p in selection.partitions()]
+        self.position, self._revision = self._log.end, self._state.revision
+        self._log.allowances[self] = sum(map(len, parts))
+        parts.reverse()
+        work = 0
+        while parts:
+            rows = parts.pop()
+            for start in range(0, len(rows), ROWS_PER_FRAME):
+                chunk = rows[start : start + ROWS_PER_FRAME]
+                if matching := selection.matching(chunk):
+                    self._output += self._encoder.rows(matching, self._revision)
+                work += len(chunk) + 10
+                if work >= _ROWS_PER_PAUSE or sum(map(len, self._output)) > _BYTES_PER_WRITE:
+                    work = 0
+                    await self._flush()
+
+    async def _follow(self, wait_for_news: Callable[[], Awaitable[object]]) -> None:
+        log = self._log
+        while True:
+            reason = self._reselect() if self._selection.layout != self._state.layout else None
+            self._take_entries()
+            if reason is not None:
+                while self.position < log.end:
+                    self._take_entries()
+                raise _MustResync(reason)
+            caught_up = self.position == log.end
+            if caught_up:
+                self._former = None
+            if caught_up and not self._synced and self._state.at_boundary():
+                self._say_synced()
+            elif trio.current_time() >= self._next_heartbeat:
+                self._say_alive()
+            if self._output or not caught_up:
+                await self._flush()
+            if self.position == log.end:
+                with trio.move_on_at(self._next_heartbeat):
+                    await wait_for_news()
+
+    def _reselect(self) -> str | None:
+        """Follow the cache's layout. If what the reader holds can't be continued in it, say why."""
+        before = self._selection
+        try:
+            self._selection = Selection(self._state, before.query)
+        except NotReady:
+            self._selection = before  # a kind or source is being learnt anew
+        if not set(before.tables) <= set(self._selection.tables) or self._selection.scope != before.scope:
+            self._former = before
+        self._describe_kinds()
+        if dropped := [table for table in self._described if table.dropped]:
+            return f"{dropped[0].source.name} no longer brings the kind {dropped[0].kind.name}"
+        return None if self._selection.scope == before.scope else "the scope's name now means another scope"
+
+    def _describe_kinds(self) -> None:
+        for table in self._selection.tables:
+            if self._described.get(table) is not table.kind and not table.dropped:
+                self._described[table] = table.kind
+                self._output.append(self._encoder.kind(table))
+
+    def _take_entries(self) -> None:
+        if self.position < self._log.first:
+            raise _MustResync("the reader fell behind the log")
+        entries = self._log.read(self.position, _ENTRIES_PER_WRITE)
+        # What is this late would be old data passing for fresh.
+        if self._synced and entries and self._state.clock() - entries[0].at > max(3 * self._heartbeat, 5):
+            raise _MustResync("the reader fell too far behind")
+        for entry in entries:
+            if entry.change is not None:
+                self._take_change(entry, entry.change)
+            elif self._synced:
+                self._take_frame(entry)
+        self.position += len(entries)
+
+    def _take_change(self, entry: Entry, change: Change[Any]) -> None:
+        selection = self._selection
+        if self._former is not None and self._former.table_of(change.key) is not None:
+            selection = self._former
+        elif self._former is not None and self._former.scope != selection.scope:
+            return  # it comes with the snapshot
+        if (selected := as_selected(selection, change)) is not None:
+            self._output.append(self._encoder.entry(entry, selected))
+            self._uncommitted = True
+
+    def _take_frame(self, entry: Entry) -> None:
+        if isinstance(entry.frame, Commit):
+            self._revision = entry.revision
+            wanted, self._uncommitted = self._uncommitted, False
+        elif isinstance(entry.frame, FeedRemoved):
+            wanted = entry.feed in self._feeds
+            self._feeds.discard(entry.feed)
+        else:
+            assert entry.feed is not None
+            wanted = self._selection.concerns(entry.feed) and (self._encoder.binary or not entry.routine)
+            if wanted:
+                self._feeds.add(entry.feed)
+        if wanted:
+            self._output.append(self._encoder.entry(entry))
+            if entry.feed is not None and not entry.routine:
+                self._next_heartbeat = 0.0  # the verdict may have changed
+
+    def _say_synced(self) -> None:
+        self._synced, self._uncommitted, self._revision = True, False, self._state.revision
+        self._log.allowances.pop(self, None)
+        self._feeds = {feed for feed in self._state.feeds() if self._selection.concerns(feed) and not feed.hosted}
+        feeds = tuple(feed_frame(self._state, feed) for feed in sorted(self._feeds, key=str))
+        self._output.append(self._encoder.frame(Synced(**self._verdict(), feeds=feeds)))
+
+    def _say_alive(self) -> None:
+        contact: dict[str, float] = {}
+        for feed in self._feeds:
+            contact[feed.source.name] = max(contact.get(feed.source.name, 0.0), feed.last_contact or 0.0)
+        self._output.append(self._encoder.frame(Heartbeat(**self._verdict(), last_contact=contact)))
+
+    def _verdict(self) -> dict[str, Any]:
+        self._next_heartbeat = trio.current_time() + self._heartbeat
+        feeds = self._selection.feeds() if self._state.not_live else []
+        return {
+            "revision": self._engine.revision_text(self._revision),
+            "ready": self._engine.is_ready(),
+            "stale": not self._synced or any(feed.readable and feed.status != "live" for feed in feeds),
+            "incomplete": tuple(sorted(str(feed) for feed in feeds if not feed.readable)),
+        }
+
+    async def _flush(self) -> None:
+        if not self._output and trio.current_time() >= self._next_heartbeat:
+            self._say_alive()  # a filter may go through a whole fleet without finding anything
+        data, self._output = b"".join(self._output), []
+        if data:
+            await self._send(data)
+        else:
+            await trio.lowlevel.checkpoint()
+
+
+def _moves_name(entry: Entry, scope: str) -> bool:
+    """Whether the entry gives a scope the name by which the reader selects, or takes it away."""
+    change, table = entry.change, entry.table
+    if change is None or table is None or not table.kind.owns_scope or change.key.scope == scope:
+        return False
+    names = {entry.scope_name}
+    if isinstance(change, Updated):
+        names ^= {table.kind.scope_name(change.old) or change.key.scope}
+    return any(scope.endswith(name.rpartition("/")[2]) for name in names)
+
 
 # Waking a reader and writing to its socket costs far more than a change does. So the more readers there are, the
 # longer changes gather between two rounds of writes.

@@ -1,5 +1,22 @@
 """The daemon's HTTP server, for programs that embed a cache."""
 
-from ._server import Server, open_server
+from typing import TYPE_CHECKING
+
+from cachewatch.base import load_on_use
+
+from ._routing import Route as Route
+from ._server import Server, bind as bind, open_server
+from ._settings import (
+    UNIX_PREFIX as UNIX_PREFIX,
+    Credentials as Credentials,
+    ServerOptions as ServerOptions,
+    Settings as Settings,
+    is_loopback as is_loopback,
+)
+
+if TYPE_CHECKING:
+    from ._control import job_routes as job_routes, pool_routes as pool_routes
+else:  # only a daemon that has jobs loads the control layer
+    __getattr__ = load_on_use(__name__, _control=["job_routes", "pool_routes"])
 
 __all__ = ["Server", "open_server"]

@@ -1,4 +1,7 @@
-"""One HTTP/1.1 connection: keep-alive, deadlines, size limits and streamed answers.
+"""One HTTP/1.1 connection: reading requests, keep-alive, deadlines, size limits and streamed answers.
+
+h11 takes a third of the time that such a request costs. This accepts a strict subset of what h11 does, with
+the same meaning, and refuses nothing itself: whatever is unusual or wrong goes to h11.
 
 Answers are framed here, not by h11, which would check our own fixed headers again on each one.
 """
@@ -7,16 +10,177 @@ import contextlib
 import functools
 import logging
 import math
+import re
+import socket
+import ssl
 import time
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 from http import HTTPStatus
+from typing import NamedTuple
 
+import attrs
+import h11
 import trio
 
+from cachewatch.net import Socket
+
 from ._messages import HTTPError, Parameters, Request, Response, Send
-from ._plain_head import Head, read_plain_head
-from ._reading import MAX_HEAD_SIZE, RequestReader
+
+
+class ClientStream(trio.abc.HalfCloseableStream):
+    """Unlike with Trio's streams, a send that need not wait is no checkpoint. The first receive shakes hands."""
+
+    def __init__(self, accepted: trio.SocketStream, tls: ssl.SSLContext | None) -> None:
+        """Takes the socket over. Raises `OSError` if the client has left already."""
+        self._socket = Socket(accepted)
+        if tls is not None:
+            self._socket.secure(tls, server_side=True)
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        await trio.lowlevel.checkpoint()
+        try:
+            return await self._socket.when_ready(self._socket.raw.recv, max_bytes or 65536)
+        except OSError as error:
+            raise trio.BrokenResourceError(str(error)) from error
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        try:
+            await self._socket.send_all(data)
+        except OSError as error:
+            raise trio.BrokenResourceError(str(error)) from error
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._socket.wait(trio.lowlevel.wait_writable)
+
+    async def send_eof(self) -> None:
+        """What is received afterwards is no longer decrypted, so it is only good for throwing away."""
+        self._end_tls()
+        with contextlib.suppress(OSError):
+            self._socket.raw.shutdown(socket.SHUT_WR)
+        await trio.lowlevel.checkpoint()
+
+    async def aclose(self) -> None:
+        self._end_tls()
+        self.abort()
+        await trio.lowlevel.checkpoint()
+
+    def abort(self) -> None:
+        """Close without TLS's goodbye, so that the client cannot take a cut answer for a whole one."""
+        self._socket.close()
+
+    def _end_tls(self) -> None:
+        if isinstance(self._socket.raw, ssl.SSLSocket):
+            with contextlib.suppress(OSError, ValueError):  # We don't wait for the client's goodbye.
+                self._socket.raw.unwrap()
+
+
+_HEAD = re.compile(rb"(GET|HEAD) (/[!-~]*) HTTP/1\.1\r\n((?:[A-Za-z0-9-]+:[ -~]*\r\n)+)\r\n")
+_AFFECT_FRAMING = frozenset({b"content-length", b"transfer-encoding", b"expect", b"upgrade"})
+
+
+class Head(NamedTuple):
+    method: bytes
+    target: bytes
+    headers: list[tuple[bytes, bytes]]
+    """With lower-case names."""
+
+
+def read_plain_head(data: bytes) -> Head | None:
+    """The head, if `data` is exactly one plain request that leaves the connection open."""
+    match = _HEAD.fullmatch(data)
+    if match is None:
+        return None
+    headers = []
+    hosts = 0
+    for line in match[3].splitlines():
+        name, _, value = line.partition(b":")
+        name, value = name.lower(), value.strip()
+        if name in _AFFECT_FRAMING or (name == b"connection" and value.lower() != b"keep-alive"):
+            return None
+        hosts += name == b"host"
+        headers.append((name, value))
+    return Head(match[1], match[2], headers) if hosts == 1 else None
+
+
+MAX_HEAD_SIZE = 32 * 1024
+MAX_BODY_SIZE = 1024 * 1024
+
+
+@attrs.define
+class RequestReader:
+    """Raises `HTTPError` for what is not valid or too large. Deadlines are the caller's."""
+
+    _receive: Callable[[], Awaitable[bytes]]
+    _parser: h11.Connection = attrs.field(init=False, factory=lambda: h11.Connection(h11.SERVER, MAX_HEAD_SIZE))
+
+    async def read_head(self, data: bytes) -> Head:
+        """`data` is what has arrived of the request so far."""
+        received = 0
+        while True:
+            self._parser.receive_data(data)
+            received += len(data)
+            if (event := self._next_event()) is not h11.NEED_DATA:
+                break
+            data = await self._receive()
+        # h11 applies the limit only to a head that is still incomplete.
+        if received - len(self.unparsed) > MAX_HEAD_SIZE:
+            raise _head_too_large()
+        assert isinstance(event, h11.Request)
+        return Head(event.method, event.target, list(event.headers))
+
+    async def read_body(self) -> bytes:
+        body = bytearray()
+        while self._parser.their_state is h11.SEND_BODY:
+            event = self._next_event()
+            if event is h11.NEED_DATA:
+                self._parser.receive_data(await self._receive())
+            elif isinstance(event, h11.Data):
+                body += event.data
+                if len(body) > MAX_BODY_SIZE:
+                    raise HTTPError(413, "too_large", f"the body exceeds {MAX_BODY_SIZE} bytes")
+        return bytes(body)
+
+    def finish(self) -> bool:
+        """Skip what has arrived of a body that nobody read, and say whether the request has ended."""
+        try:
+            while self._parser.their_state is h11.SEND_BODY:
+                if self._parser.next_event() is h11.NEED_DATA:
+                    return False
+        except h11.RemoteProtocolError:
+            return False
+        return self._parser.their_state is not h11.ERROR
+
+    @property
+    def awaits_continue(self) -> bool:
+        return self._parser.they_are_waiting_for_100_continue
+
+    @property
+    def is_modern(self) -> bool:
+        return self._parser.their_http_version == b"1.1"
+
+    @property
+    def allows_another(self) -> bool:
+        return self.is_modern and self._parser.their_state is h11.DONE
+
+    @property
+    def unparsed(self) -> bytes:
+        return self._parser.trailing_data[0]
+
+    def _next_event(self) -> object:
+        try:
+            return self._parser.next_event()
+        except h11.RemoteProtocolError as error:
+            if error.error_status_hint == 431:
+                raise _head_too_large() from error
+            # h11 quotes the offending line after a colon, and that line may hold a token.
+            problem = str(error).partition(":")[0]
+            raise HTTPError(error.error_status_hint, "bad_request", f"not valid HTTP/1.1: {problem}") from error
+
+
+def _head_too_large() -> HTTPError:
+    return HTTPError(431, "too_large", f"the request line and headers exceed {MAX_HEAD_SIZE} bytes")
+
 
 log = logging.getLogger("cachewatch.server")
 

@@ -1,15 +1,20 @@
-"""What the routes of jobs and pools share. Only a daemon that has jobs imports this."""
+"""`/v1/jobs` and `/v1/pools`. Only a daemon that has jobs imports this."""
 
 import functools
 from collections.abc import Collection
+from datetime import UTC, datetime
 from typing import Any
 
-from cachewatch.cache import ConfigError, suggest
-from cachewatch.control import JobError, PoolError
+import msgspec
+
+from cachewatch.base import BadQuery, ConfigError, suggest
+from cachewatch.control.jobs import Job, JobError, Jobs, not_found
+from cachewatch.control.pools import PoolError, Pools
 from cachewatch.store import InvalidRecord, StoreError
 
 from ._connection import Handler
-from ._messages import HTTPError, Request, Response
+from ._messages import HTTPError, Request, Response, json_response
+from ._routing import Route
 
 
 def refusing(handler: Handler) -> Handler:
@@ -44,3 +49,89 @@ async def read_fields(request: Request, required: Collection[str], optional: Col
         if field not in body:
             raise ConfigError(field, "this field is missing")
     return body
+
+
+_FILTERS = ("action", "subject", "state")
+_DEFAULT_LIMIT = 1000
+
+
+def job_routes(jobs: Jobs) -> list[Route]:
+    async def unfinished(request: Request) -> Response:
+        limit = request.query.integer("limit", _DEFAULT_LIMIT, least=1)
+        return _page(await jobs.list(**_filters(request, "pool"), limit=limit + 1), limit)
+
+    async def history(request: Request) -> Response:
+        limit = request.query.integer("limit", _DEFAULT_LIMIT, least=1)
+        return _page(await jobs.history(**_filters(request, "name"), limit=limit + 1), limit)
+
+    async def show(request: Request) -> Response:
+        if (job := await jobs.get(request.arguments["job"])) is None:
+            raise not_found(request.arguments["job"])
+        return json_response(_item(job))
+
+    async def submit(request: Request) -> Response:
+        fields = await read_fields(request, ("action", "subject"), ("input", "again", "priority", "pool"))
+        job = await jobs.submit(**fields)
+        return json_response(_item(job), 201, [("Location", f"/v1/jobs/{job.id}")])
+
+    async def cancel(request: Request) -> Response:
+        return json_response(_item(await jobs.cancel(request.arguments["job"])))
+
+    return [
+        Route("GET", "/v1/jobs", refusing(unfinished), parameters=(*_FILTERS, "pool", "limit")),
+        Route("POST", "/v1/jobs", refusing(submit)),
+        Route("GET", "/v1/jobs/history", refusing(history), parameters=(*_FILTERS, "name", "limit")),
+        Route("GET", "/v1/jobs/{job}", refusing(show)),
+        Route("POST", "/v1/jobs/{job}/cancel", refusing(cancel)),
+    ]
+
+
+def _filters(request: Request, another: str) -> dict[str, Any]:
+    return {name: request.query.one(name) for name in (*_FILTERS, another)}
+
+
+def _page(jobs: list[Job], limit: int) -> Response:
+    return json_response({"more": len(jobs) > limit, "items": [_item(job) for job in jobs[:limit]]})
+
+
+def _item(job: Job) -> dict[str, Any]:
+    item = msgspec.structs.asdict(job)
+    for field in ("submitted_at", "started_at", "finished_at"):
+        if item[field] is not None:
+            item[field] = datetime.fromtimestamp(item[field], UTC)
+    return item
+
+
+def pool_routes(pools: Pools) -> list[Route]:
+    async def query(request: Request) -> Response:
+        path, parent = request.query.one("path"), request.query.one("parent")
+        if path is None:
+            return json_response({"items": await pools.query(parent=parent)})
+        if parent is not None:
+            raise BadQuery("parent", "give either this or path")
+        return json_response({"items": [await pools.get(await pools.lookup(path))]})
+
+    async def show(request: Request) -> Response:
+        return json_response(await pools.get(request.arguments["pool"]))
+
+    async def create(request: Request) -> Response:
+        pool = await pools.create(**await read_fields(request, ("path", "resources"), ("controller_limit", "policy")))
+        return json_response(pool, 201, [("Location", f"/v1/pools/{pool.id}")])
+
+    async def update(request: Request) -> Response:
+        fields = await read_fields(
+            request, (), ("name", "resources", "controller_limit", "capacity", "version", "force")
+        )
+        return json_response(await pools.update(request.arguments["pool"], **fields))
+
+    async def delete(request: Request) -> Response:
+        await pools.delete(request.arguments["pool"])
+        return json_response({})
+
+    return [
+        Route("GET", "/v1/pools", refusing(query), parameters=("path", "parent")),
+        Route("POST", "/v1/pools", refusing(create)),
+        Route("GET", "/v1/pools/{pool}", refusing(show)),
+        Route("PATCH", "/v1/pools/{pool}", refusing(update)),
+        Route("DELETE", "/v1/pools/{pool}", refusing(delete)),
+    ]

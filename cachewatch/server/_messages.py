@@ -7,8 +7,7 @@ from urllib.parse import unquote_plus
 import attrs
 import msgspec
 
-from cachewatch._json import encode_json
-from cachewatch.cache import BadQuery, suggest
+from cachewatch.base import BadQuery, encode_json, suggest
 
 JSON = "application/json"
 TEXT = "text/plain; charset=utf-8"

@@ -1,16 +1,213 @@
-"""The server's settings. The config file has the same keys."""
+"""The server's settings, its addresses and its credentials, whose files are read again when they change."""
 
+import contextlib
+import errno
+import hashlib
+import hmac
+import ipaddress
+import logging
 import os
-from collections.abc import Iterable
+import socket
+import ssl
+import time
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 from typing import TypedDict
 
 import attrs
+import trio
 
-from cachewatch.cache import ConfigError
+from cachewatch.base import ConfigError, read_tokens
 
-from ._addresses import Address, parse_address
-from ._credentials import Certificate, TokenFile
+UNIX_PREFIX = "unix:"
+
+
+@attrs.frozen
+class TCPAddress:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_local(self) -> bool:
+        return is_loopback(self.host)
+
+
+@attrs.frozen
+class UnixAddress:
+    path: Path
+
+    def __str__(self) -> str:
+        return f"{UNIX_PREFIX}{self.path}"
+
+    @property
+    def is_local(self) -> bool:
+        return True
+
+
+Address = TCPAddress | UnixAddress
+
+
+def parse_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def is_loopback(host: str) -> bool:
+    """Judge by the text alone: any name but `localhost` could resolve to anything."""
+    ip = parse_ip(host)
+    return host.lower() == "localhost" if ip is None else ip.is_loopback
+
+
+def parse_address(text: str, setting: str) -> Address:
+    if text.startswith(UNIX_PREFIX) and text != UNIX_PREFIX and "\0" not in text:
+        return UnixAddress(Path(text.removeprefix(UNIX_PREFIX)))
+    host, _, port = text.rpartition(":")
+    if host.startswith("[") and host.endswith("]"):
+        host = host[1:-1]
+        host_is_valid = parse_ip(host) is not None
+    else:
+        host_is_valid = all(0 < len(label) < 64 and label.replace("-", "").isalnum() for label in host.split("."))
+    if not (host_is_valid and text.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):
+        forms = "HOST:PORT (such as 127.0.0.1:9470 or [::1]:9470) or unix:PATH"
+        raise ConfigError(setting, f"expected {forms}, got {text!r}")
+    return TCPAddress(host, int(port))
+
+
+@contextlib.asynccontextmanager
+async def listen(address: Address, setting: str) -> AsyncIterator[tuple[Address, list[trio.SocketListener]]]:
+    """Open the address. Yields it with the port that was really taken, and its listeners."""
+    with contextlib.ExitStack() as cleanup:
+        try:
+            if isinstance(address, UnixAddress):
+                listeners = [_listen_unix(address.path, cleanup)]
+            else:
+                listeners = await trio.open_tcp_listeners(address.port, host=address.host)
+                for listener in listeners:
+                    cleanup.callback(listener.socket.close)
+                host, port = listeners[0].socket.getsockname()[:2]
+                # With port 0, each address of a name gets a port of its own.
+                address = TCPAddress(host if len(listeners) > 1 and address.port == 0 else address.host, port)
+        except OSError as error:
+            reason = "another program is using it" if error.errno == errno.EADDRINUSE else error.strerror or error
+            raise ConfigError(setting, f"cannot listen on {address}: {reason}") from error
+        yield address, listeners
+
+
+def _listen_unix(path: Path, cleanup: contextlib.ExitStack) -> trio.SocketListener:
+    _remove_dead_socket(path)
+    sock = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    sock.bind(os.fspath(path))
+    cleanup.callback(path.unlink, missing_ok=True)
+    path.chmod(0o660)  # Nobody can connect before listen().
+    sock.listen(socket.SOMAXCONN)
+    listener = trio.SocketListener(trio.socket.from_stdlib_socket(sock))
+    cleanup.callback(listener.socket.close)
+    return listener
+
+
+def _remove_dead_socket(path: Path) -> None:
+    """Clear away what a killed daemon left, but never a file or a socket that is still served."""
+    if path.is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(os.fspath(path)) == errno.ECONNREFUSED:
+                path.unlink()
+    elif path.exists():
+        raise FileExistsError(errno.EEXIST, "that path exists and is not a socket")
+
+
+log = logging.getLogger("cachewatch.server")
+
+
+def _version(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
+
+
+class TokenFile:
+    def __init__(self, path: Path, setting: str) -> None:
+        self._path = path
+        self._setting = setting
+        self._problem = ""
+        self._read()
+
+    def accepts(self, token: str) -> bool:
+        self._refresh()
+        # Digests have one length and all are compared, so the time taken tells nothing about the tokens.
+        offered = _digest(token)
+        return sum(hmac.compare_digest(offered, known) for known in self._digests) > 0
+
+    def _read(self) -> None:
+        self._version = _version(self._path)
+        self._read_at = time.monotonic()
+        self._digests = [_digest(token) for token in read_tokens(self._path, self._setting)]
+
+    def _refresh(self) -> None:
+        # File times are coarse, so an unchanged version is believed for a second only.
+        if _version(self._path) == self._version and time.monotonic() - self._read_at < 1:
+            return
+        try:
+            self._read()
+            self._problem = ""
+        except ConfigError as error:
+            self._digests = []  # Emptying or removing the file revokes its tokens.
+            if str(error) != self._problem:
+                self._problem = str(error)
+                log.error("%s; its tokens are refused until that is fixed", error)
+
+
+class Certificate:
+    def __init__(self, cert_file: Path, key_file: Path | None) -> None:
+        self._cert_file = cert_file
+        self._key_file = key_file or cert_file
+        self._version = self._current_version()
+        self._context = self._load()
+
+    def context(self) -> ssl.SSLContext:
+        """The TLS context for a new connection. A renewal that does not load leaves the old one in use."""
+        if (version := self._current_version()) != self._version:
+            self._version = version
+            try:
+                self._context = self._load()
+                log.info("loaded the new certificate in %s", self._cert_file)
+            except ConfigError as error:
+                log.warning("%s; still serving the previous certificate", error)
+        return self._context
+
+    def _current_version(self) -> object:
+        return _version(self._cert_file), _version(self._key_file)
+
+    def _load(self) -> ssl.SSLContext:
+        def refuse_to_prompt() -> str:
+            raise ConfigError("tls_key_file", f"the key in {self._key_file} has a passphrase; give one without")
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.options |= ssl.OP_NO_RENEGOTIATION
+        context.set_alpn_protocols(["http/1.1"])
+        files = f"the certificate {self._cert_file} with the key {self._key_file}"
+        try:
+            context.load_cert_chain(self._cert_file, self._key_file, refuse_to_prompt)
+        except ssl.SSLError as error:
+            mismatch = error.reason == "KEY_VALUES_MISMATCH"
+            reason = "they do not belong together" if mismatch else "expected a certificate and a key in PEM form"
+            raise ConfigError("tls_cert_file", f"cannot load {files}: {reason}") from error
+        except OSError as error:
+            raise ConfigError("tls_cert_file", f"cannot load {files}: {error.strerror}") from error
+        return context
+
 
 DEFAULT_LISTEN = "127.0.0.1:9470"
 

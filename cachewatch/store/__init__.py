@@ -2,23 +2,30 @@
 
 from typing import TYPE_CHECKING
 
-from ._errors import AlreadyExists, Conflict, InvalidRecord, NotFound, StoreError, Unavailable
-from ._record import Owner, Record, RecordKind
+from cachewatch.base import load_on_use
+
+from ._record import (
+    AlreadyExists,
+    Conflict,
+    InvalidRecord,
+    NotFound,
+    Owner,
+    Record,
+    RecordKind,
+    StoreError,
+    Unavailable,
+    check_kind as check_kind,
+    checked_data as checked_data,
+    checked_finalizers as checked_finalizers,
+    checked_labels as checked_labels,
+)
 from ._sqlite import SQLiteStore
-from ._store import Store
+from ._store import Store, Written as Written, is_shown as is_shown, same_data as same_data
 
 if TYPE_CHECKING:
     from ._kubernetes import KubernetesStore
-else:
-
-    def __getattr__(name: str) -> object:
-        """Load the Kubernetes client only for those who use it."""
-        if name != "KubernetesStore":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ._kubernetes import KubernetesStore
-
-        return KubernetesStore
-
+else:  # only its users load the Kubernetes client
+    __getattr__ = load_on_use(__name__, _kubernetes=["KubernetesStore"])
 
 __all__ = [
     "AlreadyExists",

@@ -10,11 +10,9 @@ from pathlib import Path
 
 import trio
 
-from cachewatch.pipeline import open_background
+from cachewatch.tasks import open_background
 
-from ._controller import FakeJuju
-from ._demo import run_demo
-from ._fleet import generate_fleet, keep_changing
+from .juju import FakeJuju, generate_fleet, keep_changing, run_demo
 
 
 def _parser() -> argparse.ArgumentParser:

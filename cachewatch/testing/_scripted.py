@@ -9,8 +9,9 @@ from typing import Any, Unpack
 
 import trio
 
+from cachewatch.base import FeedError
 from cachewatch.cache import Bad, Kind, Op, Put, Remove
-from cachewatch.pipeline import FeedError, Sink, Source, SourceOptions
+from cachewatch.pipeline import Sink, Source, SourceOptions
 
 _Key = tuple[str, str, str]
 

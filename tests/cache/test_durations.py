@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from cachewatch import ConfigError
-from cachewatch.cache import format_duration, parse_duration
+from cachewatch.base import format_duration, parse_duration
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 from cachewatch import BadQuery, PushSource, Put, Remove, open_cache
 from cachewatch.cache import Query
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from tests.support.hosts import KINDS, Disk, Host, Site, names
 
 FLEET = [

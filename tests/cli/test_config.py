@@ -2,11 +2,10 @@ import codecs
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 from cachewatch import ConfigError
-from cachewatch.cli._config import load_config
+from cachewatch.daemon._config import load_config
 
 SAVED = '[sources.saved]\ntype = "file"\npath = "deltas.jsonl"\n'
 JUJU = '[sources.prod]\ntype = "juju"\nendpoints = ["127.0.0.1:1"]\nuser = "admin"\npassword_file = "password"\n'

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cachewatch.cli._config import load_config
+from cachewatch.daemon._config import load_config
 from tests.support.daemon import Daemon
 from tests.support.kube_lab import HOW_TO_INSTALL
 from tests.support.tools import need_tool

@@ -14,7 +14,7 @@ import trustme
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from cachewatch.cli._config import load_config
+from cachewatch.daemon._config import load_config
 from cachewatch.testing import FakeJuju
 from tests.support.daemon import Daemon, run_cli
 from tests.support.tools import need_tool

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from cachewatch.cli._logging import FloodHandler, JSONFormatter, TextFormatter
+from cachewatch.daemon._logging import FloodHandler, JSONFormatter, TextFormatter
 
 HOSTILE = "é\x1b[2J\nERROR forged\u202e\x9b"
 

@@ -5,8 +5,8 @@ import attrs
 import pytest
 
 import cachewatch
-from cachewatch.cli._memory import TICKS_PER_REVIEW, MemoryKeeper, collect_everything, manual_collection
-from cachewatch.pipeline import engine_of
+from cachewatch.daemon._memory import TICKS_PER_REVIEW, MemoryKeeper, collect_everything, manual_collection
+from cachewatch.reading import engine_of
 from cachewatch.testing import ScriptedSource
 
 

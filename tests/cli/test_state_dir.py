@@ -1,8 +1,8 @@
 import stat
 
-from cachewatch.cli._config import Config
-from cachewatch.cli._extensions import Extension
-from cachewatch.cli._state_dir import make_state_dir, with_write_token
+from cachewatch.daemon._config import Config
+from cachewatch.daemon._extensions import Extension
+from cachewatch.daemon._state_dir import make_state_dir, with_write_token
 from cachewatch.server._settings import Settings
 
 

@@ -2,10 +2,10 @@
 
 import json
 
-from cachewatch.juju._wire import KINDS
+from cachewatch.juju.api._wire import KINDS
 from cachewatch.testing import FakeJuju
-from cachewatch.testing._fullstatus import full_status
-from cachewatch.testing._juju_command import StatusFormatter
+from cachewatch.testing.juju._fullstatus import full_status
+from cachewatch.testing.juju._juju_command import StatusFormatter
 from tests.support.juju_fake import ticking_clock
 
 _fake = FakeJuju(clock=ticking_clock())

@@ -8,12 +8,12 @@ import trio.testing
 
 from cachewatch import BadQuery, NotReady, PushSource, Put, Stale, juju, open_cache
 from cachewatch.kubernetes._kinds import ObjectKind
-from cachewatch.pipeline import engine_of, open_background
-from cachewatch.server._context import Context
+from cachewatch.reading import engine_of
 from cachewatch.server._messages import HTTPError, Parameters, Request
-from cachewatch.server._router import Router
-from cachewatch.server._routes import ROUTES
+from cachewatch.server._routing import Context, Router
+from cachewatch.server._server import ROUTES
 from cachewatch.server._settings import Settings
+from cachewatch.tasks import open_background
 from tests.fuzz import samples
 from tests.support.hosts import KINDS, Host
 

@@ -9,21 +9,17 @@ import trio
 
 from cachewatch import BadQuery, ConfigError, juju, kubernetes, open_cache
 from cachewatch._replicas import RecordingSource
-from cachewatch.cache import parse_duration
+from cachewatch.base import parse_duration
 from cachewatch.cache._labels import parse_labels
-from cachewatch.cache._where import parse_where
-from cachewatch.cli._config import load_config
-from cachewatch.control.collections._formats import parse_document
-from cachewatch.control.collections._source import ReadFailed
-from cachewatch.juju._access import Access
-from cachewatch.juju._client_files import read_controller
-from cachewatch.juju._file_formats import DeltaText
-from cachewatch.juju._kinds import make_kinds
-from cachewatch.juju._splitter import ArraySplitter
-from cachewatch.juju._yaml import load_yaml
+from cachewatch.cache._paths import parse_where
+from cachewatch.control.collections._sources import ReadFailed, parse_document
+from cachewatch.daemon._config import load_config
+from cachewatch.juju.api._access import Access, load_yaml, read_controller
+from cachewatch.juju.api._socket import ArraySplitter
+from cachewatch.juju.files._formats import DeltaText
+from cachewatch.juju.model._kinds import make_kinds
 from cachewatch.replication import is_recording
-from cachewatch.replication._codec import FormatError, FrameTypes
-from cachewatch.replication._frames import STREAM_FRAMES
+from cachewatch.replication._frames import STREAM_FRAMES, FormatError, FrameTypes
 from tests.fuzz.samples import DELTAS, STATUS
 from tests.fuzz.serving import check_serving, open_filled, open_routes, record, run
 from tests.support.juju_cache import feeds, unit_delta

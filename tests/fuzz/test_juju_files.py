@@ -8,7 +8,7 @@ import trio
 import yaml
 
 from cachewatch import ConfigError, juju, open_cache
-from cachewatch.juju._splitter import ArraySplitter
+from cachewatch.juju.api._socket import ArraySplitter
 from tests.fuzz.mutation import damage_bytes, damage_data, damage_json, fuzzed
 from tests.fuzz.samples import DELTAS, FULL_STATUS, REMOVAL, STATUS
 from tests.fuzz.serving import check_serving, run

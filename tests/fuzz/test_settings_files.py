@@ -8,10 +8,9 @@ import pytest
 import yaml
 
 from cachewatch import ConfigError, juju, kubernetes
-from cachewatch.cli._config import load_config
-from cachewatch.control.collections._formats import parse_document
-from cachewatch.control.collections._index import child_name, end_of, parse_index
-from cachewatch.control.collections._source import ReadFailed
+from cachewatch.control.collections._decision import child_name, end_of, parse_index
+from cachewatch.control.collections._sources import ReadFailed, parse_document
+from cachewatch.daemon._config import load_config
 from cachewatch.testing import FakeJuju
 from tests.fuzz.mutation import damage_bytes, damage_data, damage_json, fuzzed
 from tests.fuzz.samples import STATUS

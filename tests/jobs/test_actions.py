@@ -13,8 +13,7 @@ import trio
 
 from cachewatch import juju
 from cachewatch.control import Control, open_control
-from cachewatch.control.jobs._command import Command
-from cachewatch.control.jobs._webhook import Webhook
+from cachewatch.control.jobs._handlers import Command, Webhook
 
 
 @contextlib.asynccontextmanager

@@ -15,7 +15,7 @@ import trio
 
 from cachewatch import Removed
 from cachewatch.control import open_control
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from tests.support.chaos_worker import LEASE, LIMITS, make_control
 
 JOBS = 1000

@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 
 from cachewatch import ConfigError
-from cachewatch.cli._config import load_config
-from cachewatch.server._openapi import description
+from cachewatch.daemon._config import load_config
+from cachewatch.server.routes._documents import description
 from tests.support.daemon import Daemon, run_cli
 from tests.support.docs import examples
 from tests.support.waiting import PATIENCE

@@ -6,7 +6,7 @@ import pytest
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
 from tests.support.hosts import drain, names, story

@@ -10,7 +10,7 @@ import yaml
 
 import cachewatch
 from cachewatch import ConfigError, juju
-from cachewatch.juju import _files
+from cachewatch.juju.files import _source
 from tests.support.hosts import drain, names, story
 from tests.support.juju_cache import feeds, model_delta, unit_delta
 from tests.support.waiting import until
@@ -59,7 +59,7 @@ SAVED = {
 
 @pytest.fixture(autouse=True)
 def quick_following(monkeypatch):
-    monkeypatch.setattr(_files, "_TICK", 0.02)
+    monkeypatch.setattr(_source, "_TICK", 0.02)
 
 
 @contextlib.asynccontextmanager

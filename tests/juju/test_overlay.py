@@ -4,9 +4,9 @@ import msgspec
 import pytest
 
 from cachewatch import juju
-from cachewatch.juju import _rpc
-from cachewatch.juju._overlay_patches import Comparison
-from cachewatch.pipeline import engine_of
+from cachewatch.juju.api import _rpc
+from cachewatch.juju.feeds._overlay import Comparison
+from cachewatch.reading import engine_of
 from cachewatch.testing import FakeJuju, generate_fleet
 from tests.support.juju_cache import synced
 from tests.support.waiting import until

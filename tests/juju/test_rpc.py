@@ -13,7 +13,7 @@ from websockets.trio.server import serve
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.pipeline import open_background
+from cachewatch.tasks import open_background
 from tests.support.hosts import names
 from tests.support.juju_cache import feeds, unit_delta
 from tests.support.waiting import until

@@ -1,10 +1,9 @@
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
-from cachewatch.juju._splitter import ArraySplitter
+from cachewatch.juju.api._socket import ArraySplitter
 
 TRICKY = st.sampled_from(['],["unit"', '"],["', "\\", "]", "{", ",", "é", ""])
 VALUES = st.recursive(

@@ -7,7 +7,7 @@ import pytest
 
 import cachewatch
 from cachewatch import kubernetes
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from cachewatch.server import open_server
 from tests.support.hosts import feed_of, names
 from tests.support.kube import kube_source, synced, take, until_equal

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import cachewatch
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from cachewatch.testing import FakeJuju
 from tests.support.daemon import Daemon
 from tests.support.hosts import feed_of, names

@@ -8,7 +8,7 @@ import pytest
 
 import cachewatch
 from cachewatch import kubernetes
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from tests.support.hosts import feed_of, names
 from tests.support.kube import config_map, kube_source, listed, synced, take, until_equal
 from tests.support.kube_lab import DEFINITIONS, make_pod

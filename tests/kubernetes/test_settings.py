@@ -7,7 +7,7 @@ import pytest
 
 from cachewatch import ConfigError, kubernetes
 from cachewatch.kubernetes._kinds import restore_kind
-from cachewatch.kubernetes._kubeconfig import load_access
+from cachewatch.kubernetes.api._kubeconfig import load_access
 
 CONFIG = """\
 apiVersion: v1

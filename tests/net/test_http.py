@@ -9,7 +9,8 @@ import pytest
 import trio
 import trustme
 
-from cachewatch.net import HTTPClient, NetworkError, TooLarge, client_context, proxy_from_environment
+from cachewatch.net import HTTPClient, NetworkError, client_context, proxy_from_environment
+from cachewatch.net._errors import TooLarge
 
 
 @contextlib.asynccontextmanager

@@ -20,7 +20,7 @@ from cachewatch import (
     SourceStopped,
     open_cache,
 )
-from cachewatch.pipeline import TRACE
+from cachewatch.pipeline._translator import TRACE
 from tests.support.hosts import KINDS, Host, feed_of, names, settle, upstream
 
 

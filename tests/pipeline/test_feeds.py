@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from cachewatch import Bad, ConfigError, Feed, FeedError, NotReady, Put, Source, open_cache
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from tests.support.hosts import KINDS, Host, Site, drain, feed_of, names, settle, story, upstream
 
 

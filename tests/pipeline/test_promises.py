@@ -8,13 +8,12 @@ from itertools import pairwise
 import pytest
 import trio
 import trio.testing
-from hypothesis import HealthCheck, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from cachewatch import Key, NotReady, Put, Removed, Stale, open_cache
-from cachewatch.cache import _subscription
 from cachewatch.pipeline import _translator
+from cachewatch.reading import _watch
 from tests.support.hosts import Host, drain, feed_of, follow, settle, upstream
 
 IDLE, CAP = 6, 1
@@ -23,7 +22,7 @@ NAMES, SCOPES = st.sampled_from("abcde"), st.sampled_from(["", "x"])
 
 @pytest.fixture(autouse=True)
 def tiny_buffers(monkeypatch):
-    monkeypatch.setattr(_subscription, "BUFFER", 2)
+    monkeypatch.setattr(_watch, "BUFFER", 2)
     monkeypatch.setattr(_translator, "SLICE", 2)
 
 

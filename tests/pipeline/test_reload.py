@@ -5,7 +5,7 @@ import trio
 
 from cachewatch import BadQuery, ConfigError, Feed, Put, Source, open_cache
 from cachewatch.cache import Query
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from tests.support.hosts import KINDS, Host, Site, drain, names, settle, story, upstream
 from tests.support.link import MemoryLink, publishing
 

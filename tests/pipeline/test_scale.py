@@ -4,7 +4,7 @@ import trio
 
 from cachewatch import open_cache
 from cachewatch.cache import FeedState, Query, SourceState, read_page
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from tests.pipeline.test_feeds import Fleet, Part, site
 from tests.support.hosts import Host, names
 

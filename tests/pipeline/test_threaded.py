@@ -6,7 +6,7 @@ import pytest
 
 import cachewatch
 from cachewatch import Closed, ConfigError, PushSource, Put, SourceStopped, WaitTimeout, any_of
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from tests.support.daemon import fetch
 from tests.support.hosts import KINDS, Host, names, story, upstream
 from tests.support.waiting import eventually

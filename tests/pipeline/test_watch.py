@@ -2,7 +2,7 @@ import pytest
 import trio
 
 from cachewatch import Added, BadQuery, Key, PushSource, Put, Remove, Removed, Updated, open_cache
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from tests.support.hosts import KINDS, Host, Site, drain, follow, settle, story, upstream
 
 

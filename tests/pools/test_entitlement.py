@@ -1,12 +1,10 @@
 import itertools
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from cachewatch.control import Resource
-from cachewatch.control.pools._entitlement import EPSILON, add_up, entitlements
-from cachewatch.control.pools._tree import ROOT, Node, Tree, root_resources
+from cachewatch.control.pools._tree import EPSILON, ROOT, Node, Tree, add_up, entitlements, root_resources
 
 PARENTS = {"P1": ROOT, "P2": ROOT, "P3": ROOT, "P11": "P1", "P12": "P1", "P21": "P2", "P22": "P2"}
 

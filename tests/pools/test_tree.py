@@ -5,7 +5,7 @@ import trio
 
 from cachewatch import ConfigError
 from cachewatch.control import PoolError, Resource, open_control
-from cachewatch.control.pools._rules import with_pool
+from cachewatch.control.pools._pools import with_pool
 from cachewatch.control.pools._tree import Node, first_tree
 from cachewatch.store import Unavailable
 from tests.support.jobs import Sleeper, moment

@@ -8,7 +8,7 @@ import trio
 
 from cachewatch import ConfigError
 from cachewatch.control import Condition, Control, changed, open_control
-from cachewatch.kubernetes._client import Client
+from cachewatch.kubernetes.api._client import Client
 from cachewatch.pipeline import Sink
 from cachewatch.store import AlreadyExists, Conflict, InvalidRecord
 from tests.support.kube import kube_source

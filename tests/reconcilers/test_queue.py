@@ -3,7 +3,7 @@
 import pytest
 
 from cachewatch import Key
-from cachewatch.control._reconcile._queue import Queue
+from cachewatch.control.reconcile._queue import Queue
 
 
 def key(name, scope=""):

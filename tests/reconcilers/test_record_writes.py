@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from cachewatch.control import Condition
-from cachewatch.control._reconcile import _conditions
+from cachewatch.control.reconcile import _cluster
 from cachewatch.store import AlreadyExists, Conflict
 from tests.support.reconcilers import one_pass
 
@@ -33,7 +33,7 @@ async def test_a_condition_s_time_moves_only_with_its_status(store, monkeypatch)
     async def report(context):
         site, seen = await context.store.create("site", "shop", status={"other": 1, "old": 2}), []
         for now, status, reason in [("t1", False, "Waiting"), ("t2", False, "StillWaiting"), ("t3", True, "Done")]:
-            monkeypatch.setattr(_conditions, "timestamp", lambda now=now: now)
+            monkeypatch.setattr(_cluster, "timestamp", lambda now=now: now)
             site = await context.store.update(site, spec={"at": now})
             site = await context.set_status(site, {"old": None}, conditions=[Condition("Ready", status, reason)])
             [found] = site.status["conditions"]

@@ -5,7 +5,7 @@ import trio
 
 from cachewatch import Added, Key
 from cachewatch.control import Control, changed
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from tests.support.hosts import Host, Site, upstream
 from tests.support.reconcilers import Calls, recording, running
 

@@ -7,7 +7,7 @@ import signal
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from tests.support.daemon import Daemon, free_ports
 from tests.support.juju_fake import fake_process, source_for
 from tests.support.waiting import eventually

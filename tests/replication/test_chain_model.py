@@ -8,7 +8,8 @@ import pytest
 import trio
 
 from cachewatch import BadQuery, Feed, FeedError, NotReady, Put, Remove, Removed, Source, open_cache
-from cachewatch.pipeline import engine_of, open_background
+from cachewatch.reading import engine_of
+from cachewatch.tasks import open_background
 from tests.support.hosts import KINDS, Host, Site, drain, follow, settle
 from tests.support.link import MemoryLink, publishing
 

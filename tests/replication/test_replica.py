@@ -5,7 +5,7 @@ import trio
 
 from cachewatch import Kind, NotReady, PushSource, Put, Source, WaitTimeout, all_of, any_of, open_cache
 from cachewatch.cache import Query
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from cachewatch.replication import _log
 from tests.pipeline.test_feeds import Fleet, Part, site
 from tests.support.hosts import KINDS, Host, Site, drain, feed_of, names, settle, story, upstream

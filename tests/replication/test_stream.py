@@ -10,8 +10,9 @@ from prometheus_client import CollectorRegistry
 
 from cachewatch import PushSource, Put, Remove
 from cachewatch.cache import Query
-from cachewatch.pipeline import engine_of, open_background
+from cachewatch.reading import engine_of
 from cachewatch.replication import _log
+from cachewatch.tasks import open_background
 from tests.support.hosts import KINDS, Host, HostKind, settle, upstream
 from tests.support.link import publishing
 

@@ -12,13 +12,12 @@ import trio
 
 from cachewatch import Reader, Source, UpstreamSource, juju, kubernetes, open_cache
 from cachewatch._replicas import RecordingSource
-from cachewatch.pipeline import Engine, engine_of
-from cachewatch.pipeline._health import ReadinessRule
+from cachewatch.pipeline import Engine
+from cachewatch.pipeline._gate import ReadinessRule
+from cachewatch.reading import engine_of
 from cachewatch.replication import WarmStart
-from cachewatch.replication._catalog import Catalog
-from cachewatch.replication._codec import FrameTypes, MsgpackReader
-from cachewatch.replication._follower import Follower
-from cachewatch.replication._frames import STREAM_FRAMES
+from cachewatch.replication._follower import Catalog, Follower
+from cachewatch.replication._frames import STREAM_FRAMES, FrameTypes, MsgpackReader
 
 FIXTURES = Path(__file__).with_name("version_1")
 

@@ -12,13 +12,9 @@ import trio
 import trustme
 
 from cachewatch import ConfigError
-from cachewatch.server._addresses import parse_address
-from cachewatch.server._application import Application
-from cachewatch.server._credentials import TokenFile
-from cachewatch.server._guard import Guard
 from cachewatch.server._messages import HTTPError, Parameters, Request, Response, json_response
-from cachewatch.server._router import Access, Route
-from cachewatch.server._settings import Credentials, Settings
+from cachewatch.server._routing import Access, Application, Guard, Route
+from cachewatch.server._settings import Credentials, Settings, TokenFile, parse_address
 from tests.support.daemon import fetch_async
 from tests.support.served import put, served
 

@@ -6,12 +6,10 @@ import h11
 import pytest
 import trio
 import trio.testing
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
-from cachewatch.server._connection import IDLE_TIME, REQUEST_TIME, SEND_TIME, Connection, encode_head
+from cachewatch.server._connection import IDLE_TIME, REQUEST_TIME, SEND_TIME, Connection, encode_head, read_plain_head
 from cachewatch.server._messages import HTTPError, Response
-from cachewatch.server._plain_head import read_plain_head
 
 GET = b"GET /a HTTP/1.1\r\nHost: localhost\r\n\r\n"
 

@@ -9,10 +9,10 @@ import openapi_spec_validator
 import pytest
 
 import cachewatch
-from cachewatch.server._context import Context
-from cachewatch.server._openapi import description
-from cachewatch.server._routes import ROUTES
+from cachewatch.server._routing import Context
+from cachewatch.server._server import ROUTES
 from cachewatch.server._settings import Settings
+from cachewatch.server.routes._documents import description
 from tests.support.served import item_source, put, served
 
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from cachewatch.pipeline._errors import leaves
+from cachewatch.base._errors import leaves
 
 from .system import simulate
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import trio
 
 from cachewatch import Added, Forgotten, Key, NotReady, Removed, Updated
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from cachewatch.replication import _log
 from tests.support.hosts import Host
 

@@ -14,11 +14,13 @@ import trio
 import trio.testing
 
 from cachewatch import Key, open_cache
-from cachewatch.cache import _subscription
 from cachewatch.control import Control, JobError, open_control
-from cachewatch.pipeline import TRACE, _backoff, _translator, engine_of, open_background
+from cachewatch.pipeline import _translator
+from cachewatch.pipeline._translator import TRACE
+from cachewatch.reading import _watch, engine_of
 from cachewatch.replication import Publisher, _log
 from cachewatch.store import StoreError, Unavailable
+from cachewatch.tasks import _retry, open_background
 from tests.support.hosts import KINDS, Host
 from tests.support.link import MemoryLink
 from tests.support.stores import InlineStore
@@ -42,14 +44,14 @@ def simulate(seed):
 
     scheduler = trio._core._run
     scheduler._r.seed(seed)
-    _backoff.jitter_source.seed(seed)
+    _retry.jitter_source.seed(seed)
     with (
         tempfile.TemporaryDirectory() as directory,
         mock.patch.object(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
         mock.patch.object(trio.to_thread, "run_sync", inline),  # virtual time would run on while a thread works
         mock.patch.object(os, "fsync", lambda _: None),
         mock.patch.object(_translator, "SLICE", 2),
-        mock.patch.object(_subscription, "BUFFER", 2),
+        mock.patch.object(_watch, "BUFFER", 2),
         mock.patch.object(_log, "CAPACITY", 40),
         captured_log(TRACE if seed % 8 == 0 else logging.INFO) as records,
     ):

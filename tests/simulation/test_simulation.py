@@ -1,10 +1,12 @@
 import pytest
 
-from cachewatch.cache import SourceState, Writer, _subscription
-from cachewatch.pipeline import Backoff, Sink
+from cachewatch.base._errors import leaves
+from cachewatch.cache import SourceState, Writer
+from cachewatch.pipeline import Sink
 from cachewatch.pipeline._controller import Controller
-from cachewatch.pipeline._errors import leaves
 from cachewatch.pipeline._gate import Gatekeeper
+from cachewatch.reading import _watch
+from cachewatch.tasks import Backoff
 from tests.simulation.checks import Broken
 from tests.simulation.system import simulate
 
@@ -46,8 +48,8 @@ def sweep_bad_items(monkeypatch):
 
 
 def drop_what_a_slow_reader_misses(monkeypatch):
-    add = _subscription.Backlog.add
-    monkeypatch.setattr(_subscription.Backlog, "add", lambda self, change: len(self) < 3 and add(self, change))
+    add = _watch.Backlog.add
+    monkeypatch.setattr(_watch.Backlog, "add", lambda self, change: len(self) < 3 and add(self, change))
 
 
 def reveal_everything(monkeypatch):

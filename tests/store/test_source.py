@@ -70,7 +70,7 @@ async def test_records_are_never_restored_from_a_warm_start(store, tmp_path):
 
 def test_a_program_that_only_caches_loads_no_store():
     program = (
-        "import sys, cachewatch, cachewatch.cli._daemon; from cachewatch import juju, kubernetes\n"
+        "import sys, cachewatch, cachewatch.daemon._daemon; from cachewatch import juju, kubernetes\n"
         "cachewatch.open_cache, juju.Source, kubernetes.Source\n"
         "print([m for m in sys.modules if m.startswith(('cachewatch.store', 'cachewatch.control', 'sqlite3'))])"
     )

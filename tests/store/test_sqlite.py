@@ -13,8 +13,15 @@ import trio
 import trio.testing
 
 import cachewatch
-from cachewatch.store import AlreadyExists, Owner, SQLiteStore, StoreError, Unavailable
-from cachewatch.store._sqlite import _committer, _database
+from cachewatch.store import (
+    AlreadyExists,
+    Owner,
+    SQLiteStore,
+    StoreError,
+    Unavailable,
+    _sqlite,
+    _sqlite_file,
+)
 from tests.support.kube import take
 from tests.support.waiting import until
 
@@ -94,8 +101,8 @@ async def test_stores_may_make_one_file_at_once(path):
 
 
 async def test_waiting_writes_share_one_commit_and_fail_alone(path, monkeypatch):
-    sizes, refused, apply = [], [], _committer.Committer._apply
-    monkeypatch.setattr(_committer.Committer, "_apply", lambda self, w: sizes.append(len(w)) or apply(self, w))
+    sizes, refused, apply = [], [], _sqlite.Committer._apply
+    monkeypatch.setattr(_sqlite.Committer, "_apply", lambda self, w: sizes.append(len(w)) or apply(self, w))
 
     async def create(name):
         try:
@@ -172,7 +179,7 @@ async def test_a_process_paused_with_the_lock_stops_only_writes_and_only_until_i
 
 
 async def test_the_log_is_bounded_and_a_reader_that_fell_off_it_still_converges(path, monkeypatch):
-    monkeypatch.setattr(_database, "LOG_LENGTH", 10)
+    monkeypatch.setattr(_sqlite_file, "LOG_LENGTH", 10)
     async with SQLiteStore(path) as store, SQLiteStore(path) as other:
         doomed = await other.create("note", "doomed")
         async with cachewatch.open_cache(store.source(["note"])) as cache, cache.watch("note") as changes:

@@ -8,7 +8,7 @@ from unittest import mock
 import trio
 
 from cachewatch.control import Control, Document, RecordSource
-from cachewatch.control.collections import _pass
+from cachewatch.control.collections import _manager
 
 from .reconcilers import running
 
@@ -86,7 +86,7 @@ async def collecting(source, *, store=None, declare=True, control=None, **option
     control.record_source("memory", source, kinds=["site"])
     if declare:
         control.collection("sites", **{"source": "memory", "kind": "site", **options})
-    with mock.patch.object(_pass, "time", types.SimpleNamespace(time=lambda: NOON + trio.current_time())):
+    with mock.patch.object(_manager, "time", types.SimpleNamespace(time=lambda: NOON + trio.current_time())):
         async with running(control, store=store):
             await trio.sleep(0.5)
             yield Sites(control)

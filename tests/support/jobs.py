@@ -6,8 +6,8 @@ import pytest
 import trio
 
 from cachewatch.control import Control, open_control
-from cachewatch.pipeline import open_background
 from cachewatch.store import Store, Unavailable
+from cachewatch.tasks import open_background
 
 from .stores import InlineStore
 

@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.pipeline import engine_of
-from cachewatch.pipeline._metrics import CacheCollector
+from cachewatch.reading import engine_of
+from cachewatch.reading._metrics import CacheCollector
 
 SHOP = "uuid-shop"
 CHARM = "ch:amd64/web-1"

@@ -6,12 +6,11 @@ import trio
 
 from cachewatch import Feed, FeedError, NotReady, Source, open_cache
 from cachewatch.cache import Query
-from cachewatch.pipeline import engine_of, open_background
+from cachewatch.reading import engine_of
 from cachewatch.replication import Publisher
-from cachewatch.replication._catalog import Catalog
-from cachewatch.replication._codec import FrameTypes, MsgpackReader
-from cachewatch.replication._follower import LINK_NAME, Follower
-from cachewatch.replication._frames import STREAM_FRAMES
+from cachewatch.replication._follower import LINK_NAME, Catalog, Follower
+from cachewatch.replication._frames import STREAM_FRAMES, FrameTypes, MsgpackReader
+from cachewatch.tasks import open_background
 
 
 @contextlib.asynccontextmanager

@@ -5,8 +5,8 @@ import contextlib
 import trio
 
 from cachewatch.control import Control, open_control
-from cachewatch.pipeline import engine_of
-from cachewatch.pipeline._metrics import CacheCollector
+from cachewatch.reading import engine_of
+from cachewatch.reading._metrics import CacheCollector
 
 from .hosts import settle, upstream
 from .stores import InlineStore

@@ -9,9 +9,8 @@ import pytest
 import trio
 import yaml
 
-from cachewatch.store import KubernetesStore, SQLiteStore
-from cachewatch.store._sqlite import _database
-from cachewatch.store._sqlite._batch import Batch
+from cachewatch.store import KubernetesStore, SQLiteStore, _sqlite_file
+from cachewatch.store._sqlite_file import Batch
 
 from .waiting import PATIENCE
 
@@ -45,7 +44,7 @@ class InlineStore(SQLiteStore):
 
     async def _open(self):
         self._db = sqlite3.connect(":memory:", isolation_level=None)
-        for statement in _database._SCHEMA:
+        for statement in _sqlite_file._SCHEMA:
             self._db.execute(statement)
 
     async def _close(self):

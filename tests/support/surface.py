@@ -10,14 +10,14 @@ import typer.main
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.cli._config import load_config
-from cachewatch.cli._daemon import _process_registry
 from cachewatch.cli._exit import ExitCode
 from cachewatch.cli._main import build_app
-from cachewatch.cli._setting import Setting
 from cachewatch.control import Control, open_control
+from cachewatch.daemon._config import load_config
+from cachewatch.daemon._daemon import _process_registry
+from cachewatch.daemon._setting import Setting
 from cachewatch.server import open_server
-from cachewatch.server._openapi import description
+from cachewatch.server.routes._documents import description
 from cachewatch.testing import FakeJuju
 
 from .juju_fake import source_for

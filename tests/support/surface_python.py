@@ -11,8 +11,8 @@ import msgspec
 
 from cachewatch._open import CacheOptions
 from cachewatch.cache import Filters
-from cachewatch.control._reconcile import ReconcilerOptions
 from cachewatch.control.jobs._handlers import HandlerOptions
+from cachewatch.control.reconcile._reconciler import ReconcilerOptions
 from cachewatch.pipeline import SourceOptions
 from cachewatch.server._settings import ServerOptions
 

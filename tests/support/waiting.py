@@ -6,7 +6,7 @@ import time
 
 import trio
 
-from cachewatch.cache import NotReady
+from cachewatch.base import NotReady
 
 PATIENCE = 120  # Only a failing test waits this long.
 

@@ -7,7 +7,7 @@ import trio
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.pipeline import engine_of
+from cachewatch.reading import engine_of
 from tests.support.hosts import settle
 from tests.support.juju_views import ENDED, application, branch, heard, machine, model, pushed, unit
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from cachewatch.server._addresses import is_loopback
+from cachewatch.daemon import TOKEN_FILE_NAME, default_state_dir
+from cachewatch.server import is_loopback
 
 from .._client import DaemonClient, Refused
 from .._exit import CommandError
 from .._server_flags import ServerFlags
-from .._state_dir import TOKEN_FILE_NAME, default_state_dir
 from .._terminal import Line, Output, json_text, run_command, yaml_text
 from .options import Form
 

@@ -9,9 +9,8 @@ from typing import Any
 import msgspec
 import trio
 
-from cachewatch._text import decode_text
-from cachewatch.cache import ConfigError, format_duration
-from cachewatch.pipeline import Backoff
+from cachewatch.base import ConfigError, decode_text, format_duration
+from cachewatch.tasks import Backoff
 
 from .._client import DaemonClient
 from .._exit import CommandError

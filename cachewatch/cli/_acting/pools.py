@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from cachewatch.cache import ConfigError
+from cachewatch.base import ConfigError
 
 from .._client import DaemonClient
 from .._terminal import Line, table

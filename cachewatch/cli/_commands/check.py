@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from cachewatch._text import printable
+from cachewatch.base import printable
 
 
 def check(config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML config file.")]) -> None:
@@ -15,7 +15,7 @@ def check(config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML 
     Example:
       cachewatch check /etc/cachewatch/cachewatch.toml
     """
-    from .._config import load_config
+    from cachewatch.daemon import load_config
 
     loaded = load_config(config)
     sources = ", ".join(f"{source.name} ({source.type})" for source in loaded.sources) or "no source"

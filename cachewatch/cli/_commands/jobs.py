@@ -45,8 +45,7 @@ def submit(
       cachewatch jobs submit inspect mysql --wait
       cachewatch jobs submit page checkout/1 --input '{"severity": "high"}'
     """
-    from .._acting import asking
-    from .._acting import jobs as doing
+    from .._acting import asking, jobs as doing
 
     fields = {"action": action, "subject": subject, "again": again, "priority": priority, "pool": pool}
     work = partial(doing.submit, {**fields, "input": doing.read_input(input)}, wait, output)
@@ -67,8 +66,7 @@ def list_(
     daemon: ServerFlags,
 ) -> None:
     """List the jobs that run, then those that wait."""
-    from .._acting import asking
-    from .._acting import jobs as doing
+    from .._acting import asking, jobs as doing
 
     filters = {"action": action, "subject": subject, "state": state, "pool": pool, "limit": limit}
     asking.ask(daemon, partial(doing.show_many, "/v1/jobs", filters, output))
@@ -80,8 +78,7 @@ def show(
     job: JobArgument, *, output: OutputOption = Form.TABLE, state_dir: StateDirOption = None, daemon: ServerFlags
 ) -> None:
     """Show one job, finished or not."""
-    from .._acting import asking
-    from .._acting import jobs as doing
+    from .._acting import asking, jobs as doing
 
     asking.ask(daemon, partial(doing.show_one, job, output))
 
@@ -92,8 +89,7 @@ def cancel(
     job: JobArgument, *, output: OutputOption = Form.TABLE, state_dir: StateDirOption = None, daemon: ServerFlags
 ) -> None:
     """Cancel a job that waits or runs."""
-    from .._acting import asking
-    from .._acting import jobs as doing
+    from .._acting import asking, jobs as doing
 
     asking.ask(asking.as_writer(daemon, state_dir), partial(doing.cancel, job, output))
 
@@ -111,8 +107,7 @@ def history(
     daemon: ServerFlags,
 ) -> None:
     """List finished jobs, latest first."""
-    from .._acting import asking
-    from .._acting import jobs as doing
+    from .._acting import asking, jobs as doing
 
     filters = {"action": action, "subject": subject, "state": state, "limit": limit}
     asking.ask(daemon, partial(doing.show_many, "/v1/jobs/history", filters, output))

@@ -32,8 +32,7 @@ ControllerOption = Annotated[
 @with_server_flags
 def tree(*, output: OutputOption = Form.TABLE, state_dir: StateDirOption = None, daemon: ServerFlags) -> None:
     """Show every pool, with its terms and its use."""
-    from .._acting import asking
-    from .._acting import pools as doing
+    from .._acting import asking, pools as doing
 
     asking.ask(daemon, partial(doing.tree, output))
 
@@ -58,8 +57,7 @@ def create(
     Example:
       cachewatch pools create /backups --reservation 1 --limit 2
     """
-    from .._acting import asking
-    from .._acting import pools as doing
+    from .._acting import asking, pools as doing
 
     terms = doing.read_terms(dict.fromkeys(static or (), True), reservation=reservation, limit=limit, share=share)
     fields = {} if controller_limit is None else {"controller_limit": doing.read_percentage(controller_limit)}
@@ -92,8 +90,7 @@ def update(
       cachewatch pools update /backups --limit 3
       cachewatch pools update / --capacity slots=32 --capacity memory=64
     """
-    from .._acting import asking
-    from .._acting import pools as doing
+    from .._acting import asking, pools as doing
 
     doing.refuse_both("elastic", elastic or (), static or ())
     statics = dict.fromkeys(static or (), True) | dict.fromkeys(elastic or (), False)
@@ -110,7 +107,6 @@ def update(
 @with_server_flags
 def delete(path: PathArgument, *, state_dir: StateDirOption = None, daemon: ServerFlags) -> None:
     """Remove a pool that has no jobs and no pools under it."""
-    from .._acting import asking
-    from .._acting import pools as doing
+    from .._acting import asking, pools as doing
 
     asking.ask(asking.as_writer(daemon, state_dir), partial(doing.delete, path))

@@ -43,8 +43,7 @@ def serve(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGHUP, lambda *_: None)
 
-    from .._config import load_config
-    from .._daemon import run_daemon
+    from cachewatch.daemon import load_config, run_daemon
 
     overrides = {
         "listen": listen,

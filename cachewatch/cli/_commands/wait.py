@@ -90,7 +90,7 @@ def settled(
       cachewatch wait settled checkout -m shop --no-fail-fast      (until it recovers)
     """
     from cachewatch import juju
-    from cachewatch.pipeline import WaitFailed
+    from cachewatch.reading import WaitFailed
 
     from .._reading.selector import MODEL_KINDS, seconds, select
     from .._reading.waiting import Goal, read_applications

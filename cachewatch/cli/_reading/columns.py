@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
-from cachewatch.cache import format_duration
+from cachewatch.base import format_duration
 
 from .._terminal import Span, status_span
 

@@ -7,18 +7,9 @@ from typing import Any
 import attrs
 import trio
 
-from cachewatch.cache import (
-    Added,
-    BadQuery,
-    Change,
-    FeedState,
-    NotReady,
-    Selection,
-    Table,
-    Updated,
-    assess,
-)
-from cachewatch.pipeline import open_background
+from cachewatch.base import BadQuery, NotReady
+from cachewatch.cache import Added, Change, FeedState, Selection, Table, Updated, assess
+from cachewatch.tasks import open_background
 
 from .._terminal import Output, Progress, json_text, warn
 from .changes import changed_fields, event_line

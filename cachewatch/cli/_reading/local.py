@@ -9,10 +9,13 @@ import attrs
 import msgspec
 import trio
 
-from cachewatch.cache import FeedState, Key, NotReady, Selection, Table, assess, describe_bad, resolve_scope, some_of
-from cachewatch.pipeline import Cache, Source, engine_of, open_background, open_pipeline
+from cachewatch.base import NotReady, some_of
+from cachewatch.cache import FeedState, Key, Selection, Table, assess, describe_bad, resolve_scope
+from cachewatch.daemon import MemoryKeeper, manual_collection
+from cachewatch.pipeline import Source
+from cachewatch.reading import Cache, engine_of, open_pipeline
+from cachewatch.tasks import open_background
 
-from .._memory import MemoryKeeper, manual_collection
 from .._terminal import Progress, note
 from .reading import PAGE_SIZE, Document, Reading, each_feed, in_plain_words, nearest_model
 from .selector import Selector
@@ -63,7 +66,7 @@ class LocalReading(Reading):
         return sources
 
     async def summaries(self, source: str | None) -> Document:
-        from cachewatch.juju._summaries import read_summaries
+        from cachewatch.juju.views import read_summaries
 
         await self.check_synced(Selector(source=source))
         found = await self.engine.in_slices(read_summaries(self.state, source, None, None, False))

@@ -26,7 +26,7 @@ def complete_model(context: typer.Context, incomplete: str) -> list[str]:
     """The daemon's models, if it answers at once."""
     import trio
 
-    from cachewatch.cache import ConfigError
+    from cachewatch.base import ConfigError
 
     from .._client import DaemonClient
     from .._exit import CommandError

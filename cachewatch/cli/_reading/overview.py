@@ -8,8 +8,9 @@ from typing import TypeAlias
 
 import trio
 
-from cachewatch.cache import FeedState, NotReady, describe_bad, format_duration, some_of
-from cachewatch.pipeline import open_background
+from cachewatch.base import NotReady, format_duration, some_of
+from cachewatch.cache import FeedState, describe_bad
+from cachewatch.tasks import open_background
 
 from .._client import Refused, Unreachable
 from .._exit import CommandError, ExitCode
@@ -71,7 +72,7 @@ def _banners(summaries: Document, sources: list[Document]) -> list[Line]:
 
 
 async def _model(reading: LocalReading, selector: Selector) -> list[Line]:
-    from cachewatch.juju._model_data import find_model
+    from cachewatch.juju.model import find_model
 
     assert selector.model is not None
     data = find_model(reading.state, selector.model, selector.source)

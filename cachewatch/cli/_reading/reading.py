@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import trio
 
-from cachewatch.cache import NotReady, format_duration, suggest
+from cachewatch.base import NotReady, format_duration, suggest
 
 from .._exit import CommandError, ExitCode
 from .._terminal import Progress, warn

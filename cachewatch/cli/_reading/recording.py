@@ -10,8 +10,8 @@ from typing import BinaryIO
 import attrs
 import trio
 
-from cachewatch.pipeline import open_background
 from cachewatch.replication import Publisher
+from cachewatch.tasks import open_background
 
 from .._exit import CommandError, ExitCode
 from .._terminal import Progress, note, printable_json

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import attrs
 
 from cachewatch._replicas import UpstreamSource
-from cachewatch.cache import NotReady
+from cachewatch.base import NotReady
 
 from .._client import DaemonClient, Refused
 from .._terminal import Progress

@@ -6,10 +6,11 @@ from typing import Any
 
 import attrs
 
-from cachewatch.cache import ConfigError, Filters, Query, parse_duration
+from cachewatch.base import ConfigError, parse_duration
+from cachewatch.cache import Filters, Query
+from cachewatch.daemon import SettingError
 
 from .._exit import CommandError, ExitCode
-from .._setting import SettingError
 from .._terminal import warn
 from .options import JUJU_KINDS
 

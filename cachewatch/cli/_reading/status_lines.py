@@ -13,7 +13,7 @@ from .columns import JUJU_COLUMNS, Cell, cells, natural_order, time_since
 from .reading import Document
 
 if TYPE_CHECKING:
-    from cachewatch.juju._model_data import ModelData
+    from cachewatch.juju.model import ModelData
 
 _WORST_FIRST = ("stale", "starting", "syncing", "live")
 _COLOURS = ("red", "yellow", "green")
@@ -105,8 +105,8 @@ def _trouble(messages: Sequence[Document]) -> str:
 
 
 def model_lines(data: "ModelData", stale: bool) -> list[Line]:
-    from cachewatch.juju import Machine
-    from cachewatch.juju._summaries import summarise
+    from cachewatch.juju.model import Machine
+    from cachewatch.juju.views import summarise
 
     summary, model = attrs.asdict(summarise(data, stale)), data.model
     place = "/".join(filter(None, [model.cloud, model.cloud_region]))
@@ -123,7 +123,7 @@ def model_lines(data: "ModelData", stale: bool) -> list[Line]:
 
 
 def _application_lines(data: "ModelData") -> list[Line]:
-    from cachewatch.juju import Application, Unit
+    from cachewatch.juju.model import Application, Unit
 
     rows = []
     for application in data.values(Application):
@@ -137,7 +137,7 @@ def _application_lines(data: "ModelData") -> list[Line]:
 
 def _unit_lines(data: "ModelData") -> list[Line]:
     """Subordinates stand under their principals, and a star marks the leader, as in `juju status`."""
-    from cachewatch.juju import Unit
+    from cachewatch.juju.model import Unit
 
     names = data.rows(Unit)
     placed = [

@@ -5,15 +5,14 @@ from collections.abc import AsyncIterator
 
 import attrs
 
-from cachewatch.cache import ConfigError, suggest
+from cachewatch.base import ConfigError, suggest
+from cachewatch.daemon import SOURCE_TYPES, sources_from_flags
 from cachewatch.replication import Recording
 
 from .._client import DaemonClient, Unreachable
 from .._exit import CommandError, ExitCode
 from .._flags import SourceFlags
 from .._server_flags import ServerFlags
-from .._source_config import sources_from_flags
-from .._sources import SOURCE_TYPES
 from .._terminal import note
 from .local import LocalReading, open_local
 from .options import JUJU_KINDS
@@ -68,7 +67,7 @@ class Target:
 
 
 def _current_controller(url: str, selector: Selector) -> str:
-    from cachewatch.juju._client_files import data_directory, read_controller
+    from cachewatch.juju.api import data_directory, read_controller
 
     absent = f"no daemon listens on {url}"
     if selector.namespace or (selector.kinds and not selector.names_juju_kind and not selector.model):

@@ -9,8 +9,9 @@ import attrs
 import trio
 import typer
 
-from cachewatch.cache import BadQuery, Query, Selection, format_duration, suggest
-from cachewatch.pipeline import Reader, all_of, at_least, gone
+from cachewatch.base import BadQuery, format_duration, suggest
+from cachewatch.cache import Query, Selection
+from cachewatch.reading import Reader, all_of, at_least, gone
 
 from .._exit import CommandError, ExitCode
 from .._terminal import Output, Progress, warn

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from rich.cells import cell_len
 
-from cachewatch._text import printable
+from cachewatch.base import printable
 
 
 class Span(NamedTuple):

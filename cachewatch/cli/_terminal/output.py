@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
-from cachewatch._text import printable
+from cachewatch.base import printable
 
 from .._exit import CommandError
 from .lines import Line, Span, as_span

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Sequence
 
 import trio
 
-from cachewatch.cache import format_duration, some_of
-from cachewatch.pipeline import open_background
+from cachewatch.base import format_duration, some_of
+from cachewatch.tasks import open_background
 
 from .lines import Line, Span
 from .output import Output

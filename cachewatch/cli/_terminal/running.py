@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import trio
 import typer
 
-from cachewatch.pipeline import open_background
+from cachewatch.daemon import set_up_logging
+from cachewatch.tasks import open_background
 
-from .._logging import set_up_logging
 from .output import discard
 
 _PIPE_CHECK_INTERVAL = 0.25

@@ -1,1 +1,17 @@
 """Collections: one owned child for each live entry of an index."""
+
+from ._decision import COLLECTION, DEFAULT_INDEX, Spec
+from ._manager import Collections
+from ._sources import DirectoryRecords, Document, HTTPRecords, ReadFailed, RecordSource
+
+__all__ = [
+    "COLLECTION",
+    "DEFAULT_INDEX",
+    "Collections",
+    "DirectoryRecords",
+    "Document",
+    "HTTPRecords",
+    "ReadFailed",
+    "RecordSource",
+    "Spec",
+]

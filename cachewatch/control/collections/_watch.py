@@ -12,11 +12,11 @@ from typing import TypeVar
 import attrs
 import trio
 
-from cachewatch.pipeline import Backoff
-from cachewatch.store._store import same_data
+from cachewatch.store import same_data
+from cachewatch.tasks import Backoff
 
-from .._messages import brief
-from ._source import Document, ReadFailed, RecordSource
+from .._limits import brief
+from ._sources import Document, ReadFailed, RecordSource
 
 T = TypeVar("T")
 

@@ -13,14 +13,13 @@ from functools import partial
 
 import trio
 
-from cachewatch.pipeline import FailureLog
+from cachewatch.control.pools import Grant, Ledger
 from cachewatch.store import Conflict, NotFound, StoreError, Unavailable
+from cachewatch.tasks import FailureLog
 
-from ..pools._ledger import Grant, Ledger
-from ._claim import unclaimed
-from ._entry import Entry, read, update
-from ._records import Records
-from ._view import View
+from ._job import Entry, read, update
+from ._queue import View
+from ._records import Records, unclaimed
 from ._workers import Workers
 
 log = logging.getLogger("cachewatch.control")

@@ -13,19 +13,37 @@ import msgspec
 import trio
 from msgspec.structs import replace as changed
 
-from cachewatch._checks import check_choice, check_flag, check_integer
-from cachewatch.cache import ConfigError, Duration, NotReady, parse_duration, some_of, suggest
-from cachewatch.pipeline import Cache, WaitTimeout
+from cachewatch.base import (
+    ConfigError,
+    Duration,
+    NotReady,
+    check_choice,
+    check_flag,
+    check_integer,
+    parse_duration,
+    some_of,
+    suggest,
+)
+from cachewatch.control.pools import Ledger, PerPool
+from cachewatch.reading import Cache, WaitTimeout
 from cachewatch.store import Conflict, NotFound, Record, StoreError
 
-from ..pools._entitlement import PerPool
-from ..pools._ledger import Ledger
-from ._entry import HISTORY_KIND, JOB_KIND, Entry, Request, decode, history_name, read, update
 from ._handlers import Handler
-from ._job import FINAL_STATES, Job, JobError
-from ._queue import order
+from ._job import (
+    FINAL_STATES,
+    HISTORY_KIND,
+    JOB_KIND,
+    Entry,
+    Job,
+    JobError,
+    Request,
+    decode,
+    history_name,
+    read,
+    update,
+)
+from ._queue import View, order
 from ._records import Records
-from ._view import View
 
 _CATCH_UP_TIMEOUT = 10
 

@@ -1,13 +1,25 @@
-"""Waiting jobs in the order in which they start: by priority, then by age. No step's cost depends on their number."""
+"""This process's picture of the jobs, their order, and which start next. It may lag; writes never rely on it."""
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
-from collections.abc import Container, Iterator
+import logging
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Mapping
+from secrets import token_hex
+from typing import Any
 
-from ..pools._entitlement import PerPool
-from ._entry import Entry
+import trio
+
+from cachewatch.cache import Added, Change, FeedState, Updated
+from cachewatch.control.pools import LEDGER_KIND, Admission, Books, Grant, Ledger, PerPool, Tree, Turn, why_never
+from cachewatch.pipeline import Engine
+from cachewatch.store import Record, StoreError
+from cachewatch.tasks import Signal
+
+from ._job import HISTORY_KIND, JOB_KIND, Entry, decode
 
 
 def order(entry: Entry) -> tuple[int, int]:
@@ -96,3 +108,209 @@ class Queue:
             for kind, amount in list(lane.demand.items()):
                 total[kind] = total.get(kind, 0.0) + max(amount, 0.0)
         return demand
+
+
+log = logging.getLogger("cachewatch.control")
+
+
+class View:
+    def __init__(self, engine: Engine, source: str, ledger: Ledger) -> None:
+        self._engine = engine
+        self._ledger = ledger
+        self.source = source
+        #: Every job record, by name.
+        self.entries: dict[str, Entry] = {}
+        #: The name under which each job stands, by id.
+        self.names: dict[str, str] = {}
+        #: The pending jobs, less those that have a grant.
+        self.queue = Queue()
+        #: For each record that someone should be moving on: since when, on our clock, no one has.
+        self.unchanged_since: dict[str, float] = {}
+        #: By job id.
+        self.history: dict[str, Record] = {}
+        self.awaited: dict[str, list[trio.Event]] = {}
+        #: Set after each batch from the store.
+        self.news = Signal()
+        #: Told of each new state of a job that is being worked on or has ceased to be, and of None when it is gone.
+        self.on_claimed_change: Callable[[str, Entry | None], None] = lambda name, entry: None
+
+    def feeds(self) -> list[FeedState]:
+        source = self._engine.state.sources.get(self.source)
+        return list(source.feeds.values()) if source else []
+
+    @property
+    def live(self) -> bool:
+        return bool(feeds := self.feeds()) and all(feed.status == "live" for feed in feeds)
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        engine = self._engine
+        with engine.state.lock:
+            for table in engine.state.tables(None, self.source):
+                for partition in table.partitions.values():
+                    self._observe([Added(row.key, row.value, 0) for row in partition.rows.values()])
+            engine.state.observers.append(self._observe)
+            engine.listeners[self._settled] = None
+        try:
+            yield
+        finally:
+            engine.state.observers.remove(self._observe)
+            del engine.listeners[self._settled]
+
+    def put_back(self, entry: Entry) -> None:
+        """Return a job to the queue, unless there has been news of it since it was taken out."""
+        if self.entries.get(entry.name) is entry:
+            self.queue.add(entry)
+
+    def _settled(self, feed: FeedState | None) -> None:
+        if feed is None or feed.source.name == self.source:
+            self.news.set()
+
+    def _observe(self, changes: list[Change[Any]]) -> None:
+        if not changes or changes[0].key.source != self.source:
+            return
+        for change in changes:
+            kind, record, present = change.key.kind, change.value, isinstance(change, Added | Updated)
+            try:
+                if kind == JOB_KIND:
+                    self._job_changed(record, present)
+                elif kind == HISTORY_KIND:
+                    self._history_changed(record, present)
+                elif kind == LEDGER_KIND and present:
+                    self._ledger.observe(record)
+            except StoreError as error:
+                log.error("%s", error)
+
+    def _job_changed(self, record: Record, present: bool) -> None:
+        name, since = record.name, self.unchanged_since.pop(record.name, None)
+        if (old := self.entries.pop(name, None)) is not None:
+            self.queue.discard(name)
+            for request in (old.spec, *old.spec.following):
+                self.names.pop(request.id, None)
+        new = decode(record) if present else None
+        if new is not None:
+            self.entries[name] = new
+            for request in (new.spec, *new.spec.following):
+                self.names[request.id] = name
+            if new.status.state == "pending":
+                self.queue.add(new)
+            if new.status.state != "pending" or new.status.in_question:
+                same = since is not None and old is not None and _pulse(old) == _pulse(new)
+                self.unchanged_since[name] = since if same and since is not None else trio.current_time()
+        if any(entry is not None and entry.status.state == "working" for entry in (old, new)):
+            self.on_claimed_change(name, new)
+
+    def _history_changed(self, record: Record, present: bool) -> None:
+        id = record.name.rpartition("-")[2]
+        if not present:
+            self.history.pop(id, None)
+            return
+        self.history[id] = record
+        for event in self.awaited.get(id, ()):
+            event.set()
+
+
+def _pulse(entry: Entry) -> tuple[object, ...]:
+    """What only the one in charge of a job changes: a cancel or a follow-up must not pass for a renewal."""
+    return entry.spec.id, entry.status.state, entry.status.epoch, entry.status.renewals
+
+
+class Planner:
+    """Takes jobs out of the queue: into `chosen` to be started, or into `hopeless` if the tree has no room for them."""
+
+    def __init__(self, queue: Queue, actions: Container[str]) -> None:
+        self._queue = queue
+        self._actions = actions
+        self.chosen: list[tuple[Entry, Grant]] = []
+        self.hopeless: list[Entry] = []
+        #: Pools whose controller jobs have had to let others pass, and so go first once they can.
+        self._set_aside: set[str] = set()
+        self._tree: Tree | None = None
+        self._could_start: set[tuple[object, ...]] = set()
+
+    def plan(self, books: Books, releases: Mapping[str, str], free_workers: int) -> Books | None:
+        """The books after releasing these grants (job ids by token) and making new ones; None if nothing changes."""
+        grants = {id: grant for id, grant in books.grants.items() if grant.token not in releases}
+        released = len(grants) < len(books.grants)
+        for id, grant in list(grants.items()):
+            entry = self._queue.get(grant.job)
+            if entry is not None and entry.awaits_claim(id, grant):
+                self._queue.discard(grant.job)  # whatever becomes of the grant, the job's record will change
+            elif entry is not None and entry.spec.id == id:
+                del grants[id]  # the job has been through that epoch, and is back
+                released = True
+        served = books.served
+        if free_workers > 0 and self._queue:
+            served = self._choose(books, grants, free_workers)
+        return Books(books.tree, grants, served) if released or self.chosen else None
+
+    def _choose(self, books: Books, grants: dict[str, Grant], free_workers: int) -> tuple[str, ...]:
+        tree = books.tree
+        if tree is not self._tree:
+            self._tree, self._could_start = tree, set()
+        rank = {pool: place for place, pool in enumerate(books.served)}
+        pools = sorted(self._queue.lanes, key=lambda pool: (rank.get(pool, -1), pool))
+        waiting = deque(pool for pool in pools if self._heads(tree, pool))
+        if not waiting:
+            return books.served
+        admission = Admission(tree, grants.values(), self._queue.demand())
+        running = {grant.pool for grant in grants.values()}
+        for pool in waiting:
+            entry = None if pool in running else self._next(tree, admission, pool)
+            if entry is not None and admission.give_turn(Turn(pool, entry.spec.needs)):
+                break
+        else:
+            if not grants and (entry := self._next(tree, admission, waiting[0])) is not None:
+                # Each lacks a kind that another has reserved. No job will end to change that, so one goes ahead.
+                turn = Turn(waiting[0], entry.spec.needs)
+                admission, free_workers = Admission(tree, (), {turn.pool: turn.needs}), 1
+                admission.give_turn(turn)
+
+        served = dict.fromkeys(pool for pool in books.served if pool in tree.nodes)
+        # Pools take turns, so that a storm in one can't take every worker.
+        while waiting and len(self.chosen) < free_workers:
+            pool = waiting.popleft()
+            entry = self._next(tree, admission, pool)
+            if entry is not None and admission.admits(pool, entry.spec.needs):
+                spec = entry.spec
+                grant = Grant(entry.name, pool, spec.needs, entry.status.epoch + 1, token_hex(8), spec.controller)
+                admission.allocate(grant)
+                self._queue.discard(entry.name)
+                self.chosen.append((entry, grant))
+                grants[spec.id] = grant
+                served.pop(pool, None)
+                served[pool] = None
+                waiting.append(pool)
+        return tuple(served)
+
+    def _next(self, tree: Tree, admission: Admission, pool: str) -> Entry | None:
+        """The job that the pool must start before any other."""
+        heads = self._heads(tree, pool)
+        controller = heads.get(True)
+        if controller is None:
+            self._set_aside.discard(pool)
+        elif not admission.within_controller_limit(pool, controller.spec.needs):
+            self._set_aside.add(pool)
+            return heads.get(False)
+        elif pool in self._set_aside:
+            return controller
+        return min(heads.values(), key=order, default=None)
+
+    def _heads(self, tree: Tree, pool: str) -> dict[bool, Entry]:
+        """The first ordinary job and the first controller job, of those that this process can run."""
+        heads = {}
+        for controller in {key[1] for key in self._queue.lanes.get(pool, ())}:
+            while (entry := self._queue.head(pool, self._actions, controller)) is not None:
+                if self._is_possible(tree, entry):
+                    heads[controller] = entry
+                    break
+                self._queue.discard(entry.name)
+                self.hopeless.append(entry)
+        return heads
+
+    def _is_possible(self, tree: Tree, entry: Entry) -> bool:
+        spec = entry.spec
+        shape = (spec.pool, spec.controller, *spec.needs.items())
+        if shape not in self._could_start and why_never(tree, spec.pool, spec.needs, spec.controller) is None:
+            self._could_start.add(shape)
+        return shape in self._could_start

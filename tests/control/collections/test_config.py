@@ -1,7 +1,7 @@
 import pytest
 
 from cachewatch import ConfigError
-from cachewatch.cli._config import load_config
+from cachewatch.daemon._config import load_config
 from tests.support.daemon import Daemon
 from tests.support.record_server import record_server
 

@@ -2,11 +2,10 @@ import json
 import os
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from cachewatch.control import DirectoryRecords, ReadFailed
-from cachewatch.control.collections._formats import MAX_SIZE, parse_document
+from cachewatch.control.collections._sources import MAX_SIZE, parse_document
 
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from cachewatch.control.collections._index import child_name, end_of, parse_index
+from cachewatch.control.collections._decision import child_name, end_of, parse_index
 
 NOON = "2030-01-01T12:00:00Z"
 NOW = 1893499200.0

@@ -3,8 +3,7 @@ import sys
 
 import pytest
 import trio
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from cachewatch import ConfigError
 from cachewatch.control import Plan, Step

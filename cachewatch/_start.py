@@ -1,0 +1,234 @@
+"""`start`: a cache in a thread of its own, for plain and asyncio programs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
+
+import trio
+
+from cachewatch.base import Closed, Duration
+from cachewatch.cache import Filters, Query
+from cachewatch.pipeline import Source
+from cachewatch.reading import Blocked, Cache, Reader, ThreadWatch, engine_of
+from cachewatch.tasks import open_background
+
+from ._open import CacheOptions, open_cache
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+    from cachewatch.server import Server, ServerOptions
+
+
+__all__ = ["Handle", "start"]
+
+V = TypeVar("V")
+T = TypeVar("T")
+
+
+def start(*sources: Source, **options: Unpack[CacheOptions]) -> Handle:
+    """Run a cache in a thread. It takes what `open_cache` takes, and raises what that raises on entry.
+
+    Callbacks and wait conditions run on that thread.
+    """
+    started: Future[Handle] = Future()
+    thread = threading.Thread(target=trio.run, args=(_run, sources, options, started), name="cachewatch", daemon=True)
+    thread.start()
+    try:
+        return started.result()
+    except BaseException:
+        if started.cancel():  # interrupted, so the thread ends as soon as it finds that no one waits
+            raise
+        if started.exception() is None:
+            started.result().close()
+        thread.join()
+        raise
+
+
+async def _run(sources: Sequence[Source], options: CacheOptions, started: Future[Handle]) -> None:
+    handle = None
+    try:
+        async with open_cache(*sources, **options) as cache, open_background() as nursery:
+            handle = Handle(cache, nursery)
+            started.set_result(handle)
+            await trio.sleep_forever()
+    except BaseException as error:
+        if handle is not None:
+            handle._error = error
+        elif not started.cancelled():
+            started.set_exception(error)
+    finally:
+        if handle is not None:
+            handle._end()
+
+
+def _announce_cancellation(future: Future[Any]) -> None:
+    """`concurrent.futures.wait` and `as_completed` expect this of whoever runs a future."""
+    if future.cancelled():
+        future.set_running_or_notify_cancel()
+
+
+class Handle(Reader):
+    """A cache that runs in another thread. Any thread may use it. It closes as a context manager, too."""
+
+    def __init__(self, cache: Cache, nursery: trio.Nursery) -> None:
+        super().__init__(engine_of(cache))
+        self._cache = cache
+        self._nursery = nursery
+        self._token = trio.lowlevel.current_trio_token()
+        self._thread = threading.current_thread()
+        self._pending: set[Future[Any]] = set()
+        self._error: BaseException | None = None
+        self._ended = False
+
+    def ready(self, *, timeout: Duration | None = None) -> None:
+        """Block until the gate opens."""
+        self._block(partial(Cache.ready, timeout=timeout))
+
+    async def ready_async(self, *, timeout: Duration | None = None) -> None:
+        await self._await(partial(Cache.ready, timeout=timeout))
+
+    def wait_for(
+        self,
+        condition: Callable[[Reader], T | Blocked | None],
+        *,
+        timeout: Duration | None = None,
+        quiet_for: Duration = 0,
+        on_progress: Callable[[tuple[str, ...]], object] | None = None,
+    ) -> T:
+        """Block as `Cache.wait_for` waits. For a wait that another thread can cancel, use `submit`."""
+        return self._block(
+            lambda cache: cache.wait_for(condition, timeout=timeout, quiet_for=quiet_for, on_progress=on_progress)
+        )
+
+    async def wait_for_async(
+        self,
+        condition: Callable[[Reader], T | Blocked | None],
+        *,
+        timeout: Duration | None = None,
+        quiet_for: Duration = 0,
+        on_progress: Callable[[tuple[str, ...]], object] | None = None,
+    ) -> T:
+        return await self._await(
+            lambda cache: cache.wait_for(condition, timeout=timeout, quiet_for=quiet_for, on_progress=on_progress)
+        )
+
+    @overload
+    def watch(self, kind: type[V], **filters: Unpack[Filters]) -> ThreadWatch[V]: ...
+    @overload
+    def watch(self, kind: str | Sequence[type | str] | None = None, **filters: Unpack[Filters]) -> ThreadWatch[Any]: ...
+    def watch(
+        self, kind: type | str | Sequence[type | str] | None = None, **filters: Unpack[Filters]
+    ) -> ThreadWatch[Any]:
+        """As `Cache.watch`, for `with` and `for`, or for asyncio's `async with` and `async for`."""
+        return ThreadWatch(self._engine, Query(kind, **filters))
+
+    @contextmanager
+    def serve(self, *, registry: CollectorRegistry | None = None, **options: Unpack[ServerOptions]) -> Iterator[Server]:
+        """Serve the cache over HTTP for the length of a `with` block, as `server.open_server` does."""
+        from cachewatch.server import open_server
+
+        outcome: Future[Any] = Future()
+        stop = trio.CancelScope()
+
+        async def run(cache: Cache) -> None:
+            with stop:
+                async with open_server(cache, registry=registry, **options) as server:
+                    outcome.set_result(server)
+                    await trio.sleep_forever()
+
+        serving = self.submit(run)
+        try:
+            wait([outcome, serving], return_when=FIRST_COMPLETED)
+            if outcome.done():
+                yield outcome.result()
+        finally:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(stop.cancel)
+            if not isinstance(serving.exception(), Closed) or not outcome.done():
+                serving.result()
+
+    def submit(self, function: Callable[[Cache], Awaitable[T]]) -> Future[T]:
+        """Run `await function(cache)` on the cache's thread, under Trio. Cancelling the future cancels it."""
+        future: Future[T] = Future()
+        future.add_done_callback(_announce_cancellation)
+        with self._state.lock:
+            if self._ended:
+                future.set_exception(self._engine.closed_error())
+                return future
+            self._pending.add(future)
+        with suppress(trio.RunFinishedError):  # `_end` has dealt with it
+            self._token.run_sync_soon(self._spawn, function, future)
+        return future
+
+    def close(self) -> None:
+        """Stop the cache and wait for its thread. Raises the error that ended the cache, if one did."""
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self._nursery.cancel_scope.cancel)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+            error, self._error = self._error, None
+            if error is not None:
+                raise error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.close)
+
+    def _block(self, function: Callable[[Cache], Awaitable[T]]) -> T:
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("this would block the cache's own thread")
+        future = self.submit(function)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # as after Ctrl-C
+
+    async def _await(self, function: Callable[[Cache], Awaitable[T]]) -> T:
+        import asyncio
+
+        return await asyncio.wrap_future(self.submit(function))
+
+    def _spawn(self, function: Callable[[Cache], Awaitable[T]], future: Future[T]) -> None:
+        with suppress(RuntimeError):  # the nursery has closed, and `_end` deals with it
+            self._nursery.start_soon(self._serve, function, future)
+
+    async def _serve(self, function: Callable[[Cache], Awaitable[T]], future: Future[T]) -> None:
+        scope = trio.CancelScope()
+
+        def when_done(_: object) -> None:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(scope.cancel)
+
+        future.add_done_callback(when_done)
+        with scope, suppress(InvalidStateError):
+            try:
+                result = await function(self._cache)
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
+        self._pending.discard(future)
+
+    def _end(self) -> None:
+        with self._state.lock:
+            self._ended = True
+        for future in list(self._pending):
+            with suppress(InvalidStateError):
+                future.set_exception(self._engine.closed_error())
+        self._pending.clear()

@@ -1,0 +1,473 @@
+"""Steps: the parts of a reconciler, run in the order of their requirements and undone in reverse.
+
+Levels fix the order, but are no barriers: a step starts as soon as those it depends on are done, so a slow or
+waiting step holds back only its own branch. A step that fails or asks for another pass closes the later levels.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import attrs
+import trio
+
+from cachewatch.base import (
+    ConfigError,
+    Duration,
+    NotReady,
+    Stale,
+    check_choice,
+    check_flag,
+    check_integer,
+    check_name,
+    format_duration,
+    parse_duration,
+    some_of,
+    suggest,
+)
+from cachewatch.cache import Change, FrozenDict, Key
+from cachewatch.kubernetes import Object
+from cachewatch.store import InvalidRecord, NotFound, Record, StoreError, checked_finalizers
+
+from ._limits import brief
+from .reconcile import Condition, Context, TerminalError, changed
+
+#: Given the parent and the context. Returns a message if it changed something, else None.
+Action = Callable[[Any, Any], Awaitable[str | None] | str | None]
+Check = Callable[[Any, Any], Awaitable[bool] | bool]
+Hook = Callable[[Any, Any], object]
+
+
+def check_function(value: object, field: str) -> None:
+    if value is not None and not callable(value):
+        raise ConfigError(field, f"expected a function, got {value!r:.80}")
+
+
+def _requirements(names: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise ConfigError("requires", f"expected a list of step names, got {names!r:.80}")
+    return tuple(dict.fromkeys(check_name(name, "requires") for name in names))
+
+
+def _time_limit(timeout: Duration) -> float:
+    return parse_duration(timeout, "timeout")
+
+
+@attrs.frozen
+class Step:
+    """One part of bringing a parent up, and of taking it down. Each function is given the parent and the context.
+
+    `ensure` and `delete` run on every pass, and return a message only if they changed something. `ready` and `gone`
+    say whether that has taken effect. With `requeue="always"`, later steps wait for the next pass after a change.
+    """
+
+    name: str
+    ensure: Action | None = None
+    requires: tuple[str, ...] = attrs.field(default=(), converter=_requirements, kw_only=True)
+    ready: Check | None = attrs.field(default=None, kw_only=True)
+    post_ready: Hook | None = attrs.field(default=None, kw_only=True)
+    delete: Action | None = attrs.field(default=None, kw_only=True)
+    gone: Check | None = attrs.field(default=None, kw_only=True)
+    requeue: Literal["on-error", "always"] = attrs.field(default="on-error", kw_only=True)
+    timeout: float = attrs.field(default=60.0, converter=_time_limit, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_name(self.name, "name")
+        check_choice(self.requeue, "requeue", ("on-error", "always"))
+        for field in ("ensure", "ready", "post_ready", "delete", "gone"):
+            check_function(getattr(self, field), field)
+
+
+def into_levels(steps: Sequence[Step]) -> list[list[Step]]:
+    """Put each step one level past its deepest requirement. A level keeps the order of `steps`."""
+    _check_names(steps)
+    levels: list[list[Step]] = []
+    left = {step.name: step for step in steps}
+    while left:
+        level = [step for step in left.values() if left.keys().isdisjoint(step.requires)]
+        if not level:
+            raise ConfigError("steps", f"they require each other in a cycle: {' -> '.join(_a_cycle(left))}")
+        levels.append(level)
+        for step in level:
+            del left[step.name]
+    return levels
+
+
+def _check_names(steps: Sequence[Step]) -> None:
+    names: set[str] = set()
+    for step in steps:
+        if not isinstance(step, Step):
+            raise ConfigError("steps", f"expected Step objects, got {step!r:.80}")
+        if step.name in names:
+            raise ConfigError("steps", f'two are named "{step.name}"')
+        names.add(step.name)
+    for step in steps:
+        for name in step.requires:
+            if name not in names:
+                hint = suggest(name, names) or f"; the steps are {some_of(sorted(names))}"
+                raise ConfigError("steps", f'"{step.name}" requires the unknown step "{name}"{hint}')
+
+
+def _a_cycle(stuck: dict[str, Step]) -> list[str]:
+    """Every stuck step requires another stuck one, so a walk along requirements comes round."""
+    path: list[str] = []
+    name = next(iter(stuck))
+    while name not in path:
+        path.append(name)
+        name = next(required for required in stuck[name].requires if required in stuck)
+    return [*path[path.index(name) :], name]
+
+
+State = Literal["done", "waiting", "requeued", "failed", "skipped"]
+
+
+@attrs.frozen
+class StepOutcome:
+    """`waiting`: its check was false. `requeued`: it changed something, and asks for another pass."""
+
+    state: State
+    #: The message of what it changed, whatever happened afterwards.
+    change: str | None = None
+    error: Exception | None = None
+
+
+@attrs.frozen
+class Outcome:
+    """Every step's outcome by name, in the order of the levels."""
+
+    steps: Mapping[str, StepOutcome]
+    suspended: bool = False
+    #: Seconds until the next pass, if a step is waiting; 0 if one failed or asks for a pass at once.
+    requeue_after: float | None = None
+
+    @property
+    def done(self) -> bool:
+        """Whether every step ran to its end. A suspended pass is not done."""
+        return not self.suspended and self.requeue_after is None
+
+    @property
+    def errors(self) -> dict[str, Exception]:
+        return {name: step.error for name, step in self.steps.items() if step.error is not None}
+
+    def raise_errors(self) -> None:
+        """Raise an `ExceptionGroup` of all the errors, if there are any."""
+        if errors := self.errors:
+            raise ExceptionGroup(f"steps failed: {', '.join(errors)}", list(errors.values()))
+
+
+_SKIPPED = StepOutcome("skipped")
+
+
+class Schedule:
+    def __init__(self, levels: Sequence[Sequence[Step]], *, reverse: bool, serial: bool, concurrency: int) -> None:
+        levels = [level[::-1] for level in levels[::-1]] if reverse else levels
+        self._level = {step.name: number for number, level in enumerate(levels) for step in level}
+        self._unstarted = [step for level in levels for step in level]
+        self._blockers: dict[str, set[str]] = {name: set() for name in self._level}
+        for step in self._unstarted:
+            for required in step.requires:
+                first, then = (step.name, required) if reverse else (required, step.name)
+                self._blockers[then].add(first)
+        self._serial = serial
+        self._free_slots = 1 if serial else concurrency
+        self._last_open_level = len(levels)
+        self._done: set[str] = set()
+        self.outcomes = dict.fromkeys(self._level, _SKIPPED)
+
+    def start_next(self) -> Step | None:
+        """Take the first step that may start now."""
+        for position, step in enumerate(self._unstarted):
+            if not self._free_slots or self._level[step.name] > self._last_open_level:
+                break
+            if self._blockers[step.name] <= self._done:
+                self._free_slots -= 1
+                return self._unstarted.pop(position)
+        return None
+
+    def finish(self, step: Step, outcome: StepOutcome) -> None:
+        self._free_slots += 1
+        self.outcomes[step.name] = outcome
+        if outcome.state == "done":
+            self._done.add(step.name)
+        elif self._serial and outcome.state != "requeued":
+            self._unstarted.clear()
+        elif outcome.state != "waiting":
+            self._last_open_level = min(self._last_open_level, self._level[step.name])
+
+
+@functools.cache
+def _api() -> Any:
+    try:
+        from opentelemetry import trace
+    except ImportError:
+        return None
+    return trace
+
+
+class Span:
+    """`Span()` stands for whichever span is current."""
+
+    def __init__(self, span: Any = None) -> None:
+        self._span = span
+
+    @contextlib.contextmanager
+    def child(self, name: str, attributes: Mapping[str, str]) -> Iterator[Span]:
+        """A span under this one, whatever task starts it. It is current inside the block."""
+        if (trace := _api()) is None:
+            yield self
+            return
+        under = None if self._span is None else trace.set_span_in_context(self._span)
+        with trace.get_tracer("cachewatch").start_as_current_span(name, under, attributes=attributes) as span:
+            yield Span(span)
+
+    def finish(self, state: str, *errors: Exception | None) -> None:
+        if self._span is None:
+            return
+        self._span.set_attribute("cachewatch.state", state)
+        for error in errors:
+            if error is not None:
+                self._span.record_exception(error)
+                self._span.set_status(_api().StatusCode.ERROR, type(error).__name__)
+
+
+class Plan:
+    """Steps in the order of their requirements. Cycles and unknown or repeated names raise `ConfigError`.
+
+    A plan keeps nothing between passes, so one serves any number of parents at once. Given a reconciler's
+    context, it records each change as an event on the parent.
+    """
+
+    def __init__(
+        self,
+        steps: Iterable[Step],
+        *,
+        name: str = "steps",
+        strategy: Literal["parallel", "serial"] = "parallel",
+        concurrency: int = 8,
+        check_interval: Duration = 5,
+        suspended: Check | None = None,
+    ) -> None:
+        if not isinstance(steps, Iterable):
+            raise ConfigError("steps", f"expected a list of Step objects, got {steps!r:.80}")
+        check_choice(strategy, "strategy", ("parallel", "serial"))
+        check_function(suspended, "suspended")
+        self.name = check_name(name, "name")
+        self._levels = into_levels(list(steps))
+        self._serial = strategy == "serial"
+        self._concurrency = check_integer(concurrency, "concurrency", 1)
+        self._check_interval = parse_duration(check_interval, "check_interval")
+        self._suspended = suspended
+
+    @property
+    def levels(self) -> list[list[str]]:
+        """The steps' names. Each stands one level past its deepest requirement."""
+        return [[step.name for step in level] for level in self._levels]
+
+    async def ensure(self, parent: Any, context: Any = None) -> Outcome:
+        """One pass of `ensure`, `ready` and `post_ready`. The steps' errors are returned, not raised."""
+        return await self._run(parent, context, cleaning=False)
+
+    async def clean_up(self, parent: Any, context: Any = None) -> Outcome:
+        """One pass of `delete` and `gone`, in reverse order."""
+        return await self._run(parent, context, cleaning=True)
+
+    async def _run(self, parent: Any, context: Any, *, cleaning: bool) -> Outcome:
+        schedule = Schedule(self._levels, reverse=cleaning, serial=self._serial, concurrency=self._concurrency)
+        attributes = {"cachewatch.plan": self.name, "cachewatch.parent": str(getattr(parent, "name", ""))}
+
+        def start_what_may() -> None:
+            while step := schedule.start_next():
+                nursery.start_soon(run_step, step, name=f"step {step.name}")
+
+        async def run_step(step: Step) -> None:
+            with whole.child(f"step {step.name}", {**attributes, "cachewatch.step": step.name}) as traced:
+                outcome = await _attempt(step, parent, context, cleaning)
+                traced.finish(outcome.state, outcome.error)
+            schedule.finish(step, outcome)
+            start_what_may()
+
+        with Span().child(f"{'clean up' if cleaning else 'ensure'} {self.name}", attributes) as whole:
+            if self._suspended and await _holds(self._suspended, parent, context):
+                whole.finish("suspended")
+                return Outcome(FrozenDict(schedule.outcomes), suspended=True)
+            async with trio.open_nursery() as nursery:
+                start_what_may()
+            states = {step.state for step in schedule.outcomes.values()}
+            delay = 0.0 if states & {"failed", "requeued"} else self._check_interval if "waiting" in states else None
+            outcome = Outcome(FrozenDict(schedule.outcomes), requeue_after=delay)
+            worst = next((state for state in ("failed", "requeued", "waiting") if state in states), "done")
+            whole.finish(worst, *outcome.errors.values())
+            return outcome
+
+
+async def _attempt(step: Step, parent: Any, context: Any, cleaning: bool) -> StepOutcome:
+    act, check, after = (step.delete, step.gone, None) if cleaning else (step.ensure, step.ready, step.post_ready)
+    change = None
+    try:
+        with trio.move_on_after(step.timeout):
+            result = await call(act, parent, context) if act else None
+            if not (result is None or (isinstance(result, str) and result)):
+                raise TypeError(f"expected it to return a message or None, got {result!r:.80}")
+            if (change := result) and isinstance(context, Context) and isinstance(parent, Record | Object):
+                await context.record_event(parent, "Deleted" if cleaning else "Ensured", f"{step.name}: {change}")
+            if check and not await _holds(check, parent, context):
+                return StepOutcome("waiting", change)
+            if after:
+                await call(after, parent, context)
+            state: State = "requeued" if change and step.requeue == "always" else "done"
+            return StepOutcome(state, change)
+        raise TimeoutError(f"it took more than {format_duration(step.timeout)}")
+    except Exception as error:
+        error.add_note(f'in the step "{step.name}"')
+        return StepOutcome("failed", change, error)
+
+
+async def _holds(check: Check, parent: Any, context: Any) -> bool:
+    return bool(await call(check, parent, context))
+
+
+async def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call an async or a plain function."""
+    result = function(*arguments)
+    return await result if inspect.isawaitable(result) else result
+
+
+_READY = "Ready"
+_RECORD_CHANGED = changed("generation", "labels")
+_OBJECT_CHANGED = changed("generation", "labels", "annotations")
+
+
+def asks_for_work(change: Change[Any]) -> object:
+    """A pass's own status must not wake it, or an error whose text varies would be retried without backoff."""
+    return (_OBJECT_CHANGED if isinstance(getattr(change, "new", None), Object) else _RECORD_CHANGED)(change)
+
+
+class Driver:
+    def __init__(
+        self,
+        plan: Plan,
+        finalizer: str | None,
+        default: Callable[[Any], Any] | None,
+        validate: Callable[[Any], object] | None,
+        status: bool,
+    ) -> None:
+        if not isinstance(plan, Plan):
+            raise ConfigError("plan", f"expected a Plan, got {plan!r:.80}")
+        try:
+            checked_finalizers([] if finalizer is None else [finalizer])
+        except InvalidRecord as error:
+            raise ConfigError("finalizer", error.problem) from None
+        check_function(default, "default")
+        check_function(validate, "validate")
+        self._plan = plan
+        self._finalizer = finalizer
+        self._default = default
+        self._validate = validate
+        self._has_status = check_flag(status, "status")
+
+    async def __call__(self, key: Key, context: Context) -> None:
+        if (parent := context.get(key)) is None:
+            return
+        if not isinstance(parent, Record | Object):
+            raise TerminalError("a parent must be a record or a Kubernetes object; for others, call the plan yourself")
+        if isinstance(parent, Record):
+            finalizers, is_alive = parent.finalizers, parent.deleted_at is None
+        else:
+            metadata = (await context._cluster(parent).whole(parent)).metadata
+            finalizers, is_alive = metadata.finalizers, metadata.deletion_timestamp is None
+        if is_alive:
+            await self._bring_up(parent, context)
+        elif self._finalizer is not None and self._finalizer in finalizers:
+            await self._take_down(parent, self._finalizer, context)
+
+    async def _bring_up(self, parent: Any, context: Context) -> None:
+        try:
+            defaulted = await self._with_defaults(parent, context)
+            if self._validate:
+                await call(self._validate, defaulted)
+        except ValueError as error:
+            await self._set_status(parent, context, Condition(_READY, False, "Invalid", brief(error)))
+            raise TerminalError(f"it is not valid: {brief(error)}") from error
+        if self._has_status and not await _has_condition(parent, context):
+            await self._set_status(parent, context, Condition(_READY, None, "Pending"))
+            if context.writes and await _has_condition(context._newest[parent.uid], context):  # a schema may drop it
+                return context.requeue(after=0)
+        if self._finalizer is not None:
+            await context.add_finalizer(parent, self._finalizer)
+        return await self._conclude(parent, context, await self._plan.ensure(defaulted, context), "Waiting")
+
+    async def _take_down(self, parent: Any, finalizer: str, context: Context) -> None:
+        """Nothing is validated: a parent that has been spoilt must still be able to go."""
+        defaulted = parent
+        with contextlib.suppress(ValueError):
+            defaulted = await self._with_defaults(parent, context)
+        outcome = await self._plan.clean_up(defaulted, context)
+        if outcome.done:
+            with contextlib.suppress(NotFound):
+                await context.remove_finalizer(parent, finalizer)
+        else:
+            await self._conclude(parent, context, outcome, "Deleting")
+
+    async def _with_defaults(self, parent: Any, context: Context) -> Any:
+        if self._default is None:
+            return parent
+        context._newest.setdefault(parent.uid, parent)  # writes start from what is stored, so defaults never are
+        defaulted = await call(self._default, parent)
+        if type(defaulted) is not type(parent):
+            raise TypeError(f"expected default() to return a {type(parent).__name__}, got {defaulted!r:.80}")
+        return defaulted
+
+    async def _conclude(self, parent: Any, context: Context, outcome: Outcome, unfinished: str) -> None:
+        errors = outcome.errors
+        if errors and all(isinstance(error, Stale | NotReady) for error in errors.values()):
+            outcome.raise_errors()  # it only pauses
+        try:
+            await self._set_status(parent, context, _condition(outcome, unfinished), outcome)
+        except StoreError as error:
+            if errors:
+                raise ExceptionGroup("steps failed, and so did writing the status", [*errors.values(), error]) from None
+            raise
+        is_terminal = bool(errors) and all(isinstance(error, TerminalError) for error in errors.values())
+        if is_terminal and _awaited(outcome):  # the other branches have work left
+            return context.requeue(after=self._plan._check_interval)
+        outcome.raise_errors()
+        if outcome.requeue_after is not None:
+            context.requeue(after=outcome.requeue_after or None)
+        return None
+
+    async def _set_status(
+        self, parent: Any, context: Context, ready: Condition, outcome: Outcome | None = None
+    ) -> None:
+        if self._has_status:
+            steps = None if outcome is None else {name: _line(step) for name, step in outcome.steps.items()}
+            await context.set_status(parent, {"steps": steps}, conditions=[ready])
+
+
+async def _has_condition(parent: Record | Object, context: Context) -> bool:
+    if isinstance(parent, Record):
+        status = parent.status
+    else:  # the cache may hold only part of it
+        status = (await context._cluster(parent).whole(parent)).get("status") or {}
+    return any(each.get("type") == _READY for each in status.get("conditions") or ())
+
+
+def _line(step: StepOutcome) -> dict[str, str]:
+    return {"state": step.state} | ({} if step.error is None else {"message": brief(step.error)})
+
+
+def _awaited(outcome: Outcome) -> list[str]:
+    return [name for name, step in outcome.steps.items() if step.state in ("waiting", "requeued")]
+
+
+def _condition(outcome: Outcome, unfinished: str) -> Condition:
+    if outcome.suspended:
+        return Condition(_READY, None, "Suspended")
+    if outcome.errors:
+        return Condition(_READY, False, "StepFailed", f"failed: {some_of(outcome.errors)}")
+    if outcome.done:
+        return Condition(_READY, True, "Ready")
+    return Condition(_READY, False, unfinished, f"waiting for: {some_of(_awaited(outcome))}")

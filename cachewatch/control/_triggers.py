@@ -1,0 +1,488 @@
+"""Triggers: a job for each time that an entity starts to match a filter.
+
+A change only marks its key. The entity is judged when the controller reaches a batch boundary and every feed behind
+it is live; until then nothing is known, so that no occurrence begins or ends.
+
+An occurrence is a record that exists from when the trigger fires until the entity stops matching. Only the elected
+process writes a trigger's records: two caches never agree at the same moment, and the one that lags would end what
+the other has just begun.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import product
+from typing import Any
+
+import attrs
+import msgspec
+import trio
+
+from cachewatch.base import (
+    BadQuery,
+    ConfigError,
+    Duration,
+    NotReady,
+    check_name,
+    describe_error,
+    parse_duration,
+    printable,
+)
+from cachewatch.cache import Change, FeedState, Forgotten, Key, Query, Row, Selection
+from cachewatch.pipeline import Engine
+from cachewatch.reading import Subscription
+from cachewatch.store import AlreadyExists, NotFound, Record, StoreError
+from cachewatch.tasks import Backoff, FailureLog, Signal
+
+from ._election import Election
+from .jobs import MAX_SUBJECT_LENGTH, Jobs, Receipt, check_input
+
+
+@attrs.frozen
+class Trigger:
+    #: Its occurrences are remembered under this.
+    name: str
+    query: Query
+    action: str
+    #: How long an entity must have matched.
+    delay: float
+
+
+def make_trigger(
+    kind: type | str,
+    action: str,
+    source: str | None,
+    scope: str | None,
+    labels: str | Mapping[str, str] | None,
+    where: str | Iterable[str] | None,
+    delay: Duration,
+    name: str | None,
+) -> Trigger:
+    check_name(action, "action")
+    if not isinstance(kind, str | type) or kind == "":
+        raise ConfigError("kind", f"expected a class or a name, got {kind!r:.80}")
+    for field, text in {"source": source, "scope": scope}.items():
+        if text is not None and not isinstance(text, str):
+            raise ConfigError(field, f"expected text, got {text!r:.80}")
+    try:
+        query = Query(kind, source=source, scope=scope, labels=labels, where=where)
+    except BadQuery as error:
+        raise ConfigError(error.parameter, error.problem) from None
+    seconds = parse_duration(delay, "for", allow_zero=True)
+    if name is None:
+        clauses = sorted([".".join(each.path), each.negated, each.text] for each in query.where)
+        selectors = sorted([each.key, each.operator, sorted(each.values)] for each in query.labels)
+        meaning = [kind if isinstance(kind, str) else kind.__name__, action, source, scope, clauses, selectors, seconds]
+        name = f"{action[:50]}-{hashlib.sha256(ascii(meaning).encode()).hexdigest()[:12]}"
+    elif not check_name(name, "name")[-1].isalnum():
+        raise ConfigError("name", f"expected it to end with a letter or digit, got {name!r}")
+    return Trigger(name, query, action, seconds)
+
+
+log = logging.getLogger("cachewatch.control")
+
+_KEYS_PER_TURN = 1000
+
+_Place = tuple[str, str, str]  # source, kind and scope
+
+
+@attrs.define(eq=False)
+class Episode:
+    """One stretch of time for which an entity has matched."""
+
+    since: float
+    #: Its last state that matched. None if only the store remembers the episode.
+    row: Row | None = None
+    scope_name: str = ""
+    identity: str = ""
+    #: It began with a fact from a feed that only patches, which comes some time after a start.
+    patched: bool = False
+    due: bool = False
+    fired: bool = False
+    ended: bool = False
+
+
+class Matches:
+    def __init__(self, engine: Engine, trigger: Trigger, keeps_ended: Callable[[], bool]) -> None:
+        self._engine = engine
+        self._state = engine.state
+        self._trigger = trigger
+        self._keeps_ended = keeps_ended
+        self._subscription = Subscription(engine.state, trigger.query)
+        self._layout = -1
+        self._problem: str | None = None
+        self._feeds: dict[_Place, list[FeedState]] = {}
+        self._marked: dict[_Place, dict[Key, None]] = {}
+        self._forgotten: set[Key] = set()
+        self._remembered: set[Key] = set()
+        self._timers: deque[tuple[float, Key]] = deque()
+        self._unfinished = Signal()
+        #: Oldest first. All but the last have ended.
+        self.episodes: dict[Key, list[Episode]] = {}
+        #: The keys whose episodes call for a write to the store.
+        self.changed: dict[Key, None] = {}
+        self.news = Signal()
+        #: A polled feed counts only with a poll from this time or later.
+        self.not_before = -math.inf
+
+    @property
+    def has_live_feed(self) -> bool:
+        selection = self._subscription.selection
+        return selection is not None and any(feed.status == "live" for feed in selection.feeds())
+
+    async def run(self) -> None:
+        """Do what a boundary had no time for, and what the passing of time calls for."""
+        with self._listening():
+            while True:
+                while self._timers and self._timers[0][0] <= trio.current_time():
+                    self._mark(self._timers.popleft()[1])
+                with self._state.lock:
+                    self._look(None)
+                await self._unfinished.wait(self._timers[0][0] if self._timers else math.inf)
+
+    def recall(self, key: Key) -> None:
+        """The store remembers an occurrence: find out whether it has ended."""
+        self._remembered.add(key)
+        self._mark(key)
+        self._unfinished.set()
+
+    def start_over(self, keep_ended: bool) -> None:
+        """Others may have acted meanwhile, so judge everything again."""
+        self.changed.clear()
+        for key, episodes in list(self.episodes.items()):
+            episodes[:] = [episode for episode in episodes if keep_ended or not episode.ended]
+            if not episodes:
+                del self.episodes[key]
+                continue
+            if episodes[0].ended:
+                self.changed[key] = None
+            if not episodes[-1].ended:
+                episodes[-1].due = episodes[-1].fired = False
+                self._mark(key)
+        self._unfinished.set()
+
+    @contextlib.contextmanager
+    def _listening(self) -> Iterator[None]:
+        self._state.observers.append(self._offer)
+        self._engine.listeners[self._look] = None
+        try:
+            yield
+        finally:
+            self._state.observers.remove(self._offer)
+            del self._engine.listeners[self._look]
+
+    def _offer(self, changes: list[Change[Any]]) -> None:
+        self._subscription.offer(changes)
+
+    def _mark(self, key: Key) -> None:
+        self._marked.setdefault(key[:3], {})[key] = None
+
+    def _look(self, boundary_of: FeedState | None) -> None:
+        if (selection := self._refresh()) is None:
+            return
+        patched = boundary_of is not None and boundary_of.kinds == frozenset()
+        try:
+            # Which entities are forgotten rather than gone is known only once all changes are taken.
+            if not (self._take_changes() and self._judge_marked(selection, patched)):
+                self._unfinished.set()
+        except Exception:  # a kind's own code; it must not end the cache's controller
+            log.exception("trigger %s failed", self._trigger.name)
+
+    def _refresh(self) -> Selection | None:
+        if self._layout != self._state.layout:
+            self._layout, self._feeds = self._state.layout, {}
+            if self._subscription.error is not None:
+                self._subscription = Subscription(self._state, self._trigger.query)
+        self._subscription.refresh()
+        if (error := self._subscription.error) is None:
+            return self._subscription.selection
+        if str(error) != self._problem:
+            self._problem = str(error)
+            log.error("trigger %s cannot fire: %s", self._trigger.name, error)
+        return None
+
+    def _take_changes(self) -> bool:
+        for _ in range(_KEYS_PER_TURN):
+            if (change := self._subscription.take()) is None:
+                break
+            if isinstance(change, Forgotten) and (change.key in self.episodes or change.key in self._remembered):
+                self._forgotten.add(change.key)
+            self._mark(change.key)
+        return not self._subscription.has_news
+
+    def _judge_marked(self, selection: Selection, patched: bool) -> bool:
+        budget = _KEYS_PER_TURN
+        for place, keys in list(self._marked.items()):
+            feeds = self._feeds_behind(place)
+            if not feeds or not all(self._is_current(feed) for feed in feeds):
+                continue
+            for key in list(keys):
+                del keys[key]
+                if self._judge(selection, key, feeds, patched):
+                    if (budget := budget - 1) == 0:
+                        return False
+                else:
+                    keys[key] = None
+            if not keys:
+                del self._marked[place]
+        return True
+
+    def _is_current(self, feed: FeedState) -> bool:
+        return feed.status == "live" and not feed.in_batch and not (feed.polled and feed.observed_at < self.not_before)
+
+    def _feeds_behind(self, place: _Place) -> list[FeedState]:
+        if place not in self._feeds:
+            if len(self._feeds) > 10 * _KEYS_PER_TURN:
+                self._feeds.clear()  # namespaces come and go without a change of layout
+            try:
+                feeds = Selection(self._state, Query(place[1], source=place[0], scope=place[2])).feeds()
+            except (BadQuery, NotReady):
+                feeds = []
+            self._feeds[place] = feeds
+        return self._feeds[place]
+
+    def _judge(self, selection: Selection, key: Key, feeds: list[FeedState], patched: bool) -> bool:
+        """False if it takes another look."""
+        table = self._state.table(key.source, key.kind)
+        partition = table.partitions.get(key.scope)
+        row = None if partition is None else partition.rows.get(key.name)
+        if (row is None and key in self._forgotten) or (row is not None and row.feed.retired):
+            return False
+        if any(_is_undecodable(feed, key, absent=row is None) for feed in feeds if feed.bad):
+            return False
+        self._forgotten.discard(key)
+        episodes = self.episodes.get(key, [])
+        current = episodes[-1] if episodes and not episodes[-1].ended else None
+        if row is None or selection.table_of(key) is None or not selection.matches(table, row.value):
+            if current is not None or key in self._remembered:
+                self._end(key, current)
+            return True
+
+        self._remembered.discard(key)
+        now, identity = trio.current_time(), table.kind.identity(row.value)
+        identity = "" if identity is None else str(identity)
+        if current is not None and current.identity != identity:
+            self._end(key, current)
+            current = None
+        if current is None:
+            current = Episode(now, identity=identity, patched=patched)
+            self.episodes.setdefault(key, []).append(current)
+            if self._trigger.delay:
+                self._timers.append((now + self._trigger.delay, key))
+                self._unfinished.set()
+        current.row, current.scope_name = row, table.source.scope_name(key.scope) or key.scope
+        due_at = current.since + self._trigger.delay
+        if current.due or now < due_at:
+            return True
+        # Between two polls nothing is known, so only a poll can show that the match has lasted.
+        if self._trigger.delay and any(feed.polled and feed.observed_at < due_at for feed in feeds):
+            return False
+        current.due = True
+        self._announce(key)
+        return True
+
+    def _end(self, key: Key, episode: Episode | None) -> None:
+        self._remembered.discard(key)
+        if not self._keeps_ended():
+            self.episodes.pop(key, None)
+            self.changed.pop(key, None)
+            return
+        episodes = self.episodes.setdefault(key, [])
+        if episode is None:
+            episodes.append(episode := Episode(trio.current_time()))
+        episode.ended = True
+        if len(episodes) > 2:  # it flaps faster than the store is written: one run stands for all of those
+            episodes.remove(episodes[1] if episode.due else episode)
+        self._announce(key)
+
+    def _announce(self, key: Key) -> None:
+        self.changed[key] = None
+        self.news.set()
+
+
+def _is_undecodable(feed: FeedState, key: Key, absent: bool) -> bool:
+    """Whether the entity is among the feed's bad items, or is absent and may be one whose key is not all known."""
+    if key[1:] in feed.bad:
+        return True
+    return absent and any(bad in feed.bad for bad in product(*((part, None) for part in key[1:])))
+
+
+OCCURRENCE_KIND = "occurrence"
+#: How long after a start the feeds that only patch are given to tell again what they told before it.
+PATCH_GRACE = 120
+_AT_ONCE = 32
+
+
+class Firing:
+    def __init__(self, trigger: Trigger, engine: Engine, jobs: Jobs, lease: float) -> None:
+        self.trigger = trigger
+        self.fired = 0
+        self._jobs = jobs
+        self._records = jobs._records
+        self._store = self._records.store
+        self._patience = lease / 2
+        self._election = Election(
+            self._store, f"trigger/{trigger.name}", lease=lease / 2, renew_deadline=lease / 3, retry=lease / 15
+        )
+        self._matches = Matches(engine, trigger, keeps_ended=lambda: self._election.leading or self._is_alone())
+        self._failures = FailureLog(f"trigger {trigger.name}")
+        self._first_live_at = math.inf
+        self._has_been_live = trio.Event()
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._matches.run)
+            # Before the election, which takes a while after a crash: the entity may recover and fail again by then.
+            nursery.start_soon(self._recall)
+            while True:
+                await self._until_live()
+                await self._election.lead(self._lead)
+                self._matches.not_before = -math.inf
+
+    def _is_alone(self) -> bool:
+        """Whether no other process can have acted on anything that this one has seen."""
+        return self._election.rival_seen_at == -math.inf
+
+    async def _until_live(self) -> None:
+        while not self._matches.has_live_feed:
+            await self._matches.news.wait(trio.current_time() + min(1, self._patience))
+        self._first_live_at = min(self._first_live_at, trio.current_time())
+        self._has_been_live.set()
+
+    async def _lead(self) -> None:
+        """Act until all feeds have been down for a while, when another process may be better placed."""
+        matches, pause = self._matches, Backoff(0.1, 5)
+        matches.not_before = self._election.rival_seen_at
+        matches.start_over(keep_ended=self._is_alone())
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._recall)
+            live_at = trio.current_time()
+            while trio.current_time() < live_at + 2 * self._patience:
+                if await self._write_changes():
+                    pause.reset()
+                    await matches.news.wait(trio.current_time() + self._patience)
+                else:
+                    await trio.sleep(pause.next_delay())
+                if matches.changed or matches.has_live_feed:
+                    live_at = trio.current_time()
+            nursery.cancel_scope.cancel()
+
+    async def _recall(self) -> None:
+        pause = Backoff(0.1, 30)
+        while True:
+            try:
+                records = await self._store.list(OCCURRENCE_KIND, labels={"trigger": self.trigger.name})
+                break
+            except StoreError as error:
+                self._failures.record(error)
+                await trio.sleep(pause.next_delay())
+        later = []
+        for record in records:
+            with contextlib.suppress(msgspec.ValidationError):
+                key = Key(*msgspec.convert(record.spec.get("key"), tuple[str, str, str, str]))
+                if record.spec.get("patched"):
+                    later.append(key)
+                else:
+                    self._matches.recall(key)
+        if later:
+            await self._has_been_live.wait()
+            await trio.sleep_until(self._first_live_at + PATCH_GRACE)
+        for key in later:
+            self._matches.recall(key)
+
+    async def _write_changes(self) -> bool:
+        """Whether all were written. The others are left to be tried again."""
+        keys, failed = list(self._matches.changed)[::-1], []
+        self._matches.changed.clear()
+
+        async def write() -> None:
+            while keys:
+                key = keys.pop()
+                try:
+                    await self._write(key)
+                except (StoreError, ConfigError) as error:
+                    self._failures.record(error)
+                    failed.append(key)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(min(len(keys), _AT_ONCE)):
+                nursery.start_soon(write)
+        self._matches.changed.update(dict.fromkeys(failed))
+        return not failed
+
+    async def _write(self, key: Key) -> None:
+        name = f"{self.trigger.name}-{_digest(ascii(tuple(key)))}"
+        while episodes := self._matches.episodes.get(key):
+            episode = episodes[0]
+            if episode.due and not episode.fired:
+                await self._fire(name, key, episode)
+                episode.fired = True
+            if not episode.ended:
+                return
+            if (record := await self._store.get(OCCURRENCE_KIND, name)) is not None:
+                await self._forget(record)
+            del episodes[0]
+            if not episodes and self._matches.episodes.get(key) is episodes:
+                del self._matches.episodes[key]
+
+    async def _forget(self, record: Record) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()  # which it is, once the lease has run out
+        with contextlib.suppress(NotFound):
+            await self._store.delete(record, any_version=True)
+
+    async def _fire(self, name: str, key: Key, episode: Episode) -> None:
+        record = await self._occurrence(name, key, episode)
+        if record.status.get("delivered"):
+            return
+
+        async def is_owed() -> bool:
+            current = await self._store.get(OCCURRENCE_KIND, name)
+            if not self._election.leading:
+                await trio.sleep_forever()  # the term is over, and this task with it
+            return current is not None and current.uid == record.uid and not current.status.get("delivered")
+
+        subject = _subject(key, episode)
+        job, request = await self._jobs._prepare(self.trigger.action, subject, _entity(key, episode))
+        if await self._records.deliver(job, request, Receipt(OCCURRENCE_KIND, name, record.uid), is_owed):
+            self.fired += 1
+            log.info("trigger %s: %s for %s", self.trigger.name, self.trigger.action, subject)
+
+    async def _occurrence(self, name: str, key: Key, episode: Episode) -> Record:
+        spec = {"key": list(key), "identity": episode.identity, "patched": episode.patched}
+        while True:
+            if (record := await self._store.get(OCCURRENCE_KIND, name)) is None:
+                with contextlib.suppress(AlreadyExists):
+                    return await self._store.create(
+                        OCCURRENCE_KIND, name, spec=spec, labels={"trigger": self.trigger.name}
+                    )
+            elif record.spec.get("identity") == episode.identity:
+                return record
+            else:
+                await self._forget(record)  # it was of an earlier object of that name
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _subject(key: Key, episode: Episode) -> str:
+    subject = printable(str(key._replace(scope=episode.scope_name)))
+    return subject if len(subject) <= MAX_SUBJECT_LENGTH else f"{subject[: MAX_SUBJECT_LENGTH - 25]}.{_digest(subject)}"
+
+
+def _entity(key: Key, episode: Episode) -> object:
+    """As `/v1/entities` gives it. A value that a job can't hold is left out, rather than the job."""
+    assert episode.row is not None
+    table, entity = episode.row.partition.table, {**key._asdict(), "scope_name": episode.scope_name}
+    try:
+        return check_input(
+            {**entity, "value": msgspec.json.decode(table.kind.to_json(table.redacted(episode.row.value)))}
+        )
+    except Exception as error:  # a kind's own code, too
+        log.warning("the job for %s gets no value: %s", key, describe_error(error))
+        return {**entity, "value": None}

@@ -1,0 +1,465 @@
+"""Where a collection's index and records come from: a directory or a web server, as JSON or YAML.
+
+Errors give the line but never quote the document, since they are shown to those who may not read it.
+"""
+
+import errno
+import hashlib
+import json
+import os
+import re
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import attrs
+import trio
+
+from cachewatch import net
+from cachewatch.base import CachewatchError, ConfigError, Duration, decode_text, parse_duration, read_tokens, yaml_hint
+from cachewatch.cache import freeze
+from cachewatch.net import read_ca_file
+
+_PART = re.compile(r"(?!\.\.?$)[A-Za-z0-9._:~-]{1,512}")
+PART_RULE = "1 to 512 letters, digits and '._:~-', other than '.' and '..'"
+_MAX_PATH_LENGTH = 1000
+
+
+@attrs.frozen
+class Document:
+    """An index or a record. `version` changes whenever `data` does; it is empty if the source has none."""
+
+    data: Mapping[str, Any]
+    version: str = ""
+
+
+class ReadFailed(CachewatchError):
+    """A record source could not give a document.
+
+    `reason` is `transient` (it may pass by itself), `invalid` (the document is at fault), `denied`, `gone` (the whole
+    source is) or `other`. The message goes into the collection's status, so it must hold no secret.
+    """
+
+    def __init__(
+        self, message: str, reason: Literal["transient", "invalid", "denied", "gone", "other"] = "other"
+    ) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class RecordSource(ABC):
+    """Documents by path. An index is read every `poll_interval`, and each of its records every `recheck_interval`."""
+
+    poll_interval = 10.0
+    recheck_interval = 60.0
+
+    def __init__(self, *, poll_interval: Duration | None = None, recheck_interval: Duration | None = None) -> None:
+        if poll_interval is not None:
+            self.poll_interval = parse_duration(poll_interval, "poll_interval")
+        if recheck_interval is not None:
+            self.recheck_interval = parse_duration(recheck_interval, "recheck_interval")
+
+    @abstractmethod
+    async def identity(self) -> str | None:
+        """What the source stands for now, without secrets; None if that is not known yet."""
+
+    @abstractmethod
+    async def read(self, path: str, known: Document | None = None) -> Document | None:
+        """The document, or None if the source says that there is none. May return `known` if that is current."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Release connections. Nothing is being read any more."""
+
+
+def is_part(text: object) -> bool:
+    return isinstance(text, str) and _PART.fullmatch(text) is not None
+
+
+def is_path(text: object) -> bool:
+    """Whether it can only name something below the root, in a file system and in a URL alike."""
+    return isinstance(text, str) and len(text) <= _MAX_PATH_LENGTH and all(map(is_part, text.split("/")))
+
+
+def check_path(path: str) -> None:
+    if not is_path(path):
+        raise ReadFailed(f"expected a path whose parts are {PART_RULE}, got {path!r:.80}", "invalid")
+
+
+#: Half of what a record of the store may hold.
+MAX_SIZE = 512 * 2**10
+TOO_LARGE = f"it is larger than {MAX_SIZE // 2**10} KiB"
+_MAX_DEPTH = 32
+_TOO_DEEP = f"it is nested more than {_MAX_DEPTH} levels deep"
+_HUGE_NUMBER = "a number is too large; put it in quotes"
+
+# YAML 1.2, less what surprises people: `no`, `0123` and `12:30` stay text.
+_WORDS: dict[str, bool | None] = {
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+}
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,99})\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_STANDARD_TAG = "tag:yaml.org,2002:"
+
+_JSON_SLIPS = {
+    "^```": "remove the ``` lines",
+    "[\u00a0\u200b]": "look for an invisible or no-break space",
+    r"^\s*(//|/\*|#)": "JSON has no comments, but YAML does",
+    r",\s*[\]}]": "remove the comma before the closing bracket",
+    "[\u201c\u201d]": "replace curly quotes with straight ones",
+}
+
+
+def parse_document(content: bytes, name: str, *, is_json: bool) -> Mapping[str, Any]:
+    """An immutable mapping, or `ReadFailed`."""
+    try:
+        if len(content) > MAX_SIZE:
+            raise ValueError(TOO_LARGE)
+        text = decode_text(content).rstrip("\x1a")  # some Windows tools end a file with Ctrl-Z
+        data = _load_json(text) if is_json and text.strip() else _load_yaml(text)
+        if not isinstance(data, dict):
+            raise ValueError("it is empty" if data is None else "expected a mapping of names to values")
+    except ValueError as error:
+        raise ReadFailed(f"{name}: {error}", "invalid") from None
+    frozen: Mapping[str, Any] = freeze(data)
+    return frozen
+
+
+def _load_json(text: str) -> Any:
+    try:
+        data = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant, parse_int=_integer)
+    except json.JSONDecodeError as error:
+        hint = _json_hint(text, error.lineno)
+        raise ValueError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}{hint}") from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    level = [data]
+    for _ in range(_MAX_DEPTH):
+        containers = (each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list))
+        level = [item for container in containers for item in container]
+    if level:
+        raise ValueError(_TOO_DEEP)
+    try:
+        json.dumps(data, allow_nan=False, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError("a \\u escape gives half of a surrogate pair") from None
+    except ValueError:
+        raise ValueError(_HUGE_NUMBER) from None
+    return data
+
+
+def _json_hint(text: str, line: int) -> str:
+    """Name the usual slips, of which parsers often complain a line late or early."""
+    near = "\n".join(text.split("\n")[max(line - 2, 0) : line + 1])
+    return next((f"; {hint}" for pattern, hint in _JSON_SLIPS.items() if re.search(pattern, near, re.MULTILINE)), "")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the name {key!r:.80} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+def _integer(digits: str) -> int:
+    if len(digits) > 100:
+        raise ValueError(_HUGE_NUMBER)
+    return int(digits)
+
+
+def _refuse_constant(word: str) -> None:
+    raise ValueError(f"not valid JSON: {word} is not a number")
+
+
+class _Node(NamedTuple):
+    """A value, with the size and depth that it has once its aliases are written out."""
+
+    value: Any
+    size: int
+    depth: int = 1
+    #: A scalar as it was written, which is how it serves as a name.
+    text: str | None = None
+
+
+def _load_yaml(text: str) -> Any:
+    import yaml  # slow to import, and JSON has no need of it
+
+    reader = _YAMLReader(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    try:
+        return reader.only_document()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"line {line}: not valid YAML: {error.problem}{yaml_hint(text, line)}") from None
+    except yaml.YAMLError:
+        raise ValueError("not valid YAML: it holds control characters") from None
+    except ValueError as error:
+        raise ValueError(f"line {reader.line}: {error}") from None
+
+
+class _YAMLReader:
+    """Builds values from the parser's events, so that it can stop an alias bomb before anything is expanded."""
+
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = events
+        self._anchors: dict[str, _Node] = {}
+        self.line = 1
+
+    def only_document(self) -> Any:
+        found = None
+        for event in self._events:
+            if type(event).__name__ == "DocumentStartEvent":
+                value = self._node(next(self._events), 1).value
+                if value is not None and found is not None:
+                    self.line = event.start_mark.line + 1
+                    raise ValueError("a second document starts here; expected one in a file")
+                found = found if value is None else value
+        return found
+
+    def _node(self, event: Any, depth: int) -> _Node:
+        self.line, kind = event.start_mark.line + 1, type(event).__name__
+        if depth > _MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        if kind == "AliasEvent":
+            if (node := self._anchors.get(event.anchor)) is None:
+                raise ValueError("an alias must come after the end of its anchor")
+            if depth + node.depth - 1 > _MAX_DEPTH:
+                raise ValueError(_TOO_DEEP)
+            return node
+        if event.tag and event.tag.removeprefix(_STANDARD_TAG) not in ("!", "str", "map", "seq"):
+            raise ValueError("tags other than !!str are not supported")
+        node = _scalar(event) if kind == "ScalarEvent" else self._collection(kind == "MappingStartEvent", depth)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _collection(self, is_mapping: bool, depth: int) -> _Node:
+        items: list[_Node] = []
+        names: set[str | None] = set()
+        size = 1
+        while not type(event := next(self._events)).__name__.endswith("EndEvent"):
+            node = self._node(event, depth + 1)
+            if (size := size + node.size) > MAX_SIZE:
+                raise ValueError(f"with its aliases written out, {TOO_LARGE}")
+            if is_mapping and len(items) % 2 == 0:
+                if node.text is None:
+                    raise ValueError("expected a name; text that starts with { or [ needs quotes")
+                if node.text in names and node.text != "<<":
+                    raise ValueError(f"the name {node.text!r:.80} is given twice")
+                names.add(node.text)
+            items.append(node)
+        value = _mapping(items) if is_mapping else [item.value for item in items]
+        return _Node(value, size, 1 + max((item.depth for item in items), default=0))
+
+
+def _scalar(event: Any) -> _Node:
+    value = text = event.value
+    if not event.style and not event.tag:
+        if text in _WORDS:
+            value = _WORDS[text]
+        elif _INTEGER.fullmatch(text) and abs(int(text)) < 2**63:
+            value = int(text)
+        elif _FLOAT.fullmatch(text):
+            value = float(text)
+    return _Node(value, len(text) + 1, text=text)
+
+
+def _mapping(items: list[_Node]) -> dict[str | None, Any]:
+    mapping: dict[str | None, Any] = {}
+    for name, node in zip(items[::2], items[1::2], strict=True):
+        if name.text != "<<":
+            mapping[name.text] = node.value
+            continue
+        for merged in node.value if isinstance(node.value, list) else [node.value]:
+            if not isinstance(merged, dict):
+                raise ValueError("expected a mapping to merge after <<")
+            for key, value in merged.items():
+                mapping.setdefault(key, value)
+    return mapping
+
+
+_SUFFIXES = (".json", ".yaml", ".yml")
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
+_TRANSIENT = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+
+
+class DirectoryRecords(RecordSource):
+    """The document `a/b` is the file `a/b.json`, `a/b.yaml` or `a/b.yml`. Links may lead only to files inside."""
+
+    poll_interval = 1.0
+    recheck_interval = 5.0
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        poll_interval: Duration | None = None,
+        recheck_interval: Duration | None = None,
+    ) -> None:
+        super().__init__(poll_interval=poll_interval, recheck_interval=recheck_interval)
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+            raise ConfigError("path", f"expected the path of a directory, got {path!r:.80}")
+        self._path = Path(path).absolute()
+        self._has_existed = False
+
+    async def identity(self) -> str | None:
+        """None until the directory first exists."""
+        try:
+            return (await trio.to_thread.run_sync(self._root, abandon_on_cancel=True)).as_uri()
+        except ReadFailed as error:
+            if error.reason == "gone" and not self._has_existed:
+                return None
+            raise
+
+    async def read(self, path: str, known: Document | None = None) -> Document | None:
+        check_path(path)
+        return await trio.to_thread.run_sync(self._read, path, known, abandon_on_cancel=True)
+
+    def _root(self) -> Path:
+        """Resolved every time, since tools publish a new version by repointing a link."""
+        try:
+            root = Path(os.path.realpath(self._path, strict=True))
+            if not stat.S_ISDIR(root.stat().st_mode):
+                raise ReadFailed(f"{self._path} is not a directory", "denied")
+        except OSError as error:
+            raise _failure(str(self._path), error) from error
+        self._has_existed = True
+        return root
+
+    def _read(self, path: str, known: Document | None) -> Document | None:
+        root = self._root()
+        files = {name: data for suffix in _SUFFIXES if (data := _content(root, name := path + suffix)) is not None}
+        if not files:
+            return None
+        if len(files) > 1:
+            raise ReadFailed(f"expected one file, found {' and '.join(files)}", "invalid")
+        name, content = files.popitem()
+        version = hashlib.sha256(f"{name}\0".encode() + content).hexdigest()[:32]
+        if known is not None and known.version == version:
+            return known
+        return Document(parse_document(content, name, is_json=name.endswith(".json")), version)
+
+
+def _content(root: Path, name: str) -> bytes | None:
+    try:
+        target = Path(os.path.realpath(root / name, strict=True))
+        if not target.is_relative_to(root):
+            raise ReadFailed(f"{name}: a link leads out of the directory", "invalid")
+        descriptor = _open_below(root, target.relative_to(root).parts)
+        try:
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise ReadFailed(f"{name}: it is not a regular file", "invalid")
+            with open(descriptor, "rb", closefd=False) as file:
+                return file.read(MAX_SIZE + 1)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno in _ABSENT:
+            return None
+        raise _failure(name, error) from error
+
+
+def _open_below(root: Path, parts: tuple[str, ...]) -> int:
+    """Follows no link, so one put in place after the path was checked leads nowhere. A pipe does not block it."""
+    descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    for part in parts:
+        try:
+            inner = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=descriptor)
+        finally:
+            os.close(descriptor)
+        descriptor = inner
+    return descriptor
+
+
+def _failure(name: str, error: OSError) -> ReadFailed:
+    message = f"{name}: {error.strerror}"
+    if error.errno in _ABSENT:
+        return ReadFailed(message, "gone")
+    if isinstance(error, PermissionError):
+        return ReadFailed(message, "denied")
+    return ReadFailed(message, "transient" if error.errno in _TRANSIENT else "other")
+
+
+_ACCEPT = "application/json, application/yaml;q=0.9, */*;q=0.1"
+_USABLE_ETAG = re.compile(r"[!-~]{1,256}")
+
+
+class HTTPRecords(RecordSource):
+    """The document `a/b` is at `url/a/b`, plus `suffix`. Its version is its ETag. Redirects are not followed."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        suffix: str = "",
+        token_file: str | os.PathLike[str] | None = None,
+        ca_cert_file: str | os.PathLike[str] | None = None,
+        timeout: Duration = 10,
+        poll_interval: Duration | None = None,
+        recheck_interval: Duration | None = None,
+    ) -> None:
+        super().__init__(poll_interval=poll_interval, recheck_interval=recheck_interval)
+        try:
+            if not isinstance(url, str) or "?" in url or "#" in url:
+                raise ValueError("expected a URL without a query or a fragment")
+            self._identity = str(net.check_url(url).copy_with(userinfo=b"")).rstrip("/")
+        except ValueError as error:
+            raise ConfigError("url", str(error)) from None
+        if not isinstance(suffix, str) or not re.fullmatch(r"(\.[A-Za-z0-9]{1,16})?", suffix):
+            raise ConfigError("suffix", f'expected a file ending such as ".json", got {suffix!r:.80}')
+        self._suffix = suffix
+        self._timeout = parse_duration(timeout, "timeout")
+        self._token_file = None if token_file is None else Path(token_file).absolute()
+        if self._token_file:
+            read_tokens(self._token_file)
+        self._client = net.HTTPClient(url, tls=None if ca_cert_file is None else read_ca_file(Path(ca_cert_file)))
+
+    async def identity(self) -> str:
+        return self._identity
+
+    async def read(self, path: str, known: Document | None = None) -> Document | None:
+        check_path(path)
+        name = path + self._suffix
+        response = await self._get(name, known.version if known else "")
+        if response.status == 304 and known and known.version:
+            return known
+        if response.status in (404, 410):
+            return None
+        if response.status != 200:
+            raise _refusal(name, response.status)
+        is_json = self._suffix == ".json" or "json" in response.headers.get("Content-Type", "").lower()
+        data = await trio.to_thread.run_sync(lambda: parse_document(response.body, name, is_json=is_json))
+        etag = response.headers.get("ETag", "")
+        return Document(data, etag if _USABLE_ETAG.fullmatch(etag) else "")
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def _get(self, name: str, etag: str) -> "net.Response":
+        headers = {"Accept": _ACCEPT, **({"If-None-Match": etag} if etag else {})}
+        try:
+            if self._token_file:  # read each time, so that it can be replaced
+                tokens = await trio.to_thread.run_sync(read_tokens, self._token_file)
+                headers["Authorization"] = f"Bearer {tokens[0]}"
+            return await self._client.request(
+                "GET", f"/{name}", headers=headers, timeout=self._timeout, max_size=MAX_SIZE
+            )
+        except ConfigError as error:
+            raise ReadFailed(error.problem, "denied") from error
+        except net.TooLarge as error:
+            raise ReadFailed(f"{name}: {TOO_LARGE}", "invalid") from error
+        except net.NetworkError as error:
+            raise ReadFailed(str(error), "denied" if error.untrusted else "transient") from error
+
+
+def _refusal(name: str, status: int) -> ReadFailed:
+    message = f"{name}: the server answered {status}"
+    if status in (408, 429) or status >= 500:
+        return ReadFailed(message, "transient")
+    if status in (401, 403):
+        return ReadFailed(message, "denied")
+    return ReadFailed(f"{message}; redirects are not followed" if 300 <= status < 400 else message)

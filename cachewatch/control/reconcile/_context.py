@@ -1,0 +1,361 @@
+"""What a reconciler is given for one pass. It sends no write that would change nothing."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import math
+import sys
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any, TypeVar, Unpack, cast, overload
+
+import trio
+
+from cachewatch.base import BadQuery, ConfigError, Duration, NotReady, Stale, parse_duration, some_of, suggest
+from cachewatch.cache import FeedState, Filters, Key, Query, Requirement, Selection
+from cachewatch.kubernetes import Object
+from cachewatch.pipeline import Feed
+from cachewatch.reading import Cache, engine_of
+from cachewatch.store import (
+    AlreadyExists,
+    Conflict,
+    InvalidRecord,
+    NotFound,
+    Record,
+    Store,
+    StoreError,
+    Written,
+    checked_data,
+    checked_finalizers,
+)
+from cachewatch.tasks import FailureLog
+
+from ._cluster import Cluster, Condition, checked_manifest, next_status, timestamp, without_nulls
+from ._own_writes import OwnWrites
+
+EVENT_LOG = "event-log"
+_EVENTS_KEPT = 20
+
+
+class TrackedStore(Store):
+    def __init__(self, store: Store, wrote: Callable[[Record], None]) -> None:
+        self._store = store
+        self._wrote = wrote
+        self._is_open = True
+
+    async def _confirm(self, record: Record) -> Record:
+        return record
+
+    async def _get(self, kind: str, name: str) -> Record | None:
+        return await self._store._get(kind, name)
+
+    async def _list(self, kind: str, labels: tuple[Requirement, ...]) -> builtins.list[Record]:
+        return await self._store._list(kind, labels)
+
+    async def _create(self, record: Record, body: bytes) -> Record:
+        return self._note(await self._store._create(record, body))
+
+    async def _replace(self, record: Record, body: bytes) -> Record:
+        return self._note(await self._store._replace(record, body))
+
+    async def _delete(self, record: Record, any_version: bool) -> Record:
+        return self._note(await self._store._delete(record, any_version))
+
+    def _as_written(self, cache: Cache, record: Record) -> Written | None:
+        return self._store._as_written(cache, record)
+
+    def _feed(self, kinds: frozenset[str]) -> Feed:
+        return self._store._feed(kinds)
+
+    def _identity(self) -> str:
+        return self._store._identity()
+
+    async def _open(self) -> None:
+        """The store is its opener's to open and close."""
+
+    async def _close(self) -> None:
+        """As `_open`."""
+
+    def _note(self, record: Record) -> Record:
+        self._wrote(record)
+        return record
+
+
+async def log_event(store: Store, record: Record, event: Mapping[str, str]) -> None:
+    """Add to the record's last few events, which are one record that it owns. A repeat of the last is skipped."""
+    while True:
+        log = await store.get(EVENT_LOG, record.uid)
+        events = list(log.status.get("events", ())) if log else []
+        if events and event.items() <= events[-1].items():
+            return
+        status = {"events": [*events, {**event, "time": timestamp()}][-_EVENTS_KEPT:]}
+        try:
+            if log is None:
+                subject = {"kind": record.kind, "name": record.name}
+                await store.create(EVENT_LOG, record.uid, spec=subject, status=status, owners=[record.as_owner()])
+            else:
+                await store.update(log, status=status)
+            return
+        except (AlreadyExists, Conflict):
+            continue
+
+
+class World:
+    def __init__(self, cache: Cache, store: Store) -> None:
+        self.cache = cache
+        self.store = store
+        self.engine = engine_of(cache)
+        self.state = self.engine.state
+        self.own_writes = OwnWrites(self.state)
+        self.event_failures = FailureLog("recording an event")
+        self._clusters: dict[str, Cluster] = {}
+        self._layout = -1
+
+    def cluster(self, source: str | None, value: Object | None = None) -> Cluster:
+        """The Kubernetes source of that name; else the only one, or the one that holds `value`."""
+        clusters = self._current_clusters()
+        if source is not None:
+            if source not in clusters:
+                raise ConfigError("source", f'"{source}" is not a Kubernetes source{suggest(source, clusters)}')
+            return clusters[source]
+        if not clusters:
+            raise ConfigError("source", "writing to Kubernetes needs a Kubernetes source in this process's cache")
+        if len(clusters) == 1:
+            return next(iter(clusters.values()))
+        for cluster in clusters.values():
+            if value is not None and cluster.holds(value):
+                return cluster
+        raise ConfigError("source", f"expected it to say which cluster is meant, of {some_of(sorted(clusters))}")
+
+    def _current_clusters(self) -> dict[str, Cluster]:
+        if self._layout != self.state.layout:  # a reload may have replaced a source
+            self._layout, known = self.state.layout, {each.source: each for each in self._clusters.values()}
+            module: Any = sys.modules.get("cachewatch.kubernetes._source")  # not loaded: there is none
+            sources = [each for each in self.engine.sources if module and isinstance(each, module.Source)]
+            self._clusters = {
+                each.name: known.get(each) or Cluster(each, self.state, self.own_writes) for each in sources
+            }
+        return self._clusters
+
+
+V = TypeVar("V")
+W = TypeVar("W", bound=Record | Object)
+
+_MAX_MESSAGE = 1024
+
+
+class Context:
+    """Reads see live data with this process's reconcilers' writes laid over it; on stale data they pause the key.
+
+    A write helper does nothing if nothing would change, and returns the new value. It raises the store's errors for
+    Kubernetes objects too. It may be given a value from before this pass's own writes, and by several tasks at once.
+    """
+
+    def __init__(self, world: World, reconciler: str, wake: Callable[[], None]) -> None:
+        #: The cache itself, for reads that may be stale.
+        self.cache: Cache = world.cache
+        #: How many writes of this pass have changed something.
+        self.writes = 0
+        self._world = world
+        self._reconciler = reconciler
+        self._wake = wake
+        self._requeue_after = math.inf
+        self._requeue_with_backoff = False
+        self._waits_on: set[FeedState] = set()  # the feeds behind reads that were refused
+        self._newest: dict[str, Any] = {}  # these three by uid
+        self._sources: dict[str, str] = {}
+        self._locks: dict[str, trio.Lock] = {}
+
+    @cached_property
+    def store(self) -> Store:
+        """The store. What is written through it is seen by `get`, `list` and `items` at once."""
+        return TrackedStore(
+            self._world.store, lambda new: self._wrote(self._world.store._as_written(self.cache, new), new)
+        )
+
+    @overload
+    def get(self, kind: type[V], name: str, *, scope: str | None = None, source: str | None = None) -> V | None: ...
+    @overload
+    def get(self, kind: Key) -> Any: ...
+    @overload
+    def get(self, kind: str, name: str, *, scope: str | None = None, source: str | None = None) -> Any: ...
+    def get(
+        self, kind: Key | type | str, name: str | None = None, *, scope: str | None = None, source: str | None = None
+    ) -> Any:
+        """One entity, by its key or as the cache's `get` finds it; None if it is absent."""
+        if isinstance(kind, Key):
+            if not self._world.state.not_live and (value := self._world.own_writes.at(kind)) is not None:
+                return value
+            source, kind, scope, name = kind
+        if name is None:
+            raise BadQuery("name", "expected a Key, or a kind and a name")
+        found = self._read(Query(kind, source, scope, name))
+        if len(found) > 1:
+            raise BadQuery("name", f'"{name}" is ambiguous: it may be {some_of(str(key) for key, _ in found)}')
+        return found[0][1] if found else None
+
+    @overload
+    def list(self, kind: type[V], **filters: Unpack[Filters]) -> builtins.list[V]: ...
+    @overload
+    def list(self, kind: str, **filters: Unpack[Filters]) -> builtins.list[Any]: ...
+    def list(self, kind: type | str, **filters: Unpack[Filters]) -> builtins.list[Any]:
+        """The values that pass the filters, in key order."""
+        return [value for _, value in self.items(kind, **filters)]
+
+    def items(self, kind: type | str, **filters: Unpack[Filters]) -> builtins.list[tuple[Key, Any]]:
+        """As `list`, with each value's key."""
+        return self._read(Query(kind, **filters))
+
+    def requeue(self, *, after: Duration | None = None) -> None:
+        """Run this key again after so long, or else with backoff. Of two times, the earlier wins."""
+        if after is None:
+            self._requeue_with_backoff = True
+        else:
+            self._requeue_after = min(self._requeue_after, parse_duration(after, "after", allow_zero=True))
+
+    async def apply(
+        self, manifest: Mapping[str, Any], *, owner: Object | None = None, source: str | None = None
+    ) -> Object:
+        """Create or update a Kubernetes object by server-side apply. Fields that were applied before and are left out
+        now are removed. An object that another owner controls raises `AlreadyExists`.
+        """
+        wanted = checked_manifest(manifest, owner)
+        cluster = self._cluster(owner) if source is None and owner else self._world.cluster(source)
+        result = await cluster.apply(wanted, self._reconciler, self._wrote)
+        self._sources[result.uid] = cluster.source.name
+        return result
+
+    async def apply_record(
+        self,
+        kind: str,
+        name: str,
+        *,
+        spec: Mapping[str, Any],
+        labels: Mapping[str, str] | None = None,
+        owner: Record | None = None,
+    ) -> Record:
+        """Create a record, or give it this spec and these labels. One that `owner` doesn't control already raises
+        `AlreadyExists`.
+        """
+        if not isinstance(owner, Record | None):
+            raise InvalidRecord("owner", f"expected a Record, got a {type(owner).__name__}")
+        owners = [owner.as_owner()] if owner else []
+        place = self._world.store._as_written(self.cache, Record(kind=kind, name=name, uid="", version=0))
+        current = self.get(place.key) if place else await self.store.get(kind, name)
+        if current is None:
+            return await self.store.create(kind, name, spec=spec, labels=labels, owners=owners)
+        if not set(owners) <= set(current.owners):
+            raise AlreadyExists(f'{kind} "{name}" exists, and does not belong to {owners[0].kind} "{owners[0].name}"')
+        async with self._writing(current) as newest:
+            return await self.store.update(newest, spec=spec, labels=labels)
+
+    async def set_status(
+        self, value: W, fields: Mapping[str, Any] | None = None, *, conditions: Iterable[Condition] = ()
+    ) -> W:
+        """Set these top-level fields of the status (None removes one) and these conditions, in one write."""
+        given = checked_data("status", {} if fields is None else fields)
+        async with self._writing(value) as newest:
+            if isinstance(newest, Record):
+                status = next_status(newest.status, given, conditions, newest.generation)
+                return cast(W, await self.store.update(newest, status=status))
+            cluster = self._cluster(newest)
+            whole = await cluster.whole(newest)
+            old, listed = whole.get("status") or {}, builtins.list(conditions)
+            generation = whole.metadata.generation if listed else 0
+
+            def status_after(raised_by: int) -> Any:
+                return without_nulls(next_status(old, given, listed, generation and generation + raised_by))
+
+            return cast(W, await cluster.set_status(whole, old, status_after, self._wrote))
+
+    async def add_finalizer(self, value: W, finalizer: str) -> W:
+        return await self._set_finalizer(value, finalizer, present=True)
+
+    async def remove_finalizer(self, value: W, finalizer: str) -> W:
+        return await self._set_finalizer(value, finalizer, present=False)
+
+    async def delete(self, value: Record | Object) -> None:
+        """Delete it, unless that has begun or happened. A successor of the same name raises `Conflict`."""
+        with contextlib.suppress(NotFound):
+            async with self._writing(value) as newest:
+                if isinstance(newest, Record):
+                    if newest.deleted_at is None:
+                        await self.store.delete(newest, any_version=True)
+                elif newest.metadata.deletion_timestamp is None:
+                    await self._cluster(newest).delete(newest, self._wrote)
+
+    async def record_event(
+        self, value: Record | Object, reason: str, message: str = "", *, warning: bool = False
+    ) -> None:
+        """Tell people what happened to it. A repeat of its last event is skipped, and a failure is only logged."""
+        _check_writable(value)
+        event = {"type": "Warning" if warning else "Normal", "reason": reason[:128], "message": message[:_MAX_MESSAGE]}
+        try:
+            if isinstance(value, Record):
+                await log_event(self.store, value, event)
+            else:
+                await self._cluster(value).record_event(value, event, self._reconciler, self._wrote)
+        except StoreError as error:
+            self._world.event_failures.record(error)
+
+    def _read(self, query: Query) -> builtins.list[tuple[Key, Any]]:
+        try:
+            return self._world.own_writes.items(query)
+        except (NotReady, Stale):
+            self._waits_on.update(Selection(self._world.state, query).feeds())
+            raise
+
+    async def _set_finalizer(self, value: W, finalizer: str, *, present: bool) -> W:
+        checked_finalizers([finalizer])
+        async with self._writing(value) as newest:
+            if isinstance(newest, Record):
+                return cast(W, await self.store.update(newest, finalizers=_with(newest.finalizers, finalizer, present)))
+            cluster = self._cluster(newest)
+            whole = await cluster.whole(newest)
+            if (finalizer in (finalizers := whole.metadata.finalizers)) == present:
+                return cast(W, newest)
+            return cast(W, await cluster.set_finalizers(whole, _with(finalizers, finalizer, present), self._wrote))
+
+    @contextlib.asynccontextmanager
+    async def _writing(self, value: Record | Object) -> AsyncIterator[Any]:
+        """Give the object's turn, and its value after this pass's own writes."""
+        given = _check_writable(value)
+        lock = self._locks.setdefault(given.uid, trio.Lock())
+        try:
+            lock.acquire_nowait()  # the usual case, without a pass through the scheduler
+        except trio.WouldBlock:
+            await lock.acquire()
+        try:
+            ours = self._newest.get(given.uid)
+            yield ours if ours is not None and _version(ours) >= _version(given) else value
+        finally:
+            lock.release()
+
+    def _cluster(self, value: Object) -> Cluster:
+        cluster = self._world.cluster(self._sources.get(value.uid), value)
+        self._sources[value.uid] = cluster.source.name
+        return cluster
+
+    def _wrote(self, written: Written | None, value: Any) -> None:
+        self.writes += 1
+        if value is not None:
+            self._newest[value.uid] = value
+        if written is not None:
+            self._world.own_writes.add(written, value, self._wake)
+
+
+def _check_writable(value: object) -> Record | Object:
+    if not isinstance(value, Record | Object):
+        raise InvalidRecord("value", f"expected a record or a Kubernetes object, got a {type(value).__name__}")
+    return value
+
+
+def _version(value: Record | Object) -> int:
+    if isinstance(value, Record):
+        return value.version
+    return int(value.resource_version) if value.resource_version.isdecimal() else 0
+
+
+def _with(finalizers: tuple[str, ...], finalizer: str, present: bool) -> list[str]:
+    return list(dict.fromkeys([*finalizers, finalizer])) if present else [f for f in finalizers if f != finalizer]

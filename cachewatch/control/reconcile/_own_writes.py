@@ -1,0 +1,130 @@
+"""Reading one's own writes: what has been written but has yet to reach the cache is laid over it."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import trio
+
+from cachewatch.cache import FeedState, Key, Query, Selection, State, list_rows
+from cachewatch.store import Written, is_shown
+
+
+@attrs.frozen(eq=False)
+class _Pending:
+    written: Written
+    value: Any
+    at: float
+    #: Called if the cache passes the write without holding the object: a reader may have seen it come and never go.
+    vanished: Callable[[], None]
+
+
+class OwnWrites:
+    """Shared by all reconcilers of a cache, so that each also reads the writes of the others."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._by_kind: dict[tuple[str, str], dict[Key, _Pending]] = {}
+        self._by_feed: dict[tuple[str, str], list[tuple[int, int, _Pending]]] = {}  # heaps, by version
+        self._count = 0
+
+    def add(self, written: Written, value: Any, vanished: Callable[[], None]) -> None:
+        if is_shown(self._state, written):
+            return
+        key, pending = written.key, _Pending(written, value, trio.current_time(), vanished)
+        of_kind = self._by_kind.setdefault((key.source, key.kind), {})
+        if (known := of_kind.get(key)) is None or _supersedes(written, known.written):
+            of_kind[key] = pending
+            self._count += 1
+            heapq.heappush(
+                self._by_feed.setdefault((key.source, written.feed), []), (written.version, self._count, pending)
+            )
+
+    def feed_settled(self, feed: FeedState | None) -> None:
+        """Drop what the cache has caught up with."""
+        for place in list(self._by_feed) if feed is None else [(feed.source.name, feed.name)]:
+            if (heap := self._by_feed.get(place)) is None:
+                continue
+            unshown = []
+            while heap and self._is_passed(heap[0][2], feed):
+                entry = heapq.heappop(heap)
+                if entry[2].written.gone and not self._is_over(entry[2], feed):
+                    unshown.append(entry)
+                else:
+                    self._retire(entry[2])
+            for entry in unshown:
+                heapq.heappush(heap, entry)
+            if not heap:
+                del self._by_feed[place]
+
+    def items(self, query: Query) -> list[tuple[Key, Any]]:
+        """What the query selects, in key order. Raises `NotReady` or `Stale` unless all of it is live."""
+        rows, _ = list_rows(self._state, query, fresh=True)
+        found = [(row.key, row.value) for row in rows]
+        if not self._by_kind:
+            return found
+        selection = Selection(self._state, query)
+        if not (relevant := self._relevant(selection)):
+            return found
+        merged = dict(found)
+        for key, pending in relevant.items():
+            table = selection.table_of(key)
+            if table is not None and not pending.written.gone and selection.matches(table, pending.value):
+                merged[key] = pending.value
+            else:
+                merged.pop(key, None)
+        return sorted(merged.items(), key=lambda item: item[0])
+
+    def at(self, key: Key) -> Any:
+        """The value under an exact key, or None, whatever the health of its feed."""
+        pending = self._by_kind.get((key.source, key.kind), {}).get(key)
+        if pending is not None:
+            return None if pending.written.gone else pending.value
+        return self._cached(key)
+
+    def _relevant(self, selection: Selection) -> dict[Key, _Pending]:
+        relevant: dict[Key, _Pending] = {}
+        for table in selection.tables:
+            of_kind = self._by_kind.get((table.source.name, table.kind.name), {})
+            if selection.query.name is not None and selection.scope is not None:
+                key = Key(table.source.name, table.kind.name, selection.scope, selection.query.name)
+                of_kind = {key: of_kind[key]} if key in of_kind else {}
+            relevant |= of_kind
+        return relevant
+
+    def _cached(self, key: Key) -> Any:
+        try:
+            return self._state.table(key.source, key.kind).partitions[key.scope].rows[key.name].value
+        except KeyError:
+            return None
+
+    def _is_passed(self, pending: _Pending, feed: FeedState | None) -> bool:
+        return is_shown(self._state, pending.written._replace(gone=False)) or _relisted_since(pending, feed)
+
+    def _is_over(self, pending: _Pending, feed: FeedState | None) -> bool:
+        return is_shown(self._state, pending.written) or _relisted_since(pending, feed)
+
+    def _retire(self, pending: _Pending) -> None:
+        key = pending.written.key
+        of_kind = self._by_kind.get((key.source, key.kind), {})
+        if of_kind.get(key) is pending:
+            del of_kind[key]
+            if not of_kind:
+                del self._by_kind[key.source, key.kind]
+            if not pending.written.gone and self._cached(key) is None:
+                pending.vanished()
+
+
+def _supersedes(new: Written, old: Written) -> bool:
+    """Answers may arrive out of order, and a deletion may carry any version that its object had."""
+    if new.uid == old.uid and (new.gone or old.gone):
+        return not old.gone
+    return new.version > old.version
+
+
+def _relisted_since(pending: _Pending, feed: FeedState | None) -> bool:
+    """A snapshot settles it even if versions have gone backwards, as after a restore."""
+    return feed is not None and feed.observed_at > pending.at

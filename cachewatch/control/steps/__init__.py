@@ -1,1 +1,0 @@
-"""Steps: the parts of a reconciler, run in the order of their requirements and undone in reverse."""

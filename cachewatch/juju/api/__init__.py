@@ -1,0 +1,32 @@
+"""The client of Juju's API: access, sockets, calls and deltas."""
+
+from ._access import Access, KnownController, data_directory, load_yaml, read_controller
+from ._client import Client, Session
+from ._deltas import DeltaTranslator, digest
+from ._rpc import Connection, RpcError, decode_response
+from ._socket import MAX_MESSAGE_SIZE, PIECE_SIZE, REPLY_HEAD, ArraySplitter, Item
+from ._wire import ABSENT, Name, Time, Wire
+
+__all__ = [
+    "ABSENT",
+    "MAX_MESSAGE_SIZE",
+    "PIECE_SIZE",
+    "REPLY_HEAD",
+    "Access",
+    "ArraySplitter",
+    "Client",
+    "Connection",
+    "DeltaTranslator",
+    "Item",
+    "KnownController",
+    "Name",
+    "RpcError",
+    "Session",
+    "Time",
+    "Wire",
+    "data_directory",
+    "decode_response",
+    "digest",
+    "load_yaml",
+    "read_controller",
+]

@@ -1,0 +1,313 @@
+"""Where the controller is and who we are to it, from settings or from the files of the `juju` command.
+
+Files are read again while running, so that secrets can be rotated.
+
+Juju's YAML says nothing that JSON could not, and a general loader would turn the password 0123 or the version 1.10
+into a number, follow aliases into gigabytes, or overflow the C stack on deep nesting.
+"""
+
+import os
+import re
+import ssl
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import attrs
+import msgspec
+import trio
+
+from cachewatch.base import ConfigError, FeedError, NeedsAttention, read_small_file, some_of, suggest, yaml_hint
+from cachewatch.juju.model import MAX_NESTING, TOO_DEEP
+from cachewatch.net import client_context, describe_failure, is_untrusted
+
+from ._socket import CONNECTION_ERRORS, WebSocket, open_websocket
+from ._wire import Wire
+
+Endpoint = tuple[str, int]
+
+# Every controller's certificate carries this name, whatever its addresses.
+_SERVER_NAME = "juju-apiserver"
+_DEFAULT_PORT = 17070
+# How long an endpoint has to itself before the next is tried beside it.
+_HEAD_START = 0.5
+_ENDPOINT = re.compile(r"(?:wss://)?(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|([A-Za-z0-9_][\w.-]*))(?::(\d{1,5}))?/?", re.A)
+
+
+def parse_endpoint(text: object) -> Endpoint:
+    found = _ENDPOINT.fullmatch(text.strip()) if isinstance(text, str) else None
+    if found is None or not 0 < (port := int(found[3] or _DEFAULT_PORT)) < 65536:
+        raise ValueError(f'expected HOST:PORT, such as "192.0.2.10:17070" or "[2001:db8::1]:17070", got {text!r:.80}')
+    return found[1] or found[2], port
+
+
+def format_endpoint(endpoint: Endpoint) -> str:
+    host, port = endpoint
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class Dialer:
+    """Raises `ValueError` for a `ca_cert` that is not one."""
+
+    def __init__(self, endpoints: Sequence[Endpoint], ca_cert: str | None) -> None:
+        self.endpoints = tuple(endpoints)
+        self.ca_cert = ca_cert
+        self._context: ssl.SSLContext = client_context(ca_cert)
+        self._order = list(dict.fromkeys(endpoints))
+
+    def prefer(self, endpoint: Endpoint) -> None:
+        self._order.remove(endpoint)
+        self._order.insert(0, endpoint)
+
+    def avoid(self, endpoint: Endpoint) -> None:
+        self._order.remove(endpoint)
+        self._order.append(endpoint)
+
+    async def dial(self, path: str) -> tuple[WebSocket, Endpoint]:
+        opened: list[tuple[WebSocket, Endpoint]] = []
+        failures: dict[Endpoint, Exception] = {}
+
+        async def attempt(endpoint: Endpoint, failed: trio.Event) -> None:
+            name = endpoint[0] if self.ca_cert is None else _SERVER_NAME
+            try:
+                opened.append((await open_websocket(*endpoint, path, self._context, name), endpoint))
+            except CONNECTION_ERRORS as error:
+                failures[endpoint] = error
+                failed.set()
+            else:
+                nursery.cancel_scope.cancel()
+
+        try:
+            async with trio.open_nursery() as nursery:
+                for endpoint in tuple(self._order):
+                    nursery.start_soon(attempt, endpoint, failed := trio.Event())
+                    with trio.move_on_after(_HEAD_START):
+                        await failed.wait()
+            if opened:
+                return opened.pop(0)
+        finally:
+            for socket, _ in opened:
+                socket.close()
+        raise self._error(failures)
+
+    def _error(self, failures: dict[Endpoint, Exception]) -> FeedError:
+        reasons = "; ".join(f"{format_endpoint(at)}: {describe_failure(failures[at])}" for at in sorted(failures))
+        if all(map(is_untrusted, failures.values())):
+            advice = "set ca_cert_file to" if self.ca_cert is None else "check that the CA certificate is"
+            return NeedsAttention(f"cannot connect to {reasons} ({advice} this controller's ca-cert)")
+        return FeedError(f"cannot connect to {reasons}")
+
+
+_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+
+
+def load_yaml(text: str, first_line: int = 1) -> Any:
+    """Return the first document. Raises `ValueError` naming the line, but never quoting it: it may hold a password."""
+    import yaml  # slow to import, and most sources never need it
+
+    # The items of each open container; those of a mapping alternate between key and value.
+    stack: list[list[Any]] = [[]]
+    try:
+        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            problem = None
+            if isinstance(event, yaml.ScalarEvent):
+                stack[-1].append(None if not event.style and event.value in _NULLS else event.value)
+            elif isinstance(event, yaml.CollectionStartEvent):
+                stack.append([])
+                problem = TOO_DEEP if len(stack) > MAX_NESTING else None
+            elif isinstance(event, yaml.CollectionEndEvent):
+                items = stack.pop()
+                is_mapping = isinstance(event, yaml.MappingEndEvent)
+                if is_mapping and any(isinstance(key, dict | list) for key in items[::2]):
+                    problem = "expected a name; text that starts with { or [ needs quotes"
+                elif is_mapping:
+                    stack[-1].append(dict(zip(map(str, items[::2]), items[1::2], strict=True)))
+                else:
+                    stack[-1].append(items)
+            elif isinstance(event, yaml.AliasEvent):
+                problem = "YAML aliases are not supported"
+            elif isinstance(event, yaml.DocumentEndEvent):
+                break
+            if problem:
+                raise ValueError(f"line {(event.start_mark.line if event.start_mark else 0) + first_line}: {problem}")
+    except yaml.MarkedYAMLError as error:
+        above = error.problem_mark.line if error.problem_mark else 0
+        hint = yaml_hint(text, above + 1)
+        raise ValueError(f"line {above + first_line}: not valid YAML: {error.problem}{hint}") from None
+    except yaml.YAMLError:
+        raise ValueError("not valid YAML: it holds control characters") from None
+    return stack[0][0] if stack[0] else None
+
+
+T = TypeVar("T")
+
+_SETTING = "controller"
+
+
+class _Details(Wire):
+    uuid: str | None = None
+    api_endpoints: list[str] | None = None
+    ca_cert: str | None = None
+    agent_version: str | None = None
+
+
+class _Controllers(Wire):
+    controllers: dict[str, _Details] | None = None
+    current_controller: str | None = None
+
+
+class _Account(Wire):
+    user: str | None = None
+    password: str | None = None
+    last_known_access: str | None = None
+
+
+class _Accounts(Wire):
+    controllers: dict[str, _Account] | None = None
+
+
+@attrs.frozen
+class KnownController:
+    name: str
+    directory: Path
+    uuid: str | None
+    endpoints: tuple[str, ...]
+    ca_cert: str | None
+    user: str | None
+    password: str | None = attrs.field(repr=False)
+    is_superuser: bool
+
+
+def data_directory() -> Path:
+    if directory := os.environ.get("JUJU_DATA"):
+        return Path(directory)
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "juju"
+
+
+def read_controller(name: str | None, directory: Path) -> KnownController:
+    """Look up a controller, or with None the current one."""
+    path = directory / "controllers.yaml"
+    listed = _read(path, _Controllers)
+    if listed is None:
+        raise ConfigError(_SETTING, f"there is no {path}; run `juju login` or `juju register`, or set JUJU_DATA")
+    known = listed.controllers or {}
+    name = name or _chosen_by_environment() or listed.current_controller
+    if name not in known:
+        problem = f'there is no controller "{name}"' if name else "there is no current controller"
+        hint = suggest(name or "", known) or f"; it has {some_of(sorted(known)) or 'none'}"
+        raise ConfigError(_SETTING, f"{problem} in {path}{hint}")
+    details = known[name]
+    accounts = _read(directory / "accounts.yaml", _Accounts) or _Accounts()
+    account = (accounts.controllers or {}).get(name, _Account())
+    return KnownController(
+        name,
+        directory,
+        details.uuid,
+        tuple(details.api_endpoints or ()),
+        details.ca_cert or None,
+        account.user,
+        account.password,
+        account.last_known_access == "superuser",
+    )
+
+
+def _chosen_by_environment() -> str | None:
+    controller, colon, _ = os.environ.get("JUJU_MODEL", "").partition(":")
+    return os.environ.get("JUJU_CONTROLLER") or (controller if colon else None)
+
+
+def _read(path: Path, shape: type[T]) -> T | None:
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise ConfigError(_SETTING, f"cannot read {path}: {error.strerror}") from None
+    text = read_small_file(path, _SETTING, mebibytes=16)
+    try:
+        return msgspec.convert(load_yaml(text) or {}, shape)
+    except ValueError as error:
+        raise ConfigError(_SETTING, f"{path}: {error}") from None
+
+
+@attrs.define(kw_only=True, repr=False)
+class Access:
+    """What was set outright wins over what the client's files (`known`) say. Methods raise `ConfigError`."""
+
+    known: KnownController | None
+    _endpoints: tuple[str, ...] | None
+    _ca_cert: str | None
+    _ca_cert_file: Path | None
+    _user: str | None
+    _password: str | None
+    _password_file: Path | None
+    _password_env: str | None
+    _dialer: Dialer | None = attrs.field(default=None, init=False)
+
+    @property
+    def user(self) -> str:
+        if user := self._user or (self.known and self.known.user):
+            return user
+        raise ConfigError("user", "expected the name of the Juju user to log in as")
+
+    @property
+    def has_password(self) -> bool:
+        return bool(self._password or self._password_file or self._password_env or self._stored_password())
+
+    @property
+    def dialer(self) -> Dialer:
+        if self._dialer is None:
+            self._dialer = self._make_dialer()
+        return self._dialer
+
+    def password(self) -> str:
+        if self._password_file is not None:
+            lines = read_small_file(self._password_file, "password_file").split("\n")
+            if password := "\n".join(line for line in lines if line.strip()):
+                return password
+            raise ConfigError("password_file", f"{self._password_file} is empty")
+        if self._password_env is not None:
+            if password := os.environ.get(self._password_env, ""):
+                return password
+            raise ConfigError("password_env", f"the environment variable {self._password_env} is not set")
+        if password := self._password or self._stored_password():
+            return password
+        if self.known is None:
+            raise ConfigError("password_file", "expected password_file or password_env, for the user's password")
+        raise ConfigError(
+            "password_file",
+            f'the Juju client has stored no password for controller "{self.known.name}"; '
+            'set password_file or password_env, or via = "cli"',
+        )
+
+    def reload(self) -> None:
+        if self.known is not None:
+            self.known = read_controller(self.known.name, self.known.directory)
+        self._dialer = self._make_dialer()
+
+    def _stored_password(self) -> str:
+        known = self.known
+        return known.password or "" if known is not None and self._user in (None, known.user) else ""
+
+    def _make_dialer(self) -> Dialer:
+        """Keeps the present one, which knows the endpoint that works, unless something has changed."""
+        known = self.known
+        try:
+            endpoints = tuple(map(parse_endpoint, self._endpoints or (known.endpoints if known else ())))
+            if not endpoints:
+                raise ValueError("the Juju client knows no address for it")
+        except ValueError as error:
+            raise ConfigError("endpoints" if self._endpoints else "controller", str(error)) from None
+        ca_cert: str | None
+        if self._ca_cert_file is not None:
+            setting, ca_cert = "ca_cert_file", read_small_file(self._ca_cert_file, "ca_cert_file")
+        elif self._ca_cert is not None or known is None:
+            setting, ca_cert = "ca_cert", self._ca_cert
+        else:
+            setting, ca_cert = "controller", known.ca_cert
+        if self._dialer is not None and (self._dialer.endpoints, self._dialer.ca_cert) == (endpoints, ca_cert):
+            return self._dialer
+        try:
+            return Dialer(endpoints, ca_cert)
+        except ValueError as error:
+            raise ConfigError(setting, str(error)) from None

@@ -1,0 +1,428 @@
+"""From a stream of deltas to entities and the cache's ops. No I/O."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+
+from cachewatch.cache import Bad, FrozenDict, Ignored, Op, Put, Remove
+from cachewatch.juju import model as entities, model as values
+from cachewatch.juju.model import (
+    EMPTY,
+    TOO_DEEP,
+    UNKNOWN,
+    Model,
+    Pool,
+    Status,
+    draft_of,
+    frozen_config,
+    frozen_json,
+    redrafter_of,
+)
+
+from . import _wire as wire
+from ._socket import Item
+from ._wire import KINDS, Status as WireStatus, decode_change
+
+T = TypeVar("T")
+
+_StatusDraft, _AddressDraft = draft_of(Status), draft_of(values.Address)
+_UnitDraft, _MachineDraft = draft_of(entities.Unit), draft_of(entities.Machine)
+_RelationDraft, _EndpointDraft = draft_of(entities.Relation), draft_of(values.Endpoint)
+_redraft_application = redrafter_of(entities.Application)
+_BLANK_APPLICATION = entities.Application(model_uuid="", name="")
+_decode_ports = msgspec.json.Decoder(list[wire.Port] | None).decode
+_decode_port_ranges = msgspec.json.Decoder(list[wire.PortRange] | None).decode
+_decode_map = msgspec.json.Decoder(dict[str, Any] | None).decode
+
+
+def _flat_decoder(cls: type[T]) -> Callable[[bytes], T | None]:
+    """For a value whose fields are the wire's keys in snake case."""
+
+    def decode(text: bytes) -> T | None:
+        fields = _decode_map(text)
+        if fields is None:
+            return None
+        return msgspec.convert({key.replace("-", "_"): value for key, value in fields.items()}, cls)
+
+    return decode
+
+
+_constraints, _hardware = _flat_decoder(values.Constraints), _flat_decoder(values.Hardware)
+_sla, _charm_relation = _flat_decoder(values.Sla), _flat_decoder(values.CharmRelation)
+
+
+def _ports(text: bytes) -> tuple[values.Port, ...]:
+    return tuple(values.Port(port.protocol, port.number) for port in _decode_ports(text) or ())
+
+
+def _port_ranges(ranges: list[wire.PortRange] | None) -> tuple[values.PortRange, ...]:
+    return tuple(values.PortRange(each.from_port, each.to_port, each.protocol) for each in ranges or ())
+
+
+def _decoded_port_ranges(text: bytes) -> tuple[values.PortRange, ...]:
+    return _port_ranges(_decode_port_ranges(text))
+
+
+def _optional_map(found: dict[str, Any] | None) -> values.Config | None:
+    return None if found is None else frozen_config(found)
+
+
+def _if_set(time: datetime | None) -> datetime | None:
+    return None if time is None or time.year == 1 else time
+
+
+def _status(found: wire.Status | None, pool: Pool) -> Status:
+    if found is None:
+        return UNKNOWN
+    share = pool.intern
+    status = _StatusDraft()
+    status.current = share(text := found.current, text)
+    status.message = (text := found.message) and share(text, text)
+    status.version = (text := found.version) and share(text, text)
+    status.since = found.since
+    status.data = pool.config(found.data) if found.data is not wire.ABSENT else EMPTY
+    status.__class__ = Status
+    return status  # type: ignore[no-any-return]
+
+
+def _unit(found: wire.Unit, pool: Pool) -> Put:
+    share = pool.intern
+    text: str | None
+    unit = _UnitDraft()
+    unit.model_uuid = scope = share(text := found.model_uuid, text)
+    unit.name = name = found.name
+    unit.application = share(text := found.application or name.partition("/")[0], text)
+    unit.workload_status = _status(found.workload_status, pool)
+    unit.agent_status = _status(found.agent_status, pool)
+    unit.life = (text := found.life) and share(text, text)
+    unit.charm_url = (text := found.charm_url) and share(text, text)
+    unit.base = (text := found.base) and share(text, text)
+    unit.series = (text := found.series) and share(text, text)
+    unit.machine_id = (text := found.machine_id) and share(text, text)
+    unit.principal = (text := found.principal) and share(text, text)
+    unit.subordinate = found.subordinate
+    unit.public_address = text = found.public_address
+    unit.private_address = text if found.private_address == text else found.private_address
+    key = hash(b" ".join((found.port_ranges, found.ports)))
+    unit.port_ranges, unit.ports = pool.values.get(key) or pool.keep(
+        key, (pool.decoded(_decoded_port_ranges, found.port_ranges), pool.decoded(_ports, found.ports))
+    )
+    unit.leader = unit.workload_version = unit.provider_id = None
+    unit.container_status = found.container_status and _status(found.container_status, pool)
+    unit.annotations = None if found.annotations is None else FrozenDict(found.annotations)
+    unit.open_port_ranges_by_endpoint = None
+    if (by_endpoint := found.open_port_ranges_by_endpoint) is not None:
+        unit.open_port_ranges_by_endpoint = FrozenDict(
+            zip(by_endpoint, map(_port_ranges, by_endpoint.values()), strict=True)
+        )
+    unit.__class__ = entities.Unit
+    return Put("unit", name, unit, scope)
+
+
+def _loopback(fields: tuple[str, ...]) -> values.Address:
+    return values.Address(*fields)
+
+
+def _address(found: wire.Address, pool: Pool) -> values.Address:
+    if found.scope == "local-machine":  # the same on every machine
+        return pool.made(_loopback, msgspec.structs.astuple(found))
+    share = pool.intern
+    address = _AddressDraft()
+    address.value = found.value
+    address.type = share(text := found.type, text)
+    address.scope = share(text := found.scope, text)
+    address.space_name = (text := found.space_name) and share(text, text)
+    address.space_id = (text := found.space_id) and share(text, text)
+    address.__class__ = values.Address
+    return address  # type: ignore[no-any-return]
+
+
+def _machine(found: wire.Machine, pool: Pool) -> Put:
+    share = pool.intern
+    value: Any
+    machine = _MachineDraft()
+    machine.model_uuid = scope = share(value := found.model_uuid, value)
+    machine.id = name = share(value := found.id, value)
+    machine.agent_status = _status(found.agent_status, pool)
+    machine.instance_status = _status(found.instance_status, pool)
+    machine.life = (value := found.life) and share(value, value)
+    machine.instance_id = value = found.instance_id
+    machine.hostname = value if found.hostname == value else found.hostname
+    machine.base = (value := found.base) and share(value, value)
+    machine.series = (value := found.series) and share(value, value)
+    machine.container_type = (value := found.container_type) and share(value, value)
+    lists = (found.supported_containers or (), found.charm_profiles or (), found.jobs)
+    machine.supported_containers, machine.charm_profiles, machine.jobs = pool.share(lists)
+    machine.supported_containers_known = found.supported_containers_known
+    machine.hardware_characteristics = pool.decoded(_hardware, found.hardware_characteristics)
+    machine.addresses = tuple([_address(address, pool) for address in found.addresses or ()])
+    machine.has_vote = found.has_vote
+    machine.wants_vote = found.wants_vote
+    machine.config = pool.config(found.config) if found.config else None
+    machine.dns_name = machine.ip_addresses = machine.constraints = machine.modification_status = None
+    machine.is_manual = found.is_manual
+    machine.annotations = None if found.annotations is None else FrozenDict(found.annotations)
+    machine.__class__ = entities.Machine
+    return Put("machine", name, machine, scope)
+
+
+def _model(found: wire.Model, pool: Pool) -> Put:
+    model = entities.Model(
+        model_uuid=pool.share(found.model_uuid),
+        name=found.name,
+        owner=pool.share(found.owner),
+        life=pool.share(found.life),
+        status=_status(found.status, pool),
+        type=pool.share(found.type),
+        cloud=pool.share(found.cloud),
+        cloud_region=pool.share(found.cloud_region),
+        version=pool.share(found.version),
+        controller_uuid=pool.share(found.controller_uuid),
+        is_controller=found.is_controller,
+        config=pool.config(found.config),
+        constraints=pool.decoded(_constraints, found.constraints),
+        sla=pool.decoded(_sla, found.sla),
+        cloud_credential=found.cloud_credential,
+        user_permissions=_optional_map(found.user_permissions),
+        annotations=_optional_map(found.annotations),
+    )
+    return Put("model", model.name, model, model.model_uuid)
+
+
+def _application(found: wire.Application, pool: Pool) -> Put:
+    share = pool.share
+    application = _redraft_application(_BLANK_APPLICATION)
+    application.model_uuid = scope = share(found.model_uuid)
+    application.name = name = share(found.name)
+    application.charm_url = share(found.charm_url)
+    application.life = share(found.life)
+    application.status = _status(found.status, pool)
+    application.exposed = found.exposed
+    application.subordinate = found.subordinate
+    application.workload_version = share(found.workload_version)
+    application.owner_tag = found.owner_tag
+    application.min_units = found.min_units
+    application.constraints = pool.decoded(_constraints, found.constraints)
+    application.config = pool.config(found.config)
+    application.operator_status = found.operator_status and _status(found.operator_status, pool)
+    application.pod_spec = _optional_map(found.pod_spec)
+    application.annotations = _optional_map(found.annotations)
+    application.__class__ = entities.Application
+    return Put("application", name, application, scope)
+
+
+def _endpoint(found: wire.Endpoint, pool: Pool) -> values.Endpoint:
+    endpoint = _EndpointDraft()
+    endpoint.application_name = pool.share(found.application_name)
+    endpoint.relation = pool.decoded(_charm_relation, found.relation) or values.CharmRelation(None)
+    endpoint.__class__ = values.Endpoint
+    return endpoint  # type: ignore[no-any-return]
+
+
+def _relation(found: wire.Relation, pool: Pool) -> Put:
+    relation = _RelationDraft()
+    relation.model_uuid = scope = pool.share(found.model_uuid)
+    relation.key = key = pool.share(found.key)
+    relation.id, relation.status = found.id, None
+    relation.endpoints = tuple([_endpoint(end, pool) for end in found.endpoints or ()])
+    relation.__class__ = entities.Relation
+    return Put("relation", key, relation, scope)
+
+
+def _charm(found: wire.Charm, pool: Pool) -> Put:
+    profile = found.profile
+    charm = entities.Charm(
+        model_uuid=pool.share(found.model_uuid),
+        charm_url=pool.share(found.charm_url),
+        charm_version=pool.share(found.charm_version),
+        life=pool.share(found.life),
+        config=pool.config(found.config),
+        profile=values.LxdProfile(frozen_config(profile.config), profile.description, frozen_config(profile.devices))
+        if profile
+        else None,
+    )
+    return Put("charm", charm.charm_url, charm, charm.model_uuid)
+
+
+def _branch(found: wire.Branch, pool: Pool) -> Put | Remove:
+    if found.completed > 0:
+        return Remove("branch", found.id, found.model_uuid)
+    changes = {
+        application: tuple(
+            values.ConfigChange(each.type, each.key, frozen_json(each.old), frozen_json(each.new))
+            for each in changed or ()
+        )
+        for application, changed in (found.charm_config or {}).items()
+    }
+    branch = entities.Branch(
+        model_uuid=pool.share(found.model_uuid),
+        id=found.id,
+        name=found.name,
+        assigned_units=FrozenDict({name: units or () for name, units in (found.assigned_units or {}).items()}),
+        charm_config=FrozenDict(changes),
+        created=datetime.fromtimestamp(found.created, UTC) if found.created else None,
+        created_by=found.created_by,
+        completed_by=found.completed_by,
+        generation_id=found.generation_id,
+    )
+    return Put("branch", branch.id, branch, branch.model_uuid)
+
+
+def _annotation(found: wire.Annotation, pool: Pool) -> Put:
+    scope = pool.share(found.model_uuid)
+    annotation = entities.Annotation(model_uuid=scope, tag=found.tag, annotations=frozen_config(found.annotations))
+    return Put("annotation", found.tag, annotation, scope)
+
+
+def _action(found: wire.Action, pool: Pool) -> Put:
+    action = entities.Action(
+        model_uuid=pool.share(found.model_uuid),
+        id=found.id,
+        receiver=pool.share(found.receiver),
+        name=pool.share(found.name),
+        status=pool.share(found.status),
+        message=pool.share(found.message),
+        enqueued=_if_set(found.enqueued),
+        started=_if_set(found.started),
+        completed=_if_set(found.completed),
+        parameters=_optional_map(found.parameters),
+        results=_optional_map(found.results),
+    )
+    return Put("action", action.id, action, action.model_uuid)
+
+
+def _block(found: wire.Block, pool: Pool) -> Put:
+    return Put("block", found.id, entities.Block(**msgspec.structs.asdict(found)), found.model_uuid)
+
+
+def _offer(found: wire.Offer, pool: Pool) -> Put:
+    return Put("offer", found.offer_name, entities.Offer(**msgspec.structs.asdict(found)), found.model_uuid)
+
+
+def _remote_application(found: wire.RemoteApplication, pool: Pool) -> Put:
+    fields: dict[str, Any] = msgspec.structs.asdict(found) | {"status": _status(found.status, pool)}
+    return Put("remote-application", found.name, entities.RemoteApplication(**fields), found.model_uuid)
+
+
+BUILDERS: dict[type, Callable[[Any, Pool], Put | Remove]] = {
+    wire.Unit: _unit,
+    wire.Machine: _machine,
+    wire.Model: _model,
+    wire.Application: _application,
+    wire.Relation: _relation,
+    wire.Charm: _charm,
+    wire.Branch: _branch,
+    wire.Annotation: _annotation,
+    wire.Action: _action,
+    wire.Block: _block,
+    wire.Offer: _offer,
+    wire.RemoteApplication: _remote_application,
+}
+
+
+# A late delta follows its model's removal closely, so only the latest removals need remembering.
+MAX_TOMBSTONES = 4096
+
+_LATE = Ignored("changes to a removed model")
+_decode_parts = msgspec.json.Decoder(tuple[str, str, msgspec.Raw]).decode
+_KEY = re.compile(
+    rb'\s*\[\s*"(\w+)"\s*,\s*"\w+"\s*,\s*\{\s*"model-uuid"\s*:\s*"([\w-]+)"(?:\s*,\s*"([\w-]+)"\s*:\s*"([\w/:@. -]+)")?'
+)
+
+
+def digest(item: Item) -> int:
+    return hash(b"" + item)  # the cheapest way from a buffer to something hashable
+
+
+class DeltaTranslator:
+    """One for each feed.
+
+    A removed model leaves a tombstone that later changes bounce off. The model may really return, after a migration.
+    A feed that can ask again passes `on_return`, and takes a new snapshot when that is called. For any other, the
+    model is back once it arrives alive with a status newer than the one it was removed with.
+    """
+
+    def __init__(self, pool: Pool, on_return: Callable[[str], None] | None = None) -> None:
+        self._pool = pool
+        self._on_return = on_return
+        self._tombstones: dict[str, datetime | None] = {}
+        self.reading_state = False
+        """Set while the deltas are the upstream's present state rather than its history."""
+
+    def forget_removals(self) -> None:
+        self._tombstones.clear()
+
+    def translate(self, item: Item) -> Op:
+        self._pool.trim()
+        try:
+            body = decode_change(item).body
+            op = BUILDERS[type(body)](body, self._pool)
+        except (ValueError, RecursionError, OverflowError, OSError) as error:
+            return self._translate_other(item, TOO_DEEP if isinstance(error, RecursionError) else str(error))
+        return self.screen(op) if op.scope in self._tombstones else op
+
+    def screen(self, op: Put | Remove, since: datetime | None = None) -> Op:
+        """Apply the tombstones to an op. `since` is that of a removed model's last status."""
+        if isinstance(op, Remove):
+            if op.kind == "model":
+                self._tombstones[op.scope] = since
+                if len(self._tombstones) > MAX_TOMBSTONES:
+                    del self._tombstones[next(iter(self._tombstones))]
+            return op
+        if op.scope in self._tombstones:
+            if not (self.reading_state or (op.kind == "model" and self._has_returned(op.value))):
+                return _LATE
+            del self._tombstones[op.scope]
+        return op
+
+    def _has_returned(self, model: Model) -> bool:
+        if model.life not in ("alive", None):
+            return False
+        if self._on_return is not None:
+            self._on_return(model.name)
+            return False
+        removed_at, since = self._tombstones[model.model_uuid], model.status.since
+        return since is not None and removed_at is not None and since > removed_at
+
+    def _translate_other(self, item: Item, reason: str) -> Op:
+        """Whatever is not a well-formed change: a removal, an unknown kind or a bad item."""
+        try:
+            tag, verb, body = _decode_parts(item)
+        except (ValueError, RecursionError) as error:
+            shape = isinstance(error, msgspec.ValidationError)
+            return _guess_key(item, "expected [kind, verb, entity]" if shape else reason)
+        if tag not in KINDS:
+            return Ignored(f"deltas of kind {tag[:80]!r}")
+        _, kind, name_key = KINDS[tag]
+        fields = _lenient(body, dict[str, msgspec.Raw]) or {}
+        scope, name = (_lenient(fields.get(key), str) or None for key in ("model-uuid", name_key))
+        if verb == "remove" and scope and (name or kind == "model"):
+            status = _lenient(fields.get("status"), WireStatus) if kind == "model" else None
+            return self.screen(Remove(kind, name or "", scope), status and status.since)
+        if scope in self._tombstones and not self.reading_state:
+            return _LATE
+        if verb == "remove":
+            reason = f"a removal needs `model-uuid` and `{name_key}`"
+        elif verb != "change":
+            reason = f'expected "change" or "remove", got {verb!r:.40}'
+        return Bad(reason.replace("$[2]", "$"), kind, name, scope)
+
+
+def _lenient(raw: msgspec.Raw | None, shape: Any) -> Any:
+    try:
+        return raw and msgspec.json.decode(raw, type=shape)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _guess_key(item: Item, reason: str) -> Bad:
+    """Read the key off the start of an item that is not JSON all through. Juju writes it first."""
+    found = _KEY.match(bytes(item))
+    known = found and KINDS.get(found[1].decode())
+    if not found or not known:
+        return Bad(reason)
+    name = found[4].decode() if found[3] == known[2].encode() else None
+    return Bad(reason, known[1], name, found[2].decode())

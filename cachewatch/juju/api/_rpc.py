@@ -1,0 +1,239 @@
+"""Juju's RPC on one connection: calls, pings and the replies of a watcher.
+
+One task uses a connection, and makes one call at a time. Pings go out while that task waits for something.
+"""
+
+import contextlib
+import math
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+import trio
+
+from cachewatch.base import FeedError, NeedsAttention
+from cachewatch.net import describe_failure
+
+from ._socket import CONNECTION_ERRORS, PIECE_SIZE, REPLY_HEAD, ArraySplitter, Item, MessageTooBigError, WebSocket
+from ._wire import ABSENT, Wire
+
+T = TypeVar("T")
+
+# The versions of each facade whose calls, as far as we make them, we know.
+KNOWN_VERSIONS = {
+    "Admin": range(3, 4),
+    "Pinger": range(1, 2),
+    "AllModelWatcher": range(2, 5),
+    "AllWatcher": range(1, 4),
+    "Controller": range(3, 15),
+    "Client": range(1, 9),
+    "ModelManager": range(2, 12),
+}
+
+_NEEDS_A_PERSON = {"unauthorized access", "no credentials provided", "login expired"}
+_PERSON_RETRY = NeedsAttention("").retry_after
+# Juju hangs up on a client that has not pinged for three minutes.
+_MAX_PING_INTERVAL = 30.0
+_HEAD_SIZE = 128
+
+
+class RpcError(FeedError):
+    """The controller refused a call."""
+
+    def __init__(self, method: str, text: str, code: str = "", info: msgspec.Raw = ABSENT) -> None:
+        detail = f" ({code})" if code and code not in text else ""
+        super().__init__(f"{method}: {text}{detail}", retry_after=_PERSON_RETRY if code in _NEEDS_A_PERSON else 0)
+        self.text, self.code, self.info = text, code, info
+
+    @property
+    def is_denial(self) -> bool:
+        return self.code in _NEEDS_A_PERSON
+
+    @property
+    def is_unsupported(self) -> bool:
+        return self.code in ("not implemented", "not supported")
+
+
+class _Reply(Wire):
+    request_id: int = 0
+    error: str = ""
+    error_code: str = ""
+    error_info: msgspec.Raw = ABSENT
+    response: msgspec.Raw = ABSENT
+
+
+class _Deltas(Wire):
+    deltas: msgspec.Raw
+
+
+_decode_reply = msgspec.json.Decoder(_Reply).decode
+
+
+def decode_response(method: str, raw: msgspec.Raw | bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(raw, type=shape)
+    except (ValueError, RecursionError) as error:
+        raise FeedError(f"{method}: the reply is not as expected: {error}") from None
+
+
+class Connection:
+    """`alive` is called whenever the controller shows that it is still working for us, `refused` with each error."""
+
+    def __init__(
+        self,
+        socket: WebSocket,
+        max_message_size: int,
+        idle_timeout: float,
+        alive: Callable[[], None],
+        refused: Callable[[RpcError], None],
+    ) -> None:
+        self.versions = {"Admin": 3}
+        self._socket = socket
+        self._max_message_size = max_message_size
+        self._alive = alive
+        self._refused = refused
+        self._ping_interval = min(idle_timeout / 3, _MAX_PING_INTERVAL)
+        self._next_ping = math.inf
+        self._last_id = 0
+        self._message = bytearray()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def negotiate(self, offered: Mapping[str, list[int]]) -> None:
+        """Choose from the facades that a login listed, and start pinging."""
+        for facade, known in KNOWN_VERSIONS.items():
+            if versions := offered.get(facade):
+                # A release newer than this one is more likely to answer our few calls than to have changed them.
+                self.versions[facade] = max(set(versions).intersection(known), default=min(versions))
+        self.versions.setdefault("Pinger", 1)
+        self._next_ping = trio.current_time() + self._ping_interval
+
+    async def call(
+        self,
+        facade: str,
+        method: str,
+        params: Mapping[str, Any] | None = None,
+        drain: Callable[[bytearray], Awaitable[None]] | None = None,
+    ) -> msgspec.Raw:
+        """Answered pings don't count as contact here, so the idle deadline also ends a call that hangs.
+
+        `drain` is shown a long reply now and then as it arrives, and may cut out of it what it has dealt with.
+        """
+        with self._explained():
+            request_id = await self._request(facade, method, params)
+            while True:
+                while not await self._read_message(mind_pings=False, enough=max(PIECE_SIZE, 2 * len(self._message))):
+                    if drain is not None:
+                        await drain(self._message)
+                if (reply := self._take_reply(method)).request_id == request_id:
+                    self._alive()
+                    return _response(method, reply)
+
+    async def ask(self, facade: str, method: str, shape: type[T], params: Mapping[str, Any] | None = None) -> T:
+        return decode_response(method, await self.call(facade, method, params), shape)
+
+    async def idle(self) -> NoReturn:
+        """Keep the connection open, and notice when it is not. Cancel it to make the next call."""
+        with self._explained():
+            while True:
+                await self._read_message(mind_pings=True)
+                self._take_reply("Ping")
+
+    async def next_deltas(self, facade: str, watcher: str, deliver: Callable[[list[Item]], Awaitable[None]]) -> None:
+        """Wait for the watcher's next batch, and `deliver` it in parts as it arrives. It is whole if this returns."""
+        with self._explained():
+            request_id = await self._request(facade, "Next", None, watcher)
+            while True:
+                last = await self._read_message(mind_pings=True, enough=_HEAD_SIZE)
+                if head := REPLY_HEAD.match(self._message):
+                    return await self._stream_deltas(head.end(), last, deliver)
+                if not last:
+                    await self._read_message(mind_pings=True)
+                if (reply := self._take_reply("Next")).request_id == request_id:
+                    return await _deliver_whole(_response("Next", reply), deliver)
+
+    async def _stream_deltas(self, start: int, last: bool, deliver: Callable[[list[Item]], Awaitable[None]]) -> None:
+        message, self._message = self._message, bytearray()
+        head, piece = bytes(message[:start]), bytes(message[start:])
+        del message
+        splitter = ArraySplitter()
+        while True:
+            if items := splitter.feed(piece, last=last):
+                await deliver(items)
+            if last:
+                break
+            piece, last = await self._receive()
+            self._alive()
+        if splitter.tail is None:
+            raise FeedError("Next: the reply is not valid JSON")
+        # Only an envelope that closes properly proves that the array did not end early, at a stray bracket.
+        self._message = bytearray(head + b"]") + splitter.tail
+        _response("Next", self._take_reply("Next"))
+
+    async def _request(self, facade: str, method: str, params: Mapping[str, Any] | None, watcher: str = "") -> int:
+        if facade not in self.versions:
+            raise RpcError(method, f"the controller has no {facade} facade", "not implemented")
+        self._last_id += 1
+        request = {"request-id": self._last_id, "type": facade, "version": self.versions[facade], "request": method}
+        request |= {"params": params or {}} | ({"id": watcher} if watcher else {})
+        await self._socket.send(msgspec.json.encode(request))
+        return self._last_id
+
+    async def _read_message(self, *, mind_pings: bool, enough: float = math.inf) -> bool:
+        """Gather a message, or `enough` bytes of it. Return whether it is whole."""
+        while True:
+            piece, last = await self._receive()
+            self._message += piece
+            if mind_pings or len(self._message) > _HEAD_SIZE:
+                self._alive()
+            if last or len(self._message) >= enough:
+                return last
+
+    async def _receive(self) -> tuple[bytes, bool]:
+        while True:
+            if trio.current_time() >= self._next_ping:
+                self._next_ping = trio.current_time() + self._ping_interval
+                await self._request("Pinger", "Ping", None)
+            with trio.move_on_at(self._next_ping):
+                return await self._socket.receive(self._max_message_size)
+
+    def _take_reply(self, method: str) -> _Reply:
+        message, self._message = self._message, bytearray()
+        try:
+            return _decode_reply(message)
+        except (ValueError, RecursionError) as error:
+            raise FeedError(f"{method}: the reply is not valid JSON: {error}") from None
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except RpcError as error:
+            self._refused(error)
+            raise
+        except MessageTooBigError:
+            limit = f"{self._max_message_size:,} bytes"
+            raise NeedsAttention(
+                f"the controller sent a message over the limit of {limit}; raise max_message_size"
+            ) from None
+        except CONNECTION_ERRORS as error:
+            raise FeedError(f"connection lost: {describe_failure(error)}") from None
+
+
+def _response(method: str, reply: _Reply) -> msgspec.Raw:
+    if reply.error:
+        raise RpcError(method, reply.error, reply.error_code, reply.error_info.copy())
+    return reply.response
+
+
+async def _deliver_whole(response: msgspec.Raw, deliver: Callable[[list[Item]], Awaitable[None]]) -> None:
+    """For a reply whose keys are in another order than Juju's own, as after a proxy."""
+    deltas = memoryview(decode_response("Next", response, _Deltas).deltas)
+    if (first := deltas[0]) == ord("n"):
+        return
+    if first != ord("["):
+        raise FeedError("Next: the reply is not as expected: `deltas` is not an array")
+    splitter = ArraySplitter()
+    for start in range(1, len(deltas), PIECE_SIZE):
+        await deliver(splitter.feed(deltas[start : start + PIECE_SIZE], last=start + PIECE_SIZE >= len(deltas)))

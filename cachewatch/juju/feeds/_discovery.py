@@ -1,0 +1,176 @@
+"""The feed that a source starts with. It keeps the controller entity, lists models and chooses the other feeds.
+
+When the choice changes, as after an upgrade to Juju 4, the new feeds take over from the old ones' entities.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import msgspec
+import trio
+
+from cachewatch.base import FeedError, NeedsAttention, some_of, suggest
+from cachewatch.cache import Put
+from cachewatch.juju.api import Client, RpcError, Session, Wire
+from cachewatch.juju.model import CONTROLLER_NAME, Config, Controller, ModelRef
+from cachewatch.pipeline import Feed, Sink
+
+from ._fleet import Fleet
+from ._models import ApiStatus, PollFeed, WatchFeed
+from ._overlay import StatusFeed
+
+_UUID = re.compile(r"[0-9A-Za-z-]+")
+
+
+class _ControllerConfig(Wire):
+    config: msgspec.Raw
+
+
+class _ListedModel(Wire):
+    uuid: str
+    name: str
+    owner_tag: str = ""
+    qualifier: str = ""
+
+
+class _UserModel(Wire):
+    model: _ListedModel
+
+
+class _ModelList(Wire):
+    user_models: list[_UserModel] | None
+
+
+def controller_put(config: Config | None, uuid: str | None = None, version: str | None = None, name: str = "") -> Put:
+    settings: dict[str, object] = config or {}
+    controller = Controller(
+        name=str(settings.get("controller-name") or name),
+        uuid=uuid or str(settings.get("controller-uuid") or "") or None,
+        version=version,
+        config=config,
+    )
+    return Put("controller", CONTROLLER_NAME, controller)
+
+
+class Discovery(Feed):
+    name = "controller"
+    kinds = ("controller",)
+    discovers = True
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._announced: object = None
+
+    async def _report(self, sink: Sink, controller: Put, choice: str, feeds: Callable[[], Sequence[Feed]]) -> None:
+        """Send what has changed since the last call. Reset `_announced` at the start of an attempt."""
+        found = (controller, choice, self._fleet.models)
+        if found == self._announced:
+            return
+        if first := self._announced is None:
+            await sink.begin_snapshot()
+        await sink.send([controller])
+        await sink.discovered(feeds())
+        if first:
+            await sink.end_snapshot()
+        self._announced = found
+
+    def _set_models(self, sink: Sink, models: list[ModelRef], note: str | None = None) -> None:
+        unmatched = self._fleet.set_models(models)
+        if unmatched:
+            names = [model.full_name if "/" in unmatched[-1] else model.name for model in models]
+            note = f"models: no visible model matches {some_of(unmatched)}{suggest(unmatched[-1], names)}"
+        sink.warn(note)
+
+    def _model_feeds(self, make: Callable[[ModelRef, str], Feed]) -> list[Feed]:
+        models = self._fleet.models.values()
+        # A model that is being destroyed can be listed beside its successor.
+        names = Counter(model.full_name for model in models)
+        return [
+            make(model, model.full_name if model.owner and names[model.full_name] == 1 else model.uuid)
+            for model in models
+        ]
+
+
+class ApiDiscovery(Discovery):
+    def __init__(self, fleet: Fleet, client: Client) -> None:
+        super().__init__(fleet)
+        self._client = client
+        self._server_version = ""
+
+    async def watch(self, sink: Sink) -> None:
+        self._announced = None
+        while True:
+            self._fleet.login_outdated = False
+            self._client.reload()
+            with await self._client.log_in(sink.alive) as session:
+                await self._follow(session, sink)
+
+    async def _follow(self, session: Session, sink: Sink) -> None:
+        """Return when it is time to log in again."""
+        fleet, plan = self._fleet, self._fleet.plan
+        if session.server_version != self._server_version:
+            self._server_version = session.server_version
+            fleet.refused.clear()
+        choice = self._choose(session)
+        list_at = trio.current_time()
+        while True:
+            reply = await session.connection.ask("Controller", "ControllerConfig", _ControllerConfig)
+            config = fleet.pool.config(reply.config)
+            # The watcher of all models needs no list; only the reading of status beside it does.
+            if choice != "all":
+                self._set_models(sink, await _list_models(session))
+            elif plan.status_interval and trio.current_time() >= list_at:
+                list_at = trio.current_time() + plan.status_interval
+                try:
+                    self._set_models(sink, await _list_models(session))
+                except RpcError as error:
+                    sink.warn(f"leaders and lost agents may be unknown, as models can't be listed: {error}")
+            controller = controller_put(config, session.controller_uuid, session.server_version or None)
+            await self._report(sink, controller, choice, lambda: self._feeds(choice))
+            with trio.move_on_after(min(plan.poll_interval, plan.status_interval or plan.poll_interval)):
+                await session.connection.idle()
+            if fleet.login_outdated:
+                return
+
+    def _choose(self, session: Session) -> str:
+        """Watch "all" models, watch "each", or "poll"."""
+        plan, refused = self._fleet.plan, self._fleet.refused
+        if plan.mode != "poll" and "AllModelWatcher" in session.connection.versions:
+            if session.is_superuser and plan.patterns is None and "WatchAllModels" not in refused:
+                return "all"
+            if "WatchAll" not in refused:
+                return "each"
+        if plan.mode == "watch":
+            raise NeedsAttention(f'Juju {session.server_version} has no watchers; set mode to "auto" or "poll"')
+        return "poll"
+
+    def _feeds(self, choice: str) -> list[Feed]:
+        client, fleet = self._client, self._fleet
+        if choice == "poll":
+            return self._model_feeds(lambda model, name: PollFeed(fleet, model, name, ApiStatus(client, model)))
+        feeds: list[Feed] = (
+            [WatchFeed(client, fleet, None, "models")]
+            if choice == "all"
+            else self._model_feeds(lambda model, name: WatchFeed(client, fleet, model, name))
+        )
+        return [*feeds, StatusFeed(client, fleet, fleet.plan.status_interval)] if fleet.plan.status_interval else feeds
+
+
+async def _list_models(session: Session) -> list[ModelRef]:
+    if session.is_superuser:
+        listed = await session.connection.ask("Controller", "AllModels", _ModelList)
+    else:
+        listed = await session.connection.ask("ModelManager", "ListModels", _ModelList, {"tag": f"user-{session.user}"})
+    models = [entry.model for entry in listed.user_models or ()]
+    if not all(_UUID.fullmatch(model.uuid) for model in models):
+        raise FeedError("the list of models holds a malformed UUID")
+    return [
+        ModelRef(
+            model.uuid,
+            model.name,
+            model.qualifier or model.owner_tag.removeprefix("user-") or None,
+            controller_uuid=session.controller_uuid or None,
+        )
+        for model in models
+    ]

@@ -1,0 +1,261 @@
+"""A live controller as a source, and the source for deltas that a program pushes."""
+
+import itertools
+import logging
+import re
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self, Unpack
+
+import attrs
+import msgspec
+
+from cachewatch import pipeline
+from cachewatch.base import (
+    Closed,
+    ConfigError,
+    Duration,
+    NotReady,
+    PathLike,
+    check_at_most_one,
+    check_choice,
+    check_flag,
+    check_integer,
+    check_path,
+    check_size,
+    check_text,
+    check_texts,
+    parse_duration,
+)
+from cachewatch.cache import Bad, Op, Put, Remove
+from cachewatch.juju.api import MAX_MESSAGE_SIZE, Access, Client, DeltaTranslator, data_directory, read_controller
+from cachewatch.juju.model import (
+    NAMING,
+    TOO_DEEP,
+    Branch,
+    Config,
+    Model,
+    ModelEntity,
+    Pool,
+    frozen_config,
+    frozen_json,
+    make_kinds,
+)
+
+from ._command import CommandDiscovery, JujuCommand
+from ._discovery import ApiDiscovery, controller_put
+from ._fleet import Fleet, Plan
+from ._overlay import OverlaidMachineKind, OverlaidUnitKind
+
+log = logging.getLogger("cachewatch")
+
+
+def source_name(text: str) -> str:
+    """The nearest valid name for a source."""
+    return re.sub(r"[^A-Za-z0-9._@+-]+", "-", text).lstrip("._@+-")[:128] or "juju"
+
+
+class Source(pipeline.Source):
+    """A Juju controller, 2.9 or later: watched where it can be, and polled where it can't.
+
+    Give `endpoints`, the CA certificate, `user` and a password; or `controller`, to take from the Juju client's files
+    whichever of those is not given. Every setting is checked here, and a bad one raises `ConfigError`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        endpoints: Iterable[str] | None = None,
+        controller: str | None = None,
+        ca_cert: str | None = None,
+        ca_cert_file: PathLike | None = None,
+        user: str | None = None,
+        password: str | None = None,
+        password_file: PathLike | None = None,
+        password_env: str | None = None,
+        mode: Literal["auto", "watch", "poll"] = "auto",
+        models: Iterable[str] | None = None,
+        poll_interval: Duration = 5,
+        poll_concurrency: int = 8,
+        status_interval: Duration = 60,
+        max_message_size: int | str = MAX_MESSAGE_SIZE,
+        via: Literal["api", "cli"] | None = None,
+        juju_binary: PathLike = "juju",
+        juju_data: PathLike | None = None,
+        machine_metrics: bool = False,
+        **options: Unpack[pipeline.SourceOptions],
+    ) -> None:
+        super().__init__(name, **options)
+        check_flag(machine_metrics, "machine_metrics")
+        self.machine_metrics = machine_metrics
+        self._plan = plan = Plan(
+            source_name=name,
+            mode=check_choice(mode, "mode", ("auto", "watch", "poll")),
+            patterns=None if models is None else check_texts(models, "models"),
+            poll_interval=parse_duration(poll_interval, "poll_interval"),
+            poll_concurrency=check_integer(poll_concurrency, "poll_concurrency", 1),
+            status_interval=_status_interval(status_interval),
+            max_message_size=check_size(max_message_size, "max_message_size"),
+            idle_timeout=self.idle_timeout,
+        )
+        if via is not None:
+            check_choice(via, "via", ("api", "cli"))
+        check_at_most_one(ca_cert=ca_cert, ca_cert_file=ca_cert_file)
+        check_at_most_one(password=password, password_file=password_file, password_env=password_env)
+        directory = None if juju_data is None else check_path(juju_data, "juju_data")
+        known = None
+        if check_text(controller, "controller") or via == "cli":
+            known = read_controller(controller, directory or data_directory())
+        elif endpoints is None:
+            raise ConfigError("endpoints", 'expected the addresses of the controller, or controller = "NAME"')
+        self._access = Access(
+            known=known,
+            endpoints=None if endpoints is None else check_texts(endpoints, "endpoints"),
+            ca_cert=check_text(ca_cert, "ca_cert"),
+            ca_cert_file=None if ca_cert_file is None else check_path(ca_cert_file, "ca_cert_file"),
+            user=check_text(user, "user"),
+            password=check_text(password, "password"),
+            password_file=None if password_file is None else check_path(password_file, "password_file"),
+            password_env=check_text(password_env, "password_env"),
+        )
+        self._secret_variables = (password_env,) if password_env else ()
+        # The command would pass over these without a word.
+        api_only = {"endpoints": endpoints, "ca_cert": ca_cert, "ca_cert_file": ca_cert_file, "user": user}
+        api_only |= {"password": password, "password_file": password_file, "password_env": password_env}
+        given = [setting for setting, value in api_only.items() if value is not None]
+        self._command, self._note = None, None
+        if known is not None and via is None and mode != "watch" and not given and not self._access.has_password:
+            self._note = f'no password is stored for controller "{known.name}", so it is polled with the juju command'
+        if known is not None and (via == "cli" or self._note):
+            if given or mode == "watch":
+                raise ConfigError(given[0] if given else "mode", 'it does not apply with via = "cli"')
+            self._command = JujuCommand(_find_binary(juju_binary, self._note), known, directory, plan)
+            self._identity = f"juju cli {known.uuid} {known.user} {plan.patterns}"
+        else:
+            place = sorted(self._access.dialer.endpoints)
+            self._identity = f"juju api {known.uuid if known else place} {self._access.user} {plan.patterns}"
+            self._access.password()
+        overlaid = self._command is None and plan.status_interval is not None
+        self.kinds = make_kinds(OverlaidUnitKind, OverlaidMachineKind) if overlaid else make_kinds()
+
+    @classmethod
+    def from_client_files(cls, controller: str | None = None, *, name: str | None = None, **settings: Any) -> Self:
+        """Use a controller that the `juju` command knows, by default the current one. The source is named after it."""
+        juju_data = settings.get("juju_data")
+        directory = data_directory() if juju_data is None else check_path(juju_data, "juju_data")
+        known = read_controller(check_text(controller, "controller"), directory)
+        return cls(source_name(known.name) if name is None else name, controller=known.name, **settings)
+
+    def identity(self) -> str:
+        return self._identity
+
+    def feeds(self) -> Sequence[pipeline.Feed]:
+        fleet = Fleet(self._plan)
+        if self._command is None:
+            return [ApiDiscovery(fleet, Client(self._access, self._plan.max_message_size, self.idle_timeout))]
+        if self._note:
+            log.warning("%s: %s", self.name, self._note)
+        return [CommandDiscovery(fleet, self._command, self._note)]
+
+
+def _status_interval(value: object) -> float | None:
+    try:
+        return None if value == "off" else parse_duration(value, "status_interval")
+    except ConfigError as error:
+        raise ConfigError(error.setting, error.problem.replace("expected", 'expected "off" or', 1)) from None
+
+
+def _find_binary(binary: PathLike, fallback_note: str | None) -> str:
+    path = check_path(binary, "juju_binary")
+    if found := shutil.which(path if "/" in str(binary) else binary):
+        return str(found)
+    if fallback_note:
+        raise ConfigError(
+            "juju_binary", f'{fallback_note}, but "{binary}" was not found; install it, or set password_file'
+        )
+    raise ConfigError("juju_binary", f'there is no command "{binary}"')
+
+
+# These travel with a batch, so that they take effect in its turn.
+_SNAPSHOT_START = object()
+_CONTROLLER = object()
+
+
+@attrs.frozen
+class _Removal:
+    entity: ModelEntity
+
+
+class PushSource(pipeline.PushSource):
+    """Takes batches of deltas (`[kind, verb, entity]`, decoded or as JSON) and of entities such as `Unit`.
+
+    Entities may have the fields that only Juju's internal feed knows.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        controller_config: Mapping[str, Any] | None = None,
+        **options: Unpack[pipeline.SourceOptions],
+    ) -> None:
+        super().__init__(name, make_kinds(), **options)
+        self._kind_of = {kind.cls: kind for kind in self.kinds}
+        self._translator = DeltaTranslator(Pool())
+        self._config = None if controller_config is None else _checked_config(controller_config)
+        self._has_snapshot = False
+
+    async def snapshot(self, batch: Iterable[Any]) -> None:
+        """Give the complete state of the models. The controller config goes in with it."""
+        self._has_snapshot = True
+        await super().snapshot(itertools.chain([_SNAPSHOT_START], batch))
+
+    async def remove(self, *entities: ModelEntity) -> None:
+        """Remove entities, as one batch. A model takes its children along."""
+        await self.push([_Removal(entity) for entity in entities])
+
+    async def set_controller_config(self, config: Mapping[str, Any]) -> None:
+        """Replace the controller config. While a snapshot is due, it is kept for that one."""
+        self._config = _checked_config(config)
+        if self._has_snapshot:
+            try:
+                await self.push([_CONTROLLER])
+            except (NotReady, Closed):
+                return
+
+    def translate(self, delta: Any) -> Op | list[Op]:
+        if delta is _SNAPSHOT_START:
+            self._translator.forget_removals()
+        if delta is _SNAPSHOT_START or delta is _CONTROLLER:
+            return [] if self._config is None else [controller_put(self._config)]
+        if isinstance(delta, _Removal):
+            return self._translate_entity(delta.entity, removed=True)
+        if type(delta) in NAMING:
+            return self._translate_entity(delta, removed=isinstance(delta, Branch) and delta.completed is not None)
+        if isinstance(delta, list | tuple):
+            delta = msgspec.json.encode(delta)
+        if isinstance(delta, str | bytes):
+            return self._translator.translate(delta.encode() if isinstance(delta, str) else delta)
+        return Bad(f"expected a delta or an entity of a model, got a {type(delta).__name__}")
+
+    def identity(self) -> str:
+        # Saved snapshots hold this text, so it can't follow the class to another module.
+        return "cachewatch.juju._push.PushSource" if type(self) is PushSource else super().identity()
+
+    def _translate_entity(self, entity: Any, *, removed: bool) -> Op:
+        kind, name_field = NAMING[type(entity)]
+        name, scope = str(getattr(entity, name_field)), str(entity.model_uuid)
+        if removed:
+            since = entity.status.since if isinstance(entity, Model) else None
+            return self._translator.screen(Remove(kind, name, scope), since)
+        try:
+            # The round trip checks each field's type, and leaves nothing that the caller could still change.
+            value = self._kind_of[type(entity)].decode(frozen_json(msgspec.to_builtins(entity)))
+        except (TypeError, ValueError, RecursionError) as error:
+            return Bad(TOO_DEEP if isinstance(error, RecursionError) else str(error), kind, name, scope)
+        return self._translator.screen(Put(kind, name, value, scope))
+
+
+def _checked_config(config: Mapping[str, Any]) -> Config:
+    return frozen_config(msgspec.to_builtins(dict(config), str_keys=True))

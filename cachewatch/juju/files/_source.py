@@ -1,0 +1,277 @@
+"""Saved deltas and statuses as a source: a file, a directory of them, or standard input."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar, Unpack
+
+import trio
+
+from cachewatch import pipeline
+from cachewatch.base import ConfigError, FeedError, PathLike, check_flag, check_path, some_of
+from cachewatch.cache import Bad, Op, Put
+from cachewatch.juju.feeds import rest, source_name
+from cachewatch.juju.model import Pool, make_kinds
+from cachewatch.pipeline import Feed, Sink
+
+from ._formats import SNIFF_SIZE, FileReader, Format, Input, Transcoder, sniff
+
+T = TypeVar("T")
+
+# How often a followed file is looked at, and how long a pipe may be silent before its snapshot counts as complete.
+_TICK = 0.25
+_SAMPLE_SIZE = 4096
+_MOST_RESTLESS_TICKS = 8
+_DOCUMENTS = (".json", ".yaml", ".yml")
+_NOT_DATA = (".md", ".rst", ".bak", ".orig", ".tmp", ".part", ".swp", "~")
+
+
+class FileSource(pipeline.Source):
+    """Reads deltas, `FullStatus` replies or `juju status` output, told apart by content.
+
+    The path "-" is standard input. With `follow`, appended deltas are changes and a replaced file is
+    a new snapshot.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        name: str | None = None,
+        follow: bool = False,
+        **options: Unpack[pipeline.SourceOptions],
+    ) -> None:
+        self._path = None if path == "-" else check_path(path, "path")
+        options.setdefault("idle_timeout", math.inf)
+        default_name = "stdin" if self._path is None else source_name(self._path.stem)
+        super().__init__(default_name if name is None else name, **options)
+        check_flag(follow, "follow")
+        self._follow = follow
+        self.kinds = make_kinds()
+        if self._path is not None:
+            _check_path(self._path, follow)
+
+    def identity(self) -> str:
+        return f"juju file {self._path or '-'}"
+
+    def feeds(self) -> Sequence[Feed]:
+        if self._path is not None and self._path.is_dir():
+            return [_DirectoryFeed(self._path, self._follow)]
+        if self._path is not None and self._path.is_file():
+            return [_FileFeed(self._path, self._follow)]
+        return [_PipeFeed(self._path, self._follow)]
+
+
+def _check_path(path: Path, follow: bool) -> None:
+    """Refuse at once what a glance shows to be hopeless."""
+    try:
+        path.stat()
+        if path.is_dir():
+            if not _list_directory(path) and not follow:
+                raise ValueError("the directory holds no files")
+        elif path.is_file():
+            with path.open("rb") as file:
+                start = file.read(2 * SNIFF_SIZE)
+            # No lines are valid JSON lines, but an empty document is what a failed `juju status > FILE` leaves.
+            if not follow and sniff(Transcoder(start).convert(start))[0] is Format.EMPTY and path.suffix in _DOCUMENTS:
+                raise ValueError("it is empty")
+    except (OSError, ValueError) as error:
+        raise ConfigError("path", _explain(path, error)) from None
+
+
+def _explain(path: Path | None, error: Exception) -> str:
+    return f"cannot read {path or 'standard input'}: {error.strerror if isinstance(error, OSError) else error}"
+
+
+class _Signature(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+def _signature(file: Path | int) -> _Signature | None:
+    try:
+        found = os.stat(file)  # noqa: PTH116 (it also takes a descriptor)
+    except OSError:
+        return None
+    return _Signature(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def _list_directory(path: Path) -> dict[str, _Signature | None]:
+    return {
+        file.name: _signature(file)
+        for file in sorted(path.iterdir())
+        if not file.name.lower().startswith((".", "readme")) and not file.name.endswith(_NOT_DATA) and file.is_file()
+    }
+
+
+async def _changed(sink: Sink, look: Callable[[], T], known: T) -> None:
+    """Wait until `look()` differs from `known` and holds still, so that a file is not read while it is written."""
+    last, ticks = known, 0
+    with sink.resting():
+        while True:
+            await trio.sleep(_TICK)
+            now = await trio.to_thread.run_sync(look)
+            ticks = 0 if now == known else ticks + 1
+            if ticks and (now == last or ticks > _MOST_RESTLESS_TICKS):  # a busy log never holds still
+                return
+            last = now
+
+
+class _FileFeed(Feed):
+    name = "file"
+
+    def __init__(self, path: Path, follow: bool) -> None:
+        self._path = path
+        self._follow = follow
+        self._reader = FileReader(Pool())
+        self._held_status = False
+        self._failed_at: tuple[_Signature | None] | None = None
+
+    async def watch(self, sink: Sink) -> None:
+        if self._failed_at is not None:
+            # The same bytes would fail in the same way.
+            await _changed(sink, lambda: _signature(self._path), self._failed_at[0])
+        while True:
+            self._failed_at = (seen := _signature(self._path),)
+            try:
+                with Input(self._path) as source:
+                    await self._read(sink, source, seen)
+            except (OSError, ValueError) as error:
+                raise FeedError(_explain(self._path, error)) from None
+
+    async def _read(self, sink: Sink, source: Input, seen: _Signature | None) -> None:
+        """Return when the file has been replaced."""
+        await sink.begin_snapshot()
+        await self._reader.read_state(source, sink.send, patience=_TICK if self._follow else None)
+        found = self._reader.format
+        if found is Format.EMPTY and self._held_status:
+            raise ValueError("it is empty")  # as while `juju status > FILE` runs, or after it has failed
+        self._held_status = found in (Format.JSON, Format.YAML)
+        sink.warn("the file is empty" if found is Format.EMPTY else None)
+        await sink.end_snapshot()
+        if not self._follow:
+            await rest(sink)
+        if found is Format.DELTAS:
+            seen = await self._take_appended(sink, source, seen)
+        await _changed(sink, lambda: _signature(self._path), seen)
+
+    async def _take_appended(self, sink: Sink, source: Input, seen: _Signature | None) -> _Signature | None:
+        """Return, with how the file last was, once it has changed in any other way than by growing."""
+        while True:
+            offset = os.lseek(source.fd, 0, os.SEEK_CUR)
+            sample = _sample(source.fd, offset)
+            while (now := await trio.to_thread.run_sync(_signature, self._path)) == seen:
+                with sink.resting():
+                    await trio.sleep(_TICK)
+            if not (now and seen and now.inode == seen.inode and now.size > seen.size):
+                return seen
+            if _sample(source.fd, offset) != sample:
+                return seen
+            seen = now
+            await self._reader.read_more(source, sink.send, patience=_TICK)
+
+
+def _sample(fd: int, offset: int) -> tuple[bytes, bytes]:
+    """The two ends of what has been read, which tell a longer file written over it from one that has grown."""
+    size = min(offset, _SAMPLE_SIZE)
+    return os.pread(fd, size, 0), os.pread(fd, size, offset - size)
+
+
+class _PipeFeed(Feed):
+    name = "file"
+
+    def __init__(self, path: Path | None, follow: bool) -> None:
+        self._path = path
+        self._patience = _TICK if follow else None
+        self._tried = False
+
+    async def watch(self, sink: Sink) -> None:
+        if self._tried:
+            await rest(sink)  # what a pipe has given can't be read again, so its error stands
+        self._tried = True
+        reader = FileReader(Pool())
+        try:
+            with Input(self._path) as source:
+                await sink.begin_snapshot()
+                await reader.read_state(source, sink.send, patience=self._patience)
+                if reader.format is Format.EMPTY and source.ended:
+                    raise ValueError("it is empty")
+                await sink.end_snapshot()
+                while self._patience and not source.ended:
+                    await reader.read_more(source, sink.send, patience=self._patience)
+        except (OSError, ValueError) as error:
+            raise FeedError(_explain(self._path, error)) from None
+        await rest(sink)
+
+
+class _Member:
+    """One file of a directory, and the last that could be read from it."""
+
+    def __init__(self, path: Path, pool: Pool) -> None:
+        self.signature: _Signature | None = None
+        self.ops: list[Op] = []
+        self.problem: str | None = None
+        self._path = path
+        self._reader = FileReader(pool, scope=path.name)
+
+    async def read(self) -> None:
+        ops: list[Op] = []
+
+        async def gather(more: list[Op]) -> None:
+            ops.extend(more)
+
+        try:
+            with Input(self._path) as source:
+                await self._reader.read_state(source, gather)
+            if self._reader.format is Format.EMPTY:
+                raise ValueError("it is empty")
+        except (OSError, ValueError) as error:
+            self.problem = _explain(Path(self._path.name), error)
+        else:
+            self.ops, self.problem = ops, None
+
+    def report(self) -> list[Op]:
+        if self.problem is None:
+            return self.ops
+        scopes = {op.scope for op in self.ops if isinstance(op, Put)} or {self._path.name}
+        return [Bad(self.problem, scope=scope) for scope in scopes]
+
+
+class _DirectoryFeed(Feed):
+    """A model for each file. One that can't be read is reported, and keeps what it held before."""
+
+    name = "directory"
+
+    def __init__(self, path: Path, follow: bool) -> None:
+        self._path = path
+        self._follow = follow
+        self._pool = Pool()
+        self._members: dict[str, _Member] = {}
+
+    async def watch(self, sink: Sink) -> None:
+        try:
+            while True:
+                listed = await trio.to_thread.run_sync(_list_directory, self._path)
+                await self._read(sink, listed)
+                if not self._follow:
+                    await rest(sink)
+                await _changed(sink, lambda: _list_directory(self._path), listed)
+        except OSError as error:
+            raise FeedError(_explain(self._path, error)) from None
+
+    async def _read(self, sink: Sink, listed: dict[str, _Signature | None]) -> None:
+        members = {name: self._members.get(name) or _Member(self._path / name, self._pool) for name in listed}
+        self._members = members
+        for name, member in members.items():
+            if member.signature != listed[name]:
+                await member.read()
+                member.signature = listed[name]
+                sink.alive()
+        problems = [member.problem for member in members.values() if member.problem]
+        if problems and len(problems) == len(members):
+            raise FeedError(some_of(problems, 3), retry_after=_TICK)
+        sink.warn(some_of(problems, 3) or None)
+        await sink.snapshot([op for member in members.values() for op in member.report()])

@@ -1,0 +1,383 @@
+"""A class for each kind of Juju entity, the same whichever way the data came in, and the values in them.
+
+A field that the source cannot know is `None`. Releases may add fields, at the end of a class: stored and
+replicated entities list their fields in this order.
+"""
+
+from datetime import datetime
+from fnmatch import fnmatchcase
+from typing import Any
+
+import attrs
+
+from cachewatch.cache import FrozenDict
+
+Config = FrozenDict[str, Any]
+EMPTY: Config = FrozenDict()
+
+
+@attrs.frozen(weakref_slot=False)
+class Status:
+    """A status word such as "active", its explanation, and when it was set."""
+
+    current: str
+    message: str = ""
+    since: datetime | None = None
+    version: str = ""
+    data: Config | None = EMPTY
+
+
+UNKNOWN = Status("unknown")
+
+
+@attrs.frozen(weakref_slot=False)
+class Port:
+    protocol: str
+    number: int
+
+
+@attrs.frozen(weakref_slot=False)
+class PortRange:
+    """Both ends are included. ICMP has -1 for both."""
+
+    from_port: int
+    to_port: int
+    protocol: str
+
+
+@attrs.frozen(weakref_slot=False)
+class Address:
+    value: str
+    type: str = ""
+    scope: str = ""
+    space_name: str = ""
+    space_id: str = ""
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Constraints:
+    """What was asked of a machine. `None` means no constraint; sizes are in MiB."""
+
+    arch: str | None = None
+    container: str | None = None
+    cores: int | None = None
+    cpu_power: int | None = None
+    mem: int | None = None
+    root_disk: int | None = None
+    root_disk_source: str | None = None
+    instance_role: str | None = None
+    instance_type: str | None = None
+    virt_type: str | None = None
+    image_id: str | None = None
+    tags: tuple[str, ...] | None = None
+    spaces: tuple[str, ...] | None = None
+    zones: tuple[str, ...] | None = None
+    allocate_public_ip: bool | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Hardware:
+    """What a machine turned out to have. Sizes are in MiB."""
+
+    arch: str | None = None
+    cpu_cores: int | None = None
+    cpu_power: int | None = None
+    mem: int | None = None
+    root_disk: int | None = None
+    root_disk_source: str | None = None
+    availability_zone: str | None = None
+    virt_type: str | None = None
+    tags: tuple[str, ...] | None = None
+
+
+@attrs.frozen(weakref_slot=False)
+class Sla:
+    level: str = ""
+    owner: str | None = None
+
+
+@attrs.frozen(weakref_slot=False)
+class CharmRelation:
+    """An endpoint as its charm declares it."""
+
+    name: str | None
+    role: str | None = None
+    interface: str | None = None
+    scope: str | None = None
+    optional: bool | None = None
+    limit: int | None = None
+
+
+@attrs.frozen(weakref_slot=False)
+class Endpoint:
+    """One end of a relation."""
+
+    application_name: str
+    relation: CharmRelation
+
+
+@attrs.frozen(weakref_slot=False)
+class LxdProfile:
+    config: Config = EMPTY
+    description: str = ""
+    devices: Config = EMPTY
+
+
+@attrs.frozen(weakref_slot=False)
+class ConfigChange:
+    """One setting changed on a branch. `type` is 0 for added, 1 for modified and 2 for deleted."""
+
+    type: int
+    key: str
+    old: Any = None
+    new: Any = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Controller:
+    """The controller and its config. Its key has the name "controller" and no scope."""
+
+    name: str = ""
+    uuid: str | None = None
+    version: str | None = None
+    config: Config | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Model:
+    model_uuid: str
+    name: str
+    owner: str | None = None
+    life: str | None = None
+    status: Status = UNKNOWN
+    type: str | None = None
+    cloud: str | None = None
+    cloud_region: str | None = None
+    version: str | None = None
+    controller_uuid: str | None = None
+    is_controller: bool | None = None
+    config: Config | None = None
+    constraints: Constraints | None = None
+    sla: Sla | None = None
+    cloud_credential: str | None = None
+    user_permissions: FrozenDict[str, str] | None = None
+    annotations: FrozenDict[str, str] | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Application:
+    """A watcher reports the status "unset" where the charm sets none; status output has derived one."""
+
+    model_uuid: str
+    name: str
+    charm_url: str | None = None
+    life: str | None = None
+    status: Status = UNKNOWN
+    exposed: bool | None = None
+    subordinate: bool | None = None
+    workload_version: str | None = None
+    owner_tag: str | None = None
+    min_units: int | None = None
+    constraints: Constraints | None = None
+    config: Config | None = None
+    base: str | None = None
+    series: str | None = None
+    charm_name: str | None = None
+    charm_revision: int | None = None
+    charm_channel: str | None = None
+    can_upgrade_to: str | None = None
+    scale: int | None = None
+    subordinate_to: tuple[str, ...] | None = None
+    public_address: str | None = None
+    operator_status: Status | None = None
+    pod_spec: Config | None = None
+    annotations: FrozenDict[str, str] | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Unit:
+    """A failed hook shows as workload status "error". `machine_id` and `principal` are "" where there is none."""
+
+    model_uuid: str
+    name: str
+    application: str
+    workload_status: Status = UNKNOWN
+    agent_status: Status = UNKNOWN
+    life: str | None = None
+    charm_url: str | None = None
+    base: str | None = None
+    series: str | None = None
+    machine_id: str | None = None
+    principal: str | None = None
+    subordinate: bool | None = None
+    public_address: str | None = None
+    private_address: str | None = None
+    port_ranges: tuple[PortRange, ...] | None = None
+    ports: tuple[Port, ...] | None = None
+    leader: bool | None = None
+    workload_version: str | None = None
+    provider_id: str | None = None
+    container_status: Status | None = None
+    open_port_ranges_by_endpoint: FrozenDict[str, tuple[PortRange, ...]] | None = None
+    annotations: FrozenDict[str, str] | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Machine:
+    """A machine ("0") or container ("0/lxd/1"). `instance_id` is "" until it is provisioned."""
+
+    model_uuid: str
+    id: str
+    agent_status: Status = UNKNOWN
+    instance_status: Status = UNKNOWN
+    life: str | None = None
+    instance_id: str | None = None
+    hostname: str | None = None
+    base: str | None = None
+    series: str | None = None
+    container_type: str | None = None
+    supported_containers: tuple[str, ...] | None = None
+    supported_containers_known: bool | None = None
+    hardware_characteristics: Hardware | None = None
+    charm_profiles: tuple[str, ...] | None = None
+    jobs: tuple[str, ...] | None = None
+    addresses: tuple[Address, ...] | None = None
+    has_vote: bool | None = None
+    wants_vote: bool | None = None
+    config: Config | None = None
+    dns_name: str | None = None
+    ip_addresses: tuple[str, ...] | None = None
+    constraints: Constraints | None = None
+    modification_status: Status | None = None
+    is_manual: bool | None = None
+    annotations: FrozenDict[str, str] | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Relation:
+    """Its key reads "wordpress:db mysql:server", or "mysql:cluster" for peers."""
+
+    model_uuid: str
+    key: str
+    id: int | None = None
+    endpoints: tuple[Endpoint, ...] = ()
+    status: Status | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Charm:
+    """`config` maps each option to its default."""
+
+    model_uuid: str
+    charm_url: str
+    charm_version: str | None = None
+    life: str | None = None
+    config: Config | None = None
+    profile: LxdProfile | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Branch:
+    """Config changes on trial with some units. Completing a branch removes it."""
+
+    model_uuid: str
+    id: str
+    name: str = ""
+    assigned_units: FrozenDict[str, tuple[str, ...]] = EMPTY
+    charm_config: FrozenDict[str, tuple[ConfigChange, ...]] = EMPTY
+    created: datetime | None = None
+    created_by: str | None = None
+    completed: datetime | None = None
+    completed_by: str | None = None
+    generation_id: int | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Annotation:
+    """The annotations of the entity with this tag, such as "unit-mysql-0"."""
+
+    model_uuid: str
+    tag: str
+    annotations: FrozenDict[str, str] = EMPTY
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Action:
+    model_uuid: str
+    id: str
+    receiver: str | None = None
+    name: str | None = None
+    status: str | None = None
+    message: str | None = None
+    enqueued: datetime | None = None
+    started: datetime | None = None
+    completed: datetime | None = None
+    parameters: Config | None = None
+    results: Config | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Block:
+    """A set of commands that is disabled in a model."""
+
+    model_uuid: str
+    id: str
+    type: str | None = None
+    message: str | None = None
+    tag: str | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class Offer:
+    model_uuid: str
+    offer_name: str
+    offer_uuid: str | None = None
+    application_name: str | None = None
+    charm_name: str | None = None
+    total_connected_count: int | None = None
+    active_connected_count: int | None = None
+
+
+@attrs.frozen(kw_only=True, weakref_slot=False)
+class RemoteApplication:
+    model_uuid: str
+    name: str
+    offer_url: str | None = None
+    offer_uuid: str | None = None
+    life: str | None = None
+    status: Status = UNKNOWN
+
+
+ModelEntity = (
+    Model
+    | Application
+    | Unit
+    | Machine
+    | Relation
+    | Charm
+    | Branch
+    | Annotation
+    | Action
+    | Block
+    | Offer
+    | RemoteApplication
+)
+
+
+@attrs.frozen
+class ModelRef:
+    """A model as a listing gives it."""
+
+    uuid: str
+    name: str
+    owner: str | None = None
+    life: str | None = None
+    controller_uuid: str | None = None
+    is_controller: bool | None = None
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.owner}/{self.name}" if self.owner else self.name
+
+    def matches(self, pattern: str) -> bool:
+        return pattern == self.uuid or fnmatchcase(self.full_name if "/" in pattern else self.name, pattern)

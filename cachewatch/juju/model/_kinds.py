@@ -1,0 +1,175 @@
+"""How Juju's entities describe themselves to the cache."""
+
+import re
+import typing
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+import attrs
+import msgspec
+
+from cachewatch.cache import FrozenDict, Hide, IndexFunction, Kind, freeze
+
+from . import _entities as entities
+from ._compact import Packing
+from ._entities import Config, ConfigChange
+
+V = TypeVar("V")
+
+CONTROLLER_NAME = "controller"
+
+# The name of each class's kind, and the field that holds an entity's name.
+NAMING: dict[type, tuple[str, str]] = {
+    entities.Model: ("model", "name"),
+    entities.Application: ("application", "name"),
+    entities.Unit: ("unit", "name"),
+    entities.Machine: ("machine", "id"),
+    entities.Relation: ("relation", "key"),
+    entities.Charm: ("charm", "charm_url"),
+    entities.Branch: ("branch", "id"),
+    entities.Annotation: ("annotation", "tag"),
+    entities.Action: ("action", "id"),
+    entities.Block: ("block", "id"),
+    entities.Offer: ("offer", "offer_name"),
+    entities.RemoteApplication: ("remote-application", "name"),
+}
+WATCHED_KINDS = frozenset(name for name, _ in NAMING.values())
+STATUS_KINDS = WATCHED_KINDS - {"charm", "branch", "annotation", "action", "block"}
+
+_CONTROLLER_SECRET = re.compile(r"secret|password|token|private-key|static-(key|session)|caas-image-repo")
+
+
+def _hidden(config: Config | None, hide: Hide) -> Config | None:
+    return config and FrozenDict({key: hide(key, value) for key, value in config.items()})
+
+
+def _decode_map(hint: Any, data: Any) -> Any:
+    return FrozenDict(msgspec.convert(data, dict[typing.get_args(hint)], dec_hook=_decode_map))  # type: ignore[misc]
+
+
+class JujuKind(Kind[V]):
+    trusted = True
+    origin = "juju"
+
+    def __init__(
+        self, cls: type[V], packing: Packing, indexes: Mapping[str, str | IndexFunction[V]] | None = None
+    ) -> None:
+        name = NAMING[cls][0] if cls in NAMING else "controller"
+        parent = None if name in ("controller", "model") else "model"
+        plural = "branches" if name == "branch" else f"{name}s"
+        super().__init__(name, cls, indexes=indexes, parent=parent, aliases=[plural])
+        self._packing = packing
+
+    @cached_property
+    def _functions(self) -> tuple[Any, Any]:
+        return self._packing.functions(self.cls)
+
+    def pack(self, value: V) -> Any:
+        return self._functions[0](value)
+
+    def unpack(self, data: Any) -> V:
+        self._packing.pool.trim()
+        value: V = self._functions[1](data)
+        return value
+
+    def to_json(self, value: V) -> bytes:
+        return msgspec.json.encode(value, enc_hook=str)
+
+    def decode(self, data: Any) -> V:
+        value: V = freeze(msgspec.convert(data, self.cls, dec_hook=_decode_map))
+        return value
+
+
+class ControllerKind(JujuKind[entities.Controller]):
+    def redact(self, value: entities.Controller, hide: Hide) -> entities.Controller:
+        def hide_secrets(key: str, setting: Any) -> Any:
+            return hide(key, setting) if _CONTROLLER_SECRET.search(key) else setting
+
+        return attrs.evolve(value, config=_hidden(value.config, hide_secrets))
+
+
+class ConfiguredKind(JujuKind[Any]):
+    def redact(self, value: Any, hide: Hide) -> Any:
+        return attrs.evolve(value, config=_hidden(value.config, hide)) if value.config else value
+
+
+class ModelKind(ConfiguredKind):
+    owns_scope = True
+
+    def scope_name(self, value: entities.Model) -> str:
+        return f"{value.owner}/{value.name}" if value.owner else value.name
+
+    def metrics(self, reader: Any) -> Iterable[Any]:
+        from ._metrics import collect  # only those who scrape pay for the import
+
+        return collect(reader)
+
+
+class ApplicationKind(ConfiguredKind):
+    def redact(self, value: Any, hide: Hide) -> Any:
+        value = super().redact(value, hide)
+        return attrs.evolve(value, pod_spec=_hidden(value.pod_spec, hide)) if value.pod_spec else value
+
+
+class ActionKind(JujuKind[entities.Action]):
+    def redact(self, value: entities.Action, hide: Hide) -> entities.Action:
+        # Charms take and hand out passwords through actions.
+        if not (value.parameters or value.results):
+            return value
+        return attrs.evolve(value, parameters=_hidden(value.parameters, hide), results=_hidden(value.results, hide))
+
+
+class BranchKind(JujuKind[entities.Branch]):
+    def redact(self, value: entities.Branch, hide: Hide) -> entities.Branch:
+        def hidden(change: ConfigChange) -> ConfigChange:
+            old, new = (None if each is None else hide(change.key, each) for each in (change.old, change.new))
+            return attrs.evolve(change, old=old, new=new)
+
+        changes = {application: tuple(map(hidden, changed)) for application, changed in value.charm_config.items()}
+        return attrs.evolve(value, charm_config=FrozenDict(changes))
+
+
+class RelationKind(JujuKind[entities.Relation]):
+    def identity(self, value: entities.Relation) -> Hashable:
+        return value.id
+
+
+def make_kinds(
+    unit_kind: type[JujuKind[entities.Unit]] = JujuKind, machine_kind: type[ConfiguredKind] = ConfiguredKind
+) -> tuple[Kind[Any], ...]:
+    """Return every Juju kind, for one source: they hold its pool. Later ones are swept first."""
+    packing = Packing()
+    return (
+        ControllerKind(entities.Controller, packing),
+        ModelKind(entities.Model, packing),
+        ConfiguredKind(entities.Charm, packing),
+        ApplicationKind(entities.Application, packing, {"status": "status.current"}),
+        JujuKind(entities.RemoteApplication, packing),
+        JujuKind(entities.Offer, packing),
+        machine_kind(
+            entities.Machine,
+            packing,
+            {"agent_status": "agent_status.current", "instance_status": "instance_status.current"},
+        ),
+        unit_kind(
+            entities.Unit,
+            packing,
+            {
+                "application": "application",
+                "machine": "machine_id",
+                "principal": "principal",
+                "workload_status": "workload_status.current",
+                "agent_status": "agent_status.current",
+            },
+        ),
+        RelationKind(
+            entities.Relation,
+            packing,
+            {"application": lambda relation: [end.application_name for end in relation.endpoints]},
+        ),
+        BranchKind(entities.Branch, packing, {"name": "name"}),
+        JujuKind(entities.Annotation, packing),
+        ActionKind(entities.Action, packing),
+        JujuKind(entities.Block, packing),
+    )

@@ -1,0 +1,304 @@
+"""Reads one model's status, time after time, and works out what has changed.
+
+A status is cut into pieces (a machine with its containers, a unit with its subordinates, ...) and a piece whose bytes
+are as before is not decoded again, so a poll costs little more than a scan of the reply.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import attrs
+import msgspec
+import trio
+
+from cachewatch.cache import Bad, Op, Put, Remove, field_names
+from cachewatch.juju.model import TOO_DEEP, Application, ModelRef, Pool, Status
+
+from . import _wire as wire
+from ._entities import Builder, CharmFacts, error_in, join_relations
+
+Ops = tuple[Put | Bad, ...]
+
+# Children before parents, as they are removed.
+_KINDS = ("relation", "unit", "machine", "offer", "remote-application", "application", "model")
+_MAX_GENERATIONS = 8
+_PAUSE_EVERY = 500  # entities decoded
+_NO_FACTS = CharmFacts()
+
+
+class Reading(NamedTuple):
+    ops: list[Op]
+    #: The ops are the whole model, rather than what differs from the last reading.
+    complete: bool
+
+
+@attrs.define
+class _ApplicationPiece:
+    ops: Ops
+    facts: CharmFacts
+    relations: bytes
+    #: The facts of every application when `units` were read: subordinates depend on those of another.
+    context: Hashable = None
+    units: dict[int, Ops] = attrs.Factory(dict)
+
+
+class StatusReader:
+    def __init__(self, pool: Pool, *, live: bool) -> None:
+        self._pool = pool
+        self._live = live
+        self._setting: Hashable = None
+        self._pieces: dict[Hashable, Ops] = {}
+        self._applications: dict[str, tuple[int, _ApplicationPiece]] = {}
+        self._puts: dict[str, dict[str, Put]] = {kind: {} for kind in _KINDS}
+        self._had_bad = False
+
+    async def read(
+        self,
+        status: bytes | msgspec.Raw,
+        name_model: Callable[[str], ModelRef],
+        *,
+        everything: bool,
+        from_yaml: bool = False,
+    ) -> Reading:
+        """Raises `ValueError` if it is no status at all. `name_model` is given the model's name as status has it."""
+        decoders = wire.LENIENT if from_yaml else wire.STRICT
+        try:
+            document: wire.Document = decoders[wire.Document](status)
+        except RecursionError:
+            raise ValueError(TOO_DEEP) from None
+        self._pool.trim()
+        ref = name_model(document.model.name)
+        builder = Builder(self._pool, ref, document.model.type == "caas", self._live)
+        if (setting := (ref.uuid, builder.is_kubernetes)) != self._setting:
+            self._setting, self._pieces, self._applications = setting, {}, {}
+        reading = _Pass(builder, decoders, self._puts, self._pieces)
+        applications = await reading.run(document, self._applications)
+        self._pieces, self._applications = reading.pieces, applications
+        return self._compare(reading.found, ref.uuid, everything)
+
+    def _compare(self, found: list[Put | Bad], scope: str, everything: bool) -> Reading:
+        before, self._puts = self._puts, {kind: {} for kind in _KINDS}
+        now = self._puts
+        has_bad = False
+        for op in found:
+            if isinstance(op, Put):
+                now[op.kind][op.name] = op
+            else:
+                has_bad = True
+        # Only a sweep knows what to spare for a bad item, and when to stop.
+        complete = everything or has_bad or self._had_bad
+        self._had_bad = has_bad
+        if complete:
+            return Reading([*found], True)
+        ops: list[Op] = []
+        for kind in reversed(_KINDS):
+            old = before[kind]
+            ops += [op for name, op in now[kind].items() if old.get(name) is not op]
+        for kind in _KINDS:
+            ops += [Remove(kind, name, scope) for name in before[kind] if name not in now[kind]]
+        return Reading(ops, False)
+
+
+class _Pass:
+    """One reading. `found` gets an op for every entity; one that has not changed gets the very op it had before."""
+
+    def __init__(
+        self, builder: Builder, decoders: wire.Decoders, puts: dict[str, dict[str, Put]], pieces: dict[Hashable, Ops]
+    ) -> None:
+        self.found: list[Put | Bad] = []
+        self.pieces: dict[Hashable, Ops] = {}
+        self._builder = builder
+        self._scope = builder.ref.uuid
+        self._decoders = decoders
+        self._old_puts = puts
+        self._old_pieces = pieces
+        self._facts: dict[str, CharmFacts] = {}
+        self._decoded = 0
+
+    async def run(
+        self, document: wire.Document, applications: dict[str, tuple[int, _ApplicationPiece]]
+    ) -> dict[str, tuple[int, _ApplicationPiece]]:
+        builder = self._builder
+        self.found.append(self._op("model", builder.ref.name, partial(builder.model, document.model)))
+        applications = await self._read_applications(document.applications or {}, applications)
+        remotes = document.remote_applications or document.application_endpoints or {}
+        sections: list[tuple[Iterable[tuple[str, msgspec.Raw]], Callable[[str, msgspec.Raw], Iterable[Put | Bad]]]] = [
+            (remotes.items(), self._remote_application),
+            ((document.offers or {}).items(), self._offer),
+            ((document.machines or {}).items(), self._machine),
+            ((("", raw) for raw in document.relations or ()), self._relation),
+        ]
+        for section, (entries, read) in enumerate(sections):
+            for name, raw in entries:
+                self._add_piece(hash((section, name, bytes(raw))), read, name, raw)
+                if self._decoded > _PAUSE_EVERY:
+                    await self._pause()
+        if document.model.cloud_tag is None and document.relations is None:
+            listed = {name: piece.relations for name, (_, piece) in applications.items()}
+            listed |= {name: self._relations_of(raw) for name, raw in remotes.items()}
+            self._add_piece(hash(tuple(listed.items())), self._joined_relations, listed)
+        return applications
+
+    async def _pause(self) -> None:
+        self._decoded = 0
+        self._builder.pool.trim()
+        await trio.lowlevel.checkpoint()
+
+    def _add_piece(self, key: int, read: Callable[..., Iterable[Put | Bad]], *arguments: object) -> None:
+        ops = self.pieces[key] = self._old_pieces.get(key) or tuple(read(*arguments))
+        self.found += ops
+
+    async def _read_applications(
+        self, raws: dict[str, msgspec.Raw], before: dict[str, tuple[int, _ApplicationPiece]]
+    ) -> dict[str, tuple[int, _ApplicationPiece]]:
+        pieces: dict[str, tuple[int, _ApplicationPiece]] = {}
+        unit_raws: dict[str, wire.Children] = {}
+        for name, raw in raws.items():
+            digest, (old_digest, old) = hash(bytes(raw)), before.get(name, (None, None))
+            if old is None or digest != old_digest:
+                old, unit_raws[name] = self._application(name, raw, old)
+            pieces[name] = digest, old
+            self._facts[name] = old.facts
+            self.found += old.ops
+        context = hash(tuple(self._facts.items()))
+        for name, (digest, piece) in pieces.items():
+            if name in unit_raws or piece.context != context:
+                units = unit_raws[name] if name in unit_raws else self._parent(raws[name]).units
+                read = await self._read_units(units or {}, piece.units if piece.context == context else {})
+                pieces[name] = digest, (piece := attrs.evolve(piece, context=context, units=read))
+            for ops in piece.units.values():
+                self.found += ops
+        return pieces
+
+    async def _read_units(self, raws: dict[str, msgspec.Raw], before: dict[int, Ops]) -> dict[int, Ops]:
+        units = {}
+        for name, raw in raws.items():
+            key = hash((name, bytes(raw)))
+            units[key] = before.get(key) or tuple(self._unit(name, raw))
+            if self._decoded > _PAUSE_EVERY:
+                await self._pause()
+        return units
+
+    def _application(
+        self, name: str, raw: msgspec.Raw, old: _ApplicationPiece | None
+    ) -> tuple[_ApplicationPiece, wire.Children]:
+        op, found = self._entity("application", name, raw, wire.Application, self._builder.application)
+        facts, relations = (old.facts, old.relations) if old else (_NO_FACTS, b"")
+        if isinstance(op, Put):
+            value: Application = op.value
+            facts, relations = CharmFacts(value.charm_url, value.base, value.series), bytes(found.relations)
+        piece = _ApplicationPiece((op, *self._unseen(op, found, "unit")), facts, relations)
+        if old is not None:
+            piece.context, piece.units = old.context, old.units
+        return piece, found and found.units
+
+    def _unit(
+        self, name: str, raw: msgspec.Raw, principal: str = "", machine: str = "", generation: int = 0
+    ) -> Iterator[Put | Bad]:
+        def build(name: str, found: wire.Unit) -> object:
+            facts = self._facts.get(name.partition("/")[0], _NO_FACTS)
+            return self._builder.unit(name, found, facts, principal, found.machine or machine)
+
+        op, found = self._entity("unit", name, raw, wire.Unit, build, generation)
+        yield op
+        yield from self._unseen(op, found, "unit")
+        for child, inner in ((found and found.subordinates) or {}).items():
+            yield from self._unit(child, inner, name, str(found.machine or machine), generation + 1)
+
+    def _machine(self, name: str, raw: msgspec.Raw, generation: int = 0) -> Iterator[Put | Bad]:
+        op, found = self._entity("machine", name, raw, wire.Machine, self._builder.machine, generation)
+        yield op
+        yield from self._unseen(op, found, "machine")
+        for child, inner in ((found and found.containers) or {}).items():
+            yield from self._machine(child, inner, generation + 1)
+
+    def _remote_application(self, name: str, raw: msgspec.Raw) -> Ops:
+        build = self._builder.remote_application
+        return self._entity("remote-application", name, raw, wire.RemoteApplication, build)[:1]
+
+    def _offer(self, name: str, raw: msgspec.Raw) -> Ops:
+        return self._entity("offer", name, raw, wire.Offer, self._builder.offer)[:1]
+
+    def _relation(self, _: str, raw: msgspec.Raw) -> Ops:
+        try:
+            found = self._decoders[wire.Relation](raw)
+        except (ValueError, RecursionError) as error:
+            return (Bad(_reason(error), "relation", None, self._scope),)
+        return (self._op("relation", found.key, partial(self._builder.relation, found)),)
+
+    def _relations_of(self, raw: msgspec.Raw) -> bytes:
+        try:
+            return bytes(self._decoders[wire.HasRelations](raw).relations)
+        except (ValueError, RecursionError):
+            return b""  # the remote application itself is reported
+
+    def _joined_relations(self, listed: dict[str, bytes]) -> Iterator[Put | Bad]:
+        related = {}
+        for name, text in listed.items():
+            try:
+                related[name] = self._decoders[wire.RelatedByEndpoint](text or b"null")
+            except (ValueError, RecursionError) as error:
+                yield Bad(f"the relations of {name}: {_reason(error)}", "relation", None, self._scope)
+        for relation in join_relations(self._builder, related):
+            yield self._put("relation", relation.key, relation)
+
+    def _entity(
+        self, kind: str, name: str, raw: msgspec.Raw, shape: type, build: Callable[[str, Any], object], depth: int = 0
+    ) -> tuple[Put | Bad, Any]:
+        """Return the op, and as much of the entry as can be read (or None) for the sake of its children."""
+        if depth > _MAX_GENERATIONS:
+            return Bad(f"nested more than {_MAX_GENERATIONS} deep", kind, name, self._scope), None
+        try:
+            found = self._decoders[shape](raw)
+        except (ValueError, RecursionError) as error:
+            parent = self._parent(raw)
+            return Bad(_reason(error), kind, name, self._scope), None if parent is _UNREADABLE else parent
+        return self._op(kind, name, partial(build, name, found)), found
+
+    def _parent(self, raw: msgspec.Raw) -> wire.Parent:
+        try:
+            parent: wire.Parent = self._decoders[wire.Parent](raw)
+        except (ValueError, RecursionError):
+            return _UNREADABLE
+        return parent
+
+    def _unseen(self, op: Put | Bad, found: Any, child_kind: str) -> Ops:
+        """Children that are missing because their parent is unreadable have not been deleted."""
+        if isinstance(op, Bad) and (found is None or (isinstance(found, wire.Fallible) and error_in(found))):
+            return (Bad("it may be listed under an entry that is unreadable", child_kind, None, self._scope),)
+        return ()
+
+    def _op(self, kind: str, name: str, build: Callable[[], object]) -> Put | Bad:
+        try:
+            return self._put(kind, name, build())
+        except (ValueError, RecursionError) as error:
+            return Bad(_reason(error), kind, name, self._scope)
+
+    def _put(self, kind: str, name: str, value: object) -> Put:
+        self._decoded += 1
+        old = self._old_puts[kind].get(name)
+        return old if old is not None and _same_but_for_times(old.value, value) else Put(kind, name, value, self._scope)
+
+
+_UNREADABLE = wire.Parent()
+
+
+def _reason(error: Exception) -> str:
+    return TOO_DEEP if isinstance(error, RecursionError) else str(error)
+
+
+def _same_but_for_times(old: object, new: object) -> bool:
+    """Juju stamps some statuses with the time of asking, and others again at each `update-status` hook."""
+    for field in field_names(type(new)):
+        before, after = getattr(old, field), getattr(new, field)
+        if isinstance(before, Status) and isinstance(after, Status):
+            if _gist(before) != _gist(after):
+                return False
+        elif before != after:
+            return False
+    return True
+
+
+def _gist(status: Status) -> tuple[object, ...]:
+    return status.current, status.message, status.version, status.data

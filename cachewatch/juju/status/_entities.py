@@ -1,0 +1,283 @@
+"""Turns each part of a status into an entity. What status does not tell stays None.
+
+It gives no key, id or role, and no endpoint at the far end. Two halves are joined where that leaves no doubt;
+otherwise the far endpoint's name is None, and the key reads "wordpress:db mysql".
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import attrs
+
+from cachewatch.juju import model as entities
+from cachewatch.juju.model import CharmRelation, Endpoint, ModelRef, Pool, Relation, Sla, Status, draft_of
+
+from . import _wire as wire
+from ._wire import (
+    Related,
+    RelatedByEndpoint,
+    parse_charm_url,
+    parse_constraints,
+    parse_hardware,
+    parse_ports,
+    parse_time,
+)
+
+_StatusDraft, _UnitDraft = draft_of(Status), draft_of(entities.Unit)
+_NO_STATUS = wire.Status()
+
+
+class CharmFacts(NamedTuple):
+    """What status tells of an application, and a watcher of each of its units."""
+
+    charm_url: str | None = None
+    base: str | None = None
+    series: str | None = None
+
+
+def error_in(found: wire.Fallible) -> str | None:
+    error = found.status_error or found.err
+    if error is None:
+        return None
+    return str((isinstance(error, dict) and error.get("message")) or error or "no reason given")[:500]
+
+
+def unreadable(error: str) -> ValueError:
+    return ValueError(f"Juju could not read it: {error}")
+
+
+@attrs.frozen
+class Builder:
+    """With `live`, a status that Juju could not read raises `ValueError`, so that the last good value stays."""
+
+    pool: Pool
+    ref: ModelRef
+    is_kubernetes: bool
+    live: bool
+
+    def status(self, found: wire.Status | None) -> Status:
+        found = found or _NO_STATUS
+        if error := error_in(found):
+            return self.failed(error)
+        share = self.pool.strings.setdefault
+        status = _StatusDraft()
+        status.current = share(text := found.status or found.current or "unknown", text)
+        status.message = share(text := found.info or found.message, text)
+        status.version = share(text := found.version, text)
+        status.since = parse_time(found.since) if found.since else None
+        # Juju filters what it passes on, so nothing here does not mean that there is none.
+        status.data = self.pool.config(found.data) or None if len(found.data) > len(b"null") else None
+        status.__class__ = Status
+        return status  # type: ignore[no-any-return]
+
+    def failed(self, error: str) -> Status:
+        if self.live:
+            raise unreadable(error)
+        return Status("unknown", error, data=None)
+
+    def model(self, found: wire.Model) -> entities.Model:
+        return entities.Model(
+            model_uuid=self.ref.uuid,
+            name=self.ref.name,
+            owner=self.ref.owner,
+            life=self.ref.life,
+            controller_uuid=self.ref.controller_uuid,
+            is_controller=self.ref.is_controller,
+            status=self.status(found.model_status),
+            type=found.type,
+            cloud=found.cloud_tag.removeprefix("cloud-") if found.cloud_tag else found.cloud,
+            cloud_region=found.region,
+            version=found.version,
+            sla=Sla(found.sla) if found.sla else None,
+        )
+
+    def machine(self, name: str, found: wire.Machine) -> entities.Machine:
+        share = self.pool.share
+        if error := error_in(found):
+            status = self.failed(error)
+            return entities.Machine(model_uuid=self.ref.uuid, id=name, agent_status=status, instance_status=status)
+        agent = found.agent_status or found.juju_status or _NO_STATUS
+        return entities.Machine(
+            model_uuid=self.ref.uuid,
+            id=share(name),
+            agent_status=self.status(agent),
+            instance_status=self.status(found.instance_status or found.machine_status),
+            modification_status=self.status(found.modification_status) if found.modification_status else None,
+            life=share(agent.life or "alive"),
+            instance_id="" if found.instance_id == "pending" else found.instance_id,
+            hostname=found.hostname,
+            base=self._base(found.base),
+            series=share(found.series or None),
+            container_type=share(name.split("/")[-2] if "/" in name else ""),
+            hardware_characteristics=self.pool.made(parse_hardware, found.hardware) if found.hardware else None,
+            constraints=self.pool.made(parse_constraints, found.constraints),
+            jobs=share(found.jobs),
+            has_vote=found.has_vote,
+            wants_vote=found.wants_vote,
+            dns_name=found.dns_name,
+            ip_addresses=found.ip_addresses or (),
+        )
+
+    def application(self, name: str, found: wire.Application) -> entities.Application:
+        share = self.pool.share
+        if error := error_in(found):
+            return entities.Application(model_uuid=self.ref.uuid, name=name, status=self.failed(error))
+        url = self._charm_url(found.charm)
+        charm_name, revision = parse_charm_url(url) if url else (found.charm or None, None)
+        return entities.Application(
+            model_uuid=self.ref.uuid,
+            name=share(name),
+            charm_url=url,
+            charm_name=share(found.charm_name or charm_name),
+            charm_revision=revision if found.charm_rev is None else found.charm_rev,
+            charm_channel=share(found.charm_channel),
+            can_upgrade_to=share(found.can_upgrade_to),
+            life=share(found.life or "alive"),
+            status=self.status(found.status or found.application_status),
+            exposed=found.exposed,
+            # Without units or principals, nothing in a status tells.
+            subordinate=True if found.subordinate_to else False if found.units else None,
+            subordinate_to=share(found.subordinate_to or ()),
+            workload_version=share(found.workload_version or found.version),
+            base=self._base(found.base),
+            series=share(found.series or None),
+            scale=found.scale or found.api_scale if self.is_kubernetes else None,
+            public_address=found.public_address or found.address,
+        )
+
+    def unit(self, name: str, found: wire.Unit, facts: CharmFacts, principal: str, machine_id: str) -> entities.Unit:
+        share = self.pool.share
+        application = share(name.partition("/")[0])
+        if error := error_in(found):
+            status = self.failed(error)
+            return entities.Unit(
+                model_uuid=self.ref.uuid,
+                name=name,
+                application=application,
+                workload_status=status,
+                agent_status=status,
+                principal=principal,
+                subordinate=bool(principal),
+            )
+        agent = found.agent_status or found.juju_status or _NO_STATUS
+        own_charm = found.charm or found.upgrading_from
+        unit = _UnitDraft()
+        unit.model_uuid = self.ref.uuid
+        unit.name = name
+        unit.application = application
+        unit.workload_status = self.status(found.workload_status)
+        unit.agent_status = self.status(agent)
+        unit.life = share(agent.life or "alive")
+        unit.charm_url = self._charm_url(own_charm) if own_charm else facts.charm_url
+        unit.base, unit.series = facts.base, facts.series
+        unit.machine_id = share(machine_id)
+        unit.principal = principal
+        unit.subordinate = bool(principal)
+        unit.public_address = share(found.public_address)
+        unit.private_address = found.address or "" if self.is_kubernetes else None
+        unit.port_ranges, unit.ports = self.pool.made(parse_ports, found.opened_ports or found.open_ports or ())
+        unit.leader = found.leader
+        unit.workload_version = share(found.workload_version)
+        unit.provider_id = found.provider_id
+        unit.container_status = unit.open_port_ranges_by_endpoint = unit.annotations = None
+        unit.__class__ = entities.Unit
+        return unit  # type: ignore[no-any-return]
+
+    def relation(self, found: wire.Relation) -> entities.Relation:
+        # In the order of the key: status lists them in no fixed one.
+        first = found.key.partition(" ")[0]
+        ends = sorted(found.endpoints or (), key=lambda end: f"{end.application}:{end.name}" != first)
+        return entities.Relation(
+            model_uuid=self.ref.uuid,
+            key=found.key,
+            id=found.id,
+            endpoints=tuple(self.endpoint(end.application, end.name, end.role, found) for end in ends),
+            status=self.status(found.status) if found.status else None,
+        )
+
+    def endpoint(
+        self, application: str, name: str | None, role: str | None, link: wire.Relation | wire.Related
+    ) -> Endpoint:
+        share = self.pool.share
+        return Endpoint(share(application), share(CharmRelation(name, role, link.interface, link.scope)))
+
+    def remote_application(self, name: str, found: wire.RemoteApplication) -> entities.RemoteApplication:
+        if error := error_in(found):
+            return entities.RemoteApplication(model_uuid=self.ref.uuid, name=name, status=self.failed(error))
+        return entities.RemoteApplication(
+            model_uuid=self.ref.uuid,
+            name=name,
+            offer_url=found.offer_url or found.url,
+            life=found.life or "alive",
+            status=self.status(found.status or found.application_status),
+        )
+
+    def offer(self, name: str, found: wire.Offer) -> entities.Offer:
+        if error := error_in(found):
+            self.failed(error)
+            return entities.Offer(model_uuid=self.ref.uuid, offer_name=name)
+        return entities.Offer(
+            model_uuid=self.ref.uuid,
+            offer_name=name,
+            application_name=found.application_name or found.application,
+            charm_name=parse_charm_url(found.charm)[0] or None,
+            total_connected_count=found.total_connected_count,
+            active_connected_count=found.active_connected_count,
+        )
+
+    def _base(self, base: wire.Base | None) -> str | None:
+        return self.pool.share(f"{base.name}@{base.channel.removesuffix('/stable')}") if base and base.name else None
+
+    def _charm_url(self, charm: str) -> str | None:
+        """The command shortens a Charmhub URL to the charm's name."""
+        return self.pool.share(charm) if ":" in charm else None
+
+
+_Halves = dict[str, Related]  # by endpoint
+
+
+def join_relations(builder: Builder, related: dict[str, RelatedByEndpoint]) -> Iterator[Relation]:
+    """`related` has what each application and remote application lists."""
+    halves: dict[tuple[str, str], _Halves] = defaultdict(dict)
+    for application, endpoints in related.items():
+        for endpoint, others in (endpoints or {}).items():
+            for other in others or ():
+                link = Related(other) if isinstance(other, str) else other
+                halves[application, link.related_application][endpoint] = link
+    for first, second in sorted({tuple(sorted(pair)) for pair in halves}):
+        if first == second:
+            for endpoint, link in halves[first, second].items():
+                yield _relation(builder, link, [(first, endpoint)], "peer")
+            continue
+        near, far = halves.get((first, second), {}), halves.get((second, first), {})
+        for near_name, far_name in _match(near, far):
+            link = near[near_name] if near_name is not None else far[far_name or ""]
+            if link.interface is None and far_name is not None:
+                link = far[far_name]
+            yield _relation(builder, link, [(first, near_name), (second, far_name)], None)
+
+
+def _match(near: _Halves, far: _Halves) -> Iterator[tuple[str | None, str | None]]:
+    # Remote applications list no interfaces, even where the others do.
+    by_interface = all(link.interface for link in (*near.values(), *far.values()))
+    groups: dict[str | None, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, halves in enumerate((near, far)):
+        for name, link in halves.items():
+            groups[link.interface if by_interface else None][side].append(name)
+    for near_names, far_names in groups.values():
+        if min(len(near_names), len(far_names)) == 1:
+            yield from ((one, other) for one in near_names for other in far_names)
+        elif len(near_names) >= len(far_names):
+            yield from ((name, None) for name in near_names)
+        else:
+            yield from ((None, name) for name in far_names)
+
+
+def _relation(builder: Builder, link: Related, ends: list[tuple[str, str | None]], role: str | None) -> Relation:
+    ends.sort(key=lambda end: end[1] is None)
+    return Relation(
+        model_uuid=builder.ref.uuid,
+        key=" ".join(application if name is None else f"{application}:{name}" for application, name in ends),
+        endpoints=tuple(builder.endpoint(application, name, role, link) for application, name in ends),
+    )

@@ -1,0 +1,219 @@
+"""The Juju models of a cache, and the report of what each holds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from cachewatch.base import BadQuery, Duration
+from cachewatch.cache import Row
+from cachewatch.juju.model import (
+    CONTROLLER_NAME,
+    Application,
+    Branch,
+    Charm,
+    Constraints,
+    Controller,
+    Hardware,
+    Machine,
+    ModelData,
+    Relation,
+    Unit,
+    assess_models,
+    find_model,
+    in_slices,
+    models_in,
+    select_models,
+    staleness,
+    walk,
+)
+from cachewatch.reading import Blocked, Cache, Listing, Reader, engine_of, listing
+
+from ._model import ModelView
+from ._summaries import Summary, SummaryTracker, read_summaries
+from ._watcher import Watcher
+
+Entry = dict[str, Any]
+
+
+class Report(dict[str, Entry]):
+    """Entries by model UUID, flagged like a `Listing`."""
+
+    stale: bool
+    incomplete: tuple[str, ...]
+    revision: int
+
+
+def _text(value: Constraints | Hardware | None) -> str | None:
+    """As Juju writes them: "arch=amd64 cores=2 mem=4096M"."""
+    if value is None:
+        return None
+    words = []
+    for name, setting in attrs.asdict(value, recurse=False).items():
+        if isinstance(setting, tuple):
+            setting = ",".join(setting)
+        elif isinstance(setting, bool):
+            setting = str(setting).lower()
+        if setting is not None:
+            key = "cores" if name == "cpu_cores" else name.replace("_", "-")
+            words.append(f"{key}={setting}{'M' if name in ('mem', 'root_disk') else ''}")
+    return " ".join(words)
+
+
+def _application(application: Application) -> Entry:
+    return {
+        "exposed": application.exposed,
+        "charm-url": application.charm_url,
+        "min-units": application.min_units,
+        "constraints": _text(application.constraints),
+        "config": application.config,
+        "subordinate": application.subordinate,
+        "workload-version": application.workload_version,
+    }
+
+
+def _unit(unit: Unit) -> Entry:
+    return {
+        "name": unit.name,
+        "base": unit.base,
+        "charm-url": unit.charm_url,
+        "public-address": unit.public_address,
+        "private-address": unit.private_address,
+        "subordinate": unit.subordinate,
+    }
+
+
+def _machine(machine: Machine) -> Entry:
+    return {
+        "instance-id": machine.instance_id,
+        "config": machine.config,
+        "base": machine.base,
+        "is-manual": machine.is_manual,
+        "hw-characteristics": _text(machine.hardware_characteristics),
+        "charm-profiles": None if machine.charm_profiles is None else list(machine.charm_profiles),
+        "addresses": None if machine.addresses is None else [address.value for address in machine.addresses],
+    }
+
+
+def _relation(relation: Relation) -> Entry:
+    ends = [f"{end.application_name}:{end.relation.name or ''}" for end in relation.endpoints]
+    return {"key": relation.key, "endpoints": ends}
+
+
+_SECTIONS: dict[str, tuple[type, Callable[[Any], Entry]]] = {
+    "applications": (Application, _application),
+    "units": (Unit, _unit),
+    "machines": (Machine, _machine),
+    "relations": (Relation, _relation),
+    "charms": (Charm, lambda charm: {}),
+}
+
+
+@attrs.frozen
+class Draft:
+    """A model as it was at one moment. Rows never change, so it can be written out without the lock."""
+
+    uuid: str
+    head: Entry
+    sections: dict[str, list[Row]]
+
+    def key(self, taken: Callable[[str], bool]) -> str:
+        """Two sources can hold one model, as during a migration."""
+        return f"{self.head['source']}:{self.uuid}" if taken(self.uuid) else self.uuid
+
+    def whole(self) -> Entry:
+        return self.head | {section: entries(section, rows) for section, rows in self.sections.items()}
+
+
+def draft(data: ModelData, stale: bool) -> Draft:
+    """The caller holds the lock."""
+    head = {
+        "source": data.source.name,
+        "name": data.name,
+        "life": data.model.life,
+        "stale": stale,
+        "branch-count": len(data.rows(Branch)),
+    }
+    return Draft(data.uuid, head, {name: list(data.rows(kind).values()) for name, (kind, _) in _SECTIONS.items()})
+
+
+def entries(section: str, rows: list[Row]) -> dict[str, Entry]:
+    describe = _SECTIONS[section][1]
+    return {row.name: describe(row.partition.table.redacted(row.value)) for row in rows}
+
+
+class ControllerView:
+    """The models of one source, or of all. It is live: every call reads the cache as it is then, on any thread.
+
+    With `fresh=True`, its reads and those of its models raise `Stale` rather than give stale or incomplete data.
+    """
+
+    def __init__(self, reader: Reader, source: str | None = None, *, fresh: bool = False) -> None:
+        if not isinstance(reader, Reader):
+            raise BadQuery("reader", f"expected a cache or a handle, got {reader!r:.80}")
+        self._reader = reader
+        self._engine = engine_of(reader)
+        self._state = self._engine.state
+        self._source = source
+        self._fresh = fresh
+
+    def get(self) -> Controller | None:
+        """The controller itself, with its config. None if the source does not report it."""
+        return self._reader.get(Controller, CONTROLLER_NAME, source=self._source, fresh=self._fresh)
+
+    @property
+    def name(self) -> str:
+        """The controller's name, or "" if it is not known."""
+        controller = self.get()
+        return "" if controller is None else controller.name
+
+    def models(self) -> Listing[ModelView]:
+        """In order of source and UUID."""
+        state = self._state
+        with state.lock:
+            freshness = assess_models(state, self._source, fresh=self._fresh)
+            models = models_in(select_models(state, self._source))
+            if freshness.missing:
+                models = [data for data in models if staleness(state, data) is not None]
+            return listing((ModelView(self._engine, data, self._fresh) for data in models), freshness, state.revision)
+
+    def model(self, name: str) -> ModelView | None:
+        """By UUID or `[SOURCE:][OWNER/]NAME`. The view stays with that model, even if another takes its name."""
+        with self._state.lock:
+            data = find_model(self._state, name, self._source, fresh=self._fresh)
+        return None if data is None else ModelView(self._engine, data, self._fresh)
+
+    async def wait_for_model(self, name: str, *, timeout: Duration | None = 5) -> ModelView:
+        """The model, as soon as a live feed has it. On a handle, await it in asyncio."""
+
+        def arrived(reader: Reader) -> ModelView | Blocked:
+            return self.model(name) or Blocked(f'there is no model "{name}"')
+
+        if isinstance(self._reader, Cache):
+            return await self._reader.wait_for(arrived, timeout=timeout)
+        if (wait_for := getattr(self._reader, "wait_for_async", None)) is None:
+            raise BadQuery("reader", "only a cache or a handle can wait")
+        view: ModelView = await wait_for(arrived, timeout=timeout)
+        return view
+
+    def summaries(self, *, user: str | None = None) -> Listing[Summary]:
+        """Of every model, or of those that a user has any permission on."""
+        return in_slices(self._state, read_summaries(self._state, self._source, None, user, self._fresh))
+
+    def watch_summaries(self, *, user: str | None = None) -> Watcher[Listing[Summary]]:
+        """All summaries, then those that change. A model that goes, or that the user loses, is told as `removed`."""
+        return Watcher(self._engine, SummaryTracker(self._state, self._source, user))
+
+    def report(self) -> Report:
+        """What each model holds, as plain data with its secrets redacted."""
+        state, report = self._state, Report()
+        with state.lock:
+            freshness, report.revision = assess_models(state, self._source, fresh=self._fresh), state.revision
+            models = models_in(select_models(state, self._source))
+        drafts: list[Draft] = []
+        in_slices(state, walk(state, models, lambda data, stale: drafts.append(draft(data, stale))))
+        for each in drafts:
+            report[each.key(report.__contains__)] = each.whole()
+        report.stale = freshness.stale or any(each.head["stale"] for each in drafts)
+        report.incomplete = freshness.incomplete
+        return report

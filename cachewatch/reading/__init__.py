@@ -1,0 +1,32 @@
+"""How programs read a cache: queries, health, watches and waits."""
+
+from ._cache import Cache, open_pipeline
+from ._metrics import CacheCollector
+from ._reader import FeedHealth, Listing, Reader, Readiness, SourceHealth, engine_of, listing
+from ._wait import Blocked, Steady, WaitFailed, WaitTimeout, all_of, any_of, at_least, gone
+from ._watch import Subscription, ThreadWatch, Watch, as_selected
+
+__all__ = [
+    "Blocked",
+    "Cache",
+    "CacheCollector",
+    "FeedHealth",
+    "Listing",
+    "Reader",
+    "Readiness",
+    "SourceHealth",
+    "Steady",
+    "Subscription",
+    "ThreadWatch",
+    "WaitFailed",
+    "WaitTimeout",
+    "Watch",
+    "all_of",
+    "any_of",
+    "as_selected",
+    "at_least",
+    "engine_of",
+    "gone",
+    "listing",
+    "open_pipeline",
+]

@@ -1,0 +1,105 @@
+"""Prometheus metrics. The actors only bump plain counters; a scrape reads them."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from cachewatch.cache import SourceState
+
+from ._reader import Reader
+
+if TYPE_CHECKING:
+    from cachewatch.pipeline import Engine
+
+
+log = logging.getLogger("cachewatch")
+
+_COUNTERS = {
+    "starts": ("watcher_starts", "Attempts to watch a feed."),
+    "errors": ("watcher_errors", "Attempts that failed."),
+    "applied": ("deltas_applied", "Deltas applied, whether or not they changed anything."),
+    "ignored": ("deltas_ignored", "Deltas of unknown kinds, or of no interest."),
+    "undecodable": ("deltas_undecodable", "Deltas that could not be decoded."),
+    "sweeps": ("sweeps", "Complete snapshots."),
+    "evictions": ("evictions", "Entities removed because a snapshot left them out."),
+}
+
+
+class CacheCollector(Collector):
+    """Every metric of one cache. It may be scraped from any thread."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def describe(self) -> Iterable[Metric]:
+        return [GaugeMetricFamily("cachewatch_ready", "")]  # enough for a registry to refuse a second cache
+
+    def collect(self) -> Iterable[Metric]:
+        engine = self._engine
+        with engine.state.lock:
+            families = list(self._own())
+            kinds = {table.kind.name: table.kind for table in engine.state.tables(None, None)}
+        extras: list[Callable[[], Iterable[Metric]]] = [partial(k.metrics, Reader(engine)) for k in kinds.values()]
+        for extra in extras + engine.collectors:
+            try:
+                families += extra()
+            except Exception:
+                log.exception("some metrics could not be collected")
+        return families
+
+    def _own(self) -> Iterator[Metric]:
+        engine, state = self._engine, self._engine.state
+        sources = list(state.sources.values())
+
+        def by_source(family: CounterMetricFamily | GaugeMetricFamily, value: Callable[[SourceState], float]) -> Metric:
+            for source in sources:
+                family.add_metric([source.name], value(source))
+            return family
+
+        for key, (name, text) in _COUNTERS.items():
+            family = CounterMetricFamily(f"cachewatch_{name}", text, labels=["source"])
+            yield by_source(family, partial(_count, key))
+        yield by_source(
+            CounterMetricFamily("cachewatch_apply_seconds", "Time spent applying and sweeping.", labels=["source"]),
+            lambda source: source.apply_seconds,
+        )
+        yield GaugeMetricFamily("cachewatch_ready", "1 if /readyz passes.", value=engine.is_ready())
+        yield by_source(
+            GaugeMetricFamily("cachewatch_source_ready", "1 once the source has synced.", labels=["source"]),
+            lambda source: all(feed.confirmed for feed in source.feeds.values() if feed.required or not feed.parent),
+        )
+        yield by_source(
+            GaugeMetricFamily(
+                "cachewatch_last_contact_timestamp_seconds", "When the upstream last answered.", labels=["source"]
+            ),
+            lambda source: max((feed.last_contact or 0 for feed in source.feeds.values()), default=0),
+        )
+        yield by_source(
+            GaugeMetricFamily("cachewatch_undecodable_entities", "Items that are undecodable now.", labels=["source"]),
+            lambda source: sum(len(feed.undecodable()) for feed in source.feeds.values()),
+        )
+        entities = GaugeMetricFamily("cachewatch_entities", "Entities in the cache.", labels=["source", "kind"])
+        for table in state.tables(None, None):
+            entities.add_metric([table.source.name, table.kind.name], len(table))
+        yield entities
+        feeds = GaugeMetricFamily("cachewatch_feeds", "Feeds in each state.", labels=["source", "state"])
+        for source in sources:
+            counts = Counter[str](feed.status for feed in source.feeds.values())
+            for status in ("starting", "syncing", "live", "stale"):
+                feeds.add_metric([source.name, status], counts[status])
+        yield feeds
+        lag = max((len(watch.backlog) for watch in engine.watches), default=0)
+        yield GaugeMetricFamily(
+            "cachewatch_watch_backlog", "Unread changes of the slowest in-process watch.", value=lag
+        )
+
+
+def _count(key: str, source: SourceState) -> float:
+    return source.counters[key]

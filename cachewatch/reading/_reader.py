@@ -1,0 +1,201 @@
+"""The synchronous reads and the reports of health, the same on every kind of handle."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from datetime import UTC, datetime
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+
+import attrs
+
+from cachewatch.cache import (
+    FeedState,
+    Filters,
+    Freshness,
+    FrozenDict,
+    IndexFunction,
+    Key,
+    Query,
+    SourceState,
+    State,
+    Status,
+    count_rows,
+    describe_bad,
+    get_row,
+    list_rows,
+)
+
+if TYPE_CHECKING:
+    from cachewatch.pipeline import Engine
+
+
+_MAX_LISTED = 100
+_WORST_FIRST: tuple[Status, ...] = ("starting", "stale", "syncing", "live")
+
+
+@attrs.frozen(kw_only=True)
+class FeedHealth:
+    name: str
+    state: Status
+    required: bool
+    last_contact: datetime | None
+    restarts: int
+    #: Why it last failed, until it is live again.
+    error: str | None
+    #: A problem that leaves the data live.
+    warning: str | None
+    #: Seconds since it was last live, or since it was added; None while it is live.
+    stale_for: float | None
+    #: How many items of the snapshot under way have been applied; None outside one.
+    received: int | None
+    #: Why each undecodable item (up to 100) could not be read.
+    undecodable: Mapping[str, str]
+
+
+@attrs.frozen(kw_only=True)
+class SourceHealth:
+    name: str
+    #: The worst state among the feeds that the source can't do without.
+    state: Status
+    required: bool
+    feeds: tuple[FeedHealth, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Readiness:
+    """The verdict of `/readyz`. It is true when ready."""
+
+    ready: bool
+    #: A line per feed: `[+]source/feed live`, `[-]...` for one that fails the check, `[!]...` for one that does not.
+    lines: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return self.ready
+
+
+def source_health(state: State, source: SourceState) -> SourceHealth:
+    feeds = sorted(source.feeds.values(), key=lambda feed: feed.name)
+    essential = [feed for feed in feeds if feed.required] or [feed for feed in feeds if feed.parent is None]
+    return SourceHealth(
+        name=source.name,
+        state=min((feed.status for feed in essential), key=_WORST_FIRST.index, default="live"),
+        required=source.required,
+        feeds=tuple(_feed_health(state, feed) for feed in feeds),
+    )
+
+
+def _feed_health(state: State, feed: FeedState) -> FeedHealth:
+    bad = islice(feed.undecodable().items(), _MAX_LISTED)
+    return FeedHealth(
+        name=feed.name,
+        state=feed.status,
+        required=feed.required,
+        last_contact=None if feed.last_contact is None else datetime.fromtimestamp(feed.last_contact, UTC),
+        restarts=feed.restarts,
+        error=feed.error,
+        warning=feed.warning,
+        stale_for=None if feed.status == "live" else state.clock() - feed.not_live_since,
+        received=feed.received if feed.in_snapshot else None,
+        undecodable=FrozenDict({describe_bad(key): why for key, why in bad}),
+    )
+
+
+V = TypeVar("V")
+
+
+class Listing(list[V]):
+    """A list in key order, which also says how far to trust it."""
+
+    #: Some of it comes from a feed that is not live.
+    stale: bool
+    #: The feeds (`source/feed`) that are left out because they have never synced.
+    incomplete: tuple[str, ...]
+    revision: int
+
+
+def listing(items: Iterable[V], freshness: Freshness, revision: int) -> Listing[V]:
+    found = Listing(items)
+    found.stale, found.incomplete, found.revision = freshness.stale, freshness.incomplete, revision
+    return found
+
+
+class Reader:
+    """Reads of a cache, safe on any thread. A kind is a class or a name.
+
+    A read raises `NotReady` before the feeds that it depends on have synced, and with `fresh=True` raises `Stale`
+    unless they are all live.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._state = engine.state
+
+    @property
+    def revision(self) -> int:
+        """The revision of the latest change."""
+        return self._state.revision
+
+    @overload
+    def get(
+        self, kind: type[V], name: str, *, scope: str | None = None, source: str | None = None, fresh: bool = False
+    ) -> V | None: ...
+    @overload
+    def get(
+        self, kind: str, name: str, *, scope: str | None = None, source: str | None = None, fresh: bool = False
+    ) -> Any: ...
+    def get(
+        self, kind: type | str, name: str, *, scope: str | None = None, source: str | None = None, fresh: bool = False
+    ) -> Any:
+        """One entity, or None if it is absent. Without a scope or source, the name must be unique among them."""
+        with self._state.lock:
+            row = get_row(self._state, kind, name, scope, source, fresh)
+        return None if row is None else row.value
+
+    @overload
+    def list(self, kind: type[V], *, fresh: bool = False, **filters: Unpack[Filters]) -> Listing[V]: ...
+    @overload
+    def list(self, kind: str, *, fresh: bool = False, **filters: Unpack[Filters]) -> Listing[Any]: ...
+    def list(self, kind: type | str, *, fresh: bool = False, **filters: Unpack[Filters]) -> Listing[Any]:
+        """The values that pass the filters."""
+        with self._state.lock:
+            rows, freshness = list_rows(self._state, Query(kind, **filters), fresh=fresh)
+            return listing([row.value for row in rows], freshness, self._state.revision)
+
+    @overload
+    def items(self, kind: type[V], *, fresh: bool = False, **filters: Unpack[Filters]) -> Listing[tuple[Key, V]]: ...
+    @overload
+    def items(self, kind: str, *, fresh: bool = False, **filters: Unpack[Filters]) -> Listing[tuple[Key, Any]]: ...
+    def items(self, kind: type | str, *, fresh: bool = False, **filters: Unpack[Filters]) -> Listing[tuple[Key, Any]]:
+        """As `list`, with each value's key."""
+        with self._state.lock:
+            rows, freshness = list_rows(self._state, Query(kind, **filters), fresh=fresh)
+            return listing([(row.key, row.value) for row in rows], freshness, self._state.revision)
+
+    def count(
+        self, kind: type | str, *, by: str, fresh: bool = False, **filters: Unpack[Filters]
+    ) -> dict[Hashable, int]:
+        """How many entities stand under each key of the index `by`. The counts are kept as changes arrive."""
+        with self._state.lock:
+            return dict(count_rows(self._state, Query(kind, **filters), by, fresh=fresh))
+
+    def add_index(self, kind: type[V] | str, name: str, index: str | IndexFunction[V]) -> None:
+        """Index a kind by a field path or a function, for `index={name: key}` and `count(by=name)`."""
+        with self._state.lock:
+            self._state.add_index(kind, name, index)
+
+    def health(self) -> tuple[SourceHealth, ...]:
+        """The state of every source and feed."""
+        with self._state.lock:
+            return tuple(source_health(self._state, source) for _, source in sorted(self._state.sources.items()))
+
+    def readiness(self) -> Readiness:
+        """The verdict that `/readyz` gives, for a probe of your own."""
+        engine = self._engine
+        with self._state.lock:
+            return Readiness(ready=engine.is_ready(), lines=engine.rule.lines(self._state, engine.gate.opened.is_set()))
+
+
+def engine_of(reader: Reader) -> Engine:
+    """The machinery behind a cache, for the other packages of cachewatch."""
+    return reader._engine

@@ -1,0 +1,292 @@
+"""Waiting for a condition, on live data only.
+
+The controller evaluates the condition itself, between whole batches: a task that it merely woke could find the next
+batch half applied. A witness records which feeds the condition read, and its verdict counts only if they were live.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeAlias, TypeVar, Unpack
+
+import trio
+
+from cachewatch.base import BadQuery, CachewatchError, NotReady, Stale, format_duration, some_of
+from cachewatch.cache import (
+    FeedState,
+    Filters,
+    Query,
+    Row,
+    Selection,
+    Witness,
+    assess,
+    list_rows,
+    selected_rows,
+    texts_at,
+)
+from cachewatch.pipeline import Engine
+
+from ._reader import Reader, engine_of
+
+T = TypeVar("T")
+
+# A condition that reads a whole fleet rests between evaluations, so that it takes a small share of the loop.
+_CHEAP_ROWS = 5000
+_REST_PER_ROW = 10e-6
+
+
+class Blocked:
+    """What a condition may return in place of False, to say what it still waits for."""
+
+    __slots__ = ("blockers",)
+
+    def __init__(self, blockers: Iterable[str]) -> None:
+        self.blockers = (blockers,) if isinstance(blockers, str) else tuple(blockers)
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return f"Blocked({list(self.blockers)!r})"
+
+
+class Steady(Generic[T]):
+    """A condition with a quiet period of its own, which also starts again whenever what it gives changes."""
+
+    def __init__(self, condition: Callable[[Reader], T | Blocked], quiet_for: float) -> None:
+        self._condition = condition
+        self.quiet_for = quiet_for
+
+    def __call__(self, reader: Reader) -> T | Blocked:
+        return self._condition(reader)
+
+
+class WaitTimeout(CachewatchError, TimeoutError):
+    """A wait ran out of time. `blockers` lists all that it was still waiting for."""
+
+    def __init__(self, timeout: float, blockers: Iterable[str]) -> None:
+        self.blockers = tuple(blockers)
+        super().__init__(f"timed out after {format_duration(timeout)}: {some_of(self.blockers, 20)}")
+
+
+class WaitFailed(CachewatchError):
+    """A condition found that waiting on is pointless, as after a failed hook."""
+
+
+class Wait:
+    def __init__(
+        self,
+        engine: Engine,
+        condition: Callable[[Reader], Any],
+        quiet_for: float,
+        on_progress: Callable[[tuple[str, ...]], object] | None,
+    ) -> None:
+        self._engine = engine
+        self._reader = Reader(engine)
+        self._condition = condition
+        self._quiet_for = max(quiet_for, condition.quiet_for) if isinstance(condition, Steady) else quiet_for
+        self._on_progress = on_progress
+        self._began = trio.current_time()
+        self._held_since: float | None = None
+        self._held: object = None
+        self._blockers: tuple[str, ...] = ()
+        self._depends_on: set[FeedState] = set()
+        self._needs: set[FeedState] = set()  # without those that the condition can do without
+        self._layout = -1
+        self._rest_until = -math.inf
+        self._alarm = trio.CancelScope()
+        self._outcome: tuple[Any, Exception | None] | None = None
+
+    async def run(self, timeout: float) -> Any:
+        engine = self._engine
+        await trio.lowlevel.checkpoint()
+        engine.listeners[self._settled] = None
+        try:
+            while self._outcome is None:
+                out_of_time = trio.current_time() >= self._began + timeout
+                self._alarm = trio.CancelScope(deadline=self._began + timeout)
+                with engine.state.lock:
+                    self._evaluate()
+                if self._outcome is None and out_of_time:
+                    raise WaitTimeout(timeout, self._blockers or ["a batch is still being applied"])
+                if self._outcome is None:
+                    with self._alarm:
+                        await trio.sleep_forever()
+        finally:
+            del engine.listeners[self._settled]
+        result, error = self._outcome
+        if error is not None:
+            raise error
+        return result
+
+    def _settled(self, feed: FeedState | None) -> None:
+        # No read depends on a feed that only patches, yet it changes what others hold.
+        unrelated = feed and feed.kinds != frozenset() and self._depends_on and feed not in self._depends_on
+        if self._outcome is not None or (unrelated and self._layout == self._engine.state.layout):
+            return
+        if self._held_since is None and trio.current_time() < self._rest_until and not self._engine.closed:
+            self._wake_at(self._rest_until)
+        else:
+            self._evaluate()
+
+    def _evaluate(self) -> None:
+        state = self._engine.state
+        if self._engine.closed:
+            return self._finish(None, self._engine.closed_error())
+        if self._held_since is not None and any(feed.status != "live" for feed in self._needs):
+            self._held_since = None  # here, since the feed may be back before the next evaluation
+        if any(feed.in_batch for feed in self._depends_on if feed.status == "live"):
+            return None  # its boundary calls us again
+        witness = state.witness = Witness(began=self._began)
+        result, error = None, None
+        try:
+            result = self._condition(self._reader)
+            holds = bool(result)
+        except Exception as raised:
+            error, holds = raised, False
+        finally:
+            state.witness = None
+        self._depends_on, self._layout = witness.feeds | witness.spare_feeds, state.layout
+        self._needs = witness.feeds
+        if witness.rows_read > _CHEAP_ROWS:
+            self._rest_until = trio.current_time() + witness.rows_read * _REST_PER_ROW
+        if doubts := witness.doubts():
+            return self._block([*doubts, *(result.blockers if isinstance(result, Blocked) else ())])
+        if any(feed.in_batch for feed in witness.feeds):
+            return None
+        if isinstance(error, NotReady | Stale):
+            return self._block([str(error)])
+        if error is not None:
+            return self._finish(None, error)
+        if not holds:
+            return self._block(result.blockers if isinstance(result, Blocked) else ["the condition does not hold"])
+        return self._hold(result, witness)
+
+    def _hold(self, result: Any, witness: Witness) -> None:
+        now = trio.current_time()
+        if self._held_since is None or (isinstance(self._condition, Steady) and result != self._held):
+            self._held_since, self._held = now, result
+        quiet_at = self._held_since + self._quiet_for
+        # Between two polls nothing is known, so only a poll can show that the quiet lasted.
+        unseen = self._quiet_for > 0 and any(feed.polled and feed.observed_at < quiet_at for feed in witness.feeds)
+        if now >= quiet_at and not unseen:
+            return self._finish(result, None)
+        if now < quiet_at:
+            self._wake_at(quiet_at)
+        return self._report((f"it holds, but has yet to stay so for {format_duration(self._quiet_for)}",))
+
+    def _block(self, blockers: Iterable[str]) -> None:
+        self._held_since = None
+        self._report(tuple(blockers))
+
+    def _report(self, blockers: tuple[str, ...]) -> None:
+        if blockers != self._blockers:
+            self._blockers = blockers
+            try:
+                if self._on_progress is not None:
+                    self._on_progress(blockers)
+            except Exception as error:
+                self._finish(None, error)
+
+    def _wake_at(self, when: float) -> None:
+        self._alarm.deadline = min(self._alarm.deadline, when)
+
+    def _finish(self, result: Any, error: Exception | None) -> None:
+        self._outcome = (result, error)
+        self._alarm.cancel()
+
+
+#: What an entity must satisfy: `where` clauses, or a function of its value. None: only that it exists.
+Test: TypeAlias = str | Iterable[str] | Callable[[Any], object] | None
+Condition: TypeAlias = Callable[[Reader], list[Any] | Blocked]
+
+
+def all_of(kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> Condition:
+    """Every selected entity passes the test, and there is at least one. The wait returns their values."""
+    query, goal = Query(kind, **filters), _goal(kind, test)
+
+    def condition(reader: Reader) -> list[Any] | Blocked:
+        rows, freshness = list_rows(engine_of(reader).state, query)
+        passed, blockers = _judge(reader, goal, rows)
+        if not rows:
+            blockers = [f"there is no {query.describe()}"]
+        return Blocked(blockers) if blockers or freshness.missing else passed
+
+    return condition
+
+
+def at_least(count: int, kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> Condition:
+    """So many selected entities pass the test. Only live feeds count, and the others don't hold it up."""
+    if not isinstance(count, int) or count < 1:
+        raise BadQuery("count", f"expected 1 or more, got {count!r}")
+    query, goal = Query(kind, **filters), _goal(kind, test)
+
+    def condition(reader: Reader) -> list[Any] | Blocked:
+        state = engine_of(reader).state
+        selection = Selection(state, query)
+        witness, rows = state.witness, selected_rows(state, selection)
+        doubts: list[str] = []
+        if witness is None:
+            rows = assess(state, selection).visible(rows)
+        else:
+            feeds = selection.feeds()
+            witness.spare_feeds.update(feeds)
+            doubts = sorted(filter(None, map(witness.doubt, feeds)))
+            trusted = {feed for feed in feeds if not witness.doubt(feed)}
+            owners = {(row.feed, row.partition) for row in rows}
+            vouching = {(feed, partition): feed.vouching(partition) for feed, partition in owners}
+            vouching = {owner: feeds for owner, feeds in vouching.items() if trusted.issuperset(feeds)}
+            rows = [row for row in rows if (row.feed, row.partition) in vouching]
+        passed, blockers = _judge(reader, goal, rows)
+        if witness is not None:
+            # A feed in the middle of a batch puts the verdict off, but only if it has a part in it.
+            witness.feeds.update(f for feeds in vouching.values() for f in feeds if len(passed) >= count or f.in_batch)
+        if len(passed) >= count:
+            return passed
+        return Blocked([f"{len(passed)} of {count} wanted: {query.describe()}", *doubts, *blockers])
+
+    return condition
+
+
+def any_of(kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> Condition:
+    """At least one selected entity passes the test."""
+    return at_least(1, kind, test, **filters)
+
+
+def gone(kind: type | str, **filters: Unpack[Filters]) -> Callable[[Reader], bool | Blocked]:
+    """No entity is selected."""
+    query = Query(kind, **filters)
+
+    def condition(reader: Reader) -> bool | Blocked:
+        rows, freshness = list_rows(engine_of(reader).state, query)
+        blockers = [f"{_label(row)} still exists" for row in rows]
+        return Blocked(blockers) if blockers or freshness.missing else True
+
+    return condition
+
+
+def _goal(kind: type | str, test: Test) -> Query:
+    return Query(kind, predicate=test) if callable(test) else Query(kind, where=test)
+
+
+def _judge(reader: Reader, goal: Query, rows: list[Row]) -> tuple[list[Any], list[str]]:
+    """The values that pass, and what is wrong with each of the others."""
+    selection = Selection(engine_of(reader).state, goal)
+    passed, blockers = [], []
+    for row in rows:
+        table = row.partition.table
+        if selection.matches(table, row.value):
+            passed.append(row.value)
+            continue
+        view = table.kind.view(table.redacted(row.value))
+        unmet = [clause for clause in goal.where if not clause.matches(view)]
+        found = [f"{'.'.join(clause.path)} is {','.join(texts_at(view, clause.path))}" for clause in unmet]
+        blockers.append(f"{_label(row)}: {' and '.join(found) or 'does not pass the test'}")
+    return passed, blockers
+
+
+def _label(row: Row) -> str:
+    _, kind, scope, name = row.key
+    place = row.partition.table.source.scope_name(scope) or scope
+    return f"{kind} {name}" + (f" in {place}" if place else "")

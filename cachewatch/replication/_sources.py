@@ -1,0 +1,313 @@
+"""The sources that follow another cachewatch, live or from a recording of its stream."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, ClassVar, TextIO, Unpack
+
+import msgspec
+import trio
+
+from cachewatch import net
+from cachewatch.base import (
+    ConfigError,
+    FeedError,
+    NeedsAttention,
+    describe_error,
+    detect_encoding,
+    read_tokens,
+    some_of,
+)
+from cachewatch.cache import Kind
+from cachewatch.net import read_ca_file
+from cachewatch.pipeline import Feed, Sink, Source, SourceOptions, is_source_name
+
+from ._follower import LINK_NAME, Catalog, Follower, Rebuild
+from ._frames import (
+    MAX_FRAME_SIZE,
+    MSGPACK,
+    STREAM_FRAMES,
+    Error,
+    FeedFrame,
+    FormatError,
+    Frame,
+    FrameTypes,
+    MsgpackReader,
+    Synced,
+)
+
+_TYPES = FrameTypes(STREAM_FRAMES)
+_LONGEST_HEARTBEAT = 5.0
+_CONNECT_TIMEOUT = 10.0
+
+
+class Upstream(Source):
+    """Follows the watch stream of the first of `url` that answers. Its sources appear here under their own names.
+
+    `kinds` and `scope` narrow what is copied. `classes` lists your own `Kind`s, whose entities otherwise arrive as
+    plain data. `prefix` is put before the names of the upstream's sources, where they would clash with others.
+    """
+
+    #: The built-in kinds, by origin. The top-level package fills it in.
+    origins: ClassVar[Mapping[str, Rebuild]] = {}
+
+    def __init__(
+        self,
+        url: str | Iterable[str] = "http://127.0.0.1:9470",
+        *,
+        name: str = "upstream",
+        kinds: Iterable[str] = (),
+        scope: str | None = None,
+        classes: Iterable[Kind[Any]] = (),
+        prefix: str = "",
+        token: str | None = None,
+        token_file: str | os.PathLike[str] | None = None,
+        ca_cert_file: str | os.PathLike[str] | None = None,
+        **options: Unpack[SourceOptions],
+    ) -> None:
+        options.setdefault("idle_timeout", 30)
+        options.setdefault("reveal", ["*"])  # the upstream has decided what may be seen
+        super().__init__(name, **options)
+        self.urls = _texts("url", [url] if isinstance(url, str) else url)
+        self._kind_names = _texts("kinds", kinds)
+        self._scope = scope
+        self._prefix = prefix
+        self._classes = tuple(classes)
+        self._token = token
+        self._token_file = None if token_file is None else Path(token_file)
+        self._ca_cert_file = None if ca_cert_file is None else Path(ca_cert_file)
+        self._check()
+        self._catalog = Catalog(self.origins, self._classes)
+
+    def _check(self) -> None:
+        if not self.urls:
+            raise ConfigError("url", "expected at least one")
+        if not all(isinstance(kind, Kind) for kind in self._classes):
+            raise ConfigError("classes", "expected a list of Kind objects")
+        if self._prefix != "" and not is_source_name(self._prefix):
+            raise ConfigError("prefix", f"expected the start of a source's name, got {self._prefix!r}")
+        if self._token is not None and self._token_file is not None:
+            raise ConfigError("token", "expected either token or token_file")
+        if self._token is not None and not (
+            self._token.isascii() and self._token.isprintable() and self._token.strip()
+        ):
+            raise ConfigError("token", "expected printable ASCII")
+        for url in self.urls:
+            self._client(url)
+
+    def identity(self) -> str:
+        return repr(("upstream", sorted(self.urls), sorted(self._kind_names), self._scope, self._prefix))
+
+    def restore_kind(self, name: str, origin: str, details: Mapping[str, Any]) -> Kind[Any]:
+        return self._catalog.rebuild(name, origin, details)
+
+    def feeds(self) -> Sequence[Feed]:
+        return [_LinkFeed(self)]
+
+    def _client(self, url: str) -> net.HTTPClient:
+        """Files are read for each connection, so a token or CA can be replaced while this runs."""
+        tls = None if self._ca_cert_file is None else read_ca_file(self._ca_cert_file)
+        token = read_tokens(self._token_file)[0] if self._token_file else self._token
+        headers = {"Accept": MSGPACK, **({"Authorization": f"Bearer {token.strip()}"} if token else {})}
+        try:
+            if not url.startswith("unix:") and net.check_url(url).userinfo:
+                raise ValueError("expected no user or password in it; use token_file")
+            return net.HTTPClient(url, tls=tls, headers=headers)
+        except ValueError as error:
+            raise ConfigError("url", str(error)) from error
+
+    async def _follow(self, url: str, sink: Sink) -> None:
+        parameters = {
+            "kind": self._kind_names,
+            "scope": self._scope,
+            "since": sink.version,
+            "packed": list(self.origins),
+            "heartbeat": f"{max(0.05, min(sink.idle_timeout / 3, _LONGEST_HEARTBEAT)):.3f}",
+        }
+        timeout = min(sink.idle_timeout, _CONNECT_TIMEOUT)
+        try:
+            async with (
+                self._client(url) as client,
+                client.stream("GET", "/v1/watch", params=parameters, timeout=timeout) as response,
+            ):
+                if response.status != 200:
+                    raise _refusal(url, response.status, await response.read(65536))
+                reader, follower = MsgpackReader(_TYPES), Follower(sink, self._catalog, self._prefix)
+                while data := await response.receive():
+                    await follower.take(reader.feed(data))
+                    await trio.lowlevel.checkpoint()
+        except ConfigError as error:
+            raise NeedsAttention(str(error)) from error
+        except net.NetworkError as error:
+            raise (NeedsAttention if error.untrusted else FeedError)(str(error)) from error
+        except FormatError as error:
+            raise FeedError(f"{url} does not send a cachewatch stream: {error}") from error
+        raise FeedError(f"{url} ended the stream")
+
+
+class _LinkFeed(Feed):
+    name = LINK_NAME
+
+    def __init__(self, source: Upstream) -> None:
+        self._source = source
+        self._turn = 0
+        self._not_before = dict.fromkeys(source.urls, -math.inf)
+
+    async def watch(self, sink: Sink) -> None:
+        """Take the addresses in turn. One that needs a person waits its time without holding up the others."""
+        urls, now = self._source.urls, trio.current_time()
+        in_turn = urls[self._turn :] + urls[: self._turn]
+        url = min(in_turn, key=lambda url: max(self._not_before[url], now))
+        self._turn = (urls.index(url) + 1) % len(urls)
+        with sink.resting():
+            await trio.sleep_until(self._not_before[url])
+        try:
+            await self._source._follow(url, sink)
+        except NeedsAttention as error:
+            if len(urls) == 1:
+                raise
+            self._not_before[url] = trio.current_time() + error.retry_after
+            raise FeedError(str(error)) from error
+
+
+def _refusal(url: str, status: int, body: bytes) -> FeedError:
+    try:
+        detail = f": {msgspec.json.decode(body)['error']['message']}"
+    except (msgspec.DecodeError, LookupError, TypeError, ValueError, RecursionError):
+        detail = ""
+    hint = " (check the token)" if status == 401 else ""
+    needs_a_person = 300 <= status < 500 and status not in (408, 429)
+    return (NeedsAttention if needs_a_person else FeedError)(f"{url} answered {status}{detail}{hint}")
+
+
+def _texts(setting: str, values: Iterable[str]) -> list[str]:
+    listed = None if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
+    if listed is None or not all(isinstance(value, str) and value for value in listed):
+        raise ConfigError(setting, f"expected a list of strings, got {values!r:.80}")
+    return listed
+
+
+_HELLO = re.compile(r'[\s\[]*+(?:\{[^{\[]*)?"type"\s*:\s*"hello"')
+_LINES_PER_SLICE = 500
+_LONGEST_HELLO = 1000
+_LINES_SEARCHED = 5  # one that is copied from a bug report may start with a remark or a Markdown fence
+
+
+def is_recording(path: Path) -> bool:
+    try:
+        if not path.is_file():  # looking into a pipe would take its data
+            return False
+        with _open(path) as file:
+            return any(_is_hello(file.readline(_LONGEST_HELLO)) for _ in range(_LINES_SEARCHED))
+    except OSError:
+        return False
+
+
+def _is_hello(line: str) -> bool:
+    """A damaged one too, or the file would be refused as if it were Juju's."""
+    return _HELLO.match(line) is not None
+
+
+class Recording(Source):
+    """Plays the file at once, and then stays as the recording ends. Its sources keep their names."""
+
+    origins: ClassVar[Mapping[str, Rebuild]] = {}
+    warm_start = False
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        name: str = "recording",
+        prefix: str = "",
+        **options: Unpack[SourceOptions],
+    ) -> None:
+        options.setdefault("reveal", ["*"])  # it was redacted as it was recorded
+        super().__init__(name, **options)
+        if prefix != "" and not is_source_name(prefix):
+            raise ConfigError("prefix", f"expected the start of a source's name, got {prefix!r}")
+        self._path, self._prefix = Path(path), prefix
+
+    def feeds(self) -> Sequence[Feed]:
+        playback = _Playback(self._path, Catalog(self.origins), self._prefix)
+        return [playback, _Ending(playback)]
+
+
+class _Ending(Feed):
+    """Holds the gate until the whole file is played, so that the first read does not find some moment in it."""
+
+    name = "(playback)"
+    kinds = ()
+    idle_timeout = math.inf
+
+    def __init__(self, playback: _Playback) -> None:
+        self._playback = playback
+
+    async def watch(self, sink: Sink) -> None:
+        await self._playback.tried.wait()
+        if self._playback.failure is not None:
+            raise NeedsAttention(self._playback.failure)
+        await sink.snapshot(())
+        await trio.sleep_forever()
+
+
+class _Playback(Feed):
+    name = LINK_NAME
+    idle_timeout = math.inf
+
+    def __init__(self, path: Path, catalog: Catalog, prefix: str) -> None:
+        self._path, self._catalog, self._prefix = path, catalog, prefix
+        self.tried = trio.Event()
+        self.failure: str | None = None
+
+    async def watch(self, sink: Sink) -> None:
+        try:
+            await self._play(sink)
+            self.failure = None
+        except Exception as error:
+            self.failure = describe_error(error)
+            raise
+        finally:
+            self.tried.set()
+        await trio.sleep_forever()
+
+    async def _play(self, sink: Sink) -> None:
+        follower, bad_lines = Follower(sink, self._catalog, self._prefix), list[int]()
+        try:
+            with _open(self._path) as file:
+                frames = _frames(file, bad_lines)
+                while chunk := await trio.to_thread.run_sync(lambda: list(islice(frames, _LINES_PER_SLICE))):
+                    await follower.take(chunk)
+            if not follower.synced:
+                raise FormatError("the recording ends before its snapshot does")
+        except (OSError, FormatError) as error:
+            unread = f" (these lines are not one frame each: {some_of(map(str, bad_lines))})" if bad_lines else ""
+            raise NeedsAttention(f"{self._path}: {error}{unread}") from error
+        await sink.send(())  # a recorder that was killed may have left its last batch open
+        sink.warn(f"{self._path}: skipped unreadable lines: {some_of(map(str, bad_lines))}" if bad_lines else None)
+        await sink.flush()
+
+
+def _open(path: Path) -> TextIO:
+    file = path.open("rb")
+    return io.TextIOWrapper(file, detect_encoding(file.peek(4)[:4]), errors="replace")
+
+
+def _frames(file: TextIO, bad_lines: list[int]) -> Iterator[Frame]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_FRAME_SIZE), ""), 1):
+        try:
+            frame = None if line.isspace() else _TYPES.from_json(line)
+        except FormatError:
+            bad_lines.append(number)
+            continue
+        # A wait acts only on polls that were made after it began, and none will be.
+        for feed in frame.feeds if isinstance(frame, Synced) else [frame] if isinstance(frame, FeedFrame) else ():
+            feed.polled = False
+        if frame is not None and not isinstance(frame, Error):  # that only says why the recorder stopped
+            yield frame

@@ -1,0 +1,233 @@
+"""From a request to its answer: find the route, check access, and turn errors into statuses."""
+
+import enum
+import functools
+import logging
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from urllib.parse import unquote
+
+import attrs
+import trio
+from prometheus_client import CollectorRegistry
+
+from cachewatch.base import BadQuery, Closed, NotReady, Stale, suggest
+from cachewatch.pipeline import Engine
+from cachewatch.reading import Reader, engine_of
+
+from ._connection import Handler
+from ._messages import HTTPError, Request, Response, Send
+from ._settings import Address, Settings, TCPAddress, TokenFile, is_loopback, parse_ip
+
+
+@attrs.frozen
+class Context:
+    cache: Reader
+    registry: CollectorRegistry | None
+    settings: Settings
+    nursery: trio.Nursery
+    """For tasks that live as long as the server."""
+
+    @property
+    def engine(self) -> Engine:
+        return engine_of(self.cache)
+
+
+class Access(enum.Enum):
+    OPEN = enum.auto()
+    """Needs no token, and so must give no names unless the request is `trusted`."""
+    READ = enum.auto()
+    """Needs a token if the server has any."""
+    WRITE = enum.auto()
+    """Always needs a token."""
+
+
+@attrs.frozen
+class Route:
+    method: str
+    path: str
+    """May hold placeholders: `{name}` takes one segment, and `{name...}` the rest of the path."""
+    handler: Handler
+    parameters: Collection[str] | None = attrs.field(default=(), kw_only=True)
+    """The query parameters it takes; any other is refused. None accepts all."""
+    access: Access = attrs.field(kw_only=True)
+
+    @access.default
+    def _access_by_method(self) -> Access:
+        return Access.READ if self.method == "GET" else Access.WRITE
+
+
+class Router:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        by_path: dict[str, dict[str, Route]] = {}
+        for route in routes:
+            methods = by_path.setdefault(route.path, {})
+            if route.method in methods:
+                raise ValueError(f"two routes for {route.method} {route.path}")
+            methods[route.method] = route
+            if route.method == "GET":
+                methods["HEAD"] = route
+        self._paths = list(by_path)
+        self._fixed = {path: methods for path, methods in by_path.items() if "{" not in path}
+        self._patterns = [(_compile(path), methods) for path, methods in by_path.items() if "{" in path]
+
+    def find(self, request: Request) -> Route:
+        """Return the request's route, and fill in its `arguments`."""
+        methods = self._fixed.get(request.path) or self._match(request)
+        route = methods.get(request.method)
+        if route is None:
+            allowed = ", ".join(methods)
+            message = f"{request.path} takes {allowed}, not {request.method}"
+            raise HTTPError(405, "bad_method", message, [("Allow", allowed)])
+        return route
+
+    def _match(self, request: Request) -> dict[str, Route]:
+        for pattern, methods in self._patterns:
+            if match := pattern.fullmatch(request.path):
+                request.arguments = {name: unquote(value) for name, value in match.groupdict().items()}
+                return methods
+        path = request.path[:200]
+        raise HTTPError(404, "not_found", f"no route {path}{suggest(path, self._paths)}")
+
+
+def _compile(path: str) -> re.Pattern[str]:
+    def segment_pattern(segment: str) -> str:
+        if not segment.startswith("{"):
+            return re.escape(segment)
+        name = segment.strip("{}")
+        return f"(?P<{name[:-3]}>.+)" if name.endswith("...") else f"(?P<{name}>[^/]+)"
+
+    return re.compile("/".join(map(segment_pattern, path.split("/"))))
+
+
+class Guard:
+    """Lets requests in at one address, or raises `HTTPError`."""
+
+    def __init__(
+        self,
+        address: Address,
+        tokens: TokenFile | None,
+        write_tokens: TokenFile | None,
+        allowed_hosts: Iterable[str],
+        *,
+        allow_anonymous: bool = False,
+    ) -> None:
+        self._address = address
+        self._tokens = tokens
+        self._trusts_strangers = address.is_local or allow_anonymous
+        self._write_tokens = write_tokens or tokens
+        self._allowed_hosts = {_host_name(host) for host in allowed_hosts}
+        self._is_own_host = functools.lru_cache(maxsize=16)(self._judge_host)
+
+    def admit(self, request: Request, access: Access) -> None:
+        if self._tokens is None:
+            self._check_host(request.header("host"))
+            if access is not Access.WRITE:
+                request.trusted = self._trusts_strangers  # else only the probes and metrics are here
+                return
+        scheme, _, token = request.header("authorization").partition(" ")
+        token = token.strip() if scheme.lower() == "bearer" else ""
+        if access is Access.WRITE:
+            self._check_writer(token)
+        request.trusted = bool(token) and (_accepts(self._tokens, token) or _accepts(self._write_tokens, token))
+        if access is Access.READ and not request.trusted:
+            raise _unauthorized(token)
+
+    def _check_writer(self, token: str) -> None:
+        if self._write_tokens is None:
+            raise HTTPError(403, "forbidden", "writing needs a token, and this server has none (write_token_file)")
+        if self._write_tokens.accepts(token):
+            return
+        if _accepts(self._tokens, token):
+            raise HTTPError(403, "forbidden", "this token may only read")
+        raise _unauthorized(token)
+
+    def _check_host(self, host: str) -> None:
+        """Stop a web page from reading the cache by pointing its own domain name at our address."""
+        if not self._is_own_host(host):
+            message = f"the Host header {host[:200]!r} is not one of this server's; add it to allowed_hosts"
+            raise HTTPError(403, "foreign_host", message)
+
+    def _judge_host(self, host: str) -> bool:
+        # No browser reaches a Unix socket, and none leaves the header out.
+        if not isinstance(self._address, TCPAddress) or not host:
+            return True
+        name = _host_name(host)
+        if name in self._allowed_hosts or name == self._address.host.lower() or is_loopback(name):
+            return True
+        return not self._address.is_local and parse_ip(name) is not None
+
+
+def _host_name(host: str) -> str:
+    name, colon, port = host.rpartition(":")
+    if not (colon and port.isdigit()) or parse_ip(host) is not None:
+        name = host
+    return name.strip("[]").removesuffix(".").lower()
+
+
+def _accepts(tokens: TokenFile | None, token: str) -> bool:
+    return tokens is not None and tokens.accepts(token)
+
+
+def _unauthorized(token: str) -> HTTPError:
+    message = "the token is not valid" if token else "send a token in the header 'Authorization: Bearer TOKEN'"
+    return HTTPError(401, "unauthorized", message, [("WWW-Authenticate", 'Bearer realm="cachewatch"')])
+
+
+log = logging.getLogger("cachewatch.server")
+
+_RETRY = [("Retry-After", "1")]
+_UNAVAILABLE = {NotReady: "not_ready", Stale: "stale", Closed: "closed"}
+
+
+class Application:
+    def __init__(self, routes: Iterable[Route], guard: Guard) -> None:
+        self._router = Router(routes)
+        self._guard = guard
+
+    async def __call__(self, request: Request) -> Response:
+        try:
+            response = await self._dispatch(request)
+        except HTTPError as error:
+            response = error.response()
+        except BadQuery as error:
+            response = HTTPError(400, "bad_query", str(error)).response()
+        except (NotReady, Stale, Closed) as error:
+            code = next(code for cls, code in _UNAVAILABLE.items() if isinstance(error, cls))
+            response = HTTPError(503, code, str(error), _RETRY).response()
+        except trio.BrokenResourceError:
+            raise  # The client left while sending its body.
+        except Exception:
+            log.exception("%s %s failed", request.method, request.path)
+            response = HTTPError(500, "internal", "an unexpected error; the server's log has the details").response()
+        log.debug("%s %s: %d", request.method, request.path, response.status)
+        return response
+
+    async def _dispatch(self, request: Request) -> Response:
+        route = self._router.find(request)
+        self._guard.admit(request, route.access)
+        if route.parameters is not None:
+            request.query.allow_only(route.parameters)
+        response = await route.handler(request)
+        if response.stream is not None:
+            response.stream = self._while_admitted(response.stream, request, route.access)
+        return response
+
+    def _while_admitted(
+        self, stream: Callable[[Send], Awaitable[None]], request: Request, access: Access
+    ) -> Callable[[Send], Awaitable[None]]:
+        """A stream can outlive its token, so look again once a second."""
+
+        async def guarded_stream(send: Send) -> None:
+            admitted_at = trio.current_time()
+
+            async def guarded_send(data: bytes) -> None:
+                nonlocal admitted_at
+                if (now := trio.current_time()) - admitted_at >= 1:
+                    self._guard.admit(request, access)
+                    admitted_at = now
+                await send(data)
+
+            await stream(guarded_send)
+
+        return guarded_stream

@@ -1,0 +1,75 @@
+"""The page at `/` and `/openapi.json`. They hold no data, so they need no token: the page asks for one."""
+
+import functools
+from importlib import resources
+from typing import Any
+
+import trio
+
+import cachewatch
+
+from .._messages import HTTPError, Request, Response, json_response
+from .._routing import Access, Context, Route
+
+_MEDIA_TYPES = {
+    "html": "text/html; charset=utf-8",
+    "css": "text/css; charset=utf-8",
+    "js": "text/javascript; charset=utf-8",
+    "svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{directive} 'none'" for directive in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
+    "require-trusted-types-for 'script'",  # so that the browser refuses to parse any string as markup
+)
+_HEADERS = (
+    ("Content-Security-Policy", "; ".join(_POLICY)),
+    ("Referrer-Policy", "no-referrer"),
+    ("Cross-Origin-Resource-Policy", "same-origin"),
+)
+
+
+@functools.cache
+def _files() -> dict[str, tuple[bytes, str]]:
+    """All are read together, so that an upgrade under a running daemon cannot mix two releases."""
+    return {
+        file.name: (file.read_bytes(), media_type)
+        for file in resources.files("cachewatch.server").joinpath("page").iterdir()
+        if (media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]))
+    }
+
+
+async def _serve(request: Request) -> Response:
+    name = request.arguments.get("name", "index.html")
+    files = await trio.to_thread.run_sync(_files)
+    if name not in files:
+        raise HTTPError(404, "not_found", f"the page has no file {name!r:.200}")
+    body, media_type = files[name]
+    return Response(body, content_type=media_type, headers=_HEADERS)
+
+
+def page_routes(context: Context) -> list[Route]:
+    # Portals and sign-in proxies add parameters of their own to a link.
+    return [
+        Route("GET", "/", _serve, access=Access.OPEN, parameters=None),
+        Route("GET", "/page/{name}", _serve, access=Access.OPEN),
+    ]
+
+
+@functools.cache
+def description() -> dict[str, Any]:
+    import yaml  # Few daemons are ever asked.
+
+    document: dict[str, Any] = yaml.safe_load(
+        resources.files("cachewatch.server").joinpath("openapi.yaml").read_bytes()
+    )
+    document["info"]["version"] = cachewatch.__version__
+    return document
+
+
+def openapi_routes(context: Context) -> list[Route]:
+    async def openapi(request: Request) -> Response:
+        return json_response(await trio.to_thread.run_sync(description))
+
+    return [Route("GET", "/openapi.json", openapi, access=Access.OPEN)]

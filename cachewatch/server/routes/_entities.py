@@ -1,0 +1,148 @@
+"""`/v1/entities/KIND` and `/v1/watch`."""
+
+import base64
+import functools
+import json
+from collections.abc import Sequence
+
+import msgspec
+
+from cachewatch.base import BadQuery, ConfigError, encode_json, parse_duration
+from cachewatch.cache import Freshness, Key, Page, Query, Row, State
+from cachewatch.replication import JSON_LINES, MSGPACK, Publisher
+
+from .._messages import Parameters, Request, Response, Send
+from .._routing import Context, Route
+
+FILTERS = ("source", "scope", "name", "labels", "where")
+
+_DEFAULT_LIMIT = 1000
+_LARGEST_PAGE = 100_000
+_ROWS_PER_SLICE = 100
+_FRESH = Freshness()
+
+
+def read_filters(parameters: Parameters, kinds: str | Sequence[str] | None) -> Query:
+    """The query that the `FILTERS` parameters stand for."""
+    one = parameters.one
+    return Query(kinds, one("source"), one("scope"), one("name"), one("labels"), parameters.all("where"))
+
+
+def entity_routes(context: Context) -> list[Route]:
+    engine = context.engine
+
+    async def entities(request: Request) -> Response:
+        kind, parameters = request.arguments["kind"], request.query
+        page = _look_up(engine.state, kind, parameters) or await engine.page(
+            read_filters(parameters, kind),
+            after=_decode_position(parameters.one("continue")),
+            limit=min(parameters.integer("limit", _DEFAULT_LIMIT, least=1), _LARGEST_PAGE),
+            fresh=parameters.flag("fresh"),
+        )
+        envelope = {
+            "revision": engine.quote_revision(page.revision),
+            "stale": page.freshness.stale,
+            "incomplete": page.freshness.incomplete,
+            "total": page.total,
+            "continue": _encode_position(page.rows[-1].key) if page.more else None,
+        }
+        start = encode_json(envelope)[:-1] + b',"items":['
+        if len(page.rows) <= _ROWS_PER_SLICE:
+            return Response(start + _encode_items(page.rows) + b"]}\n")
+        return Response(stream=functools.partial(_stream_page, start, page.rows), finite=True)
+
+    return [Route("GET", "/v1/entities/{kind}", entities, parameters=(*FILTERS, "limit", "continue", "fresh"))]
+
+
+def _look_up(state: State, kind: str, parameters: Parameters) -> Page | None:
+    """One entity by its exact key while every feed is live needs no query. None if this is not such a case."""
+    scope, name, source = parameters.one("scope"), parameters.one("name"), parameters.one("source")
+    if not scope or name is None or len(parameters) != (2 if source is None else 3):
+        return None
+    with state.lock:
+        tables = () if state.not_live else state.tables(kind, source)
+        if len(tables) != 1 or (partition := tables[0].partitions.get(scope)) is None:
+            return None
+        rows = [partition.rows[name]] if name in partition.rows else []
+        return Page(rows, total=len(rows), more=False, revision=state.revision, freshness=_FRESH)
+
+
+async def _stream_page(start: bytes, rows: list[Row], send: Send) -> None:
+    """Rows never change, so the page stays consistent however slowly it is read."""
+    for first in range(0, len(rows), _ROWS_PER_SLICE):
+        await send((b"," if first else start) + _encode_items(rows[first : first + _ROWS_PER_SLICE]))
+    await send(b"]}\n")
+
+
+def _encode_items(rows: list[Row]) -> bytes:
+    return b",".join([encode_json(_item(row)) for row in rows])
+
+
+def _item(row: Row) -> dict[str, object]:
+    table, scope = row.partition.table, row.partition.scope
+    value = table.redacted(row.value)
+    try:
+        served = msgspec.Raw(table.kind.to_json(value))
+    except UnicodeEncodeError:
+        served = table.kind.encode(value)
+    return {
+        "source": table.source.name,
+        "kind": table.kind.name,
+        "scope": scope,
+        "scope_name": table.source.scope_name(scope) or scope,
+        "name": row.name,
+        "value": served,
+    }
+
+
+def _encode_position(key: Key) -> str:
+    """The last key given out. It needs no state here, so it never expires and works on a replica too."""
+    return base64.urlsafe_b64encode(json.dumps(key, separators=(",", ":")).encode()).decode().rstrip("=")
+
+
+def _decode_position(text: str | None) -> Key | None:
+    if not text:
+        return None
+    try:
+        # Not msgspec's JSON, which has no way to write a name that holds a lone surrogate.
+        return Key(*msgspec.convert(json.loads(base64.urlsafe_b64decode(text + "==")), tuple[str, str, str, str]))
+    except (ValueError, RecursionError):
+        raise BadQuery("continue", "expected the `continue` value of the previous page") from None
+
+
+_SHORTEST_HEARTBEAT = 0.05
+_LONGEST_HEARTBEAT = 300.0
+
+
+def watch_routes(context: Context) -> list[Route]:
+    publisher = Publisher(context.engine)
+    context.nursery.start_soon(publisher.run)
+
+    async def watch(request: Request) -> Response:
+        parameters = request.query
+        kinds = [kind for text in parameters.all("kind") for kind in text.split(",")]
+        binary = "msgpack" in request.header("accept")
+        stream = publisher.open(
+            read_filters(parameters, kinds),
+            since=parameters.one("since") or None,
+            heartbeat=_heartbeat(parameters.one("heartbeat") or "10s"),
+            binary=binary,
+            packed=parameters.all("packed"),
+        )
+        return Response(
+            content_type=MSGPACK if binary else JSON_LINES,
+            headers=[("X-Accel-Buffering", "no")],  # or nginx holds the stream back
+            stream=functools.partial(publisher.serve, stream),
+        )
+
+    return [Route("GET", "/v1/watch", watch, parameters=(*FILTERS, "kind", "since", "heartbeat", "packed"))]
+
+
+def _heartbeat(text: str) -> float:
+    try:
+        seconds = parse_duration(text, "heartbeat")
+    except ConfigError as error:
+        raise BadQuery("heartbeat", error.problem) from None
+    if not _SHORTEST_HEARTBEAT <= seconds <= _LONGEST_HEARTBEAT:
+        raise BadQuery("heartbeat", f"expected 50ms to 5m, got {text!r:.80}")
+    return seconds

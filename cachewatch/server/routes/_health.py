@@ -1,0 +1,71 @@
+"""`/livez`, `/readyz`, `/v1/sources` and `/metrics`."""
+
+import gzip
+import re
+
+import msgspec
+import trio
+from prometheus_client import CollectorRegistry, generate_latest
+
+from cachewatch.base import printable
+from cachewatch.reading import CacheCollector
+
+from .._messages import TEXT, Request, Response, json_response
+from .._routing import Access, Context, Route
+
+
+def health_routes(context: Context) -> list[Route]:
+    cache, engine = context.cache, context.engine
+
+    async def livez(request: Request) -> Response:
+        return _verdict(not engine.closed, "the cache is closed")
+
+    async def readyz(request: Request) -> Response:
+        if request.query.flag("verbose") and request.trusted:
+            readiness = cache.readiness()
+            return _verdict(readiness.ready, "not ready", readiness.lines)
+        return _verdict(engine.is_ready(), "not ready")
+
+    async def sources(request: Request) -> Response:
+        return json_response({"items": msgspec.to_builtins(cache.health(), enc_hook=dict)})
+
+    # Probes take any parameter: load balancers add their own, and a 400 would take a good daemon out of service.
+    return [
+        Route("GET", "/livez", livez, access=Access.OPEN, parameters=None),
+        Route("GET", "/readyz", readyz, access=Access.OPEN, parameters=None),
+        Route("GET", "/v1/sources", sources),
+    ]
+
+
+def _verdict(passed: bool, failure: str, details: tuple[str, ...] = ()) -> Response:
+    text = "".join(f"{printable(line)}\n" for line in (*details, "ok" if passed else failure))
+    return Response(text.encode(), 200 if passed else 503, TEXT)
+
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))")
+
+
+def metrics_routes(context: Context) -> list[Route]:
+    registry = context.registry
+    if registry is None:
+        registry = CollectorRegistry()
+        registry.register(CacheCollector(context.engine))
+    one_at_a_time = trio.CapacityLimiter(1)
+
+    def scrape(compress: bool) -> Response:
+        try:
+            text = generate_latest(registry)
+        except UnicodeEncodeError as error:  # a lone surrogate in a label; the error holds the whole page
+            text = error.object.encode(errors="replace")
+        if compress:
+            return Response(gzip.compress(text, 1), 200, _CONTENT_TYPE, [("Content-Encoding", "gzip")])
+        return Response(text, 200, _CONTENT_TYPE)
+
+    async def metrics(request: Request) -> Response:
+        compress = bool(_ACCEPTS_GZIP.search(request.header("accept-encoding")))
+        # In a thread, since a large fleet has enough series to hold up the probes.
+        return await trio.to_thread.run_sync(scrape, compress, limiter=one_at_a_time)
+
+    access = Access.OPEN if context.settings.anonymous_metrics else Access.READ
+    return [Route("GET", "/metrics", metrics, access=access, parameters=None)]

@@ -1,0 +1,112 @@
+"""`/v1/summaries` and `/v1/report`. Juju is imported by the first request, so other daemons never load it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import attrs
+import trio
+
+from cachewatch.base import encode_json
+from cachewatch.cache import Freshness
+from cachewatch.pipeline import Engine
+from cachewatch.reading import Listing
+
+from .._messages import Request, Response, Send
+from .._routing import Context, Route
+
+if TYPE_CHECKING:
+    from cachewatch.juju.model import ModelData
+    from cachewatch.juju.views import Summary
+
+
+_ROWS_PER_SLICE = 200
+_BYTES_PER_SEND = 32 * 1024
+
+
+def juju_routes(context: Context) -> list[Route]:
+    engine, state = context.engine, context.engine.state
+
+    async def summaries(request: Request) -> Response:
+        from cachewatch.juju.views import read_summaries
+
+        one = request.query.one
+        steps = read_summaries(state, one("source"), one("scope"), one("user"), request.query.flag("fresh"))
+        return _streamed(_summary_pieces(engine, await engine.in_slices(steps)))
+
+    async def report(request: Request) -> Response:
+        from cachewatch.juju.model import assess_models, models_in, select_models
+        from cachewatch.juju.views import draft
+
+        source, scope = request.query.one("source"), request.query.one("scope")
+        with state.lock:
+            freshness = assess_models(state, source, scope, fresh=request.query.flag("fresh"))
+            models = models_in(select_models(state, source, scope))
+            # A replica may lack a kind. Once the answer has begun, it is too late to say so.
+            for data in {data.source.name: data for data in models if data.row is not None}.values():
+                draft(data, stale=False)
+            return _streamed(_report_pieces(engine, models, freshness, state.revision))
+
+    return [
+        Route("GET", "/v1/summaries", summaries, parameters=("source", "scope", "user", "fresh")),
+        Route("GET", "/v1/report", report, parameters=("source", "scope", "fresh")),
+    ]
+
+
+def _summary_pieces(engine: Engine, summaries: Listing[Summary]) -> Iterator[bytes]:
+    yield b'{"items":['
+    for position, summary in enumerate(summaries):
+        item = attrs.asdict(summary, recurse=False) | {"hash": summary.hash}
+        del item["removed"]
+        yield (b"," if position else b"") + encode_json(item)
+    yield b"]," + _flags(engine, summaries.revision, summaries.stale, summaries.incomplete)
+
+
+def _report_pieces(engine: Engine, models: list[ModelData], freshness: Freshness, revision: int) -> Iterator[bytes]:
+    """Each model is read when its turn comes, so a slow client pins the rows of only one."""
+    from cachewatch.juju.model import staleness
+    from cachewatch.juju.views import draft, entries
+
+    keys: set[str] = set()
+    any_stale = freshness.stale
+    yield b'{"models":{'
+    for data in models:
+        with engine.state.lock:
+            if (stale := staleness(engine.state, data)) is None:
+                continue
+            model = draft(data, stale)
+        any_stale |= stale
+        key = model.key(keys.__contains__)
+        yield (b"," if keys else b"") + encode_json(key) + b":" + encode_json(model.head)[:-1]
+        keys.add(key)
+        for section, rows in model.sections.items():
+            yield b',"%b":{' % section.encode()
+            for first in range(0, len(rows), _ROWS_PER_SLICE):
+                piece = encode_json(entries(section, rows[first : first + _ROWS_PER_SLICE]))
+                yield (b"," if first else b"") + piece[1:-1]
+            yield b"}"
+        yield b"}"
+    yield b"}," + _flags(engine, revision, any_stale, freshness.incomplete)
+
+
+def _flags(engine: Engine, revision: int, stale: bool, incomplete: tuple[str, ...]) -> bytes:
+    """The end of an answer: only then is it known whether a feed failed meanwhile."""
+    flags = {"revision": engine.quote_revision(revision), "stale": stale, "incomplete": incomplete}
+    return encode_json(flags)[1:] + b"\n"
+
+
+def _streamed(pieces: Iterable[bytes]) -> Response:
+    return Response(stream=functools.partial(_send_pieces, pieces), finite=True)
+
+
+async def _send_pieces(pieces: Iterable[bytes], send: Send) -> None:
+    buffer = bytearray()
+    for piece in pieces:
+        if len(buffer) >= _BYTES_PER_SEND:
+            await send(bytes(buffer))
+            await trio.lowlevel.checkpoint()
+            buffer.clear()
+        buffer += piece
+    await send(bytes(buffer))

@@ -1,0 +1,310 @@
+"""A store in one SQLite file. One thread commits all waiting writes together, so that they share an fsync.
+
+It is a thread of its own rather than a task, so that a shielded write still works while all else is being cancelled.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import os
+import sqlite3
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import attrs
+import msgspec
+import trio
+
+from cachewatch.base import ConfigError, Duration, parse_duration
+from cachewatch.cache import Op, Put, Remove, Requirement
+from cachewatch.pipeline import Feed, Sink
+from cachewatch.tasks import Backoff
+
+from ._record import Record, StoreError
+from ._sqlite_file import (
+    Batch,
+    connect,
+    is_busy,
+    op_of,
+    prepare,
+    read_changes,
+    read_record,
+    read_records,
+    read_snapshot,
+    store_error,
+    transaction,
+)
+from ._store import Store
+
+_MAX_BATCH = 256
+#: SQLite's own waits grow to 100 ms, in which a busier process would take the lock again and again.
+_LOCK_POLL_MS = 3
+
+
+@attrs.define(eq=False)
+class _Write:
+    method: Callable[[Batch, Record, Any], Record]
+    record: Record
+    argument: object
+    deadline: float
+    #: None once the caller has been cancelled.
+    task: trio.lowlevel.Task | None
+    outcome: Record | StoreError | None = None
+
+    def abort(self, raise_cancel: object) -> trio.lowlevel.Abort:
+        self.task = None
+        return trio.lowlevel.Abort.SUCCEEDED
+
+
+class Committer:
+    def __init__(
+        self, db: sqlite3.Connection, path: Path, timeout: float, committed: Callable[[int, int, list[Op]], None]
+    ) -> None:
+        """`committed` gets the versions before and after each transaction, and its ops, on the event loop."""
+        self._db = db
+        self._path = path
+        self._timeout = timeout
+        self._committed = committed
+        self._token = trio.lowlevel.current_trio_token()
+        self._waiting: deque[_Write] = deque()
+        self._wake = threading.Event()
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="cachewatch store", daemon=True)
+        self._thread.start()
+
+    async def write(self, method: Callable[[Batch, Record, Any], Record], record: Record, argument: object) -> Record:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        write = _Write(method, record, argument, time.monotonic() + self._timeout, trio.lowlevel.current_task())
+        self._waiting.append(write)
+        if not self._wake.is_set():
+            self._wake.set()
+        await trio.lowlevel.wait_task_rescheduled(write.abort)
+        if isinstance(write.outcome, Record):
+            return write.outcome
+        assert write.outcome is not None
+        raise write.outcome
+
+    async def close(self) -> None:
+        """Writes that wait are stored first, unless the file is locked."""
+        self._closing = True
+        self._wake.set()
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(self._thread.join)
+
+    def _run(self) -> None:
+        with contextlib.closing(self._db), contextlib.suppress(trio.RunFinishedError):
+            self._db.execute(f"PRAGMA busy_timeout = {_LOCK_POLL_MS}")
+            while self._waiting or not self._closing:
+                self._wake.clear()
+                if self._waiting:
+                    self._commit()
+                elif not self._closing:
+                    self._wake.wait()
+
+    def _commit(self) -> None:
+        writes: list[_Write] = []
+        batch = None
+        try:
+            with transaction(self._db, "BEGIN IMMEDIATE"):
+                if writes := self._take(lambda write: True):
+                    batch = self._apply(writes)
+        except Exception as error:
+            batch = None
+            if not writes:
+                waits_on = is_busy(error) and not self._closing
+                writes = self._take(lambda write: not waits_on or write.deadline <= time.monotonic())
+            for write in writes:
+                write.outcome = store_error(error, self._path)
+        if writes:
+            self._token.run_sync_soon(self._report, writes, batch)
+
+    def _take(self, is_due: Callable[[_Write], bool]) -> list[_Write]:
+        writes: list[_Write] = []
+        while self._waiting and len(writes) < _MAX_BATCH:
+            if (write := self._waiting[0]).task is not None:
+                if not is_due(write):
+                    break
+                writes.append(write)
+            self._waiting.popleft()
+        return writes
+
+    def _apply(self, writes: list[_Write]) -> Batch:
+        batch = Batch(self._db, self._path, [write.record for write in writes])
+        for write in writes:
+            try:
+                write.outcome = write.method(batch, write.record, write.argument)
+            except StoreError as error:
+                write.outcome = error.with_traceback(None)
+        batch.store()
+        return batch
+
+    def _report(self, writes: list[_Write], batch: Batch | None) -> None:
+        if batch is not None:
+            self._committed(batch.after, batch.head, batch.ops)
+        for write in writes:
+            if write.task is not None:
+                trio.lowlevel.reschedule(write.task)
+
+
+_COMMITS_KEPT = 64
+
+
+class SQLiteFeed(Feed):
+    #: Seconds between two looks for other processes' writes: just after one, and when all is quiet.
+    pauses = (0.002, 0.05)
+
+    def __init__(self, store: SQLiteStore, kinds: frozenset[str]) -> None:
+        self._store = store
+        self._kinds = kinds
+        self._commits: deque[tuple[int, int, list[Op]]] = deque(maxlen=_COMMITS_KEPT)
+        self._pause = trio.CancelScope()
+
+    def committed(self, after: int, head: int, ops: list[Op]) -> None:
+        self._commits.append((after, head, ops))
+        self._pause.cancel()
+
+    async def watch(self, sink: Sink) -> None:
+        self._store._feeds.add(self)
+        try:
+            while True:
+                await self._follow(sink, await self._snapshot(sink))
+        finally:
+            self._store._feeds.discard(self)
+            self._commits.clear()
+
+    async def _snapshot(self, sink: Sink) -> int:
+        await sink.begin_snapshot()
+        version, rows = await self._store._read(read_snapshot, self._kinds)
+        await sink.send(map(op_of, rows))
+        await sink.end_snapshot(version=str(version))
+        return version
+
+    async def _follow(self, sink: Sink, version: int) -> None:
+        """Return when the log no longer reaches back to our version."""
+        pauses = Backoff(*self.pauses)
+        while True:
+            if not self._commits:
+                with trio.move_on_after(pauses.next_delay()) as self._pause, sink.resting():
+                    await trio.sleep_forever()
+            if (handed := self._take_commits(version)) is not None:
+                head, ops = handed
+                if head != version:
+                    await sink.send(ops, version=str(head))
+            else:
+                head, rows = await self._store._read(read_changes, self._kinds, version)
+                if rows is None:
+                    return
+                if head != version:
+                    pauses.reset()
+                    await sink.send(map(op_of, rows), version=str(head))
+                sink.alive()
+            version = head
+
+    def _take_commits(self, version: int) -> tuple[int, list[Op]] | None:
+        """Our own commits, if there are any and nobody else wrote in between."""
+        commits, ops = list(self._commits), list[Op]()
+        self._commits.clear()
+        for after, head, committed in commits:
+            if after == version:
+                version = head
+                ops += [op for op in committed if isinstance(op, Put | Remove) and op.kind in self._kinds]
+            elif head > version:
+                return None
+        return (version, ops) if commits else None
+
+
+T = TypeVar("T")
+
+_READERS = 4
+
+
+class SQLiteStore(Store):
+    """Records in a file on a local disk, which is made if it is missing. Processes of one machine may share it.
+
+    A call raises `Unavailable` once another process has kept the file locked for `timeout`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, timeout: Duration = 10) -> None:
+        if not isinstance(path, str | os.PathLike) or os.fspath(path) in ("", ":memory:") or "\0" in os.fspath(path):
+            raise ConfigError("path", f"expected the path of a file, got {path!r:.80}")
+        self._path = Path(path).absolute()
+        self._timeout = min(parse_duration(timeout, "timeout"), 86400)
+        self._committer: Committer | None = None
+        self._idle_readers: builtins.list[sqlite3.Connection] = []
+        self._reader_slots = trio.CapacityLimiter(_READERS)
+        self._feeds: set[SQLiteFeed] = set()
+
+    def __repr__(self) -> str:
+        return f"<SQLiteStore {self._path}>"
+
+    async def _open(self) -> None:
+        try:
+            db = await trio.to_thread.run_sync(prepare, self._path, self._timeout)
+        except (sqlite3.Error, OSError) as error:
+            raise store_error(error, self._path) from error
+        self._committer = Committer(db, self._path, self._timeout, self._committed)
+
+    async def _close(self) -> None:
+        committer, self._committer = self._committer, None
+        while self._idle_readers:
+            self._idle_readers.pop().close()
+        if committer is not None:
+            await committer.close()
+
+    async def _get(self, kind: str, name: str) -> Record | None:
+        return await self._read(read_record, kind, name)
+
+    async def _list(self, kind: str, labels: tuple[Requirement, ...]) -> builtins.list[Record]:
+        # Labels need no escaping, so a search of the JSON spares decoding most records that don't match.
+        exact = (each for each in labels if each.operator == "in" and len(each.values) == 1)
+        return await self._read(read_records, kind, next((f'"{e.key}":"{min(e.values)}"' for e in exact), ""))
+
+    async def _create(self, record: Record, body: bytes) -> Record:
+        return await self._writer().write(Batch.create, msgspec.structs.replace(record, uid=str(uuid.uuid4())), body)
+
+    async def _replace(self, record: Record, body: bytes) -> Record:
+        return await self._writer().write(Batch.replace, record, body)
+
+    async def _delete(self, record: Record, any_version: bool) -> Record:
+        return await self._writer().write(Batch.delete, record, any_version)
+
+    def _feed(self, kinds: frozenset[str]) -> Feed:
+        return SQLiteFeed(self, kinds)
+
+    def _identity(self) -> str:
+        return f"sqlite {self._path}"
+
+    def _writer(self) -> Committer:
+        self._check_open()
+        assert self._committer is not None
+        return self._committer
+
+    def _committed(self, after: int, head: int, ops: builtins.list[Op]) -> None:
+        for feed in self._feeds:
+            feed.committed(after, head, ops)
+
+    async def _read(self, read: Callable[..., T], *arguments: object) -> T:
+        def in_thread() -> T:
+            try:
+                db = self._idle_readers.pop()
+            except IndexError:
+                db = connect(self._path, self._timeout)
+            try:
+                return read(db, *arguments)
+            finally:
+                if self._committer is None:
+                    db.close()
+                else:
+                    self._idle_readers.append(db)
+
+        self._check_open()
+        try:
+            return await trio.to_thread.run_sync(in_thread, limiter=self._reader_slots)
+        except sqlite3.Error as error:
+            raise store_error(error, self._path) from error

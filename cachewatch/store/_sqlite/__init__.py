@@ -1,5 +1,0 @@
-"""The SQLite back end."""
-
-from ._store import SQLiteStore
-
-__all__ = ["SQLiteStore"]
