@@ -16,7 +16,7 @@ from tests.support.juju_views import application, machine, model, pushed, regist
 from tests.support.tools import need_tool
 from tests.support.waiting import until
 
-RULES = Path(__file__).parents[2] / "config" / "alerts.yaml"
+RULES = Path(__file__).parents[3] / "config" / "alerts.yaml"
 RULE_TESTS = Path(__file__).with_name("alerts_test.yaml")
 
 

@@ -49,7 +49,7 @@ def audit(settings, cache):
 async def torment(settings, cache):
     def start():
         command = [sys.executable, "-m", "tests.support.chaos_worker", json.dumps(settings)]
-        return subprocess.Popen(command, cwd=Path(__file__).parents[2])
+        return subprocess.Popen(command, cwd=Path(__file__).parents[3])
 
     def done(reader):
         return len(reader.list("job-history"))
