@@ -1,6 +1,26 @@
+import os
+import sys
+
 import pytest
 
 from tests.support.kube_fixtures import crash_lab, kube_lab, kube_namespace, second_kube_lab  # noqa: F401
+
+# Tests start hundreds of Python processes, and without bytecode each compiles all of cachewatch again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# Fixtures that take seconds to start. All tests of one go to the same worker, so that it starts once.
+SERVERS = ("second_kube_lab", "kube_lab", "browser")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for server in SERVERS:
+            if server in item.fixturenames:
+                item.add_marker(pytest.mark.xdist_group(server))
+        if item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

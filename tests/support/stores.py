@@ -83,7 +83,7 @@ class InlineStore(SQLiteStore):
         self._committed(batch.after, batch.head, batch.ops)
 
 
-@pytest.fixture(params=["sqlite", "kubernetes"])
+@pytest.fixture(params=["sqlite", pytest.param("kubernetes", marks=pytest.mark.xdist_group("kube_lab"))])
 def store_settings(request, tmp_path):
     """The keyword arguments of an empty store."""
     if request.param == "sqlite":
