@@ -13,8 +13,8 @@ from ._paths import LazyView, texts_at
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
 from ._selection import Filters, Query, Selection, check_function
 from ._state import State, resolve_scope
-from ._tables import Partition, Row, Table, keep_hashes
-from ._writer import SLICE, Steps, Writer, describe_bad, drop_kind, drop_source, hand_over, retire
+from ._tables import SLICE, Partition, Row, Table, keep_hashes
+from ._writer import Steps, Writer, describe_bad, drop_kind, drop_source, hand_over, retire
 
 __all__ = [
     "REDACTED",

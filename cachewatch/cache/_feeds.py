@@ -58,6 +58,11 @@ class FeedState:
     def __str__(self) -> str:
         return f"{self.source.name}/{self.name}"
 
+    @property
+    def only_patches(self) -> bool:
+        """It reports no kind, so no read depends on it; yet it may change what others hold."""
+        return self.kinds is not None and not self.kinds
+
     def describe(self) -> str:
         """The feed and its condition, for messages."""
         return f"{self} is {self.status}" + (f" ({self.error})" if self.error else "")

@@ -14,9 +14,7 @@ from ._changes import Key
 from ._freshness import Freshness, assess, not_ready
 from ._selection import Query, Selection
 from ._state import KindRef, State
-from ._tables import Partition, Row
-
-_SLICE = 1000
+from ._tables import SLICE, Partition, Row
 
 
 def get_row(state: State, kind: KindRef, name: str, scope: str | None, source: str | None, fresh: bool) -> Row | None:
@@ -99,16 +97,16 @@ def read_page(state: State, query: Query, after: Key | None, limit: int, fresh: 
         candidates = selection.candidates(partition)
         hidden = {feed for feed in partition.feeds if not feed.shows(partition)}
         work += 20 + (partition.built_indexes - indexes) * len(partition.rows)
-        for start in range(0, len(candidates), _SLICE):
-            chunk = candidates[start : start + _SLICE]
+        for start in range(0, len(candidates), SLICE):
+            chunk = candidates[start : start + SLICE]
             rows = [row for row in selection.matching(chunk) if row.feed not in hidden]
             total += len(rows)
             if len(page) <= limit:
                 page += rows if after is None else [row for row in rows if row.key > after]
-            if (work := work + len(chunk)) >= _SLICE:
+            if (work := work + len(chunk)) >= SLICE:
                 work = 0
                 yield
-        if work >= _SLICE:
+        if work >= SLICE:
             work = 0
             yield
     if state.not_live and not freshness.stale:  # a feed may have failed between two slices

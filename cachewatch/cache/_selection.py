@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 import attrs
 
-from cachewatch.base import BadQuery, NotReady, some_of, suggest
+from cachewatch.base import BadQuery, NotReady, is_async, some_of, suggest
 
 from ._changes import Key
 from ._feeds import FeedState, SourceState
@@ -46,7 +45,7 @@ def _pairs(index: Mapping[str, Hashable] | None) -> tuple[tuple[str, Hashable], 
 
 def check_function(parameter: str, function: object) -> None:
     """What an `async def` returns is always true."""
-    if not callable(function) or inspect.iscoroutinefunction(function):
+    if not callable(function) or is_async(function):
         raise BadQuery(parameter, f"expected a plain function, got {function!r:.80}")
 
 
@@ -154,7 +153,7 @@ class Selection:
         return feeds if answered else feeds + [feed for feed in unbound if feed.discovers and feed not in feeds]
 
     def _wants(self, feed: FeedState) -> bool:
-        return feed.has_kind(self._names) if self.query.kinds else feed.kinds != frozenset()
+        return feed.has_kind(self._names) if self.query.kinds else not feed.only_patches
 
     def concerns(self, feed: FeedState) -> bool:
         """Whether the answer may depend on the feed, now or as others come and go."""

@@ -43,7 +43,7 @@ class State:
         self.not_live: set[FeedState] = set()
         self.vetoes: dict[FeedState, str] = {}  # why a link fails readiness, until its upstream says otherwise
         self._applying: set[FeedState] = set()
-        self.observers: list[Observer] = []
+        self.observers: dict[Observer, None] = {}
         self.witness: Witness | None = None  # set while a wait evaluates its condition
         self._user_indexes: list[UserIndex] = []
         self._tables: dict[tuple[KindRef | None, str | None], list[Table]] = {}

@@ -24,6 +24,8 @@ log = logging.getLogger("cachewatch")
 
 T = TypeVar("T")
 
+#: How many entities any task handles before it gives the others a turn.
+SLICE = 1000
 # Keeping the order costs a memory move per edit; past this many unread edits, sorting again is cheaper.
 _MAX_UNREAD_EDITS = 2000
 _ONE_KEY = (str, int, float)
@@ -117,6 +119,23 @@ class Table:
     def redacted(self, value: object) -> Any:
         """The value as it may be served, printed or logged."""
         return self.kind.redact(value, self.source.hide)
+
+    def served(self, scope: str, name: str, value: object, *, plain: bool = False) -> dict[str, Any]:
+        """An entity as `/v1/entities` gives it, redacted. Unless `plain`, its value is JSON already."""
+        value = self.redacted(value)
+        try:
+            text = self.kind.to_json(value)
+            value = msgspec.json.decode(text) if plain else msgspec.Raw(text)
+        except UnicodeEncodeError:  # half a surrogate pair
+            value = self.kind.encode(value)
+        return {
+            "source": self.source.name,
+            "kind": self.kind.name,
+            "scope": scope,
+            "scope_name": self.source.scope_name(scope) or scope,
+            "name": name,
+            "value": value,
+        }
 
     def depth(self) -> int:
         """How many ancestors the kind has."""

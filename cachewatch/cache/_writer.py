@@ -15,14 +15,13 @@ from typing import Any, TypeAlias, assert_never
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Op, Patch, Put, Remove, Removed, Updated
 from ._feeds import FeedState, PartialKey, SourceState
 from ._state import State
-from ._tables import Partition, Row, Table
+from ._tables import SLICE, Partition, Row, Table
 
 log = logging.getLogger("cachewatch")
 
 Steps: TypeAlias = Iterator[None]
 Departure: TypeAlias = type[Removed[Any]] | type[Forgotten[Any]]
 
-SLICE = 1000
 _MAX_LOGGED = 20  # ignored kinds per source, and bad items per feed
 _NOT_TEXT = "kind, name and scope must be text"
 

@@ -15,7 +15,7 @@ import hashlib
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import product
 from typing import Any
 
@@ -33,7 +33,7 @@ from cachewatch.base import (
     parse_duration,
     printable,
 )
-from cachewatch.cache import Change, FeedState, Forgotten, Key, Query, Row, Selection
+from cachewatch.cache import SLICE, Change, FeedState, Forgotten, Key, Query, Row, Selection
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Subscription
 from cachewatch.store import AlreadyExists, NotFound, Record, StoreError
@@ -86,7 +86,6 @@ def make_trigger(
 
 log = logging.getLogger("cachewatch.control")
 
-_KEYS_PER_TURN = 1000
 
 _Place = tuple[str, str, str]  # source, kind and scope
 
@@ -137,7 +136,7 @@ class Matches:
 
     async def run(self) -> None:
         """Do what a boundary had no time for, and what the passing of time calls for."""
-        with self._listening():
+        with self._engine.listen(self._look, changed=self._offer):
             while True:
                 while self._timers and self._timers[0][0] <= trio.current_time():
                     self._mark(self._timers.popleft()[1])
@@ -166,16 +165,6 @@ class Matches:
                 self._mark(key)
         self._unfinished.set()
 
-    @contextlib.contextmanager
-    def _listening(self) -> Iterator[None]:
-        self._state.observers.append(self._offer)
-        self._engine.listeners[self._look] = None
-        try:
-            yield
-        finally:
-            self._state.observers.remove(self._offer)
-            del self._engine.listeners[self._look]
-
     def _offer(self, changes: list[Change[Any]]) -> None:
         self._subscription.offer(changes)
 
@@ -185,7 +174,7 @@ class Matches:
     def _look(self, boundary_of: FeedState | None) -> None:
         if (selection := self._refresh()) is None:
             return
-        patched = boundary_of is not None and boundary_of.kinds == frozenset()
+        patched = boundary_of is not None and boundary_of.only_patches
         try:
             # Which entities are forgotten rather than gone is known only once all changes are taken.
             if not (self._take_changes() and self._judge_marked(selection, patched)):
@@ -207,7 +196,7 @@ class Matches:
         return None
 
     def _take_changes(self) -> bool:
-        for _ in range(_KEYS_PER_TURN):
+        for _ in range(SLICE):
             if (change := self._subscription.take()) is None:
                 break
             if isinstance(change, Forgotten) and (change.key in self.episodes or change.key in self._remembered):
@@ -216,7 +205,7 @@ class Matches:
         return not self._subscription.has_news
 
     def _judge_marked(self, selection: Selection, patched: bool) -> bool:
-        budget = _KEYS_PER_TURN
+        budget = SLICE
         for place, keys in list(self._marked.items()):
             feeds = self._feeds_behind(place)
             if not feeds or not all(self._is_current(feed) for feed in feeds):
@@ -237,7 +226,7 @@ class Matches:
 
     def _feeds_behind(self, place: _Place) -> list[FeedState]:
         if place not in self._feeds:
-            if len(self._feeds) > 10 * _KEYS_PER_TURN:
+            if len(self._feeds) > 10 * SLICE:
                 self._feeds.clear()  # namespaces come and go without a change of layout
             try:
                 feeds = Selection(self._state, Query(place[1], source=place[0], scope=place[2])).feeds()
@@ -478,11 +467,9 @@ def _subject(key: Key, episode: Episode) -> str:
 def _entity(key: Key, episode: Episode) -> object:
     """As `/v1/entities` gives it. A value that a job can't hold is left out, rather than the job."""
     assert episode.row is not None
-    table, entity = episode.row.partition.table, {**key._asdict(), "scope_name": episode.scope_name}
+    table, names = episode.row.partition.table, {**key._asdict(), "scope_name": episode.scope_name}
     try:
-        return check_input(
-            {**entity, "value": msgspec.json.decode(table.kind.to_json(table.redacted(episode.row.value)))}
-        )
+        return check_input(table.served(key.scope, key.name, episode.row.value, plain=True) | names)
     except Exception as error:  # a kind's own code, too
         log.warning("the job for %s gets no value: %s", key, describe_error(error))
-        return {**entity, "value": None}
+        return {**names, "value": None}

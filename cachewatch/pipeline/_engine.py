@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import secrets
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import attrs
 import trio
 
 from cachewatch.base import Closed, ConfigError, describe_error
-from cachewatch.cache import FeedState, Key, Page, Query, State, Steps, Writer, read_page
+from cachewatch.cache import Change, FeedState, Key, Page, Query, State, Steps, Writer, read_page
 
 from ._controller import Controller
 from ._gate import Gate, Gatekeeper, ReadinessRule
@@ -45,14 +46,12 @@ class Engine:
         self.run_id = secrets.token_hex(6)
         self.closed = False
         self._ended_by: BaseException | None = None
-        #: Called by the controller, with the lock held, at each batch boundary and change of health of a feed, or
-        #: with None when any feed may be concerned. They must not block or raise.
+        #: What `listen` has registered. Dicts serve as ordered sets.
         self.listeners: dict[Callable[[FeedState | None], None], None] = {}
+        self._quoted: dict[Callable[[], None], None] = {}
+        self._unread: dict[Callable[[], int], None] = {}
         #: Each gives more Prometheus metric families to a scrape, on any thread.
         self.collectors: list[Callable[[], Iterable[Any]]] = []
-        #: Called when another process is to be given a revision, from which it may later want to go on.
-        self.on_quote: list[Callable[[], None]] = []
-        self.watches: set[Any] = set()
         self._on_batch = on_batch
         self._send, self._receive = trio.open_memory_channel[Envelope](2)
         self._supervisor = Supervisor(self.state, self.writer, self._send)
@@ -61,6 +60,56 @@ class Engine:
     @property
     def sources(self) -> list[Source]:
         return self._supervisor.sources
+
+    @contextmanager
+    def listen(
+        self,
+        settled: Callable[[FeedState | None], None] | None = None,
+        *,
+        changed: Callable[[list[Change[Any]]], None] | None = None,
+        quoted: Callable[[], None] | None = None,
+        unread: Callable[[], int] | None = None,
+    ) -> Iterator[None]:
+        """Be called, with the lock held, for the length of a block. No callback may block or raise.
+
+        `settled`: a feed has ended a batch, or its health has changed; with None, any may have, or the cache has closed.
+        `changed`: changes in order, a slice at a time. While no one takes them, none are made.
+        `quoted`: another process is given a revision, from which it may later want to go on.
+        `unread`: asks how far the listener's own reader is behind.
+        """
+        offered: list[tuple[dict[Any, None], object]] = [
+            (self.listeners, settled),
+            (self.state.observers, changed),
+            (self._quoted, quoted),
+            (self._unread, unread),
+        ]
+        given = [(callbacks, callback) for callbacks, callback in offered if callback is not None]
+        with self.state.lock:
+            for callbacks, callback in given:
+                callbacks[callback] = None
+        try:
+            yield
+        finally:
+            with self.state.lock:
+                for callbacks, callback in given:
+                    del callbacks[callback]
+
+    async def until(self, is_done: Callable[[], object]) -> None:
+        """Wait until `is_done()`, which is asked now and whenever a feed settles, or until the cache closes."""
+        done = trio.Event()
+
+        def look(feed: FeedState | None) -> None:
+            if not done.is_set() and (is_done() or self.closed):
+                done.set()
+
+        with self.listen(look):
+            look(None)
+            await done.wait()
+
+    def unread(self) -> int:
+        """How far the slowest watch in this process is behind."""
+        with self.state.lock:
+            return max((count() for count in self._unread), default=0)
 
     def plan(self, sources: Sequence[Source]) -> dict[Source, Sequence[Feed] | None]:
         """Validate sources, and ask those that don't run yet for their feeds."""
@@ -85,7 +134,7 @@ class Engine:
                 pass
         self.settle(None)
         nursery.start_soon(controller.run, self._receive, name="cachewatch controller")
-        nursery.start_soon(self.gate.run, name="cachewatch gate")
+        nursery.start_soon(self.gate.run, partial(self.settle, None), name="cachewatch gate")
 
     def close(self, ended_by: BaseException | None) -> None:
         """The actors have ended: what is left can still be read, as stale."""
@@ -146,7 +195,7 @@ class Engine:
 
     def _expect_resume(self) -> None:
         with self.state.lock:
-            for callback in self.on_quote:
+            for callback in self._quoted:
                 callback()
 
     def is_ready(self) -> bool:
@@ -154,9 +203,10 @@ class Engine:
             return not self.closed and self.rule.is_ready(self.state, self.gate.opened.is_set())
 
     def settle(self, feed: FeedState | None) -> None:
-        self.gate.check()
-        for listener in list(self.listeners):
-            listener(feed)
+        with self.state.lock:
+            self.gate.check()
+            for listener in list(self.listeners):
+                listener(feed)
 
     def _applied(self, feed: FeedState) -> None:
         if self._on_batch is not None:

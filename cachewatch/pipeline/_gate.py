@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import attrs
@@ -48,11 +49,13 @@ class Gatekeeper:
         elif untried != self._untried:
             self._grace.deadline, self._untried = trio.current_time() + DISCOVERY_GRACE, untried
 
-    async def run(self) -> None:
+    async def run(self, on_open: Callable[[], None]) -> None:
+        """Open when the grace runs out, which no feed tells of."""
         with self._grace:
             await self.opened.wait()
         if not self.opened.is_set() and not self.holders():
             self._open()
+            on_open()
 
     def _open(self) -> None:
         self.opened.set()

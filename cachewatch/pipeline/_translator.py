@@ -8,15 +8,13 @@ from typing import Any
 import trio
 
 from cachewatch.base import describe_error, most_telling
-from cachewatch.cache import Bad, Forget, Ignored, Op, Patch, Put, Remove, Row
+from cachewatch.cache import SLICE, Bad, Forget, Ignored, Op, Patch, Put, Remove, Row
 
 from ._messages import Deltas, Envelope, Failed, FeedRun, Ops, SnapshotEnd, SnapshotStart, ToTranslator
 
 log = logging.getLogger("cachewatch")
 
 TRACE = 5
-#: Deltas per message to the controller. A batch up to this size is applied without a pause.
-SLICE = 1000
 
 _OPS = frozenset({Put, Remove, Forget, Patch, Bad, Ignored})
 _NOTHING = Ignored("")

@@ -16,7 +16,7 @@ async def run_watcher(writer: Writer, run: FeedRun, channel: trio.MemorySendChan
     failures = FailureLog(str(feed))
     while True:
         counters["starts"] += 1
-        counters["data_starts"] += not feed.discovers and feed.kinds != frozenset()
+        counters["data_starts"] += not feed.discovers and not feed.only_patches
         batches = feed.batches
         error = await _attempt(writer, run, channel)
         counters["errors"] += 1

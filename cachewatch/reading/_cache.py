@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack, overload
 import trio
 
 from cachewatch.base import ConfigError, Duration, is_async, parse_duration
-from cachewatch.cache import FeedState, Filters, Query, check_function
+from cachewatch.cache import Filters, Query, check_function
 from cachewatch.pipeline import AppliedBatch, Engine, Gate, ReadinessRule, Source
 from cachewatch.tasks import open_background
 
@@ -33,18 +33,8 @@ class Cache(Reader):
     async def ready(self, *, timeout: Duration | None = None) -> None:
         """Wait for the gate to open. `WaitTimeout` names the feeds that hold it, and their errors."""
         engine, seconds = self._engine, _seconds(timeout)
-        with trio.move_on_after(seconds) as scope:
-
-            def wake_if_closed(feed: FeedState | None) -> None:
-                if engine.closed:
-                    scope.cancel()
-
-            wake_if_closed(None)
-            engine.listeners[wake_if_closed] = None
-            try:
-                await engine.gate.opened.wait()
-            finally:
-                del engine.listeners[wake_if_closed]
+        with trio.move_on_after(seconds):
+            await engine.until(engine.gate.opened.is_set)
         if engine.closed:
             raise engine.closed_error()
         if not engine.gate.opened.is_set():

@@ -95,9 +95,8 @@ class CacheCollector(Collector):
             for status in ("starting", "syncing", "live", "stale"):
                 feeds.add_metric([source.name, status], counts[status])
         yield feeds
-        lag = max((len(watch.backlog) for watch in engine.watches), default=0)
         yield GaugeMetricFamily(
-            "cachewatch_watch_backlog", "Unread changes of the slowest in-process watch.", value=lag
+            "cachewatch_watch_backlog", "Unread changes of the slowest in-process watch.", value=engine.unread()
         )
 
 

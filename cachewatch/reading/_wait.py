@@ -101,8 +101,7 @@ class Wait:
     async def run(self, timeout: float) -> Any:
         engine = self._engine
         await trio.lowlevel.checkpoint()
-        engine.listeners[self._settled] = None
-        try:
+        with engine.listen(self._settled):
             while self._outcome is None:
                 out_of_time = trio.current_time() >= self._began + timeout
                 self._alarm = trio.CancelScope(deadline=self._began + timeout)
@@ -113,8 +112,6 @@ class Wait:
                 if self._outcome is None:
                     with self._alarm:
                         await trio.sleep_forever()
-        finally:
-            del engine.listeners[self._settled]
         result, error = self._outcome
         if error is not None:
             raise error
@@ -122,7 +119,7 @@ class Wait:
 
     def _settled(self, feed: FeedState | None) -> None:
         # No read depends on a feed that only patches, yet it changes what others hold.
-        unrelated = feed and feed.kinds != frozenset() and self._depends_on and feed not in self._depends_on
+        unrelated = feed and not feed.only_patches and self._depends_on and feed not in self._depends_on
         if self._outcome is not None or (unrelated and self._layout == self._engine.state.layout):
             return
         if self._held_since is None and trio.current_time() < self._rest_until and not self._engine.closed:

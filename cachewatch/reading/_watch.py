@@ -4,17 +4,30 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any, Generic, Self, TypeVar
 
 import trio
 
 from cachewatch.base import BadQuery, Duration, NotReady, parse_duration
-from cachewatch.cache import Added, Change, FeedState, Key, Query, Removed, Row, Selection, State, Updated, assess
+from cachewatch.cache import (
+    SLICE,
+    Added,
+    Change,
+    FeedState,
+    Key,
+    Query,
+    Removed,
+    Row,
+    Selection,
+    State,
+    Updated,
+    assess,
+)
 from cachewatch.pipeline import Engine
 
 #: How far a reader may fall behind before its changes are merged.
 BUFFER = 1000
-_SLICE = 1000
 
 
 class Backlog:
@@ -96,6 +109,10 @@ class Subscription:
     def has_news(self) -> bool:
         return bool(self._unsent or self._initial or self.backlog or self.error)
 
+    def unread(self) -> int:
+        """What is left of the state at the start counts as one."""
+        return len(self.backlog) + bool(self._unsent or self._initial)
+
     def refresh(self) -> None:
         """Start if that is possible by now, or follow a name that has come to mean something else."""
         state, before = self._state, self.selection
@@ -134,8 +151,8 @@ class Subscription:
     def take(self) -> Change[Any] | None:
         """The next change. It gives None after a bounded amount of work, so ask again while `has_news`."""
         if self._unsent and not self._initial and self.selection is not None:
-            rows = self.selection.matching(self._unsent[: -_SLICE - 1 : -1])
-            del self._unsent[-_SLICE:]
+            rows = self.selection.matching(self._unsent[: -SLICE - 1 : -1])
+            del self._unsent[-SLICE:]
             self._initial.extend(Added(row.key, row.value, self._start_revision) for row in rows)
         if self._initial:
             return self._initial.popleft()
@@ -159,6 +176,7 @@ class BaseWatch:
         self._subscription = Subscription(engine.state, query)
         self._entered = self._open = False
         self._taken = 0
+        self._listening = ExitStack()
 
     @property
     def synced(self) -> bool:
@@ -186,18 +204,14 @@ class BaseWatch:
             if self._subscription.error is not None:
                 raise self._subscription.error
             self._entered = self._open = True
-            engine.listeners[self._refresh] = None
-            engine.watches.add(self._subscription)
+            self._listening.enter_context(engine.listen(self._refresh, unread=self._subscription.unread))
             self._observe()
 
     def _unsubscribe(self) -> None:
         engine = self._engine
         with engine.state.lock:
             self._open = False
-            engine.listeners.pop(self._refresh, None)
-            engine.watches.discard(self._subscription)
-            if self._offer in engine.state.observers:
-                engine.state.observers.remove(self._offer)
+            self._listening.close()
             self._wake()
 
     def _must_wait(self) -> bool:
@@ -211,7 +225,7 @@ class BaseWatch:
     def _observe(self) -> None:
         """Listen only once started: with no observer, a first sync makes no change objects at all."""
         if self._subscription.selection is not None:
-            self._engine.state.observers.append(self._offer)
+            self._listening.enter_context(self._engine.listen(changed=self._offer))
 
     def _offer(self, changes: list[Change[Any]]) -> None:
         self._subscription.offer(changes)

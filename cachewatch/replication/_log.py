@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from contextlib import ExitStack
 from typing import Any
 
 import msgspec
@@ -45,6 +46,7 @@ class ChangeLog:
         self._resumable_from = 0
         self._layout = -1
         self._readers = self._wanted_at = 0
+        self._listening = ExitStack()
         self.started = False
         self.first = 0
         #: Extra entries to keep, by reader: a large snapshot must not outlast the changes that follow it.
@@ -61,16 +63,14 @@ class ChangeLog:
         if not self.started:
             self.started = True
             self._committed = self._resumable_from = self._state.revision
-            self._state.observers.append(self._changed)
-            self._engine.listeners[self._settled] = None
+            self._listening.enter_context(self._engine.listen(self._settled, changed=self._changed))
             self._settled(None)
 
     def stop(self) -> None:
         if self.started:
             self.started = False
             self._drop(len(self._entries))
-            self._state.observers.remove(self._changed)
-            del self._engine.listeners[self._settled]
+            self._listening.close()
 
     def join(self) -> None:
         self._readers += 1

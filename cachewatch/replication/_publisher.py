@@ -10,6 +10,7 @@ import trio
 
 from cachewatch.base import BadQuery, NotReady, describe_error
 from cachewatch.cache import (
+    SLICE,
     Added,
     Change,
     FeedState,
@@ -120,7 +121,6 @@ Send: TypeAlias = Callable[[bytes], Awaitable[None]]
 
 _ENTRIES_PER_WRITE = 2500
 _BYTES_PER_WRITE = 256 * 1024
-_ROWS_PER_PAUSE = 1000
 
 
 class _MustResync(Exception):
@@ -209,7 +209,7 @@ class Stream:
                 if matching := selection.matching(chunk):
                     self._output += self._encoder.rows(matching, self._revision)
                 work += len(chunk) + 10
-                if work >= _ROWS_PER_PAUSE or sum(map(len, self._output)) > _BYTES_PER_WRITE:
+                if work >= SLICE or sum(map(len, self._output)) > _BYTES_PER_WRITE:
                     work = 0
                     await self._flush()
 
@@ -358,17 +358,16 @@ class Publisher:
     async def run(self) -> None:
         """Keep the log, from when the gate opens or the first reader comes, and wake the readers."""
         self._engine.collectors.append(self._metrics)
-        self._engine.on_quote.append(self._log.start)
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._keep_log)
-                while True:
-                    await self._log.news.wait()
-                    self._waiting.unpark_all()
-                    if len(self._streams) > 1:
-                        await trio.sleep(min(len(self._streams) * _REST_PER_READER, _LONGEST_REST))
+            with self._engine.listen(quoted=self._log.start):
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._keep_log)
+                    while True:
+                        await self._log.news.wait()
+                        self._waiting.unpark_all()
+                        if len(self._streams) > 1:
+                            await trio.sleep(min(len(self._streams) * _REST_PER_READER, _LONGEST_REST))
         finally:
-            self._engine.on_quote.remove(self._log.start)
             self._log.stop()
             self._engine.collectors.remove(self._metrics)
 

@@ -16,7 +16,7 @@ import msgspec
 import trio
 
 from cachewatch.base import Closed, ConfigError, Duration, parse_duration
-from cachewatch.cache import FeedState, Key, Requirement, State, parse_labels
+from cachewatch.cache import Key, Requirement, State, parse_labels
 from cachewatch.pipeline import Feed, Source, SourceOptions
 from cachewatch.reading import Cache, WaitTimeout, engine_of
 
@@ -301,20 +301,14 @@ def is_shown(state: State, written: Written) -> bool:
 
 async def wait_until_shown(cache: Cache, writes: Sequence[Written], timeout: float) -> None:
     engine, unseen = engine_of(cache), list(writes)
-    with trio.move_on_after(timeout) as waiting:
 
-        def look(feed: FeedState | None) -> None:
-            while unseen and is_shown(engine.state, unseen[-1]):
-                unseen.pop()
-            if not unseen or engine.closed:
-                waiting.cancel()
+    def are_shown() -> bool:
+        while unseen and is_shown(engine.state, unseen[-1]):
+            unseen.pop()
+        return not unseen
 
-        look(None)
-        engine.listeners[look] = None
-        try:
-            await trio.sleep_forever()
-        finally:
-            del engine.listeners[look]
+    with trio.move_on_after(timeout):
+        await engine.until(are_shown)
     if unseen and engine.closed:
         raise Closed("the cache is closed")
     if unseen:

@@ -65,8 +65,7 @@ async def test_a_reader_that_stops_costs_bounded_memory_and_misses_no_deletion()
             churn = [(Put("host", f"t{m}", Host()), Remove("host", f"t{m}")) for m in range(n, n + 1000)]
             await source.push([op for m, pair in enumerate(churn) for op in (*pair, Put("host", "busy", Host(n + m)))])
         await source.push([Remove("host", "doomed"), Put("host", "reborn", Host(uid=2))])
-        (subscription,) = engine_of(cache).watches
-        assert len(subscription.backlog) < 1010
+        assert 1000 < engine_of(cache).unread() < 1010
         backlog = await drain(changes)
         for change in backlog:
             follow(mirror, change)

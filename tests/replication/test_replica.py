@@ -281,8 +281,8 @@ async def test_a_link_that_fails_as_it_finishes_a_snapshot_leaves_nothing_live(a
     source = upstream(hosts="a")
     async with publishing(source, links=[link]), open_cache(link) as replica:
         engine = engine_of(replica)
-        engine.listeners[cut_once_a_mirror_is_live] = None
-        await trio.sleep(5)
+        with engine.listen(cut_once_a_mirror_is_live):
+            await trio.sleep(5)
         assert feed_of(replica, "lab").state == "stale"
 
 

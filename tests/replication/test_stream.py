@@ -174,7 +174,7 @@ async def test_the_log_rests_while_no_one_could_resume_and_wakes_for_a_list(auto
         for load in range(30):
             await source.push([Put("host", "a", Host(load=load))])
         await settle()
-        assert engine.state.observers == []
+        assert not engine.state.observers
         late.revision = engine.quote_revision(cache.revision)
         await source.push([Put("host", "b", Host(load=1))])
         async with late.connected(), early.connected():

@@ -44,7 +44,7 @@ async def watch_changes(target: Target, selector: Selector, *, as_json: bool, ch
 
 async def _end_with_replay(local: LocalReading, selector: Selector, watching: trio.CancelScope) -> None:
     await local.synced(selector, Progress("Replaying"))
-    while any(watch.has_news for watch in local.engine.watches):
+    while local.engine.unread():
         await trio.lowlevel.checkpoint()
     watching.cancel()
 
@@ -60,11 +60,8 @@ async def _first_readable_revision(local: LocalReading, selector: Selector) -> i
             found.set()
 
     look()
-    local.engine.listeners[look] = None
-    try:
+    with local.engine.listen(look):
         await found.wait()
-    finally:
-        del local.engine.listeners[look]
     return revisions[0]
 
 
@@ -110,13 +107,10 @@ class _Teller:
             self._learn_layout()
             news.unpark_all()
 
-        self._local.engine.listeners[wake] = None
-        try:
+        with self._local.engine.listen(wake):
             while True:
                 self._tell_doubts()
                 await news.park()
-        finally:
-            del self._local.engine.listeners[wake]
 
     def _tell_doubts(self) -> None:
         doubted = set(self._local.doubts(self._selector))

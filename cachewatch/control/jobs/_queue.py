@@ -149,13 +149,8 @@ class View:
             for table in engine.state.tables(None, self.source):
                 for partition in table.partitions.values():
                     self._observe([Added(row.key, row.value, 0) for row in partition.rows.values()])
-            engine.state.observers.append(self._observe)
-            engine.listeners[self._settled] = None
-        try:
+        with engine.listen(self._settled, changed=self._observe):
             yield
-        finally:
-            engine.state.observers.remove(self._observe)
-            del engine.listeners[self._settled]
 
     def put_back(self, entry: Entry) -> None:
         """Return a job to the queue, unless there has been news of it since it was taken out."""

@@ -52,16 +52,15 @@ class Reconcilers:
         world, statistics = World(cache, store), {name: Statistics() for name in self._by_name}
         collect = partial(families, statistics)
         world.engine.collectors.append(collect)
-        world.engine.listeners[world.own_writes.feed_settled] = None
         try:
-            await _wait_for_gate(cache)
-            self._check_queries(world)
-            await _Leadership(world, [(each, statistics[name]) for name, each in self._by_name.items()]).run(
-                self._election and self._election(store)
-            )
+            with world.engine.listen(world.own_writes.feed_settled):
+                await _wait_for_gate(cache)
+                self._check_queries(world)
+                await _Leadership(world, [(each, statistics[name]) for name, each in self._by_name.items()]).run(
+                    self._election and self._election(store)
+                )
         finally:
             world.engine.collectors.remove(collect)
-            del world.engine.listeners[world.own_writes.feed_settled]
 
     def _check_queries(self, world: World) -> None:
         may_learn_more = any(not feed.readable for feed in world.state.not_live)

@@ -12,7 +12,7 @@ from typing import Any
 import trio
 
 from cachewatch.base import BadQuery, NotReady, Stale, format_duration
-from cachewatch.cache import Added, Change, FeedState, Forgotten, Key, Query, Removed, Selection, State, Updated
+from cachewatch.cache import SLICE, Added, Change, FeedState, Forgotten, Key, Query, Removed, Selection, State, Updated
 from cachewatch.kubernetes import Object, ObjectKind
 from cachewatch.reading import Watch
 from cachewatch.store import Conflict, Record
@@ -122,7 +122,6 @@ class Targets:
 
 
 _RESTART_MIN, _RESTART_MAX = 0.1, 30
-_SLICE = 1000
 
 
 class Intake:
@@ -174,7 +173,7 @@ class Intake:
             await trio.sleep(periods.next_delay())
             for count, key in enumerate(self._targets.everything(), 1):
                 self._agenda.add(key, routine=True)
-                if not count % _SLICE:
+                if not count % SLICE:
                     await trio.lowlevel.checkpoint()
 
     async def _follow(self, trigger: Trigger) -> None:
@@ -240,21 +239,20 @@ class Runner:
 
     async def run(self) -> None:
         """Until cancelled. Passes under way then get their grace."""
-        reconciler, agenda, listeners = self._reconciler, self._agenda, self._world.engine.listeners
+        reconciler, agenda = self._reconciler, self._agenda
         reconciler._wake = self._intake.wake_from_any_thread
         self._statistics.keys = lambda: (len(agenda.queue), len(self._passes), len(agenda.paused))
-        listeners[agenda.feed_settled] = None
         try:
-            async with trio.open_nursery() as nursery:
-                self._intake.start(nursery)
-                for _ in range(reconciler._workers):
-                    nursery.start_soon(self._work)
-                try:
-                    await agenda.keep_time()
-                finally:
-                    self.end_passes(reconciler._shutdown_grace)
+            with self._world.engine.listen(agenda.feed_settled):
+                async with trio.open_nursery() as nursery:
+                    self._intake.start(nursery)
+                    for _ in range(reconciler._workers):
+                        nursery.start_soon(self._work)
+                    try:
+                        await agenda.keep_time()
+                    finally:
+                        self.end_passes(reconciler._shutdown_grace)
         finally:
-            del listeners[agenda.feed_settled]
             reconciler._wake = self._statistics.keys = None
 
     def end_passes(self, grace: float) -> None:

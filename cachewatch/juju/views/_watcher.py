@@ -57,6 +57,7 @@ class Watcher(Generic[T]):
         self._tracker = tracker
         self._entered = self._open = False
         self._error: Exception | None = None
+        self._listening = contextlib.ExitStack()
         self._readers: list[Callable[[], object]] = []
 
     @property
@@ -72,9 +73,7 @@ class Watcher(Generic[T]):
                 raise RuntimeError("a watcher can be entered only once")
             tracker.start()
             self._entered = self._open = True
-            engine.listeners[self._on_boundary] = None
-            if tracker.note is not None:
-                engine.state.observers.append(tracker.note)
+            self._listening.enter_context(engine.listen(self._on_boundary, changed=tracker.note))
             self._look()
         return self
 
@@ -82,7 +81,7 @@ class Watcher(Generic[T]):
         """End the iteration. Any thread may call it, and more than once."""
         with self._engine.state.lock:
             self._open = False
-            self._detach()
+            self._listening.close()
             self._wake()
 
     def __exit__(self, *exception: object) -> None:
@@ -155,18 +154,13 @@ class Watcher(Generic[T]):
             except Exception as error:  # it is the reader's to hear of, and must not reach the cache's writer
                 self._error = error
         if self._error is not None or self._tracker.ended:
-            self._detach()
+            self._listening.close()
         return more
 
     def _on_boundary(self, feed: FeedState | None) -> None:
         tracker = self._tracker
         if self._look() or tracker.has_event() or tracker.ended or self._error or self._engine.closed:
             self._wake()
-
-    def _detach(self) -> None:
-        self._engine.listeners.pop(self._on_boundary, None)
-        if (note := self._tracker.note) is not None and note in self._engine.state.observers:
-            self._engine.state.observers.remove(note)
 
     def _wake(self) -> None:
         for wake in self._readers:

@@ -75,24 +75,9 @@ async def _stream_page(start: bytes, rows: list[Row], send: Send) -> None:
 
 
 def _encode_items(rows: list[Row]) -> bytes:
-    return b",".join([encode_json(_item(row)) for row in rows])
-
-
-def _item(row: Row) -> dict[str, object]:
-    table, scope = row.partition.table, row.partition.scope
-    value = table.redacted(row.value)
-    try:
-        served = msgspec.Raw(table.kind.to_json(value))
-    except UnicodeEncodeError:
-        served = table.kind.encode(value)
-    return {
-        "source": table.source.name,
-        "kind": table.kind.name,
-        "scope": scope,
-        "scope_name": table.source.scope_name(scope) or scope,
-        "name": row.name,
-        "value": served,
-    }
+    return b",".join(
+        [encode_json(row.partition.table.served(row.partition.scope, row.name, row.value)) for row in rows]
+    )
 
 
 def _encode_position(key: Key) -> str:

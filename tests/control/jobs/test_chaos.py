@@ -36,8 +36,8 @@ def audit(settings, cache):
         states.extend((record.kind, record.name, record.spec, record.status) for record in records)
 
     if "path" not in settings:  # a Kubernetes watch skips no state
-        engine_of(cache).state.observers.append(observe)
-        yield states
+        with engine_of(cache).listen(changed=observe):
+            yield states
         return
     with contextlib.closing(sqlite3.connect(settings["path"], timeout=60)) as db:
         db.executescript(_AUDIT)
