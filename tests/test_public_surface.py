@@ -7,22 +7,47 @@ import sys
 import pytest
 
 from tests.support.docs import DOCS
-from tests.support.surface import REGENERATE, SECTIONS, pinned
-from tests.support.surface_python import exports
+from tests.support.surface import REGENERATE, SECTIONS, extended, pinned
+from tests.support.surface_python import exports, still_accepts
 from tests.support.waiting import PATIENCE
 
 
 @pytest.mark.parametrize("section", SECTIONS)
 def test_the_public_surface_is_as_pinned(section):
     promised, found = pinned()[section], list(SECTIONS[section]())
-    differences = [f"- {line}" for line in promised if line not in found]
-    differences += [f"+ {line}" for line in found if line not in promised]
-    if differences:
-        advice = (
-            "Nothing may be removed or renamed, and every call that worked must still work. "
-            f"Additions, such as an argument with a default, only need the file updated: {REGENERATE}"
-        )
-        pytest.fail("\n".join([f"{section} differs from tests/public_surface.txt:", *differences, advice]))
+    broken = [line for line in promised if line not in found and not any(still_accepts(now, line) for now in found)]
+    assert broken == [], "Nothing may be removed or renamed, and every call that worked must still work."
+    assert [line for line in found if line not in promised] == [], f"Pin what is new: {REGENERATE}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "holds"),
+    [
+        ("f(a, b=1)", "f(a, b=1, c=2, *, d=None, **{e})", True),
+        ("f(a, *, b)", "f(a=0, b=1)", True),
+        ("f(**{a, b})", "f(*, a=1, **{b, c})", True),
+        ("f(a, b=1)", "f(a)", False),
+        ("f(a, b=1)", "f(a, c=1)", False),
+        ("f(a, b=1)", "f(a, b=2)", False),
+        ("f(a, b=1)", "f(a, b)", False),
+        ("f(a, b=1)", "f(a, *, b=1)", False),
+        ("f(a, b=1)", "f(a, c=2, b=1)", False),
+        ("f(a)", "f(a, *, b)", False),
+        ("f(a)", "async f(a)", False),
+        ("f(a)", "f", False),
+        ("f(*all)", "f(a=1, *all)", False),
+        ("f(**any)", "f(**{a})", False),
+        ("f(**{a, b})", "f(**{a})", False),
+        ("f(**{a})", "f(*, a)", False),
+        ("class C(ValueError)", "class C(TypeError)", False),
+    ],
+)
+def test_a_pinned_signature_holds_only_while_all_its_calls_work(old, new, holds):
+    assert still_accepts(new, old) is holds
+
+
+def test_pinning_only_adds_lines():
+    assert extended(["a", "f(x)", "gone"], ["a", "b", "f(x, y=1)"]) == ["a", "b", "f(x, y=1)", "f(x)", "gone"]
 
 
 def test_each_name_has_one_public_path():

@@ -1,4 +1,4 @@
-"""All that must keep working, as text. `python -m tests.support.surface` writes it to tests/public_surface.txt."""
+"""All that must keep working, as text. `python -m tests.support.surface` adds to tests/public_surface.txt."""
 
 import re
 import tempfile
@@ -164,6 +164,17 @@ def pinned():
     return {title: lines for title, *lines in sections}
 
 
+def extended(lines, found):
+    """`lines` with each new line of `found`, put after the one that it follows there."""
+    lines, place = list(lines), 0
+    for line in found:
+        if line not in lines:
+            lines.insert(place, line)
+        place = lines.index(line) + 1
+    return lines
+
+
 if __name__ == "__main__":
-    head = f"# What users rely on. It may grow, and nothing may leave it. Written by `{REGENERATE}`.\n"
-    PINNED.write_text(head + "".join("\n".join([f"\n## {title}", *lines(), ""]) for title, lines in SECTIONS.items()))
+    head, before = PINNED.read_text().partition("\n## ")[0], pinned()
+    sections = [[f"\n## {title}", *extended(before.get(title, ()), find()), ""] for title, find in SECTIONS.items()]
+    PINNED.write_text(head + "".join(map("\n".join, sections)))

@@ -22,6 +22,7 @@ KEYWORDS = {
 }
 PACKAGES = ("", ".control", ".juju", ".kubernetes", ".server", ".store", ".testing")
 PROTOCOLS = {"__aenter__", "__aiter__", "__bool__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__"}
+UNSTATED = "optional, with a default that the signature does not show"
 
 # Users are only ever handed these, so their constructors are no promise.
 HANDED_OUT = {
@@ -64,12 +65,10 @@ def _class(name, cls, names):
     shown = [names[id(base)] for base in bases[:1]]
     shown += [base.__name__ for base in cls.__bases__ if base.__module__ == "builtins" and base is not object]
     yield f"class {name}({', '.join(shown)})".removesuffix("()")
-    if issubclass(cls, msgspec.Struct):
-        yield f"{name}({', '.join(cls.__struct_fields__)})"
+    if issubclass(cls, msgspec.Struct) or hasattr(cls, "_fields"):
+        yield name + _signature(cls, bound=False).replace("*, ", "")  # fields also keep their order
     elif _is_ours(cls.__init__) and cls.__name__ not in HANDED_OUT:
         yield name + _signature(cls.__init__, bound=True)
-    elif hasattr(cls, "_fields"):
-        yield f"{name}({', '.join(cls._fields)})"
     members = {}
     for each in reversed(own):
         members |= dict.fromkeys(inspect.get_annotations(each)) | dict.fromkeys(_set_in_init(each)) | dict(vars(each))
@@ -131,3 +130,29 @@ def _keywords(parameter):
     else:
         return parameter.name
     return "{" + ", ".join(sorted(keys.__required_keys__ | keys.__optional_keys__)) + "}"
+
+
+def still_accepts(today, pinned):
+    """Whether the line `today` allows every call that the line `pinned` did, with the same meaning."""
+    name = pinned.partition("(")[0]
+    if name == pinned or name.startswith("class ") or not today.startswith(f"{name}("):
+        return False
+    (old_order, old), (order, new) = _parameters(pinned), _parameters(today)
+    return (
+        order[: len(old_order)] == old_order
+        and all(new[each] for each in new.keys() - old.keys())
+        and old.keys() <= new.keys()
+        and all(default in ("", new[each]) or (default == UNSTATED and new[each]) for each, default in old.items())
+    )
+
+
+def _parameters(line):
+    """The positional names in order, and each parameter's default as text, which is empty if it is required."""
+    text, _, keywords = line[line.index("(") + 1 : -1].partition("**{")
+    order, defaults, positional = [], dict.fromkeys(re.findall(r"\w+", keywords), UNSTATED), True
+    for stars, name, default in re.findall(r"(\**)(\w*)(=(?:'[^']*'|[^,]+))?(?:, |$)", text):
+        if name:
+            defaults[stars or name] = UNSTATED if stars else default
+            order += [stars or name] if positional and stars != "**" else []
+        positional = positional and not stars
+    return order, defaults
