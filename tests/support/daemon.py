@@ -7,7 +7,6 @@
 The methods block. Where the upstream runs in the test's own Trio loop, use `await daemon.aio.wait_ready()`.
 """
 
-import contextlib
 import functools
 import http.client
 import json
@@ -42,8 +41,14 @@ def run_cli(*arguments, env=None, **options):
 
 def free_ports(count):
     """Ports that nothing listens on now, for a server that must come back on the same one."""
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    return [_reserve_port() for _ in range(count)]
+
+
+def _reserve_port():
+    """The kernel hands a port in TIME_WAIT to no other test, but a server that names it can still listen there."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 class Answer(NamedTuple):
