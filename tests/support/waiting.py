@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 
 import trio
@@ -9,24 +10,34 @@ import trio
 from cachewatch.base import NotReady
 
 PATIENCE = 120  # Only a failing test waits this long.
+POLLING_PATIENCE = 15  # On an idle machine.
+
+
+def _countdown():
+    """A function that says whether time is left. Time passes more slowly while more tasks run than there are cores."""
+    start = time.monotonic()
+    return lambda: time.monotonic() - start < POLLING_PATIENCE * max(1, os.getloadavg()[0] / os.cpu_count())
 
 
 def eventually(probe, describe=lambda: "it never came true"):
     """Poll until `probe()` gives something true, and return that."""
-    deadline = time.monotonic() + PATIENCE
+    has_time = _countdown()
     while not (result := probe()):
-        assert time.monotonic() < deadline, describe()
+        assert has_time(), describe()
         time.sleep(0.02)
     return result
 
 
 async def until(probe, describe=lambda: "it never came true"):
     """`eventually`, under Trio. Unlike `Cache.wait_for`, it also looks at stale data and health."""
-    with trio.move_on_after(PATIENCE):
+    has_time = _countdown()
+    with trio.move_on_after(PATIENCE):  # a virtual clock gets here first
         while True:
             with contextlib.suppress(NotReady):
                 if result := probe():
                     return result
+            if not has_time():
+                break
             await trio.sleep(0.005)
     raise AssertionError(describe())
 
