@@ -17,7 +17,6 @@ from ._errors import (
     some_of,
     suggest,
 )
-from ._files import decode_text, detect_encoding, read_small_file, read_tokens, yaml_hint
 from ._lazy import load_on_use
 from ._settings import (
     Duration,
@@ -36,7 +35,17 @@ from ._settings import (
     is_async,
     parse_duration,
 )
-from ._text import encode_json, printable
+from ._text import (
+    decode_text,
+    encode_json,
+    open_text,
+    printable,
+    read_small_file,
+    read_tokens,
+    syntax_hint,
+    text_decoder,
+)
+from ._yaml import load_yaml
 
 __all__ = [
     "BadQuery",
@@ -62,19 +71,21 @@ __all__ = [
     "check_texts",
     "decode_text",
     "describe_error",
-    "detect_encoding",
     "drop_tracebacks",
     "encode_json",
     "format_duration",
     "is_async",
     "leaves",
     "load_on_use",
+    "load_yaml",
     "most_telling",
+    "open_text",
     "parse_duration",
     "printable",
     "read_small_file",
     "read_tokens",
     "some_of",
     "suggest",
-    "yaml_hint",
+    "syntax_hint",
+    "text_decoder",
 ]

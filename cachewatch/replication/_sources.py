@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
 import re
@@ -20,7 +19,7 @@ from cachewatch.base import (
     FeedError,
     NeedsAttention,
     describe_error,
-    detect_encoding,
+    open_text,
     read_tokens,
     some_of,
 )
@@ -203,7 +202,7 @@ def is_recording(path: Path) -> bool:
     try:
         if not path.is_file():  # looking into a pipe would take its data
             return False
-        with _open(path) as file:
+        with open_text(path) as file:
             return any(_is_hello(file.readline(_LONGEST_HELLO)) for _ in range(_LINES_SEARCHED))
     except OSError:
         return False
@@ -280,7 +279,7 @@ class _Playback(Feed):
     async def _play(self, sink: Sink) -> None:
         follower, bad_lines = Follower(sink, self._catalog, self._prefix), list[int]()
         try:
-            with _open(self._path) as file:
+            with open_text(self._path) as file:
                 frames = _frames(file, bad_lines)
                 while chunk := await trio.to_thread.run_sync(lambda: list(islice(frames, _LINES_PER_SLICE))):
                     await follower.take(chunk)
@@ -292,11 +291,6 @@ class _Playback(Feed):
         await sink.send(())  # a recorder that was killed may have left its last batch open
         sink.warn(f"{self._path}: skipped unreadable lines: {some_of(map(str, bad_lines))}" if bad_lines else None)
         await sink.flush()
-
-
-def _open(path: Path) -> TextIO:
-    file = path.open("rb")
-    return io.TextIOWrapper(file, detect_encoding(file.peek(4)[:4]), errors="replace")
 
 
 def _frames(file: TextIO, bad_lines: list[int]) -> Iterator[Frame]:

@@ -45,9 +45,9 @@ def test_arguments_of_the_wrong_type_are_our_own_errors():
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        (bomb("[%s]"), "too large with its aliases"),
-        (bomb("{<<: [%s]}"), "too large with its aliases"),
-        ("a:\n  " + "- " * 100_000, "nested too deeply"),
+        (bomb("[%s]"), "with its aliases written out"),
+        (bomb("{<<: [%s]}"), "with its aliases written out"),
+        ("a:\n  " + "- " * 100_000, "nested more than 64"),
         (CLUSTER % "{server: 'https://a]b'}", "server: expected a URL"),
     ],
     ids=["aliases", "merges", "nesting", "bracket"],

@@ -67,7 +67,7 @@ def test_a_running_source_stays_with_its_context(config):
         (':1"}', ':1", certificate-authority: absent}', "cannot read certificate-authority"),
         (':1"}', ':1", certificate-authority-data: DATA+OMITTED}', "certificate-authority"),
         (':1"}', ':1", proxy-url: "ftp://127.0.0.1"}', "the proxy: expected a URL"),
-        ("    token: 0123", "\ttoken: s3cret", "line 13, column 1; indent with spaces"),
+        ("    token: 0123", "\ttoken: s3cret", "line 13: .* at column 1: .*; indent with spaces"),
         ("token: 0123", "token: [s3cret]", r"Expected `str`, got `array` - at `\$.token`"),
         ("token: 0123", 'token: "s3cret\\nmore"', "one line"),
         ("token: 0123", "client-key-data: czNjcmV0", "a client certificate and its own key"),

@@ -1,6 +1,6 @@
 """The client of Juju's API: access, sockets, calls and deltas."""
 
-from ._access import Access, KnownController, data_directory, load_yaml, read_controller
+from ._access import Access, KnownController, data_directory, read_controller
 from ._client import Client, Session
 from ._deltas import DeltaTranslator, digest
 from ._rpc import Connection, RpcError, decode_response
@@ -27,6 +27,5 @@ __all__ = [
     "data_directory",
     "decode_response",
     "digest",
-    "load_yaml",
     "read_controller",
 ]

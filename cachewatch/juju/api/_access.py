@@ -1,9 +1,6 @@
 """Where the controller is and who we are to it, from settings or from the files of the `juju` command.
 
 Files are read again while running, so that secrets can be rotated.
-
-Juju's YAML says nothing that JSON could not, and a general loader would turn the password 0123 or the version 1.10
-into a number, follow aliases into gigabytes, or overflow the C stack on deep nesting.
 """
 
 import os
@@ -11,14 +8,13 @@ import re
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import attrs
 import msgspec
 import trio
 
-from cachewatch.base import ConfigError, FeedError, NeedsAttention, read_small_file, some_of, suggest, yaml_hint
-from cachewatch.juju.model import MAX_NESTING, TOO_DEEP
+from cachewatch.base import ConfigError, FeedError, NeedsAttention, load_yaml, read_small_file, some_of, suggest
 from cachewatch.net import client_context, describe_failure, is_untrusted
 
 from ._socket import CONNECTION_ERRORS, WebSocket, open_websocket
@@ -96,47 +92,6 @@ class Dialer:
             advice = "set ca_cert_file to" if self.ca_cert is None else "check that the CA certificate is"
             return NeedsAttention(f"cannot connect to {reasons} ({advice} this controller's ca-cert)")
         return FeedError(f"cannot connect to {reasons}")
-
-
-_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-
-
-def load_yaml(text: str, first_line: int = 1) -> Any:
-    """Return the first document. Raises `ValueError` naming the line, but never quoting it: it may hold a password."""
-    import yaml  # slow to import, and most sources never need it
-
-    # The items of each open container; those of a mapping alternate between key and value.
-    stack: list[list[Any]] = [[]]
-    try:
-        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-            problem = None
-            if isinstance(event, yaml.ScalarEvent):
-                stack[-1].append(None if not event.style and event.value in _NULLS else event.value)
-            elif isinstance(event, yaml.CollectionStartEvent):
-                stack.append([])
-                problem = TOO_DEEP if len(stack) > MAX_NESTING else None
-            elif isinstance(event, yaml.CollectionEndEvent):
-                items = stack.pop()
-                is_mapping = isinstance(event, yaml.MappingEndEvent)
-                if is_mapping and any(isinstance(key, dict | list) for key in items[::2]):
-                    problem = "expected a name; text that starts with { or [ needs quotes"
-                elif is_mapping:
-                    stack[-1].append(dict(zip(map(str, items[::2]), items[1::2], strict=True)))
-                else:
-                    stack[-1].append(items)
-            elif isinstance(event, yaml.AliasEvent):
-                problem = "YAML aliases are not supported"
-            elif isinstance(event, yaml.DocumentEndEvent):
-                break
-            if problem:
-                raise ValueError(f"line {(event.start_mark.line if event.start_mark else 0) + first_line}: {problem}")
-    except yaml.MarkedYAMLError as error:
-        above = error.problem_mark.line if error.problem_mark else 0
-        hint = yaml_hint(text, above + 1)
-        raise ValueError(f"line {above + first_line}: not valid YAML: {error.problem}{hint}") from None
-    except yaml.YAMLError:
-        raise ValueError("not valid YAML: it holds control characters") from None
-    return stack[0][0] if stack[0] else None
 
 
 T = TypeVar("T")
@@ -225,7 +180,7 @@ def _read(path: Path, shape: type[T]) -> T | None:
         raise ConfigError(_SETTING, f"cannot read {path}: {error.strerror}") from None
     text = read_small_file(path, _SETTING, mebibytes=16)
     try:
-        return msgspec.convert(load_yaml(text) or {}, shape)
+        return msgspec.convert(load_yaml(text, first_only=True) or {}, shape)
     except ValueError as error:
         raise ConfigError(_SETTING, f"{path}: {error}") from None
 

@@ -1,6 +1,5 @@
 """Tells what a saved file or a pipe holds, and reads it into ops."""
 
-import codecs
 import enum
 import math
 import os
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 import trio
 
-from cachewatch.base import detect_encoding
+from cachewatch.base import load_yaml, text_decoder
 from cachewatch.cache import Bad, Op
 from cachewatch.juju.api import (
     ABSENT,
@@ -24,7 +23,6 @@ from cachewatch.juju.api import (
     DeltaTranslator,
     Item,
     Wire,
-    load_yaml,
 )
 from cachewatch.juju.model import TOO_DEEP, ModelRef, Pool
 from cachewatch.juju.status import StatusReader
@@ -72,18 +70,10 @@ class Transcoder:
     """Turns the pieces of a file into UTF-8. Stray bytes in UTF-8 are left for the item that holds them to fail on."""
 
     def __init__(self, start: bytes) -> None:
-        encoding = detect_encoding(start[:4])
-        self._decoder = None if encoding == "utf-8-sig" else codecs.getincrementaldecoder(encoding)("replace")
-        self._at_start = True
-        self._bare_returns = b"\r" in start and b"\n" not in start
+        self._decoder = text_decoder(start, "surrogateescape")
 
     def convert(self, data: bytes) -> bytes:
-        if self._decoder is not None:
-            data = self._decoder.decode(data).encode()
-        if self._at_start:
-            self._at_start, data = False, data.removeprefix(codecs.BOM_UTF8)
-        if self._bare_returns:
-            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        data = self._decoder.decode(data).encode(errors="surrogateescape")
         # `juju status --color`. Neither JSON nor YAML allows a raw escape, so this can't touch the data.
         return _COLOUR.sub(b"", data) if b"\x1b" in data else data
 
@@ -348,7 +338,8 @@ class FileReader:
 
 
 def _yaml_to_json(text: bytes, first_line: int) -> bytes:
-    return msgspec.json.encode(load_yaml(_before_prompt(text).decode(errors="replace"), first_line))
+    document = _before_prompt(text).decode(errors="replace")
+    return msgspec.json.encode(load_yaml(document, first_only=True, first_line=first_line))
 
 
 def _before_prompt(text: bytes) -> bytes:

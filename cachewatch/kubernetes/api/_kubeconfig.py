@@ -9,13 +9,10 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 import msgspec
 
-from cachewatch.base import ConfigError, decode_text, printable, read_small_file, suggest, yaml_hint
+from cachewatch.base import ConfigError, decode_text, load_yaml, printable, read_small_file, suggest
 from cachewatch.net import check_url
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-
-_MAX_DEPTH = 64
-_MAX_ALIASED_NODES = 1_000_000
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 T = TypeVar("T")
@@ -199,54 +196,15 @@ def _parse(path: Path) -> dict[str, Any]:
         try:
             document = msgspec.json.decode(text)
         except msgspec.DecodeError:
-            document = _parse_yaml(path, text)
+            document = load_yaml(text)
         document = _without_nulls({} if document is None else document)
     except RecursionError:
         raise ConfigError("kubeconfig", f"{path} is nested too deeply") from None
+    except ValueError as error:
+        raise ConfigError("kubeconfig", f"{path}: {error}") from None
     if not isinstance(document, dict):
         raise ConfigError("kubeconfig", f"{path}: expected a mapping with clusters, users and contexts")
     return document
-
-
-def _parse_yaml(path: Path, text: str) -> Any:
-    import yaml  # a Pod has no kubeconfig, so need not pay for this
-
-    class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-        """Leaves scalars as text, so that a context named 007 or a token of digits is read as it was written."""
-
-    for tag in ("bool", "int", "float", "timestamp", "value"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda _, node: node.value)
-    try:
-        _check_extent(path, yaml.parse(text, Loader))
-        documents = [document for document in yaml.load_all(text, Loader) if document is not None]
-    except yaml.YAMLError as error:  # its own text quotes the line, which may hold a secret
-        mark = getattr(error, "problem_mark", None)
-        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        hint = yaml_hint(text, mark.line + 1 if mark else 0)
-        raise ConfigError("kubeconfig", f"{path} is not valid YAML or JSON{place}{hint}") from None
-    if len(documents) > 1:
-        raise ConfigError("kubeconfig", f"{path} holds several YAML documents; give each a file of its own")
-    return documents[0] if documents else None
-
-
-def _check_extent(path: Path, events: Iterable[Any]) -> None:
-    """Loading would follow aliases into gigabytes, and deep nesting through the end of the C stack."""
-    sizes: dict[str | None, int] = {}  # in nodes, by anchor
-    unclosed: list[tuple[str | None, int]] = []
-    aliased = 0
-    for nodes, event in enumerate(events):
-        match type(event).__name__:
-            case "MappingStartEvent" | "SequenceStartEvent":
-                unclosed.append((event.anchor, nodes + aliased))
-            case "MappingEndEvent" | "SequenceEndEvent":
-                anchor, before = unclosed.pop()
-                sizes[anchor] = nodes + aliased - before
-            case "AliasEvent":
-                aliased += sizes.get(event.anchor, 1)
-        if len(unclosed) > _MAX_DEPTH:
-            raise ConfigError("kubeconfig", f"{path} is nested too deeply")
-        if aliased > _MAX_ALIASED_NODES:
-            raise ConfigError("kubeconfig", f"{path} is too large with its aliases written out")
 
 
 def _without_nulls(value: Any) -> Any:

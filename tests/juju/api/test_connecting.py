@@ -114,7 +114,7 @@ async def test_the_clients_own_files_are_enough(tmp_path, monkeypatch):
         (None, "there is no .*controllers.yaml"),
         ("controllers:\n  a: [\n", "line 3: not valid YAML"),
         ("controllers: 5", "Expected `object"),
-        ("a: &x [1]\nb: *x", "aliases"),
+        ("a: &x [1]\nb: *y", "line 2: an alias"),
         ("a: " + "[" * 100_000, "line 1: .*nest"),
         ("controllers:\n  prod:\n    uuid: u\n", "no address"),
     ],
