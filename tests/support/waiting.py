@@ -10,18 +10,17 @@ import trio
 from cachewatch.base import NotReady
 
 PATIENCE = 120  # Only a failing test waits this long.
-POLLING_PATIENCE = 15  # On an idle machine.
 
 
-def _countdown():
+def _countdown(seconds):
     """A function that says whether time is left. Time passes more slowly while more tasks run than there are cores."""
     start = time.monotonic()
-    return lambda: time.monotonic() - start < POLLING_PATIENCE * max(1, os.getloadavg()[0] / os.cpu_count())
+    return lambda: time.monotonic() - start < seconds * max(1, os.getloadavg()[0] / os.cpu_count())
 
 
 def eventually(probe, describe=lambda: "it never came true"):
     """Poll until `probe()` gives something true, and return that."""
-    has_time = _countdown()
+    has_time = _countdown(40)  # another process may have to start, or a lease to run out
     while not (result := probe()):
         assert has_time(), describe()
         time.sleep(0.02)
@@ -30,7 +29,7 @@ def eventually(probe, describe=lambda: "it never came true"):
 
 async def until(probe, describe=lambda: "it never came true"):
     """`eventually`, under Trio. Unlike `Cache.wait_for`, it also looks at stale data and health."""
-    has_time = _countdown()
+    has_time = _countdown(15)
     with trio.move_on_after(PATIENCE):  # a virtual clock gets here first
         while True:
             with contextlib.suppress(NotReady):
