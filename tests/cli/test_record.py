@@ -4,7 +4,7 @@ import re
 import pytest
 import trio
 
-from tests.support.commands import Command, cli
+from tests.support.commands import Process, cli
 from tests.support.daemon import Daemon
 from tests.support.shop import open_shop
 from tests.support.waiting import PATIENCE
@@ -27,7 +27,7 @@ async def snapshot(tmp_path, version="3.6"):
 async def test_a_recording_is_redacted_and_replays_to_its_end(tmp_path, way, version):
     path = tmp_path / "prod.jsonl"
     async with open_shop(tmp_path, version) as it:
-        with Command("record", path, "-m", "shop", *getattr(it, way), env=it.env) as record:
+        with Process("record", path, "-m", "shop", *getattr(it, way), env=it.env) as record:
             await holds(path, '"type":"synced"')
             it.shop.set_status("web/0", "blocked", "no database")
             await holds(path, "no database")

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.commands import Command, cli
+from tests.support.commands import Command, Process, cli
 from tests.support.daemon import Daemon, fetch_async
 from tests.support.shop import open_shop
 from tests.support.waiting import PATIENCE
@@ -45,7 +45,7 @@ async def test_the_fleet_and_one_entity_are_read_without_a_watch_stream(tmp_path
 
 async def test_watching_redraws_and_gives_the_terminal_back(tmp_path):
     async with open_shop(tmp_path) as it:
-        with Command("status", "shop", "--watch", *it.daemon, terminal=True) as status:
+        with Process("status", "shop", "--watch", *it.daemon, terminal=True) as status:
             await status.shows("mysql/1")
             it.shop.set_status("mysql/1", "blocked", "disk is full")
             await status.shows("disk is full")

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.commands import Command
+from tests.support.commands import Command, Process
 from tests.support.served import put, served
 from tests.support.shop import open_shop
 
@@ -10,7 +10,7 @@ from tests.support.shop import open_shop
 @pytest.mark.parametrize("way", ["daemon", "alone"])
 async def test_a_line_names_the_fields_that_changed(tmp_path, way):
     async with open_shop(tmp_path) as it:
-        with Command("watch", "units,applications", "-m", "shop", *getattr(it, way), env=it.env) as watch:
+        with Process("watch", "units,applications", "-m", "shop", *getattr(it, way), env=it.env) as watch:
             await watch.shows("exists +unit web/0")
             it.lab.set_status("web/7", "blocked")
             it.shop.set_status("web/0", "blocked", "no database")
