@@ -17,7 +17,7 @@ import trio
 
 from cachewatch.base import ConfigError, Duration, parse_duration
 from cachewatch.store import AlreadyExists, Conflict, NotFound, Record, Store, StoreError
-from cachewatch.tasks import Backoff, FailureLog, open_background
+from cachewatch.tasks import FailureLog, jittered, open_background
 
 log = logging.getLogger("cachewatch.control")
 
@@ -60,10 +60,9 @@ class Election:
 
     async def lead(self, work: Callable[[], Awaitable[T]]) -> T | None:
         """Wait to become the leader, and run `work`. If the lease is lost first, cancel it and return None."""
-        pause = Backoff(self._retry, self._retry)
         try:
             while (since := await self._try_to_hold()) is None:  # noqa: ASYNC110
-                await trio.sleep(pause.next_delay())
+                await trio.sleep(jittered(self._retry))
             with trio.CancelScope(deadline=since + self._renew_deadline) as self._term:
                 async with open_background() as nursery:
                     nursery.start_soon(self._keep_renewing)

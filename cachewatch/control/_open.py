@@ -15,7 +15,7 @@ from cachewatch.base import ConfigError
 from cachewatch.pipeline import Engine, Source
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import SQLiteStore, Store, StoreError
-from cachewatch.tasks import Backoff, FailureLog, open_background
+from cachewatch.tasks import FailureLog, open_background, retry
 
 from ._control import STORE_SOURCE, Control, Running
 from ._triggers import Firing
@@ -69,7 +69,8 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
         with view.following(), _measured(engine, jobs, pools, firings):
             async with open_background() as nursery, contextlib.AsyncExitStack() as parts:
                 if not await _try_to_declare(control, ledger, _FIRST_TRY_TIMEOUT):
-                    nursery.start_soon(_declare_later, control, ledger)
+                    failures = FailureLog("putting the pools into the store")
+                    nursery.start_soon(retry, lambda: _declare(control, ledger), (StoreError, ConfigError), failures)
                 for run in (workers.run, janitor.run, *(firing.run for firing in firings)):
                     nursery.start_soon(run)
                 for part in control._parts:
@@ -86,16 +87,6 @@ async def _try_to_declare(control: Control, ledger: Ledger, timeout: float) -> b
         await _declare(control, ledger)
         return True
     return False
-
-
-async def _declare_later(control: Control, ledger: Ledger) -> None:
-    pause, failures = Backoff(0.1, 30), FailureLog("putting the pools into the store")
-    while True:
-        try:
-            return await _declare(control, ledger)
-        except (StoreError, ConfigError) as error:
-            failures.record(error)
-        await trio.sleep(pause.next_delay())
 
 
 async def _declare(control: Control, ledger: Ledger) -> None:

@@ -23,7 +23,7 @@ from cachewatch.cache import Bad, Ignored, Op, Put, Remove, Requirement
 from cachewatch.kubernetes import MIN_IDLE_TIMEOUT, ListWatchFeed, ObjectKind, Watched, api
 from cachewatch.kubernetes.api import Client, Params, Paths, Resource, Verb
 from cachewatch.pipeline import Feed, Sink
-from cachewatch.tasks import Backoff, FailureLog, Signal, open_background
+from cachewatch.tasks import FailureLog, Signal, open_background, retry
 
 from ._record import (
     KIND_LABEL,
@@ -212,24 +212,23 @@ class RecordFeed(ListWatchFeed):
         return record.deleted_at is None and not any(owner.uid in self._uids for owner in record.owners)
 
     async def _delete_orphans(self, sink: Sink) -> None:
-        pauses, failures = Backoff(0.05, 30), FailureLog("deleting orphaned records")
+        failures = FailureLog("deleting orphaned records")
         while True:
             while not self._suspects:
                 await self._suspicion.wait()
-            while sink.version is None:  # noqa: ASYNC110 - the owners may be later in the list under way
-                await trio.sleep(0.05)
-            suspects, self._suspects = list(self._suspects), {}
-            try:
-                while suspects:
-                    if (record := self._records.get(suspects[-1])) and record.owners and self._looks_orphaned(record):
-                        await self._delete_if_orphaned(record)
-                    suspects.pop()
-                pauses.reset()
-            except StoreError as error:
-                failures.record(error)
-                await trio.sleep(pauses.next_delay())
-            finally:
-                self._suspects.update(dict.fromkeys(suspects))
+            await retry(lambda: self._check_suspects(sink), StoreError, failures, delays=(0.05, 30))
+
+    async def _check_suspects(self, sink: Sink) -> None:
+        while sink.version is None:  # noqa: ASYNC110 - the owners may be later in the list under way
+            await trio.sleep(0.05)
+        suspects, self._suspects = list(self._suspects), {}
+        try:
+            while suspects:
+                if (record := self._records.get(suspects[-1])) and record.owners and self._looks_orphaned(record):
+                    await self._delete_if_orphaned(record)
+                suspects.pop()
+        finally:
+            self._suspects.update(dict.fromkeys(suspects))
 
     async def _delete_if_orphaned(self, record: Record) -> None:
         for owner in record.owners:  # only the server can say that one is gone: we may not watch its kind

@@ -1,7 +1,17 @@
 """What long-running Trio code shares: background tasks, wake-ups, retries and child processes."""
 
-from ._nursery import Signal, open_background
-from ._processes import keep_tail, signal_group
-from ._retry import Backoff, FailureLog
+from ._background import Signal, keep_tail, open_background, signal_group
+from ._retry import LOG_WINDOW, Backoff, FailureLog, LogQuota, jittered, retry
 
-__all__ = ["Backoff", "FailureLog", "Signal", "keep_tail", "open_background", "signal_group"]
+__all__ = [
+    "LOG_WINDOW",
+    "Backoff",
+    "FailureLog",
+    "LogQuota",
+    "Signal",
+    "jittered",
+    "keep_tail",
+    "open_background",
+    "retry",
+    "signal_group",
+]

@@ -3,6 +3,9 @@
 import logging
 import math
 import random
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import trio
 
@@ -10,14 +13,23 @@ from cachewatch.base import CachewatchError, describe_error
 
 log = logging.getLogger("cachewatch")
 
+T = TypeVar("T")
+
 JITTER = 0.2
+#: Seconds for which a `LogQuota` lasts.
+LOG_WINDOW = 60.0
 
 # Our own generator: drawing from the shared one would disturb a program that has seeded it.
 jitter_source = random.Random()
 
 
+def jittered(seconds: float) -> float:
+    """Shortened at random by up to a fifth, so that many who wait don't come back together."""
+    return seconds * (1 - JITTER * jitter_source.random())
+
+
 class Backoff:
-    """Delays that double from `minimum` to `maximum`, each shortened at random by up to a fifth."""
+    """Jittered delays that double from `minimum` to `maximum`."""
 
     __slots__ = ("_maximum", "_minimum", "_next")
 
@@ -27,14 +39,28 @@ class Backoff:
 
     def next_delay(self) -> float:
         delay, self._next = self._next, min(self._next * 2, self._maximum)
-        return delay * (1 - JITTER * jitter_source.random())
+        return jittered(delay)
+
+    async def sleep(self) -> None:
+        await trio.sleep(self.next_delay())
 
     def reset(self) -> None:
         self._next = self._minimum
 
 
-_REMINDER_INTERVAL = 60.0
-_ERRORS_PER_INTERVAL = 3
+class LogQuota:
+    """Admits so many `lines` of a log, and so many `repeats` of the same one."""
+
+    def __init__(self, lines: int, repeats: int) -> None:
+        self._lines = lines
+        self._repeats = repeats
+        self._admitted = Counter[str]()
+
+    def admits(self, text: str) -> bool:
+        if self._admitted.total() >= self._lines or self._admitted[text] >= self._repeats:
+            return False
+        self._admitted[text] += 1
+        return True
 
 
 class FailureLog:
@@ -42,20 +68,44 @@ class FailureLog:
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
-        self._logged: set[str] = set()
+        self._quota: LogQuota | None = None
         self._since = -math.inf
         self._unlogged = 0
 
     def record(self, error: BaseException) -> None:
         text, now = describe_error(error), trio.current_time()
-        if now - self._since >= _REMINDER_INTERVAL:
-            self._logged.clear()
-            self._since = now
-        if text in self._logged or len(self._logged) >= _ERRORS_PER_INTERVAL:
+        if self._quota is None or now - self._since >= LOG_WINDOW:
+            self._quota, self._since = LogQuota(lines=3, repeats=1), now
+        if not self._quota.admits(text):
             self._unlogged += 1
             return
-        self._logged.add(text)
         more = f" (after {self._unlogged} more failures)" if self._unlogged else ""
         self._unlogged = 0
         expected = isinstance(error, CachewatchError | OSError)
         log.warning("%s failed: %s%s", self._subject, text, more, exc_info=None if expected else error)
+
+
+async def retry(
+    attempt: Callable[[], Awaitable[T]],
+    errors: type[Exception] | tuple[type[Exception], ...],
+    failures: FailureLog,
+    *,
+    delays: tuple[float, float] = (0.1, 30),
+    give_up: Callable[[], bool] = lambda: False,
+) -> T:
+    """Call `attempt` until it returns, logging each of these `errors` and backing off, unless it is time to `give_up`.
+
+    An attempt that outlasts the longest delay has done some good, so the delays start over.
+    """
+    backoff = Backoff(*delays)
+    while True:
+        began = trio.current_time()
+        try:
+            return await attempt()
+        except errors as error:
+            if give_up():
+                raise
+            failures.record(error)
+        if trio.current_time() - began > delays[1]:
+            backoff.reset()
+        await backoff.sleep()

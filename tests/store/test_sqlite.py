@@ -146,7 +146,7 @@ async def test_a_write_that_returned_outlives_its_process(path):
 PAUSED_IN_COMMIT = """
 import os, signal, sys, trio
 from cachewatch.store import SQLiteStore
-from cachewatch.store._sqlite._batch import Batch
+from cachewatch.store._sqlite_file import Batch
 
 store_batch = Batch.store
 Batch.store = lambda self: (store_batch(self), os.kill(os.getpid(), signal.SIGSTOP))

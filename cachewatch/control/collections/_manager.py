@@ -17,7 +17,7 @@ from cachewatch.cache import Change, Key, Updated
 from cachewatch.control.reconcile import Condition, Context, Reconciler, changed
 from cachewatch.reading import Reader
 from cachewatch.store import AlreadyExists, Conflict, InvalidRecord, NotFound, Record, Store, StoreError, checked_labels
-from cachewatch.tasks import Backoff, FailureLog, open_background
+from cachewatch.tasks import FailureLog, open_background, retry
 
 from .._limits import brief
 from ._decision import (
@@ -260,7 +260,9 @@ class Collections:
                     await source.aclose()
 
     async def _declare_in(self, store: Store, name: str, spec: Spec) -> None:
-        self._declared_at[name] = (await _put_into_store(store, name, spec)).version
+        failures = FailureLog(f'putting the collection "{name}" into the store')
+        record = await retry(partial(_put_into_store, store, name, spec), StoreError, failures)
+        self._declared_at[name] = record.version
         self.reconciler.wake(Key(self._store_source, COLLECTION, "", name))
 
     def _allow(self, source: str, kind: str) -> None:
@@ -340,16 +342,11 @@ def _may_matter(change: Change[Any]) -> bool:
 
 
 async def _put_into_store(store: Store, name: str, spec: Spec) -> Record:
-    pause, failures = Backoff(0.1, 30), FailureLog(f'putting the collection "{name}" into the store')
     while True:
-        try:
+        with contextlib.suppress(AlreadyExists, Conflict):  # another replica is starting too
             if (found := await store.get(COLLECTION, name)) is None:
                 return await store.create(COLLECTION, name, spec=attrs.asdict(spec), labels={DECLARED_LABEL: "true"})
             if found.deleted_at is None:
                 labels = {**found.labels, DECLARED_LABEL: "true"}
                 return await store.update(found, spec=attrs.asdict(spec), labels=labels)
-        except (AlreadyExists, Conflict):
-            pass  # another replica is starting too
-        except StoreError as error:
-            failures.record(error)
-        await trio.sleep(pause.next_delay())
+            raise StoreError("its last record is still being deleted")

@@ -10,8 +10,9 @@ import enum
 import inspect
 import logging
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
 
 import trio
 
@@ -19,7 +20,7 @@ from cachewatch.base import describe_error, format_duration, most_telling
 from cachewatch.control.pools import Books, Grant, Ledger, why_never
 from cachewatch.reading import Cache
 from cachewatch.store import Conflict, NotFound, StoreError, Unavailable
-from cachewatch.tasks import Backoff, FailureLog, Signal
+from cachewatch.tasks import FailureLog, Signal, retry
 
 from .._election import process_name
 from ._handlers import Handler
@@ -29,10 +30,14 @@ from ._records import Claim, LeaseLost, Records
 
 log = logging.getLogger("cachewatch.control")
 
+T = TypeVar("T")
+
 RENEWALS_PER_LEASE = 4
 _MAX_FAILED_RENEWALS = 3
 #: How long a plain handler, which can't be cancelled, is given to notice that it should stop.
 THREAD_GRACE = 5
+_ROLLBACK_TIMEOUT = 5
+_SHUTDOWN_GRACE = 15
 
 
 class Stop(enum.Enum):
@@ -182,10 +187,6 @@ class Run:
             self.stop(Stop.CANCELLED)
 
 
-_ROLLBACK_TIMEOUT = 5
-_SHUTDOWN_GRACE = 15
-
-
 class Workers:
     def __init__(
         self,
@@ -235,19 +236,22 @@ class Workers:
                 self._view.news.set()
 
     async def _work(self, scope: trio.CancelScope) -> None:
-        pause = Backoff(0.05, 5)
         with scope:
             async with trio.open_nursery() as nursery:
-                while not self._stopping or self.runs or self._releases:
-                    try:
-                        if not await self._dispatch(nursery):
+                dispatch = partial(self._dispatch, nursery)
+                with contextlib.suppress(StoreError):  # at the very end, grants are left to another's janitor
+                    while self._has_work():
+                        wrote = await self._retry(dispatch, StoreError, lambda: self._stopping and not self.runs)
+                        if not wrote and self._has_work():
                             await self._view.news.wait()
-                        pause.reset()
-                    except StoreError as error:
-                        self._failures.record(error)
-                        if self._stopping and not self.runs:
-                            break
-                        await trio.sleep(pause.next_delay())
+
+    def _has_work(self) -> bool:
+        return not self._stopping or bool(self.runs or self._releases)
+
+    async def _retry(
+        self, write: Callable[[], Awaitable[T]], errors: type[StoreError], give_up: Callable[[], bool] | None = None
+    ) -> T:
+        return await retry(write, errors, self._failures, delays=(0.05, 5), give_up=give_up or (lambda: self._stopping))
 
     async def _dispatch(self, nursery: trio.Nursery) -> bool:
         """One write to the ledger, if there is anything to write."""
@@ -291,7 +295,8 @@ class Workers:
         claim, name = run.claim, grant.job
         try:
             try:
-                await self._take(claim)
+                # Giving up on a write that got through would use up an attempt in which no handler ran.
+                await self._retry(partial(claim.take, self._name, self._lease), Unavailable)
                 self._by_name[name] = grant.token, run
                 self._claim_changed(name, self._view.entries.get(name))
                 is_void = await self._carry_out(run)
@@ -310,18 +315,6 @@ class Workers:
         except StoreError as error:
             self._failures.record(error)  # the janitor takes it from wherever this got to
 
-    async def _take(self, claim: Claim) -> None:
-        """Giving up on a write that got through would use up an attempt in which no handler ran."""
-        pause = Backoff(0.05, 5)
-        while True:
-            try:
-                return await claim.take(self._name, self._lease)
-            except Unavailable as error:
-                if self._stopping:
-                    raise
-                self._failures.record(error)
-            await trio.sleep(pause.next_delay())
-
     async def _carry_out(self, run: Run) -> bool:
         """Run a claimed job, and say whether the claim has ended."""
         claim = run.claim
@@ -329,18 +322,14 @@ class Workers:
         if outcome is None and run.stopped is Stop.LEASE_LOST:
             log.warning("job %s was stopped, as its claim was lost or could not be renewed", claim.entry.name)
             return False
-        pause = Backoff(0.05, 5)
-        while True:
-            try:
-                with trio.move_on_after(_ROLLBACK_TIMEOUT if self._stopping else math.inf):
-                    await (claim.roll_back() if outcome is None else claim.finish(**outcome))
-                    return True
-                raise Unavailable(f"the store did not take job {claim.entry.name} back in time")
-            except StoreError as error:
-                if self._stopping:
-                    raise
-                self._failures.record(error)
-                await trio.sleep(pause.next_delay())
+
+        async def end_claim() -> bool:
+            with trio.move_on_after(_ROLLBACK_TIMEOUT if self._stopping else math.inf):
+                await (claim.roll_back() if outcome is None else claim.finish(**outcome))
+                return True
+            raise Unavailable(f"the store did not take job {claim.entry.name} back in time")
+
+        return await self._retry(end_claim, StoreError)
 
     def _claim_changed(self, name: str, entry: Entry | None) -> None:
         """Pass on a cancel or a take-over as soon as the watch tells of it, rather than at the next renewal."""

@@ -100,7 +100,7 @@ class Ledger:
                 try:
                     written = await self._write(record, books, wanted)
                 except (AlreadyExists, Conflict, NotFound):
-                    await trio.sleep(pause.next_delay())
+                    await pause.sleep()
                     await self.read()
                     continue
                 if self._record is None or self._record.version < written.version:

@@ -1,15 +1,16 @@
-"""Tasks behind an `async with`, and waking them."""
+"""What runs in the background: tasks behind an `async with`, their wake-ups, and other programs."""
 
+import contextlib
 import math
+import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 import trio
 
 from cachewatch.base import leaves
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def open_background() -> AsyncIterator[trio.Nursery]:
     """Its tasks are cancelled when the block ends.
 
@@ -67,3 +68,16 @@ class Signal:
             with trio.move_on_at(until):
                 await self._waiting.park()
         self._is_set = False
+
+
+async def keep_tail(stream: trio.abc.ReceiveStream, tail: bytearray, most: int) -> None:
+    """Read a stream to its end, so that a full pipe never stops the program, and keep its last bytes."""
+    async for chunk in stream:
+        tail += chunk
+        del tail[:-most]
+
+
+def signal_group(process: trio.Process, number: int) -> None:
+    """Signal a process and those that it started, if any is left."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)
