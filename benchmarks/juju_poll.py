@@ -102,7 +102,7 @@ class Replay(cachewatch.Source):
             max_message_size=1 << 30,
             idle_timeout=self.idle_timeout,
         )
-        return [PollFeed(Fleet(plan), ModelRef("uuid", "openstack"), "openstack", self)]
+        return [PollFeed(Fleet(plan, []), ModelRef("uuid", "openstack"), "openstack", self)]
 
     async def read(self, sink: cachewatch.Sink) -> bytes:
         return await self._receive.receive()

@@ -1,6 +1,6 @@
 """The errors that every layer raises, and how any error is put into words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class CachewatchError(Exception):
@@ -32,7 +32,9 @@ class BadQuery(CachewatchError, ValueError):
 
 
 class NotReady(CachewatchError):
-    """The read depends on a feed whose first snapshot is not complete."""
+    """The read depends on a feed whose first snapshot is not complete. `feeds` names them, as SOURCE/FEED."""
+
+    feeds: Sequence[str] = ()
 
 
 class Stale(CachewatchError):

@@ -4,7 +4,7 @@ This is an inner layer, for the other packages. Programs use the names that `cac
 """
 
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Key, Op, Patch, Put, Remove, Removed, Updated
-from ._feeds import FeedState, SourceState, Status
+from ._feeds import FeedState, SourceState, Status, not_ready
 from ._freshness import Freshness, Witness, assess
 from ._frozen import FrozenDict, FrozenList, field_names, freeze
 from ._kind import REDACTED, Hide, IndexFunction, Kind, Withheld
@@ -67,6 +67,7 @@ __all__ = [
     "hand_over",
     "keep_hashes",
     "list_rows",
+    "not_ready",
     "parse_labels",
     "read_page",
     "resolve_scope",

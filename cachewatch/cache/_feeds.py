@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from fnmatch import fnmatchcase
 from itertools import product
 from typing import Any, Literal, TypeAlias
 
 import attrs
+
+from cachewatch.base import NotReady, some_of
 
 from ._kind import REDACTED, Kind, Withheld
 from ._tables import Partition, Row, Table
@@ -199,3 +201,9 @@ class SourceState:
     def named_scopes(self) -> dict[str, str]:
         from_feeds = {f.scope: f.scope_name for f in self.feeds.values() if f.scope and f.scope_name}
         return from_feeds | self.scope_names
+
+
+def not_ready(feeds: Sequence[FeedState]) -> NotReady:
+    error = NotReady(f"not ready: {some_of(feed.describe() for feed in feeds)}")
+    error.feeds = [str(feed) for feed in feeds]
+    return error

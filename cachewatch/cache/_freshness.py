@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import attrs
 
-from cachewatch.base import NotReady, Stale, some_of
+from cachewatch.base import Stale, some_of
 
-from ._feeds import FeedState
+from ._feeds import FeedState, not_ready
 from ._selection import Selection
 from ._state import State
 from ._tables import Row
@@ -74,7 +74,3 @@ def assess(state: State, selection: Selection, *, fresh: bool = False) -> Freshn
     if fresh and (lagging or missing):
         raise Stale(f"not fresh: {some_of(feed.describe() for feed in lagging + missing)}")
     return Freshness(lagging, missing, blind)
-
-
-def not_ready(feeds: tuple[FeedState, ...]) -> NotReady:
-    return NotReady(f"not ready: {some_of(feed.describe() for feed in feeds)}")

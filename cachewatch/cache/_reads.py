@@ -11,7 +11,8 @@ import attrs
 from cachewatch.base import BadQuery, some_of, suggest
 
 from ._changes import Key
-from ._freshness import Freshness, assess, not_ready
+from ._feeds import not_ready
+from ._freshness import Freshness, assess
 from ._selection import Query, Selection
 from ._state import KindRef, State
 from ._tables import SLICE, Partition, Row

@@ -8,10 +8,10 @@ from typing import Any, TypedDict
 
 import attrs
 
-from cachewatch.base import BadQuery, NotReady, is_async, some_of, suggest
+from cachewatch.base import BadQuery, is_async, some_of, suggest
 
 from ._changes import Key
-from ._feeds import FeedState, SourceState
+from ._feeds import FeedState, SourceState, not_ready
 from ._kind import LABEL_INDEX
 from ._labels import Requirement, parse_labels
 from ._paths import Clause, parse_where
@@ -235,7 +235,7 @@ def _no_such_kind(kind: KindRef, sources: list[SourceState]) -> Exception:
         feed for feed in undeclared if feed.required or not feed.attempted or not isinstance(kind, str)
     ]
     if waiting:
-        return NotReady(f"not ready: {some_of(feed.describe() for feed in waiting)}")
+        return not_ready(waiting)
     kinds = [table.kind for source in sources for table in source.tables.values()]
     hint = suggest(name, {alias for each in kinds for alias in each.names})
     if kinds and not hint:

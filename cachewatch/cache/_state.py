@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
-from cachewatch.base import BadQuery, NotReady, some_of, suggest
+from cachewatch.base import BadQuery, some_of, suggest
 
 from ._changes import Change
-from ._feeds import FeedState, SourceState, Status
+from ._feeds import FeedState, SourceState, Status, not_ready
 from ._kind import IndexFunction, Kind
 from ._tables import Table
 
@@ -134,7 +134,7 @@ class State:
         if unheard := [
             feed for feed in self.not_live if not feed.readable and not feed.source.tables and not feed.kinds
         ]:
-            raise NotReady(f"not ready: {some_of(feed.describe() for feed in unheard)}")  # a link may yet bring it
+            raise not_ready(unheard)  # a link may yet bring it
         raise BadQuery("source", f'unknown source "{name}"{suggest(name, self.sources)}')
 
     def tables(self, kind: KindRef | None, source: str | None) -> list[Table]:

@@ -17,16 +17,19 @@ Send = Callable[[bytes], Awaitable[None]]
 
 
 class HTTPError(Exception):
-    """Raised by a handler to answer `{"error": {"code", "message"}}`."""
+    """Raised by a handler to answer `{"error": {"code", "message"}}`, with any `details` beside them."""
 
-    def __init__(self, status: int, code: str, message: str, headers: Headers = ()) -> None:
+    def __init__(self, status: int, code: str, message: str, headers: Headers = (), **details: object) -> None:
         super().__init__(message)
+        self.details = details
         self.status = status
         self.code = code
         self.headers = headers
 
     def response(self) -> "Response":
-        return json_response({"error": {"code": self.code, "message": str(self)}}, self.status, self.headers)
+        return json_response(
+            {"error": {"code": self.code, "message": str(self), **self.details}}, self.status, self.headers
+        )
 
 
 @attrs.define

@@ -177,7 +177,6 @@ def _unauthorized(token: str) -> HTTPError:
 log = logging.getLogger("cachewatch.server")
 
 _RETRY = [("Retry-After", "1")]
-_UNAVAILABLE = {NotReady: "not_ready", Stale: "stale", Closed: "closed"}
 
 
 class Application:
@@ -191,9 +190,13 @@ class Application:
         except HTTPError as error:
             response = error.response()
         except BadQuery as error:
-            response = HTTPError(400, "bad_query", str(error)).response()
-        except (NotReady, Stale, Closed) as error:
-            code = next(code for cls, code in _UNAVAILABLE.items() if isinstance(error, cls))
+            response = HTTPError(
+                400, "bad_query", str(error), parameter=error.parameter, problem=error.problem
+            ).response()
+        except NotReady as error:
+            response = HTTPError(503, "not_ready", str(error), _RETRY, feeds=error.feeds).response()
+        except (Stale, Closed) as error:
+            code = "stale" if isinstance(error, Stale) else "closed"
             response = HTTPError(503, code, str(error), _RETRY).response()
         except trio.BrokenResourceError:
             raise  # The client left while sending its body.

@@ -416,6 +416,9 @@ components:
           properties:
             code: {type: string, description: For programs.}
             message: {type: string, description: For people.}
+            parameter: {type: string, description: What a bad query got wrong.}
+            problem: {type: string, description: What is wrong with that parameter.}
+            feeds: {type: array, items: {type: string}, description: "What a read that is not ready waits for, as SOURCE/FEED."}
 
     Amounts: {type: object, description: By kind of resource., additionalProperties: {type: number}}
 

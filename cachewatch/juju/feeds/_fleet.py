@@ -1,7 +1,7 @@
 """What the feeds of one running source share: its settings, the list of models, and turns at the controller."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 
 import attrs
 import trio
@@ -33,8 +33,9 @@ async def rest(sink: Sink) -> None:
 
 
 class Fleet:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, visible: list[str]) -> None:
         self.plan = plan
+        self._visible = visible
         self.pool = Pool()
         self.models: dict[str, ModelRef] = {}
         self.changed = trio.Event()
@@ -48,8 +49,9 @@ class Fleet:
         # Models that hang must not take every turn from those that answer.
         self._retry_turns = trio.Semaphore(max(1, plan.poll_concurrency // 2))
 
-    def set_models(self, models: Iterable[ModelRef]) -> list[str]:
+    def set_models(self, models: Sequence[ModelRef]) -> list[str]:
         """Keep those that the patterns ask for, and return the patterns that matched none."""
+        self._visible[:] = [ref.full_name for ref in models]
         patterns = self.plan.patterns
         chosen = {ref.uuid: ref for ref in models if patterns is None or any(map(ref.matches, patterns))}
         if chosen != self.models:

@@ -138,6 +138,7 @@ class Source(pipeline.Source):
             self._access.password()
         overlaid = self._command is None and plan.status_interval is not None
         self.kinds = make_kinds(OverlaidUnitKind, OverlaidMachineKind) if overlaid else make_kinds()
+        self.visible_models: list[str] = []
 
     @classmethod
     def from_client_files(cls, controller: str | None = None, *, name: str | None = None, **settings: Any) -> Self:
@@ -151,7 +152,7 @@ class Source(pipeline.Source):
         return self._identity
 
     def feeds(self) -> Sequence[pipeline.Feed]:
-        fleet = Fleet(self._plan)
+        fleet = Fleet(self._plan, self.visible_models)
         if self._command is None:
             return [ApiDiscovery(fleet, Client(self._access, self._plan.max_message_size, self.idle_timeout))]
         if self._note:

@@ -19,6 +19,7 @@ from cachewatch.cache import (
     State,
     assess,
     list_rows,
+    not_ready,
 )
 
 from ._derived import BY_WORKLOAD, UNIT_COUNTS, Index, Tally, most_severe
@@ -149,7 +150,7 @@ def find_model(state: State, name: str, source: str | None, *, fresh: bool = Fal
     if len(sources := {row.key.source for row in rows}) > 1:
         raise BadQuery("model", f'"{name}" is ambiguous: it may be {some_of(f"{s}:{name}" for s in sorted(sources))}')
     if not rows and freshness.missing:
-        raise NotReady(f"not ready: {some_of(feed.describe() for feed in freshness.missing)}")
+        raise not_ready(freshness.missing)
     return ModelData(rows[0].partition.table.source, rows[0].partition.scope) if rows else None
 
 

@@ -87,7 +87,7 @@ class Review:
         self._seen_applications.add(name)
         units = data.values(Unit, data.names_under(Unit, "application", name))
         if (application := data.get(Application, name)) is None:
-            self._block(f'there is no application "{name}"')
+            self._block(f'there is no application "{name}"{suggest(name, data.rows(Application))}')
         else:
             self._size(application, len(units), count)
             # Juju says "unset" or "unknown" where the charm has set nothing, and then the units decide.
