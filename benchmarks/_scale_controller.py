@@ -23,11 +23,13 @@ _HOLE = "@@@"
 def copy_model(juju: FakeJuju, original: FakeModel, name: str, rename: tuple[str, str] = (_HOLE, "")) -> FakeModel:
     copy, (old, new) = juju.add_model(name), rename
     uuids, names = (original.uuid.encode(), copy.uuid.encode()), (old.encode(), new.encode())
-    rows = [(*row, key) for kind, table in original._tables.items() if kind != "model" for key, row in table.items()]
+    rows = [
+        (*row, key) for kind, table in original._own.tables.items() if kind != "model" for key, row in table.items()
+    ]
     for _, kind, encoded, key in sorted(rows):
         juju._state.put_encoded(copy.uuid, kind, key.replace(old, new), encoded.replace(*uuids).replace(*names))
-    copy._bases = {key.replace(old, new): base for key, base in original._bases.items()}
-    copy._channels = {key.replace(old, new): channel for key, channel in original._channels.items()}
+    copy._own.bases = {key.replace(old, new): base for key, base in original._own.bases.items()}
+    copy._own.channels = {key.replace(old, new): channel for key, channel in original._own.channels.items()}
     return copy
 
 
@@ -55,8 +57,8 @@ class Commands:
         state = self.juju._state
         self.units = self.units or itertools.cycle(
             (uuid, name, *with_message(row[2]))
-            for uuid, tables in state.models.items()
-            for name, row in list(tables["unit"].items())
+            for uuid, model in state.models.items()
+            for name, row in list(model.tables["unit"].items())
         )
         began, made = time.monotonic(), 0
         while made < int(rate * seconds):
@@ -75,7 +77,7 @@ class Commands:
             number = next(self.numbers)
             self.live.append(copy_model(juju, original, f"model-{number}", ("postgresql", f"app{number}")))
             changing = self.live[len(self.live) // 2]
-            for name, row in list(changing._tables["unit"].items()):
+            for name, row in list(changing._own.tables["unit"].items()):
                 state.put_encoded(changing.uuid, "unit", name, f"{name} {number}".encode().join(with_message(row[2])))
             if len(self.live) > _LIVE_MODELS:
                 juju.remove_model(self.live.popleft(), announce_children=number % 2 == 0)
@@ -85,7 +87,7 @@ class Commands:
 async def serve(juju: FakeJuju) -> None:
     async with juju:
         details = {"endpoints": juju.endpoints, "ca_cert": juju.ca_cert, "password": juju.password}
-        entities = sum(len(table) for model in juju.models for table in model._tables.values())
+        entities = sum(len(table) for model in juju.models for table in model._own.tables.values())
         print(json.dumps(details | {"entities": entities}), flush=True)
         commands = Commands(juju)
         async for line in trio.wrap_file(sys.stdin):

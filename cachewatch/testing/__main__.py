@@ -12,7 +12,9 @@ import trio
 
 from cachewatch.tasks import open_background
 
-from .juju import FakeJuju, generate_fleet, keep_changing, run_demo
+from ._controller import FakeJuju
+from ._fleet import generate_fleet, keep_changing, run_demo
+from ._state import ID_FIELDS
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,7 +50,7 @@ async def _serve(juju: FakeJuju, arguments: argparse.Namespace) -> None:
                 "user": "admin",
                 "password": juju.password,
                 "models": {model.name: model.uuid for model in juju.models},
-                "entities": sum(len(table) for model in juju.models for table in model._tables.values()),
+                "entities": sum(len(model.names(kind)) for model in juju.models for kind in ID_FIELDS),
             }
             print(json.dumps(details), flush=True)
             await anext(signals)

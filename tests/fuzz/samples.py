@@ -4,8 +4,8 @@ import json
 
 from cachewatch.juju.api._wire import KINDS
 from cachewatch.testing import FakeJuju
-from cachewatch.testing.juju._fullstatus import full_status
-from cachewatch.testing.juju._juju_command import StatusFormatter
+from cachewatch.testing._fullstatus import full_status
+from cachewatch.testing._juju_command import StatusFormatter
 from tests.support.juju_fake import ticking_clock
 
 _fake = FakeJuju(clock=ticking_clock())
@@ -26,7 +26,9 @@ _shop.add("branch", "2", name="next", config={"web": [{"type": 1, "key": "port",
 
 DELTAS = [[tag, "change", _shop.get(kind, name)] for tag, (_, kind, _) in KINDS.items() for name in _shop.names(kind)]
 REMOVAL = ["machine", "remove", _shop.get("machine", "0/lxd/0")]
-FULL_STATUS = json.loads(b"".join(full_status(_shop, _fake._release, admin=True, now="2025-06-01T12:00:00Z")))
+FULL_STATUS = json.loads(
+    b"".join(full_status(_shop._own, _fake._state.release, admin=True, now="2025-06-01T12:00:00Z"))
+)
 STATUS = StatusFormatter(FULL_STATUS, utc=True).format("prod")
 
 POD = {

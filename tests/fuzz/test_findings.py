@@ -9,12 +9,12 @@ import trio
 
 from cachewatch import BadQuery, ConfigError, juju, kubernetes, open_cache
 from cachewatch._replicas import RecordingSource
-from cachewatch.base import parse_duration
+from cachewatch.base import load_yaml, parse_duration
 from cachewatch.cache._labels import parse_labels
 from cachewatch.cache._paths import parse_where
 from cachewatch.control.collections._sources import ReadFailed, parse_document
 from cachewatch.daemon._config import load_config
-from cachewatch.juju.api._access import Access, load_yaml, read_controller
+from cachewatch.juju.api._access import Access, read_controller
 from cachewatch.juju.api._socket import ArraySplitter
 from cachewatch.juju.files._formats import DeltaText
 from cachewatch.juju.model._kinds import make_kinds

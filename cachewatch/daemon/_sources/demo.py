@@ -4,7 +4,7 @@ from typing import Any
 
 from cachewatch import juju
 from cachewatch.pipeline import Source
-from cachewatch.testing.juju import open_demo
+from cachewatch.testing import open_demo
 
 from .._setting import Setting
 from .._source_config import source_options

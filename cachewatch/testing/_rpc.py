@@ -1,27 +1,128 @@
-"""One client connection: the envelope, login and the facades."""
+"""One client's connection to the fake controller: its socket, the envelope, login and the facades."""
 
+import contextlib
+import socket
+import struct
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import msgspec
 import trio
 from websockets.exceptions import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
-from . import _state
 from ._fullstatus import full_status
-from ._model import FakeModel
-from ._state import Json, RpcError, Watcher
+from ._state import AllWatcher, Json, ModelState, Refusal, State, timestamp
 
-if TYPE_CHECKING:
-    from ._controller import FakeJuju
-
-
+_SLICE = 256 * 1024
 _CONTROLLER_FACADES = {"Controller", "AllModelWatcher", "ModelManager", "Pinger"}
 _MODEL_FACADES = {"Client", "AllWatcher", "ModelConfig", "Pinger"}
 
 # An object, or pieces of one that is already encoded.
 _Response = Json | list[bytes]
+
+
+class Link(trio.abc.Stream):
+    """One TCP connection, below TLS."""
+
+    def __init__(self, state: State, links: set["Link"], stream: trio.SocketStream, endpoint: str) -> None:
+        self.endpoint = endpoint
+        self.model: str | None = None
+        self.silent = False
+        self._state, self._links = state, links
+        self._stream = stream
+        self._greeted = False
+        self._closed = trio.Event()
+        links.add(self)
+
+    def reset(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._close()
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await self._hang_if_silent()
+        await self._stream.send_all(data)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if not self._greeted:
+            self._greeted = True
+            await self._state.wait_out_stalls("connect", None)
+        data = await self._stream.receive_some(max_bytes)
+        await self._hang_if_silent()
+        return data
+
+    async def aclose(self) -> None:
+        self._close()
+        await trio.lowlevel.checkpoint()
+
+    def _close(self) -> None:
+        self._stream.socket.close()
+        self._links.discard(self)
+        self._closed.set()
+
+    async def _hang_if_silent(self) -> None:
+        if self.silent:
+            await self._closed.wait()
+            raise trio.BrokenResourceError
+
+
+class _Sliced(trio.abc.Stream):
+    """Encrypts a large message a slice at a time, so that it starts to flow at once and is not copied whole."""
+
+    def __init__(self, inner: trio.abc.Stream) -> None:
+        self._inner = inner
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), _SLICE):
+            await self._inner.send_all(view[start : start + _SLICE])
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._inner.wait_send_all_might_not_block()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
+        return await self._inner.receive_some(max_bytes)
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+
+class WebSocket(ServerConnection):
+    def __init__(self, nursery: trio.Nursery, stream: "trio.SSLStream[Link]", *args: Any, **options: Any) -> None:
+        super().__init__(nursery, _Sliced(stream), *args, **options)
+        self.link = stream.transport_stream
+
+
+class Listener(trio.abc.Listener[Link]):
+    def __init__(self, state: State, links: set[Link], inner: trio.SocketListener) -> None:
+        self.socket = inner.socket
+        self.endpoint = "{}:{}".format(*inner.socket.getsockname())
+        self._state, self._links = state, links
+        self._inner = inner
+
+    async def accept(self) -> Link:
+        while True:
+            link = Link(self._state, self._links, await self._inner.accept(), self.endpoint)
+            self._state.count("connect")
+            # The port stays bound during an outage, so that nothing else can take it.
+            if not self._state.strike("outage", "connect", self.endpoint):
+                return link
+            link.reset()
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+
+class Settings(Protocol):
+    """The attributes of `FakeJuju` that a test may assign while it runs."""
+
+    uuid: str
+    config: Json
+    ping_timeout: float
 
 
 class _Request(msgspec.Struct, rename="kebab"):
@@ -33,24 +134,23 @@ class _Request(msgspec.Struct, rename="kebab"):
     params: Json | None = None
 
 
-def _denied() -> RpcError:
-    return RpcError("permission denied", "unauthorized access")
+def _denied() -> Refusal:
+    return Refusal("permission denied", "unauthorized access")
 
 
-def _unimplemented(message: str) -> RpcError:
-    return RpcError(message, "not implemented")
+def _unimplemented(message: str) -> Refusal:
+    return Refusal(message, "not implemented")
 
 
-class Session:
-    def __init__(self, juju: "FakeJuju", connection: ServerConnection, model: str | None) -> None:
-        self._juju = juju
-        self._connection = connection
-        self._model_uuid = model
-        self._release = juju._release
+class RequestHandler:
+    def __init__(self, state: State, juju: Settings, connection: WebSocket) -> None:
+        self._state, self._juju, self._connection = state, juju, connection
+        self._model_uuid = connection.link.model
+        self._release = state.release
         self._user = ""
-        self._restriction: RpcError | None = None
+        self._restriction: Refusal | None = None
         self._redirect_info: Json = {}
-        self._watchers: dict[str, Watcher] = {}
+        self._watchers: dict[str, AllWatcher] = {}
         self._watchers_made = 0
         self._ping_deadline = trio.CancelScope()
         self._methods: dict[tuple[str, str], Callable[[_Request], _Response]] = {
@@ -80,7 +180,7 @@ class Session:
         finally:
             for watcher in self._watchers.values():
                 watcher.stop()
-            self._juju._notify()
+            self._state.notify()
 
     async def _receive(self) -> _Request | None:
         """The next request; None ends the connection, as anything does that is not a current envelope."""
@@ -98,7 +198,7 @@ class Session:
             response = await self._call(request)
             pieces = response if isinstance(response, list) else [msgspec.json.encode(response)]
             reply = b"".join([b'{"request-id":%d,"response":' % request.request_id, *pieces, b"}"])
-        except RpcError as error:
+        except Refusal as error:
             if request.request == "Next" and request.id in self._watchers:
                 self._watchers.pop(request.id).stop()
             fields = {"error": error.message, "error-code": error.code, "error-info": error.info}
@@ -110,20 +210,19 @@ class Session:
             return
 
     async def _call(self, request: _Request) -> _Response:
-        faults = self._juju.faults
-        self._juju._count(request.request)
+        self._state.count(request.request)
         method = self._find(request)
-        await faults._pass(request.request, self._model_uuid)
-        if fault := faults._strike("fail", request.request, self._model_uuid):
-            self._redirect_info = fault._redirect_info
-            raise fault._error
+        await self._state.wait_out_stalls(request.request, self._model_uuid)
+        if fault := self._state.strike("fail", request.request, self._model_uuid):
+            self._redirect_info = fault.redirect_info
+            raise fault.error
         if request.request != "Next":
             return method(request)
         watcher = self._watcher(request)
-        self._juju._notify()
+        self._state.notify()
         await watcher.wait()
         # A stall that began while the call was pending holds its answer too.
-        await faults._pass("Next", self._model_uuid)
+        await self._state.wait_out_stalls("Next", self._model_uuid)
         return watcher.take()
 
     def _find(self, request: _Request) -> Callable[[_Request], _Response]:
@@ -136,12 +235,12 @@ class Session:
             raise _unimplemented(f'unknown version ({request.version}) of interface "{facade}"')
         if facade != "Admin" and facade not in self._facades_here():
             where = "model" if self._model_uuid else "controller"
-            raise RpcError(f'facade "{facade}" not supported for {where} API connection', "not supported")
+            raise Refusal(f'facade "{facade}" not supported for {where} API connection', "not supported")
         method = self._methods.get((facade, name))
         if method is None or (name.startswith("WatchAll") and self._release.major >= 4):
             raise _unimplemented(f"no such request - method {facade}({request.version}).{name} is not implemented")
         if request.id and not facade.endswith("Watcher"):
-            raise RpcError("id not found", "not found")
+            raise Refusal("id not found", "not found")
         if self._restriction and name not in ("Ping", "FullStatus"):
             raise self._restriction
         return method
@@ -151,32 +250,32 @@ class Session:
 
     def _login(self, request: _Request) -> Json:
         if self._user:
-            raise RpcError("already logged in")
-        juju, params = self._juju, request.params or {}
+            raise Refusal("already logged in")
+        params = request.params or {}
         user = self._authenticate(params)
         if user is None:
             reason = "cannot get discharge: the login has expired"
             return {"discharge-required": {}, "bakery-discharge-required": {}, "discharge-required-error": reason}
-        access = juju._access(user, self._model()) if self._model_uuid else ""
+        access = self._state.access(user, self._model()) if self._model_uuid else ""
         if self._model_uuid and not access:
             raise _denied()
         self._user = user
         self._ping(request)
         client_major = str(params.get("client-version") or "2").partition(".")[0]
-        if fault := juju.faults._strike("restrict", "Login", self._model_uuid):
-            self._restriction = fault._error
+        if fault := self._state.strike("restrict", "Login", self._model_uuid):
+            self._restriction = fault.error
         elif self._release.checks_client_version and client_major != str(self._release.major):
             message = f"client with version {client_major} is not compatible with server {self._release}"
-            self._restriction = RpcError(message, "incompatible client")
+            self._restriction = Refusal(message, "incompatible client")
         facades = {name: versions for name, versions in self._release.facades.items() if name in self._facades_here()}
         return {
-            "servers": juju._servers(),
+            "servers": self._state.servers(),
             **({"model-tag": f"model-{self._model_uuid}"} if self._model_uuid else {}),
-            "controller-tag": f"controller-{juju.uuid}",
+            "controller-tag": f"controller-{self._juju.uuid}",
             "user-info": {
                 "display-name": user,
                 "identity": f"user-{user}",
-                "controller-access": "superuser" if user in juju._superusers else "login",
+                "controller-access": "superuser" if user in self._state.superusers else "login",
                 "model-access": access,
             },
             "facades": [{"name": name, "versions": versions} for name, versions in sorted(facades.items())],
@@ -188,54 +287,54 @@ class Session:
         tag, password = str(params.get("auth-tag", "")), params.get("credentials")
         user = tag.removeprefix("user-")
         if tag and user == tag:
-            raise RpcError(f'"{tag}" is not a valid tag')
+            raise Refusal(f'"{tag}" is not a valid tag')
         if password:
-            if self._juju._passwords.get(user) != password:
-                raise RpcError("invalid entity name or password", "unauthorized access")
+            if self._state.passwords.get(user) != password:
+                raise Refusal("invalid entity name or password", "unauthorized access")
             return user
         if not params.get("macaroons"):
-            raise RpcError("no credentials provided", "no credentials provided")
-        return user if params["macaroons"] == [[{"identifier": self._juju._cookies.get(user, "")}]] else None
+            raise Refusal("no credentials provided", "no credentials provided")
+        return user if params["macaroons"] == [[{"identifier": self._state.cookies.get(user, "")}]] else None
 
     def _redirect(self, request: _Request) -> Json:
         if not self._redirect_info:
-            raise RpcError("not redirected")
+            raise Refusal("not redirected")
         return self._redirect_info
 
     def _ping(self, request: _Request) -> Json:
         self._ping_deadline.deadline = trio.current_time() + self._juju.ping_timeout
         return {}
 
-    def _model(self) -> FakeModel:
-        model = self._juju._models.get(self._model_uuid or "")
+    def _model(self) -> ModelState:
+        model = self._state.models.get(self._model_uuid or "")
         if model is None:
-            raise RpcError(f'unknown model: "{self._model_uuid}"', "model not found")
+            raise Refusal(f'unknown model: "{self._model_uuid}"', "model not found")
         return model
 
     def _model_access(self) -> str:
-        access = self._juju._access(self._user, self._model())
+        access = self._state.access(self._user, self._model())
         if not access:
             raise _denied()
         return access
 
     def _require_superuser(self) -> None:
-        if self._user not in self._juju._superusers:
+        if self._user not in self._state.superusers:
             raise _denied()
 
     def _watch(self, request: _Request) -> Json:
         if not self._model_uuid:
             self._require_superuser()
         offers = not self._model_uuid or self._model_access() == "admin"
-        watcher = Watcher(
-            self._juju._state, self._model_uuid, self._release, oldest=not self._release.has_base, offers=offers
+        watcher = AllWatcher(
+            self._state, self._model_uuid, self._release, oldest=not self._release.has_base, offers=offers
         )
         self._watchers_made += 1
         self._watchers[str(self._watchers_made)] = watcher
         return {"watcher-id": str(self._watchers_made)}
 
-    def _watcher(self, request: _Request) -> Watcher:
+    def _watcher(self, request: _Request) -> AllWatcher:
         if request.id not in self._watchers:
-            raise RpcError("unknown watcher id", "not found")
+            raise Refusal("unknown watcher id", "not found")
         return self._watchers[request.id]
 
     def _stop(self, request: _Request) -> Json:
@@ -250,13 +349,13 @@ class Session:
     def _list_models(self, request: _Request) -> Json:
         tag = str((request.params or {}).get("tag", ""))
         if not tag.startswith("user-"):
-            raise RpcError(f'"{tag}" is not a valid user tag')
+            raise Refusal(f'"{tag}" is not a valid user tag')
         if tag != f"user-{self._user}":
             self._require_superuser()
         return self._models_of(tag.removeprefix("user-"), qualified=request.version >= 11)
 
     def _models_of(self, user: str, *, qualified: bool) -> Json:
-        visible = [model for model in self._juju.models if self._juju._access(user, model)]
+        visible = self._state.visible_to(user)
         return {
             "user-models": [{"model": _listed(model, qualified), "last-connection": None} for model in visible] or None
         }
@@ -264,11 +363,11 @@ class Session:
     def _model_info(self, request: _Request) -> Json:
         results: list[Json] = []
         for entity in (request.params or {}).get("entities") or ():
-            model = self._juju._models.get(entity["tag"].removeprefix("model-"))
-            if model is None or not self._juju._access(self._user, model):
+            model = self._state.models.get(entity["tag"].removeprefix("model-"))
+            if model is None or not self._state.access(self._user, model):
                 results.append({"error": {"message": "permission denied", "code": "unauthorized access"}})
                 continue
-            info = model.get("model", model.uuid)
+            info = model.entity
             copied = {key: info[key] for key in ("life", "controller-uuid", "is-controller", "cloud-region")}
             details = {
                 "cloud-tag": f"cloud-{info['cloud']}",
@@ -282,16 +381,16 @@ class Session:
 
     def _model_config(self, request: _Request) -> Json:
         self._model_access()
-        config: dict[str, Any] = self._model().get("model", self._model().uuid).get("config", {})
+        config: dict[str, Any] = self._model().entity.get("config", {})
         return {"config": {key: {"value": value, "source": "model"} for key, value in config.items()}}
 
     def _full_status(self, request: _Request) -> list[bytes]:
         if (request.params or {}).get("patterns"):
             raise _unimplemented("the fake controller does not filter status by patterns")
         admin = self._model_access() == "admin"
-        return full_status(self._model(), self._release, admin=admin, now=_state.timestamp(self._juju._clock()))
+        return full_status(self._model(), self._release, admin=admin, now=timestamp(self._state.clock()))
 
 
-def _listed(model: FakeModel, qualified: bool) -> Json:
+def _listed(model: ModelState, qualified: bool) -> Json:
     owner = {"qualifier": model.owner} if qualified else {"owner-tag": f"user-{model.owner}"}
     return {"name": model.name, "uuid": model.uuid, "type": model.type, **owner}

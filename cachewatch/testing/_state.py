@@ -1,13 +1,14 @@
-"""What the fake controller holds: entities as each release sends them, and the watchers that follow them.
+"""What the fake controller holds: entities as each release sends them, users, watchers and lasting faults.
 
 Entities are kept encoded: a million fit in memory, and a snapshot is one join.
 """
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from operator import itemgetter
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import msgspec
@@ -27,6 +28,27 @@ _ERAS: tuple[tuple[tuple[int, ...], tuple[tuple[int, int] | None, ...]], ...] = 
     ((2, 9, 35), ((2, 4), (1, 3), (3, 11), (1, 6), (2, 9), (1, 3))),
     ((2, 9, 0), ((2, 2), (1, 1), (3, 9), (1, 3), (2, 9), (1, 2))),
 )
+NEVER = "0001-01-01T00:00:00Z"
+ID_FIELDS = {
+    "model": "model-uuid",
+    "application": "name",
+    "unit": "name",
+    "machine": "id",
+    "relation": "key",
+    "charm": "charm-url",
+    "branch": "id",
+    "annotation": "tag",
+    "remoteApplication": "name",
+    "applicationOffer": "offer-name",
+    "action": "id",
+    "block": "id",
+}
+_OPENINGS = {
+    (kind, verb): b'["%b","%b",' % (kind.encode(), verb) for kind in ID_FIELDS for verb in (b"change", b"remove")
+}
+
+# Revision of the last modification, kind, and the entity as JSON.
+Row = tuple[int, str, bytes]
 
 
 @attrs.frozen
@@ -89,27 +111,17 @@ def series_of(base: str) -> str:
     return SERIES.get(base.partition("@")[2], "")
 
 
-NEVER = "0001-01-01T00:00:00Z"
-
-
 def timestamp(moment: datetime, nanoseconds: int = 0) -> str:
     """Go's RFC3339Nano: up to nine fraction digits, without trailing zeros."""
     whole = moment.astimezone(UTC).isoformat(timespec="microseconds")[:26]
     return f"{whole}{nanoseconds:03}".rstrip("0").rstrip(".") + "Z"
 
 
-def status(current: str, message: str, since: str, version: str = "", data: Json | None = None) -> Json:
-    found: Json = {"current": current, "message": message, "since": since, "version": version}
-    if data:
-        found["data"] = data
-    return found
+def wire_status(current: str, message: str, since: str, version: str = "") -> Json:
+    return {"current": current, "message": message, "since": since, "version": version}
 
 
-def wire_names(fields: Json) -> Json:
-    return {name.replace("_", "-"): value for name, value in fields.items()}
-
-
-def ports(opened: Iterable[str]) -> Json:
+def wire_ports(opened: Iterable[str]) -> Json:
     """Both port fields of a unit, from `80/tcp`, `1-9/udp` or `icmp`."""
     ranges: list[Json] = []
     for text in opened:
@@ -124,13 +136,13 @@ def ports(opened: Iterable[str]) -> Json:
     return {"ports": single or None, "port-ranges": ranges or None}
 
 
-def endpoint(text: str, role: str, interface: str, scope: str) -> Json:
+def wire_endpoint(text: str, role: str, interface: str, scope: str) -> Json:
     application, _, name = text.partition(":")
     relation = {"name": name, "role": role, "interface": interface, "optional": False, "limit": 0, "scope": scope}
     return {"application-name": application, "relation": relation}
 
 
-def defaults(kind: str, now: str) -> Json:
+def default_fields(kind: str, now: str) -> Json:
     """The fields of the kinds that have no `add_` method of their own."""
     by_kind: dict[str, Json] = {
         "charm": {"charm-version": "", "life": "alive", "profile": None},
@@ -145,7 +157,7 @@ def defaults(kind: str, now: str) -> Json:
             "completed-by": "",
             "generation-id": 0,
         },
-        "remoteApplication": {"offer-url": "", "life": "alive", "status": status("active", "", now)},
+        "remoteApplication": {"offer-url": "", "life": "alive", "status": wire_status("active", "", now)},
         "applicationOffer": {
             "offer-uuid": "",
             "application-name": "",
@@ -169,30 +181,7 @@ def defaults(kind: str, now: str) -> Json:
     return by_kind[kind]
 
 
-ID_FIELDS = {
-    "model": "model-uuid",
-    "application": "name",
-    "unit": "name",
-    "machine": "id",
-    "relation": "key",
-    "charm": "charm-url",
-    "branch": "id",
-    "annotation": "tag",
-    "remoteApplication": "name",
-    "applicationOffer": "offer-name",
-    "action": "id",
-    "block": "id",
-}
-_OPENINGS = {
-    (kind, verb): b'["%b","%b",' % (kind.encode(), verb) for kind in ID_FIELDS for verb in (b"change", b"remove")
-}
-
-# Revision of the last modification, kind, and the entity as JSON.
-Row = tuple[int, str, bytes]
-Tables = dict[str, dict[str, Row]]
-
-
-class RpcError(Exception):
+class Refusal(Exception):
     """A refusal, as the client will see it."""
 
     def __init__(self, message: str, code: str = "", info: Json | None = None) -> None:
@@ -200,17 +189,123 @@ class RpcError(Exception):
         self.message, self.code, self.info = message, code, info
 
 
-class State:
+class Fault:
+    """A lasting fault. It ends with `clear()`, or with its `with` block. `hits` counts what ran into it."""
+
     def __init__(self) -> None:
+        self.hits = 0
+        self._cleared = trio.Event()
+        self._was_hit = trio.Event()
+
+    def clear(self) -> None:
+        self._cleared.set()
+
+    async def wait_for_hits(self, count: int = 1) -> None:
+        while self.hits < count:
+            await self._was_hit.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.clear()
+
+
+class ActiveFault(Fault):
+    """The controller's side of a fault. `target` is a model's UUID or an endpoint, or None for all."""
+
+    def __init__(self, active: list["ActiveFault"], effect: str, at: str, target: str | None) -> None:
+        super().__init__()
+        self.times: int | None = None
+        self.error = Refusal("")
+        self.redirect_info: Json = {}
+        self._active, self._place, self._target = active, (effect, at), target
+        active.append(self)
+
+    def clear(self) -> None:
+        if self in self._active:
+            self._active.remove(self)
+        super().clear()
+
+    def strikes(self, effect: str, at: str, target: str | None) -> bool:
+        """Whether it applies. If so, that counts as a hit."""
+        if self._place != (effect, at) or self._target not in (None, target):
+            return False
+        self.hits += 1
+        self._was_hit.set()
+        self._was_hit = trio.Event()
+        if self.hits == self.times:
+            self.clear()
+        return True
+
+    async def wait_until_cleared(self) -> None:
+        await self._cleared.wait()
+
+
+class ModelState:
+    def __init__(self, uuid: str, name: str, owner: str, type: str) -> None:
+        self.uuid, self.name, self.owner, self.type = uuid, name, owner, type
+        self.tables: dict[str, dict[str, Row]] = {kind: {} for kind in ID_FIELDS}
+        self.access = {owner: "admin"}
+        # What only FullStatus tells.
+        self.bases: dict[str, str] = {}
+        self.channels: dict[str, str] = {}
+        self.leaders: dict[str, str] = {}
+        self.silent_agents: set[str] = set()
+        self.rendered_status: dict[bool, bytes] = {}
+
+    @property
+    def entity(self) -> Json:
+        return self.all("model")[self.uuid]
+
+    def all(self, kind: str) -> dict[str, Json]:
+        return {name: msgspec.json.decode(row[2]) for name, row in self.tables[kind].items()}
+
+
+class State:
+    """What `FakeJuju`, its models and its faults change, and its connections read."""
+
+    def __init__(self, release: Release, clock: Callable[[], datetime], password: str, ports: list[int]) -> None:
+        self.release, self.clock, self.ports = release, clock, ports
         self.revision = 0
-        self.models: dict[str, Tables] = {}
-        self.watchers: set[Watcher] = set()
+        self.models: dict[str, ModelState] = {}
+        self.watchers: set[AllWatcher] = set()
+        self.faults: list[ActiveFault] = []
+        self.passwords = {"admin": password}
+        self.superusers = {"admin"}
+        self.cookies: dict[str, str] = {}
+        self.calls: Counter[str] = Counter()
+        self.activity = trio.Event()
+
+    def access(self, user: str, model: ModelState) -> str:
+        return "admin" if user in self.superusers else model.access.get(user, "")
+
+    def visible_to(self, user: str) -> list[ModelState]:
+        return [model for model in self.models.values() if self.access(user, model)]
+
+    def servers(self) -> list[list[Json]]:
+        return [[{"value": "127.0.0.1", "type": "ipv4", "scope": "public", "port": port}] for port in self.ports]
+
+    def count(self, method: str) -> None:
+        self.calls[method] += 1
+        self.notify()
+
+    def notify(self) -> None:
+        self.activity.set()
+        self.activity = trio.Event()
+
+    def strike(self, effect: str, at: str, target: str | None) -> ActiveFault | None:
+        return next((fault for fault in self.faults if fault.strikes(effect, at, target)), None)
+
+    async def wait_out_stalls(self, at: str, model: str | None) -> None:
+        while fault := self.strike("stall", at, model):
+            await fault.wait_until_cleared()
 
     def put(self, model: str, kind: str, name: str, entity: Json) -> None:
         self.put_encoded(model, kind, name, msgspec.json.encode(entity))
 
     def put_encoded(self, model: str, kind: str, name: str, encoded: bytes) -> None:
-        table = self.models[model][kind]
+        table = self.models[model].tables[kind]
         existed = name in table
         self.revision += 1
         table[name] = (self.revision, kind, encoded)
@@ -218,19 +313,19 @@ class State:
             watcher.note(model, kind, name, b"change", encoded, existed)
 
     def remove(self, model: str, kind: str, name: str) -> None:
-        _, _, encoded = self.models[model][kind].pop(name)
+        _, _, encoded = self.models[model].tables[kind].pop(name)
         self.revision += 1
         for watcher in self.watchers:
             watcher.note(model, kind, name, b"remove", encoded, True)
 
 
-class Watcher:
+class AllWatcher:
     """An AllWatcher (one model) or AllModelWatcher (`model` is None)."""
 
     def __init__(self, state: State, model: str | None, release: Release, *, oldest: bool, offers: bool) -> None:
         self.model = model
         self.started = False
-        self.error: RpcError | None = None
+        self.error: Refusal | None = None
         self._state = state
         self._release = release
         self._adapted = release.kinds_to_adapt(oldest)
@@ -259,8 +354,8 @@ class Watcher:
         self._injected.extend(deltas)
         self._wake.set()
 
-    def stop(self, error: RpcError | None = None) -> None:
-        self.error = self.error or error or RpcError("watcher was stopped")
+    def stop(self, error: Refusal | None = None) -> None:
+        self.error = self.error or error or Refusal("watcher was stopped")
         self._state.watchers.discard(self)
         self._wake.set()
 
@@ -297,9 +392,9 @@ class Watcher:
 
     def _snapshot(self) -> list[Row]:
         rows: list[Row] = []
-        for model, tables in self._state.models.items():
-            if self.model in (None, model):
-                for kind, table in tables.items():
+        for model in self._state.models.values():
+            if self.model in (None, model.uuid):
+                for kind, table in model.tables.items():
                     if kind != self._hidden:
                         rows += table.values()
         rows.sort(key=itemgetter(0))

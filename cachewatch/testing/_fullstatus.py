@@ -4,18 +4,17 @@ from collections import defaultdict
 
 import msgspec
 
-from ._model import FakeModel
-from ._state import Json, Release, series_of
+from ._state import Json, ModelState, Release, series_of
 
 _SEVERITY = ("error", "blocked", "maintenance", "waiting", "active", "terminated", "unknown")
 _SILENT = "agent is not communicating with the server"
 _HARDWARE = {"cpu-cores": "cores"}
 
 
-def full_status(model: FakeModel, release: Release, *, admin: bool, now: str) -> list[bytes]:
-    if admin not in model._rendered_status:
-        model._rendered_status[admin] = msgspec.json.encode(_Renderer(model, release).render(admin))[:-1]
-    return [model._rendered_status[admin], b',"controller-timestamp":"%b"}' % now.encode()]
+def full_status(model: ModelState, release: Release, *, admin: bool, now: str) -> list[bytes]:
+    if admin not in model.rendered_status:
+        model.rendered_status[admin] = msgspec.json.encode(_Renderer(model, release).render(admin))[:-1]
+    return [model.rendered_status[admin], b',"controller-timestamp":"%b"}' % now.encode()]
 
 
 def _status(status: Json, life: str = "alive", *, data: bool = False) -> Json:
@@ -59,13 +58,13 @@ def _derived(units: list[Json], fallback: Json) -> Json:
 
 
 class _Renderer:
-    def __init__(self, model: FakeModel, release: Release) -> None:
+    def __init__(self, model: ModelState, release: Release) -> None:
         self.model, self.release = model, release
-        self.applications = model._all("application")
-        self.relations = list(model._all("relation").values())
+        self.applications = model.all("application")
+        self.relations = list(model.all("relation").values())
         self.units: dict[str, list[Json]] = defaultdict(list)
         self.subordinates: dict[str, list[Json]] = defaultdict(list)
-        for unit in model._all("unit").values():
+        for unit in model.all("unit").values():
             self.units[unit["application"]].append(unit)
             if unit["principal"]:
                 self.subordinates[unit["principal"]].append(unit)
@@ -79,9 +78,9 @@ class _Renderer:
                     self.principals[name].add(other)
 
     def render(self, admin: bool) -> Json:
-        info = self.model.get("model", self.model.uuid)
-        remotes = self.model._all("remote-application")
-        offers = self.model._all("offer") if admin else {}
+        info = self.model.entity
+        remotes = self.model.all("remoteApplication")
+        offers = self.model.all("applicationOffer") if admin else {}
         return {
             "model": {
                 "name": info["name"],
@@ -111,7 +110,7 @@ class _Renderer:
         return found
 
     def machines(self) -> Json:
-        rendered = {name: self.machine(value) for name, value in self.model._all("machine").items()}
+        rendered = {name: self.machine(value) for name, value in self.model.all("machine").items()}
         top: Json = {}
         for name, machine in rendered.items():
             host = name.rsplit("/", 2)[0]
@@ -120,7 +119,7 @@ class _Renderer:
 
     def machine(self, machine: Json) -> Json:
         agent = _status(machine["agent-status"], machine["life"])
-        if machine["id"] in self.model._silent_agents:
+        if machine["id"] in self.model.silent_agents:
             agent |= {"status": "down", "info": _SILENT}
         addresses = [address["value"] for address in machine["addresses"] or () if address["scope"] != "local-machine"]
         return {
@@ -148,8 +147,8 @@ class _Renderer:
             "charm": application["charm-url"],
             "charm-version": "",
             "charm-profile": "",
-            "charm-channel": self.model._channels[name],
-            **self.base(self.model._bases[name]),
+            "charm-channel": self.model.channels[name],
+            **self.base(self.model.bases[name]),
             "exposed": application["exposed"],
             "life": _life(application["life"]),
             "relations": self.related[name],
@@ -169,7 +168,7 @@ class _Renderer:
         name = unit["name"]
         application = self.applications.get(unit["application"], {})
         agent, workload = _status(unit["agent-status"], unit["life"]), _status(unit["workload-status"])
-        if name in self.model._silent_agents:
+        if name in self.model.silent_agents:
             agent |= {"status": "lost", "info": _SILENT}
             # A failed hook stays visible while the agent is away.
             if workload["status"] != "error":
@@ -186,7 +185,7 @@ class _Renderer:
         }
         if self.model.type == "caas":
             found |= {"address": unit["private-address"], "provider-id": name.replace("/", "-")}
-        if self.model._leaders.get(unit["application"]) == name:
+        if self.model.leaders.get(unit["application"]) == name:
             found["leader"] = True
         return found
 

@@ -12,13 +12,12 @@ import trio
 
 from cachewatch.tasks import open_background
 
-from . import _state
 from ._controller import FakeJuju
 from ._model import FakeModel
-from ._state import Json
+from ._state import Json, timestamp, wire_status
 
 
-class Charm(NamedTuple):
+class _Charm(NamedTuple):
     name: str
     channel: str
     version: str
@@ -28,19 +27,19 @@ class Charm(NamedTuple):
 
 
 _CHARMS = (
-    Charm("postgresql", "14/stable", "14.15", ("5432/tcp",), ("", "", "Primary")),
-    Charm("haproxy", "2.8/stable", "2.8.5", ("80/tcp", "443/tcp"), ("", "Unit is ready")),
-    Charm("kafka", "3/stable", "3.6.1", ("9092-9094/tcp",), ("",)),
-    Charm("ceph-osd", "quincy/stable", "17.2.7", (), ("Unit is ready ({} OSD)",)),
-    Charm("nova-compute", "yoga/stable", "25.2.1", (), ("Unit is ready",)),
-    Charm("etcd", "1.31/stable", "3.4.22", ("2379/tcp",), ("Healthy with {} known peers",)),
-    Charm("vault", "1.8/stable", "1.8.8", ("8200/tcp",), ("Unit is ready (active: false, mlock: enabled)",)),
-    Charm("rabbitmq-server", "3.9/stable", "3.9.27", ("5672/tcp", "15672/tcp"), ("Unit is ready and clustered",)),
+    _Charm("postgresql", "14/stable", "14.15", ("5432/tcp",), ("", "", "Primary")),
+    _Charm("haproxy", "2.8/stable", "2.8.5", ("80/tcp", "443/tcp"), ("", "Unit is ready")),
+    _Charm("kafka", "3/stable", "3.6.1", ("9092-9094/tcp",), ("",)),
+    _Charm("ceph-osd", "quincy/stable", "17.2.7", (), ("Unit is ready ({} OSD)",)),
+    _Charm("nova-compute", "yoga/stable", "25.2.1", (), ("Unit is ready",)),
+    _Charm("etcd", "1.31/stable", "3.4.22", ("2379/tcp",), ("Healthy with {} known peers",)),
+    _Charm("vault", "1.8/stable", "1.8.8", ("8200/tcp",), ("Unit is ready (active: false, mlock: enabled)",)),
+    _Charm("rabbitmq-server", "3.9/stable", "3.9.27", ("5672/tcp", "15672/tcp"), ("Unit is ready and clustered",)),
 )
 _SUBORDINATES = (
-    Charm("telegraf", "latest/stable", "1.21.4", ("9103/tcp",), ("Monitoring {principal}",)),
-    Charm("ntp", "latest/stable", "4.2", ("123/udp",), ("chrony: Ready",)),
-    Charm("nrpe", "latest/stable", "", ("icmp", "5666/tcp"), ("Ready",)),
+    _Charm("telegraf", "latest/stable", "1.21.4", ("9103/tcp",), ("Monitoring {principal}",)),
+    _Charm("ntp", "latest/stable", "4.2", ("123/udp",), ("chrony: Ready",)),
+    _Charm("nrpe", "latest/stable", "", ("icmp", "5666/tcp"), ("Ready",)),
 )
 _TROUBLES = (
     ("blocked", "Missing relation: certificates"),
@@ -53,6 +52,8 @@ _HOOKS = ("update-status", "config-changed", "leader-settings-changed", "cluster
 _TEAMS = ("billing", "search", "identity", "analytics", "storage", "edge", "ci", "mail")
 _STAGES = ("prod", "staging", "dev")
 _EPOCH = datetime(2025, 6, 1, tzinfo=UTC)
+# The demo's failing unit, in seconds.
+FIRST_FAILURE, FAILURE_LASTS, HEALTH_LASTS = 5, 60, 30
 
 
 def generate_fleet(
@@ -70,7 +71,7 @@ def generate_fleet(
     added = [juju.add_model(next(names)) for _ in range(models)]
     for index, model in enumerate(added):
         share = units // models + (index < units % models)
-        _Builder(model, rng).build(share, units_per_application)
+        _Builder(model, juju.version, rng).build(share, units_per_application)
     return added
 
 
@@ -81,8 +82,9 @@ def _model_names() -> Iterator[str]:
 
 
 class _Builder:
-    def __init__(self, model: FakeModel, rng: random.Random) -> None:
-        self.model, self.rng = model, rng
+    def __init__(self, model: FakeModel, version: str, rng: random.Random) -> None:
+        self.model, self.version, self.rng = model, version, rng
+        self.hosts = 0
         self.base = rng.choice(("ubuntu@20.04", "ubuntu@22.04", "ubuntu@22.04", "ubuntu@24.04"))
 
     def build(self, units: int, per_application: int) -> None:
@@ -109,7 +111,7 @@ class _Builder:
         # A model's own record changes late, so its children come first in a snapshot.
         self.model.update("model", self.model.uuid, status=self.status("available"))
 
-    def application(self, name: str, charm: Charm, *, subordinate: bool) -> None:
+    def application(self, name: str, charm: _Charm, *, subordinate: bool) -> None:
         self.model.add_application(
             name,
             charm=f"ch:amd64/{charm.name}-{100 + 37 * len(charm.name)}",
@@ -123,7 +125,7 @@ class _Builder:
             workload_version=charm.version,
         )
 
-    def subordinate(self, principal: str, charm: Charm, hosts: list[str]) -> None:
+    def subordinate(self, principal: str, charm: _Charm, hosts: list[str]) -> None:
         name = f"{principal}-{charm.name}"
         self.application(name, charm, subordinate=True)
         self.model.add_relation(f"{name}:juju-info", f"{principal}:juju-info")
@@ -131,8 +133,9 @@ class _Builder:
             self.unit(name, charm, principal=host)
 
     def machine(self) -> str:
-        rng, hosts = self.rng, self.model._sequences[""]
+        rng, hosts = self.rng, self.hosts
         host = str(rng.randrange(hosts)) if hosts and rng.random() < 0.3 else None
+        self.hosts += host is None
         hardware = {
             "arch": "amd64",
             "mem": rng.choice((8192, 32768, 131072)),
@@ -142,13 +145,13 @@ class _Builder:
         return self.model.add_machine(
             host=host,
             base=self.base,
-            agent_status=self.status("started", version=self.model._version),
+            agent_status=self.status("started", version=self.version),
             instance_status=self.status("running", "Container started" if host else "Deployed"),
             hardware_characteristics=hardware,
             **({} if host else {"instance_id": f"i-{rng.getrandbits(68):017x}"}),
         )
 
-    def unit(self, application: str, charm: Charm, *, machine: str | None = None, principal: str = "") -> str:
+    def unit(self, application: str, charm: _Charm, *, machine: str | None = None, principal: str = "") -> str:
         rng = self.rng
         if rng.random() < 0.03:
             current, message = rng.choice(_TROUBLES)
@@ -164,7 +167,7 @@ class _Builder:
             principal=principal,
             ports=charm.ports,
             workload_status=workload,
-            agent_status=self.status(*agent, version=self.model._version),
+            agent_status=self.status(*agent, version=self.version),
         )
 
     def extras(self, application: str) -> None:
@@ -195,10 +198,10 @@ class _Builder:
 
     def moment(self) -> str:
         moment = _EPOCH - timedelta(seconds=self.rng.random() * 90 * 86400)
-        return _state.timestamp(moment, self.rng.randrange(1000))
+        return timestamp(moment, self.rng.randrange(1000))
 
     def status(self, current: str, message: str = "", version: str = "") -> Json:
-        return _state.status(current, message, self.moment(), version)
+        return wire_status(current, message, self.moment(), version)
 
 
 async def keep_changing(juju: FakeJuju, rate: float, seed: int = 0) -> None:
@@ -214,19 +217,13 @@ async def keep_changing(juju: FakeJuju, rate: float, seed: int = 0) -> None:
         for _ in range(min(due - made, int(rate) + 1)):
             finishing = len(running) > len(units) // 50
             model, name = running.pop(0) if finishing else rng.choice(units)
-            if name not in model._table("unit") or model.uuid not in juju._models:
-                continue
-            if finishing:
-                model.set_agent_status(name, "idle")
-            elif model.get("unit", name)["workload-status"]["current"] != "error":
-                model.set_agent_status(name, "executing", f"running {rng.choice(_HOOKS)} hook")
-                running.append((model, name))
+            with contextlib.suppress(KeyError, ValueError):  # the unit or its model has been removed
+                if finishing:
+                    model.set_agent_status(name, "idle")
+                elif model.get("unit", name)["workload-status"]["current"] != "error":
+                    model.set_agent_status(name, "executing", f"running {rng.choice(_HOOKS)} hook")
+                    running.append((model, name))
         made = due
-
-
-FIRST_FAILURE = 5
-FAILURE_LASTS = 60
-HEALTH_LASTS = 30
 
 
 @contextlib.asynccontextmanager

@@ -2,14 +2,23 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable
-from datetime import datetime
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
-from . import _state
-from ._state import ID_FIELDS, Json, Row, State
+from ._state import (
+    ID_FIELDS,
+    Json,
+    ModelState,
+    Row,
+    State,
+    default_fields,
+    timestamp,
+    wire_endpoint,
+    wire_ports,
+    wire_status,
+)
 
 _WIRE_KINDS = {"offer": "applicationOffer", "remote-application": "remoteApplication"}
 
@@ -20,24 +29,29 @@ class FakeModel:
     `**fields` are the wire's fields with underscores for hyphens; they replace the defaults.
     """
 
-    def __init__(
-        self, state: State, uuid: str, name: str, owner: str, type: str, version: str, clock: Callable[[], datetime]
-    ) -> None:
-        self.uuid, self.name, self.owner, self.type = uuid, name, owner, type
-        self._state = state
-        self._tables = state.models[uuid] = {kind: {} for kind in ID_FIELDS}
-        self._version = version
-        self._clock = clock
+    def __init__(self, state: State, own: ModelState, controller_uuid: str, fields: Json) -> None:
+        self.uuid, self.name, self.owner, self.type = uuid, name, owner, type = own.uuid, own.name, own.owner, own.type
+        self._state, self._own, self._tables = state, own, own.tables
         self._random = random.Random(uuid)
         self._subnet = self._random.randrange(256)
         self._sequences: Counter[str] = Counter()
-        self._access = {owner: "admin"}
-        # What only FullStatus tells.
-        self._bases: dict[str, str] = {}
-        self._channels: dict[str, str] = {}
-        self._leaders: dict[str, str] = {}
-        self._silent_agents: set[str] = set()
-        self._rendered_status: dict[bool, bytes] = {}
+        state.models[uuid] = own
+        entity = {
+            "name": name,
+            "life": "alive",
+            "owner": owner,
+            "controller-uuid": controller_uuid,
+            "is-controller": False,
+            "config": {"name": name, "uuid": uuid, "logging-config": "<root>=INFO"},
+            "status": self._status("available"),
+            "constraints": {},
+            "sla": {"level": "unsupported", "owner": ""},
+            "type": type,
+            "cloud": "microk8s" if type == "caas" else "localhost",
+            "cloud-region": "localhost",
+            "version": self._version,
+        }
+        self._put("model", uuid, entity, fields)
 
     def __repr__(self) -> str:
         return f"<FakeModel {self.owner}/{self.name}>"
@@ -69,7 +83,7 @@ class FakeModel:
         url = charm if charm and ":" in charm else f"ch:amd64/{charm or name}-1"
         if defaults or url not in self._tables["charm"]:
             self.add("charm", url, **({"config": defaults} if defaults else {}))
-        self._bases[name], self._channels[name] = base, channel
+        self._own.bases[name], self._own.channels[name] = base, channel
         application = {
             "exposed": False,
             "charm-url": url,
@@ -128,7 +142,7 @@ class FakeModel:
     ) -> str:
         """Add a unit and return its name. It gets a new machine unless it has a `machine` or a `principal`."""
         charm_url = self.get("application", application)["charm-url"]
-        base = self._bases[application]
+        base = self._own.bases[application]
         if principal:
             host = self.get("unit", principal)
             machine, address = host["machine-id"], host["private-address"]
@@ -139,7 +153,7 @@ class FakeModel:
             addresses = self.get("machine", machine)["addresses"]
             address = addresses[0]["value"] if addresses else ""
         name = self._next_name(f"{application}/")
-        self._leaders.setdefault(application, name)
+        self._own.leaders.setdefault(application, name)
         unit = {
             "application": application,
             "base": base,
@@ -148,7 +162,7 @@ class FakeModel:
             "public-address": "" if self.type == "caas" else address,
             "private-address": address,
             "machine-id": machine,
-            **_state.ports(ports),
+            **wire_ports(ports),
             "principal": principal,
             "subordinate": bool(principal),
             "workload-status": self._status(status, message),
@@ -166,7 +180,7 @@ class FakeModel:
         contained = provider and any(self.get("application", name)["subordinate"] for name in applications)
         scope = "container" if contained else "global"
         interface = interface or requirer.partition(":")[2]
-        endpoints = [_state.endpoint(end, role, interface, scope) for end, role in ends.items()]
+        endpoints = [wire_endpoint(end, role, interface, scope) for end, role in ends.items()]
         key = " ".join(ends)
         self._put("relation", key, {"id": self._next("relation"), "endpoints": endpoints})
         return key
@@ -175,7 +189,7 @@ class FakeModel:
         """Add a charm, branch, annotation, action, block, offer or remote-application."""
         self._table(kind)
         kind = _WIRE_KINDS.get(kind, kind)
-        self._put(kind, name, _state.defaults(kind, self._now()), fields)
+        self._put(kind, name, default_fields(kind, self._now()), fields)
 
     def update(self, kind: str, name: str, /, **fields: Any) -> None:
         """Replace some fields. With none, watchers get the same delta again."""
@@ -197,9 +211,9 @@ class FakeModel:
             for unit in [unit for unit, row in self._tables["unit"].items() if marker in row[2]]:
                 self.remove("unit", unit)
         self._state.remove(self.uuid, _WIRE_KINDS.get(kind, kind), name)
-        self._rendered_status.clear()
-        if kind == "unit" and self._leaders.get(application := entity["application"]) == name:
-            del self._leaders[application]
+        self._own.rendered_status.clear()
+        if kind == "unit" and self._own.leaders.get(application := entity["application"]) == name:
+            del self._own.leaders[application]
             for successor in self._units_of(application)[:1]:
                 self.set_leader(successor)
 
@@ -221,22 +235,22 @@ class FakeModel:
 
     def set_leader(self, unit: str) -> None:
         """Only status shows this; watchers hear nothing."""
-        self._leaders[self.get("unit", unit)["application"]] = unit
-        self._rendered_status.clear()
+        self._own.leaders[self.get("unit", unit)["application"]] = unit
+        self._own.rendered_status.clear()
 
     def set_lost(self, name: str, lost: bool = True) -> None:
         """Make a unit's agent `lost` or a machine `down`. Only status shows this; watchers hear nothing."""
         self._kind_of(name, ("unit", "machine"))
-        (self._silent_agents.add if lost else self._silent_agents.discard)(name)
-        self._rendered_status.clear()
+        (self._own.silent_agents.add if lost else self._own.silent_agents.discard)(name)
+        self._own.rendered_status.clear()
 
     def grant(self, user: str, access: str = "read") -> None:
         if access not in ("read", "write", "admin"):
             raise ValueError(f"access must be read, write or admin, not {access!r}")
-        self._access[user] = access
+        self._own.access[user] = access
 
     def revoke(self, user: str) -> None:
-        del self._access[user]
+        del self._own.access[user]
 
     def _table(self, kind: str) -> dict[str, Row]:
         table = self._tables.get(_WIRE_KINDS.get(kind, kind))
@@ -244,16 +258,18 @@ class FakeModel:
             raise ValueError(f"unknown kind {kind!r}; there are {', '.join(ID_FIELDS)}")
         return table
 
-    def _all(self, kind: str) -> dict[str, Json]:
-        return {name: msgspec.json.decode(row[2]) for name, row in self._table(kind).items()}
+    @property
+    def _version(self) -> str:
+        return str(self._state.release)
 
     def _put(self, kind: str, name: str, entity: Json, fields: Json | None = None) -> None:
         if self.uuid not in self._state.models:
             raise ValueError(f"model {self.name} has been removed")
         kind = _WIRE_KINDS.get(kind, kind)
-        entity = {"model-uuid": self.uuid, ID_FIELDS[kind]: name, **entity, **_state.wire_names(fields or {})}
+        given = {field.replace("_", "-"): value for field, value in (fields or {}).items()}
+        entity = {"model-uuid": self.uuid, ID_FIELDS[kind]: name, **entity, **given}
         self._state.put(self.uuid, kind, name, entity)
-        self._rendered_status.clear()
+        self._own.rendered_status.clear()
 
     def _kind_of(self, name: str, kinds: Iterable[str]) -> str:
         for kind in kinds:
@@ -276,7 +292,7 @@ class FakeModel:
         return f"10.{(self._subnet + block // 256) % 256}.{block % 256}.{host + 10}"
 
     def _now(self) -> str:
-        return _state.timestamp(self._clock(), self._random.randrange(1000))
+        return timestamp(self._state.clock(), self._random.randrange(1000))
 
     def _status(self, current: str, message: str = "", version: str = "") -> Json:
-        return _state.status(current, message, self._now(), version)
+        return wire_status(current, message, self._now(), version)

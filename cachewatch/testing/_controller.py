@@ -1,0 +1,382 @@
+"""A fake Juju controller that speaks the real protocol over TLS, with its scripted faults and its client files."""
+
+import contextlib
+import http
+import json
+import logging
+import os
+import random
+import re
+import secrets
+import shlex
+import ssl
+import sys
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, cast
+
+import msgspec
+import trio
+import trustme
+import yaml
+from websockets.http11 import Request, Response
+from websockets.trio.server import ServerConnection, serve
+
+from cachewatch.tasks import open_background
+
+from ._model import FakeModel
+from ._rpc import Link, Listener, RequestHandler, WebSocket
+from ._state import ActiveFault, AllWatcher, Fault, Json, ModelState, Refusal, Release, State
+
+_METHODS = frozenset(
+    {"Login", "RedirectInfo", "Ping", "WatchAllModels", "WatchAll", "Next", "Stop", "ControllerConfig"}
+    | {"AllModels", "ListModels", "ModelInfo", "ModelGet", "FullStatus"}
+)
+_STAGES = _METHODS | {"connect", "handshake"}
+_PATH = re.compile(r"(?:/model/([0-9a-f-]{36}))?/api")
+_LOG = logging.getLogger("cachewatch.testing")
+
+
+class FakeJuju:
+    """A controller with an `admin` superuser and a `controller` model. It listens on loopback inside `async with`.
+
+    The same `seed`, `clock` and calls give the same UUIDs, addresses and timestamps.
+    """
+
+    def __init__(
+        self,
+        version: str = "3.6",
+        *,
+        name: str = "fake",
+        password: str = "fake-password",
+        seed: int = 0,
+        nodes: int = 1,
+        port: int = 0,
+        state_dir: str | os.PathLike[str] | None = None,
+        ping_timeout: float = 180,
+        clock: Callable[[], datetime] | None = None,
+    ) -> None:
+        if nodes < 1:
+            raise ValueError(f"nodes must be at least 1, not {nodes}")
+        ports = [port and port + node for node in range(nodes)]
+        self._state = State(Release.parse(version), clock or partial(datetime.now, UTC), password, ports)
+        self._random = random.Random(f"{name} {seed}")
+        self._authority = _load_authority(None if state_dir is None else Path(state_dir))
+        self._models: dict[str, FakeModel] = {}
+        self._links: set[Link] = set()
+
+        self.name = name
+        self.uuid = self._new_uuid()
+        self.ca_cert = self._authority.cert_pem.bytes().decode()
+        self.endpoints: list[str] = []
+        self.ping_timeout = ping_timeout
+        self.config: Json = {"controller-name": name, "controller-uuid": self.uuid, "api-port": 17070}
+        self.calls = self._state.calls
+        self.faults = Faults(self, self._state, self._links)
+        self.add_model("controller", is_controller=True)
+
+    @property
+    def version(self) -> str:
+        return str(self._state.release)
+
+    @property
+    def password(self) -> str:
+        """The password of `admin`."""
+        return self._state.passwords["admin"]
+
+    @property
+    def models(self) -> list[FakeModel]:
+        return list(self._models.values())
+
+    @property
+    def connections(self) -> int:
+        return len(self._links)
+
+    def model(self, name: str) -> FakeModel:
+        """Find a model by `NAME`, `OWNER/NAME` or UUID."""
+        found = [model for model in self.models if name in (model.uuid, model.name, f"{model.owner}/{model.name}")]
+        if len(found) != 1:
+            raise KeyError(f"{name!r} names {len(found)} models, not one")
+        return found[0]
+
+    def add_model(
+        self, name: str, /, *, owner: str = "admin", type: str = "iaas", uuid: str | None = None, **fields: Any
+    ) -> FakeModel:
+        if uuid in self._models or any((model.owner, model.name) == (owner, name) for model in self.models):
+            raise ValueError(f"model {owner}/{name} already exists")
+        model = FakeModel(self._state, ModelState(uuid or self._new_uuid(), name, owner, type), self.uuid, fields)
+        self._models[model.uuid] = model
+        return model
+
+    def remove_model(self, model: FakeModel, *, announce_children: bool = False) -> None:
+        """Juju does not promise a `remove` delta for each child, so by default only the model gets one."""
+        for kind, table in reversed(self._state.models[model.uuid].tables.items()):
+            if announce_children or kind == "model":
+                for name in list(table):
+                    self._state.remove(model.uuid, kind, name)
+        del self._models[model.uuid], self._state.models[model.uuid]
+        self.faults.stop_watchers(model)
+
+    def add_user(self, name: str, password: str, *, superuser: bool = False) -> None:
+        """Add a user, or change one. Others than superusers see the models they own or are granted."""
+        self._state.passwords[name] = password
+        (self._state.superusers.add if superuser else self._state.superusers.discard)(name)
+
+    def upgrade(self, version: str) -> None:
+        """Restart as another release: connections drop and every model reports the new version."""
+        self._state.release = Release.parse(version)
+        self.faults.drop_connections()
+        for model in self.models:
+            model.update("model", model.uuid, version=self.version)
+
+    def write_client_files(
+        self, directory: str | os.PathLike[str], *, user: str = "admin", password: bool = True
+    ) -> Path:
+        """Add this controller to a `JUJU_DATA` directory. Without `password`, only the stand-in command can log in."""
+        return _write_client_files(self, self._state, Path(directory), user, password)
+
+    def write_command(self, directory: str | os.PathLike[str]) -> Path:
+        """Write a stand-in `juju` executable, for `models` and `status`, that reads the client files in `directory`."""
+        return _write_command(Path(directory))
+
+    async def wait_for_calls(self, method: str, count: int = 1) -> None:
+        """Wait until `calls[method]` is at least `count`."""
+        while self.calls[method] < count:
+            await self._state.activity.wait()
+
+    async def wait_for_watchers(self, count: int = 1) -> None:
+        """Wait until there are at least `count` watchers, and each has fetched every change and asked for more."""
+        watchers = self._state.watchers
+        while len(watchers) < count or not all(watcher.idle for watcher in watchers):
+            await self._state.activity.wait()
+
+    async def __aenter__(self) -> Self:
+        self._running = self._serving()
+        await self._running.__aenter__()
+        return self
+
+    async def __aexit__(self, *exception: Any) -> bool | None:
+        return await self._running.__aexit__(*exception)
+
+    @contextlib.asynccontextmanager
+    async def _serving(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            listeners = []
+            for port in self._state.ports:
+                (inner,) = await trio.open_tcp_listeners(port, host="127.0.0.1")
+                listeners.append(await stack.enter_async_context(Listener(self._state, self._links, inner)))
+            self.endpoints = [listener.endpoint for listener in listeners]
+            self._state.ports = [listener.socket.getsockname()[1] for listener in listeners]
+            nursery = await stack.enter_async_context(open_background())
+            await nursery.start(
+                partial(
+                    serve,
+                    self._handle,
+                    listeners=cast("list[trio.SocketListener]", listeners),
+                    ssl=_server_context(self._authority),
+                    process_request=self._route,
+                    compression=None,
+                    server_header=None,
+                    open_timeout=None,
+                    ping_interval=None,
+                    logger=_LOG,
+                    create_connection=WebSocket,
+                )
+            )
+            stack.callback(self.faults.drop_connections)
+            yield
+
+    async def _route(self, connection: ServerConnection, request: Request) -> Response | None:
+        self._state.count("handshake")
+        match = _PATH.fullmatch(request.path)
+        if not match:
+            return connection.respond(http.HTTPStatus.NOT_FOUND, "404 page not found\n")
+        cast("WebSocket", connection).link.model = match[1]
+        await self._state.wait_out_stalls("handshake", match[1])
+        return None
+
+    async def _handle(self, connection: ServerConnection) -> None:
+        await RequestHandler(self._state, self, cast("WebSocket", connection)).run()
+
+    def _new_uuid(self) -> str:
+        return str(uuid.UUID(int=self._random.getrandbits(128), version=4))
+
+
+class Faults:
+    """`FakeJuju.faults`. With `model`, a fault touches only connections to that model's URL."""
+
+    def __init__(self, juju: "FakeJuju", state: State, links: set[Link]) -> None:
+        self._juju, self._state, self._links, self._active = juju, state, links, state.faults
+
+    def outage(self, endpoint: str | None = None) -> Fault:
+        """Reset every connection, present and future, on one endpoint or all."""
+        if endpoint is not None and endpoint not in self._juju.endpoints:
+            raise ValueError(f"{endpoint!r} is not one of {self._juju.endpoints}")
+        for link in list(self._links):
+            if endpoint in (None, link.endpoint):
+                link.reset()
+        return ActiveFault(self._active, "outage", "connect", endpoint)
+
+    def drop_connections(self, model: FakeModel | None = None) -> None:
+        """Reset the present connections; new ones work."""
+        for link in list(self._links):
+            if model is None or link.model == model.uuid:
+                link.reset()
+
+    def silence_connections(self) -> None:
+        """The present connections carry no more bytes, for ever, but stay open; new ones work."""
+        for link in self._links:
+            link.silent = True
+
+    def stall(self, at: str, model: FakeModel | None = None) -> Fault:
+        """Withhold answers at "connect" (TLS), "handshake" (WebSocket) or a method such as "Login" or "Next"."""
+        return ActiveFault(self._active, "stall", _checked(at, _STAGES), _uuid(model))
+
+    def fail(
+        self, method: str, error: str, code: str = "", *, model: FakeModel | None = None, times: int | None = None
+    ) -> Fault:
+        """Answer calls of a method with an error."""
+        fault = ActiveFault(self._active, "fail", _checked(method, _METHODS), _uuid(model))
+        fault.error, fault.times = Refusal(error, code), times
+        return fault
+
+    def upgrade_in_progress(self) -> Fault:
+        """Drop connections. Those made meanwhile can ping and read status but never watch, even afterwards."""
+        return self._restrict("upgrade in progress", None)
+
+    def migration_in_progress(self, model: FakeModel) -> Fault:
+        """Like `upgrade_in_progress`, for one model."""
+        return self._restrict("model migration in progress", model)
+
+    def redirect(self, to: "FakeJuju", model: FakeModel | None = None, *, inline: bool = True) -> Fault:
+        """Send logins to another controller, named in `error-info` if `inline` and else by `RedirectInfo`."""
+        other: Faults = to.faults
+        info = {"servers": other._state.servers(), "ca-cert": to.ca_cert}
+        details = info | {"controller-tag": f"controller-{to.uuid}", "controller-alias": to.name}
+        fault = ActiveFault(self._active, "fail", "Login", _uuid(model))
+        message = "redirection to alternative server required"
+        fault.error = Refusal(message, "redirection required", details if inline else None)
+        fault.redirect_info = info
+        self.drop_connections(model)
+        return fault
+
+    def stop_watchers(self, model: FakeModel | None = None) -> None:
+        """The pending or next `Next` fails with "watcher was stopped"."""
+        for watcher in self._watchers(model):
+            watcher.stop()
+
+    def forget_watchers(self, model: FakeModel | None = None) -> None:
+        """The pending or next `Next` fails with "unknown watcher id"."""
+        for watcher in self._watchers(model):
+            watcher.stop(Refusal("unknown watcher id", "not found"))
+
+    def send_deltas(self, *deltas: Any, model: FakeModel | None = None) -> None:
+        """Add anything to the present watchers' next batch, leaving the state alone. Bytes go out as they are."""
+        encoded = [delta if isinstance(delta, bytes) else msgspec.json.encode(delta) for delta in deltas]
+        for watcher in self._watchers(model):
+            watcher.inject(encoded)
+
+    def expire_logins(self) -> None:
+        """Invalidate the cookies of client files that were written without a password."""
+        self._state.cookies.clear()
+
+    def clear(self) -> None:
+        """End every lasting fault."""
+        for fault in list(self._active):
+            fault.clear()
+
+    def _restrict(self, reason: str, model: FakeModel | None) -> Fault:
+        fault = ActiveFault(self._active, "restrict", "Login", _uuid(model))
+        fault.error = Refusal(reason, reason)
+        self.drop_connections(model)
+        return fault
+
+    def _watchers(self, model: FakeModel | None) -> Iterator[AllWatcher]:
+        return (watcher for watcher in list(self._state.watchers) if model is None or watcher.model == model.uuid)
+
+
+def _uuid(model: FakeModel | None) -> str | None:
+    return model.uuid if model else None
+
+
+def _checked(name: str, known: frozenset[str]) -> str:
+    if name not in known:
+        raise ValueError(f"{name!r} is not one of {', '.join(sorted(known))}")
+    return name
+
+
+def _load_authority(state_dir: Path | None) -> trustme.CA:
+    """A new CA, or the one that an earlier run left in `state_dir`."""
+    if state_dir is None:
+        return trustme.CA()
+    certificate, key = state_dir / "ca.pem", state_dir / "ca.key"
+    if certificate.exists() and key.exists():
+        return trustme.CA.from_pem(certificate.read_bytes(), key.read_bytes())
+    authority = trustme.CA()
+    state_dir.mkdir(parents=True, exist_ok=True)
+    key.touch(0o600)
+    key.write_bytes(authority.private_key_pem.bytes())
+    certificate.write_bytes(authority.cert_pem.bytes())
+    return authority
+
+
+def _server_context(authority: trustme.CA) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    # No address among the names, so a client that verifies the address fails as it would against Juju.
+    authority.issue_cert("juju-apiserver", "juju-mongodb", "anything").configure_cert(context)
+    return context
+
+
+def _write_client_files(juju: FakeJuju, state: State, directory: Path, user: str, password: bool) -> Path:
+    if not juju.endpoints:
+        raise RuntimeError("the controller has no endpoints before `async with`")
+    account = {"user": user, "last-known-access": "superuser" if user in state.superusers else "login"}
+    cookies = []
+    if password:
+        account["password"] = state.passwords[user]
+    else:
+        cookie = state.cookies.setdefault(user, secrets.token_hex(8))
+        cookies.append({"Name": "macaroon-login", "Value": cookie, "Domain": "127.0.0.1", "Path": "/"})
+    _write_private(directory / "cookies" / f"{juju.name}.json", json.dumps(cookies))
+    controller = {
+        "uuid": juju.uuid,
+        "api-endpoints": juju.endpoints,
+        "ca-cert": juju.ca_cert,
+        "cloud": "localhost",
+        "region": "localhost",
+        "type": "lxd",
+        "agent-version": juju.version,
+    }
+    visible = state.visible_to(user)
+    models: Json = {"models": {f"{m.owner}/{m.name}": {"uuid": m.uuid, "type": m.type} for m in visible}}
+    if visible:
+        models["current-model"] = f"{visible[-1].owner}/{visible[-1].name}"
+    _add_entry(directory / "controllers.yaml", juju.name, controller, {"current-controller": juju.name})
+    _add_entry(directory / "accounts.yaml", juju.name, account, {})
+    _add_entry(directory / "models.yaml", juju.name, models, {})
+    return directory
+
+
+def _write_command(directory: Path) -> Path:
+    # Run by path, so that each call does not pay for importing the package.
+    command = shlex.join([sys.executable, "-P", str(Path(__file__).with_name("_juju_command.py"))])
+    default = f'[ -n "$JUJU_DATA" ] || export JUJU_DATA={shlex.quote(str(directory.resolve()))}'
+    path = directory / "juju"
+    _write_private(path, f'#!/bin/sh\n{default}\nexec {command} "$@"\n')
+    path.chmod(0o700)
+    return path
+
+
+def _add_entry(path: Path, name: str, entry: Json, top: Json) -> None:
+    document = yaml.safe_load(path.read_bytes()) if path.exists() else {"controllers": {}}
+    document["controllers"][name] = entry
+    _write_private(path, yaml.safe_dump(document | top))
+
+
+def _write_private(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(0o600)
+    path.write_text(text)
