@@ -8,11 +8,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from ._errors import ConfigError, suggest
-
-Duration: TypeAlias = float | str | timedelta
 
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,9})?"
@@ -20,7 +18,7 @@ _PART = re.compile(rf"({_NUMBER}) ?(ms|s|m|h|d) ?")
 _WHOLE = re.compile(rf"(?:{_PART.pattern}){{1,5}}")
 
 
-def parse_duration(value: object, setting: str, *, allow_zero: bool = False) -> float:
+def parse_duration(value: object, setting: str = "duration", *, allow_zero: bool = False) -> float:
     """Return the seconds in a number, a `timedelta` or text such as `250ms` and `1h30m`."""
     seconds = _seconds(value)
     if seconds is None:
@@ -60,8 +58,6 @@ def format_duration(seconds: float) -> str:
     return "".join(f"{count}{unit}" for count, unit in parts if count)
 
 
-PathLike: TypeAlias = str | os.PathLike[str]
-
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,6})?) ?(?:([KMG])(i?))?B?", re.IGNORECASE | re.ASCII)
 
@@ -79,7 +75,7 @@ def check_integer(value: object, setting: str, least: int, most: float = math.in
     return value
 
 
-def check_size(value: object, setting: str) -> int:
+def check_size(value: object, setting: str = "size") -> int:
     """The bytes in a number, or in text such as `64MiB`."""
     found = _SIZE.fullmatch(str(value).strip()) if type(value) in (int, str) else None
     if found:
@@ -118,7 +114,7 @@ def check_texts(value: object, setting: str) -> tuple[str, ...]:
     return listed
 
 
-def check_path(value: object, setting: str) -> Path:
+def check_path(value: object, setting: str = "path") -> Path:
     """The absolute path, with `~` expanded."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise ConfigError(setting, f"expected a path, got {value!r:.80}")
