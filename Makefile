@@ -1,16 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# One more than the cores, since many tests wait for another process.
-WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
-.PHONY: demo test lint bench
+.PHONY: demo test quick lint bench
 
 demo: $(VENV)/.run
 	$(BIN)/cachewatch serve --demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses=$(WORKERS) $(ARGS)
+	$(BIN)/pytest --numprocesses=auto $(ARGS)
+
+quick: $(VENV)/.test
+	$(BIN)/pytest --numprocesses=auto -m 'not slow' $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tests.support.kube_fixtures import crash_lab, kube_lab, kube_namespace, second_kube_lab  # noqa: F401
+from tests.support.processes import starts_a_process
 
 # Tests start hundreds of Python processes, and without bytecode each compiles all of cachewatch again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -13,13 +14,18 @@ sys.dont_write_bytecode = False
 SERVERS = ("second_kube_lab", "kube_lab", "browser")
 
 
+def pytest_xdist_auto_num_workers():
+    """Two to a core, since many tests wait for another process or a lease. Beyond eight, the longest group decides."""
+    return min(2 * os.cpu_count(), 8)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         for server in SERVERS:
             if server in item.fixturenames:
                 item.add_marker(pytest.mark.xdist_group(server))
-        if item.get_closest_marker("xdist_group"):
+        if item.get_closest_marker("xdist_group") or starts_a_process(item):
             item.add_marker(pytest.mark.slow)
 
 
