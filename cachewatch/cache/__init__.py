@@ -3,20 +3,21 @@
 This is an inner layer, for the other packages. Programs use the names that `cachewatch` exports.
 """
 
+from ._certainty import MID_BATCH, Freshness, assess, bad_items, feed_doubt, is_seen_since, key_doubt, selection_doubts
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Key, Op, Patch, Put, Remove, Removed, Updated
-from ._feeds import FeedState, SourceState, Status, not_ready
-from ._freshness import Freshness, Witness, assess
+from ._feeds import FeedState, SourceState, Status, describe_bad, not_ready
 from ._frozen import FrozenDict, FrozenList, field_names, freeze
 from ._kind import REDACTED, Hide, IndexFunction, Kind, Withheld
 from ._labels import Requirement, parse_labels
 from ._paths import LazyView, texts_at
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
 from ._selection import Filters, Query, Selection, check_function
-from ._state import State, resolve_scope
+from ._state import ReadSet, State, resolve_scope
 from ._tables import SLICE, Partition, Row, Table, keep_hashes
-from ._writer import Steps, Writer, describe_bad, drop_kind, drop_source, hand_over, retire
+from ._writer import Steps, Writer, drop_kind, drop_source, hand_over, retire
 
 __all__ = [
+    "MID_BATCH",
     "REDACTED",
     "SLICE",
     "Added",
@@ -41,6 +42,7 @@ __all__ = [
     "Patch",
     "Put",
     "Query",
+    "ReadSet",
     "Remove",
     "Removed",
     "Requirement",
@@ -53,19 +55,22 @@ __all__ = [
     "Table",
     "Updated",
     "Withheld",
-    "Witness",
     "Writer",
     "assess",
+    "bad_items",
     "check_function",
     "count_rows",
     "describe_bad",
     "drop_kind",
     "drop_source",
+    "feed_doubt",
     "field_names",
     "freeze",
     "get_row",
     "hand_over",
+    "is_seen_since",
     "keep_hashes",
+    "key_doubt",
     "list_rows",
     "not_ready",
     "parse_labels",
@@ -73,5 +78,6 @@ __all__ = [
     "resolve_scope",
     "retire",
     "selected_rows",
+    "selection_doubts",
     "texts_at",
 ]

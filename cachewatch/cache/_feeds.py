@@ -55,6 +55,8 @@ class FeedState:
 
     partitions: dict[tuple[str, str], Partition] = attrs.Factory(dict)  # by kind and scope
     bad: dict[PartialKey, str] = attrs.Factory(dict)
+    #: Keys put or removed since the last bad item whose key was partial. Whatever that was, these are known.
+    heard_since_bad: dict[tuple[str, str, str], None] = attrs.Factory(dict)
     hosted: dict[str, SourceState] = attrs.Factory(dict)  # for a link: the sources of the cache at its far end
 
     def __str__(self) -> str:
@@ -93,7 +95,7 @@ class FeedState:
     def reports(self, partition: Partition) -> bool:
         return self.scope in (None, partition.scope) and self.has_kind(partition.table.kind.names)
 
-    def vouching(self, partition: Partition) -> list[FeedState]:
+    def behind(self, partition: Partition) -> list[FeedState]:
         """The feeds whose health stands for the rows that this one owns in the partition."""
         source = self.source
         if self is not source.holder or source.link is None:
@@ -102,7 +104,7 @@ class FeedState:
 
     def shows(self, partition: Partition) -> bool:
         """Whether its rows there may be read: those of half a first snapshot may not."""
-        return all(feed.readable or feed.retired for feed in self.vouching(partition))
+        return all(feed.readable or feed.retired for feed in self.behind(partition))
 
     def may_bring(self, table: Table) -> bool:
         """Whether this feed reports the kind, or may yet find a feed that does."""
@@ -207,3 +209,8 @@ def not_ready(feeds: Sequence[FeedState]) -> NotReady:
     error = NotReady(f"not ready: {some_of(feed.describe() for feed in feeds)}")
     error.feeds = [str(feed) for feed in feeds]
     return error
+
+
+def describe_bad(key: PartialKey) -> str:
+    kind, scope, name = key
+    return " ".join(filter(None, [kind or "an item", name, scope and f"in {scope}"]))

@@ -10,16 +10,16 @@ import attrs
 
 from cachewatch.base import BadQuery, some_of, suggest
 
+from ._certainty import Freshness, assess
 from ._changes import Key
 from ._feeds import not_ready
-from ._freshness import Freshness, assess
 from ._selection import Query, Selection
 from ._state import KindRef, State
 from ._tables import SLICE, Partition, Row
 
 
 def get_row(state: State, kind: KindRef, name: str, scope: str | None, source: str | None, fresh: bool) -> Row | None:
-    if scope is not None and not state.not_live and state.witness is None:
+    if scope is not None and not state.not_live and state.read_set is None:
         tables = state.tables(kind, source)
         if len(tables) == 1 and (partition := tables[0].partitions.get(scope)) is not None:
             return partition.rows.get(name)
@@ -42,8 +42,8 @@ def list_rows(state: State, query: Query, *, fresh: bool = False) -> tuple[list[
 def selected_rows(state: State, selection: Selection) -> list[Row]:
     """The rows alone, whatever the health of their feeds."""
     rows = [row for partition in selection.partitions() for row in selection.candidates(partition)]
-    if state.witness is not None:
-        state.witness.rows_read += len(rows)
+    if state.read_set is not None:
+        state.read_set.rows += len(rows)
     return rows if selection.query.is_one_lookup else selection.matching(rows)
 
 

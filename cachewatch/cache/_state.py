@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -14,9 +14,6 @@ from ._changes import Change
 from ._feeds import FeedState, SourceState, Status, not_ready
 from ._kind import IndexFunction, Kind
 from ._tables import Table
-
-if TYPE_CHECKING:
-    from ._freshness import Witness
 
 #: A kind, given by its class or by any of its names.
 KindRef: TypeAlias = type | str
@@ -29,6 +26,17 @@ class UserIndex:
     kind: KindRef
     name: str
     index: str | IndexFunction[Any]
+
+
+@attrs.define
+class ReadSet:
+    """What a wait's condition has read, so that its verdict counts only if there is no doubt about any of it."""
+
+    began: float
+    feeds: set[FeedState] = attrs.Factory(set)
+    #: Feeds that the condition can do without, as `any` can. Their rows are hidden from it while they are in doubt.
+    spare_feeds: set[FeedState] = attrs.Factory(set)
+    rows: int = 0
 
 
 class State:
@@ -44,7 +52,7 @@ class State:
         self.vetoes: dict[FeedState, str] = {}  # why a link fails readiness, until its upstream says otherwise
         self._applying: set[FeedState] = set()
         self.observers: dict[Observer, None] = {}
-        self.witness: Witness | None = None  # set while a wait evaluates its condition
+        self.read_set: ReadSet | None = None  # set while a wait evaluates its condition
         self._user_indexes: list[UserIndex] = []
         self._tables: dict[tuple[KindRef | None, str | None], list[Table]] = {}
 

@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any, TypeAlias, assert_never
 
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Op, Patch, Put, Remove, Removed, Updated
-from ._feeds import FeedState, PartialKey, SourceState
+from ._feeds import FeedState, PartialKey, SourceState, describe_bad
 from ._state import State
 from ._tables import SLICE, Partition, Row, Table
 
@@ -23,6 +24,7 @@ Steps: TypeAlias = Iterator[None]
 Departure: TypeAlias = type[Removed[Any]] | type[Forgotten[Any]]
 
 _MAX_LOGGED = 20  # ignored kinds per source, and bad items per feed
+_MAX_HEARD = 10_000  # keys per feed; those that are dropped are merely in doubt again
 _NOT_TEXT = "kind, name and scope must be text"
 
 
@@ -84,7 +86,7 @@ class Writer:
         generation = feed.generation
 
         def is_gone(row: Row) -> bool:
-            return not any(each.may_be_bad(row) for each in (feed, *feed.vouching(row.partition)))
+            return not any(each.may_be_bad(row) for each in (feed, *feed.behind(row.partition)))
 
         def unmarked(rows: list[Row]) -> list[Row]:
             return [row for row in rows if row.generation != generation and row.feed is feed and is_gone(row)]
@@ -146,7 +148,7 @@ class Writer:
             partition.feeds.add(feed)
             feed.partitions[kind_name, scope] = partition
         if feed.bad:
-            feed.bad.pop((kind_name, scope, name), None)
+            _clear_bad(feed, table, scope, name)
         if old is not None and same:
             old.feed, old.generation, old.digest = feed, feed.generation, digest
             return None
@@ -183,7 +185,8 @@ class Writer:
         if table is None:
             self._ignore(feed, f"kind {op.kind}")
             return
-        feed.bad.pop((op.kind, op.scope, op.name), None)
+        if feed.bad:
+            _clear_bad(feed, table, op.scope, op.name)
         departure = Removed if isinstance(op, Remove) else Forgotten
 
         def ours(rows: list[Row]) -> list[Row]:
@@ -261,6 +264,10 @@ class Writer:
         if feed.bad.get(key) != bad.reason and len(feed.bad) < _MAX_LOGGED:
             log.warning("%s: cannot decode %s: %s", feed, describe_bad(key), bad.reason)
         feed.bad[key] = bad.reason
+        if kind is None or scope is None or name is None:
+            feed.heard_since_bad.clear()
+        else:
+            feed.heard_since_bad.pop((kind, scope, name), None)
         self._bad_before.get(feed, set()).discard(key)
 
     def _ignore(self, feed: FeedState, what: str) -> None:
@@ -271,9 +278,17 @@ class Writer:
             log.info("%s: ignoring %.200s", feed, what)
 
 
-def describe_bad(key: PartialKey) -> str:
-    kind, scope, name = key
-    return " ".join(filter(None, [kind or "an item", name, scope and f"in {scope}"]))
+def _clear_bad(feed: FeedState, table: Table, scope: str, name: str) -> None:
+    """There is good news of a key. A bad item with a partial key goes too, if it can have been no other entity."""
+    kind = table.kind.name
+    only_kind = len(feed.kinds or feed.source.tables) == 1
+    only_scope = feed.scope == scope or (scope == "" and table.partitions.keys() <= {""})
+    for key in product((kind, None) if only_kind else (kind,), (scope, None) if only_scope else (scope,), (name,)):
+        feed.bad.pop(key, None)
+    if not feed.bad or len(feed.heard_since_bad) >= _MAX_HEARD:
+        feed.heard_since_bad.clear()
+    if feed.bad:
+        feed.heard_since_bad[kind, scope, name] = None
 
 
 def _find(feed: FeedState, op: Remove | Forget | Patch) -> Row | None:

@@ -16,7 +16,6 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from itertools import product
 from typing import Any
 
 import attrs
@@ -33,7 +32,19 @@ from cachewatch.base import (
     parse_duration,
     printable,
 )
-from cachewatch.cache import SLICE, Change, FeedState, Forgotten, Key, Query, Row, Selection
+from cachewatch.cache import (
+    SLICE,
+    Change,
+    FeedState,
+    Forgotten,
+    Key,
+    Query,
+    Row,
+    Selection,
+    feed_doubt,
+    is_seen_since,
+    key_doubt,
+)
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Subscription
 from cachewatch.store import AlreadyExists, NotFound, Record, StoreError
@@ -208,7 +219,7 @@ class Matches:
         budget = SLICE
         for place, keys in list(self._marked.items()):
             feeds = self._feeds_behind(place)
-            if not feeds or not all(self._is_current(feed) for feed in feeds):
+            if not feeds or any(feed_doubt(feed, self.not_before) for feed in feeds):
                 continue
             for key in list(keys):
                 del keys[key]
@@ -220,9 +231,6 @@ class Matches:
             if not keys:
                 del self._marked[place]
         return True
-
-    def _is_current(self, feed: FeedState) -> bool:
-        return feed.status == "live" and not feed.in_batch and not (feed.polled and feed.observed_at < self.not_before)
 
     def _feeds_behind(self, place: _Place) -> list[FeedState]:
         if place not in self._feeds:
@@ -240,9 +248,7 @@ class Matches:
         table = self._state.table(key.source, key.kind)
         partition = table.partitions.get(key.scope)
         row = None if partition is None else partition.rows.get(key.name)
-        if (row is None and key in self._forgotten) or (row is not None and row.feed.retired):
-            return False
-        if any(_is_undecodable(feed, key, absent=row is None) for feed in feeds if feed.bad):
+        if (row is None and key in self._forgotten) or key_doubt(table, key.scope, key.name, feeds):
             return False
         self._forgotten.discard(key)
         episodes = self.episodes.get(key, [])
@@ -268,8 +274,7 @@ class Matches:
         due_at = current.since + self._trigger.delay
         if current.due or now < due_at:
             return True
-        # Between two polls nothing is known, so only a poll can show that the match has lasted.
-        if self._trigger.delay and any(feed.polled and feed.observed_at < due_at for feed in feeds):
+        if self._trigger.delay and not all(is_seen_since(feed, due_at) for feed in feeds):
             return False
         current.due = True
         self._announce(key)
@@ -292,13 +297,6 @@ class Matches:
     def _announce(self, key: Key) -> None:
         self.changed[key] = None
         self.news.set()
-
-
-def _is_undecodable(feed: FeedState, key: Key, absent: bool) -> bool:
-    """Whether the entity is among the feed's bad items, or is absent and may be one whose key is not all known."""
-    if key[1:] in feed.bad:
-        return True
-    return absent and any(bad in feed.bad for bad in product(*((part, None) for part in key[1:])))
 
 
 OCCURRENCE_KIND = "occurrence"

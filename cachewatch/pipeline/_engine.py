@@ -72,7 +72,7 @@ class Engine:
     ) -> Iterator[None]:
         """Be called, with the lock held, for the length of a block. No callback may block or raise.
 
-        `settled`: a feed has ended a batch, or its health has changed; with None, any may have, or the cache has closed.
+        `settled`: a feed has ended a batch, or its health has changed; None stands for any feed, and for the close.
         `changed`: changes in order, a slice at a time. While no one takes them, none are made.
         `quoted`: another process is given a revision, from which it may later want to go on.
         `unread`: asks how far the listener's own reader is behind.

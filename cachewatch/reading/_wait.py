@@ -1,7 +1,7 @@
 """Waiting for a condition, on live data only.
 
 The controller evaluates the condition itself, between whole batches: a task that it merely woke could find the next
-batch half applied. A witness records which feeds the condition read, and its verdict counts only if they were live.
+batch half applied. The feeds that the condition reads are noted, and its verdict counts only if they were live.
 """
 
 from __future__ import annotations
@@ -14,15 +14,19 @@ import trio
 
 from cachewatch.base import BadQuery, CachewatchError, NotReady, Stale, format_duration, some_of
 from cachewatch.cache import (
+    MID_BATCH,
     FeedState,
     Filters,
     Query,
+    ReadSet,
     Row,
     Selection,
-    Witness,
     assess,
-    list_rows,
+    feed_doubt,
+    is_seen_since,
+    key_doubt,
     selected_rows,
+    selection_doubts,
     texts_at,
 )
 from cachewatch.pipeline import Engine
@@ -108,7 +112,7 @@ class Wait:
                 with engine.state.lock:
                     self._evaluate()
                 if self._outcome is None and out_of_time:
-                    raise WaitTimeout(timeout, self._blockers or ["a batch is still being applied"])
+                    raise WaitTimeout(timeout, self._blockers or [MID_BATCH])
                 if self._outcome is None:
                     with self._alarm:
                         await trio.sleep_forever()
@@ -133,9 +137,9 @@ class Wait:
             return self._finish(None, self._engine.closed_error())
         if self._held_since is not None and any(feed.status != "live" for feed in self._needs):
             self._held_since = None  # here, since the feed may be back before the next evaluation
-        if any(feed.in_batch for feed in self._depends_on if feed.status == "live"):
+        if any(feed_doubt(feed) is MID_BATCH for feed in self._depends_on):
             return None  # its boundary calls us again
-        witness = state.witness = Witness(began=self._began)
+        read_set = state.read_set = ReadSet(began=self._began)
         result, error = None, None
         try:
             result = self._condition(self._reader)
@@ -143,14 +147,15 @@ class Wait:
         except Exception as raised:
             error, holds = raised, False
         finally:
-            state.witness = None
-        self._depends_on, self._layout = witness.feeds | witness.spare_feeds, state.layout
-        self._needs = witness.feeds
-        if witness.rows_read > _CHEAP_ROWS:
-            self._rest_until = trio.current_time() + witness.rows_read * _REST_PER_ROW
-        if doubts := witness.doubts():
-            return self._block([*doubts, *(result.blockers if isinstance(result, Blocked) else ())])
-        if any(feed.in_batch for feed in witness.feeds):
+            state.read_set = None
+        self._depends_on, self._layout = read_set.feeds | read_set.spare_feeds, state.layout
+        self._needs = read_set.feeds
+        if read_set.rows > _CHEAP_ROWS:
+            self._rest_until = trio.current_time() + read_set.rows * _REST_PER_ROW
+        doubts = {doubt for feed in read_set.feeds if (doubt := feed_doubt(feed, self._began))}
+        if lasting := sorted(doubts - {MID_BATCH}):
+            return self._block([*lasting, *(result.blockers if isinstance(result, Blocked) else ())])
+        if doubts:
             return None
         if isinstance(error, NotReady | Stale):
             return self._block([str(error)])
@@ -158,15 +163,14 @@ class Wait:
             return self._finish(None, error)
         if not holds:
             return self._block(result.blockers if isinstance(result, Blocked) else ["the condition does not hold"])
-        return self._hold(result, witness)
+        return self._hold(result, read_set)
 
-    def _hold(self, result: Any, witness: Witness) -> None:
+    def _hold(self, result: Any, read_set: ReadSet) -> None:
         now = trio.current_time()
         if self._held_since is None or (isinstance(self._condition, Steady) and result != self._held):
             self._held_since, self._held = now, result
         quiet_at = self._held_since + self._quiet_for
-        # Between two polls nothing is known, so only a poll can show that the quiet lasted.
-        unseen = self._quiet_for > 0 and any(feed.polled and feed.observed_at < quiet_at for feed in witness.feeds)
+        unseen = self._quiet_for > 0 and not all(is_seen_since(feed, quiet_at) for feed in read_set.feeds)
         if now >= quiet_at and not unseen:
             return self._finish(result, None)
         if now < quiet_at:
@@ -204,11 +208,11 @@ def all_of(kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> C
     query, goal = Query(kind, **filters), _goal(kind, test)
 
     def condition(reader: Reader) -> list[Any] | Blocked:
-        rows, freshness = list_rows(engine_of(reader).state, query)
+        rows, doubts = _all_rows(reader, query)
         passed, blockers = _judge(reader, goal, rows)
-        if not rows:
+        if not rows and not doubts:
             blockers = [f"there is no {query.describe()}"]
-        return Blocked(blockers) if blockers or freshness.missing else passed
+        return Blocked(doubts + blockers) if doubts or blockers else passed
 
     return condition
 
@@ -222,23 +226,23 @@ def at_least(count: int, kind: type | str, test: Test = None, **filters: Unpack[
     def condition(reader: Reader) -> list[Any] | Blocked:
         state = engine_of(reader).state
         selection = Selection(state, query)
-        witness, rows = state.witness, selected_rows(state, selection)
-        doubts: list[str] = []
-        if witness is None:
+        read_set, rows, feeds = state.read_set, selected_rows(state, selection), selection.feeds()
+        if doubts := selection_doubts(selection):
+            rows = [row for row in rows if not key_doubt(row.partition.table, row.partition.scope, row.name, feeds)]
+        if read_set is None:
             rows = assess(state, selection).visible(rows)
         else:
-            feeds = selection.feeds()
-            witness.spare_feeds.update(feeds)
-            doubts = sorted(filter(None, map(witness.doubt, feeds)))
-            trusted = {feed for feed in feeds if not witness.doubt(feed)}
-            owners = {(row.feed, row.partition) for row in rows}
-            vouching = {(feed, partition): feed.vouching(partition) for feed, partition in owners}
-            vouching = {owner: feeds for owner, feeds in vouching.items() if trusted.issuperset(feeds)}
-            rows = [row for row in rows if (row.feed, row.partition) in vouching]
+            read_set.spare_feeds.update(feeds)
+            down = {feed: why for feed in feeds if (why := feed_doubt(feed, read_set.began)) and why is not MID_BATCH}
+            doubts += sorted(down.values())
+            trusted = set(feeds).difference(down)
+            behind = {owner: owner[0].behind(owner[1]) for owner in {(row.feed, row.partition) for row in rows}}
+            behind = {owner: each for owner, each in behind.items() if trusted.issuperset(each)}
+            rows = [row for row in rows if (row.feed, row.partition) in behind]
         passed, blockers = _judge(reader, goal, rows)
-        if witness is not None:
+        if read_set is not None:
             # A feed in the middle of a batch puts the verdict off, but only if it has a part in it.
-            witness.feeds.update(f for feeds in vouching.values() for f in feeds if len(passed) >= count or f.in_batch)
+            read_set.feeds.update(f for each in behind.values() for f in each if len(passed) >= count or f.in_batch)
         if len(passed) >= count:
             return passed
         return Blocked([f"{len(passed)} of {count} wanted: {query.describe()}", *doubts, *blockers])
@@ -256,11 +260,21 @@ def gone(kind: type | str, **filters: Unpack[Filters]) -> Callable[[Reader], boo
     query = Query(kind, **filters)
 
     def condition(reader: Reader) -> bool | Blocked:
-        rows, freshness = list_rows(engine_of(reader).state, query)
-        blockers = [f"{_label(row)} still exists" for row in rows]
-        return Blocked(blockers) if blockers or freshness.missing else True
+        rows, doubts = _all_rows(reader, query)
+        blockers = doubts + [f"{_label(row)} still exists" for row in rows]
+        return Blocked(blockers) if blockers else True
 
     return condition
+
+
+def _all_rows(reader: Reader, query: Query) -> tuple[list[Row], list[str]]:
+    """The selected rows, and why there may be others."""
+    state = engine_of(reader).state
+    selection = Selection(state, query)
+    freshness = assess(state, selection)
+    # Within a wait, it is the wait that names the feeds that are not live.
+    missing = [] if state.read_set else [feed.describe() for feed in freshness.missing]
+    return freshness.visible(selected_rows(state, selection)), missing + selection_doubts(selection)
 
 
 def _goal(kind: type | str, test: Test) -> Query:

@@ -110,3 +110,14 @@ async def test_a_key_that_is_not_text_is_one_bad_item(op):
         await source.push([op, Put("host", "b", Host())])
         assert names(cache, fresh=True) == ["a", "b"]
         assert len(feed_of(cache).undecodable) == 1
+
+
+async def test_a_good_value_clears_a_partial_key_only_if_that_can_mean_no_other_entity():
+    source = PushSource("pushed", KINDS)
+    async with open_cache(source) as cache:
+        await source.snapshot([Bad("x", "host", "a")])
+        await source.push([Put("host", "a", Host())])
+        assert feed_of(cache).undecodable == {}
+        await source.snapshot([Bad("x", "host", "a")])
+        await source.push([Put("host", "a", Host(), "one of several scopes")])
+        assert feed_of(cache).undecodable == {"host a": "x"}

@@ -15,7 +15,7 @@ def count_calls(monkeypatch, cls, name):
     return calls
 
 
-async def test_handing_a_fleet_over_to_a_feed_per_scope_is_linear(monkeypatch):
+async def test_handing_a_fleet_over_to_a_feed_per_scope_is_linear(autojump_clock, monkeypatch):
     parts = [site(f"s{number}", "a") for number in range(100)]
     fleet = Fleet(Part("all", [op for part in parts for op in part.ops]))
     async with open_cache(fleet) as cache:
@@ -38,7 +38,7 @@ async def test_dropping_many_small_feeds_lets_other_tasks_run():
         assert len(counts) > 2
 
 
-async def test_finding_a_scope_by_name_does_not_go_through_the_fleet(monkeypatch):
+async def test_finding_a_scope_by_name_does_not_go_through_the_fleet(autojump_clock, monkeypatch):
     fleet = Fleet(site("x", "a"), site("y", "b"))
     async with open_cache(fleet) as cache:
         await cache.ready()

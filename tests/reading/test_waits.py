@@ -2,9 +2,12 @@ import pytest
 import trio
 
 from cachewatch import (
+    Bad,
+    BadQuery,
     Feed,
     PushSource,
     Put,
+    Remove,
     Source,
     WaitFailed,
     WaitTimeout,
@@ -176,3 +179,61 @@ async def test_staleness_restarts_the_quiet_period_while_another_feed_is_in_a_ba
         nursery.start_soon(blip)
         await cache.wait_for(all_of(Host), quiet_for=30)
         assert trio.current_time() >= 50
+
+
+@pytest.mark.parametrize(
+    ("bad", "blocker"),
+    [
+        (Bad("x", "host", "a", ""), "host a could not be decoded"),
+        (Bad("x", "host", "a"), "host a could not be decoded"),
+        (Bad("x", "host"), "host could not be decoded"),
+        (Bad("x"), "an item could not be decoded"),
+    ],
+)
+async def test_what_could_not_be_decoded_blocks_all_and_gone(autojump_clock, bad, blocker):
+    source = PushSource("pushed", KINDS)
+    async with open_cache(source) as cache:
+        await source.snapshot([Put("host", "b", Host(load=1)), bad])
+        for condition in (all_of(Host, "load=1"), gone(Host, name="a"), gone(Host, name="a", scope="")):
+            assert await blockers(cache, condition) == (blocker,)
+        assert await cache.wait_for(any_of(Host, "load=1"), timeout=0) == [Host(load=1)]
+        await source.push([Remove("host", "a")])
+        assert await cache.wait_for(gone(Host, name="a", scope=""), timeout=0)
+
+
+async def test_a_value_that_is_only_the_last_readable_one_passes_no_test(autojump_clock):
+    source = PushSource("pushed", KINDS)
+    async with open_cache(source) as cache:
+        await source.snapshot([Put("host", "a", Host(load=1)), Bad("x", "site", "elsewhere")])
+        assert await cache.wait_for(all_of(Host, "load=1"), timeout=0)
+        await source.push([Bad("x", "host", "a")])
+        assert "host a could not be decoded" in await blockers(cache, any_of(Host, "load=1"))
+        await source.snapshot([Bad("x", "host")])
+        assert "host could not be decoded" in await blockers(cache, any_of(Host, "load=1"))
+
+
+async def test_an_object_that_is_called_asynchronously_is_no_condition():
+    class Never:
+        async def __call__(self, reader):
+            return False
+
+    async with open_cache(upstream()) as cache:
+        with pytest.raises(BadQuery, match="plain function"):
+            await cache.wait_for(Never())
+
+
+async def test_a_wait_that_begins_within_a_batch_takes_no_verdict_from_it():
+    source, seen = PushSource("pushed", KINDS), []
+
+    def load(reader):
+        seen.append(reader.get(Host, "a").load)
+        return seen[-1]
+
+    async with open_cache(source) as cache, trio.open_nursery() as nursery:
+        await source.snapshot([Put("host", "a", Host(load=0))])
+        filler = [Put("host", f"n{n}", Host()) for n in range(20_000)]
+        nursery.start_soon(source.push, [Put("host", "a", Host(load=1)), *filler, Put("host", "a", Host(load=2))])
+        while not cache.get(Host, "a").load:
+            await trio.lowlevel.checkpoint()
+        assert await cache.wait_for(load) == 2
+        assert seen == [1, 2]

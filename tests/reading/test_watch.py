@@ -118,3 +118,13 @@ async def test_a_watch_cannot_be_entered_again_as_it_would_have_a_gap():
             pass
         with pytest.raises(RuntimeError, match="only once"):
             await changes.__aenter__()
+
+
+async def test_a_value_that_came_back_while_the_reader_was_behind_is_no_change(autojump_clock):
+    source = PushSource("pushed", KINDS)
+    async with open_cache(source) as cache, cache.watch(Host) as changes:
+        await source.snapshot([Put("host", "a", Host(load=1))])
+        await drain(changes)
+        filler = [Put("host", f"n{n}", Host()) for n in range(1000)]
+        await source.push([*filler, Put("host", "a", Host(load=2)), Put("host", "a", Host(load=1))])
+        assert [change.key.name for change in await drain(changes)] == [put.name for put in filler]

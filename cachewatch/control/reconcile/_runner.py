@@ -12,7 +12,21 @@ from typing import Any
 import trio
 
 from cachewatch.base import BadQuery, NotReady, Stale, format_duration
-from cachewatch.cache import SLICE, Added, Change, FeedState, Forgotten, Key, Query, Removed, Selection, State, Updated
+from cachewatch.cache import (
+    SLICE,
+    Added,
+    Change,
+    FeedState,
+    Forgotten,
+    Key,
+    Query,
+    Removed,
+    Selection,
+    State,
+    Updated,
+    feed_doubt,
+    key_doubt,
+)
 from cachewatch.kubernetes import Object, ObjectKind
 from cachewatch.reading import Watch
 from cachewatch.store import Conflict, Record
@@ -275,14 +289,14 @@ class Runner:
         if selection is not None and table is None:  # its source has left the cache
             self._forget(key)
             return False
-        waits_on = [feed for feed in feeds or () if feed.status != "live" or feed.in_batch]
+        waits_on = [feed for feed in feeds or () if feed_doubt(feed)]
         if selection is None or table is None or feeds is None or waits_on:
             self._agenda.pause(key, waits_on)
             return False
-        value = self._world.own_writes.at(key)
-        if value is None and any(key[1:] in feed.bad for feed in feeds):  # it exists, but would be read as deleted
+        if key_doubt(table, key.scope, key.name, feeds):
             self._agenda.add_after(key, _UNDECODABLE_RECHECK)
             return False
+        value = self._world.own_writes.at(key)
         if value is not None and key not in self._intake.gone and not selection.matches(table, value):
             self._forget(key)
             return False

@@ -114,7 +114,7 @@ class ModelData:
         return self._selection(state).feeds()
 
     def freshness(self, state: State, *, fresh: bool = False) -> Freshness:
-        if not state.not_live and state.witness is None:
+        if not state.not_live and state.read_set is None:
             return Freshness()
         return assess(state, self._selection(state), fresh=fresh)
 

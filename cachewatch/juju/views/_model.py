@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Set
 from typing import Any, TypeVar
 
 from cachewatch.base import BadQuery, CachewatchError
-from cachewatch.cache import FeedState, FrozenDict, State
+from cachewatch.cache import FeedState, FrozenDict, State, feed_doubt
 from cachewatch.juju.model import (
     BY_ASSIGNED_UNIT,
     BY_HOST,
@@ -27,7 +27,7 @@ from cachewatch.pipeline import Engine
 from cachewatch.reading import Listing, listing
 
 from ._summaries import Summary, annotations_of, summarise
-from ._watcher import Tracker, Watcher, is_steady
+from ._watcher import Tracker, Watcher
 
 _DELETED = 2
 
@@ -116,7 +116,7 @@ class _ModelTracker(Tracker[T]):
             return False
         if state.sources.get(data.source.name) is not data.source or data.row is None:
             self.ended = True
-        elif not data.row.feed.retired and all(map(is_steady, self._current_feeds())):
+        elif not data.row.feed.retired and not any(map(feed_doubt, self._current_feeds())):
             self._revision = state.revision
             self.ended = self._owner is not None and data.get(*self._owner) is None
             if not self.ended:
@@ -355,6 +355,6 @@ class ModelView:
         with self._state.lock:
             freshness = self._data.freshness(self._state, fresh=self._fresh)
             values = read(self._data)
-            if self._state.witness is not None:
-                self._state.witness.rows_read += len(values)
+            if self._state.read_set is not None:
+                self._state.read_set.rows += len(values)
             return listing(values, freshness, self._state.revision)

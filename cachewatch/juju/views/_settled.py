@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 
 from cachewatch.base import BadQuery, Duration, parse_duration, some_of, suggest
-from cachewatch.cache import freeze
+from cachewatch.cache import bad_items, freeze
 from cachewatch.juju.model import (
     Application,
     Machine,
@@ -217,13 +217,13 @@ def settled(
             data = find_model(state, model, source)
             if data is None:
                 return Blocked(f'there is no model "{model}"')
-            bad = [(kind, name) for feed in data.feeds(state) for kind, scope, name in feed.bad if scope == data.uuid]
+            bad = [(kind, name) for kind, _, name in bad_items(data.source, data.feeds(state), data.uuid)]
             # A watcher of all models ends a batch for every change in the fleet, and few concern this model.
             inputs, known = (data, data.revisions(Model, Application, Unit, Machine, Relation), bad), last
             if known is None or known[0] != inputs:
                 last = known = (inputs, Review(data, counts, wanted, bad))
-                if state.witness is not None:
-                    state.witness.rows_read += sum(map(len, known[1].idle_since.values()))
+                if state.read_set is not None:
+                    state.read_set.rows += sum(map(len, known[1].idle_since.values()))
         review = known[1]
         if review.failures and fail_fast:
             raise WaitFailed(some_of(review.failures, 20))

@@ -10,7 +10,7 @@ import attrs
 import msgspec
 
 from cachewatch.base import BadQuery, NotReady, encode_json
-from cachewatch.cache import Change, FeedState, Freshness, FrozenDict, State
+from cachewatch.cache import Change, FeedState, Freshness, FrozenDict, State, feed_doubt
 from cachewatch.juju.model import (
     CONTAINER_COUNT,
     EMPTY,
@@ -34,7 +34,7 @@ from cachewatch.juju.model import (
 )
 from cachewatch.reading import Listing, listing
 
-from ._watcher import Tracker, is_steady
+from ._watcher import Tracker
 
 _NOT_HASHED = ("source", "controller", "stale")
 
@@ -227,7 +227,7 @@ class SummaryTracker(Tracker[Listing[Summary]]):
         moved, self._layout = self._layout != self._state.layout, self._state.layout
         for feed in list(self._parked):
             owed = _has_failed_alone(feed) and self._owed and not self._owed.isdisjoint(self._parked[feed])
-            if moved or owed or is_steady(feed):
+            if moved or owed or not feed_doubt(feed):
                 self._marked.update(self._parked.pop(feed))
 
     def _visit(self, place: Place) -> None:
@@ -238,7 +238,7 @@ class SummaryTracker(Tracker[Listing[Summary]]):
         data = ModelData(source, place[1]) if source is not None and is_juju(source) else None
         if data is None or (row := data.row) is None:
             return self._record(place, None)
-        waiting = [feed for feed in data.feeds(self._state) if not is_steady(feed)]
+        waiting = [feed for feed in data.feeds(self._state) if feed_doubt(feed)]
         if row.feed.retired:
             waiting.append(row.feed)  # the model is on its way out, or to another feed
         if not waiting:

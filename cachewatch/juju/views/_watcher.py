@@ -39,11 +39,6 @@ class Tracker(Generic[T]):
         raise NotImplementedError
 
 
-def is_steady(feed: FeedState) -> bool:
-    """Whether what the feed holds is current, and not half of a batch."""
-    return feed.status == "live" and not feed.in_batch
-
-
 class Watcher(Generic[T]):
     """The present state, then each later one. Use `async with` and `async for` in Trio or asyncio, or `with` and `for`
     on a thread other than the cache's.

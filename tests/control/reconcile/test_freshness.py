@@ -5,9 +5,9 @@ import itertools
 import pytest
 import trio
 
-from cachewatch import Feed, Key
+from cachewatch import Bad, Feed, Key, PushSource, Remove
 from cachewatch.control import Control
-from tests.support.hosts import Host, Site, settle, upstream
+from tests.support.hosts import KINDS, Host, Site, settle, upstream
 from tests.support.reconcilers import Calls, metric, recording, running
 from tests.support.stores import InlineStore
 
@@ -200,3 +200,23 @@ async def test_an_object_that_could_never_be_decoded_is_not_taken_for_gone(autoj
         lab.remove("host", "a")
         await trio.sleep(2)
         assert await calls.taken() == ["a"]
+
+
+@pytest.mark.parametrize("bad", [Bad("x", "host", "a"), Bad("x", "host"), Bad("x")], ids=repr)
+async def test_an_object_that_a_partial_key_may_mean_is_not_taken_for_gone(autojump_clock, bad):
+    control, source, gone = Control(), PushSource("pushed", KINDS), []
+    reconciler, _ = recording(control)
+
+    @reconciler.on_gone
+    async def note(key, last, context):
+        gone.append(key.name)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(source.snapshot, [bad])
+        async with running(control, source):
+            reconciler.wake(Key("pushed", "host", "", "a"))
+            await trio.sleep(60)
+            assert gone == []
+            await source.push([Remove("host", "a")])
+            await trio.sleep(2)
+            assert gone == ["a"]
