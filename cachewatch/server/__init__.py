@@ -15,8 +15,8 @@ from ._settings import (
 )
 
 if TYPE_CHECKING:
-    from ._control import job_routes as job_routes, pool_routes as pool_routes
+    from ._job_routes import job_routes as job_routes, pool_routes as pool_routes
 else:  # only a daemon that has jobs loads the control layer
-    __getattr__ = load_on_use(__name__, _control=["job_routes", "pool_routes"])
+    __getattr__ = load_on_use(__name__, _job_routes=["job_routes", "pool_routes"])
 
 __all__ = ["Server", "open_server"]

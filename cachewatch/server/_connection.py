@@ -25,7 +25,27 @@ import trio
 
 from cachewatch.net import Socket
 
-from ._messages import HTTPError, Parameters, Request, Response, Send
+from ._routing import Handler, HTTPError, Parameters, Request, Response, Send
+
+log = logging.getLogger("cachewatch.server")
+
+
+_HEAD = re.compile(rb"(GET|HEAD) (/[!-~]*) HTTP/1\.1\r\n((?:[A-Za-z0-9-]+:[ -~]*\r\n)+)\r\n")
+_AFFECT_FRAMING = frozenset({b"content-length", b"transfer-encoding", b"expect", b"upgrade"})
+
+MAX_HEAD_SIZE = 32 * 1024
+MAX_BODY_SIZE = 1024 * 1024
+
+_PIECE = 64 * 1024
+_LINGER = 1.0
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
+
+#: For the TLS handshake and first byte, for the rest of a head, and for a body. The shortest of the three.
+REQUEST_TIME = 10
+#: Between requests. Longer than the usual scrape intervals, so that Prometheus keeps its connection.
+IDLE_TIME = 120
+#: For the client to take each piece of an answer.
+SEND_TIME = 30
 
 
 class ClientStream(trio.abc.HalfCloseableStream):
@@ -75,10 +95,6 @@ class ClientStream(trio.abc.HalfCloseableStream):
                 self._socket.raw.unwrap()
 
 
-_HEAD = re.compile(rb"(GET|HEAD) (/[!-~]*) HTTP/1\.1\r\n((?:[A-Za-z0-9-]+:[ -~]*\r\n)+)\r\n")
-_AFFECT_FRAMING = frozenset({b"content-length", b"transfer-encoding", b"expect", b"upgrade"})
-
-
 class Head(NamedTuple):
     method: bytes
     target: bytes
@@ -101,10 +117,6 @@ def read_plain_head(data: bytes) -> Head | None:
         hosts += name == b"host"
         headers.append((name, value))
     return Head(match[1], match[2], headers) if hosts == 1 else None
-
-
-MAX_HEAD_SIZE = 32 * 1024
-MAX_BODY_SIZE = 1024 * 1024
 
 
 @attrs.define
@@ -180,23 +192,6 @@ class RequestReader:
 
 def _head_too_large() -> HTTPError:
     return HTTPError(431, "too_large", f"the request line and headers exceed {MAX_HEAD_SIZE} bytes")
-
-
-log = logging.getLogger("cachewatch.server")
-
-Handler = Callable[[Request], Awaitable[Response]]
-
-_PIECE = 64 * 1024
-_LINGER = 1.0
-_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
-
-
-#: For the TLS handshake and first byte, for the rest of a head, and for a body. The shortest of the three.
-REQUEST_TIME = 10
-#: Between requests. Longer than the usual scrape intervals, so that Prometheus keeps its connection.
-IDLE_TIME = 120
-#: For the client to take each piece of an answer.
-SEND_TIME = 30
 
 
 class Connection:

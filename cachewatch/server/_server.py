@@ -14,15 +14,29 @@ from prometheus_client import CollectorRegistry
 from cachewatch.reading import Reader
 from cachewatch.tasks import open_background
 
-from ._connection import ClientStream, Connection, Handler, encode_head
-from ._messages import HTTPError
-from ._routing import Application, Context, Guard, Route
+from ._connection import ClientStream, Connection, encode_head
+from ._entity_routes import entity_routes, juju_routes, watch_routes
+from ._health_routes import health_routes, metrics_routes
+from ._page_routes import openapi_routes, page_routes
+from ._routing import RETRY, Application, Guard, Handler, HTTPError, Route, Served
 from ._settings import Address, Credentials, ServerOptions, Settings, TCPAddress, addresses, listen
-from .routes import entity_routes, health_routes, juju_routes, metrics_routes, openapi_routes, page_routes, watch_routes
 
 log = logging.getLogger("cachewatch.server")
 
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
+
+#: The routes of every server. Each is described in `openapi.yaml`.
+ROUTES: list[Callable[[Served], Iterable[Route]]] = [
+    health_routes,
+    metrics_routes,
+    entity_routes,
+    watch_routes,
+    juju_routes,
+    openapi_routes,
+    page_routes,
+]
+
+_PROBE_PATHS = frozenset({"/livez", "/readyz", "/metrics"})
 
 
 class Acceptor:
@@ -80,24 +94,10 @@ class Acceptor:
     async def _turn_away(self, stream: ClientStream) -> None:
         message = f"all {self._max_connections} connections are in use (max_connections)"
         log.warning("turned a client away: %s", message)
-        response = HTTPError(503, "busy", message, [("Retry-After", "1")]).response()
+        response = HTTPError(503, "busy", message, RETRY).response()
         with trio.move_on_after(1), contextlib.suppress(trio.BrokenResourceError):
             await stream.receive_some()
             await stream.send_all(encode_head(response, keep_alive=False) + response.body)
-
-
-ROUTES: list[Callable[[Context], Iterable[Route]]] = [
-    health_routes,
-    metrics_routes,
-    entity_routes,
-    watch_routes,
-    juju_routes,
-    openapi_routes,
-    page_routes,
-]
-
-
-_PROBE_PATHS = frozenset({"/livez", "/readyz", "/metrics"})
 
 
 @attrs.frozen
@@ -141,8 +141,8 @@ class Sockets:
         self, cache: Reader, registry: CollectorRegistry | None, extra_routes: Sequence[Route] = ()
     ) -> AsyncIterator[Server]:
         async with open_background() as nursery:
-            context = Context(cache, registry, self._settings, nursery)
-            routes = [*(route for make_routes in ROUTES for route in make_routes(context)), *extra_routes]
+            served = Served(cache, registry, self._settings, nursery)
+            routes = [*(route for make_routes in ROUTES for route in make_routes(served)), *extra_routes]
             yield Server(*[self._start(nursery, socket, routes) for socket in self._sockets])
 
     def _start(self, nursery: trio.Nursery, socket: _Socket, routes: Sequence[Route]) -> str:

@@ -11,6 +11,7 @@ import contextlib
 import hashlib
 import re
 import time
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
@@ -42,6 +43,10 @@ from ._record import (
 from ._store import Store
 
 RECORDS = Resource("cachewatch.dev", "v1", "records", "Record")
+
+_NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+_PAGE_SIZE = 500
+NO_DEFINITION = f"the cluster has no resource {RECORDS.name}: apply config/crds.yaml"
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
@@ -131,12 +136,15 @@ def _reference(owner: Owner) -> dict[str, Any]:
 
 
 class RecordFeed(ListWatchFeed):
-    def __init__(self, store: KubernetesStore, kinds: frozenset[str]) -> None:
+    def __init__(
+        self, store: Store, kinds: frozenset[str], client: Client, namespace: str, check_open: Callable[[], None]
+    ) -> None:
         selector = f"{KIND_LABEL} in ({','.join(sorted(kinds))})"
-        super().__init__(store._client, Watched(RECORDS.name, label_selector=selector), store._namespace)
+        super().__init__(client, Watched(RECORDS.name, label_selector=selector), namespace)
         self.scope = None  # records have none, wherever they are kept
         self._store = store
         self._kinds = kinds
+        self._check_open = check_open
         self._records: dict[str, Record] = {}  # these two by the object's name
         self._suspects: dict[str, None] = {}
         self._uids: set[str] = set()
@@ -144,7 +152,7 @@ class RecordFeed(ListWatchFeed):
         self._suspicion = Signal()
 
     async def watch(self, sink: Sink) -> None:
-        self._store._check_open()
+        self._check_open()
         sink.idle_timeout = max(sink.idle_timeout, MIN_IDLE_TIMEOUT)
         async with open_background() as nursery:
             nursery.start_soon(self._delete_orphans, sink)
@@ -238,11 +246,6 @@ class RecordFeed(ListWatchFeed):
             await self._store.delete(record)
 
 
-_NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
-_PAGE_SIZE = 500
-NO_DEFINITION = f"the cluster has no resource {RECORDS.name}: apply config/crds.yaml"
-
-
 class KubernetesStore(Store):
     """Records as custom resources, for processes on many machines. The cluster is found as a source finds it.
 
@@ -304,7 +307,7 @@ class KubernetesStore(Store):
         return replace(record, deleted_at=time.time(), finalizers=())
 
     def _feed(self, kinds: frozenset[str]) -> Feed:
-        return RecordFeed(self, kinds)
+        return RecordFeed(self, kinds, self._client, self._namespace, self._check_open)
 
     def _identity(self) -> str:
         return f"kubernetes {self._client.session.cluster_id} {self._namespace}"

@@ -10,6 +10,25 @@ import msgspec
 from cachewatch.base import CachewatchError, ConfigError
 from cachewatch.cache import FrozenDict, FrozenList, IndexFunction, Kind, freeze
 
+MAX_NAME_LENGTH = 1024
+#: Bytes of JSON. etcd takes half as much again, which leaves room for what Kubernetes adds.
+MAX_SIZE = 2**20
+_MAX_DEPTH = 64
+
+_KIND = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
+_WORD = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
+_DNS_LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_WORD}")
+_VALUE = re.compile(rf"({_WORD})?")
+_WORD_RULE = "up to 63 letters, digits, '.', '_' and '-', with a letter or digit at each end"
+
+#: The label by which Kubernetes selects a kind's records.
+KIND_LABEL = "cachewatch.dev/kind"
+#: Kubernetes itself acts on these.
+_RESERVED_FINALIZERS = ("orphan", "foregroundDeletion")
+
+EMPTY: Mapping[str, Any] = FrozenDict()
+
 
 class StoreError(CachewatchError):
     """Base of the store's errors. As itself, it needs a person: missing rights, a damaged or newer file."""
@@ -53,24 +72,6 @@ def already_exists(kind: str, name: str) -> AlreadyExists:
 
 def conflict(kind: str, name: str) -> Conflict:
     return Conflict(f'{kind} "{name}" has changed since it was read')
-
-
-MAX_NAME_LENGTH = 1024
-#: Bytes of JSON. etcd takes half as much again, which leaves room for what Kubernetes adds.
-MAX_SIZE = 2**20
-_MAX_DEPTH = 64
-
-_KIND = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
-_WORD = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
-_DNS_LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
-_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_WORD}")
-_VALUE = re.compile(rf"({_WORD})?")
-_WORD_RULE = "up to 63 letters, digits, '.', '_' and '-', with a letter or digit at each end"
-
-#: The label by which Kubernetes selects a kind's records.
-KIND_LABEL = "cachewatch.dev/kind"
-#: Kubernetes itself acts on these.
-_RESERVED_FINALIZERS = ("orphan", "foregroundDeletion")
 
 
 def check_kind(kind: str) -> None:
@@ -147,9 +148,6 @@ def _plain(value: Any, depth: int) -> Any:
         except InvalidRecord as error:
             raise InvalidRecord(f".{key}{error.field}", error.problem) from None
     return FrozenDict(copy)
-
-
-EMPTY: Mapping[str, Any] = FrozenDict()
 
 
 class Owner(msgspec.Struct, frozen=True, gc=False):

@@ -13,7 +13,7 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,6 +45,12 @@ from ._store import Store
 _MAX_BATCH = 256
 #: SQLite's own waits grow to 100 ms, in which a busier process would take the lock again and again.
 _LOCK_POLL_MS = 3
+
+_COMMITS_KEPT = 64
+
+T = TypeVar("T")
+
+_READERS = 4
 
 
 @attrs.define(eq=False)
@@ -152,15 +158,14 @@ class Committer:
                 trio.lowlevel.reschedule(write.task)
 
 
-_COMMITS_KEPT = 64
-
-
 class SQLiteFeed(Feed):
     #: Seconds between two looks for other processes' writes: just after one, and when all is quiet.
     pauses = (0.002, 0.05)
 
-    def __init__(self, store: SQLiteStore, kinds: frozenset[str]) -> None:
-        self._store = store
+    def __init__(self, kinds: frozenset[str], read: Callable[..., Awaitable[Any]], running: set[SQLiteFeed]) -> None:
+        """The store tells the feeds that are in `running` of its commits."""
+        self._read = read
+        self._running = running
         self._kinds = kinds
         self._commits: deque[tuple[int, int, list[Op]]] = deque(maxlen=_COMMITS_KEPT)
         self._pause = trio.CancelScope()
@@ -170,17 +175,18 @@ class SQLiteFeed(Feed):
         self._pause.cancel()
 
     async def watch(self, sink: Sink) -> None:
-        self._store._feeds.add(self)
+        self._running.add(self)
         try:
             while True:
                 await self._follow(sink, await self._snapshot(sink))
         finally:
-            self._store._feeds.discard(self)
+            self._running.discard(self)
             self._commits.clear()
 
     async def _snapshot(self, sink: Sink) -> int:
         await sink.begin_snapshot()
-        version, rows = await self._store._read(read_snapshot, self._kinds)
+        version: int
+        version, rows = await self._read(read_snapshot, self._kinds)
         await sink.send(map(op_of, rows))
         await sink.end_snapshot(version=str(version))
         return version
@@ -197,7 +203,7 @@ class SQLiteFeed(Feed):
                 if head != version:
                     await sink.send(ops, version=str(head))
             else:
-                head, rows = await self._store._read(read_changes, self._kinds, version)
+                head, rows = await self._read(read_changes, self._kinds, version)
                 if rows is None:
                     return
                 if head != version:
@@ -217,11 +223,6 @@ class SQLiteFeed(Feed):
             elif head > version:
                 return None
         return (version, ops) if commits else None
-
-
-T = TypeVar("T")
-
-_READERS = 4
 
 
 class SQLiteStore(Store):
@@ -275,7 +276,7 @@ class SQLiteStore(Store):
         return await self._writer().write(Batch.delete, record, any_version)
 
     def _feed(self, kinds: frozenset[str]) -> Feed:
-        return SQLiteFeed(self, kinds)
+        return SQLiteFeed(kinds, self._read, self._feeds)
 
     def _identity(self) -> str:
         return f"sqlite {self._path}"

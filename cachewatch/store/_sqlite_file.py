@@ -47,6 +47,12 @@ COLUMNS = "version, kind, name, uid, CAST(body AS BLOB)"
 
 _decode = msgspec.json.Decoder(Record).decode
 
+_Key: TypeAlias = tuple[str, str]
+
+_ROWS_PER_STATEMENT = 128
+_encode = msgspec.json.Encoder().encode
+_decode_found = msgspec.json.Decoder(list[tuple[str, str, str, int]]).decode
+
 
 def connect(path: Path, timeout: float) -> sqlite3.Connection:
     db = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
@@ -183,13 +189,6 @@ def read_changes(db: sqlite3.Connection, kinds: Collection[str], after: int) -> 
 
 def marks(count: int, each: str = "?") -> str:
     return ",".join([each] * count)
-
-
-_Key: TypeAlias = tuple[str, str]
-
-_ROWS_PER_STATEMENT = 128
-_encode = msgspec.json.Encoder().encode
-_decode_found = msgspec.json.Decoder(list[tuple[str, str, str, int]]).decode
 
 
 class Batch:

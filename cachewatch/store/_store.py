@@ -9,7 +9,7 @@ from __future__ import annotations
 import builtins
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, Unpack
 
 import msgspec
@@ -38,6 +38,8 @@ from ._record import (
 )
 
 _encode = msgspec.json.Encoder().encode
+
+FEED_NAME = "records"
 
 
 class Store(ABC):
@@ -114,7 +116,7 @@ class Store(ABC):
         self, kinds: Iterable[RecordKind | str], name: str = "store", **options: Unpack[SourceOptions]
     ) -> Source:
         """A source that keeps the records of these kinds in a cache. The store must be open while it runs."""
-        return StoreSource(self, kinds, name, **options)
+        return StoreSource(self, self._feed, self._identity, kinds, name, **options)
 
     async def wait_until_cached(self, cache: Cache, record: Record, *, timeout: Duration = 30) -> None:
         """Wait until the cache shows the write that returned `record`, or a later one; else raise `WaitTimeout`."""
@@ -186,29 +188,34 @@ class Store(ABC):
     def _identity(self) -> str: ...
 
 
-FEED_NAME = "records"
-
-
 class StoreSource(Source):
     warm_start = False  # the store is on disk already, and old records must never pass for current ones
 
     def __init__(
-        self, store: Store, kinds: Iterable[RecordKind | str], name: str, **options: Unpack[SourceOptions]
+        self,
+        store: Store,
+        make_feed: Callable[[frozenset[str]], Feed],
+        identity: Callable[[], str],
+        kinds: Iterable[RecordKind | str],
+        name: str,
+        **options: Unpack[SourceOptions],
     ) -> None:
         super().__init__(name, **options)
         if isinstance(kinds, str) or not isinstance(kinds, Iterable) or not (listed := list(kinds)):
             raise ConfigError("kinds", f"expected a list of names or RecordKind objects, got {kinds!r:.80}")
         self.store = store
+        self._make_feed = make_feed
+        self._store_identity = identity
         self.kinds = [kind if isinstance(kind, RecordKind) else RecordKind(kind) for kind in listed]
         self.kind_names = frozenset(kind.name for kind in self.kinds)
 
     def feeds(self) -> list[Feed]:
-        feed = self.store._feed(self.kind_names)
+        feed = self._make_feed(self.kind_names)
         feed.name, feed.kinds = FEED_NAME, self.kind_names
         return [feed]
 
     def identity(self) -> str:
-        return " ".join([self.store._identity(), *sorted(self.kind_names)])
+        return " ".join([self._store_identity(), *sorted(self.kind_names)])
 
 
 def checked_fields(

@@ -9,8 +9,7 @@ import trio.testing
 from cachewatch import BadQuery, NotReady, PushSource, Put, Stale, juju, open_cache
 from cachewatch.kubernetes._kinds import ObjectKind
 from cachewatch.reading import engine_of
-from cachewatch.server._messages import HTTPError, Parameters, Request
-from cachewatch.server._routing import Context, Router
+from cachewatch.server._routing import HTTPError, Parameters, Request, Router, Served
 from cachewatch.server._server import ROUTES
 from cachewatch.server._settings import Settings
 from cachewatch.tasks import open_background
@@ -41,7 +40,7 @@ def run(function, *arguments):
 async def open_routes(cache):
     """Gives `get(target)`, which returns the body, or None for a refusal. What would be a 500 is raised."""
     async with open_background() as nursery:
-        context = Context(cache, None, Settings(), nursery)
+        context = Served(cache, None, Settings(), nursery)
         router = Router(route for make in ROUTES for route in make(context))
 
         async def get(target, accept=b"*/*"):

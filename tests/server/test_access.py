@@ -12,8 +12,17 @@ import trio
 import trustme
 
 from cachewatch import ConfigError
-from cachewatch.server._messages import HTTPError, Parameters, Request, Response, json_response
-from cachewatch.server._routing import Access, Application, Guard, Route
+from cachewatch.server._routing import (
+    Access,
+    Application,
+    Guard,
+    HTTPError,
+    Parameters,
+    Request,
+    Response,
+    Route,
+    json_response,
+)
 from cachewatch.server._settings import Credentials, Settings, TokenFile, parse_address
 from tests.support.daemon import fetch_async
 from tests.support.served import put, served

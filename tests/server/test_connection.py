@@ -9,7 +9,7 @@ import trio.testing
 from hypothesis import given, settings, strategies as st
 
 from cachewatch.server._connection import IDLE_TIME, REQUEST_TIME, SEND_TIME, Connection, encode_head, read_plain_head
-from cachewatch.server._messages import HTTPError, Response
+from cachewatch.server._routing import HTTPError, Response
 
 GET = b"GET /a HTTP/1.1\r\nHost: localhost\r\n\r\n"
 

@@ -9,10 +9,10 @@ import openapi_spec_validator
 import pytest
 
 import cachewatch
-from cachewatch.server._routing import Context
+from cachewatch.server._page_routes import description
+from cachewatch.server._routing import Served
 from cachewatch.server._server import ROUTES
 from cachewatch.server._settings import Settings
-from cachewatch.server.routes._documents import description
 from tests.support.served import item_source, put, served
 
 
@@ -45,7 +45,7 @@ def routes_in_source():
 @pytest.fixture
 async def built_in(nursery):
     async with cachewatch.open_cache(item_source()) as cache:
-        context = Context(cache, None, Settings(), nursery)
+        context = Served(cache, None, Settings(), nursery)
         yield {(r.method, r.path.replace("...}", "}")): r for make in ROUTES for r in make(context)}
 
 

@@ -8,8 +8,7 @@ from prometheus_client import CollectorRegistry, Gauge
 
 import cachewatch
 from cachewatch.server import open_server
-from cachewatch.server._messages import Response, json_response
-from cachewatch.server._routing import Route
+from cachewatch.server._routing import Response, Route, json_response
 from tests.support.daemon import fetch_async
 from tests.support.served import item_source, put, served
 from tests.support.tools import need_tool

@@ -17,7 +17,7 @@ from cachewatch.daemon._config import load_config
 from cachewatch.daemon._daemon import _process_registry
 from cachewatch.daemon._setting import Setting
 from cachewatch.server import open_server
-from cachewatch.server.routes._documents import description
+from cachewatch.server._page_routes import description
 from cachewatch.testing import FakeJuju
 
 from .juju_fake import source_for

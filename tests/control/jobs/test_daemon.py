@@ -10,7 +10,7 @@ import pytest
 
 from cachewatch import ConfigError
 from cachewatch.daemon._config import load_config
-from cachewatch.server.routes._documents import description
+from cachewatch.server._page_routes import description
 from tests.support.daemon import Daemon, run_cli
 from tests.support.docs import examples
 from tests.support.waiting import PATIENCE

@@ -11,7 +11,7 @@ import trio
 import cachewatch
 from cachewatch import juju
 from cachewatch.server import open_server
-from cachewatch.server.routes._documents import description
+from cachewatch.server._page_routes import description
 from tests.support.daemon import fetch_async
 from tests.support.juju_views import SHOP, application, charm, machine, model, pushed, relation, series, unit
 from tests.support.served import served

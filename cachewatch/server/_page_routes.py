@@ -8,8 +8,7 @@ import trio
 
 import cachewatch
 
-from .._messages import HTTPError, Request, Response, json_response
-from .._routing import Access, Context, Route
+from ._routing import Access, HTTPError, Request, Response, Route, Served, json_response
 
 _MEDIA_TYPES = {
     "html": "text/html; charset=utf-8",
@@ -49,7 +48,7 @@ async def _serve(request: Request) -> Response:
     return Response(body, content_type=media_type, headers=_HEADERS)
 
 
-def page_routes(context: Context) -> list[Route]:
+def page_routes(served: Served) -> list[Route]:
     # Portals and sign-in proxies add parameters of their own to a link.
     return [
         Route("GET", "/", _serve, access=Access.OPEN, parameters=None),
@@ -68,7 +67,7 @@ def description() -> dict[str, Any]:
     return document
 
 
-def openapi_routes(context: Context) -> list[Route]:
+def openapi_routes(served: Served) -> list[Route]:
     async def openapi(request: Request) -> Response:
         return json_response(await trio.to_thread.run_sync(description))
 

@@ -1,4 +1,4 @@
-"""`/v1/entities/KIND` and `/v1/watch`."""
+"""The routes that read the cache: `/v1/entities/KIND`, `/v1/watch` and the way to Juju's views."""
 
 import base64
 import functools
@@ -11,8 +11,7 @@ from cachewatch.base import BadQuery, ConfigError, encode_json, parse_duration
 from cachewatch.cache import Freshness, Key, Page, Query, Row, State
 from cachewatch.replication import JSON_LINES, MSGPACK, Publisher
 
-from .._messages import Parameters, Request, Response, Send
-from .._routing import Context, Route
+from ._routing import Parameters, Request, Response, Route, Send, Served
 
 FILTERS = ("source", "scope", "name", "labels", "where")
 
@@ -21,6 +20,9 @@ _LARGEST_PAGE = 100_000
 _ROWS_PER_SLICE = 100
 _FRESH = Freshness()
 
+_SHORTEST_HEARTBEAT = 0.05
+_LONGEST_HEARTBEAT = 300.0
+
 
 def read_filters(parameters: Parameters, kinds: str | Sequence[str] | None) -> Query:
     """The query that the `FILTERS` parameters stand for."""
@@ -28,8 +30,8 @@ def read_filters(parameters: Parameters, kinds: str | Sequence[str] | None) -> Q
     return Query(kinds, one("source"), one("scope"), one("name"), one("labels"), parameters.all("where"))
 
 
-def entity_routes(context: Context) -> list[Route]:
-    engine = context.engine
+def entity_routes(served: Served) -> list[Route]:
+    engine = served.engine
 
     async def entities(request: Request) -> Response:
         kind, parameters = request.arguments["kind"], request.query
@@ -95,13 +97,9 @@ def _decode_position(text: str | None) -> Key | None:
         raise BadQuery("continue", "expected the `continue` value of the previous page") from None
 
 
-_SHORTEST_HEARTBEAT = 0.05
-_LONGEST_HEARTBEAT = 300.0
-
-
-def watch_routes(context: Context) -> list[Route]:
-    publisher = Publisher(context.engine)
-    context.nursery.start_soon(publisher.run)
+def watch_routes(served: Served) -> list[Route]:
+    publisher = Publisher(served.engine)
+    served.nursery.start_soon(publisher.run)
 
     async def watch(request: Request) -> Response:
         parameters = request.query
@@ -131,3 +129,15 @@ def _heartbeat(text: str) -> float:
     if not _SHORTEST_HEARTBEAT <= seconds <= _LONGEST_HEARTBEAT:
         raise BadQuery("heartbeat", f"expected 50ms to 5m, got {text!r:.80}")
     return seconds
+
+
+def juju_routes(served: Served) -> list[Route]:
+    async def answer(request: Request) -> Response:
+        from ._juju_routes import report, summaries  # so that a daemon without Juju never loads it
+
+        return await (report if request.path == "/v1/report" else summaries)(served.engine, request)
+
+    return [
+        Route("GET", "/v1/summaries", answer, parameters=("source", "scope", "user", "fresh")),
+        Route("GET", "/v1/report", answer, parameters=("source", "scope", "fresh")),
+    ]

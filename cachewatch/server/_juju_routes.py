@@ -1,58 +1,39 @@
-"""`/v1/summaries` and `/v1/report`. Juju is imported by the first request, so other daemons never load it."""
-
-from __future__ import annotations
+"""The answers to `/v1/summaries` and `/v1/report`."""
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import attrs
 import trio
 
 from cachewatch.base import encode_json
 from cachewatch.cache import Freshness
+from cachewatch.juju.model import ModelData, assess_models, models_in, select_models, staleness
+from cachewatch.juju.views import Summary, draft, entries, read_summaries
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Listing
 
-from .._messages import Request, Response, Send
-from .._routing import Context, Route
-
-if TYPE_CHECKING:
-    from cachewatch.juju.model import ModelData
-    from cachewatch.juju.views import Summary
-
+from ._routing import Request, Response, Send
 
 _ROWS_PER_SLICE = 200
 _BYTES_PER_SEND = 32 * 1024
 
 
-def juju_routes(context: Context) -> list[Route]:
-    engine, state = context.engine, context.engine.state
+async def summaries(engine: Engine, request: Request) -> Response:
+    one = request.query.one
+    steps = read_summaries(engine.state, one("source"), one("scope"), one("user"), request.query.flag("fresh"))
+    return _streamed(_summary_pieces(engine, await engine.in_slices(steps)))
 
-    async def summaries(request: Request) -> Response:
-        from cachewatch.juju.views import read_summaries
 
-        one = request.query.one
-        steps = read_summaries(state, one("source"), one("scope"), one("user"), request.query.flag("fresh"))
-        return _streamed(_summary_pieces(engine, await engine.in_slices(steps)))
-
-    async def report(request: Request) -> Response:
-        from cachewatch.juju.model import assess_models, models_in, select_models
-        from cachewatch.juju.views import draft
-
-        source, scope = request.query.one("source"), request.query.one("scope")
-        with state.lock:
-            freshness = assess_models(state, source, scope, fresh=request.query.flag("fresh"))
-            models = models_in(select_models(state, source, scope))
-            # A replica may lack a kind. Once the answer has begun, it is too late to say so.
-            for data in {data.source.name: data for data in models if data.row is not None}.values():
-                draft(data, stale=False)
-            return _streamed(_report_pieces(engine, models, freshness, state.revision))
-
-    return [
-        Route("GET", "/v1/summaries", summaries, parameters=("source", "scope", "user", "fresh")),
-        Route("GET", "/v1/report", report, parameters=("source", "scope", "fresh")),
-    ]
+async def report(engine: Engine, request: Request) -> Response:
+    state, source, scope = engine.state, request.query.one("source"), request.query.one("scope")
+    with state.lock:
+        freshness = assess_models(state, source, scope, fresh=request.query.flag("fresh"))
+        models = models_in(select_models(state, source, scope))
+        # A replica may lack a kind. Once the answer has begun, it is too late to say so.
+        for data in {data.source.name: data for data in models if data.row is not None}.values():
+            draft(data, stale=False)
+        return _streamed(_report_pieces(engine, models, freshness, state.revision))
 
 
 def _summary_pieces(engine: Engine, summaries: Listing[Summary]) -> Iterator[bytes]:
@@ -66,9 +47,6 @@ def _summary_pieces(engine: Engine, summaries: Listing[Summary]) -> Iterator[byt
 
 def _report_pieces(engine: Engine, models: list[ModelData], freshness: Freshness, revision: int) -> Iterator[bytes]:
     """Each model is read when its turn comes, so a slow client pins the rows of only one."""
-    from cachewatch.juju.model import staleness
-    from cachewatch.juju.views import draft, entries
-
     keys: set[str] = set()
     any_stale = freshness.stale
     yield b'{"models":{'

@@ -10,12 +10,14 @@ from prometheus_client import CollectorRegistry, generate_latest
 from cachewatch.base import printable
 from cachewatch.reading import CacheCollector
 
-from .._messages import TEXT, Request, Response, json_response
-from .._routing import Access, Context, Route
+from ._routing import TEXT, Access, Request, Response, Route, Served, json_response
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))")
 
 
-def health_routes(context: Context) -> list[Route]:
-    cache, engine = context.cache, context.engine
+def health_routes(served: Served) -> list[Route]:
+    cache, engine = served.cache, served.engine
 
     async def livez(request: Request) -> Response:
         return _verdict(not engine.closed, "the cache is closed")
@@ -42,15 +44,11 @@ def _verdict(passed: bool, failure: str, details: tuple[str, ...] = ()) -> Respo
     return Response(text.encode(), 200 if passed else 503, TEXT)
 
 
-_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))")
-
-
-def metrics_routes(context: Context) -> list[Route]:
-    registry = context.registry
+def metrics_routes(served: Served) -> list[Route]:
+    registry = served.registry
     if registry is None:
         registry = CollectorRegistry()
-        registry.register(CacheCollector(context.engine))
+        registry.register(CacheCollector(served.engine))
     one_at_a_time = trio.CapacityLimiter(1)
 
     def scrape(compress: bool) -> Response:
@@ -67,5 +65,5 @@ def metrics_routes(context: Context) -> list[Route]:
         # In a thread, since a large fleet has enough series to hold up the probes.
         return await trio.to_thread.run_sync(scrape, compress, limiter=one_at_a_time)
 
-    access = Access.OPEN if context.settings.anonymous_metrics else Access.READ
+    access = Access.OPEN if served.settings.anonymous_metrics else Access.READ
     return [Route("GET", "/metrics", metrics, access=access, parameters=None)]

@@ -12,9 +12,10 @@ from cachewatch.control.jobs import Job, JobError, Jobs, not_found
 from cachewatch.control.pools import PoolError, Pools
 from cachewatch.store import InvalidRecord, StoreError
 
-from ._connection import Handler
-from ._messages import HTTPError, Request, Response, json_response
-from ._routing import Route
+from ._routing import RETRY, Handler, HTTPError, Request, Response, Route, json_response
+
+_FILTERS = ("action", "subject", "state")
+_DEFAULT_LIMIT = 1000
 
 
 def refusing(handler: Handler) -> Handler:
@@ -32,7 +33,7 @@ def refusing(handler: Handler) -> Handler:
         except (JobError, PoolError) as error:
             raise HTTPError(404 if error.code == "not_found" else 409, error.code, str(error)) from error
         except StoreError as error:
-            raise HTTPError(503, "store_failed", str(error), [("Retry-After", "1")]) from error
+            raise HTTPError(503, "store_failed", str(error), RETRY) from error
 
     return handle
 
@@ -49,10 +50,6 @@ async def read_fields(request: Request, required: Collection[str], optional: Col
         if field not in body:
             raise ConfigError(field, "this field is missing")
     return body
-
-
-_FILTERS = ("action", "subject", "state")
-_DEFAULT_LIMIT = 1000
 
 
 def job_routes(jobs: Jobs) -> list[Route]:
