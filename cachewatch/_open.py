@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, TypedDict
 
-from cachewatch.base import Duration, check_flag, parse_duration
+from cachewatch.base import Duration, PathLike, checked, parse_duration
 from cachewatch.pipeline import AppliedBatch, Gate, Source
 from cachewatch.reading import Cache, open_pipeline
 
@@ -21,7 +20,7 @@ class CacheOptions(TypedDict, total=False):
     """The keyword arguments of `open_cache`, for functions that pass them on."""
 
     max_staleness: Duration
-    state_dir: str | os.PathLike[str] | None
+    state_dir: PathLike | None
     save_interval: Duration
     ready_when_restored: bool
     registry: CollectorRegistry | None
@@ -30,10 +29,11 @@ class CacheOptions(TypedDict, total=False):
     on_exit: Callable[[BaseException | None], object] | None
 
 
+@checked
 def open_cache(
     *sources: Source,
     max_staleness: Duration = "5m",
-    state_dir: str | os.PathLike[str] | None = None,
+    state_dir: PathLike | None = None,
     save_interval: Duration = "1m",
     ready_when_restored: bool = False,
     registry: CollectorRegistry | None = None,
@@ -51,13 +51,11 @@ def open_cache(
     Metrics are in `registry` for as long as the cache runs. `gate.set()` is called when the gate opens, `on_batch`
     after each whole batch, and `on_exit` with the error that ended the block, or None, once nothing runs any more.
     """
-    interval = parse_duration(save_interval, "save_interval")
-    check_flag(ready_when_restored, "ready_when_restored")
     keeper = None
     if state_dir is not None:
         from cachewatch.replication import WarmStart  # only those who save pay for the import
 
-        keeper = WarmStart(state_dir, interval).keep
+        keeper = WarmStart(state_dir, parse_duration(save_interval)).keep
     return open_pipeline(
         sources,
         keeper,

@@ -207,7 +207,8 @@ def _expected(form: Form, value: object) -> str:
     if form.shape != "value":
         return f"a {form.shape}"
     if get_origin(form.hint) is Literal:
-        return f"one of {', '.join(get_args(form.hint))}"
+        choices = get_args(form.hint)
+        return f'"{choices[0]}" or "{choices[1]}"' if len(choices) == 2 else f"one of {', '.join(choices)}"
     least, most = form.rule.least, form.rule.most
     if least is not None and type(value) is form.hint:
         return f"{least} or more" if most is None else f"{least} to {most}"
@@ -236,6 +237,7 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     """Check each argument by its annotation, and raise `ConfigError` for a bad one."""
     parameters = inspect.signature(function).parameters.values()
     by_place = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    takes_any = any(each.kind is each.VAR_KEYWORD and each.annotation in (Any, "Any") for each in parameters)
 
     def check(name: str, value: Any) -> Any:
         known = declared(function)
@@ -243,7 +245,7 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> T:
-        for name in keywords.keys() - declared(function).keys():
+        for name in () if takes_any else keywords.keys() - declared(function).keys():
             hint = suggest(name, declared(function))
             raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {name!r}{hint}")
         placed: Any = (*map(check, by_place, arguments), *arguments[len(by_place) :])

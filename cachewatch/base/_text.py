@@ -55,7 +55,7 @@ def syntax_hint(text: str, line: int, slips: Mapping[str, str]) -> str:
     return "".join(f"; {hint}" for hint in hints)
 
 
-def read_small_file(path: Path, setting: str, *, mebibytes: int = 1) -> str:
+def read_small_file(path: Path, setting: str, *, mebibytes: int = 1, what: str = "") -> str:
     """The text of a file, however it was saved."""
     try:
         with path.open("rb") as file:
@@ -65,7 +65,7 @@ def read_small_file(path: Path, setting: str, *, mebibytes: int = 1) -> str:
         return decode_text(data)
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
-        raise ConfigError(setting, f"cannot read {path}: {reason}") from None
+        raise ConfigError(setting, f"cannot read {what or path}: {reason}") from None
 
 
 def read_tokens(path: Path, setting: str = "token_file") -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, TypeVar, Unpack
 
-from cachewatch.base import ConfigError, Duration, check_integer, parse_duration, suggest
+from cachewatch.base import ConfigError, Delay, Duration, check_integer, parse_duration, suggest
 from cachewatch.reading import Cache
 from cachewatch.store import RecordKind, Store
 
@@ -93,7 +93,7 @@ class Control:
         scope: str | None = None,
         labels: str | Mapping[str, str] | None = None,
         where: str | Iterable[str] | None = None,
-        for_: Duration = 0,
+        for_: Delay = 0,
         name: str | None = None,
     ) -> None:
         """Submit a job each time that an entity has come to match the filters, and has done so for `for_`.

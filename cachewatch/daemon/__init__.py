@@ -4,16 +4,15 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
-from ._sources import SOURCE_TYPES, SourceFlags, SourceType
+from ._setting import SettingError
+from ._sources import SOURCE_TYPES, SourceFlags, SourceType, sources_from_flags
+from ._state_dir import TOKEN_FILE_NAME, default_state_dir
 
 if TYPE_CHECKING:
     from ._config import load_config
     from ._daemon import run_daemon
     from ._logging import set_up_logging
     from ._memory import MemoryKeeper, manual_collection
-    from ._setting import SettingError
-    from ._source_config import sources_from_flags
-    from ._state_dir import TOKEN_FILE_NAME, default_state_dir
 else:  # a command that asks a running daemon needs little of this
     __getattr__ = load_on_use(
         __name__,
@@ -21,9 +20,6 @@ else:  # a command that asks a running daemon needs little of this
         _daemon=["run_daemon"],
         _logging=["set_up_logging"],
         _memory=["MemoryKeeper", "manual_collection"],
-        _setting=["SettingError"],
-        _source_config=["sources_from_flags"],
-        _state_dir=["TOKEN_FILE_NAME", "default_state_dir"],
     )
 
 __all__ = [

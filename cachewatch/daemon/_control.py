@@ -1,126 +1,256 @@
-"""The extension that acts: the store, pools, actions, triggers and plugins."""
+"""The part of the daemon that acts, and its tables: the store, pools, actions, triggers, collections and plugins.
+
+A table's keys are the parameters of the method of `Control`, or the class, that it stands for.
+"""
 
 import contextlib
-import functools
 import hashlib
 import inspect
 import logging
 import tempfile
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Annotated, Any, TypedDict
 
-from prometheus_client import CollectorRegistry
+import attrs
 
-from cachewatch.base import ConfigError, describe_error
+from cachewatch import net
+from cachewatch.base import REQUIRED, ConfigError, Declared, PathLike, Program, Rule, describe_error, read_tokens
 from cachewatch.control import STORE_SOURCE, Control, run_control, store_source
-from cachewatch.control.pools import DeclarationError
+from cachewatch.control.collections import DirectoryRecords, HTTPRecords
+from cachewatch.control.jobs import Command, Webhook
+from cachewatch.control.pools import DeclarationError, Resource, first_tree
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache
 from cachewatch.server import Route, job_routes, pool_routes
 from cachewatch.store import SQLiteStore, Store
 
-from ._collections_config import add_collections
-from ._config import Config
-from ._control_config import add_actions, add_pools, add_triggers, check_pools, read_control
-from ._extensions import Extension
-from ._setting import Readers, Setting
-from ._state_dir import default_state_dir
-from ._user_code import load_function
+from ._setting import Setting, keys_of
+from ._sources import ConfiguredSource
+from ._state_dir import STORE_FILE_NAME, default_state_dir
 
 log = logging.getLogger("cachewatch.daemon")
 
-STORE_FILE_NAME = "store.db"
+Settings = Mapping[str, Setting]
+
+_RECORD_SOURCES = {"directory": DirectoryRecords, "http": HTTPRecords}
+_TYPE = {"type": Declared(str)}
+_Resources = Mapping[str, Annotated[Mapping[str, Any], Rule(keys=Resource)]]
 
 
-class ControlExtension(Extension):
-    has_writing_routes = True
+class _CommandKeys(TypedDict, total=False):
+    command: Annotated[
+        Sequence[Annotated[str, Rule(least=0)]],
+        Rule('a program and its arguments, as in ["notify", "--urgent"]; no shell is used', least=1),
+    ]
 
-    def __init__(self, control: Control, store: Store | Path | None) -> None:
-        """A path is that of a SQLite file in a state directory. With None, nothing outlasts the daemon."""
-        self._control = control
-        self._store = store
+
+class _WebhookKeys(TypedDict, total=False):
+    webhook: str
+    token_file: PathLike
+    ca_cert_file: PathLike
+
+
+@attrs.frozen
+class ConfiguredControl:
+    control: Control
+    store: Store | Path | None
+    """A path is that of a SQLite file in a state directory. With None, nothing outlasts the daemon."""
 
     @contextlib.asynccontextmanager
-    async def sources(self) -> AsyncIterator[Sequence[Source]]:
+    async def open_store(self) -> AsyncIterator[tuple[Store, Source]]:
+        """The store and its source, which must exist before the cache does."""
         with self._choose_store() as store:
-            async with store as self._opened:
-                yield [store_source(self._control, store)]
+            async with store:
+                yield store, store_source(self.control, store)
 
     @contextlib.asynccontextmanager
-    async def run(self, cache: Cache, registry: CollectorRegistry) -> AsyncIterator[Sequence[Route]]:
+    async def run(self, cache: Cache, store: Store) -> AsyncIterator[Sequence[Route]]:
+        """Start the work, and give the routes to add."""
         async with contextlib.AsyncExitStack() as stack:
             try:
-                await stack.enter_async_context(run_control(self._control, cache, self._opened))
+                await stack.enter_async_context(run_control(self.control, cache, store))
             except DeclarationError as error:
                 raise ConfigError("pools", f"with the pools that the store holds already, {error}") from error
-            yield [*job_routes(self._control.jobs), *pool_routes(self._control.pools)]
+            yield [*job_routes(self.control.jobs), *pool_routes(self.control.pools)]
 
     @contextlib.contextmanager
     def _choose_store(self) -> Iterator[Store]:
-        if isinstance(self._store, Store):
-            yield self._store
-        elif self._store is None:
+        if isinstance(self.store, Store):
+            yield self.store
+        elif self.store is None:
             with tempfile.TemporaryDirectory(prefix="cachewatch-") as directory:
                 yield SQLiteStore(Path(directory, STORE_FILE_NAME))
         else:
             try:
-                self._store.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self.store.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             except OSError as error:
-                problem = f"jobs need a place to be kept, and {self._store.parent} can't be made: {error.strerror}"
+                problem = f"jobs need a place to be kept, and {self.store.parent} can't be made: {error.strerror}"
                 raise ConfigError("state_dir", problem) from error
-            log.info("jobs are kept in %s", self._store)
-            yield SQLiteStore(self._store)
+            log.info("jobs are kept in %s", self.store)
+            yield SQLiteStore(self.store)
 
 
-def configure(settings: Mapping[str, Setting], config: Config) -> Extension:
-    if any(source.name == STORE_SOURCE for source in config.sources):
+def read_control(
+    settings: Settings, sources: Collection[ConfiguredSource], state_dir: Path | None
+) -> ConfiguredControl:
+    """Check the tables, without starting anything."""
+    if any(source.name == STORE_SOURCE for source in sources):
         raise ConfigError("sources", f'"{STORE_SOURCE}" is the name of the store\'s own source; choose another')
-    control = read_control(settings)
-    add_pools(control, settings)
-    add_actions(control, settings)
+    control = _new_control(settings)
+    for name, table in _tables(settings, "pools"):
+        keys = keys_of(Control.pool, without=["path"]) | {"resources": Declared(_Resources, REQUIRED)}
+        with table.blamed():
+            control.pool(_pool_path(name), **table.options(keys))
+    for name, table in _tables(settings, "actions"):
+        _add_action(control, name, table)
     if (election := settings.get("leader_election")) is not None:
-        durations: Readers = dict.fromkeys(("lease", "renew_deadline", "retry"), Setting.duration)
         with election.blamed():
-            control.elect_leader(**election.fields({"name": Setting.text, **durations}))
-    if "plugins" in settings:
-        settings["plugins"].items(functools.partial(_load_plugin, control))
-    add_collections(control, settings)
-    is_replica = any(source.type == "upstream" for source in config.sources)
-    add_triggers(control, settings, None if is_replica else [*(each.name for each in config.sources), STORE_SOURCE])
-    check_pools(control, settings)
-    return ControlExtension(control, _read_store(settings, config))
+            control.elect_leader(**election.options(keys_of(Control.elect_leader)))
+    for plugin in settings["plugins"].items() if "plugins" in settings else ():
+        _load_plugin(control, plugin)
+    _add_collections(control, settings)
+    _add_triggers(control, settings, sources)
+    _check_pools(control, settings)
+    return ConfiguredControl(control, _read_store(settings, state_dir))
 
 
-def _read_store(settings: Mapping[str, Setting], config: Config) -> Store | Path:
-    if (table := settings.get("store")) is None:
-        return _default_store_file(next(iter(settings.values())), config)
-    chosen = table.table().get("type")
+def _tables(settings: Settings, key: str) -> Collection[tuple[str, Setting]]:
+    return settings[key].named_tables().items() if key in settings else ()
+
+
+def _pool_path(name: str) -> str:
+    return "/" + name.strip("/")
+
+
+def _new_control(settings: Settings) -> Control:
+    keys = keys_of(Control)
+    hint = keys.pop("capacity").hint
+    capacity = settings["capacity"].read(hint) if "capacity" in settings else None
+    control = Control(capacity=capacity)  # first alone, so that a fault in it is not blamed on [jobs]
+    if (jobs := settings.get("jobs")) is None:
+        return control
+    with jobs.blamed():
+        return Control(capacity=capacity, **jobs.options(keys))
+
+
+def _add_action(control: Control, name: str, table: Setting) -> None:
+    # Only a function can report the items that `max_errors` counts.
+    common = keys_of(Control.handler, without=["action", "max_errors"])
+    given = table.children()
+    if ("command" in given) == ("webhook" in given):
+        table.refuse_unknown(common | keys_of(_CommandKeys, _WebhookKeys))
+        table.fail('expected either "command" or "webhook"')
+    options = table.options(common | keys_of(_CommandKeys if "command" in given else _WebhookKeys))
+    own = {key: options.pop(key) for key in options.keys() - common}
     with table.blamed():
-        if chosen is not None and chosen.choice(("sqlite", "kubernetes")) == "kubernetes":
-            from cachewatch.store import KubernetesStore
-
-            texts: Readers = dict.fromkeys(("type", "context", "namespace"), Setting.text)
-            options = table.fields({**texts, "kubeconfig": Setting.file, "timeout": Setting.duration})
-            del options["type"]
-            return KubernetesStore(**options)
-        path = table.fields({"type": Setting.text, "path": Setting.path}).get("path")
-        return _default_store_file(table, config) if path is None else SQLiteStore(path)
+        function: Command | Webhook
+        if "command" in own:
+            program = given["command"].items()[0].read(Program)
+            function = Command((program, *own["command"][1:]), table.directory)
+        else:
+            function = _webhook(**own)
+        control.handler(name, **options)(function)
 
 
-def _default_store_file(setting: Setting, config: Config) -> Path:
-    """Without a state directory each config file has a store of its own, so that its triggers still remember."""
-    if config.state_dir is not None:
-        return config.state_dir / STORE_FILE_NAME
-    file = setting.directory / Path(setting.origin).name
-    digest = hashlib.sha256(bytes(file)).hexdigest()[:12]
-    return default_state_dir() / f"{file.stem[:50]}-{digest}.db"
+def _webhook(webhook: str, token_file: Path | None = None, ca_cert_file: Path | None = None) -> Webhook:
+    try:
+        net.check_url(webhook)
+    except ValueError as error:
+        raise ConfigError("webhook", str(error)) from None
+    if token_file:
+        read_tokens(token_file)
+    return Webhook(webhook, token_file, net.read_ca_file(ca_cert_file) if ca_cert_file else None)
 
 
 def _load_plugin(control: Control, setting: Setting) -> None:
-    setup = load_function(setting)
+    setup = setting.read(Callable[[Control], object])
     if not callable(setup) or inspect.iscoroutinefunction(setup):
-        setting.fail(f"expected {setting.text()} to be a plain function that takes the control")
+        setting.fail(f"expected {setting.raw} to be a plain function that takes the control")
     try:
         setup(control)
     except Exception as error:
-        setting.fail(f"{setting.text()} failed: {describe_error(error)}")
+        setting.fail(f"{setting.raw} failed: {describe_error(error)}")
+
+
+def _add_collections(control: Control, settings: Settings) -> None:
+    """After the plugins, which may add record sources."""
+    common = keys_of(Control.record_source, without=["name"])
+    for name, table in _tables(settings, "record_sources"):
+        cls = _RECORD_SOURCES[table.type_among(_RECORD_SOURCES)]
+        options = table.options(_TYPE | common | keys_of(cls))
+        own = {key: options.pop(key) for key in options.keys() - common}
+        del own["type"]
+        with table.blamed():
+            control.record_source(name, cls(**own), **options)
+    for name, table in _tables(settings, "collections"):
+        options = table.options(keys_of(Control.collection, without=["name"]))
+        with table.blamed():
+            control.collection(name, **options)
+            control._with_collections().check_source(options["source"])
+    if control._collections is not None:
+        try:
+            control._collections.check_declared()
+        except ConfigError as error:
+            settings["plugins"].fail(f"a collection can't run: {error.problem}")
+
+
+def _add_triggers(control: Control, settings: Settings, sources: Collection[ConfiguredSource]) -> None:
+    section = settings.get("triggers")
+    if section is not None and not isinstance(section.raw, list):
+        section.fail("expected a table per trigger, each headed [[triggers]]")
+    is_replica = any(source.type == "upstream" for source in sources)  # then not all sources are known yet
+    for table in section.items() if section else ():
+        options = table.options(keys_of(Control.trigger))
+        if "for" in options:
+            options["for_"] = options.pop("for")
+        if "source" in options and not is_replica:
+            table.children()["source"].choice([*(each.name for each in sources), STORE_SOURCE])
+        with table.blamed():
+            control._check_action(options["action"])
+            control.trigger(**options)
+    for trigger in control._triggers.values():
+        try:
+            control._check_action(trigger.action)
+        except ConfigError as error:
+            settings["plugins"].fail(f"a trigger can't fire: {error.problem}")
+
+
+def _check_pools(control: Control, settings: Settings) -> None:
+    """What the file declares must be valid by itself. One that declares no pools leaves them to the store."""
+    declared = control._declared
+    if declared.capacity is None and not declared.pools:
+        return
+    try:
+        tree = declared.applied_to(first_tree())
+    except DeclarationError as error:
+        for name, table in _tables(settings, "pools"):
+            if _pool_path(name) == error.path:
+                table.fail(f"{error.field}: {error.problem}")
+        raise
+    for name, table in _tables(settings, "actions"):
+        with table.blamed():
+            control._handlers[name].place(tree)
+
+
+def _read_store(settings: Settings, state_dir: Path | None) -> Store | Path:
+    if (table := settings.get("store")) is None:
+        return _default_store_file(next(iter(settings.values())), state_dir)
+    with table.blamed():
+        if "type" in table.children() and table.type_among(("sqlite", "kubernetes")) == "kubernetes":
+            from cachewatch.store import KubernetesStore
+
+            options = table.options(_TYPE | keys_of(KubernetesStore))
+            del options["type"]
+            return KubernetesStore(**options)
+        path = table.options(_TYPE | {"path": Declared(PathLike)}).get("path")
+        return _default_store_file(table, state_dir) if path is None else SQLiteStore(path)
+
+
+def _default_store_file(setting: Setting, state_dir: Path | None) -> Path:
+    """Without a state directory each config file has a store of its own, so that its triggers still remember."""
+    if state_dir is not None:
+        return state_dir / STORE_FILE_NAME
+    file = setting.directory / Path(setting.origin).name
+    digest = hashlib.sha256(bytes(file)).hexdigest()[:12]
+    return default_state_dir() / f"{file.stem[:50]}-{digest}.db"

@@ -1,4 +1,4 @@
-"""The daemon: one cache, its HTTP server and the extensions, until a signal ends them."""
+"""The daemon: one cache, its HTTP server and the control, until a signal ends them."""
 
 import contextlib
 import logging
@@ -6,24 +6,24 @@ import os
 import resource
 import signal
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import attrs
 import trio
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 
 import cachewatch
-from cachewatch.base import ConfigError, format_duration, some_of
+from cachewatch.base import ConfigError, format_duration, parse_duration, some_of
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache, engine_of
-from cachewatch.server import Route, bind
+from cachewatch.server import Route, Settings, bind
 from cachewatch.tasks import Signal, open_background
 
 from ._config import Config, blame_origin
 from ._logging import set_up_logging
 from ._memory import MemoryKeeper, count_entities, manual_collection
-from ._running_sources import RunningSources
-from ._state_dir import make_state_dir, with_write_token
+from ._sources import ConfiguredSource
+from ._state_dir import make_state_dir, make_write_token
 from ._systemd import Notifier
 
 log = logging.getLogger("cachewatch.daemon")
@@ -40,11 +40,63 @@ def run_daemon(load_config: Callable[[], Config]) -> None:
         trio.run(daemon.run)
 
 
+@attrs.frozen
+class _Running:
+    configured: ConfiguredSource
+    source: Source
+    scope: trio.CancelScope
+
+
+class RunningSources:
+    """Holds each configured source open. `fixed` are sources that the config file has no say in."""
+
+    def __init__(self, nursery: trio.Nursery, fixed: Sequence[Source]) -> None:
+        self._nursery = nursery
+        self._fixed = fixed
+        self._running: dict[str, _Running] = {}
+
+    async def start(self, configured: Sequence[ConfiguredSource]) -> list[Source]:
+        self._running = {each.name: await self._open(each) for each in configured}
+        return self._sources(self._running)
+
+    async def replace(self, cache: Cache, configured: Sequence[ConfiguredSource]) -> str:
+        """Make the cache run these, leaving alone those whose settings are the same. Says what changed."""
+        before = self._running
+        after: dict[str, _Running] = {}
+        try:
+            for each in configured:
+                old = before.get(each.name)
+                after[each.name] = old if old and old.configured.setting == each.setting else await self._open(each)
+            await engine_of(cache).set_sources(self._sources(after))
+            self._running = after
+        finally:
+            for running in (*before.values(), *after.values()):
+                if self._running.get(running.configured.name) is not running:
+                    running.scope.cancel()
+        changes = [f"removed {name}" for name in before if name not in after]
+        changes += [f"added {name}" for name in after if name not in before]
+        changes += [f"restarted {name}" for name in after if before.get(name, after[name]) is not after[name]]
+        return ", ".join(changes) or "no source changed"
+
+    def _sources(self, running: dict[str, _Running]) -> list[Source]:
+        return [*(each.source for each in running.values()), *self._fixed]
+
+    async def _open(self, configured: ConfiguredSource) -> _Running:
+        async def hold(task_status: trio.TaskStatus[_Running]) -> None:
+            with trio.CancelScope() as scope:
+                async with configured.open() as source:
+                    task_status.started(_Running(configured, source, scope))
+                    await trio.sleep_forever()
+
+        running: _Running = await self._nursery.start(hold)
+        return running
+
+
 class Daemon:
     def __init__(self, load_config: Callable[[], Config]) -> None:
         self._load_config = load_config
         self._config = load_config()
-        self._log_handler = set_up_logging(self._config.log_level, self._config.log_format)
+        self._log_handler = set_up_logging(**self._config.log)
         self._systemd = Notifier()
         self._registry = _process_registry()
         self._reload_wanted = Signal()
@@ -75,18 +127,19 @@ class Daemon:
 
     async def _serve(self) -> None:
         config = self._config
-        make_state_dir(config)
         async with contextlib.AsyncExitStack() as stack:
             enter = stack.enter_async_context
+            if state_dir := config.cache["state_dir"]:
+                make_state_dir(state_dir)
             sockets = await enter(bind(with_write_token(config)))
             own_sources: list[Source] = []
-            for extension in config.extensions:
-                own_sources += await enter(extension.sources())
+            if config.control:
+                store, source = await enter(config.control.open_store())
+                own_sources.append(source)
             sources = RunningSources(await enter(open_background()), own_sources)
-            cache = await enter(self._open_cache(await sources.start(config.sources)))
-            routes: list[Route] = []
-            for extension in config.extensions:
-                routes += await enter(extension.run(cache, self._registry))
+            started = await sources.start(config.sources)
+            cache = await enter(cachewatch.open_cache(*started, registry=self._registry, **config.cache))
+            routes: Sequence[Route] = await enter(config.control.run(cache, store)) if config.control else ()
             server = await enter(sockets.serve(cache, self._registry, routes))
             if server.probe_url:
                 log.info("probes and metrics are on %s", server.probe_url)
@@ -98,17 +151,6 @@ class Daemon:
             while True:
                 await self._reload_wanted.wait()
                 await self._reload(cache, sources)
-
-    def _open_cache(self, sources: list[Source]) -> contextlib.AbstractAsyncContextManager[Cache]:
-        config = self._config
-        return cachewatch.open_cache(
-            *sources,
-            max_staleness=config.max_staleness,
-            state_dir=config.state_dir,
-            save_interval=config.save_interval,
-            ready_when_restored=config.ready_when_restored,
-            registry=self._registry,
-        )
 
     async def _report_readiness(self, cache: Cache) -> None:
         engine = engine_of(cache)
@@ -147,13 +189,21 @@ class Daemon:
             log.exception("the new config is refused, and the old one stays")
         else:
             engine = engine_of(cache)
-            engine.rule = attrs.evolve(engine.rule, max_staleness=config.max_staleness)
-            set_up_logging(config.log_level, config.log_format)
+            engine.rule = attrs.evolve(engine.rule, max_staleness=parse_duration(config.cache["max_staleness"]))
+            set_up_logging(**config.log)
             if pending := _changed_keys(self._config, config) - _RELOADABLE:
                 log.warning("these changes take effect only after a restart: %s", ", ".join(sorted(pending)))
             log.info("reloaded the config: %s", summary)
         if self._has_been_ready:
             self._systemd.ready()
+
+
+def with_write_token(config: Config) -> Settings:
+    """The server's settings, with a token of our own making if there are writing routes and no token for them."""
+    server = config.server
+    if not config.control or server.token_file or server.write_token_file:
+        return server
+    return server.with_write_token(make_write_token(config.cache["state_dir"]))
 
 
 def _changed_keys(old: Config, new: Config) -> set[str]:

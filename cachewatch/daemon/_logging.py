@@ -1,25 +1,20 @@
 """The process's log: text or JSON lines on standard error, without floods or control characters."""
 
-import collections
 import json
 import logging
 import sys
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import TextIO
+from typing import Literal, TextIO
 
 from cachewatch.base import printable
+from cachewatch.tasks import LOG_WINDOW, LogQuota
 
 LEVELS = {"trace": 5, "debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
-FORMATS = ("text", "json")
 
 # Below warnings these log every request, or every frame with the password in it. The last is the demo's controller.
 _TALKATIVE_LIBRARIES = ("websockets", "httpx2", "httpcore2", "cachewatch.testing")
-
-_WINDOW = 60
-_SIMILAR_PER_WINDOW = 30
-_IDENTICAL_PER_WINDOW = 3
 
 
 def _timestamp(record: logging.LogRecord) -> str:
@@ -58,7 +53,7 @@ class FloodHandler(logging.StreamHandler[TextIO]):
         super().__init__(stream)
         self._clock = clock
         self._window_start = clock()
-        self._written: dict[tuple[str, int], collections.Counter[str]] = {}
+        self._quotas: dict[tuple[str, int], LogQuota] = {}
         self._left_out: dict[tuple[str, int], tuple[int, logging.LogRecord]] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -70,18 +65,16 @@ class FloodHandler(logging.StreamHandler[TextIO]):
                 self.handleError(record)
                 return
             place = record.pathname, record.lineno
-            written = self._written.setdefault(place, collections.Counter())
-            if written.total() >= _SIMILAR_PER_WINDOW or written[message] >= _IDENTICAL_PER_WINDOW:
+            if not self._quotas.setdefault(place, LogQuota(lines=30, repeats=3)).admits(message):
                 count = self._left_out[place][0] + 1 if place in self._left_out else 1
                 text = "left out %d similar lines; the last: %s"
                 summary = logging.LogRecord(record.name, record.levelno, *place, text, (count, message), None)
                 self._left_out[place] = count, summary
                 return
-            written[message] += 1
         super().emit(record)
 
     def end_window_if_due(self) -> None:
-        if self._clock() - self._window_start >= _WINDOW:
+        if self._clock() - self._window_start >= LOG_WINDOW:
             self.end_window()
 
     def end_window(self) -> None:
@@ -89,25 +82,28 @@ class FloodHandler(logging.StreamHandler[TextIO]):
         try:
             for _, summary in self._left_out.values():
                 super().emit(summary)
-            self._written.clear()
+            self._quotas.clear()
             self._left_out.clear()
             self._window_start = self._clock()
         finally:
             self.release()
 
 
-def set_up_logging(level: str = "info", format: str = "text") -> FloodHandler:
+def set_up_logging(
+    log_level: Literal["trace", "debug", "info", "warning", "error"] = "info",
+    log_format: Literal["text", "json"] = "text",
+) -> FloodHandler:
     """Send all logging to standard error. Calling it again changes the level and format."""
     root = logging.getLogger()
     handler = next((each for each in root.handlers if isinstance(each, FloodHandler)), None)
     if handler is None:
         handler = FloodHandler(sys.stderr)
         root.addHandler(handler)
-    handler.setFormatter(JSONFormatter() if format == "json" else TextFormatter())
+    handler.setFormatter(JSONFormatter() if log_format == "json" else TextFormatter())
     logging.addLevelName(LEVELS["trace"], "TRACE")
     logging.captureWarnings(True)
-    root.setLevel(max(LEVELS[level], logging.INFO))
-    logging.getLogger("cachewatch").setLevel(LEVELS[level])
+    root.setLevel(max(LEVELS[log_level], logging.INFO))
+    logging.getLogger("cachewatch").setLevel(LEVELS[log_level])
     for name in _TALKATIVE_LIBRARIES:
         logging.getLogger(name).setLevel(logging.WARNING)
     return handler

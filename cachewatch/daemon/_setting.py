@@ -1,23 +1,33 @@
-"""Reading TOML settings, with errors that name the file, the key and what was expected."""
+"""The config file and its values, read by the declarations that Python callers use. Errors name the file and key."""
 
 import contextlib
-import json
+import dataclasses
+import pkgutil
 import re
-import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn
 
-import attrs
+from cachewatch.base import (
+    Checker,
+    ConfigError,
+    Declared,
+    Form,
+    declared,
+    describe_error,
+    join_keys,
+    read_small_file,
+    syntax_hint,
+)
 
-from cachewatch.base import ConfigError, decode_text, parse_duration, suggest
-
-T = TypeVar("T")
-Readers = Mapping[str, Callable[["Setting"], Any]]
-
-_MAX_FILE_SIZE = 4 * 2**20
 # tomllib takes time and memory by the square of a key's parts.
-_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,999}+"|'[^'\n]{0,999}+')[ \t]*+){200}""")
+_ENDLESS_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,999}+"|'[^'\n]{0,999}+')[ \t]*+){200}"""
+_SLIPS = {
+    r"^\s*[\w-]+\s*:": "write key = value",
+    r"\\": "put a value with backslashes in single quotes",
+    r"""=\s*(?!true|false)[^\s"'\[{\u2018\u201c][^"']*$""": 'strings, addresses and durations need quotes, as in "5m"',
+}
 
 
 class SettingError(ConfigError):
@@ -27,27 +37,64 @@ class SettingError(ConfigError):
         return f"{self.setting}: {self.problem}"
 
 
-@attrs.frozen
+def keys_of(*declarations: Any, without: Collection[str] = ()) -> dict[str, Declared]:
+    """Those settings of functions, classes and `TypedDict`s that a file can give. The parameter `for_` is `for`."""
+    return {
+        name.removesuffix("_"): each
+        for declaration in declarations
+        for name, each in declared(declaration).items()
+        if name not in without and _FileChecker(Path()).forms(each.hint)
+    }
+
+
+@dataclasses.dataclass(frozen=True)
 class Setting:
-    """A value from the config file or a flag, which knows where it came from.
+    """A value from the config file or a flag, which knows where it came from."""
 
-    Its methods give the value as one type or raise. They also serve as the readers of `fields`::
-
-        options = setting.fields({"user": Setting.text, "ca_cert_file": Setting.file}, required=["user"])
-    """
-
-    raw: Any = attrs.field(repr=False)
+    raw: Any = dataclasses.field(repr=False)
     origin: str
     """The file's path, or the flag."""
     directory: Path
     """What relative paths start from."""
     key: str = ""
 
+    def read(self, hint: Any) -> Any:
+        """The value as an argument of this type: with paths made whole and functions loaded."""
+        with self._checker() as checker:
+            return checker.check(hint, self.raw, self.key)
+
+    def options(self, keys: Mapping[str, Declared]) -> dict[str, Any]:
+        """A table as keyword arguments."""
+        self.children()
+        with self._checker() as checker:
+            return checker.table(keys, self.raw, self.key)
+
+    def refuse_unknown(self, keys: Collection[str]) -> None:
+        with self._checker() as checker:
+            checker.refuse_unknown(keys, self.children(), self.key)
+
+    def choice(self, choices: Collection[str]) -> str:
+        return str(self.read(Literal[tuple(choices)]))
+
+    def type_among(self, types: Collection[str]) -> str:
+        if "type" not in self.children():
+            self.fail(f'the key "type" is missing; expected one of {", ".join(types)}')
+        return self.children()["type"].choice(types)
+
+    def children(self) -> dict[str, "Setting"]:
+        self.read(Mapping[str, Any])
+        return {name: self._at(join_keys(self.key, name), raw) for name, raw in self.raw.items()}
+
+    def items(self) -> list["Setting"]:
+        return [self._at(f"{self.key}[{number}]", raw) for number, raw in enumerate(self.read(Collection[Any]))]
+
+    def named_tables(self) -> dict[str, "Setting"]:
+        if not isinstance(self.raw, dict) or not all(isinstance(each, dict) for each in self.raw.values()):
+            self.fail(f"expected a table for each, headed [{self.key}.NAME]")
+        return self.children()
+
     def fail(self, problem: str) -> NoReturn:
         raise SettingError(f"{self.origin}: {self.key}" if self.key else self.origin, problem)
-
-    def expected(self, what: str) -> NoReturn:
-        self.fail(f"expected {what}, got {_describe(self.raw)}")
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -57,141 +104,94 @@ class Setting:
         except SettingError:
             raise
         except ConfigError as error:
-            if isinstance(self.raw, dict) and error.setting in self.raw:
-                self.table()[error.setting].fail(error.problem)
-            self.fail(f"{error.setting}: {error.problem}" if isinstance(self.raw, dict) else error.problem)
+            if not isinstance(self.raw, dict):
+                self.fail(error.problem)
+            if error.setting in self.raw:
+                self.children()[error.setting].fail(error.problem)
+            self.fail(f"{error.setting}: {error.problem}")
 
-    def scalar(self) -> Any:
-        """A string or a number, as it is, for the library to check."""
-        if not (type(self.raw) in (str, float) or _is_integer(self.raw)):
-            self.expected("a string or a number")
-        return self.raw
-
-    def text(self) -> str:
-        if not isinstance(self.raw, str):
-            self.expected("a string in quotes")
-        if not self.raw or "\0" in self.raw:
-            self.expected("a string that is not empty and has no NUL")
-        return self.raw
-
-    def boolean(self) -> bool:
-        if not isinstance(self.raw, bool):
-            self.expected("true or false, without quotes")
-        return self.raw
-
-    def integer(self) -> int:
-        if not _is_integer(self.raw):
-            self.expected("a whole number, without quotes")
-        return int(self.raw)
-
-    def count(self) -> int:
-        if self.integer() < 1:
-            self.expected("1 or more")
-        return self.integer()
-
-    def duration(self, *, allow_zero: bool = False) -> float:
-        """Seconds, from a number or a string such as "1m30s"."""
-        if not (type(self.raw) in (str, float) or _is_integer(self.raw)):
-            self.expected('a duration such as "30s" or "5m"')
-        with self.blamed():
-            return parse_duration(self.raw, self.key, allow_zero=allow_zero)
-
-    def choice(self, choices: Collection[str]) -> str:
-        if not (isinstance(self.raw, str) and self.raw in choices):
-            hint = suggest(self.raw, choices) if isinstance(self.raw, str) else ""
-            self.fail(f"expected one of {', '.join(choices)}, got {_describe(self.raw)}{hint}")
-        return self.raw
-
-    def path(self) -> Path:
+    @contextlib.contextmanager
+    def _checker(self) -> Iterator[Checker]:
         try:
-            path = self.directory / Path(self.text()).expanduser()
+            yield _FileChecker(self.directory)
+        except ConfigError as error:
+            self._at(error.setting, None).fail(error.problem)
+
+    def _at(self, key: str, raw: object) -> "Setting":
+        return dataclasses.replace(self, raw=raw, key=key)
+
+
+class _FileChecker(Checker):
+    """A file has no objects and no secrets, and spells paths and functions as text."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def forms(self, hint: Any) -> list[Form]:
+        return [
+            form
+            for form in super().forms(hint)
+            if not form.rule.secret
+            and (form.shape not in ("none", "object") or form.hint is Any)
+            and (form.shape != "list" or self.forms(form.hint))
+        ]
+
+    def item_key(self, key: str, number: int, item: object) -> str:
+        return f"{key}[{number}]"
+
+    def read(self, form: Form, value: Any, key: str) -> Any:
+        if form.shape == "object":
+            return value
+        if type(value) is int and value.bit_length() > 64:
+            raise ConfigError(key, "the number is too large")
+        if isinstance(value, str) and ("\0" in value or (not value and form.rule.least != 0)):
+            raise ConfigError(key, "expected a string that is not empty and has no NUL")
+        if form.shape == "function":
+            return self._function(value, key)
+        value = super().read(form, value, key)
+        if form.rule.from_file:
+            return form.rule.from_file(value, lambda text: self._path(text, key))
+        return self._path(value, key) if form.shape == "path" else value
+
+    def _path(self, text: str, key: str) -> Path:
+        try:
+            path = self._directory / Path(text).expanduser()
+        except RuntimeError:
+            raise ConfigError(key, f"expected a path whose ~ names a known user, got {text!r:.80}") from None
+        try:
+            if key.endswith("_file") and not path.is_fifo():  # Opening a pipe would use it up.
+                path.open("rb").close()
             with contextlib.suppress(FileNotFoundError):
                 path.stat()  # it raises for a name that is too long, or a directory that we may not look into
-        except RuntimeError:
-            self.expected("a path whose ~ names a known user")
         except OSError as error:
-            self.fail(f"cannot read {self.directory / self.text()!s:.500}: {error.strerror}")
+            raise ConfigError(key, f"cannot read {path!s:.500}: {error.strerror}") from None
         return path
 
-    def file(self) -> Path:
-        """The path of a file that can be read now."""
-        path = self.path()
+    def _function(self, name: object, key: str) -> Any:
+        if not isinstance(name, str) or ":" not in name:
+            raise ConfigError(key, 'expected "package.module:function"')
+        if str(self._directory) not in sys.path:
+            sys.path.insert(0, str(self._directory))  # as for every path in the file
         try:
-            if not path.is_fifo():  # Opening a pipe would use it up.
-                path.open("rb").close()
-        except OSError as error:
-            self.fail(f"cannot read {path}: {error.strerror}")
-        return path
-
-    def items(self, read: Callable[["Setting"], T]) -> tuple[T, ...]:
-        if not isinstance(self.raw, list):
-            self.expected("a list in [brackets]")
-        return tuple(read(attrs.evolve(self, raw=raw, key=f"{self.key}[{n}]")) for n, raw in enumerate(self.raw))
-
-    def texts(self) -> tuple[str, ...]:
-        return self.items(Setting.text)
-
-    def table(self) -> dict[str, "Setting"]:
-        """A table whose keys the user chooses."""
-        if not isinstance(self.raw, dict):
-            self.expected("a table")
-        return {name: self._child(name, raw) for name, raw in self.raw.items()}
-
-    def fields(self, readers: Readers, required: Collection[str] = ()) -> dict[str, Any]:
-        """Read a table with fixed keys. Absent keys are left out, so that the library's defaults apply."""
-        self.refuse_unknown(readers)
-        table = self.table()
-        for name in required:
-            if name not in table:
-                self.fail(f'the key "{name}" is missing')
-        return {name: readers[name](setting) for name, setting in table.items()}
-
-    def refuse_unknown(self, known: Collection[str]) -> None:
-        for name, setting in self.table().items():
-            if name not in known:
-                hint = suggest(name.lower().replace("-", "_"), known)
-                setting.fail(f"unknown key{hint}" if hint else f"unknown key; expected one of {', '.join(known)}")
-
-    def _child(self, name: str, raw: object) -> "Setting":
-        spelled = name if re.fullmatch(r"[\w-]+", name) else json.dumps(name)
-        return attrs.evolve(self, raw=raw, key=f"{self.key}.{spelled}" if self.key else spelled)
-
-
-def _is_integer(raw: object) -> bool:
-    return type(raw) is int and raw.bit_length() <= 64
-
-
-def _describe(raw: object) -> str:
-    if isinstance(raw, dict):
-        return "a table"
-    if isinstance(raw, list):
-        return "a list"
-    if isinstance(raw, int) and raw.bit_length() > 64:
-        return "a huge number"
-    return json.dumps(raw, ensure_ascii=False)[:80] if isinstance(raw, str | bool) else str(raw)
+            return pkgutil.resolve_name(name)
+        except Exception as error:  # importing runs the user's code
+            raise ConfigError(key, f"cannot load {name}: {describe_error(error)}") from error
 
 
 def read_file(path: Path) -> Setting:
     """Parse a TOML file into the setting at its root."""
-    root = Setting({}, str(path), path.absolute().parent)
+    import tomllib  # `--help` has no need of it
+
+    root = Setting(None, str(path), path.absolute().parent)
+    with root.blamed():
+        text = read_small_file(path, "config", mebibytes=4, what="the config file")
+    too_deep = "not valid TOML: it is nested too deeply"
+    if re.search(_ENDLESS_KEY, text):
+        root.fail(too_deep)
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_SIZE + 1)
-        if len(data) > _MAX_FILE_SIZE:
-            root.fail(f"a config file may have at most {_MAX_FILE_SIZE // 2**20} MiB")
-        text = decode_text(data)
-    except OSError as error:
-        root.fail(f"cannot read the config file: {error.strerror}")
-    except SettingError:
-        raise
-    except ValueError as error:
-        root.fail(str(error))
-    if _ENDLESS_KEY.search(text):
-        root.fail("not valid TOML: it is nested too deeply")
-    try:
-        return attrs.evolve(root, raw=tomllib.loads(text))
+        return dataclasses.replace(root, raw=tomllib.loads(text))
     except RecursionError:
-        root.fail("not valid TOML: it is nested too deeply")
+        root.fail(too_deep)
     except ValueError as error:
         root.fail(f"not valid TOML: {error}{_syntax_hint(path, text, str(error))}")
 
@@ -200,20 +200,6 @@ def _syntax_hint(path: Path, text: str, problem: str) -> str:
     """Name the usual slips. The line itself is not shown, since it may hold a secret."""
     if path.suffix in (".json", ".jsonl", ".yaml", ".yml"):
         return "; the config is TOML, and Juju data is served with --file"
-    place = re.search(r"line (\d+)", problem)
-    lines = text.split("\n")
-    line = lines[int(place[1]) - 1] if place else lines[-1]
-    line = line[:1000]
-    if line.startswith("```"):
-        return "; remove the ``` lines of the Markdown fence"
-    if re.search("[\u2018\u2019\u201c\u201d]", line):
-        return "; replace its curly quotes with straight ones"
-    if re.search("[\u00a0\u200b\ufeff]", line):
-        return "; it has an invisible or no-break space"
-    if re.match(r"\s*[\w-]+\s*:", line):
-        return "; write key = value"
-    if "\\" in line:
-        return "; put a value with backslashes in single quotes"
-    if "Invalid value" in problem or re.search(r"=\s*\d[^\"']*$", line):
-        return '; strings, addresses and durations need quotes, as in "5m"'
-    return ""
+    place = re.search(r"line (\d+)", problem)  # before Python 3.14, tomllib gives the line in no other way
+    line = text.split("\n")[int(place[1]) - 1 if place else -1][:1000]
+    return syntax_hint(line, 1, _SLIPS)

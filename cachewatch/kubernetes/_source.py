@@ -1,20 +1,57 @@
 """The Kubernetes source: a feed per resource and namespace."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 import msgspec
 import trio
 
 from cachewatch import pipeline
-from cachewatch.base import NeedsAttention
+from cachewatch.base import Count, NeedsAttention, checked
 from cachewatch.cache import Kind
 from cachewatch.pipeline import Feed, Sink, SourceOptions
 
-from ._feed import MIN_IDLE_TIMEOUT, ListWatchFeed, ResourceOptions, Watched, read_resources
+from ._feed import (
+    MIN_IDLE_TIMEOUT,
+    FieldSelector,
+    LabelSelector,
+    ListWatchFeed,
+    Namespaces,
+    Resources,
+    Watched,
+    read_resources,
+)
 from ._kinds import ObjectKind, restore_kind
 from ._wire import Transform
 from .api import Client, Paths, Resource
+
+
+class Shared:
+    """What the feeds of one source have in common. Reconcilers write through its client."""
+
+    def __init__(self, client: Client, watched: Sequence[Watched], restart_delays: tuple[float, float]) -> None:
+        self.client = client
+        self.watched = watched
+        self.restart_delays = restart_delays
+        self.kinds: dict[str, ObjectKind] = {}
+        self.claims: dict[str, dict[str | None, str]] = {}  # the feed of each resource and namespace
+
+    def kind_for(self, resource: Resource, configured_name: str) -> ObjectKind:
+        """The one kind that all of a resource's feeds share."""
+        known = self.kinds.get(resource.name)
+        names = {configured_name, *resource.spellings(), *(known.names if known else ())}
+        kind = ObjectKind(resource.name, resource.api_version, resource.kind, names)
+        if known is None or known.details() != kind.details():
+            self.kinds[resource.name] = kind
+        return self.kinds[resource.name]
+
+    def claim(self, resource: Resource, feed: Feed) -> None:
+        """Refuse a second feed of the same objects, as with "po" and "pods": the slower would undo the other."""
+        claims = self.claims.setdefault(resource.name, {})
+        for namespace, name in claims.items():
+            if name != feed.name and (None in (namespace, feed.scope) or namespace == feed.scope):
+                raise NeedsAttention(f'"{feed.name}" and "{name}" both stand for {resource.name}; list it once')
+        claims[feed.scope] = feed.name
 
 
 class Source(pipeline.Source):
@@ -24,19 +61,20 @@ class Source(pipeline.Source):
     `namespaces`, it is all of them. Settings and files are checked here, and nothing is contacted.
     """
 
+    @checked
     def __init__(
         self,
         name: str = "kubernetes",
         *,
-        resources: Iterable[str | ResourceOptions],
+        resources: Resources,
         kubeconfig: Paths | None = None,
         context: str | None = None,
-        namespaces: Iterable[str] = (),
-        label_selector: str = "",
-        field_selector: str = "",
+        namespaces: Namespaces = (),
+        label_selector: LabelSelector = "",
+        field_selector: FieldSelector = "",
         metadata_only: bool = False,
         keep_managed_fields: bool = False,
-        page_size: int = 500,
+        page_size: Count = 500,
         transform: Transform | None = None,
         **options: Unpack[SourceOptions],
     ) -> None:
@@ -51,64 +89,48 @@ class Source(pipeline.Source):
             "page_size": page_size,
             "transform": transform,
         }
-        self._watched = read_resources(resources, defaults)
-        self._client = Client(kubeconfig, context)
-        self._kinds: dict[str, ObjectKind] = {}
-        self._claims: dict[str, dict[str | None, str]] = {}  # the feed of each resource and namespace
+        watched = read_resources(resources, defaults)
+        self.shared = Shared(Client(kubeconfig, context), watched, (self.restart_min, self.restart_max))
 
     def feeds(self) -> Sequence[Feed]:
-        return [_Feed(self, each, namespace) for each in self._watched for namespace in each.namespaces or (None,)]
+        return [
+            _Feed(self.shared, each, namespace)
+            for each in self.shared.watched
+            for namespace in each.namespaces or (None,)
+        ]
 
     def identity(self) -> str:
-        resources = sorted(msgspec.json.encode(each.identity()).decode() for each in self._watched)
-        return " ".join(["kubernetes", self._client.session.cluster_id, *resources])
+        resources = sorted(msgspec.json.encode(each.identity()).decode() for each in self.shared.watched)
+        return " ".join(["kubernetes", self.shared.client.session.cluster_id, *resources])
 
     def restore_kind(self, name: str, origin: str, details: Mapping[str, Any]) -> Kind[Any] | None:
         if origin != ObjectKind.origin:
             return None
-        kind = self._kinds[name] = restore_kind(name, details)
+        kind = self.shared.kinds[name] = restore_kind(name, details)
         return kind
 
     async def aclose(self) -> None:
-        await self._client.aclose()
-
-    def _kind_for(self, resource: Resource, configured_name: str) -> ObjectKind:
-        """The one kind that all of a resource's feeds share."""
-        known = self._kinds.get(resource.name)
-        names = {configured_name, *resource.spellings(), *(known.names if known else ())}
-        kind = ObjectKind(resource.name, resource.api_version, resource.kind, names)
-        if known is None or known.details() != kind.details():
-            self._kinds[resource.name] = kind
-        return self._kinds[resource.name]
-
-    def _claim(self, resource: Resource, feed: Feed) -> None:
-        """Refuse a second feed of the same objects, as with "po" and "pods": the slower would undo the other."""
-        claims = self._claims.setdefault(resource.name, {})
-        for namespace, name in claims.items():
-            if name != feed.name and (None in (namespace, feed.scope) or namespace == feed.scope):
-                raise NeedsAttention(f'"{feed.name}" and "{name}" both stand for {resource.name}; list it once')
-        claims[feed.scope] = feed.name
+        await self.shared.client.aclose()
 
 
 class _Feed(ListWatchFeed):
-    def __init__(self, source: Source, watched: Watched, namespace: str | None) -> None:
-        super().__init__(source._client, watched, namespace)
-        self._source = source
-        self.restart_delays = (source.restart_min, source.restart_max)
+    def __init__(self, shared: Shared, watched: Watched, namespace: str | None) -> None:
+        super().__init__(shared.client, watched, namespace)
+        self.shared = shared
+        self.restart_delays = shared.restart_delays
 
     async def declare(self, sink: Sink, resource: Resource) -> ObjectKind:
-        source = self._source
         if self.scope is not None and not resource.namespaced:
             await self._stand_aside(sink)
-        source._claim(resource, self)
-        kind = source._kind_for(resource, self.watched.name)
+        self.shared.claim(resource, self)
+        kind = self.shared.kind_for(resource, self.watched.name)
         await sink.declare(kind)
         return kind
 
     async def _stand_aside(self, sink: Sink) -> None:
         """The resource turns out to have no namespaces: one feed for the whole cluster does the work of these."""
         if self.scope == self.watched.namespaces[0]:
-            await sink.discovered([_Feed(self._source, self.watched, None)])
+            await sink.discovered([_Feed(self.shared, self.watched, None)])
         await sink.snapshot([])
         with sink.resting():
             await trio.sleep_forever()

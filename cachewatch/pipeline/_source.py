@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
-from cachewatch.base import ConfigError, Duration, check_flag, parse_duration
+from cachewatch.base import ConfigError, Duration, checked, parse_duration
 from cachewatch.cache import Kind, Op
 
 if TYPE_CHECKING:
@@ -72,6 +72,7 @@ class Source:
     # The environment variables that hold its credentials, which the commands of jobs are not given.
     _secret_variables: tuple[str, ...] = ()
 
+    @checked
     def __init__(
         self,
         name: str,
@@ -84,16 +85,12 @@ class Source:
     ) -> None:
         if not is_source_name(name):
             raise ConfigError("name", f"expected up to 128 letters, digits, '.', '_', '@', '+' and '-', got {name!r}")
-        check_flag(required, "required")
-        patterns = None if isinstance(reveal, str) or not isinstance(reveal, Iterable) else tuple(reveal)
-        if patterns is None or not all(isinstance(pattern, str) for pattern in patterns):
-            raise ConfigError("reveal", f"expected a list of key patterns, got {reveal!r}")
         self.name = name
         self.required = required
-        self.reveal = patterns
-        self.idle_timeout = parse_duration(idle_timeout, "idle_timeout")
-        self.restart_min = parse_duration(restart_min, "restart_min")
-        self.restart_max = parse_duration(restart_max, "restart_max")
+        self.reveal = tuple(reveal)
+        self.idle_timeout = parse_duration(idle_timeout)
+        self.restart_min = parse_duration(restart_min)
+        self.restart_max = parse_duration(restart_max)
         if self.restart_max < self.restart_min:
             raise ConfigError("restart_max", f"expected at least restart_min ({restart_min}), got {restart_max}")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -18,6 +17,11 @@ from cachewatch.base import (
     ConfigError,
     FeedError,
     NeedsAttention,
+    PathLike,
+    Secret,
+    Text,
+    Texts,
+    checked,
     describe_error,
     open_text,
     read_tokens,
@@ -56,25 +60,26 @@ class Upstream(Source):
     #: The built-in kinds, by origin. The top-level package fills it in.
     origins: ClassVar[Mapping[str, Rebuild]] = {}
 
+    @checked
     def __init__(
         self,
-        url: str | Iterable[str] = "http://127.0.0.1:9470",
+        url: Text | Texts = "http://127.0.0.1:9470",
         *,
         name: str = "upstream",
-        kinds: Iterable[str] = (),
+        kinds: Iterable[Text] = (),
         scope: str | None = None,
         classes: Iterable[Kind[Any]] = (),
         prefix: str = "",
-        token: str | None = None,
-        token_file: str | os.PathLike[str] | None = None,
-        ca_cert_file: str | os.PathLike[str] | None = None,
+        token: Secret | None = None,
+        token_file: PathLike | None = None,
+        ca_cert_file: PathLike | None = None,
         **options: Unpack[SourceOptions],
     ) -> None:
         options.setdefault("idle_timeout", 30)
         options.setdefault("reveal", ["*"])  # the upstream has decided what may be seen
         super().__init__(name, **options)
-        self.urls = _texts("url", [url] if isinstance(url, str) else url)
-        self._kind_names = _texts("kinds", kinds)
+        self.urls = [url] if isinstance(url, str) else list(url)
+        self._kind_names = list(kinds)
         self._scope = scope
         self._prefix = prefix
         self._classes = tuple(classes)
@@ -85,8 +90,6 @@ class Upstream(Source):
         self._catalog = Catalog(self.origins, self._classes)
 
     def _check(self) -> None:
-        if not self.urls:
-            raise ConfigError("url", "expected at least one")
         if not all(isinstance(kind, Kind) for kind in self._classes):
             raise ConfigError("classes", "expected a list of Kind objects")
         if self._prefix != "" and not is_source_name(self._prefix):
@@ -185,13 +188,6 @@ def _refusal(url: str, status: int, body: bytes) -> FeedError:
     return (NeedsAttention if needs_a_person else FeedError)(f"{url} answered {status}{detail}{hint}")
 
 
-def _texts(setting: str, values: Iterable[str]) -> list[str]:
-    listed = None if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
-    if listed is None or not all(isinstance(value, str) and value for value in listed):
-        raise ConfigError(setting, f"expected a list of strings, got {values!r:.80}")
-    return listed
-
-
 _HELLO = re.compile(r'[\s\[]*+(?:\{[^{\[]*)?"type"\s*:\s*"hello"')
 _LINES_PER_SLICE = 500
 _LONGEST_HELLO = 1000
@@ -219,9 +215,10 @@ class Recording(Source):
     origins: ClassVar[Mapping[str, Rebuild]] = {}
     warm_start = False
 
+    @checked
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: PathLike,
         *,
         name: str = "recording",
         prefix: str = "",

@@ -1,6 +1,7 @@
 """The server's settings, its addresses and its credentials, whose files are read again when they change."""
 
 import contextlib
+import copy
 import errno
 import hashlib
 import hmac
@@ -10,14 +11,14 @@ import os
 import socket
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
-from typing import TypedDict
+from typing import Annotated, Self, TypedDict, Unpack
 
 import attrs
 import trio
 
-from cachewatch.base import ConfigError, read_tokens
+from cachewatch.base import ConfigError, Count, PathLike, Rule, checked, read_tokens
 
 UNIX_PREFIX = "unix:"
 
@@ -212,49 +213,59 @@ class Certificate:
 DEFAULT_LISTEN = "127.0.0.1:9470"
 
 
-class ServerOptions(TypedDict, total=False):
-    """`Settings` as keyword arguments."""
+def _with_whole_path(address: str, whole: Callable[[str], object]) -> str:
+    path = address.removeprefix(UNIX_PREFIX)
+    return f"{UNIX_PREFIX}{whole(path)}" if path and path != address else address
 
-    listen: str
-    probe_listen: str | None
-    token_file: str | os.PathLike[str] | None
-    write_token_file: str | os.PathLike[str] | None
-    tls_cert_file: str | os.PathLike[str] | None
-    tls_key_file: str | os.PathLike[str] | None
+
+_Address = Annotated[str, Rule('an address in quotes, such as "127.0.0.1:9470"', from_file=_with_whole_path)]
+
+
+class ServerOptions(TypedDict, total=False):
+    """The keyword arguments of `open_server`, which are also keys of the config file."""
+
+    listen: _Address
+    probe_listen: _Address | None
+    token_file: PathLike | None
+    write_token_file: PathLike | None
+    tls_cert_file: PathLike | None
+    tls_key_file: PathLike | None
     allow_anonymous: bool
     anonymous_metrics: bool
-    allowed_hosts: Iterable[str]
-    max_connections: int
+    allowed_hosts: str | Iterable[str]
+    max_connections: Count
 
 
-def _path(value: str | os.PathLike[str] | None) -> Path | None:
+def _path(value: PathLike | None) -> Path | None:
     return None if value is None else Path(value)
 
 
-def _hosts(value: Iterable[str]) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(value)
-
-
-@attrs.frozen(kw_only=True)
 class Settings:
     """Where and to whom the server answers. Raises `ConfigError` if that is not valid or not safe."""
 
-    listen: str = DEFAULT_LISTEN
-    probe_listen: str | None = None
-    token_file: Path | None = attrs.field(default=None, converter=_path)
-    write_token_file: Path | None = attrs.field(default=None, converter=_path)
-    tls_cert_file: Path | None = attrs.field(default=None, converter=_path)
-    tls_key_file: Path | None = attrs.field(default=None, converter=_path)
-    allow_anonymous: bool = False
-    anonymous_metrics: bool = False
-    allowed_hosts: tuple[str, ...] = attrs.field(default=(), converter=_hosts)
-    max_connections: int = 1000
+    @checked
+    def __init__(self, **options: Unpack[ServerOptions]) -> None:
+        self.listen = options.get("listen", DEFAULT_LISTEN)
+        self.probe_listen = options.get("probe_listen")
+        self.token_file = _path(options.get("token_file"))
+        self.write_token_file = _path(options.get("write_token_file"))
+        self.tls_cert_file = _path(options.get("tls_cert_file"))
+        self.tls_key_file = _path(options.get("tls_key_file"))
+        self.allow_anonymous = options.get("allow_anonymous", False)
+        self.anonymous_metrics = options.get("anonymous_metrics", False)
+        hosts = options.get("allowed_hosts", ())
+        self.allowed_hosts = (hosts,) if isinstance(hosts, str) else tuple(hosts)
+        self.max_connections = options.get("max_connections", 1000)
+        self._check_together()
 
-    def __attrs_post_init__(self) -> None:
+    def with_write_token(self, path: Path | None) -> Self:
+        changed = copy.copy(self)
+        changed.write_token_file = path
+        return changed
+
+    def _check_together(self) -> None:
         if self.tls_key_file and not self.tls_cert_file:
             raise ConfigError("tls_key_file", "it needs tls_cert_file too")
-        if type(self.max_connections) is not int or self.max_connections < 1:
-            raise ConfigError("max_connections", f"expected 1 or more, got {self.max_connections!r}")
         if self.allow_anonymous and self.token_file:
             raise ConfigError("allow_anonymous", "it contradicts token_file; leave one of them out")
         for setting, address in addresses(self).items():

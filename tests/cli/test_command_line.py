@@ -39,7 +39,7 @@ def test_help_does_not_import_the_engine(arguments):
 
 def test_only_the_source_types_in_use_are_imported(config):
     modules = imported_by("check", config)
-    assert "cachewatch.daemon._sources.file" in modules
+    assert "cachewatch.juju.files" in modules
     assert not modules & {f"cachewatch.{name}" for name in ("testing", "kubernetes", "store", "control")}
 
 

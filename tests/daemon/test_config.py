@@ -26,7 +26,11 @@ def load(tmp_path):
 
 def test_defaults_are_the_documented_ones(load):
     config = load(SAVED)
-    assert (config.server.listen, config.max_staleness, config.log_level) == ("127.0.0.1:9470", 300, "info")
+    assert (config.server.listen, config.cache["max_staleness"], config.log["log_level"]) == (
+        "127.0.0.1:9470",
+        "5m",
+        "info",
+    )
 
 
 def test_common_keys_reach_the_source(load):
@@ -39,8 +43,8 @@ def test_common_keys_reach_the_source(load):
 def test_paths_in_the_file_start_at_the_file_and_those_in_flags_here(load, tmp_path):
     text = 'listen = "unix:socket"\nstate_dir = "state"\n' + SAVED
     config = load(text)
-    assert (config.server.listen, config.state_dir) == (f"unix:{tmp_path}/socket", tmp_path / "state")
-    assert load(text, {}, {"state_dir": "mine", "listen": None}).state_dir == Path.cwd() / "mine"
+    assert (config.server.listen, config.cache["state_dir"]) == (f"unix:{tmp_path}/socket", tmp_path / "state")
+    assert load(text, {}, {"state_dir": "mine", "listen": None}).cache["state_dir"] == Path.cwd() / "mine"
 
 
 def test_source_flags_add_sources_under_free_names(load, tmp_path):
@@ -54,7 +58,7 @@ def test_source_flags_add_sources_under_free_names(load, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_file_reads_the_same_however_it_was_saved(load, tmp_path, encoding, newline):
     text = '# café\nstate_dir = "état"\n' + SAVED
-    assert load(text.replace("\n", newline).encode(encoding)).state_dir == tmp_path / "état"
+    assert load(text.replace("\n", newline).encode(encoding)).cache["state_dir"] == tmp_path / "état"
 
 
 @pytest.mark.parametrize(

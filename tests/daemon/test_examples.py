@@ -56,7 +56,7 @@ async def test_each_example_is_valid(example, tmp_path, monkeypatch):
     monkeypatch.setenv("JUJU_DATA", str(tmp_path))
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "default-kubeconfig"))
     config = load_config(tmp_path / example.name)
-    assert config.sources or config.extensions
+    assert config.sources or config.control
 
 
 def test_the_dashboard_asks_only_for_metrics_and_labels_that_are_served():

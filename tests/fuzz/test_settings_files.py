@@ -104,7 +104,7 @@ def test_a_damaged_config_loads_or_is_refused_by_name(home, chance):
     text = "".join(f"{toml(key)} = {toml(value)}\n" for key, value in settings.items()).encode()
     (path := home / "cachewatch.toml").write_bytes(chance.choice([text, text, damage_bytes(chance, CONFIG.encode())]))
     try:
-        assert load_config(path).extensions
+        assert load_config(path).control
     except ConfigError as error:
         assert "cachewatch.toml" in str(error)
 

@@ -83,7 +83,7 @@ async def test_a_continue_token_that_expires_starts_the_list_again(crash_lab, mo
     for name in "abc":
         crash_lab.create(maps, config_map(name))
     source = kube_source(crash_lab, "cm", namespaces=[space], page_size=1)
-    stream = source._client.stream
+    stream = source.shared.client.stream
 
     @contextlib.asynccontextmanager
     async def expire_the_first_token(*arguments, **options):
@@ -95,7 +95,7 @@ async def test_a_continue_token_that_expires_starts_the_list_again(crash_lab, mo
         async with stream(*arguments, **options) as response:
             yield response
 
-    monkeypatch.setattr(source._client, "stream", expire_the_first_token)
+    monkeypatch.setattr(source.shared.client, "stream", expire_the_first_token)
     async with cachewatch.open_cache(source) as cache:
         await cache.ready()
         assert names(cache, "cm") == ["b", "c"]

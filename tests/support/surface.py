@@ -10,12 +10,12 @@ import typer.main
 
 import cachewatch
 from cachewatch import juju
+from cachewatch.base import Checker
 from cachewatch.cli._exit import ExitCode
 from cachewatch.cli._main import build_app
 from cachewatch.control import Control, open_control
 from cachewatch.daemon._config import load_config
 from cachewatch.daemon._daemon import _process_registry
-from cachewatch.daemon._setting import Setting
 from cachewatch.server import open_server
 from cachewatch.server._page_routes import description
 from cachewatch.testing import FakeJuju
@@ -77,14 +77,15 @@ def variables():
 
 def config_keys():
     """What the reader of each table says that it knows."""
-    keys, refuse_unknown = set(), Setting.refuse_unknown
+    keys, refuse_unknown = set(), Checker.refuse_unknown
 
-    def note(setting, known):
-        table = f"store({store})" if setting.key == "store" else setting.key.replace("[0]", "[]")
-        keys.update(f"{table}.{key}".lstrip(".") for key in known)
-        refuse_unknown(setting, known)
+    def note(checker, known, given, key):
+        if type(checker) is not Checker:  # that one checks the arguments of Python callers
+            table = f"store({store})" if key == "store" else key.replace("[0]", "[]")
+            keys.update(f"{table}.{name}".lstrip(".") for name in known)
+        refuse_unknown(checker, known, given, key)
 
-    with tempfile.TemporaryDirectory() as directory, mock.patch.object(Setting, "refuse_unknown", note):
+    with tempfile.TemporaryDirectory() as directory, mock.patch.object(Checker, "refuse_unknown", note):
         Path(directory, "kubeconfig").write_text(KUBECONFIG)
         for store, rest in STORES.items():
             Path(directory, "all.toml").write_text(f'{EVERY_TABLE}type = "{store}"\n{rest}')

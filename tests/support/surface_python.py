@@ -36,6 +36,7 @@ INTERNAL = {
         *("admit", "check_index", "check_path", "details", "index_function", "merge", "metrics", "origin"),
         *("to_json", "trusted", "versioned", "view"),
     },
+    "Source": {"shared"},
     "UpstreamSource": {"origins", "urls"},
 }
 
@@ -91,7 +92,7 @@ def _set_in_init(cls):
     init = vars(cls).get("__init__")
     if attrs.has(cls) or not inspect.isfunction(init) or not _is_ours(init):
         return []
-    return [step.argval for step in dis.get_instructions(init) if step.opname == "STORE_ATTR"]
+    return [step.argval for step in dis.get_instructions(inspect.unwrap(init)) if step.opname == "STORE_ATTR"]
 
 
 def _member(name, value):

@@ -154,7 +154,7 @@ _REMEMBERED = 10_000
 class Cluster:
     def __init__(self, source: Source, state: State, own_writes: OwnWrites) -> None:
         self.source = source
-        self._client = source._client
+        self._client = source.shared.client
         self._state = state
         self._own_writes = own_writes
         self._objects = ObjectKind("objects")
@@ -297,12 +297,12 @@ class Cluster:
             return None
 
     def _feed_name(self, resource: Resource, namespace: str) -> str | None:
-        claims = self.source._claims.get(resource.name, {})
+        claims = self.source.shared.claims.get(resource.name, {})
         return claims.get(namespace) or claims.get(None)
 
     def _watched(self, resource: Resource) -> list[Any]:
         table = self._state.sources[self.source.name].tables.get(resource.name)
-        return [each for each in self.source._watched if table is not None and each.name in table.kind.names]
+        return [each for each in self.source.shared.watched if table is not None and each.name in table.kind.names]
 
     async def _resource_of(self, value: Object) -> Resource:
         head = _decode_type(value.json)

@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, Unpack
+from typing import Annotated, Any, Literal, Self, Unpack
 
 import attrs
 import msgspec
@@ -14,17 +14,20 @@ from cachewatch import pipeline
 from cachewatch.base import (
     Closed,
     ConfigError,
+    Count,
     Duration,
     NotReady,
     PathLike,
+    Program,
+    Rule,
+    Secret,
+    Size,
+    Text,
+    Texts,
     check_at_most_one,
-    check_choice,
-    check_flag,
-    check_integer,
     check_path,
     check_size,
-    check_text,
-    check_texts,
+    checked,
     parse_duration,
 )
 from cachewatch.cache import Bad, Op, Put, Remove
@@ -55,6 +58,13 @@ def source_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._@+-]+", "-", text).lstrip("._@+-")[:128] or "juju"
 
 
+def _status_interval(value: object, setting: str = "status_interval") -> float | None:
+    try:
+        return None if value == "off" else parse_duration(value, setting)
+    except ConfigError:
+        raise ConfigError(setting, f'expected "off" or a duration such as "1m", got {value!r:.80}') from None
+
+
 class Source(pipeline.Source):
     """A Juju controller, 2.9 or later: watched where it can be, and polled where it can't.
 
@@ -62,62 +72,60 @@ class Source(pipeline.Source):
     whichever of those is not given. Every setting is checked here, and a bad one raises `ConfigError`.
     """
 
+    @checked
     def __init__(
         self,
         name: str,
         *,
-        endpoints: Iterable[str] | None = None,
-        controller: str | None = None,
-        ca_cert: str | None = None,
+        endpoints: Texts | None = None,
+        controller: Text | None = None,
+        ca_cert: Secret | None = None,
         ca_cert_file: PathLike | None = None,
-        user: str | None = None,
-        password: str | None = None,
+        user: Text | None = None,
+        password: Secret | None = None,
         password_file: PathLike | None = None,
-        password_env: str | None = None,
+        password_env: Text | None = None,
         mode: Literal["auto", "watch", "poll"] = "auto",
-        models: Iterable[str] | None = None,
+        models: Texts | None = None,
         poll_interval: Duration = 5,
-        poll_concurrency: int = 8,
-        status_interval: Duration = 60,
-        max_message_size: int | str = MAX_MESSAGE_SIZE,
+        poll_concurrency: Count = 8,
+        status_interval: Annotated[Duration, Rule(check=_status_interval)] = 60,
+        max_message_size: Size = MAX_MESSAGE_SIZE,
         via: Literal["api", "cli"] | None = None,
-        juju_binary: PathLike = "juju",
+        juju_binary: Program = "juju",
         juju_data: PathLike | None = None,
         machine_metrics: bool = False,
         **options: Unpack[pipeline.SourceOptions],
     ) -> None:
         super().__init__(name, **options)
-        check_flag(machine_metrics, "machine_metrics")
         self.machine_metrics = machine_metrics
         self._plan = plan = Plan(
             source_name=name,
-            mode=check_choice(mode, "mode", ("auto", "watch", "poll")),
-            patterns=None if models is None else check_texts(models, "models"),
-            poll_interval=parse_duration(poll_interval, "poll_interval"),
-            poll_concurrency=check_integer(poll_concurrency, "poll_concurrency", 1),
+            mode=mode,
+            patterns=None if models is None else tuple(models),
+            poll_interval=parse_duration(poll_interval),
+            poll_concurrency=poll_concurrency,
             status_interval=_status_interval(status_interval),
-            max_message_size=check_size(max_message_size, "max_message_size"),
+            max_message_size=check_size(max_message_size),
             idle_timeout=self.idle_timeout,
         )
-        if via is not None:
-            check_choice(via, "via", ("api", "cli"))
         check_at_most_one(ca_cert=ca_cert, ca_cert_file=ca_cert_file)
         check_at_most_one(password=password, password_file=password_file, password_env=password_env)
-        directory = None if juju_data is None else check_path(juju_data, "juju_data")
+        directory = None if juju_data is None else check_path(juju_data)
         known = None
-        if check_text(controller, "controller") or via == "cli":
+        if controller or via == "cli":
             known = read_controller(controller, directory or data_directory())
         elif endpoints is None:
             raise ConfigError("endpoints", 'expected the addresses of the controller, or controller = "NAME"')
         self._access = Access(
             known=known,
-            endpoints=None if endpoints is None else check_texts(endpoints, "endpoints"),
-            ca_cert=check_text(ca_cert, "ca_cert"),
-            ca_cert_file=None if ca_cert_file is None else check_path(ca_cert_file, "ca_cert_file"),
-            user=check_text(user, "user"),
-            password=check_text(password, "password"),
-            password_file=None if password_file is None else check_path(password_file, "password_file"),
-            password_env=check_text(password_env, "password_env"),
+            endpoints=None if endpoints is None else tuple(endpoints),
+            ca_cert=ca_cert,
+            ca_cert_file=None if ca_cert_file is None else check_path(ca_cert_file),
+            user=user,
+            password=password,
+            password_file=None if password_file is None else check_path(password_file),
+            password_env=password_env,
         )
         self._secret_variables = (password_env,) if password_env else ()
         # The command would pass over these without a word.
@@ -141,11 +149,12 @@ class Source(pipeline.Source):
         self.visible_models: list[str] = []
 
     @classmethod
-    def from_client_files(cls, controller: str | None = None, *, name: str | None = None, **settings: Any) -> Self:
+    @checked
+    def from_client_files(cls, controller: Text | None = None, *, name: str | None = None, **settings: Any) -> Self:
         """Use a controller that the `juju` command knows, by default the current one. The source is named after it."""
         juju_data = settings.get("juju_data")
         directory = data_directory() if juju_data is None else check_path(juju_data, "juju_data")
-        known = read_controller(check_text(controller, "controller"), directory)
+        known = read_controller(controller, directory)
         return cls(source_name(known.name) if name is None else name, controller=known.name, **settings)
 
     def identity(self) -> str:
@@ -160,15 +169,8 @@ class Source(pipeline.Source):
         return [CommandDiscovery(fleet, self._command, self._note)]
 
 
-def _status_interval(value: object) -> float | None:
-    try:
-        return None if value == "off" else parse_duration(value, "status_interval")
-    except ConfigError as error:
-        raise ConfigError(error.setting, error.problem.replace("expected", 'expected "off" or', 1)) from None
-
-
 def _find_binary(binary: PathLike, fallback_note: str | None) -> str:
-    path = check_path(binary, "juju_binary")
+    path = check_path(binary)
     if found := shutil.which(path if "/" in str(binary) else binary):
         return str(found)
     if fallback_note:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar, Unpack
 import trio
 
 from cachewatch import pipeline
-from cachewatch.base import ConfigError, FeedError, PathLike, check_flag, check_path, some_of
+from cachewatch.base import ConfigError, FeedError, PathLike, check_path, checked, some_of
 from cachewatch.cache import Bad, Op, Put
 from cachewatch.juju.feeds import rest, source_name
 from cachewatch.juju.model import Pool, make_kinds
@@ -34,6 +34,7 @@ class FileSource(pipeline.Source):
     a new snapshot.
     """
 
+    @checked
     def __init__(
         self,
         path: PathLike,
@@ -42,11 +43,10 @@ class FileSource(pipeline.Source):
         follow: bool = False,
         **options: Unpack[pipeline.SourceOptions],
     ) -> None:
-        self._path = None if path == "-" else check_path(path, "path")
+        self._path = None if path == "-" else check_path(path)
         options.setdefault("idle_timeout", math.inf)
         default_name = "stdin" if self._path is None else source_name(self._path.stem)
         super().__init__(default_name if name is None else name, **options)
-        check_flag(follow, "follow")
         self._follow = follow
         self.kinds = make_kinds()
         if self._path is not None:

@@ -20,7 +20,7 @@ SITES = '[collections.sites]\nsource = "files"\nkind = "site"\n'
         (FILES + SITES.replace('"site"', '"job"'), r"collections.sites.kind: expected a record kind of your own"),
         (FILES + 'kinds = ["lease"]', r"record_sources.files.kinds: expected a record kind of your own"),
         (FILES + 'url = "x"', r"record_sources.files.url: unknown key"),
-        (FILES.replace("directory", "ftp"), r"record_sources.files.type: expected one of directory, http"),
+        (FILES.replace("directory", "ftp"), r'record_sources.files.type: expected "directory" or "http"'),
         ('[record_sources.web]\nurl = "x"', r'record_sources.web: the key "type" is missing'),
         ('[record_sources.web]\ntype = "http"\nurl = "records"', r"record_sources.web.url: expected a URL"),
         ('[[collections]]\nsource = "files"', r"headed \[collections.NAME\]"),

@@ -1,20 +1,21 @@
 """The jobs that `cachewatch serve --demo` shows at work, written as a plugin would be."""
 
+from pathlib import Path
+
 import trio
 
 from cachewatch import juju
 from cachewatch.control import Control
 from cachewatch.control.jobs import Job, JobContext
 
-from ._config import Config
-from ._control import STORE_FILE_NAME, ControlExtension
-from ._extensions import Extension
+from ._control import ConfiguredControl
+from ._state_dir import STORE_FILE_NAME
 
 
-def demo_extension(config: Config) -> Extension:
+def demo_control(state_dir: Path | None) -> ConfiguredControl:
     control = Control(capacity={"slots": 4})
     setup(control)
-    return ControlExtension(control, config.state_dir and config.state_dir / STORE_FILE_NAME)
+    return ConfiguredControl(control, state_dir and state_dir / STORE_FILE_NAME)
 
 
 def setup(control: Control) -> None:

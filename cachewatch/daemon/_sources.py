@@ -1,0 +1,188 @@
+"""From `[sources.NAME]` tables, or the flags that stand for them, to sources.
+
+A table's keys are the parameters of its source's constructor. Each type's package is imported only when it is used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
+
+from cachewatch.base import REQUIRED, Declared, PathLike, Rule
+
+from ._setting import Setting, keys_of
+
+if TYPE_CHECKING:
+    from cachewatch.pipeline import Source
+
+#: The values given, by source type. Types whose flag is absent are left out.
+SourceFlags: TypeAlias = Mapping[str, Sequence[str]]
+#: A source, or for an upstream that the daemon must run itself, a context manager of one.
+_Built: TypeAlias = "Source | contextlib.AbstractAsyncContextManager[Source]"
+_NamedTables: TypeAlias = Iterator[tuple[str, dict[str, object]]]
+
+_STANDARD_INPUT = "-"
+_Input = Annotated[PathLike, Rule(from_file=lambda text, path: text if text == _STANDARD_INPUT else path(text))]
+#: The keys of a Juju source that say where its controller is, and how to get in.
+_JUJU_ACCESS = (
+    *("controller", "endpoints", "ca_cert_file", "user", "password_file", "password_env"),
+    *("via", "juju_binary", "juju_data"),
+)
+
+
+def _options(table: Setting, *classes: type, without: Collection[str] = (), **own: Declared) -> dict[str, Any]:
+    options = table.options({"type": Declared(str), **keys_of(*classes, without=("name", *without)), **own})
+    del options["type"]
+    return options
+
+
+def _juju(name: str, table: Setting) -> _Built:
+    from cachewatch import juju
+
+    if (password := table.children().get("password")) is not None:
+        password.fail("a password does not belong in the config; use password_file or password_env")
+    return juju.Source(name, **_options(table, juju.Source))
+
+
+def _demo(name: str, table: Setting) -> _Built:
+    from cachewatch import juju
+    from cachewatch.testing import open_demo
+
+    @contextlib.asynccontextmanager
+    async def run() -> AsyncIterator[Source]:
+        async with open_demo() as fake:
+            yield juju.Source(name, endpoints=fake.endpoints, ca_cert=fake.ca_cert, password=fake.password, **options)
+
+    options: dict[str, Any] = {"user": "admin", **_options(table, juju.Source, without=_JUJU_ACCESS)}
+    # Made only to check the options now: the controller has no address yet.
+    juju.Source(name, endpoints=["127.0.0.1:1"], password="unused", **options)
+    return run()
+
+
+def _kubernetes(name: str, table: Setting) -> _Built:
+    from cachewatch import kubernetes
+
+    return kubernetes.Source(name, **_options(table, kubernetes.Source))
+
+
+def _file(name: str, table: Setting) -> _Built:
+    from cachewatch._replicas import RecordingSource
+    from cachewatch.juju.files import FileSource
+    from cachewatch.replication import is_recording
+
+    options = _options(table, FileSource, RecordingSource, path=Declared(_Input, REQUIRED))
+    if isinstance(options["path"], Path) and is_recording(options["path"]):
+        if options.pop("follow", False):
+            table.children()["follow"].fail("a recording is played once, and can't be followed")
+        return RecordingSource(name=name, **options)
+    if "prefix" in options:
+        table.children()["prefix"].fail("it applies only to a file that `cachewatch record` wrote")
+    return FileSource(name=name, **options)
+
+
+def _upstream(name: str, table: Setting) -> _Built:
+    from cachewatch._replicas import UpstreamSource
+
+    url = keys_of(UpstreamSource)["url"]._replace(default=REQUIRED)  # the default would be this daemon itself
+    return UpstreamSource(name=name, **_options(table, UpstreamSource, url=url))
+
+
+def _demo_flag(values: Sequence[str]) -> _NamedTables:
+    yield "demo", {}
+
+
+def _juju_flag(values: Sequence[str]) -> _NamedTables:
+    for controller in values:
+        yield controller, {"controller": controller}
+
+
+def _kubernetes_flag(values: Sequence[str]) -> _NamedTables:
+    names = [name for value in values for name in value.replace(",", " ").split()]
+    yield "kubernetes", {"resources": list(dict.fromkeys(names))}
+
+
+def _file_flag(values: Sequence[str]) -> _NamedTables:
+    """The sources of two recordings are likely to have one name, so the later ones get a prefix."""
+    from cachewatch.replication import is_recording
+
+    recordings = 0
+    for value in values:
+        table: dict[str, object] = {"path": value}
+        if value != _STANDARD_INPUT and is_recording(Path(value)) and (recordings := recordings + 1) > 1:
+            table["prefix"] = f"recording-{recordings}."
+        yield "stdin" if value == _STANDARD_INPUT else Path(value).stem, table
+
+
+def _upstream_flag(values: Sequence[str]) -> _NamedTables:
+    """Each flag is a source of its own; addresses to fail over between are joined by commas."""
+    for number, value in enumerate(values, 1):
+        if number == 1:
+            yield "upstream", {"url": value.split(",")}
+        else:  # its sources may be named as the first one's are
+            yield f"upstream-{number}", {"url": value.split(","), "prefix": f"upstream-{number}."}
+
+
+class SourceType(NamedTuple):
+    build: Callable[[str, Setting], _Built]
+    """Makes the source of a table, without contacting anything."""
+    from_flag: Callable[[Sequence[str]], _NamedTables]
+    flag: str
+    metavar: str | None
+    """None for a flag that takes no value."""
+    help: str
+
+
+SOURCE_TYPES = {
+    "demo": SourceType(
+        _demo, _demo_flag, "--demo", None, "Run a fake Juju controller with a fleet that keeps changing."
+    ),
+    "juju": SourceType(_juju, _juju_flag, "--juju", "NAME", "A Juju controller that your juju client knows."),
+    "kubernetes": SourceType(
+        _kubernetes, _kubernetes_flag, "--kube", "RESOURCE,...", "Resources of kubectl's current cluster."
+    ),
+    "file": SourceType(_file, _file_flag, "--file", "PATH", "A file of Juju deltas or status; - is standard input."),
+    "upstream": SourceType(
+        _upstream, _upstream_flag, "--upstream", "URL", "Another cachewatch; URL,URL fails over between them."
+    ),
+}
+
+
+class ConfiguredSource(NamedTuple):
+    name: str
+    type: str
+    setting: Setting
+    built: _Built
+
+    def open(self) -> contextlib.AbstractAsyncContextManager[Source]:
+        """Give the source, and run whatever it needs while it is in use."""
+        built = self.built
+        return built if isinstance(built, contextlib.AbstractAsyncContextManager) else contextlib.nullcontext(built)
+
+
+def read_source(name: str, table: Setting) -> ConfiguredSource:
+    type_name = table.type_among(SOURCE_TYPES)
+    with table.blamed():
+        return ConfiguredSource(name, type_name, table, SOURCE_TYPES[type_name].build(name, table))
+
+
+def sources_from_flags(
+    flags: SourceFlags, *, taken: Collection[str] = (), extra: Mapping[str, Mapping[str, object]] | None = None
+) -> list[ConfiguredSource]:
+    """The sources that the flags stand for, under names not yet `taken`. `extra` adds config keys, by source type."""
+    sources: list[ConfiguredSource] = []
+    for type_name, values in flags.items():
+        for wanted, table in SOURCE_TYPES[type_name].from_flag(list(dict.fromkeys(values))):
+            name = _free_name(wanted, {*taken, *(source.name for source in sources)})
+            raw = {"type": type_name, **table, **(extra or {}).get(type_name, {})}
+            sources.append(read_source(name, Setting(raw, SOURCE_TYPES[type_name].flag, Path.cwd())))
+    return sources
+
+
+def _free_name(wanted: str, taken: Collection[str]) -> str:
+    stem = re.sub(r"[^A-Za-z0-9._@+-]+", "-", wanted).strip("._@+-")[:100] or "source"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
