@@ -51,20 +51,17 @@ def start(*sources: Source, **options: Unpack[CacheOptions]) -> Handle:
 
 
 async def _run(sources: Sequence[Source], options: CacheOptions, started: Future[Handle]) -> None:
-    handle = None
+    ended: Future[BaseException | None] = Future()
     try:
         async with open_cache(*sources, **options) as cache, open_background() as nursery:
-            handle = Handle(cache, nursery)
-            started.set_result(handle)
+            started.set_result(Handle(cache, nursery, ended))
             await trio.sleep_forever()
     except BaseException as error:
-        if handle is not None:
-            handle._error = error
-        elif not started.cancelled():
+        if not started.done():
             started.set_exception(error)
-    finally:
-        if handle is not None:
-            handle._end()
+        ended.set_result(error)
+    else:
+        ended.set_result(None)
 
 
 def _announce_cancellation(future: Future[Any]) -> None:
@@ -76,7 +73,7 @@ def _announce_cancellation(future: Future[Any]) -> None:
 class Handle(Reader):
     """A cache that runs in another thread. Any thread may use it. It closes as a context manager, too."""
 
-    def __init__(self, cache: Cache, nursery: trio.Nursery) -> None:
+    def __init__(self, cache: Cache, nursery: trio.Nursery, ended: Future[BaseException | None]) -> None:
         super().__init__(engine_of(cache))
         self._cache = cache
         self._nursery = nursery
@@ -85,6 +82,7 @@ class Handle(Reader):
         self._pending: set[Future[Any]] = set()
         self._error: BaseException | None = None
         self._ended = False
+        ended.add_done_callback(self._end)
 
     def ready(self, *, timeout: Duration | None = None) -> None:
         """Block until the gate opens."""
@@ -225,9 +223,9 @@ class Handle(Reader):
                 future.set_result(result)
         self._pending.discard(future)
 
-    def _end(self) -> None:
+    def _end(self, ended: Future[BaseException | None]) -> None:
         with self._state.lock:
-            self._ended = True
+            self._ended, self._error = True, ended.result()
         for future in list(self._pending):
             with suppress(InvalidStateError):
                 future.set_exception(self._engine.closed_error())

@@ -4,9 +4,10 @@ from ._cache import Cache, open_pipeline
 from ._metrics import CacheCollector
 from ._reader import FeedHealth, Listing, Reader, Readiness, SourceHealth, engine_of, listing
 from ._wait import Blocked, Steady, WaitFailed, WaitTimeout, all_of, any_of, at_least, gone
-from ._watch import Subscription, ThreadWatch, Watch, as_selected
+from ._watch import AnyThreadWatch, Subscription, ThreadWatch, Watch, as_selected
 
 __all__ = [
+    "AnyThreadWatch",
     "Blocked",
     "Cache",
     "CacheCollector",

@@ -27,6 +27,12 @@ V = TypeVar("V")
 T = TypeVar("T")
 
 
+log = logging.getLogger("cachewatch")
+
+#: Is entered before the actors start and left after they have stopped, to restore and save the cache.
+Keeper: TypeAlias = Callable[[Engine, Sequence[Source]], AbstractAsyncContextManager[None]]
+
+
 class Cache(Reader):
     """What `open_cache` gives: the synchronous reads, and ways to wait."""
 
@@ -71,12 +77,6 @@ class Cache(Reader):
 
 def _seconds(timeout: Duration | None) -> float:
     return math.inf if timeout is None else parse_duration(timeout, "timeout", allow_zero=True)
-
-
-log = logging.getLogger("cachewatch")
-
-#: Is entered before the actors start and left after they have stopped, to restore and save the cache.
-Keeper: TypeAlias = Callable[[Engine, Sequence[Source]], AbstractAsyncContextManager[None]]
 
 
 @asynccontextmanager

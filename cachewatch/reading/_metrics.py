@@ -6,18 +6,14 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from cachewatch.cache import SourceState
+from cachewatch.pipeline import Engine
 
 from ._reader import Reader
-
-if TYPE_CHECKING:
-    from cachewatch.pipeline import Engine
-
 
 log = logging.getLogger("cachewatch")
 

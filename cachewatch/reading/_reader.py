@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, overload
 
 import attrs
 
@@ -25,10 +25,9 @@ from cachewatch.cache import (
     get_row,
     list_rows,
 )
+from cachewatch.pipeline import Engine
 
-if TYPE_CHECKING:
-    from cachewatch.pipeline import Engine
-
+V = TypeVar("V")
 
 _MAX_LISTED = 100
 _WORST_FIRST: tuple[Status, ...] = ("starting", "stale", "syncing", "live")
@@ -101,9 +100,6 @@ def _feed_health(state: State, feed: FeedState) -> FeedHealth:
     )
 
 
-V = TypeVar("V")
-
-
 class Listing(list[V]):
     """A list in key order, which also says how far to trust it."""
 
@@ -128,7 +124,7 @@ class Reader:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine = self.__engine__ = engine  # the second is for `engine_of`
         self._state = engine.state
 
     @property
@@ -198,4 +194,4 @@ class Reader:
 
 def engine_of(reader: Reader) -> Engine:
     """The machinery behind a cache, for the other packages of cachewatch."""
-    return reader._engine
+    return reader.__engine__

@@ -35,6 +35,8 @@ from ._reader import Reader, engine_of
 
 T = TypeVar("T")
 
+#: What an entity must satisfy: `where` clauses, or a function of its value. None: only that it exists.
+Test: TypeAlias = str | Iterable[str] | Callable[[Any], object] | None
 # A condition that reads a whole fleet rests between evaluations, so that it takes a small share of the loop.
 _CHEAP_ROWS = 5000
 _REST_PER_ROW = 10e-6
@@ -198,8 +200,6 @@ class Wait:
         self._alarm.cancel()
 
 
-#: What an entity must satisfy: `where` clauses, or a function of its value. None: only that it exists.
-Test: TypeAlias = str | Iterable[str] | Callable[[Any], object] | None
 Condition: TypeAlias = Callable[[Reader], list[Any] | Blocked]
 
 

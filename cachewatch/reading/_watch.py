@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections import OrderedDict, deque
-from concurrent.futures import Future
-from contextlib import ExitStack
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import trio
 
@@ -28,6 +30,9 @@ from cachewatch.pipeline import Engine
 
 #: How far a reader may fall behind before its changes are merged.
 BUFFER = 1000
+
+V = TypeVar("V")
+T = TypeVar("T")
 
 
 class Backlog:
@@ -164,19 +169,168 @@ class Subscription:
         return change
 
 
-V = TypeVar("V")
+class BaseWatch(Generic[T]):
+    """A reader's life in a cache, and the one way to wake it: under Trio or asyncio, or on a plain thread.
 
-#: A pass through a scheduler per change would cost more than the change did.
-CHANGES_PER_TURN = 100
+    Subclasses work out the events, always with the cache's lock held, and call `_wake` when there may be news.
+    """
 
+    #: A pass through a scheduler per event would cost more than a change does.
+    _EVENTS_PER_TURN = 100
 
-class BaseWatch:
-    def __init__(self, engine: Engine, query: Query) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._subscription = Subscription(engine.state, query)
+        self._listening = ExitStack()
         self._entered = self._open = False
         self._taken = 0
-        self._listening = ExitStack()
+        self._sleepers: dict[Callable[[], object], None] = {}
+
+    def _start(self) -> None:
+        """Listen to the engine, or raise if there is nothing to watch."""
+        raise NotImplementedError
+
+    def _take(self) -> T | None:
+        """The next event, or None after a bounded amount of work. Call `_close` if there will be no more."""
+        raise NotImplementedError
+
+    def _has_more(self) -> bool:
+        """After a `_take` that gave nothing: whether another would get further."""
+        raise NotImplementedError
+
+    def _enter(self) -> None:
+        with self._engine.state.lock:
+            if self._entered:
+                raise RuntimeError("a watch can be entered only once; make another")
+            self._start()
+            self._entered = self._open = True
+
+    def _close(self) -> None:
+        with self._engine.state.lock:
+            self._open = False
+            self._listening.close()
+            self._wake()
+
+    def _wake(self) -> None:
+        while self._sleepers:
+            with suppress(RuntimeError):  # the reader's loop has ended
+                self._sleepers.popitem()[0]()
+
+    def _poll(self) -> T | None:
+        if not self._entered:
+            raise RuntimeError("enter the watch first, with `with` or `async with`")
+        return self._take() if self._open else None
+
+    def _sleep(self, wake: Callable[[], object]) -> None:
+        """After a `_poll` that gave nothing: have `wake` called once, as soon as another is worth while."""
+        if self._has_more():
+            wake()
+        elif self._engine.closed:
+            raise self._engine.closed_error()
+        else:
+            self._sleepers[wake] = None
+
+    def _block(self, seconds: float | None) -> T | None:
+        """On a plain thread: the next event, or None at the end or after so long."""
+        state = self._engine.state
+        deadline = None if seconds is None else state.clock() + seconds
+        while True:
+            with state.lock:
+                if (event := self._poll()) is not None or not self._open:
+                    return event
+                news = threading.Event()
+                self._sleep(news.set)
+            if not news.wait(None if deadline is None else deadline - state.clock()):
+                with state.lock:
+                    self._sleepers.pop(news.set, None)
+                return None
+
+    async def __aenter__(self) -> Self:
+        await _give_a_turn()
+        self._enter()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        lock, in_trio = self._engine.state.lock, trio.lowlevel.in_trio_task()
+        self._taken += 1
+        if not self._taken % self._EVENTS_PER_TURN:
+            await _give_a_turn()
+        elif in_trio:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        while True:
+            with lock:
+                if (event := self._poll()) is not None:
+                    return event
+                if not self._open:
+                    raise StopAsyncIteration
+                wake, wait = _trio_alarm() if in_trio else _asyncio_alarm()
+                self._sleep(wake)
+            try:
+                await wait()
+            except BaseException:
+                with lock:
+                    self._sleepers.pop(wake, None)
+                raise
+
+
+#: A call for any thread, and a way to wait for it that always gives other tasks a turn.
+_Alarm: TypeAlias = tuple[Callable[[], object], Callable[[], Awaitable[object]]]
+
+
+def _trio_alarm() -> _Alarm:
+    event, token, thread = trio.Event(), trio.lowlevel.current_trio_token(), threading.get_ident()
+    return lambda: event.set() if threading.get_ident() == thread else token.run_sync_soon(event.set), event.wait
+
+
+def _asyncio_alarm() -> _Alarm:
+    import asyncio  # only its users pay for the import
+
+    event = asyncio.Event()
+    return partial(asyncio.get_running_loop().call_soon_threadsafe, event.set), event.wait
+
+
+async def _give_a_turn() -> None:
+    if trio.lowlevel.in_trio_task():
+        await trio.lowlevel.checkpoint()
+    else:
+        import asyncio
+
+        await asyncio.sleep(0)
+
+
+class AnyThreadWatch(BaseWatch[T]):
+    """Also for `with` and `for`."""
+
+    def close(self) -> None:
+        """End the iteration. Any thread may call it, and more than once."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        self._enter()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        if (event := self._block(None)) is None:
+            raise StopIteration
+        return event
+
+
+class _ChangeWatch(BaseWatch[Change[V]]):
+    def __init__(self, engine: Engine, query: Query) -> None:
+        super().__init__(engine)
+        self._subscription = Subscription(engine.state, query)
+        self._takes_changes = False
 
     @property
     def synced(self) -> bool:
@@ -192,178 +346,46 @@ class BaseWatch:
                 return True
             return bool(state.not_live) and any(feed.status != "live" for feed in selection.feeds())
 
-    def _wake(self) -> None:
-        raise NotImplementedError
+    def _start(self) -> None:
+        self._refresh(None)
+        if self._subscription.error is not None:
+            raise self._subscription.error
+        self._listening.enter_context(self._engine.listen(self._refresh, unread=self._subscription.unread))
 
-    def _subscribe(self) -> None:
-        engine = self._engine
-        with engine.state.lock:
-            if self._entered:
-                raise RuntimeError("a watch can be entered only once; make another with watch()")
-            self._subscription.refresh()
-            if self._subscription.error is not None:
-                raise self._subscription.error
-            self._entered = self._open = True
-            self._listening.enter_context(engine.listen(self._refresh, unread=self._subscription.unread))
-            self._observe()
+    def _take(self) -> Change[V] | None:
+        return self._subscription.take()
 
-    def _unsubscribe(self) -> None:
-        engine = self._engine
-        with engine.state.lock:
-            self._open = False
-            self._listening.close()
-            self._wake()
+    def _has_more(self) -> bool:
+        return self._subscription.has_news
 
-    def _must_wait(self) -> bool:
-        """After a `take` that gave nothing: whether there is nothing to do until woken."""
-        if self._subscription.has_news:
-            return False
-        if self._engine.closed:
-            raise self._engine.closed_error()
-        return True
-
-    def _observe(self) -> None:
-        """Listen only once started: with no observer, a first sync makes no change objects at all."""
-        if self._subscription.selection is not None:
+    def _refresh(self, feed: FeedState | None) -> None:
+        self._subscription.refresh()
+        if not self._takes_changes and self._subscription.selection is not None:
+            self._takes_changes = True  # only now, so that a first sync makes no change objects at all
             self._listening.enter_context(self._engine.listen(changed=self._offer))
+        if self._subscription.has_news or self._engine.closed:
+            self._wake()
 
     def _offer(self, changes: list[Change[Any]]) -> None:
         self._subscription.offer(changes)
         if self._subscription.has_news:
             self._wake()
 
-    def _refresh(self, feed: FeedState | None) -> None:
-        started = self._subscription.selection is not None
-        self._subscription.refresh()
-        if not started:
-            self._observe()
-        if self._subscription.has_news or self._engine.closed:
-            self._wake()
 
-
-class Watch(BaseWatch, Generic[V]):
+class Watch(_ChangeWatch[V]):
     """The current state as `Added` changes, then every later change. Use it with `async with`, then `async for`.
 
     Nothing comes until the selection is ready. A reader that falls behind gets its changes merged per key.
     Cancelling a read loses nothing.
     """
 
-    def __init__(self, engine: Engine, query: Query) -> None:
-        super().__init__(engine, query)
-        self._news = trio.lowlevel.ParkingLot()
 
-    async def __aenter__(self) -> Self:
-        await trio.lowlevel.checkpoint()
-        self._subscribe()
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        self._unsubscribe()
-
-    def __aiter__(self) -> Self:
-        if not self._open:
-            raise RuntimeError("enter the watch first: `async with cache.watch(...) as changes`")
-        return self
-
-    async def __anext__(self) -> Change[V]:
-        self._taken += 1
-        if self._taken % CHANGES_PER_TURN:
-            await trio.lowlevel.checkpoint_if_cancelled()
-        else:
-            await trio.lowlevel.checkpoint()
-        while self._open:
-            if (change := self._subscription.take()) is not None:
-                return change
-            if self._must_wait():
-                await self._news.park()
-            else:
-                await trio.lowlevel.checkpoint()
-        raise StopAsyncIteration
-
-    def _wake(self) -> None:
-        self._news.unpark_all()
-
-
-class ThreadWatch(BaseWatch, Generic[V]):
+class ThreadWatch(_ChangeWatch[V], AnyThreadWatch[Change[V]]):
     """As `Watch`, for `with` and `for`, or under asyncio for `async with` and `async for`.
 
     `close` ends the iteration from any thread.
     """
 
-    def __init__(self, engine: Engine, query: Query) -> None:
-        super().__init__(engine, query)
-        self._sleepers: list[Future[None]] = []
-
     def next(self, timeout: Duration | None = None) -> Change[V] | None:
         """The next change; None if the watch is closed, or none comes within the timeout."""
-        seconds = None if timeout is None else parse_duration(timeout, "timeout", allow_zero=True)
-        clock = self._engine.state.clock
-        deadline = None if seconds is None else clock() + seconds
-        while isinstance(result := self._poll(), Future):
-            try:
-                result.result(None if deadline is None else max(0.0, deadline - clock()))
-            except TimeoutError:
-                result.cancel()
-                return None
-        return result
-
-    def close(self) -> None:
-        self._unsubscribe()
-
-    def __enter__(self) -> Self:
-        self._subscribe()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Change[V]:
-        if (change := self.next()) is None:
-            raise StopIteration
-        return change
-
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.close()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Change[V]:
-        import asyncio
-
-        self._taken += 1
-        if not self._taken % CHANGES_PER_TURN:
-            await asyncio.sleep(0)
-        while isinstance(result := self._poll(), Future):
-            await asyncio.wrap_future(result)
-        if result is None:
-            raise StopAsyncIteration
-        return result
-
-    def _poll(self) -> Change[V] | Future[None] | None:
-        """A change, something to wait on before asking again, or None once closed."""
-        if not self._entered:
-            raise RuntimeError("enter the watch first: `with handle.watch(...) as changes`")
-        with self._engine.state.lock:
-            if not self._open:
-                return None
-            if (change := self._subscription.take()) is not None:
-                return change
-            sleeper: Future[None] = Future()
-            if self._must_wait():
-                self._sleepers = [*(other for other in self._sleepers if not other.done()), sleeper]
-            else:
-                sleeper.set_result(None)
-            return sleeper
-
-    def _wake(self) -> None:
-        sleepers, self._sleepers = self._sleepers, []
-        for sleeper in sleepers:
-            if sleeper.set_running_or_notify_cancel():
-                sleeper.set_result(None)
+        return self._block(None if timeout is None else parse_duration(timeout, "timeout", allow_zero=True))

@@ -136,6 +136,7 @@ async def test_half_a_batch_or_snapshot_counts_for_nothing(autojump_clock, world
 
 async def test_only_a_poll_shows_that_a_match_has_lasted(autojump_clock, world):
     await world.start(pager := Pager(for_=10), source := Fed(polled=True))
+    await trio.sleep(1)  # until its own first snapshot has returned
     for pages in (0, 1):
         await source.main.sink.snapshot([Put("host", "a", DOWN)])
         await trio.sleep(20)
