@@ -29,6 +29,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_report_to_serializable():
+    """Tests log lone surrogates, and a worker that tries to send one ends the whole run."""
+
+    def escaped(data):
+        if isinstance(data, dict):
+            return {key: escaped(value) for key, value in data.items()}
+        if isinstance(data, list | tuple):
+            return type(data)(map(escaped, data))
+        return data.encode(errors="backslashreplace").decode() if isinstance(data, str) else data
+
+    return escaped((yield))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_state_home(tmp_path_factory):
     """A daemon with jobs and no state directory keeps files in the user's."""
