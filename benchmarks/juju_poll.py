@@ -16,8 +16,7 @@ import trio
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.juju.feeds._fleet import Fleet, Plan, rest
-from cachewatch.juju.feeds._models import PollFeed
+from cachewatch.juju.feeds._models import FeedSettings, Fleet, PollFeed, rest
 from cachewatch.juju.model._entities import ModelRef
 from cachewatch.juju.model._kinds import make_kinds
 
@@ -92,7 +91,7 @@ class Replay(cachewatch.Source):
         self.send, self._receive = trio.open_memory_channel[bytes](0)
 
     def feeds(self) -> list[PollFeed]:
-        plan = Plan(
+        plan = FeedSettings(
             source_name=self.name,
             mode="poll",
             patterns=None,

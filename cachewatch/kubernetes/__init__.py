@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
-from ._kinds import ObjectKind as ObjectKind, restore_kind as restore_kind
-from ._object import Metadata, Object, OwnerReference
+from ._object import Metadata, Object, ObjectKind as ObjectKind, OwnerReference, restore_kind as restore_kind
 
 if TYPE_CHECKING:
     from ._feed import MIN_IDLE_TIMEOUT as MIN_IDLE_TIMEOUT, ListWatchFeed as ListWatchFeed, Watched as Watched

@@ -18,8 +18,7 @@ from cachewatch.net import StreamedResponse
 from cachewatch.pipeline import Feed, Link, Sink
 from cachewatch.tasks import Backoff
 
-from ._kinds import ObjectKind
-from ._object import Object
+from ._object import Object, ObjectKind
 from ._wire import Page, Transform, Translation, Unreadable, read_event, read_page
 from .api import (
     JSON,

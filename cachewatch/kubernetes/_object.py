@@ -1,13 +1,30 @@
-"""The entity of every Kubernetes kind."""
+"""The entity of every Kubernetes resource, and its kind: the view for filters, and the redaction of Secrets."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, TypeVar, overload
 
 import msgspec
 
+from cachewatch.cache import REDACTED, FrozenDict, Hide, Kind, LazyView
+
 T = TypeVar("T")
+
+_decode_plain = msgspec.json.Decoder().decode
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_MANIFESTS = ("kubectl.kubernetes.io/last-applied-configuration", "kapp.k14s.io/original")
+_OPAQUE_COPIES = (
+    "banzaicloud.com/last-applied",
+    "kapp.k14s.io/original-diff",
+    "objectset.rio.cattle.io/applied",
+    "openshift.io/token-secret.value",
+)
+#: Distinct namespaces and sets of labels that are remembered for sharing.
+_POOL_SIZE = 8192
+_NO_LABELS: FrozenDict[str, str] = FrozenDict()
+_decode_labels = msgspec.json.Decoder(dict[str, str] | None).decode
+_encode = msgspec.json.Encoder().encode
 
 
 class OwnerReference(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
@@ -51,8 +68,6 @@ class _Head(msgspec.Struct, rename="camel"):
 
 _decode_metadata = msgspec.json.Decoder(_WithMetadata).decode
 _decode_head = msgspec.json.Decoder(_Head).decode
-_decode_plain = msgspec.json.Decoder().decode
-_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Object(msgspec.Struct, frozen=True, gc=False):
@@ -119,3 +134,164 @@ class Object(msgspec.Struct, frozen=True, gc=False):
 @lru_cache(maxsize=256)
 def _decoder(cls: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(cls)
+
+
+def redact_secret(secret: dict[str, Any], hide: Hide) -> dict[str, Any]:
+    """Change plain data in place, and return it."""
+    for field in ("data", "stringData"):
+        if isinstance(values := secret.get(field), dict):
+            secret[field] = {key: hide(key, value) for key, value in values.items()}
+        elif values is not None:
+            secret[field] = REDACTED
+    metadata = secret.get("metadata")
+    if isinstance(metadata, dict) and isinstance(annotations := metadata.get("annotations"), dict):
+        for name in annotations.keys() & _MANIFESTS:
+            annotations[name] = _redact_manifest(annotations[name], hide)
+        for name in annotations.keys() & _OPAQUE_COPIES:
+            annotations[name] = hide(name, annotations[name])
+    return secret
+
+
+def _redact_manifest(text: Any, hide: Hide) -> str:
+    try:
+        return msgspec.json.encode(redact_secret(msgspec.json.decode(text, type=dict[str, Any]), hide)).decode()
+    except (ValueError, TypeError, RecursionError):
+        return REDACTED
+
+
+class ObjectView(LazyView):
+    __slots__ = ("_value",)
+
+    def __init__(self, value: Object) -> None:
+        self._value = value
+
+    def along(self, path: tuple[str, ...]) -> object:
+        value = self._value
+        if len(path) > 1 and path[0] == "metadata":
+            if path[1] == "labels" and value.labels:
+                return {"metadata": {"labels": value.labels}}
+            if path[1] in ("name", "namespace", "uid") and (text := getattr(value, path[1])):
+                return {"metadata": {path[1]: text}}
+        try:
+            return _decoder_along(path)(value.json)
+        except msgspec.ValidationError:  # something other than a mapping is on the way
+            return value.decode()
+
+
+@lru_cache(maxsize=256)
+def _decoder_along(path: tuple[str, ...]) -> Callable[[bytes], object]:
+    """Skips every key that the first two levels of the path can't stand for."""
+    try:
+        decode = msgspec.json.Decoder(_narrowed(path, levels=2)).decode
+    except ValueError:  # a key with quotes or control characters can't name a field
+        return msgspec.json.decode
+    return lambda json: msgspec.to_builtins(decode(json))
+
+
+def _narrowed(path: tuple[str, ...], levels: int) -> Any:
+    if not path or not levels:
+        return Any
+    # A key may hold dots itself, so each start of the path is a candidate.
+    lengths = range(1, len(path) + 1)
+    fields = [(f"key{length}", _narrowed(path[length:], levels - 1), msgspec.UNSET) for length in lengths]
+    return msgspec.defstruct("Part", fields, rename={f"key{length}": ".".join(path[:length]) for length in lengths})
+
+
+class ObjectKind(Kind[Object]):
+    trusted = True
+    versioned = True
+    origin = "kubernetes"
+
+    def __init__(self, name: str, api_version: str = "", kind: str = "", aliases: Iterable[str] = ()) -> None:
+        indexes = {"namespace": lambda value: value.namespace or None, "owner": _owner_uids}
+        super().__init__(name, Object, indexes=indexes, aliases=aliases)
+        self.api_version = api_version
+        self.api_kind = kind
+        self._texts: dict[str, str] = {}
+        self._label_sets: dict[bytes, Mapping[str, str]] = {}
+
+    def details(self) -> dict[str, Any]:
+        return {"api_version": self.api_version, "kind": self.api_kind, "aliases": sorted(self.names - {self.name})}
+
+    def labels(self, value: Object) -> Mapping[str, str]:
+        return value.labels
+
+    def identity(self, value: Object) -> Hashable:
+        return value.uid
+
+    def redact(self, value: Object, hide: Hide) -> Object:
+        if self.name != "secrets":
+            return value
+        return msgspec.structs.replace(value, json=_encode(redact_secret(value.decode(), hide)))
+
+    def encode(self, value: Object) -> Any:
+        return value.decode()
+
+    def decode(self, data: Any) -> Object:
+        metadata = msgspec.convert(data["metadata"], Metadata)
+        labels = self.shared_labels(_encode(metadata.labels))
+        # The encoder's own result keeps the spare room that it grew.
+        json = bytes(memoryview(_encode(data)))
+        return Object(
+            metadata.name, self.shared(metadata.namespace), metadata.uid, metadata.resource_version, labels, json
+        )
+
+    def to_json(self, value: Object) -> bytes:
+        return value.json
+
+    def pack(self, value: Object) -> Any:
+        """A stored format, so only add to its end. The labels are JSON, like the object."""
+        return value.name, value.namespace, value.uid, value.resource_version, _encode(value.labels), value.json
+
+    def unpack(self, data: Any) -> Object:
+        name, namespace, uid, version, labels, json = data[:6]
+        if not (type(name) is type(namespace) is type(uid) is type(version) is str and type(json) is bytes):
+            raise ValueError("expected a packed Kubernetes object")
+        return Object(name, self.shared(namespace), uid, version, self.shared_labels(labels), json)
+
+    def view(self, value: Object) -> object:
+        return ObjectView(value)
+
+    def check_path(self, path: tuple[str, ...], text: str | None = None) -> str | None:
+        """Any path may exist in a custom resource. In the others, catch the usual slip."""
+        if "." not in self.api_version and path[0] in ("name", "namespace", "uid", "labels", "annotations"):
+            return f'unknown field "{path[0]}"; did you mean "metadata.{".".join(path)}"?'
+        return None
+
+    def shared(self, text: str) -> str:
+        """One copy of a text that many objects have."""
+        if (known := self._texts.get(text)) is not None:
+            return known
+        if len(self._texts) >= _POOL_SIZE:
+            self._texts.clear()
+        self._texts[text] = text
+        return text
+
+    def shared_labels(self, json: bytes) -> Mapping[str, str]:
+        """One copy of a set of labels: the Pods of a workload all have the same."""
+        if (known := self._label_sets.get(json)) is not None:
+            return known
+        if len(self._label_sets) >= _POOL_SIZE:
+            self._label_sets.clear()
+        decoded = _decode_labels(json) if json else None
+        labels = (
+            FrozenDict({self.shared(k): self.shared(text) for k, text in decoded.items()}) if decoded else _NO_LABELS
+        )
+        self._label_sets[json] = labels
+        return labels
+
+
+def restore_kind(name: str, details: Mapping[str, Any]) -> ObjectKind:
+    """Rebuild a kind from its name and `details`, in another process or release. Raises `ValueError`."""
+    known = msgspec.convert(details, _Details)
+    return ObjectKind(name, known.api_version, known.kind, known.aliases)
+
+
+class _Details(msgspec.Struct):
+    api_version: str = ""
+    kind: str = ""
+    aliases: tuple[str, ...] = ()
+
+
+def _owner_uids(value: Object) -> list[str]:
+    return [owner.uid for owner in value.metadata.owner_references] if b'"ownerReferences"' in value.json else []

@@ -21,7 +21,7 @@ from ._feed import (
     Watched,
     read_resources,
 )
-from ._kinds import ObjectKind, restore_kind
+from ._object import ObjectKind, restore_kind
 from ._wire import Transform
 from .api import Client, Paths, Resource
 

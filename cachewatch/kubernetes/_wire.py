@@ -14,8 +14,7 @@ from msgspec import Raw
 from cachewatch.base import describe_error
 from cachewatch.cache import Bad, Ignored, Op, Put, Remove
 
-from ._kinds import ObjectKind
-from ._object import Object, OwnerReference
+from ._object import Object, ObjectKind, OwnerReference
 
 #: Takes an object as plain data, and gives what to keep of it.
 Transform: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
@@ -26,6 +25,8 @@ _ABSENT = Raw()
 _TOO_DEEP = b'"\\u0000 nested too deeply"'
 _IDENTITY = ("name", "namespace", "uid", "resourceVersion")
 _TOKENS = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[][{}]')
+_decode_owners = msgspec.json.Decoder(tuple[OwnerReference, ...]).decode
+_encode_into = msgspec.json.Encoder().encode_into
 
 
 class Unreadable(Exception):
@@ -109,8 +110,6 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 _decode_any_event = msgspec.json.Decoder(_AnyEvent).decode
 _decode_body = msgspec.json.Decoder(_Body).decode
 _decode_loose = msgspec.json.Decoder(_Loose).decode
-_decode_owners = msgspec.json.Decoder(tuple[OwnerReference, ...]).decode
-_encode_into = msgspec.json.Encoder().encode_into
 
 
 class Page(NamedTuple):

@@ -4,8 +4,16 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
-from ._errors import NetworkError, TooLarge, causes, describe_failure, is_untrusted
-from ._socket import Socket, client_context, read_ca_file
+from ._socket import (
+    NetworkError,
+    Socket,
+    TooLarge,
+    causes,
+    client_context,
+    describe_failure,
+    is_untrusted,
+    read_ca_file,
+)
 
 if TYPE_CHECKING:
     from ._http import HTTPClient, Response, StreamedResponse, check_url, proxy_from_environment

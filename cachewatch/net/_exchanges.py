@@ -11,8 +11,7 @@ from collections import deque
 
 import trio
 
-from ._errors import TooLarge
-from ._socket import Socket
+from ._socket import Socket, TooLarge
 
 _KEPT, _KEPT_SECONDS = 64, 30
 _MAX_LINES_SIZE = 65536

@@ -18,9 +18,8 @@ import httpx2
 import msgspec
 import trio
 
-from ._errors import NetworkError, TooLarge, describe_failure, is_untrusted
 from ._exchanges import Exchanges
-from ._socket import client_context
+from ._socket import NetworkError, TooLarge, client_context, describe_failure, is_untrusted
 from ._transport import POOL_ERRORS, DirectTransport
 
 MAX_BODY_SIZE = 64 * 2**20

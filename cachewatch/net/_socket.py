@@ -1,18 +1,21 @@
-"""A non-blocking socket for the HTTP client and the server, and the one way to set up TLS as a client.
+"""A non-blocking socket for the HTTP client and the server, TLS set-up for clients, and why a connection failed.
 
 Trio's own streams go round the scheduler for every write, and several times for each TLS record, which costs more than
 decoding the event or answering the request in it. This one waits only when the socket makes it.
 """
 
+import os
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import trio
 
 from cachewatch.base import ConfigError, read_small_file
+
+T = TypeVar("T")
 
 
 def client_context(ca_cert: str | None = None) -> ssl.SSLContext:
@@ -43,9 +46,6 @@ def read_ca_file(path: Path, setting: str = "ca_cert_file") -> ssl.SSLContext:
         return client_context(pem)
     except ValueError as error:
         raise ConfigError(setting, f"cannot use {path}: {error}") from error
-
-
-T = TypeVar("T")
 
 
 class Socket:
@@ -88,3 +88,56 @@ class Socket:
         if self.raw.fileno() >= 0:
             trio.lowlevel.notify_closing(self.raw)
             self.raw.close()
+
+
+class NetworkError(OSError):
+    """A request got no whole answer. `untrusted` says that the server's certificate was refused."""
+
+    def __init__(self, message: str, *, untrusted: bool = False) -> None:
+        super().__init__(message)
+        self.untrusted = untrusted
+
+
+class TooLarge(NetworkError):
+    """An answer is over the caller's limit."""
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield `error` and everything behind it, outermost first, looking into exception groups."""
+    seen: set[int] = set()
+    pending = [error]
+    while pending:
+        error = pending.pop()
+        if id(error) in seen:
+            continue
+        seen.add(id(error))
+        yield error
+        if behind := error.__cause__ or error.__context__:
+            pending.append(behind)
+        if isinstance(error, BaseExceptionGroup):
+            pending.extend(reversed(error.exceptions))
+
+
+def is_untrusted(error: BaseException) -> bool:
+    """Tell whether the server's certificate was refused, which no retry will cure."""
+    return any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes(error))
+
+
+def describe_failure(error: BaseException) -> str:
+    """Say in one line why a connection failed."""
+    chain = list(causes(error))
+    for cause in chain:
+        match cause:
+            case ssl.SSLWantReadError() | ssl.SSLWantWriteError():
+                continue  # How non-blocking TLS asks for I/O; never the reason.
+            case ssl.SSLCertVerificationError():
+                return f"TLS certificate verification failed: {getattr(cause, 'verify_message', cause)}"
+            case ssl.SSLError():
+                reason = getattr(cause, "reason", None)
+                return f"TLS failed: {reason.lower().replace('_', ' ') if reason else cause}"
+            case socket.gaierror():
+                return f"cannot resolve the host name: {cause.strerror}"
+            case OSError(errno=int(number)):
+                return os.strerror(number).lower()
+    texts = (str(cause) for cause in chain if not isinstance(cause, BaseExceptionGroup | ssl.SSLError))
+    return " ".join(next(filter(None, texts), type(error).__name__).split())

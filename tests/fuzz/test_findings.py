@@ -14,7 +14,7 @@ from cachewatch.cache._labels import parse_labels
 from cachewatch.cache._paths import parse_where
 from cachewatch.control.collections._sources import ReadFailed, parse_document
 from cachewatch.daemon._config import load_config
-from cachewatch.juju.api._access import Access, read_controller
+from cachewatch.juju.api._access import ControllerAccess, read_controller
 from cachewatch.juju.api._socket import ArraySplitter
 from cachewatch.juju.files._formats import DeltaText
 from cachewatch.juju.model._kinds import make_kinds
@@ -75,7 +75,7 @@ def test_a_huge_file_of_credentials_is_not_read_whole(tmp_path):
 def test_blank_lines_are_no_part_of_a_password(tmp_path):
     (path := tmp_path / "password").write_text("\ns3cret \n   \n")
     source = juju.Source("prod", endpoints=["127.0.0.1:1"], user="admin", password_file=path)
-    [access] = [value for value in vars(source).values() if isinstance(value, Access)]
+    [access] = [value for value in vars(source).values() if isinstance(value, ControllerAccess)]
     assert access.password() == "s3cret "
 
 

@@ -11,8 +11,8 @@ import trustme
 import cachewatch
 from cachewatch import kubernetes
 from cachewatch.kubernetes.api import _kubeconfig
+from cachewatch.kubernetes.api._answers import AlreadyExists, Conflict, Denied, Invalid, NotFound
 from cachewatch.kubernetes.api._client import Client
-from cachewatch.kubernetes.api._errors import AlreadyExists, Conflict, Denied, Invalid, NotFound
 from tests.support.hosts import feed_of, names
 from tests.support.kube import config_map, kube_source, open_link, synced, until_equal
 from tests.support.kube_scripted import reply, status

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from cachewatch.net import HTTPClient, NetworkError
-from cachewatch.net._errors import TooLarge
+from cachewatch.net._socket import TooLarge
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nRetry-After: 1\r\n\r\nok"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"

@@ -10,7 +10,7 @@ import trio
 import trustme
 
 from cachewatch.net import HTTPClient, NetworkError, client_context, proxy_from_environment
-from cachewatch.net._errors import TooLarge
+from cachewatch.net._socket import TooLarge
 
 
 @contextlib.asynccontextmanager

@@ -5,7 +5,7 @@ import pytest
 import trio
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from cachewatch.net._errors import causes
+from cachewatch.net._socket import causes
 from cachewatch.testing import FakeJuju
 from tests.support.juju_rpc import Refused, raw_client
 

@@ -35,6 +35,22 @@ _PART = re.compile(r"(?!\.\.?$)[A-Za-z0-9._:~-]{1,512}")
 PART_RULE = "1 to 512 letters, digits and '._:~-', other than '.' and '..'"
 _MAX_PATH_LENGTH = 1000
 
+#: Half of what a record of the store may hold.
+MAX_SIZE = 512 * 2**10
+TOO_LARGE = f"it is larger than {MAX_SIZE // 2**10} KiB"
+_MAX_DEPTH = 32
+_TOO_DEEP = f"it is nested more than {_MAX_DEPTH} levels deep"
+_HUGE_NUMBER = "a number is too large; put it in quotes"
+_JSON_SLIPS = {
+    r"^\s*(//|/\*|#)": "JSON has no comments, but YAML does",
+    r",\s*[\]}]": "remove the comma before the closing bracket",
+}
+_SUFFIXES = (".json", ".yaml", ".yml")
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
+_TRANSIENT = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+_ACCEPT = "application/json, application/yaml;q=0.9, */*;q=0.1"
+_USABLE_ETAG = re.compile(r"[!-~]{1,256}")
+
 
 @attrs.frozen
 class Document:
@@ -96,19 +112,6 @@ def check_path(path: str) -> None:
         raise ReadFailed(f"expected a path whose parts are {PART_RULE}, got {path!r:.80}", "invalid")
 
 
-#: Half of what a record of the store may hold.
-MAX_SIZE = 512 * 2**10
-TOO_LARGE = f"it is larger than {MAX_SIZE // 2**10} KiB"
-_MAX_DEPTH = 32
-_TOO_DEEP = f"it is nested more than {_MAX_DEPTH} levels deep"
-_HUGE_NUMBER = "a number is too large; put it in quotes"
-
-_JSON_SLIPS = {
-    r"^\s*(//|/\*|#)": "JSON has no comments, but YAML does",
-    r",\s*[\]}]": "remove the comma before the closing bracket",
-}
-
-
 def parse_document(content: bytes, name: str, *, is_json: bool) -> Mapping[str, Any]:
     """An immutable mapping, or `ReadFailed`."""
     try:
@@ -167,11 +170,6 @@ def _integer(digits: str) -> int:
 
 def _refuse_constant(word: str) -> None:
     raise ValueError(f"not valid JSON: {word} is not a number")
-
-
-_SUFFIXES = (".json", ".yaml", ".yml")
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
-_TRANSIENT = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
 
 
 class DirectoryRecords(RecordSource):
@@ -269,10 +267,6 @@ def _failure(name: str, error: OSError) -> ReadFailed:
     if isinstance(error, PermissionError):
         return ReadFailed(message, "denied")
     return ReadFailed(message, "transient" if error.errno in _TRANSIENT else "other")
-
-
-_ACCEPT = "application/json, application/yaml;q=0.9, */*;q=0.1"
-_USABLE_ETAG = re.compile(r"[!-~]{1,256}")
 
 
 class HTTPRecords(RecordSource):

@@ -1,9 +1,8 @@
 """The client of Juju's API: access, sockets, calls and deltas."""
 
-from ._access import Access, KnownController, data_directory, read_controller
-from ._client import Client, Session
+from ._access import ControllerAccess, KnownController, data_directory, read_controller
 from ._deltas import DeltaTranslator, digest
-from ._rpc import Connection, RpcError, decode_response
+from ._rpc import Client, Connection, Login, RpcError, decode_response
 from ._socket import MAX_MESSAGE_SIZE, PIECE_SIZE, REPLY_HEAD, ArraySplitter, Item
 from ._wire import ABSENT, Name, Time, Wire
 
@@ -12,16 +11,16 @@ __all__ = [
     "MAX_MESSAGE_SIZE",
     "PIECE_SIZE",
     "REPLY_HEAD",
-    "Access",
     "ArraySplitter",
     "Client",
     "Connection",
+    "ControllerAccess",
     "DeltaTranslator",
     "Item",
     "KnownController",
+    "Login",
     "Name",
     "RpcError",
-    "Session",
     "Time",
     "Wire",
     "data_directory",

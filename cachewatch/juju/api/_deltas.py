@@ -14,8 +14,8 @@ from cachewatch.juju.model import (
     TOO_DEEP,
     UNKNOWN,
     Model,
-    Pool,
     Status,
+    ValuePool,
     draft_of,
     frozen_config,
     frozen_json,
@@ -36,6 +36,14 @@ _BLANK_APPLICATION = entities.Application(model_uuid="", name="")
 _decode_ports = msgspec.json.Decoder(list[wire.Port] | None).decode
 _decode_port_ranges = msgspec.json.Decoder(list[wire.PortRange] | None).decode
 _decode_map = msgspec.json.Decoder(dict[str, Any] | None).decode
+
+# A late delta follows its model's removal closely, so only the latest removals need remembering.
+MAX_TOMBSTONES = 4096
+_LATE = Ignored("changes to a removed model")
+_decode_parts = msgspec.json.Decoder(tuple[str, str, msgspec.Raw]).decode
+_KEY = re.compile(
+    rb'\s*\[\s*"(\w+)"\s*,\s*"\w+"\s*,\s*\{\s*"model-uuid"\s*:\s*"([\w-]+)"(?:\s*,\s*"([\w-]+)"\s*:\s*"([\w/:@. -]+)")?'
+)
 
 
 def _flat_decoder(cls: type[T]) -> Callable[[bytes], T | None]:
@@ -74,7 +82,7 @@ def _if_set(time: datetime | None) -> datetime | None:
     return None if time is None or time.year == 1 else time
 
 
-def _status(found: wire.Status | None, pool: Pool) -> Status:
+def _status(found: wire.Status | None, pool: ValuePool) -> Status:
     if found is None:
         return UNKNOWN
     share = pool.intern
@@ -88,7 +96,7 @@ def _status(found: wire.Status | None, pool: Pool) -> Status:
     return status  # type: ignore[no-any-return]
 
 
-def _unit(found: wire.Unit, pool: Pool) -> Put:
+def _unit(found: wire.Unit, pool: ValuePool) -> Put:
     share = pool.intern
     text: str | None
     unit = _UnitDraft()
@@ -126,7 +134,7 @@ def _loopback(fields: tuple[str, ...]) -> values.Address:
     return values.Address(*fields)
 
 
-def _address(found: wire.Address, pool: Pool) -> values.Address:
+def _address(found: wire.Address, pool: ValuePool) -> values.Address:
     if found.scope == "local-machine":  # the same on every machine
         return pool.made(_loopback, msgspec.structs.astuple(found))
     share = pool.intern
@@ -140,7 +148,7 @@ def _address(found: wire.Address, pool: Pool) -> values.Address:
     return address  # type: ignore[no-any-return]
 
 
-def _machine(found: wire.Machine, pool: Pool) -> Put:
+def _machine(found: wire.Machine, pool: ValuePool) -> Put:
     share = pool.intern
     value: Any
     machine = _MachineDraft()
@@ -169,7 +177,7 @@ def _machine(found: wire.Machine, pool: Pool) -> Put:
     return Put("machine", name, machine, scope)
 
 
-def _model(found: wire.Model, pool: Pool) -> Put:
+def _model(found: wire.Model, pool: ValuePool) -> Put:
     model = entities.Model(
         model_uuid=pool.share(found.model_uuid),
         name=found.name,
@@ -192,7 +200,7 @@ def _model(found: wire.Model, pool: Pool) -> Put:
     return Put("model", model.name, model, model.model_uuid)
 
 
-def _application(found: wire.Application, pool: Pool) -> Put:
+def _application(found: wire.Application, pool: ValuePool) -> Put:
     share = pool.share
     application = _redraft_application(_BLANK_APPLICATION)
     application.model_uuid = scope = share(found.model_uuid)
@@ -214,7 +222,7 @@ def _application(found: wire.Application, pool: Pool) -> Put:
     return Put("application", name, application, scope)
 
 
-def _endpoint(found: wire.Endpoint, pool: Pool) -> values.Endpoint:
+def _endpoint(found: wire.Endpoint, pool: ValuePool) -> values.Endpoint:
     endpoint = _EndpointDraft()
     endpoint.application_name = pool.share(found.application_name)
     endpoint.relation = pool.decoded(_charm_relation, found.relation) or values.CharmRelation(None)
@@ -222,7 +230,7 @@ def _endpoint(found: wire.Endpoint, pool: Pool) -> values.Endpoint:
     return endpoint  # type: ignore[no-any-return]
 
 
-def _relation(found: wire.Relation, pool: Pool) -> Put:
+def _relation(found: wire.Relation, pool: ValuePool) -> Put:
     relation = _RelationDraft()
     relation.model_uuid = scope = pool.share(found.model_uuid)
     relation.key = key = pool.share(found.key)
@@ -232,7 +240,7 @@ def _relation(found: wire.Relation, pool: Pool) -> Put:
     return Put("relation", key, relation, scope)
 
 
-def _charm(found: wire.Charm, pool: Pool) -> Put:
+def _charm(found: wire.Charm, pool: ValuePool) -> Put:
     profile = found.profile
     charm = entities.Charm(
         model_uuid=pool.share(found.model_uuid),
@@ -247,7 +255,7 @@ def _charm(found: wire.Charm, pool: Pool) -> Put:
     return Put("charm", charm.charm_url, charm, charm.model_uuid)
 
 
-def _branch(found: wire.Branch, pool: Pool) -> Put | Remove:
+def _branch(found: wire.Branch, pool: ValuePool) -> Put | Remove:
     if found.completed > 0:
         return Remove("branch", found.id, found.model_uuid)
     changes = {
@@ -271,13 +279,13 @@ def _branch(found: wire.Branch, pool: Pool) -> Put | Remove:
     return Put("branch", branch.id, branch, branch.model_uuid)
 
 
-def _annotation(found: wire.Annotation, pool: Pool) -> Put:
+def _annotation(found: wire.Annotation, pool: ValuePool) -> Put:
     scope = pool.share(found.model_uuid)
     annotation = entities.Annotation(model_uuid=scope, tag=found.tag, annotations=frozen_config(found.annotations))
     return Put("annotation", found.tag, annotation, scope)
 
 
-def _action(found: wire.Action, pool: Pool) -> Put:
+def _action(found: wire.Action, pool: ValuePool) -> Put:
     action = entities.Action(
         model_uuid=pool.share(found.model_uuid),
         id=found.id,
@@ -294,20 +302,20 @@ def _action(found: wire.Action, pool: Pool) -> Put:
     return Put("action", action.id, action, action.model_uuid)
 
 
-def _block(found: wire.Block, pool: Pool) -> Put:
+def _block(found: wire.Block, pool: ValuePool) -> Put:
     return Put("block", found.id, entities.Block(**msgspec.structs.asdict(found)), found.model_uuid)
 
 
-def _offer(found: wire.Offer, pool: Pool) -> Put:
+def _offer(found: wire.Offer, pool: ValuePool) -> Put:
     return Put("offer", found.offer_name, entities.Offer(**msgspec.structs.asdict(found)), found.model_uuid)
 
 
-def _remote_application(found: wire.RemoteApplication, pool: Pool) -> Put:
+def _remote_application(found: wire.RemoteApplication, pool: ValuePool) -> Put:
     fields: dict[str, Any] = msgspec.structs.asdict(found) | {"status": _status(found.status, pool)}
     return Put("remote-application", found.name, entities.RemoteApplication(**fields), found.model_uuid)
 
 
-BUILDERS: dict[type, Callable[[Any, Pool], Put | Remove]] = {
+BUILDERS: dict[type, Callable[[Any, ValuePool], Put | Remove]] = {
     wire.Unit: _unit,
     wire.Machine: _machine,
     wire.Model: _model,
@@ -323,16 +331,6 @@ BUILDERS: dict[type, Callable[[Any, Pool], Put | Remove]] = {
 }
 
 
-# A late delta follows its model's removal closely, so only the latest removals need remembering.
-MAX_TOMBSTONES = 4096
-
-_LATE = Ignored("changes to a removed model")
-_decode_parts = msgspec.json.Decoder(tuple[str, str, msgspec.Raw]).decode
-_KEY = re.compile(
-    rb'\s*\[\s*"(\w+)"\s*,\s*"\w+"\s*,\s*\{\s*"model-uuid"\s*:\s*"([\w-]+)"(?:\s*,\s*"([\w-]+)"\s*:\s*"([\w/:@. -]+)")?'
-)
-
-
 def digest(item: Item) -> int:
     return hash(b"" + item)  # the cheapest way from a buffer to something hashable
 
@@ -345,7 +343,7 @@ class DeltaTranslator:
     model is back once it arrives alive with a status newer than the one it was removed with.
     """
 
-    def __init__(self, pool: Pool, on_return: Callable[[str], None] | None = None) -> None:
+    def __init__(self, pool: ValuePool, on_return: Callable[[str], None] | None = None) -> None:
         self._pool = pool
         self._on_return = on_return
         self._tombstones: dict[str, datetime | None] = {}

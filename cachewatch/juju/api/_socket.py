@@ -36,6 +36,14 @@ _PUNCTUATION = re.compile(rb'(?:[^"\[\]{},]++|"(?:[^"\\]++|\\.)*+")*+([\[\]{},])
 _LOOK_BACK = 2048
 _split = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
+_TLS_RECORD_SIZE = 16 * 1024
+_MAX_HANDSHAKE_SIZE = 64 * 1024
+_MAX_CONTROL_SIZE = 125
+_SEND_TIMEOUT = 5
+_FINAL, _CONTROL, _RESERVED, _MASKED = 0x80, 0x08, 0x74, 0x80
+# Everything that a broken connection can raise.
+CONNECTION_ERRORS = (OSError, trio.BrokenResourceError, WebSocketException, UnicodeError)
+
 
 class ArraySplitter:
     """Takes the bytes that follow an array's opening bracket."""
@@ -99,16 +107,6 @@ class ArraySplitter:
                     break
         del pending[1:start]
         return items
-
-
-_TLS_RECORD_SIZE = 16 * 1024
-_MAX_HANDSHAKE_SIZE = 64 * 1024
-_MAX_CONTROL_SIZE = 125
-_SEND_TIMEOUT = 5
-_FINAL, _CONTROL, _RESERVED, _MASKED = 0x80, 0x08, 0x74, 0x80
-
-# Everything that a broken connection can raise.
-CONNECTION_ERRORS = (OSError, trio.BrokenResourceError, WebSocketException, UnicodeError)
 
 
 class MessageTooBigError(Exception):

@@ -1,23 +1,111 @@
-"""The feeds that report models: by Juju's watchers, for all models or for one, or by polling status."""
+"""The feeds that report models, by Juju's watchers or by polling status, and what those of one source share."""
 
 import contextlib
 import math
 import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Protocol
 
+import attrs
 import msgspec
 import trio
 
 from cachewatch.base import FeedError
-from cachewatch.juju.api import Client, Connection, DeltaTranslator, Item, RpcError, Session, Wire, digest
-from cachewatch.juju.model import STATUS_KINDS, WATCHED_KINDS, ModelRef
+from cachewatch.juju.api import Client, Connection, DeltaTranslator, Item, Login, RpcError, Wire, digest
+from cachewatch.juju.model import STATUS_KINDS, WATCHED_KINDS, ModelRef, ValuePool
 from cachewatch.juju.status import StatusReader
 from cachewatch.pipeline import Feed, Sink
 
-from ._fleet import Fleet, rest
+#: Attempts a second by all the failing feeds of single models together, unless routine polls make more.
+_RETRY_RATE = 50
 
 
-class _Watcher(Wire):
+@attrs.frozen(kw_only=True)
+class FeedSettings:
+    source_name: str
+    mode: str
+    patterns: tuple[str, ...] | None
+    poll_interval: float
+    poll_concurrency: int
+    status_interval: float | None
+    max_message_size: int
+    idle_timeout: float
+
+
+async def rest(sink: Sink) -> None:
+    """Wait until cancelled, with nothing expected of the upstream."""
+    with sink.resting():
+        await trio.sleep_forever()
+
+
+class Fleet:
+    def __init__(self, settings: FeedSettings, visible: list[str]) -> None:
+        self.settings = settings
+        self._visible = visible
+        self.pool = ValuePool()
+        self.models: dict[str, ModelRef] = {}
+        self.changed = trio.Event()
+        """Set, and replaced, when `models` changes or a watcher has synced."""
+        self.refused: set[str] = set()
+        """Watch calls that this release of the controller lists a facade for, but does not serve."""
+        self.login_outdated = False
+        """A feed was refused something that the discovery's login had promised."""
+        self._synced: set[str | None] = set()
+        self._turns = trio.Semaphore(settings.poll_concurrency)
+        # Models that hang must not take every turn from those that answer.
+        self._retry_turns = trio.Semaphore(max(1, settings.poll_concurrency // 2))
+
+    def set_models(self, models: Sequence[ModelRef]) -> list[str]:
+        """Keep those that the patterns ask for, and return the patterns that matched none."""
+        self._visible[:] = [ref.full_name for ref in models]
+        patterns = self.settings.patterns
+        chosen = {ref.uuid: ref for ref in models if patterns is None or any(map(ref.matches, patterns))}
+        if chosen != self.models:
+            self.models = chosen
+            self._synced &= {None, *chosen}
+            self._announce()
+        return [pattern for pattern in patterns or () if not any(ref.matches(pattern) for ref in chosen.values())]
+
+    def note_synced(self, model_uuid: str | None) -> None:
+        """Say that the watcher of a model, or of all, has delivered its snapshot."""
+        self._synced.add(model_uuid)
+        self._announce()
+
+    def watched_models(self) -> list[str]:
+        return [uuid for uuid in self.models if None in self._synced or uuid in self._synced]
+
+    @contextlib.asynccontextmanager
+    async def turn(self, *, retry: bool, meanwhile: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+        """Hold one of the `poll_concurrency` turns. `meanwhile` runs for as long as there is none to be had."""
+        with contextlib.ExitStack() as held:
+            for turns in (self._retry_turns, self._turns) if retry else (self._turns,):
+                try:
+                    turns.acquire_nowait()
+                    held.callback(turns.release)
+                except trio.WouldBlock:
+                    async with trio.open_nursery() as nursery:
+                        nursery.start_soon(meanwhile)
+                        await turns.acquire()
+                        held.callback(turns.release)
+                        nursery.cancel_scope.cancel()
+            yield
+
+    @contextlib.contextmanager
+    def paced(self) -> Iterator[None]:
+        """Space out a model's failed attempts by the size of the fleet: each feed's backoff knows only of itself."""
+        try:
+            yield
+        except FeedError as error:
+            pause = min(len(self.models) / _RETRY_RATE, self.settings.poll_interval, 30)
+            error.retry_after = max(error.retry_after, pause)
+            raise
+
+    def _announce(self) -> None:
+        self.changed.set()
+        self.changed = trio.Event()
+
+
+class _WatcherId(Wire):
     watcher_id: str
 
 
@@ -41,7 +129,7 @@ class WatchFeed(Feed):
             await self._follow(session.connection, sink)
         raise FeedError(f"the removed model {self._returned} is back, so the whole state is read again")
 
-    async def _log_in(self, sink: Sink) -> Session:
+    async def _log_in(self, sink: Sink) -> Login:
         if self.scope is None:
             return await self._client.log_in(sink.alive)
         # After an outage, a thousand models must not all log in at once.
@@ -65,7 +153,7 @@ class WatchFeed(Feed):
     async def _start(self, connection: Connection) -> str:
         facade, method = ("Client", "WatchAll") if self.scope else ("Controller", "WatchAllModels")
         try:
-            return (await connection.ask(facade, method, _Watcher)).watcher_id
+            return (await connection.ask(facade, method, _WatcherId)).watcher_id
         except RpcError as error:
             if error.is_unsupported:
                 self._fleet.refused.add(method)
@@ -106,7 +194,7 @@ class ApiStatus:
     def __init__(self, client: Client, model: ModelRef) -> None:
         self._client = client
         self._model = model
-        self._session: Session | None = None
+        self._session: Login | None = None
 
     async def read(self, sink: Sink) -> msgspec.Raw:
         if self._session is None:
@@ -135,7 +223,7 @@ class PollFeed(Feed):
         self._failing = False
 
     async def watch(self, sink: Sink) -> None:
-        interval = self._fleet.plan.poll_interval
+        interval = self._fleet.settings.poll_interval
         try:
             await self._poll(sink, first=True)
             while True:
@@ -157,12 +245,12 @@ class PollFeed(Feed):
                 status = await self._channel.read(sink)
         self._model = self._fleet.models.get(self._model.uuid, self._model)
         try:
-            reading = await self._reader.read(status, lambda _: self._model, everything=first)
+            changes = await self._reader.read(status, lambda _: self._model, everything=first)
         except ValueError as error:
             raise FeedError(f"the status is not as expected: {error}", retry_after=1) from None
         del status
-        await sink.send(reading.ops)
-        await sink.end_snapshot(sweep=reading.complete)
+        await sink.send(changes.ops)
+        await sink.end_snapshot(sweep=changes.complete)
         self._failing = False
 
     def _next_poll(self, interval: float) -> float:

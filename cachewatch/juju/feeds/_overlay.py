@@ -30,9 +30,20 @@ from cachewatch.juju.status import STRICT, Children
 from cachewatch.pipeline import Feed, Link, Sink
 from cachewatch.tasks import FailureLog
 
-from ._fleet import Fleet
+from ._models import Fleet
 
 _redraft = redrafter_of(Unit)
+
+_HEAD = re.compile(rb'\{"request-id":\d+,"response":(?=\{)')
+_NEXT_ENTRY = re.compile(rb'\},(?="(?:\d+":\{"agent-status"|[\w-]+":\{"charm"))')
+_LOOK_BACK = 32 * 1024
+# Closes a piece. The map in which this entry turns up is the one that was cut.
+_MARK = "?"
+_ENDING = b'"?":{"agent-status":{}}}}'
+# The first readings of a small fleet should not be spread over a whole interval.
+_MAX_GAP = 0.25
+# Fewer patches wait for the end of the reading, so that a change of leader is one batch.
+_LARGE_BATCH = 200
 
 
 class Shown(Wire):
@@ -127,14 +138,6 @@ class OverlaidMachineKind(ConfiguredKind):
         if agent.current == "down" and new.dns_name is None and agent.since == new.agent_status.since:
             return attrs.evolve(new, agent_status=agent)
         return new
-
-
-_HEAD = re.compile(rb'\{"request-id":\d+,"response":(?=\{)')
-_NEXT_ENTRY = re.compile(rb'\},(?="(?:\d+":\{"agent-status"|[\w-]+":\{"charm"))')
-_LOOK_BACK = 32 * 1024
-# Closes a piece. The map in which this entry turns up is the one that was cut.
-_MARK = "?"
-_ENDING = b'"?":{"agent-status":{}}}}'
 
 
 class _Entries(Wire):
@@ -270,12 +273,6 @@ def _decode(shape: type, text: bytes | msgspec.Raw) -> Any:
         return None
 
 
-# The first readings of a small fleet should not be spread over a whole interval.
-_MAX_GAP = 0.25
-# Fewer patches wait for the end of the reading, so that a change of leader is one batch.
-_LARGE_BATCH = 200
-
-
 class StatusFeed(Feed):
     """It owns no entity, and no read depends on it. Models that it cannot read are named in its warning."""
 
@@ -289,7 +286,7 @@ class StatusFeed(Feed):
         self._fleet = fleet
         self._interval = interval
         self._problems: dict[str, str] = {}
-        self._failures = FailureLog(f"reading status for {fleet.plan.source_name}")
+        self._failures = FailureLog(f"reading status for {fleet.settings.source_name}")
 
     async def watch(self, sink: Sink) -> None:
         await sink.snapshot(())
@@ -336,7 +333,7 @@ class StatusFeed(Feed):
             raise FeedError(f"cannot decode {some_of(comparison.unreadable, 3)}")
 
     async def _read(self, uuid: str, drain: Callable[[bytearray], Awaitable[None]]) -> msgspec.Raw:
-        limit = self._fleet.plan.idle_timeout
+        limit = self._fleet.settings.idle_timeout
         async with self._fleet.turn(retry=uuid in self._problems, meanwhile=trio.sleep_forever):
             with trio.move_on_after(limit), await self._client.log_in(lambda: None, uuid) as session:
                 return await session.connection.call("Client", "FullStatus", {"patterns": []}, drain)

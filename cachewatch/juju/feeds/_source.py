@@ -31,7 +31,14 @@ from cachewatch.base import (
     parse_duration,
 )
 from cachewatch.cache import Bad, Op, Put, Remove
-from cachewatch.juju.api import MAX_MESSAGE_SIZE, Access, Client, DeltaTranslator, data_directory, read_controller
+from cachewatch.juju.api import (
+    MAX_MESSAGE_SIZE,
+    Client,
+    ControllerAccess,
+    DeltaTranslator,
+    data_directory,
+    read_controller,
+)
 from cachewatch.juju.model import (
     NAMING,
     TOO_DEEP,
@@ -39,15 +46,14 @@ from cachewatch.juju.model import (
     Config,
     Model,
     ModelEntity,
-    Pool,
+    ValuePool,
     frozen_config,
     frozen_json,
     make_kinds,
 )
 
-from ._command import CommandDiscovery, JujuCommand
-from ._discovery import ApiDiscovery, controller_put
-from ._fleet import Fleet, Plan
+from ._discovery import ApiDiscovery, CommandDiscovery, JujuCommand, controller_put
+from ._models import FeedSettings, Fleet
 from ._overlay import OverlaidMachineKind, OverlaidUnitKind
 
 log = logging.getLogger("cachewatch")
@@ -99,7 +105,7 @@ class Source(pipeline.Source):
     ) -> None:
         super().__init__(name, **options)
         self.machine_metrics = machine_metrics
-        self._plan = plan = Plan(
+        self._plan = plan = FeedSettings(
             source_name=name,
             mode=mode,
             patterns=None if models is None else tuple(models),
@@ -117,7 +123,7 @@ class Source(pipeline.Source):
             known = read_controller(controller, directory or data_directory())
         elif endpoints is None:
             raise ConfigError("endpoints", 'expected the addresses of the controller, or controller = "NAME"')
-        self._access = Access(
+        self._access = ControllerAccess(
             known=known,
             endpoints=None if endpoints is None else tuple(endpoints),
             ca_cert=ca_cert,
@@ -205,7 +211,7 @@ class PushSource(pipeline.PushSource):
     ) -> None:
         super().__init__(name, make_kinds(), **options)
         self._kind_of = {kind.cls: kind for kind in self.kinds}
-        self._translator = DeltaTranslator(Pool())
+        self._translator = DeltaTranslator(ValuePool())
         self._config = None if controller_config is None else _checked_config(controller_config)
         self._has_snapshot = False
 

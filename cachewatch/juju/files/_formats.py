@@ -24,7 +24,7 @@ from cachewatch.juju.api import (
     Item,
     Wire,
 )
-from cachewatch.juju.model import TOO_DEEP, ModelRef, Pool
+from cachewatch.juju.model import TOO_DEEP, ModelRef, ValuePool
 from cachewatch.juju.status import StatusReader
 
 # The data must start within this many bytes.
@@ -45,6 +45,12 @@ _SMALLEST_SLICE = 1024
 
 _TABULAR = "it is the table that `juju status` prints; save the status with --format=json"
 _UNKNOWN = "expected Juju deltas, a FullStatus reply, or the output of `juju status --format=json` or `--format=yaml`"
+
+Send = Callable[[list[Op]], Awaitable[None]]
+_BYTE_OFFSET = re.compile(r"\(byte (\d+)\)")
+_NOT_YAML = re.compile(rb'^(?![\s#]|["\']?[a-z-]+["\']?:(?:\s|$))', re.MULTILINE)
+_LIKE_JSON = re.compile(rb'\s*[\[{]\s*["\[]')
+_MAX_NAMED_LINES = 1000
 
 
 class Format(enum.Enum):
@@ -200,14 +206,6 @@ def _is_json(text: bytearray) -> bool:
     return True
 
 
-Send = Callable[[list[Op]], Awaitable[None]]
-
-_BYTE_OFFSET = re.compile(r"\(byte (\d+)\)")
-_NOT_YAML = re.compile(rb'^(?![\s#]|["\']?[a-z-]+["\']?:(?:\s|$))', re.MULTILINE)
-_LIKE_JSON = re.compile(rb'\s*[\[{]\s*["\[]')
-_MAX_NAMED_LINES = 1000
-
-
 class _Envelope(Wire):
     response: msgspec.Raw = ABSENT
     deltas: msgspec.Raw = ABSENT
@@ -252,7 +250,7 @@ class FileReader:
     A status names no UUID, so its model's scope is `scope` or else the model's name.
     """
 
-    def __init__(self, pool: Pool, scope: str | None = None) -> None:
+    def __init__(self, pool: ValuePool, scope: str | None = None) -> None:
         self.format = Format.EMPTY
         self._scope = scope
         self._status = StatusReader(pool, live=False)
@@ -308,10 +306,10 @@ class FileReader:
             await send(self._translate(lines.pause(final=True)))
             return
         try:
-            reading = await self._status.read(text, self._name_model, everything=True, from_yaml=from_yaml)
+            changes = await self._status.read(text, self._name_model, everything=True, from_yaml=from_yaml)
         except ValueError as error:
             raise ValueError(f"it is neither Juju's status nor its deltas: {error}") from None
-        await send(reading.ops)
+        await send(changes.ops)
 
     def _name_model(self, name: str) -> ModelRef:
         return ModelRef(self._scope or name, name)

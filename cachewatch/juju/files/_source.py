@@ -12,7 +12,7 @@ from cachewatch import pipeline
 from cachewatch.base import ConfigError, FeedError, PathLike, check_path, checked, some_of
 from cachewatch.cache import Bad, Op, Put
 from cachewatch.juju.feeds import rest, source_name
-from cachewatch.juju.model import Pool, make_kinds
+from cachewatch.juju.model import ValuePool, make_kinds
 from cachewatch.pipeline import Feed, Sink
 
 from ._formats import SNIFF_SIZE, FileReader, Format, Input, Transcoder, sniff
@@ -126,7 +126,7 @@ class _FileFeed(Feed):
     def __init__(self, path: Path, follow: bool) -> None:
         self._path = path
         self._follow = follow
-        self._reader = FileReader(Pool())
+        self._reader = FileReader(ValuePool())
         self._held_status = False
         self._failed_at: tuple[_Signature | None] | None = None
 
@@ -192,7 +192,7 @@ class _PipeFeed(Feed):
         if self._tried:
             await rest(sink)  # what a pipe has given can't be read again, so its error stands
         self._tried = True
-        reader = FileReader(Pool())
+        reader = FileReader(ValuePool())
         try:
             with Input(self._path) as source:
                 await sink.begin_snapshot()
@@ -210,7 +210,7 @@ class _PipeFeed(Feed):
 class _Member:
     """One file of a directory, and the last that could be read from it."""
 
-    def __init__(self, path: Path, pool: Pool) -> None:
+    def __init__(self, path: Path, pool: ValuePool) -> None:
         self.signature: _Signature | None = None
         self.ops: list[Op] = []
         self.problem: str | None = None
@@ -248,7 +248,7 @@ class _DirectoryFeed(Feed):
     def __init__(self, path: Path, follow: bool) -> None:
         self._path = path
         self._follow = follow
-        self._pool = Pool()
+        self._pool = ValuePool()
         self._members: dict[str, _Member] = {}
 
     async def watch(self, sink: Sink) -> None:

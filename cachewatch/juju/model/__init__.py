@@ -1,6 +1,15 @@
 """Juju's entities, and how they stand in a cache. No I/O."""
 
-from ._compact import MAX_NESTING, TOO_DEEP, Pool, decode_config, draft_of, frozen_config, frozen_json, redrafter_of
+from ._compact import (
+    MAX_NESTING,
+    TOO_DEEP,
+    ValuePool,
+    decode_config,
+    draft_of,
+    frozen_config,
+    frozen_json,
+    redrafter_of,
+)
 from ._data import (
     SLICE_SECONDS,
     ModelData,
@@ -28,7 +37,9 @@ from ._derived import (
     with_operator,
 )
 from ._entities import (
+    CONTROLLER_NAME,
     EMPTY,
+    NAMING,
     UNKNOWN,
     Action,
     Address,
@@ -58,7 +69,7 @@ from ._entities import (
     Status,
     Unit,
 )
-from ._kinds import CONTROLLER_NAME, NAMING, STATUS_KINDS, WATCHED_KINDS, ConfiguredKind, JujuKind, make_kinds
+from ._kinds import STATUS_KINDS, WATCHED_KINDS, ConfiguredKind, JujuKind, make_kinds
 
 __all__ = [
     "BY_ASSIGNED_UNIT",
@@ -98,7 +109,6 @@ __all__ = [
     "ModelEntity",
     "ModelRef",
     "Offer",
-    "Pool",
     "Port",
     "PortRange",
     "Relation",
@@ -107,6 +117,7 @@ __all__ = [
     "Status",
     "SummaryMessage",
     "Unit",
+    "ValuePool",
     "assess_models",
     "colour",
     "decode_config",

@@ -24,6 +24,26 @@ from cachewatch.cache import FrozenDict, freeze, keep_hashes
 
 from ._entities import EMPTY, Address, Config, Machine, Status, Unit
 
+T = TypeVar("T")
+MAX_NESTING = 64
+TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
+_MAX_STRINGS = 5_000
+_MAX_VALUES = 2_048
+_CONTAINERS = frozenset({dict, list})
+_decode_map = msgspec.json.Decoder(dict[str, Any] | None).decode
+# Values that are seldom seen twice, and would only crowd the pool.
+_UNSHARED_CLASSES = {Status, Address}
+_UNSHARED_FIELDS = {
+    (Unit, "name"),
+    (Unit, "public_address"),
+    (Unit, "private_address"),
+    (Machine, "instance_id"),
+    (Machine, "hostname"),
+    (Address, "value"),
+}
+_MAX_REMEMBERED = 512
+_TWINS = {(Unit, "private_address"): "public_address", (Machine, "hostname"): "instance_id"}
+
 
 def draft_of(cls: type) -> Any:
     plain = {name: getattr(object, name) for name in ("__init__", "__setattr__", "__delattr__")}
@@ -38,18 +58,7 @@ def redrafter_of(cls: type) -> Callable[[Any], Any]:
     return names["redraft"]  # type: ignore[no-any-return]
 
 
-T = TypeVar("T")
-
-MAX_NESTING = 64
-TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
-
-_MAX_STRINGS = 5_000
-_MAX_VALUES = 2_048
-_CONTAINERS = frozenset({dict, list})
-_decode_map = msgspec.json.Decoder(dict[str, Any] | None).decode
-
-
-class Pool:
+class ValuePool:
     """Belongs to one source. When full it starts afresh: what is common comes straight back."""
 
     def __init__(self) -> None:
@@ -118,20 +127,6 @@ def frozen_json(value: Any) -> Any:
     raise ValueError(TOO_DEEP)
 
 
-# Values that are seldom seen twice, and would only crowd the pool.
-_UNSHARED_CLASSES = {Status, Address}
-_UNSHARED_FIELDS = {
-    (Unit, "name"),
-    (Unit, "public_address"),
-    (Unit, "private_address"),
-    (Machine, "instance_id"),
-    (Machine, "hostname"),
-    (Address, "value"),
-}
-_MAX_REMEMBERED = 512
-_TWINS = {(Unit, "private_address"): "public_address", (Machine, "hostname"): "instance_id"}
-
-
 def _remembering(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lru_cache(_MAX_REMEMBERED)(function)
 
@@ -158,7 +153,7 @@ class Packing:
     """Compiles functions on demand. Those that unpack share strings and sub-objects through one pool."""
 
     def __init__(self) -> None:
-        self.pool = pool = Pool()
+        self.pool = pool = ValuePool()
         self._names: dict[str, Any] = {
             "share": pool.strings.setdefault,
             "share_strings": _remembering(_strings),

@@ -23,8 +23,7 @@ from cachewatch.cache import (
 )
 
 from ._derived import BY_WORKLOAD, UNIT_COUNTS, Index, Tally, most_severe
-from ._entities import Application, Controller, Model, Status, Unit
-from ._kinds import CONTROLLER_NAME, NAMING
+from ._entities import CONTROLLER_NAME, NAMING, Application, Controller, Model, Status, Unit
 
 T = TypeVar("T")
 V = TypeVar("V")

@@ -15,6 +15,9 @@ from ._entities import Application, Machine, Status, Unit
 
 _SEVERITY = ("error", "blocked", "maintenance", "waiting", "active", "terminated", "unknown")
 _RANK = {word: rank for rank, word in enumerate(_SEVERITY)}
+T = TypeVar("T")
+_AGENT, _STATUS = attrgetter("agent"), attrgetter("status")
+_YELLOW = frozenset({"blocked"})
 
 
 def most_severe(words: Collection[str]) -> str:
@@ -76,12 +79,6 @@ def with_container(unit: Unit, *, expects_workload: bool) -> Status:
     if workload.current == "active" and not container.current and expects_workload:
         return attrs.evolve(container, current="waiting", message="waiting for container")
     return workload
-
-
-T = TypeVar("T")
-
-_AGENT, _STATUS = attrgetter("agent"), attrgetter("status")
-_YELLOW = frozenset({"blocked"})
 
 
 @attrs.frozen

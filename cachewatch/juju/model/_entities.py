@@ -14,6 +14,7 @@ from cachewatch.cache import FrozenDict
 
 Config = FrozenDict[str, Any]
 EMPTY: Config = FrozenDict()
+CONTROLLER_NAME = "controller"
 
 
 @attrs.frozen(weakref_slot=False)
@@ -381,3 +382,20 @@ class ModelRef:
 
     def matches(self, pattern: str) -> bool:
         return pattern == self.uuid or fnmatchcase(self.full_name if "/" in pattern else self.name, pattern)
+
+
+# The name of each class's kind, and the field that holds an entity's name.
+NAMING: dict[type, tuple[str, str]] = {
+    Model: ("model", "name"),
+    Application: ("application", "name"),
+    Unit: ("unit", "name"),
+    Machine: ("machine", "id"),
+    Relation: ("relation", "key"),
+    Charm: ("charm", "charm_url"),
+    Branch: ("branch", "id"),
+    Annotation: ("annotation", "tag"),
+    Action: ("action", "id"),
+    Block: ("block", "id"),
+    Offer: ("offer", "offer_name"),
+    RemoteApplication: ("remote-application", "name"),
+}

@@ -13,27 +13,10 @@ from cachewatch.cache import FrozenDict, Hide, IndexFunction, Kind, freeze
 
 from . import _entities as entities
 from ._compact import Packing
-from ._entities import Config, ConfigChange
+from ._entities import NAMING, Config, ConfigChange
 
 V = TypeVar("V")
 
-CONTROLLER_NAME = "controller"
-
-# The name of each class's kind, and the field that holds an entity's name.
-NAMING: dict[type, tuple[str, str]] = {
-    entities.Model: ("model", "name"),
-    entities.Application: ("application", "name"),
-    entities.Unit: ("unit", "name"),
-    entities.Machine: ("machine", "id"),
-    entities.Relation: ("relation", "key"),
-    entities.Charm: ("charm", "charm_url"),
-    entities.Branch: ("branch", "id"),
-    entities.Annotation: ("annotation", "tag"),
-    entities.Action: ("action", "id"),
-    entities.Block: ("block", "id"),
-    entities.Offer: ("offer", "offer_name"),
-    entities.RemoteApplication: ("remote-application", "name"),
-}
 WATCHED_KINDS = frozenset(name for name, _ in NAMING.values())
 STATUS_KINDS = WATCHED_KINDS - {"charm", "branch", "annotation", "action", "block"}
 

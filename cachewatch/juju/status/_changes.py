@@ -13,7 +13,7 @@ import msgspec
 import trio
 
 from cachewatch.cache import Bad, Op, Put, Remove, field_names
-from cachewatch.juju.model import TOO_DEEP, Application, ModelRef, Pool, Status
+from cachewatch.juju.model import TOO_DEEP, Application, ModelRef, Status, ValuePool
 
 from . import _wire as wire
 from ._entities import Builder, CharmFacts, error_in, join_relations
@@ -25,9 +25,10 @@ _KINDS = ("relation", "unit", "machine", "offer", "remote-application", "applica
 _MAX_GENERATIONS = 8
 _PAUSE_EVERY = 500  # entities decoded
 _NO_FACTS = CharmFacts()
+_UNREADABLE = wire.Parent()
 
 
-class Reading(NamedTuple):
+class StatusChanges(NamedTuple):
     ops: list[Op]
     #: The ops are the whole model, rather than what differs from the last reading.
     complete: bool
@@ -44,7 +45,7 @@ class _ApplicationPiece:
 
 
 class StatusReader:
-    def __init__(self, pool: Pool, *, live: bool) -> None:
+    def __init__(self, pool: ValuePool, *, live: bool) -> None:
         self._pool = pool
         self._live = live
         self._setting: Hashable = None
@@ -60,7 +61,7 @@ class StatusReader:
         *,
         everything: bool,
         from_yaml: bool = False,
-    ) -> Reading:
+    ) -> StatusChanges:
         """Raises `ValueError` if it is no status at all. `name_model` is given the model's name as status has it."""
         decoders = wire.LENIENT if from_yaml else wire.STRICT
         try:
@@ -77,7 +78,7 @@ class StatusReader:
         self._pieces, self._applications = reading.pieces, applications
         return self._compare(reading.found, ref.uuid, everything)
 
-    def _compare(self, found: list[Put | Bad], scope: str, everything: bool) -> Reading:
+    def _compare(self, found: list[Put | Bad], scope: str, everything: bool) -> StatusChanges:
         before, self._puts = self._puts, {kind: {} for kind in _KINDS}
         now = self._puts
         has_bad = False
@@ -90,14 +91,14 @@ class StatusReader:
         complete = everything or has_bad or self._had_bad
         self._had_bad = has_bad
         if complete:
-            return Reading([*found], True)
+            return StatusChanges([*found], True)
         ops: list[Op] = []
         for kind in reversed(_KINDS):
             old = before[kind]
             ops += [op for name, op in now[kind].items() if old.get(name) is not op]
         for kind in _KINDS:
             ops += [Remove(kind, name, scope) for name in before[kind] if name not in now[kind]]
-        return Reading(ops, False)
+        return StatusChanges(ops, False)
 
 
 class _Pass:
@@ -279,9 +280,6 @@ class _Pass:
         self._decoded += 1
         old = self._old_puts[kind].get(name)
         return old if old is not None and _same_but_for_times(old.value, value) else Put(kind, name, value, self._scope)
-
-
-_UNREADABLE = wire.Parent()
 
 
 def _reason(error: Exception) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import attrs
 
 from cachewatch.juju import model as entities
-from cachewatch.juju.model import CharmRelation, Endpoint, ModelRef, Pool, Relation, Sla, Status, draft_of
+from cachewatch.juju.model import CharmRelation, Endpoint, ModelRef, Relation, Sla, Status, ValuePool, draft_of
 
 from . import _wire as wire
 from ._wire import (
@@ -26,6 +26,7 @@ from ._wire import (
 
 _StatusDraft, _UnitDraft = draft_of(Status), draft_of(entities.Unit)
 _NO_STATUS = wire.Status()
+_Halves = dict[str, Related]  # by endpoint
 
 
 class CharmFacts(NamedTuple):
@@ -51,7 +52,7 @@ def unreadable(error: str) -> ValueError:
 class Builder:
     """With `live`, a status that Juju could not read raises `ValueError`, so that the last good value stays."""
 
-    pool: Pool
+    pool: ValuePool
     ref: ModelRef
     is_kubernetes: bool
     live: bool
@@ -232,9 +233,6 @@ class Builder:
     def _charm_url(self, charm: str) -> str | None:
         """The command shortens a Charmhub URL to the charm's name."""
         return self.pool.share(charm) if ":" in charm else None
-
-
-_Halves = dict[str, Related]  # by endpoint
 
 
 def join_relations(builder: Builder, related: dict[str, RelatedByEndpoint]) -> Iterator[Relation]:

@@ -15,6 +15,15 @@ from cachewatch.juju.model import Constraints, Hardware, Port, PortRange
 
 Children = dict[str, Raw] | None
 
+T = TypeVar("T")
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_LOCAL_TIME = re.compile(rf"(\d\d?) ({'|'.join(_MONTHS)}) (\d{{4}}) (\S+)")
+_PORTS = re.compile(r"(\d{1,5})(?:-(\d{1,5}))?/(\w+)")
+_MAX_PORTS = 3 * 65536
+_PAIR = re.compile(r'(?<!\S)([\w-]+)=("[^"]*"|(?:\\ |\S)*)')
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)([MGTP]?)")
+_decode_time = msgspec.json.Decoder(Time).decode
+
 
 class Fallible(Wire):
     """Juju puts an error in place of what it could not read itself."""
@@ -189,17 +198,6 @@ class Decoders(dict[Any, Any]):
 
 
 STRICT, LENIENT = Decoders(lenient=False), Decoders(lenient=True)
-
-
-T = TypeVar("T")
-
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
-_LOCAL_TIME = re.compile(rf"(\d\d?) ({'|'.join(_MONTHS)}) (\d{{4}}) (\S+)")
-_PORTS = re.compile(r"(\d{1,5})(?:-(\d{1,5}))?/(\w+)")
-_MAX_PORTS = 3 * 65536
-_PAIR = re.compile(r'(?<!\S)([\w-]+)=("[^"]*"|(?:\\ |\S)*)')
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)([MGTP]?)")
-_decode_time = msgspec.json.Decoder(Time).decode
 
 
 def parse_time(text: str) -> datetime:

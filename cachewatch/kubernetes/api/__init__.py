@@ -1,8 +1,7 @@
 """The client of the Kubernetes API, which feeds, the store and reconcilers share."""
 
+from ._answers import AlreadyExists, APIError, Conflict, Expired, Invalid, NotFound, Resource, UnknownResource, refusal
 from ._client import JSON, MAX_ANSWER_SIZE, Client, Params, Verb, describe_action
-from ._discovery import Resource
-from ._errors import AlreadyExists, APIError, Conflict, Expired, Invalid, NotFound, UnknownResource, refusal
 from ._kubeconfig import Paths
 
 __all__ = [

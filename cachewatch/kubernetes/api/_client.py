@@ -11,9 +11,8 @@ import trio
 from cachewatch.base import FeedError, NeedsAttention
 from cachewatch.net import NetworkError, Response, StreamedResponse
 
-from ._credentials import Credential, Session
-from ._discovery import Discovery, Resource
-from ._errors import APIError, Unreachable, refusal
+from ._answers import APIError, Discovery, Resource, Unreachable, refusal
+from ._credentials import ClusterConnection, Credential
 from ._kubeconfig import Paths, load_access
 
 Verb: TypeAlias = Literal["get", "list", "create", "update", "patch", "json-patch", "apply", "delete"]
@@ -44,7 +43,7 @@ class Client:
     """
 
     def __init__(self, kubeconfig: Paths | None = None, context: str | None = None) -> None:
-        self.session = Session(load_access(kubeconfig, context))
+        self.session = ClusterConnection(load_access(kubeconfig, context))
         self.discovery = Discovery(self._fetch)
 
     @property

@@ -22,9 +22,16 @@ import trio
 from cachewatch.base import ConfigError, NeedsAttention, printable
 from cachewatch.net import HTTPClient, client_context, proxy_from_environment
 
-from ._kubeconfig import Access, Cluster, Plugin, User, read_pem, read_text
+from ._kubeconfig import Cluster, ClusterAccess, Plugin, User, read_pem, read_text
 
 PLUGIN_TIMEOUT = 60
+
+#: Seconds between two readings of the kubeconfig and the files that it names.
+REREAD_INTERVAL = 60
+#: Seconds for which a plugin's failure, or what it gave after a refusal, stands for every feed that asks.
+PLUGIN_PAUSE = 5
+#: A plugin's credential is renewed this many seconds before it expires.
+EXPIRY_MARGIN = 10
 
 
 @attrs.frozen(repr=False)
@@ -155,16 +162,8 @@ def _is_token(text: str) -> bool:
     return text.isascii() and text.isprintable()
 
 
-#: Seconds between two readings of the kubeconfig and the files that it names.
-REREAD_INTERVAL = 60
-#: Seconds for which a plugin's failure, or what it gave after a refusal, stands for every feed that asks.
-PLUGIN_PAUSE = 5
-#: A plugin's credential is renewed this many seconds before it expires.
-EXPIRY_MARGIN = 10
-
-
-class Session:
-    def __init__(self, access: Access) -> None:
+class ClusterConnection:
+    def __init__(self, access: ClusterAccess) -> None:
         """Check the settings and files, or raise `ConfigError`. Nothing is contacted or run."""
         self.access = access
         #: The kubeconfig now gives the context another server, as after a cluster is made anew.
@@ -262,8 +261,8 @@ class Session:
             self._plugin_error, self._plugin_paused_until = error, trio.current_time() + PLUGIN_PAUSE
             raise
 
-    async def _adopt(self, access: Access, ca_cert: str, credential: Credential) -> None:
-        def connection_settings(access: Access, ca_cert: str, credential: Credential) -> object:
+    async def _adopt(self, access: ClusterAccess, ca_cert: str, credential: Credential) -> None:
+        def connection_settings(access: ClusterAccess, ca_cert: str, credential: Credential) -> object:
             return access.cluster, list(_impersonation(access.user)), ca_cert, credential.certificate, credential.key
 
         settings = (access, ca_cert, credential)
@@ -274,7 +273,7 @@ class Session:
             self._replaced, self._http = self._http, http
         self.access, self._ca_cert, self.credential = settings
 
-    def _open(self, access: Access, ca_cert: str, credential: Credential) -> HTTPClient:
+    def _open(self, access: ClusterAccess, ca_cert: str, credential: Credential) -> HTTPClient:
         cluster = access.cluster
         tls = tls_context(cluster, ca_cert, credential) if cluster.server.lower().startswith("https:") else None
         headers = [("Accept-Encoding", "identity" if cluster.disable_compression else "gzip")]
@@ -290,7 +289,7 @@ class Session:
             raise ConfigError("kubeconfig", f"the proxy: {error}") from None
 
 
-def _ca_cert(access: Access) -> str:
+def _ca_cert(access: ClusterAccess) -> str:
     cluster = access.cluster
     return read_pem(cluster.certificate_authority_data, cluster.certificate_authority, "certificate-authority")
 

@@ -71,7 +71,7 @@ class _Context(msgspec.Struct):
 
 
 @attrs.frozen
-class Access:
+class ClusterAccess:
     """One context, with absolute paths. Its name is None inside a Pod."""
 
     context: str | None
@@ -80,12 +80,12 @@ class Access:
     user: User
     namespace: str
 
-    def reread(self) -> "Access":
+    def reread(self) -> "ClusterAccess":
         """The same context as the files have it now, whichever has since been made the current one."""
         return self if self.context is None else _from_files(self.files, self.context)
 
 
-def load_access(kubeconfig: Paths | None = None, context: str | None = None) -> Access:
+def load_access(kubeconfig: Paths | None = None, context: str | None = None) -> ClusterAccess:
     """Read the given files, else those of $KUBECONFIG, else ~/.kube/config, else the Pod's service account."""
     if not isinstance(context, str | None):
         raise ConfigError("context", f"expected a name, got {context!r:.80}")
@@ -124,16 +124,16 @@ def _absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path's own raises for a user without a home
 
 
-def _in_cluster() -> Access:
+def _in_cluster() -> ClusterAccess:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     cluster = Cluster(server, certificate_authority=str(SERVICE_ACCOUNT / "ca.crt"))
     namespace = SERVICE_ACCOUNT / "namespace"
     name = read_text(namespace, "the namespace").strip() if namespace.exists() else "default"
-    return Access(None, (), cluster, User(token_file=str(SERVICE_ACCOUNT / "token")), name)
+    return ClusterAccess(None, (), cluster, User(token_file=str(SERVICE_ACCOUNT / "token")), name)
 
 
-def _from_files(paths: Iterable[Path], context_name: str | None) -> Access:
+def _from_files(paths: Iterable[Path], context_name: str | None) -> ClusterAccess:
     documents = {path: _parse(path) for path in paths}
     current = (str(name) for document in documents.values() if (name := document.get("current-context")))
     if not (context_name := context_name or next(current, None)):
@@ -151,7 +151,7 @@ def _from_files(paths: Iterable[Path], context_name: str | None) -> Access:
             _anchor(user.plugin, home, "command")
         if user.auth_provider:
             raise ConfigError("kubeconfig", f'{home}: user "{context.user}": replace auth-provider by an exec plugin')
-    return Access(context_name, tuple(documents), cluster, user, context.namespace or "default")
+    return ClusterAccess(context_name, tuple(documents), cluster, user, context.namespace or "default")
 
 
 def _entry(documents: dict[Path, dict[str, Any]], section: str, name: str, cls: type[T]) -> tuple[T, Path]:

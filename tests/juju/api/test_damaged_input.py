@@ -7,7 +7,7 @@ import pytest
 
 from cachewatch.cache import Bad, Put
 from cachewatch.juju.files._formats import FileReader
-from cachewatch.juju.model._compact import Pool
+from cachewatch.juju.model._compact import ValuePool
 from cachewatch.juju.model._kinds import make_kinds
 from tests.support.data import capture
 
@@ -73,7 +73,7 @@ def damaged(text, name, chance):
     ],
 )
 async def test_a_damaged_capture_raises_only_value_error(name, rounds=150):
-    text, chance, reader, ops = capture(name).read_bytes(), random.Random(name), FileReader(Pool()), []
+    text, chance, reader, ops = capture(name).read_bytes(), random.Random(name), FileReader(ValuePool()), []
 
     async def gather(more):
         ops.extend(more)

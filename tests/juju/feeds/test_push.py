@@ -12,7 +12,7 @@ import trio
 import cachewatch
 from cachewatch import juju
 from cachewatch.juju.api._deltas import MAX_TOMBSTONES, DeltaTranslator
-from cachewatch.juju.model._compact import Pool
+from cachewatch.juju.model._compact import ValuePool
 from cachewatch.juju.model._kinds import make_kinds
 from tests.support.hosts import drain, names, story
 from tests.support.juju_cache import UUID, feeds, model_delta, status, unit_delta
@@ -70,7 +70,7 @@ async def test_a_removed_model_returns_with_a_newer_status_or_a_snapshot():
 
 
 def test_neither_tombstones_nor_the_pool_grow_with_uptime():
-    translator = DeltaTranslator(pool := Pool())
+    translator = DeltaTranslator(pool := ValuePool())
     for number in range(2 * MAX_TOMBSTONES + 5000):
         ports = [{"protocol": "tcp", "number": number}]
         for delta in (unit_delta(f"a{number}/0", uuid=f"m{number}", ports=ports), model_delta("remove", f"m{number}")):

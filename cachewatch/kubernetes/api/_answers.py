@@ -1,8 +1,12 @@
-"""API resources, the names that kubectl knows them by, and asking the server for them as seldom as possible."""
+"""What the API server says besides objects: why it refuses, and which resources it has, by the names kubectl uses.
+
+Each error is a `FeedError`, so a feed can let it through. Discovery is asked as seldom as possible.
+"""
 
 import math
 import re
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias, TypeVar
 from urllib.parse import quote
 
@@ -10,12 +14,112 @@ import attrs
 import msgspec
 import trio
 
-from cachewatch.base import FeedError, suggest
+from cachewatch.base import FeedError, NeedsAttention, printable, suggest
 from cachewatch.net import Response
 
-from ._errors import APIError, UnknownResource
+#: The longest `Retry-After` that is honoured in full, in seconds.
+MAX_RETRY_AFTER = 600
 
 _NEEDS_NO_QUOTING = re.compile(r"[A-Za-z0-9./:_-]*").fullmatch
+T = TypeVar("T")
+#: GETs a path with extra headers, on behalf of an action that errors name.
+Fetch: TypeAlias = Callable[[str, str, dict[str, str]], Awaitable[Response]]
+#: Seconds for which an answer that lacks a name stands for every feed that asks.
+MISS_INTERVAL = 1
+_AGGREGATED = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json"
+
+
+class Unreachable(FeedError):
+    """There was no whole answer. A write may or may not have happened."""
+
+
+class UnknownResource(FeedError):
+    """Discovery lists no resource by this name. `certain` is false if some API group could not be asked."""
+
+    def __init__(self, message: str, *, certain: bool) -> None:
+        super().__init__(message, retry_after=2)
+        self.certain = certain
+
+
+class APIError(FeedError):
+    """The server refused. `code` is the HTTP status; `reason` and `causes` come from its `Status`, if it sent one."""
+
+    def __init__(self, message: str, code: int, reason: str = "", causes: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.code = code
+        self.reason = reason
+        self.causes = causes
+
+
+class Denied(APIError, NeedsAttention):
+    """401 or 403."""
+
+
+class Invalid(APIError, NeedsAttention):
+    """400 or 422: asking again won't help."""
+
+
+class NotFound(APIError):
+    """404: there is no such object, or no such resource."""
+
+
+class Conflict(APIError):
+    """409: the version or uid is not the current one, or another manager owns a field."""
+
+
+class AlreadyExists(APIError):
+    """409: the name is taken."""
+
+
+class Expired(APIError):
+    """410: the version or the continue token is too old."""
+
+
+_BY_CODE = {400: Invalid, 401: Denied, 403: Denied, 404: NotFound, 409: Conflict, 410: Expired, 422: Invalid}
+
+
+class _Cause(msgspec.Struct):
+    reason: str = ""
+
+
+class _Details(msgspec.Struct, rename="camel"):
+    causes: list[_Cause] | None = None
+    retry_after_seconds: int = 0
+
+
+class _Status(msgspec.Struct):
+    code: int = 0
+    reason: str = ""
+    message: str = ""
+    details: _Details | None = None
+
+
+def refusal(action: str, body: bytes, code: int = 0, headers: Mapping[str, str] | None = None) -> APIError:
+    """The error for an HTTP answer, or without `code` for the `Status` of a watch's ERROR event."""
+    try:
+        status = msgspec.json.decode(body, type=_Status)
+    except (ValueError, RecursionError):
+        text = body[:200].decode(errors="replace").strip()
+        status = _Status(message="the answer is a web page, as from a proxy" if text.startswith("<") else text)
+    code, details = code or status.code, status.details or _Details()
+    summary = " ".join(filter(None, [f"cannot {action}: {code}", status.reason]))
+    explanation = "" if status.message == status.reason else " ".join(status.message.split())
+    cls = AlreadyExists if status.reason == "AlreadyExists" else _BY_CODE.get(code, APIError)
+    causes = tuple(cause.reason for cause in details.causes or ())
+    error = cls(printable(f"{summary}: {explanation}" if explanation else summary), code, status.reason, causes)
+    asked = max(_seconds((headers or {}).get("retry-after", "")), details.retry_after_seconds)
+    error.retry_after = max(error.retry_after, min(asked, MAX_RETRY_AFTER))
+    return error
+
+
+def _seconds(retry_after: str) -> float:
+    try:
+        return seconds if math.isfinite(seconds := float(retry_after)) else 0
+    except ValueError:
+        from email.utils import mktime_tz, parsedate_tz
+
+        date = parsedate_tz(retry_after)
+        return mktime_tz(date) - time.time() if date and date[0] <= 9999 else 0
 
 
 @attrs.frozen
@@ -63,16 +167,6 @@ def find_resource(name: str, resources: Iterable[Resource]) -> Resource | None:
             if name in resource.spellings(short=with_short):
                 return resource
     return None
-
-
-T = TypeVar("T")
-#: GETs a path with extra headers, on behalf of an action that errors name.
-Fetch: TypeAlias = Callable[[str, str, dict[str, str]], Awaitable[Response]]
-
-#: Seconds for which an answer that lacks a name stands for every feed that asks.
-MISS_INTERVAL = 1
-
-_AGGREGATED = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json"
 
 
 class _ResponseKind(msgspec.Struct):
