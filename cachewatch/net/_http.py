@@ -4,12 +4,13 @@ so a request and its credentials go only where the caller says.
 
 from __future__ import annotations
 
+import ipaddress
 import math
 import os
 import re
 import ssl
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
 from urllib.parse import urlencode, urlsplit
@@ -19,7 +20,7 @@ import msgspec
 import trio
 
 from ._exchanges import Exchanges
-from ._socket import NetworkError, TooLarge, client_context, describe_failure, is_untrusted
+from ._socket import NetworkError, TooLarge, client_context, network_error
 from ._transport import POOL_ERRORS, DirectTransport
 
 MAX_BODY_SIZE = 64 * 2**20
@@ -62,7 +63,7 @@ class StreamedResponse:
                 if chunk:
                     return chunk
         except _FAILURES as error:
-            raise _network_error(error, self._peer) from error
+            raise network_error(error, self._peer) from error
         return b""
 
     async def receive_lines(self, max_size: int = MAX_BODY_SIZE) -> list[bytes]:
@@ -175,7 +176,7 @@ class HTTPClient:
         except TooLarge:
             raise
         except _FAILURES as error:
-            raise _network_error(error, self._peer(path)) from error
+            raise network_error(error, self._peer(path)) from error
 
     @asynccontextmanager
     async def stream(
@@ -183,10 +184,12 @@ class HTTPClient:
     ) -> AsyncIterator[StreamedResponse]:
         """Send a request, and give the answer once its headers have come, within `timeout` seconds."""
         request, peer = self._build(method, url, options), self._peer(url)
-        answer = None
-        with trio.move_on_after(timeout), _as_network_error(peer):
-            answer = await self._transport(request.url.scheme).handle_async_request(request)
-        if answer is None:
+        try:
+            with trio.move_on_after(timeout) as limit:
+                answer = await self._transport(request.url.scheme).handle_async_request(request)
+        except _FAILURES as error:
+            raise network_error(error, peer) from error
+        if limit.cancelled_caught:
             raise NetworkError(f"{peer} did not answer within {timeout:g} s")
         response = StreamedResponse(answer, peer)
         try:
@@ -268,7 +271,6 @@ def check_url(url: str, schemes: Sequence[str] = ("http", "https")) -> httpx2.UR
 
 def proxy_from_environment(url: str) -> str | None:
     """The proxy that `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` give for a URL. Loopback never has one."""
-    import ipaddress
 
     def setting(name: str) -> str:
         return os.environ.get(name.upper()) or os.environ.get(name) or ""
@@ -301,15 +303,3 @@ def _query(params: tuple[tuple[str, str | int | None], ...]) -> str:
 
 def _host_and_port(url: str) -> str:
     return urlsplit(url).netloc.rpartition("@")[2]
-
-
-def _network_error(error: BaseException, peer: str) -> NetworkError:
-    return NetworkError(f"{peer}: {describe_failure(error)}", untrusted=is_untrusted(error))
-
-
-@contextmanager
-def _as_network_error(peer: str) -> Iterator[None]:
-    try:
-        yield
-    except _FAILURES as error:
-        raise _network_error(error, peer) from error

@@ -91,11 +91,12 @@ class Socket:
 
 
 class NetworkError(OSError):
-    """A request got no whole answer. `untrusted` says that the server's certificate was refused."""
+    """A request got no whole answer."""
 
-    def __init__(self, message: str, *, untrusted: bool = False) -> None:
-        super().__init__(message)
-        self.untrusted = untrusted
+    #: We refused the server's certificate.
+    untrusted = False
+    #: The server refused our certificate, or wanted one.
+    rejected = False
 
 
 class TooLarge(NetworkError):
@@ -121,6 +122,14 @@ def causes(error: BaseException) -> Iterator[BaseException]:
 def is_untrusted(error: BaseException) -> bool:
     """Tell whether the server's certificate was refused, which no retry will cure."""
     return any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes(error))
+
+
+def network_error(error: BaseException, peer: str) -> NetworkError:
+    found = NetworkError(f"{peer}: {describe_failure(error)}")
+    alerts = (getattr(cause, "reason", None) or "" for cause in causes(error) if isinstance(cause, ssl.SSLError))
+    found.untrusted = is_untrusted(error)
+    found.rejected = not found.untrusted and any("CERTIFICATE" in alert for alert in alerts)
+    return found
 
 
 def describe_failure(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from cachewatch.cache import Bad, FrozenDict, Ignored, Op, Put, Remove
-from cachewatch.juju import model as entities, model as values
+from cachewatch.juju import model as entities
 from cachewatch.juju.model import (
     EMPTY,
     TOO_DEEP,
@@ -17,6 +17,7 @@ from cachewatch.juju.model import (
     Status,
     ValuePool,
     draft_of,
+    finish,
     frozen_config,
     frozen_json,
     redrafter_of,
@@ -24,13 +25,13 @@ from cachewatch.juju.model import (
 
 from . import _wire as wire
 from ._socket import Item
-from ._wire import KINDS, Status as WireStatus, decode_change
+from ._wire import KINDS, decode_change
 
 T = TypeVar("T")
 
-_StatusDraft, _AddressDraft = draft_of(Status), draft_of(values.Address)
+_StatusDraft, _AddressDraft = draft_of(Status), draft_of(entities.Address)
 _UnitDraft, _MachineDraft = draft_of(entities.Unit), draft_of(entities.Machine)
-_RelationDraft, _EndpointDraft = draft_of(entities.Relation), draft_of(values.Endpoint)
+_RelationDraft, _EndpointDraft = draft_of(entities.Relation), draft_of(entities.Endpoint)
 _redraft_application = redrafter_of(entities.Application)
 _BLANK_APPLICATION = entities.Application(model_uuid="", name="")
 _decode_ports = msgspec.json.Decoder(list[wire.Port] | None).decode
@@ -58,23 +59,23 @@ def _flat_decoder(cls: type[T]) -> Callable[[bytes], T | None]:
     return decode
 
 
-_constraints, _hardware = _flat_decoder(values.Constraints), _flat_decoder(values.Hardware)
-_sla, _charm_relation = _flat_decoder(values.Sla), _flat_decoder(values.CharmRelation)
+_constraints, _hardware = _flat_decoder(entities.Constraints), _flat_decoder(entities.Hardware)
+_sla, _charm_relation = _flat_decoder(entities.Sla), _flat_decoder(entities.CharmRelation)
 
 
-def _ports(text: bytes) -> tuple[values.Port, ...]:
-    return tuple(values.Port(port.protocol, port.number) for port in _decode_ports(text) or ())
+def _ports(text: bytes) -> tuple[entities.Port, ...]:
+    return tuple(entities.Port(port.protocol, port.number) for port in _decode_ports(text) or ())
 
 
-def _port_ranges(ranges: list[wire.PortRange] | None) -> tuple[values.PortRange, ...]:
-    return tuple(values.PortRange(each.from_port, each.to_port, each.protocol) for each in ranges or ())
+def _port_ranges(ranges: list[wire.PortRange] | None) -> tuple[entities.PortRange, ...]:
+    return tuple(entities.PortRange(each.from_port, each.to_port, each.protocol) for each in ranges or ())
 
 
-def _decoded_port_ranges(text: bytes) -> tuple[values.PortRange, ...]:
+def _decoded_port_ranges(text: bytes) -> tuple[entities.PortRange, ...]:
     return _port_ranges(_decode_port_ranges(text))
 
 
-def _optional_map(found: dict[str, Any] | None) -> values.Config | None:
+def _optional_map(found: dict[str, Any] | None) -> entities.Config | None:
     return None if found is None else frozen_config(found)
 
 
@@ -92,8 +93,7 @@ def _status(found: wire.Status | None, pool: ValuePool) -> Status:
     status.version = (text := found.version) and share(text, text)
     status.since = found.since
     status.data = pool.config(found.data) if found.data is not wire.ABSENT else EMPTY
-    status.__class__ = Status
-    return status  # type: ignore[no-any-return]
+    return finish(status, Status)
 
 
 def _unit(found: wire.Unit, pool: ValuePool) -> Put:
@@ -126,15 +126,14 @@ def _unit(found: wire.Unit, pool: ValuePool) -> Put:
         unit.open_port_ranges_by_endpoint = FrozenDict(
             zip(by_endpoint, map(_port_ranges, by_endpoint.values()), strict=True)
         )
-    unit.__class__ = entities.Unit
-    return Put("unit", name, unit, scope)
+    return Put("unit", name, finish(unit, entities.Unit), scope)
 
 
-def _loopback(fields: tuple[str, ...]) -> values.Address:
-    return values.Address(*fields)
+def _loopback(fields: tuple[str, ...]) -> entities.Address:
+    return entities.Address(*fields)
 
 
-def _address(found: wire.Address, pool: ValuePool) -> values.Address:
+def _address(found: wire.Address, pool: ValuePool) -> entities.Address:
     if found.scope == "local-machine":  # the same on every machine
         return pool.made(_loopback, msgspec.structs.astuple(found))
     share = pool.intern
@@ -144,8 +143,7 @@ def _address(found: wire.Address, pool: ValuePool) -> values.Address:
     address.scope = share(text := found.scope, text)
     address.space_name = (text := found.space_name) and share(text, text)
     address.space_id = (text := found.space_id) and share(text, text)
-    address.__class__ = values.Address
-    return address  # type: ignore[no-any-return]
+    return finish(address, entities.Address)
 
 
 def _machine(found: wire.Machine, pool: ValuePool) -> Put:
@@ -173,8 +171,7 @@ def _machine(found: wire.Machine, pool: ValuePool) -> Put:
     machine.dns_name = machine.ip_addresses = machine.constraints = machine.modification_status = None
     machine.is_manual = found.is_manual
     machine.annotations = None if found.annotations is None else FrozenDict(found.annotations)
-    machine.__class__ = entities.Machine
-    return Put("machine", name, machine, scope)
+    return Put("machine", name, finish(machine, entities.Machine), scope)
 
 
 def _model(found: wire.Model, pool: ValuePool) -> Put:
@@ -218,16 +215,14 @@ def _application(found: wire.Application, pool: ValuePool) -> Put:
     application.operator_status = found.operator_status and _status(found.operator_status, pool)
     application.pod_spec = _optional_map(found.pod_spec)
     application.annotations = _optional_map(found.annotations)
-    application.__class__ = entities.Application
-    return Put("application", name, application, scope)
+    return Put("application", name, finish(application, entities.Application), scope)
 
 
-def _endpoint(found: wire.Endpoint, pool: ValuePool) -> values.Endpoint:
+def _endpoint(found: wire.Endpoint, pool: ValuePool) -> entities.Endpoint:
     endpoint = _EndpointDraft()
     endpoint.application_name = pool.share(found.application_name)
-    endpoint.relation = pool.decoded(_charm_relation, found.relation) or values.CharmRelation(None)
-    endpoint.__class__ = values.Endpoint
-    return endpoint  # type: ignore[no-any-return]
+    endpoint.relation = pool.decoded(_charm_relation, found.relation) or entities.CharmRelation(None)
+    return finish(endpoint, entities.Endpoint)
 
 
 def _relation(found: wire.Relation, pool: ValuePool) -> Put:
@@ -236,8 +231,7 @@ def _relation(found: wire.Relation, pool: ValuePool) -> Put:
     relation.key = key = pool.share(found.key)
     relation.id, relation.status = found.id, None
     relation.endpoints = tuple([_endpoint(end, pool) for end in found.endpoints or ()])
-    relation.__class__ = entities.Relation
-    return Put("relation", key, relation, scope)
+    return Put("relation", key, finish(relation, entities.Relation), scope)
 
 
 def _charm(found: wire.Charm, pool: ValuePool) -> Put:
@@ -248,7 +242,7 @@ def _charm(found: wire.Charm, pool: ValuePool) -> Put:
         charm_version=pool.share(found.charm_version),
         life=pool.share(found.life),
         config=pool.config(found.config),
-        profile=values.LxdProfile(frozen_config(profile.config), profile.description, frozen_config(profile.devices))
+        profile=entities.LxdProfile(frozen_config(profile.config), profile.description, frozen_config(profile.devices))
         if profile
         else None,
     )
@@ -260,7 +254,7 @@ def _branch(found: wire.Branch, pool: ValuePool) -> Put | Remove:
         return Remove("branch", found.id, found.model_uuid)
     changes = {
         application: tuple(
-            values.ConfigChange(each.type, each.key, frozen_json(each.old), frozen_json(each.new))
+            entities.ConfigChange(each.type, each.key, frozen_json(each.old), frozen_json(each.new))
             for each in changed or ()
         )
         for application, changed in (found.charm_config or {}).items()
@@ -398,7 +392,7 @@ class DeltaTranslator:
         fields = _lenient(body, dict[str, msgspec.Raw]) or {}
         scope, name = (_lenient(fields.get(key), str) or None for key in ("model-uuid", name_key))
         if verb == "remove" and scope and (name or kind == "model"):
-            status = _lenient(fields.get("status"), WireStatus) if kind == "model" else None
+            status = _lenient(fields.get("status"), wire.Status) if kind == "model" else None
             return self.screen(Remove(kind, name or "", scope), status and status.since)
         if scope in self._tombstones and not self.reading_state:
             return _LATE

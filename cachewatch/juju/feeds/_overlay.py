@@ -25,7 +25,7 @@ import trio
 from cachewatch.base import FeedError, describe_error, format_duration, some_of
 from cachewatch.cache import Patch, Row, SourceState
 from cachewatch.juju.api import ABSENT, Client, Time, Wire, decode_response
-from cachewatch.juju.model import ConfiguredKind, JujuKind, Machine, Status, Unit, decode_config, redrafter_of
+from cachewatch.juju.model import ConfiguredKind, JujuKind, Machine, Status, Unit, decode_config, finish, redrafter_of
 from cachewatch.juju.status import STRICT, Children
 from cachewatch.pipeline import Feed, Link, Sink
 from cachewatch.tasks import FailureLog
@@ -81,8 +81,7 @@ def _uncovered(status: Status, shown: Shown) -> Status:
 def _edited(unit: Unit, leader: bool, agent: Status, workload: Status) -> Unit:
     draft = _redraft(unit)
     draft.leader, draft.agent_status, draft.workload_status = leader, agent, workload
-    draft.__class__ = Unit
-    return draft  # type: ignore[no-any-return]
+    return finish(draft, Unit)
 
 
 def edit_unit(shown: ShownUnit, unit: Unit) -> Unit:
@@ -103,8 +102,7 @@ def make_follower(unit: Unit) -> Unit:
         return unit
     draft = _redraft(unit)
     draft.leader = False
-    draft.__class__ = Unit
-    return draft  # type: ignore[no-any-return]
+    return finish(draft, Unit)
 
 
 def make_leader(unit: Unit) -> Unit:

@@ -1,13 +1,13 @@
 """What makes entities cheap by the hundred thousand: drafts, shared parts, and a packed form.
 
-A frozen class sets each field through a function call. A draft is a subclass that takes plain assignment, which
-is several times faster; once every field is filled in, `draft.__class__ = Unit` makes it the real, frozen thing.
+This is the only module that compiles code or changes an object's class. A frozen class sets each field through a
+function call, which makes an entity several times dearer. A draft is a subclass that takes plain assignment; once
+every field is filled in, `finish` makes it the real, frozen thing. The functions that copy, pack and unpack a class
+are written out from its annotations and compiled, as attrs does for `__init__`: a loop over the fields would cost more
+than decoding Juju's own JSON.
 
-A class is a list of its fields in order. Fields are only ever added at the end, so a reader drops those that it
-doesn't know and gives defaults to those that are missing. A time is RFC 3339 text; free-form data is JSON.
-
-Each class's two functions are written out from its annotations and compiled, as attrs does for `__init__`: a loop over
-the fields would cost more than decoding Juju's own JSON.
+Packed, an entity is a list of its fields in order. Fields are only ever added at the end, so a reader drops those that
+it doesn't know and gives defaults to those that are missing. A time is RFC 3339 text; free-form data is JSON.
 """
 
 import types
@@ -48,6 +48,11 @@ _TWINS = {(Unit, "private_address"): "public_address", (Machine, "hostname"): "i
 def draft_of(cls: type) -> Any:
     plain = {name: getattr(object, name) for name in ("__init__", "__setattr__", "__delattr__")}
     return type(f"{cls.__name__}Draft", (cls,), {"__slots__": (), **plain})
+
+
+def finish(draft: Any, cls: type[T]) -> T:
+    draft.__class__ = cls
+    return draft  # type: ignore[no-any-return]
 
 
 def redrafter_of(cls: type) -> Callable[[Any], Any]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import attrs
 
 from cachewatch.juju import model as entities
-from cachewatch.juju.model import CharmRelation, Endpoint, ModelRef, Relation, Sla, Status, ValuePool, draft_of
+from cachewatch.juju.model import CharmRelation, Endpoint, ModelRef, Relation, Sla, Status, ValuePool, draft_of, finish
 
 from . import _wire as wire
 from ._wire import (
@@ -69,8 +69,7 @@ class Builder:
         status.since = parse_time(found.since) if found.since else None
         # Juju filters what it passes on, so nothing here does not mean that there is none.
         status.data = self.pool.config(found.data) or None if len(found.data) > len(b"null") else None
-        status.__class__ = Status
-        return status  # type: ignore[no-any-return]
+        return finish(status, Status)
 
     def failed(self, error: str) -> Status:
         if self.live:
@@ -182,8 +181,7 @@ class Builder:
         unit.workload_version = share(found.workload_version)
         unit.provider_id = found.provider_id
         unit.container_status = unit.open_port_ranges_by_endpoint = unit.annotations = None
-        unit.__class__ = entities.Unit
-        return unit  # type: ignore[no-any-return]
+        return finish(unit, entities.Unit)
 
     def relation(self, found: wire.Relation) -> entities.Relation:
         # In the order of the key: status lists them in no fixed one.

@@ -177,7 +177,7 @@ class Client:
         if failure.untrusted:
             self.session.reread_soon()
             return NeedsAttention(f"cannot {action}: {failure}")
-        if "certificate" in str(failure):  # ours, refused in the handshake
+        if failure.rejected:
             await self.session.refused(credential)
         return Unreachable(f"cannot {action}: {failure}")
 

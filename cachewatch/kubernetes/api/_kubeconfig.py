@@ -104,10 +104,7 @@ def load_access(kubeconfig: Paths | None = None, context: str | None = None) -> 
 
 
 def read_text(path: str | Path, what: str) -> str:
-    try:
-        return read_small_file(Path(path), "kubeconfig", mebibytes=16)
-    except ConfigError as error:
-        raise ConfigError("kubeconfig", error.problem.replace("cannot read", f"cannot read {what}", 1)) from None
+    return read_small_file(Path(path), "kubeconfig", mebibytes=16, what=f"{what} {path}")
 
 
 def read_pem(data: str, path: str, key: str) -> str:
