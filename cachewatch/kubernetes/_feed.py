@@ -16,7 +16,7 @@ from cachewatch.base import BadQuery, ConfigError, Count, FeedError, NeedsAttent
 from cachewatch.cache import Op, parse_labels
 from cachewatch.net import StreamedResponse
 from cachewatch.pipeline import Feed, Link, Sink
-from cachewatch.tasks import Backoff
+from cachewatch.tasks import Backoff, jittered
 
 from ._object import Object, ObjectKind
 from ._wire import Page, Transform, Translation, Unreadable, read_event, read_page
@@ -35,6 +35,20 @@ from .api import (
 
 _FIELD_TERM = r"[^=!,\s][^=!,]*(?:==|!=|=)(?:[^=,\\]|\\.)*"
 
+_NAME = Rule('one resource as kubectl names it, such as "deployments.apps"', pattern="[A-Za-z0-9][A-Za-z0-9.-]{0,317}")
+_NAMESPACES = "a list of namespaces, or none for all"
+_NAMESPACE = Rule(_NAMESPACES, pattern="[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+_FIELDS = Rule('a selector such as "status.phase!=Succeeded"', pattern=rf"(?:{_FIELD_TERM}(?:,\s*{_FIELD_TERM})*)?")
+Namespaces: TypeAlias = Annotated[Iterable[Annotated[str, _NAMESPACE]], Rule(_NAMESPACES)]
+FieldSelector: TypeAlias = Annotated[str, _FIELDS]
+#: The server times a watch out in whole seconds, and must do so within the idle deadline.
+MIN_IDLE_TIMEOUT = 2.0
+#: Seconds that a watch must last to count, if it brings nothing. The shortest time-out is just over this.
+_BRIEF = 0.9
+_MAX_FRUITLESS_WATCHES = 3
+_MOVED = "the kubeconfig now names another server for this context; restart to follow it"
+_METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
+
 
 def _check_labels(selector: object, setting: str) -> None:
     if not isinstance(selector, str):
@@ -45,14 +59,7 @@ def _check_labels(selector: object, setting: str) -> None:
         raise ConfigError(setting, error.problem) from None
 
 
-_NAME = Rule('one resource as kubectl names it, such as "deployments.apps"', pattern="[A-Za-z0-9][A-Za-z0-9.-]{0,317}")
-_NAMESPACES = "a list of namespaces, or none for all"
-_NAMESPACE = Rule(_NAMESPACES, pattern="[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
-_FIELDS = Rule('a selector such as "status.phase!=Succeeded"', pattern=rf"(?:{_FIELD_TERM}(?:,\s*{_FIELD_TERM})*)?")
-
-Namespaces: TypeAlias = Annotated[Iterable[Annotated[str, _NAMESPACE]], Rule(_NAMESPACES)]
 LabelSelector: TypeAlias = Annotated[str, Rule(check=_check_labels)]
-FieldSelector: TypeAlias = Annotated[str, _FIELDS]
 
 
 def _distinct(namespaces: Namespaces) -> tuple[str, ...]:
@@ -98,15 +105,6 @@ def read_resources(resources: Resources, defaults: Mapping[str, Any]) -> tuple[W
 
 def _overlap(one: Watched, other: Watched) -> bool:
     return not one.namespaces or not other.namespaces or not set(one.namespaces).isdisjoint(other.namespaces)
-
-
-#: The server times a watch out in whole seconds, and must do so within the idle deadline.
-MIN_IDLE_TIMEOUT = 2.0
-#: Seconds that a watch must last to count, if it brings nothing. The shortest time-out is just over this.
-_BRIEF = 0.9
-_MAX_FRUITLESS_WATCHES = 3
-_MOVED = "the kubeconfig now names another server for this context; restart to follow it"
-_METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
 
 
 class _Gap(Exception):
@@ -164,7 +162,7 @@ class ListWatchFeed(Feed):
         try:
             resource = await self.client.resource(self.watched.name)
         except UnknownResource as error:
-            # Two witnesses, discovery and a 404, since either alone can be wrong while a server starts.
+            # Both discovery and a 404 must say so, since either alone can be wrong while a server starts.
             held = self._resource or inherited
             if error.certain and held and Link(sink).feed.readable and await self._is_gone(held):
                 await sink.snapshot([])
@@ -229,7 +227,7 @@ class _Attempt:
             if trio.current_time() - began > sink.idle_timeout:
                 pauses.reset()
             with sink.resting():
-                await trio.sleep(pauses.next_delay())
+                await pauses.sleep()
             resuming = False
 
     async def _list(self) -> None:
@@ -280,7 +278,7 @@ class _Attempt:
                 if (fruitless := 0 if heard else fruitless + 1) >= _MAX_FRUITLESS_WATCHES:
                     raise FeedError(f"cannot {self._action('watch')}: the server ends every watch at once")
                 with sink.resting():
-                    await trio.sleep(pauses.next_delay())
+                    await pauses.sleep()
                 continue
             fruitless = 0
             pauses.reset()
@@ -295,7 +293,7 @@ class _Attempt:
         ours = _number(sink.version)
         behind = self._goal is not None and ours != self._goal
         longest = min(sink.idle_timeout * 0.7, 600)
-        seconds = 1 if behind else max(1, int(Backoff(longest, longest).next_delay()))  # jittered
+        seconds = 1 if behind else max(1, int(jittered(longest)))
         params = {
             **self._selectors,
             "watch": "true",

@@ -8,8 +8,18 @@ from prometheus_client.core import GaugeMetricFamily, Metric, UnknownMetricFamil
 from cachewatch.cache import Row, State
 from cachewatch.reading import Reader, engine_of
 
-from ._data import ModelData, in_slices, is_juju, walk
-from ._derived import MACHINE_COUNTS, MACHINE_TROUBLES, UNIT_COUNTS, UNIT_TROUBLES, colour, most_severe
+from ._data import (
+    MACHINE_COUNTS,
+    MACHINE_TROUBLES,
+    UNIT_COUNTS,
+    UNIT_TROUBLES,
+    ModelData,
+    colour,
+    in_slices,
+    is_juju,
+    most_severe,
+    walk,
+)
 from ._entities import Application, Machine, Model
 
 Labels = tuple[str, ...]
