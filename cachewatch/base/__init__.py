@@ -1,5 +1,8 @@
 """What every package shares and none owns: errors, settings, and text on its way in and out. It needs no Trio."""
 
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
 from ._declared import (
     REQUIRED,
     Checker,
@@ -37,7 +40,6 @@ from ._errors import (
     some_of,
     suggest,
 )
-from ._lazy import load_on_use
 from ._settings import (
     check_at_most_one,
     check_choice,
@@ -123,3 +125,15 @@ __all__ = [
     "syntax_hint",
     "text_decoder",
 ]
+
+
+def load_on_use(package: str, **modules: Sequence[str]) -> Callable[[str], object]:
+    """A package's `__getattr__`, given the names that each of its modules exports. Each loads on first use."""
+
+    def get(name: str) -> object:
+        for module, names in modules.items():
+            if name in names:
+                return getattr(import_module(f".{module}", package), name)
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return get

@@ -1,5 +1,5 @@
 # For `promtool test rules`. In each case one series stays bad, and another is healthy or recovers in time.
-rule_files: [../../config/alerts.yaml]
+rule_files: [../../../config/alerts.yaml]
 evaluation_interval: 1m
 tests:
   - interval: 1m
