@@ -1,7 +1,13 @@
 """Acting on what a cache sees: reconcilers, steps and collections; durable jobs, their pools and triggers."""
 
-from ._control import STORE_SOURCE as STORE_SOURCE, Control
-from ._open import open_control, run_control as run_control, store_source as store_source
+from ._control import (
+    STORE_SOURCE as STORE_SOURCE,
+    Control,
+    open_control,
+    registry_of as registry_of,
+    run_control as run_control,
+    store_source as store_source,
+)
 from ._steps import Outcome, Plan, Step, StepOutcome
 from .collections import DirectoryRecords, Document, HTTPRecords, ReadFailed, RecordSource
 from .jobs import Job, JobContext, JobError, JobFailed, Jobs

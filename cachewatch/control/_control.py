@@ -1,29 +1,54 @@
-"""The one object on which everything that acts is registered."""
+"""The one object on which everything that acts is registered, and running it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar, Unpack
 
+import attrs
+import trio
+
+from cachewatch._open import CacheOptions, open_cache
 from cachewatch.base import ConfigError, Delay, Duration, check_integer, parse_duration, suggest
-from cachewatch.reading import Cache
-from cachewatch.store import RecordKind, Store
+from cachewatch.pipeline import Source
+from cachewatch.reading import Cache, engine_of
+from cachewatch.store import RecordKind, SQLiteStore, Store, StoreError
+from cachewatch.tasks import FailureLog, open_background, retry
 
 from ._election import LEASE_KIND
-from ._limits import check_amounts
+from ._metrics import job_families, reconciler_families
 from ._steps import Driver, Plan, asks_for_work
-from ._triggers import OCCURRENCE_KIND, Trigger, make_trigger
+from ._triggers import OCCURRENCE_KIND, Firing, Trigger, make_trigger
 from .collections import COLLECTION, DEFAULT_INDEX, Collections, RecordSource, Spec
-from .jobs import HISTORY_KIND, JOB_KIND, Handler, HandlerOptions, Job, JobContext, Jobs
-from .pools import LEDGER_KIND, Declared, Pools, Terms, read_resources
-from .reconcile import EVENT_LOG, Reconcile, Reconciler, ReconcilerOptions, Reconcilers
+from .jobs import (
+    HISTORY_KIND,
+    JOB_KIND,
+    Handler,
+    HandlerOptions,
+    Janitor,
+    Job,
+    JobContext,
+    Jobs,
+    Records,
+    View,
+    Workers,
+    Workload,
+)
+from .pools import LEDGER_KIND, Declared, Ledger, Operations, Pools, PoolState, Terms, check_amounts, read_resources
+from .reconcile import EVENT_LOG, Definition, Reconcile, Reconciler, ReconcilerOptions, Reconcilers
+
+log = logging.getLogger("cachewatch.control")
 
 F = TypeVar("F", bound=Callable[[Job, JobContext], Any])
 
 STORE_SOURCE = "store"
 _MAX_LEASE = 86400
-_OWN_KINDS = (JOB_KIND, HISTORY_KIND, LEDGER_KIND, OCCURRENCE_KIND, LEASE_KIND, EVENT_LOG, COLLECTION)
+_FIRST_TRY_TIMEOUT = 5
+_CACHED_KINDS = (JOB_KIND, HISTORY_KIND, LEDGER_KIND, OCCURRENCE_KIND)
+_OWN_KINDS = (*_CACHED_KINDS, LEASE_KIND, EVENT_LOG, COLLECTION)
 
 
 class Running(NamedTuple):
@@ -31,6 +56,32 @@ class Running(NamedTuple):
     store: Store
     jobs: Jobs
     pools: Pools
+
+
+@attrs.define
+class Registry:
+    """All that has been said to a `Control`."""
+
+    workers: int
+    lease: float
+    retention: float
+    max_history: int
+    declared: Declared
+    handlers: dict[str, Handler] = attrs.Factory(dict)
+    triggers: dict[str, Trigger] = attrs.Factory(dict)
+    reconcilers: Reconcilers = attrs.Factory(Reconcilers)
+    collections: Collections = attrs.Factory(lambda: Collections(STORE_SOURCE))
+    #: What the store's source caches, by name.
+    kinds: dict[str, RecordKind] = attrs.Factory(lambda: {name: RecordKind(name) for name in _CACHED_KINDS})
+    running: Running | None = None
+
+    def check_action(self, action: str) -> None:
+        if action not in self.handlers:
+            raise ConfigError("action", f'no action is named "{action}"{suggest(action, self.handlers)}')
+
+    def check_idle(self) -> None:
+        if self.running is not None:
+            raise RuntimeError("the control is running already: register everything first, and run it once at a time")
 
 
 class Control:
@@ -49,22 +100,15 @@ class Control:
         max_history: int = 10_000,
         capacity: Mapping[str, float] | None = None,
     ) -> None:
-        self._workers = check_integer(workers, "workers", 0)
-        self._lease = parse_duration(lease, "lease")
-        if self._lease > _MAX_LEASE:
+        self._registry = Registry(
+            check_integer(workers, "workers", 0),
+            parse_duration(lease, "lease"),
+            parse_duration(retention, "retention"),
+            check_integer(max_history, "max_history", 1),
+            Declared(None if capacity is None else check_amounts(capacity, "capacity")),
+        )
+        if self._registry.lease > _MAX_LEASE:
             raise ConfigError("lease", f"expected at most a day, got {lease!r:.80}")
-        self._retention = parse_duration(retention, "retention")
-        self._max_history = check_integer(max_history, "max_history", 1)
-        self._declared = Declared(None if capacity is None else check_amounts(capacity, "capacity"))
-        self._handlers: dict[str, Handler] = {}
-        self._triggers: dict[str, Trigger] = {}
-        self._reconcilers = Reconcilers()
-        self._collections: Collections | None = None
-        #: What the store's source caches, by name.
-        self._kinds = {name: RecordKind(name) for name in (JOB_KIND, HISTORY_KIND, LEDGER_KIND, OCCURRENCE_KIND)}
-        #: More to run: each is entered once `cache`, `store`, `jobs` and `pools` are there, and left before jobs stop.
-        self._parts: list[Callable[[], AbstractAsyncContextManager[object]]] = []
-        self._running: Running | None = None
 
     def handler(self, action: str, **options: Unpack[HandlerOptions]) -> Callable[[F], F]:
         """Register a function of `(job, context)`, async or plain, to carry out the jobs of an action.
@@ -75,11 +119,11 @@ class Control:
             raise ConfigError("action", 'expected a name, as in @control.handler("restart")')
 
         def register(function: F) -> F:
-            self._check_idle()
+            self._registry.check_idle()
             handler = Handler(action, function, **options)
-            if action in self._handlers:
+            if action in self._registry.handlers:
                 raise ConfigError("action", f'"{action}" has a handler already')
-            self._handlers[action] = handler
+            self._registry.handlers[action] = handler
             return function
 
         return register
@@ -100,20 +144,20 @@ class Control:
 
         Occurrences are remembered under `name`, which by default follows from all the other arguments.
         """
-        self._check_idle()
+        self._registry.check_idle()
         trigger = make_trigger(kind, action, source, scope, labels, where, for_, name)
-        if trigger.name in self._triggers:
+        if trigger.name in self._registry.triggers:
             raise ConfigError("name" if name else "action", "there is such a trigger already")
-        self._triggers[trigger.name] = trigger
+        self._registry.triggers[trigger.name] = trigger
 
     def pool(self, path: str, resources: Terms, *, controller_limit: float | None = None) -> None:
         """Have a pool created, or updated, at the start."""
-        self._check_idle()
+        self._registry.check_idle()
         if not isinstance(path, str) or not path.startswith("/") or not (path := path.removesuffix("/")):
             raise ConfigError("path", f'expected a path such as "/ops/repairs", got {path!r:.80}')
-        if path in self._declared.pools:
+        if path in self._registry.declared.pools:
             raise ConfigError("path", f"{path} is declared already")
-        self._declared.pools[path] = (read_resources(resources), controller_limit)
+        self._registry.declared.pools[path] = (read_resources(resources), controller_limit)
 
     def reconciler(self, kind: type | str, **options: Unpack[ReconcilerOptions]) -> Callable[[Reconcile], Reconciler]:
         """Register `async def f(key, context)`, to be run for each object of a kind whenever it may have changed."""
@@ -121,16 +165,17 @@ class Control:
             raise ConfigError("kind", 'expected a name or a class, as in @control.reconciler("unit")')
 
         def register(function: Reconcile) -> Reconciler:
-            self._check_idle()
-            return self._reconcilers.add(Reconciler(kind, function, **options))
+            self._registry.check_idle()
+            self._registry.reconcilers.add(definition := Definition(kind, function, **options))
+            return Reconciler(definition)
 
         return register
 
     def record_kind(self, kind: RecordKind | str) -> None:
         """Have the store's records of a kind of your own cached, so that they can be read and reconciled."""
-        self._check_idle()
+        self._registry.check_idle()
         described = kind if isinstance(kind, RecordKind) else RecordKind(kind)
-        if self._kinds.setdefault(described.name, described) is not described and described is kind:
+        if self._registry.kinds.setdefault(described.name, described) is not described and described is kind:
             raise ConfigError("kind", f'"{described.name}" is a record kind already')
 
     def steps(
@@ -184,8 +229,8 @@ class Control:
         retry: Duration = "2s",
     ) -> None:
         """Run the reconcilers in only one of the processes that share the store and this name."""
-        self._check_idle()
-        self._reconcilers.elect_leader(name, lease, renew_deadline, retry)
+        self._registry.check_idle()
+        self._registry.reconcilers.elect_leader(name, lease, renew_deadline, retry)
 
     @property
     def cache(self) -> Cache:
@@ -204,28 +249,108 @@ class Control:
         return self._while_running().pools
 
     def _with_collections(self) -> Collections:
-        self._check_idle()
-        if self._collections is None:
-            collections = self._collections = Collections(STORE_SOURCE)
+        self._registry.check_idle()
+        collections = self._registry.collections
+        if not collections.in_use:
             self.record_kind(COLLECTION)
-            self._reconcilers.add(collections.reconciler)
-            self._parts.append(lambda: collections.running(self.store))
-        return self._collections
+            self._registry.reconcilers.add(collections.definition)
+            collections.in_use = True
+        return collections
 
     def _cache_children(self, kind: str, setting: str) -> None:
         if kind in _OWN_KINDS:
             raise ConfigError(setting, f'expected a record kind of your own, got "{kind}"')
         self.record_kind(kind)
 
-    def _check_action(self, action: str) -> None:
-        if action not in self._handlers:
-            raise ConfigError("action", f'no action is named "{action}"{suggest(action, self._handlers)}')
-
     def _while_running(self) -> Running:
-        if self._running is None:
+        if self._registry.running is None:
             raise RuntimeError("the control is not running: use this in a handler, or inside `open_control`")
-        return self._running
+        return self._registry.running
 
-    def _check_idle(self) -> None:
-        if self._running is not None:
-            raise RuntimeError("the control is running already: register everything first, and run it once at a time")
+
+def registry_of(control: Control) -> Registry:
+    """For running it, and for the daemon's checks of its config file."""
+    return control._registry
+
+
+@contextlib.asynccontextmanager
+async def open_control(
+    control: Control, *sources: Source, store: Store | str | os.PathLike[str], **options: Unpack[CacheOptions]
+) -> AsyncIterator[Cache]:
+    """Run a cache of these sources and of the store, and on it all that is registered, for an `async with`.
+
+    `store` is one that is open, or the path of a SQLite file. The options are those of `open_cache`. Jobs that are
+    running when the block ends are cancelled and go back to the queue.
+    """
+    if not isinstance(control, Control):
+        raise ConfigError("control", f"expected a Control, got {control!r:.80}")
+    async with (
+        contextlib.nullcontext(store) if isinstance(store, Store) else SQLiteStore(store) as opened,
+        open_cache(*sources, store_source(control, opened), **options) as cache,
+        run_control(control, cache, opened),
+    ):
+        yield cache
+
+
+def store_source(control: Control, store: Store) -> Source:
+    return store.source(registry_of(control).kinds.values(), STORE_SOURCE)
+
+
+@contextlib.asynccontextmanager
+async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIterator[None]:
+    """The cache must have the `store_source`. It need not be ready, nor the store reachable."""
+    registry = registry_of(control)
+    registry.check_idle()
+    for trigger in registry.triggers.values():
+        registry.check_action(trigger.action)
+    engine, handlers, lease, ledger = engine_of(cache), registry.handlers, registry.lease, Ledger(store)
+    records, view, operations = Records(store, ledger), View(engine, STORE_SOURCE, ledger), Operations()
+    jobs = Jobs(cache, records, ledger, view, handlers)
+    workers = Workers(cache, records, ledger, view, handlers, count=registry.workers, lease=lease)
+    retention: dict[str, Any] = {"retention": registry.retention, "max_history": registry.max_history}
+    janitor = Janitor(records, ledger, view, workers, handlers, lease=lease, **retention)
+    firings = [Firing(trigger, engine, records, ledger, handlers, lease) for trigger in registry.triggers.values()]
+
+    def collect() -> list[Any]:
+        families = list(job_families(view, records, ledger.state, operations, firings))
+        statistics = registry.reconcilers.statistics
+        return [*families, *reconciler_families(statistics)] if statistics else families
+
+    registry.running = Running(cache, store, jobs, Pools(ledger, Workload(cache, records, view), operations))
+    engine.collectors.append(collect)
+    try:
+        with view.following():
+            async with open_background() as nursery:
+                await _start_declaring(registry, ledger, nursery)
+                for run in (workers.run, janitor.run, *(firing.run for firing in firings)):
+                    nursery.start_soon(run)
+                # Reconcilers are the first to stop, since they use the rest.
+                async with registry.collections.running(store), open_background() as reconciling:
+                    reconciling.start_soon(registry.reconcilers.run, cache, store, name="cachewatch reconcilers")
+                    yield
+    finally:
+        engine.collectors.remove(collect)
+        registry.running = None
+
+
+async def _start_declaring(registry: Registry, ledger: Ledger, nursery: trio.Nursery) -> None:
+    """Put the declared pools into the store: now if it answers, else in the background."""
+    with trio.move_on_after(_FIRST_TRY_TIMEOUT), contextlib.suppress(StoreError):
+        return await _declare(registry, ledger)
+    failures = FailureLog("putting the pools into the store")
+    return nursery.start_soon(retry, lambda: _declare(registry, ledger), (StoreError, ConfigError), failures)
+
+
+async def _declare(registry: Registry, ledger: Ledger) -> None:
+    await ledger.read()
+    tree = (await ledger.change(lambda state: _with_declared(state, registry.declared))).tree
+    for handler in registry.handlers.values():
+        try:
+            handler.place(tree)
+        except ConfigError as error:  # not fatal: the pool may be made while we run
+            log.warning('jobs of the action "%s" are refused for now: %s', handler.action, error.problem)
+
+
+def _with_declared(state: PoolState, declared: Declared) -> PoolState | None:
+    tree = declared.applied_to(state.tree)
+    return None if tree.nodes == state.tree.nodes else state._replace(tree=tree)

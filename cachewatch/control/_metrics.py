@@ -1,29 +1,32 @@
-"""The metrics of jobs, pools and triggers. A scrape runs on its own thread, so this reads copies."""
+"""The metrics of jobs, pools, triggers and reconcilers. A scrape runs on its own thread, so this reads copies."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ._triggers import Firing
-from .jobs import Jobs
-from .pools import Pools, describe
+from .jobs import Records, View
+from .pools import Operations, PoolState, describe
+from .reconcile import BUCKETS, Statistics
 
 _Samples = Iterable[tuple[Sequence[str], float]]
 
 
-def collect(jobs: Jobs, pools: Pools, firings: Sequence[Firing]) -> Iterator[Metric]:
-    view, books = jobs._view, jobs._ledger.books
+def job_families(
+    view: View, records: Records, state: PoolState, operations: Operations, firings: Sequence[Firing]
+) -> Iterator[Metric]:
     waiting = Counter[tuple[str, str]]()
     for pool, action, lane in view.queue.each_lane():
-        waiting[books.tree.paths.get(pool, pool), action] += len(lane.members)
-    running = Counter((books.tree.paths.get(grant.pool, grant.pool),) for grant in books.grants.values())
+        waiting[state.tree.paths.get(pool, pool), action] += len(lane.members)
+    running = Counter((state.tree.paths.get(grant.pool, grant.pool),) for grant in state.grants.values())
     yield _gauge("jobs_waiting", "Jobs that wait to start.", ["pool", "action"], waiting.items())
     yield _gauge("jobs_running", "Jobs that hold room in a pool, in any process.", ["pool"], running.items())
-    finished = list(jobs._records.archived.items())
+    finished = list(records.archived.items())
     yield _counter("jobs_finished", "Jobs that this process moved to the history.", ["action", "state"], finished)
 
-    described = describe(books, view.queue.demand()).values()
+    described = describe(state, view.queue.demand()).values()
     for field, text in {
         "allocation": "What the running jobs of a pool and those under it hold.",
         "demand": "What the waiting jobs of a pool and those under it need.",
@@ -32,13 +35,37 @@ def collect(jobs: Jobs, pools: Pools, firings: Sequence[Firing]) -> Iterator[Met
         amounts = [([pool.path, kind], amount) for pool in described for kind, amount in getattr(pool, field).items()]
         yield _gauge(f"pool_{field}", text, ["pool", "resource"], amounts)
     for name, text, counts in (
-        ("pool_operations", "Calls of each operation on pools.", pools._calls),
-        ("pool_operation_failures", "Calls that were refused or failed.", pools._failures),
+        ("pool_operations", "Calls of each operation on pools.", operations.calls),
+        ("pool_operation_failures", "Calls that were refused or failed.", operations.failures),
     ):
         yield _counter(name, text, ["operation"], [([operation], count) for operation, count in counts.items()])
 
     fired = [([firing.trigger.name, firing.trigger.action], firing.fired) for firing in firings]
     yield _counter("trigger_firings", "Occurrences that this process queued a job for.", ["trigger", "action"], fired)
+
+
+def reconciler_families(reconcilers: Mapping[str, Statistics]) -> Iterator[Metric]:
+    prefix, by = "cachewatch_reconciler", ["reconciler"]
+    active = GaugeMetricFamily(f"{prefix}_active", "1 while it runs in this process, 0 on a standby.", labels=by)
+    depth = GaugeMetricFamily(f"{prefix}_queue_depth", "Keys that wait for a worker.", labels=by)
+    running = GaugeMetricFamily(f"{prefix}_running_keys", "Keys that are being reconciled.", labels=by)
+    paused = GaugeMetricFamily(f"{prefix}_paused_keys", "Keys that wait for their data to be live.", labels=by)
+    passes = CounterMetricFamily(f"{prefix}_passes", "Passes, by how they ended.", labels=[*by, "result"])
+    writes = CounterMetricFamily(f"{prefix}_writes", "Writes that changed something.", labels=by)
+    waits = HistogramMetricFamily(f"{prefix}_queue_seconds", "How long keys waited for a worker.", labels=by)
+    durations = HistogramMetricFamily(f"{prefix}_pass_seconds", "How long passes took.", labels=by)
+    for name, statistics in reconcilers.items():
+        keys = statistics.keys
+        active.add_metric([name], keys is not None)
+        for gauge, count in zip((depth, running, paused), keys() if keys else (0, 0, 0), strict=True):
+            gauge.add_metric([name], count)
+        for result, count in statistics.results.items():
+            passes.add_metric([name, result], count)
+        writes.add_metric([name], statistics.writes)
+        for family, histogram in ((waits, statistics.waits), (durations, statistics.durations)):
+            buckets = zip([*map(str, BUCKETS), "+Inf"], accumulate(histogram.counts), strict=True)
+            family.add_metric([name], list(buckets), histogram.total)
+    yield from (active, depth, running, paused, passes, writes, waits, durations)
 
 
 def _gauge(name: str, text: str, labels: list[str], samples: _Samples) -> Metric:

@@ -33,13 +33,18 @@ from cachewatch.cache import Change, FrozenDict, Key
 from cachewatch.kubernetes import Object
 from cachewatch.store import InvalidRecord, NotFound, Record, StoreError, checked_finalizers
 
-from ._limits import brief
-from .reconcile import Condition, Context, TerminalError, changed
+from .reconcile import Condition, Context, PassContext, TerminalError, brief, changed
 
 #: Given the parent and the context. Returns a message if it changed something, else None.
 Action = Callable[[Any, Any], Awaitable[str | None] | str | None]
 Check = Callable[[Any, Any], Awaitable[bool] | bool]
 Hook = Callable[[Any, Any], object]
+
+State = Literal["done", "waiting", "requeued", "failed", "skipped"]
+
+_READY = "Ready"
+_RECORD_CHANGED = changed("generation", "labels")
+_OBJECT_CHANGED = changed("generation", "labels", "annotations")
 
 
 def check_function(value: object, field: str) -> None:
@@ -120,9 +125,6 @@ def _a_cycle(stuck: dict[str, Step]) -> list[str]:
         path.append(name)
         name = next(required for required in stuck[name].requires if required in stuck)
     return [*path[path.index(name) :], name]
-
-
-State = Literal["done", "waiting", "requeued", "failed", "skipped"]
 
 
 @attrs.frozen
@@ -296,6 +298,8 @@ class Plan:
                 return Outcome(FrozenDict(schedule.outcomes), suspended=True)
             async with trio.open_nursery() as nursery:
                 start_what_may()
+            if isinstance(context, PassContext):
+                context.check_interval = self._check_interval
             states = {step.state for step in schedule.outcomes.values()}
             delay = 0.0 if states & {"failed", "requeued"} else self._check_interval if "waiting" in states else None
             outcome = Outcome(FrozenDict(schedule.outcomes), requeue_after=delay)
@@ -336,17 +340,14 @@ async def call(function: Callable[..., Any], *arguments: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-_READY = "Ready"
-_RECORD_CHANGED = changed("generation", "labels")
-_OBJECT_CHANGED = changed("generation", "labels", "annotations")
-
-
 def asks_for_work(change: Change[Any]) -> object:
     """A pass's own status must not wake it, or an error whose text varies would be retried without backoff."""
     return (_OBJECT_CHANGED if isinstance(getattr(change, "new", None), Object) else _RECORD_CHANGED)(change)
 
 
 class Driver:
+    """The reconciler that `Control.steps` makes of a plan."""
+
     def __init__(
         self,
         plan: Plan,
@@ -370,6 +371,7 @@ class Driver:
         self._has_status = check_flag(status, "status")
 
     async def __call__(self, key: Key, context: Context) -> None:
+        assert isinstance(context, PassContext)
         if (parent := context.get(key)) is None:
             return
         if not isinstance(parent, Record | Object):
@@ -377,14 +379,14 @@ class Driver:
         if isinstance(parent, Record):
             finalizers, is_alive = parent.finalizers, parent.deleted_at is None
         else:
-            metadata = (await context._cluster(parent).whole(parent)).metadata
+            metadata = (await context.whole(parent)).metadata
             finalizers, is_alive = metadata.finalizers, metadata.deletion_timestamp is None
         if is_alive:
             await self._bring_up(parent, context)
         elif self._finalizer is not None and self._finalizer in finalizers:
             await self._take_down(parent, self._finalizer, context)
 
-    async def _bring_up(self, parent: Any, context: Context) -> None:
+    async def _bring_up(self, parent: Any, context: PassContext) -> None:
         try:
             defaulted = await self._with_defaults(parent, context)
             if self._validate:
@@ -394,13 +396,13 @@ class Driver:
             raise TerminalError(f"it is not valid: {brief(error)}") from error
         if self._has_status and not await _has_condition(parent, context):
             await self._set_status(parent, context, Condition(_READY, None, "Pending"))
-            if context.writes and await _has_condition(context._newest[parent.uid], context):  # a schema may drop it
+            if context.writes and await _has_condition(context.newest(parent), context):  # a schema may drop it
                 return context.requeue(after=0)
         if self._finalizer is not None:
             await context.add_finalizer(parent, self._finalizer)
         return await self._conclude(parent, context, await self._plan.ensure(defaulted, context), "Waiting")
 
-    async def _take_down(self, parent: Any, finalizer: str, context: Context) -> None:
+    async def _take_down(self, parent: Any, finalizer: str, context: PassContext) -> None:
         """Nothing is validated: a parent that has been spoilt must still be able to go."""
         defaulted = parent
         with contextlib.suppress(ValueError):
@@ -412,16 +414,16 @@ class Driver:
         else:
             await self._conclude(parent, context, outcome, "Deleting")
 
-    async def _with_defaults(self, parent: Any, context: Context) -> Any:
+    async def _with_defaults(self, parent: Any, context: PassContext) -> Any:
         if self._default is None:
             return parent
-        context._newest.setdefault(parent.uid, parent)  # writes start from what is stored, so defaults never are
+        context.newest(parent)  # writes start from what is stored, so defaults never are
         defaulted = await call(self._default, parent)
         if type(defaulted) is not type(parent):
             raise TypeError(f"expected default() to return a {type(parent).__name__}, got {defaulted!r:.80}")
         return defaulted
 
-    async def _conclude(self, parent: Any, context: Context, outcome: Outcome, unfinished: str) -> None:
+    async def _conclude(self, parent: Any, context: PassContext, outcome: Outcome, unfinished: str) -> None:
         errors = outcome.errors
         if errors and all(isinstance(error, Stale | NotReady) for error in errors.values()):
             outcome.raise_errors()  # it only pauses
@@ -433,25 +435,23 @@ class Driver:
             raise
         is_terminal = bool(errors) and all(isinstance(error, TerminalError) for error in errors.values())
         if is_terminal and _awaited(outcome):  # the other branches have work left
-            return context.requeue(after=self._plan._check_interval)
+            return context.requeue(after=context.check_interval)
         outcome.raise_errors()
         if outcome.requeue_after is not None:
             context.requeue(after=outcome.requeue_after or None)
         return None
 
     async def _set_status(
-        self, parent: Any, context: Context, ready: Condition, outcome: Outcome | None = None
+        self, parent: Any, context: PassContext, ready: Condition, outcome: Outcome | None = None
     ) -> None:
         if self._has_status:
             steps = None if outcome is None else {name: _line(step) for name, step in outcome.steps.items()}
             await context.set_status(parent, {"steps": steps}, conditions=[ready])
 
 
-async def _has_condition(parent: Record | Object, context: Context) -> bool:
-    if isinstance(parent, Record):
-        status = parent.status
-    else:  # the cache may hold only part of it
-        status = (await context._cluster(parent).whole(parent)).get("status") or {}
+async def _has_condition(parent: Record | Object, context: PassContext) -> bool:
+    # The cache may hold only part of an object.
+    status = parent.status if isinstance(parent, Record) else (await context.whole(parent)).get("status") or {}
     return any(each.get("type") == _READY for each in status.get("conditions") or ())
 
 

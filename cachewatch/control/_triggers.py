@@ -16,6 +16,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import attrs
@@ -48,10 +49,21 @@ from cachewatch.cache import (
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Subscription
 from cachewatch.store import AlreadyExists, NotFound, Record, StoreError
-from cachewatch.tasks import Backoff, FailureLog, Signal
+from cachewatch.tasks import Backoff, FailureLog, Signal, retry
 
 from ._election import Election
-from .jobs import MAX_SUBJECT_LENGTH, Jobs, Receipt, check_input
+from .jobs import MAX_SUBJECT_LENGTH, Handler, Receipt, Records, check_input, prepare
+from .pools import Ledger
+
+log = logging.getLogger("cachewatch.control")
+
+
+_Place = tuple[str, str, str]  # source, kind and scope
+
+OCCURRENCE_KIND = "occurrence"
+#: How long after a start the feeds that only patch are given to tell again what they told before it.
+PATCH_GRACE = 120
+_AT_ONCE = 32
 
 
 @attrs.frozen
@@ -93,12 +105,6 @@ def make_trigger(
     elif not check_name(name, "name")[-1].isalnum():
         raise ConfigError("name", f"expected it to end with a letter or digit, got {name!r}")
     return Trigger(name, query, action, seconds)
-
-
-log = logging.getLogger("cachewatch.control")
-
-
-_Place = tuple[str, str, str]  # source, kind and scope
 
 
 @attrs.define(eq=False)
@@ -299,18 +305,20 @@ class Matches:
         self.news.set()
 
 
-OCCURRENCE_KIND = "occurrence"
-#: How long after a start the feeds that only patch are given to tell again what they told before it.
-PATCH_GRACE = 120
-_AT_ONCE = 32
-
-
 class Firing:
-    def __init__(self, trigger: Trigger, engine: Engine, jobs: Jobs, lease: float) -> None:
+    def __init__(
+        self,
+        trigger: Trigger,
+        engine: Engine,
+        records: Records,
+        ledger: Ledger,
+        handlers: Mapping[str, Handler],
+        lease: float,
+    ) -> None:
         self.trigger = trigger
         self.fired = 0
-        self._jobs = jobs
-        self._records = jobs._records
+        self._prepare = partial(prepare, handlers, ledger, trigger.action)
+        self._records = records
         self._store = self._records.store
         self._patience = lease / 2
         self._election = Election(
@@ -354,20 +362,14 @@ class Firing:
                     pause.reset()
                     await matches.news.wait(trio.current_time() + self._patience)
                 else:
-                    await trio.sleep(pause.next_delay())
+                    await pause.sleep()
                 if matches.changed or matches.has_live_feed:
                     live_at = trio.current_time()
             nursery.cancel_scope.cancel()
 
     async def _recall(self) -> None:
-        pause = Backoff(0.1, 30)
-        while True:
-            try:
-                records = await self._store.list(OCCURRENCE_KIND, labels={"trigger": self.trigger.name})
-                break
-            except StoreError as error:
-                self._failures.record(error)
-                await trio.sleep(pause.next_delay())
+        read = partial(self._store.list, OCCURRENCE_KIND, labels={"trigger": self.trigger.name})
+        records = await retry(read, StoreError, self._failures)
         later = []
         for record in records:
             with contextlib.suppress(msgspec.ValidationError):
@@ -434,7 +436,7 @@ class Firing:
             return current is not None and current.uid == record.uid and not current.status.get("delivered")
 
         subject = _subject(key, episode)
-        job, request = await self._jobs._prepare(self.trigger.action, subject, _entity(key, episode))
+        job, request = await self._prepare(subject, _entity(key, episode))
         if await self._records.deliver(job, request, Receipt(OCCURRENCE_KIND, name, record.uid), is_owed):
             self.fired += 1
             log.info("trigger %s: %s for %s", self.trigger.name, self.trigger.action, subject)

@@ -16,7 +16,7 @@ import attrs
 
 from cachewatch import net
 from cachewatch.base import REQUIRED, ConfigError, Declared, PathLike, Program, Rule, describe_error, read_tokens
-from cachewatch.control import STORE_SOURCE, Control, run_control, store_source
+from cachewatch.control import STORE_SOURCE, Control, registry_of, run_control, store_source
 from cachewatch.control.collections import DirectoryRecords, HTTPRecords
 from cachewatch.control.jobs import Command, Webhook
 from cachewatch.control.pools import DeclarationError, Resource, first_tree
@@ -187,12 +187,11 @@ def _add_collections(control: Control, settings: Settings) -> None:
         options = table.options(keys_of(Control.collection, without=["name"]))
         with table.blamed():
             control.collection(name, **options)
-            control._with_collections().check_source(options["source"])
-    if control._collections is not None:
-        try:
-            control._collections.check_declared()
-        except ConfigError as error:
-            settings["plugins"].fail(f"a collection can't run: {error.problem}")
+            registry_of(control).collections.check_source(options["source"])
+    try:
+        registry_of(control).collections.check_declared()
+    except ConfigError as error:
+        settings["plugins"].fail(f"a collection can't run: {error.problem}")
 
 
 def _add_triggers(control: Control, settings: Settings, sources: Collection[ConfiguredSource]) -> None:
@@ -207,18 +206,18 @@ def _add_triggers(control: Control, settings: Settings, sources: Collection[Conf
         if "source" in options and not is_replica:
             table.children()["source"].choice([*(each.name for each in sources), STORE_SOURCE])
         with table.blamed():
-            control._check_action(options["action"])
+            registry_of(control).check_action(options["action"])
             control.trigger(**options)
-    for trigger in control._triggers.values():
+    for trigger in registry_of(control).triggers.values():
         try:
-            control._check_action(trigger.action)
+            registry_of(control).check_action(trigger.action)
         except ConfigError as error:
             settings["plugins"].fail(f"a trigger can't fire: {error.problem}")
 
 
 def _check_pools(control: Control, settings: Settings) -> None:
     """What the file declares must be valid by itself. One that declares no pools leaves them to the store."""
-    declared = control._declared
+    declared = registry_of(control).declared
     if declared.capacity is None and not declared.pools:
         return
     try:
@@ -230,7 +229,7 @@ def _check_pools(control: Control, settings: Settings) -> None:
         raise
     for name, table in _tables(settings, "actions"):
         with table.blamed():
-            control._handlers[name].place(tree)
+            registry_of(control).handlers[name].place(tree)
 
 
 def _read_store(settings: Settings, state_dir: Path | None) -> Store | Path:

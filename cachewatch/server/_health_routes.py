@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from cachewatch.base import printable
 from cachewatch.reading import CacheCollector
 
-from ._routing import TEXT, Access, Request, Response, Route, Served, json_response
+from ._routing import TEXT, Permission, Request, Response, Route, Served, json_response
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))")
@@ -33,8 +33,8 @@ def health_routes(served: Served) -> list[Route]:
 
     # Probes take any parameter: load balancers add their own, and a 400 would take a good daemon out of service.
     return [
-        Route("GET", "/livez", livez, access=Access.OPEN, parameters=None),
-        Route("GET", "/readyz", readyz, access=Access.OPEN, parameters=None),
+        Route("GET", "/livez", livez, access=Permission.OPEN, parameters=None),
+        Route("GET", "/readyz", readyz, access=Permission.OPEN, parameters=None),
         Route("GET", "/v1/sources", sources),
     ]
 
@@ -65,5 +65,5 @@ def metrics_routes(served: Served) -> list[Route]:
         # In a thread, since a large fleet has enough series to hold up the probes.
         return await trio.to_thread.run_sync(scrape, compress, limiter=one_at_a_time)
 
-    access = Access.OPEN if served.settings.anonymous_metrics else Access.READ
+    access = Permission.OPEN if served.settings.anonymous_metrics else Permission.READ
     return [Route("GET", "/metrics", metrics, access=access, parameters=None)]

@@ -8,7 +8,7 @@ import trio
 
 import cachewatch
 
-from ._routing import Access, HTTPError, Request, Response, Route, Served, json_response
+from ._routing import HTTPError, Permission, Request, Response, Route, Served, json_response
 
 _MEDIA_TYPES = {
     "html": "text/html; charset=utf-8",
@@ -51,8 +51,8 @@ async def _serve(request: Request) -> Response:
 def page_routes(served: Served) -> list[Route]:
     # Portals and sign-in proxies add parameters of their own to a link.
     return [
-        Route("GET", "/", _serve, access=Access.OPEN, parameters=None),
-        Route("GET", "/page/{name}", _serve, access=Access.OPEN),
+        Route("GET", "/", _serve, access=Permission.OPEN, parameters=None),
+        Route("GET", "/page/{name}", _serve, access=Permission.OPEN),
     ]
 
 
@@ -71,4 +71,4 @@ def openapi_routes(served: Served) -> list[Route]:
     async def openapi(request: Request) -> Response:
         return json_response(await trio.to_thread.run_sync(description))
 
-    return [Route("GET", "/openapi.json", openapi, access=Access.OPEN)]
+    return [Route("GET", "/openapi.json", openapi, access=Permission.OPEN)]

@@ -165,7 +165,7 @@ class Served:
         return engine_of(self.cache)
 
 
-class Access(enum.Enum):
+class Permission(enum.Enum):
     OPEN = enum.auto()
     """Needs no token, and so must give no names unless the request is `trusted`."""
     READ = enum.auto()
@@ -182,11 +182,11 @@ class Route:
     handler: Handler
     parameters: Collection[str] | None = attrs.field(default=(), kw_only=True)
     """The query parameters it takes; any other is refused. None accepts all."""
-    access: Access = attrs.field(kw_only=True)
+    access: Permission = attrs.field(kw_only=True)
 
     @access.default
-    def _access_by_method(self) -> Access:
-        return Access.READ if self.method == "GET" else Access.WRITE
+    def _access_by_method(self) -> Permission:
+        return Permission.READ if self.method == "GET" else Permission.WRITE
 
 
 class Router:
@@ -251,18 +251,18 @@ class Guard:
         self._allowed_hosts = {_host_name(host) for host in allowed_hosts}
         self._is_own_host = functools.lru_cache(maxsize=16)(self._judge_host)
 
-    def admit(self, request: Request, access: Access) -> None:
+    def admit(self, request: Request, access: Permission) -> None:
         if self._tokens is None:
             self._check_host(request.header("host"))
-            if access is not Access.WRITE:
+            if access is not Permission.WRITE:
                 request.trusted = self._trusts_strangers  # else only the probes and metrics are here
                 return
         scheme, _, token = request.header("authorization").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
-        if access is Access.WRITE:
+        if access is Permission.WRITE:
             self._check_writer(token)
         request.trusted = bool(token) and (_accepts(self._tokens, token) or _accepts(self._write_tokens, token))
-        if access is Access.READ and not request.trusted:
+        if access is Permission.READ and not request.trusted:
             raise _unauthorized(token)
 
     def _check_writer(self, token: str) -> None:
@@ -344,7 +344,7 @@ class Application:
         return response
 
     def _while_admitted(
-        self, stream: Callable[[Send], Awaitable[None]], request: Request, access: Access
+        self, stream: Callable[[Send], Awaitable[None]], request: Request, access: Permission
     ) -> Callable[[Send], Awaitable[None]]:
         """A stream can outlive its token, so look again once a second."""
 

@@ -20,7 +20,14 @@ from ._record import (
     checked_labels as checked_labels,
 )
 from ._sqlite import SQLiteStore
-from ._store import Store, Written as Written, is_shown as is_shown, same_data as same_data
+from ._store import (
+    Store,
+    TrackedStore as TrackedStore,
+    Written as Written,
+    as_written as as_written,
+    is_shown as is_shown,
+    same_data as same_data,
+)
 
 if TYPE_CHECKING:
     from ._kubernetes import KubernetesStore

@@ -185,11 +185,10 @@ class SQLiteFeed(Feed):
 
     async def _snapshot(self, sink: Sink) -> int:
         await sink.begin_snapshot()
-        version: int
         version, rows = await self._read(read_snapshot, self._kinds)
         await sink.send(map(op_of, rows))
         await sink.end_snapshot(version=str(version))
-        return version
+        return int(version)
 
     async def _follow(self, sink: Sink, version: int) -> None:
         """Return when the log no longer reaches back to our version."""

@@ -121,7 +121,7 @@ class Store(ABC):
     async def wait_until_cached(self, cache: Cache, record: Record, *, timeout: Duration = 30) -> None:
         """Wait until the cache shows the write that returned `record`, or a later one; else raise `WaitTimeout`."""
         _check_record(record)
-        if (written := self._as_written(cache, record)) is None:
+        if (written := as_written(self, cache, record)) is None:
             raise ConfigError("cache", f'expected it to have a source of this store with the kind "{record.kind}"')
         await wait_until_shown(cache, [written], parse_duration(timeout, "timeout", allow_zero=True))
 
@@ -139,14 +139,6 @@ class Store(ABC):
     def _check_open(self) -> None:
         if not self._is_open:
             raise StoreError("the store is not open: use it inside `async with`")
-
-    def _as_written(self, cache: Cache, record: Record) -> Written | None:
-        """Where the cache will show a write, if it will."""
-        for source in engine_of(cache).sources:
-            if isinstance(source, StoreSource) and source.store is self and record.kind in source.kind_names:
-                key = Key(source.name, record.kind, "", record.name)
-                return Written(key, FEED_NAME, record.uid, record.version, record.gone)
-        return None
 
     async def _confirm(self, record: Record) -> Record:
         current = await self._get(record.kind, record.name)
@@ -186,6 +178,33 @@ class Store(ABC):
 
     @abstractmethod
     def _identity(self) -> str: ...
+
+
+@Store.register
+class TrackedStore:
+    """Stands in for a store, and tells of each write. An update that changes nothing costs no request."""
+
+    def __init__(self, store: Store, wrote: Callable[[Record], None]) -> None:
+        self._store = store
+        self._wrote = wrote
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+    async def create(self, kind: str, name: str, **parts: Any) -> Record:
+        return self._note(await self._store.create(kind, name, **parts))
+
+    async def update(self, record: Record, **parts: Any) -> Record:
+        _check_record(record)
+        changes = differences(record, checked_fields(**parts))
+        return self._note(await self._store.update(record, **changes)) if changes else record
+
+    async def delete(self, record: Record, *, any_version: bool = False) -> Record:
+        return self._note(await self._store.delete(record, any_version=any_version))
+
+    def _note(self, record: Record) -> Record:
+        self._wrote(record)
+        return record
 
 
 class StoreSource(Source):
@@ -289,6 +308,15 @@ class Written(NamedTuple):
     uid: str
     version: int
     gone: bool = False
+
+
+def as_written(store: Store, cache: Cache, record: Record) -> Written | None:
+    """Where the cache will show a write, if it will."""
+    for source in engine_of(cache).sources:
+        if isinstance(source, StoreSource) and source.store is store and record.kind in source.kind_names:
+            key = Key(source.name, record.kind, "", record.name)
+            return Written(key, FEED_NAME, record.uid, record.version, record.gone)
+    return None
 
 
 def is_shown(state: State, written: Written) -> bool:

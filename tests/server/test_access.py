@@ -13,11 +13,11 @@ import trustme
 
 from cachewatch import ConfigError
 from cachewatch.server._routing import (
-    Access,
     Application,
     Guard,
     HTTPError,
     Parameters,
+    Permission,
     Request,
     Response,
     Route,
@@ -145,9 +145,9 @@ async def test_without_a_token_a_foreign_host_is_refused(tokens):
 
 def test_an_open_address_answers_to_ip_addresses_but_not_to_names():
     guard = Guard(parse_address("0.0.0.0:9470", "listen"), None, None, ())
-    guard.admit(request_with(host="192.0.2.1:9470"), Access.READ)
+    guard.admit(request_with(host="192.0.2.1:9470"), Permission.READ)
     with pytest.raises(HTTPError, match="allowed_hosts"):
-        guard.admit(request_with(host="other.example"), Access.READ)
+        guard.admit(request_with(host="other.example"), Permission.READ)
 
 
 @pytest.mark.parametrize("setting", ["listen", "probe_listen"])
@@ -162,7 +162,7 @@ def test_a_non_loopback_address_needs_a_token_or_consent(setting, address):
 @pytest.mark.parametrize(("host", "trusted"), [("127.0.0.1", True), ("192.0.2.1", False)])
 def test_a_public_probe_address_gives_no_names_though_there_are_no_tokens(host, trusted):
     request = request_with(host=host)
-    Guard(parse_address(f"{host}:9471", "probe_listen"), None, None, ()).admit(request, Access.OPEN)
+    Guard(parse_address(f"{host}:9471", "probe_listen"), None, None, ()).admit(request, Permission.OPEN)
     assert request.trusted is trusted
 
 
@@ -224,7 +224,7 @@ async def test_tls_carries_large_bodies_and_refusals_and_sees_a_reader_leave(tmp
 
     tls = issue(tmp_path / "pem")
     items = [put(f"n{number}", "x" * 20_000) for number in range(1000)]
-    routes = [*WRITING, Route("GET", "/endless", endless, access=Access.OPEN)]
+    routes = [*WRITING, Route("GET", "/endless", endless, access=Permission.OPEN)]
     async with served(items, routes=routes, tls_cert_file=tmp_path / "pem", token_file=tokens) as server:
         page = (await server.get(ITEMS, tls=tls, token="first")).json()
         assert [item["value"]["colour"] for item in page["items"]] == ["x" * 20_000] * 1000

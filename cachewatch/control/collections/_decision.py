@@ -21,6 +21,15 @@ DEFAULT_INDEX = "self"
 _DNS_PART = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _SUBDOMAIN = re.compile(rf"{_DNS_PART}(\.{_DNS_PART})*")
 
+COLLECTION = "collection"
+#: Leaves room for the longest key in a path.
+_MAX_INDEX_LENGTH = 400
+
+Row = Mapping[str, str]
+
+#: Outcomes that a read which fails for the moment does nothing to disprove.
+_OF_THE_RECORD = ("NotFound", "Invalid")
+
 
 @attrs.frozen
 class Index:
@@ -137,11 +146,6 @@ def hashed_name(key: str) -> str:
     return "r-" + hashlib.sha256(key.encode()).hexdigest()[:12]
 
 
-COLLECTION = "collection"
-#: Leaves room for the longest key in a path.
-_MAX_INDEX_LENGTH = 400
-
-
 @attrs.frozen(kw_only=True)
 class Spec:
     source: str
@@ -176,12 +180,6 @@ class Spec:
 
     def address(self, key: str) -> str:
         return f"{self.source}/{self.path(key)}"
-
-
-Row = Mapping[str, str]
-
-#: Outcomes that a read which fails for the moment does nothing to disprove.
-_OF_THE_RECORD = ("NotFound", "Invalid")
 
 
 def row(key: str, outcome: str, name: str = "", message: str = "") -> Row:

@@ -14,12 +14,11 @@ import trio
 
 from cachewatch.base import ConfigError, check_name, some_of, suggest
 from cachewatch.cache import Change, Key, Updated
-from cachewatch.control.reconcile import Condition, Context, Reconciler, changed
+from cachewatch.control.reconcile import Condition, Context, Definition, Reconciler, brief, changed
 from cachewatch.reading import Reader
 from cachewatch.store import AlreadyExists, Conflict, InvalidRecord, NotFound, Record, Store, StoreError, checked_labels
 from cachewatch.tasks import FailureLog, open_background, retry
 
-from .._limits import brief
 from ._decision import (
     COLLECTION,
     Decision,
@@ -47,6 +46,8 @@ _WRITES_AT_ONCE = 8
 _PROBLEMS_SHOWN = 20
 #: An expiry is by the wall clock, which may be set while a timer runs.
 _LONGEST_TIMER = 600
+
+DECLARED_LABEL = "cachewatch.dev/declared"
 
 
 async def report(
@@ -77,7 +78,7 @@ class Pass:
         for key in decision.to_read_again:
             self._watch.read_again(spec.path(key))
         await self._write(decision, prune_unlisted=bool(decision.unlisted) and await self._is_certain(reading, index))
-        if decision.expires_at != float("inf"):
+        if decision.expires_at != math.inf:
             self._context.requeue(after=min(max(decision.expires_at - time.time(), 0), _LONGEST_TIMER))
         await self._report(reading, index, records, decision)
 
@@ -186,9 +187,6 @@ def _labels(collection_name: str) -> Mapping[str, str]:
         return {COLLECTION_LABEL: hashed_name(collection_name)}
 
 
-DECLARED_LABEL = "cachewatch.dev/declared"
-
-
 @attrs.define
 class _Memory:
     uid: str
@@ -200,9 +198,11 @@ class _Memory:
 
 class Collections:
     def __init__(self, store_source: str) -> None:
+        #: Whether its reconciler has been registered.
+        self.in_use = False
         self.sources: dict[str, RecordSource] = {}
         self.declared: dict[str, Spec] = {}
-        self.reconciler = Reconciler(
+        self.definition = Definition(
             COLLECTION,
             self._reconcile,
             name="collections",
@@ -211,6 +211,7 @@ class Collections:
             workers=4,
             shutdown_grace=0,
         )
+        self.reconciler = Reconciler(self.definition)
         self.reconciler.background(self._watch_only_while_leading)
         self._store_source = store_source
         self._allowed: set[tuple[str, str]] = set()  # a source, and a kind of child that may come of it

@@ -12,10 +12,10 @@ from typing import TypeVar
 import attrs
 import trio
 
+from cachewatch.control.reconcile import brief
 from cachewatch.store import same_data
 from cachewatch.tasks import Backoff
 
-from .._limits import brief
 from ._sources import Document, ReadFailed, RecordSource
 
 T = TypeVar("T")

@@ -1,11 +1,10 @@
 """Durable jobs. Programs use the names that `cachewatch.control` exports."""
 
-from ._handlers import MAX_SUBJECT_LENGTH, Command, Handler, HandlerOptions, Webhook, check_input
+from ._handlers import MAX_SUBJECT_LENGTH, Command, Handler, HandlerOptions, JobContext, Webhook, check_input
 from ._janitor import Janitor
-from ._job import HISTORY_KIND, JOB_KIND, Job, JobContext, JobError, JobFailed, Receipt
-from ._jobs import Jobs, Workload, not_found
+from ._job import HISTORY_KIND, JOB_KIND, Job, JobError, JobFailed, Receipt, Records
+from ._jobs import Jobs, Workload, not_found, prepare
 from ._queue import View
-from ._records import Records
 from ._workers import Workers
 
 __all__ = [
@@ -29,4 +28,5 @@ __all__ = [
     "Workload",
     "check_input",
     "not_found",
+    "prepare",
 ]

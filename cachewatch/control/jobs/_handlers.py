@@ -1,4 +1,4 @@
-"""What is registered under an action's name, and the ready-made handlers: commands and webhooks."""
+"""Handlers: what they are given, what is registered under an action's name, and ready-made commands and webhooks."""
 
 import contextlib
 import math
@@ -28,19 +28,111 @@ from cachewatch.base import (
     parse_duration,
     read_tokens,
 )
-from cachewatch.control.pools import DEFAULT_POOL, SLOTS, PoolError, Tree, why_never
+from cachewatch.control.pools import DEFAULT_POOL, SLOTS, PoolError, Tree, check_amounts, why_never
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import InvalidRecord, checked_data
 from cachewatch.tasks import keep_tail, signal_group
 
-from .._limits import check_amounts
-from ._job import MAX_MESSAGE_LENGTH, Job, JobContext, JobFailed, Request, job_name
+from ._job import Job, JobFailed, State, Submission, job_name
 
 MAX_SUBJECT_LENGTH = 1000
 #: Bytes of JSON. A record must hold a job and those that follow it.
 MAX_INPUT_SIZE = 256 * 1024
 _MAX_PRIORITY = 10**9
 _MAX_TIMEOUT = 1e9
+
+KEPT_PROBLEMS = 20
+MAX_MESSAGE_LENGTH = 4096
+# How long after the last write each sort of news is worth another.
+_REPORT_INTERVAL = 0.5
+_ITEM_INTERVAL = 5.0
+
+#: Between SIGTERM and SIGKILL.
+KILL_GRACE = 2
+_KEPT_OUTPUT = MAX_MESSAGE_LENGTH - 200
+_DRAIN_TIMEOUT = 1
+
+_KEPT_ANSWER = 500
+_ANSWER_TIMEOUT = 5
+
+
+def clipped(text: object, most: int = 1000) -> str:
+    """Text from a handler, as a record can hold it."""
+    clean = str(text)[: most + 1].encode(errors="replace").decode()
+    return clean if len(clean) <= most else clean[: most - 3] + "..."
+
+
+class Progress:
+    """What a handler has reported, and how soon it should be written."""
+
+    def __init__(self, max_errors: int | None) -> None:
+        self.max_errors = max_errors
+        self.message = ""
+        self.total = self.done = self.failed = 0
+        self.errors: tuple[str, ...] = ()
+        self.warnings: tuple[str, ...] = ()
+        self.interval = math.inf
+        self.on_news: Callable[[], None] = lambda: None
+
+    def note(self, interval: float) -> None:
+        if interval < self.interval:
+            self.interval = interval
+            self.on_news()
+
+    def take(self) -> dict[str, Any]:
+        """The fields to write."""
+        self.interval = math.inf
+        percent = min(100.0, self.done / self.total * 100) if self.total else 0
+        return {"progress": percent, "message": self.message, "errors": self.errors, "warnings": self.warnings}
+
+    def verdict(self) -> tuple[State, str]:
+        """How a job ends whose handler has returned."""
+        if self.failed:
+            return "error", f"{self.failed} of {self.done} items failed"
+        return "warning" if self.warnings else "success", self.message
+
+
+class JobContext:
+    """A handler's way to read the cache and to report. It never blocks, and works from a plain handler's thread too."""
+
+    def __init__(self, cache: Cache, progress: Progress, is_cancelled: Callable[[], bool]) -> None:
+        self.cache = cache
+        self._progress = progress
+        self._is_cancelled = is_cancelled
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the handler should stop. An async one is cancelled; a plain one has to look."""
+        return self._is_cancelled()
+
+    def report(self, message: str | None = None, *, total: int | None = None) -> None:
+        """Say what is going on, or how many items there are."""
+        check_not_stopped(self)
+        if total is not None:
+            self._progress.total = check_integer(total, "total", 0)
+        if message is not None:
+            self._progress.message = clipped(message, MAX_MESSAGE_LENGTH)
+        self._progress.note(_REPORT_INTERVAL)
+
+    def item_done(self, *, error: object = None, warning: object = None) -> None:
+        """Count one item. An error makes the job end as `error`, and raises `JobFailed` at the `max_errors`th."""
+        check_not_stopped(self)
+        progress = self._progress
+        progress.done += 1
+        if warning is not None and len(progress.warnings) < KEPT_PROBLEMS:
+            progress.warnings += (clipped(warning),)
+        if error is not None:
+            progress.failed += 1
+            if len(progress.errors) < KEPT_PROBLEMS:
+                progress.errors += (clipped(error),)
+        progress.note(_ITEM_INTERVAL)
+        if progress.max_errors is not None and progress.failed >= progress.max_errors:
+            raise JobFailed(f"stopped after {progress.failed} errors")
+
+
+def check_not_stopped(context: JobContext) -> None:
+    if context.cancelled:
+        raise JobFailed("the job has been stopped")
 
 
 class HandlerOptions(TypedDict, total=False):
@@ -91,13 +183,13 @@ class Handler:
         self._fits = (tree, path, id)
         return id
 
-    def request(self, subject: str, input: object, pool: str, priority: int | None) -> tuple[str, Request]:
+    def request(self, subject: str, input: object, pool: str, priority: int | None) -> tuple[str, Submission]:
         """A new job, and its name."""
         if not isinstance(subject, str) or not 0 < len(subject) <= MAX_SUBJECT_LENGTH or not subject.isprintable():
             raise ConfigError(
                 "subject", f"expected 1 to {MAX_SUBJECT_LENGTH} printable characters, got {subject!r:.80}"
             )
-        return job_name(subject, self.group), Request(
+        return job_name(subject, self.group), Submission(
             id=token_hex(12),
             action=self.action,
             subject=subject,
@@ -130,12 +222,6 @@ def check_input(input: object) -> Any:
     if size > MAX_INPUT_SIZE:
         raise ConfigError("input", f"expected at most {MAX_INPUT_SIZE} bytes as JSON, got {size}")
     return plain
-
-
-#: Between SIGTERM and SIGKILL.
-KILL_GRACE = 2
-_KEPT_OUTPUT = MAX_MESSAGE_LENGTH - 200
-_DRAIN_TIMEOUT = 1
 
 
 @attrs.frozen
@@ -217,10 +303,6 @@ async def _end_group(process: trio.Process) -> None:
 
 def _describe(status: int) -> str:
     return f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
-
-
-_KEPT_ANSWER = 500
-_ANSWER_TIMEOUT = 5
 
 
 @attrs.frozen

@@ -17,9 +17,8 @@ from cachewatch.control.pools import Grant, Ledger
 from cachewatch.store import Conflict, NotFound, StoreError, Unavailable
 from cachewatch.tasks import FailureLog
 
-from ._job import Entry, read, update
+from ._job import Entry, Records, read, unclaimed, update
 from ._queue import View
-from ._records import Records, unclaimed
 from ._workers import Workers
 
 log = logging.getLogger("cachewatch.control")
@@ -112,11 +111,11 @@ class Janitor:
         else:
             await update(self._store, entry, **unclaimed(lost))
         log.warning("job %s: %s", entry.name, lost)
-        if (grant := self._ledger.books.grants.get(entry.spec.id)) is not None and grant.token == status.token:
+        if (grant := self._ledger.state.grants.get(entry.spec.id)) is not None and grant.token == status.token:
             self._workers.release(entry.spec.id, grant)
 
     def _stray_grants(self) -> Iterable[Chore]:
-        now, grants, seen = trio.current_time(), self._ledger.books.grants, self._grants_seen
+        now, grants, seen = trio.current_time(), self._ledger.state.grants, self._grants_seen
         self._grants_seen = {grant.token: seen.get(grant.token, now) for grant in grants.values()}
         for id, grant in grants.items():
             entry = self._view.entries.get(grant.job)

@@ -1,4 +1,4 @@
-"""A job as programs see it, what a handler is given beside it, and the one record that stores it.
+"""A job as programs see it, the one record that stores it, and the writes that queue, end and archive it.
 
     reserved ──▶ pending ──claim──▶ working ──▶ success, warning, error, cancelled ──▶ history
                     ▲                  │
@@ -9,19 +9,21 @@ Every step is one compare-and-swap on this record, apart from the move to the hi
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-import math
 import re
-from collections.abc import Callable, Mapping
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
+from msgspec.structs import replace as changed
 
-from cachewatch.base import CachewatchError, check_integer
+from cachewatch.base import CachewatchError, ConfigError
 from cachewatch.cache import FrozenDict
-from cachewatch.control.pools import Grant, Tree
-from cachewatch.reading import Cache
-from cachewatch.store import Record, Store, StoreError
+from cachewatch.control.pools import Grant, Ledger, Tree
+from cachewatch.store import AlreadyExists, Conflict, NotFound, Record, Store, StoreError
 
 State: TypeAlias = Literal["pending", "working", "success", "warning", "error", "cancelled"]
 
@@ -30,6 +32,14 @@ FINAL_STATES = ("success", "warning", "error", "cancelled")
 _MAX_NAME_LENGTH = 63  # so that a name can be a label's value
 _PLAIN_SUBJECT = re.compile(r"[a-z0-9][a-z0-9-]*")
 _PLAIN_GROUP = re.compile(r"[a-z0-9]+")
+
+JOB_KIND = "job"
+HISTORY_KIND = "job-history"
+
+#: What is left of a record must always hold the status, or the job could never end.
+_MAX_SPEC_SIZE = 3 * 2**18
+
+FRESH_START: dict[str, Any] = {"progress": 0, "message": "", "errors": (), "warnings": ()}
 
 
 class JobError(CachewatchError):
@@ -92,96 +102,7 @@ def job_name(subject: str, group: str) -> str:
     return f"{readable[len(digest) + 1 - _MAX_NAME_LENGTH :].lstrip('-')}.{digest}"
 
 
-def brief(text: object, most: int = 1000) -> str:
-    """Text from a handler, as a record can hold it."""
-    clean = str(text)[: most + 1].encode(errors="replace").decode()
-    return clean if len(clean) <= most else clean[: most - 3] + "..."
-
-
-KEPT_PROBLEMS = 20
-MAX_MESSAGE_LENGTH = 4096
-# How long after the last write each sort of news is worth another.
-_REPORT_INTERVAL = 0.5
-_ITEM_INTERVAL = 5.0
-
-
-class Progress:
-    """What a handler has reported, and how soon it should be written."""
-
-    def __init__(self, max_errors: int | None) -> None:
-        self.max_errors = max_errors
-        self.message = ""
-        self.total = self.done = self.failed = 0
-        self.errors: tuple[str, ...] = ()
-        self.warnings: tuple[str, ...] = ()
-        self.interval = math.inf
-        self.on_news: Callable[[], None] = lambda: None
-
-    def note(self, interval: float) -> None:
-        if interval < self.interval:
-            self.interval = interval
-            self.on_news()
-
-    def take(self) -> dict[str, Any]:
-        """The fields to write."""
-        self.interval = math.inf
-        percent = min(100.0, self.done / self.total * 100) if self.total else 0
-        return {"progress": percent, "message": self.message, "errors": self.errors, "warnings": self.warnings}
-
-    def verdict(self) -> tuple[State, str]:
-        """How a job ends whose handler has returned."""
-        if self.failed:
-            return "error", f"{self.failed} of {self.done} items failed"
-        return "warning" if self.warnings else "success", self.message
-
-
-class JobContext:
-    """A handler's way to read the cache and to report. It never blocks, and works from a plain handler's thread too."""
-
-    def __init__(self, cache: Cache, progress: Progress, is_cancelled: Callable[[], bool]) -> None:
-        self.cache = cache
-        self._progress = progress
-        self._is_cancelled = is_cancelled
-
-    @property
-    def cancelled(self) -> bool:
-        """Whether the handler should stop. An async one is cancelled; a plain one has to look."""
-        return self._is_cancelled()
-
-    def report(self, message: str | None = None, *, total: int | None = None) -> None:
-        """Say what is going on, or how many items there are."""
-        self._check()
-        if total is not None:
-            self._progress.total = check_integer(total, "total", 0)
-        if message is not None:
-            self._progress.message = brief(message, MAX_MESSAGE_LENGTH)
-        self._progress.note(_REPORT_INTERVAL)
-
-    def item_done(self, *, error: object = None, warning: object = None) -> None:
-        """Count one item. An error makes the job end as `error`, and raises `JobFailed` at the `max_errors`th."""
-        self._check()
-        progress = self._progress
-        progress.done += 1
-        if warning is not None and len(progress.warnings) < KEPT_PROBLEMS:
-            progress.warnings += (brief(warning),)
-        if error is not None:
-            progress.failed += 1
-            if len(progress.errors) < KEPT_PROBLEMS:
-                progress.errors += (brief(error),)
-        progress.note(_ITEM_INTERVAL)
-        if progress.max_errors is not None and progress.failed >= progress.max_errors:
-            raise JobFailed(f"stopped after {progress.failed} errors")
-
-    def _check(self) -> None:
-        if self.cancelled:
-            raise JobFailed("the job has been stopped")
-
-
-JOB_KIND = "job"
-HISTORY_KIND = "job-history"
-
-
-class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+class Submission(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """What was asked for."""
 
     id: str
@@ -206,9 +127,9 @@ class Receipt(msgspec.Struct, frozen=True, gc=False):
     uid: str
 
 
-class Spec(Request, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+class Spec(Submission, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     #: Namesakes that run afterwards, at most one for each action.
-    following: tuple[Request, ...] = ()
+    following: tuple[Submission, ...] = ()
     receipt: Receipt | None = None
 
 
@@ -276,7 +197,7 @@ class Entry(NamedTuple):
         return jobs
 
 
-def _job(name: str, request: Request, status: Status, tree: Tree, after: str | None = None) -> Job:
+def _job(name: str, request: Submission, status: Status, tree: Tree, after: str | None = None) -> Job:
     return Job(
         id=request.id,
         name=name,
@@ -306,7 +227,7 @@ def history_name(job: Job) -> str:
     return f"{job.name}-{job.id}"
 
 
-def spec_of(request: Request, following: tuple[Request, ...] = (), receipt: Receipt | None = None) -> Spec:
+def spec_of(request: Submission, following: tuple[Submission, ...] = (), receipt: Receipt | None = None) -> Spec:
     return Spec(**msgspec.structs.asdict(request), following=following, receipt=receipt)
 
 
@@ -329,7 +250,7 @@ async def create(store: Store, name: str, spec: Spec, status: Status = NEW) -> E
 
 async def update(store: Store, entry: Entry, spec: Spec | None = None, **changes: Any) -> Entry:
     """Change a job that is still as `entry` has it; else raise `Conflict` or `NotFound`."""
-    status = msgspec.structs.replace(entry.status, sequence=entry.sequence, **changes)
+    status = changed(entry.status, sequence=entry.sequence, **changes)
     return await replace(store, entry, spec, status)
 
 
@@ -337,3 +258,129 @@ async def replace(store: Store, entry: Entry, spec: Spec | None, status: Status)
     plain = None if spec is None else msgspec.to_builtins(spec)
     record = await store.update(entry.record, spec=plain, status=msgspec.to_builtins(status))
     return Entry(record, entry.spec if spec is None else spec, status)
+
+
+_RESERVED = Status(state="reserved")
+
+
+class Records:
+    def __init__(self, store: Store, ledger: Ledger) -> None:
+        self.store = store
+        self._ledger = ledger
+        #: The latest write that a caller may expect to read back.
+        self.last_write: Record | None = None
+        #: How many jobs this process has moved to the history, by action and state.
+        self.archived: Counter[tuple[str, str]] = Counter()
+
+    async def insert(self, name: str, request: Submission, again: bool) -> tuple[Entry, str]:
+        """Queue a request. Returns the record, and the id of the job that will carry it out."""
+        while True:
+            with contextlib.suppress(AlreadyExists):
+                return self.noted(await create(self.store, name, spec_of(request))), request.id
+            if (entry := await self._unfinished(name)) is None:
+                continue
+            if not again and entry.status.state != "reserved":
+                busy = "running" if entry.status.state == "working" else "waiting"
+                raise JobError("already_exists", f'the job "{name}" ({entry.spec.action}) is already {busy}')
+            with contextlib.suppress(Conflict, NotFound):
+                return await self._join(entry, request, entry.spec.receipt)
+
+    async def deliver(
+        self, name: str, request: Submission, receipt: Receipt, is_owed: Callable[[], Awaitable[bool]]
+    ) -> bool:
+        """Queue a request on behalf of another record exactly once, however often and by whomever this is called.
+
+        The job's record holds the receipt until the other says `delivered`. So if `is_owed` finds that it doesn't,
+        and the job's record is the same before and after, no one has delivered it. Absence can't be compared like
+        that, as a job may come and go unseen: hence the name is reserved first.
+        """
+        while True:
+            with contextlib.suppress(AlreadyExists, Conflict, NotFound):
+                entry = await self._unfinished(name) or await create(self.store, name, spec_of(request), _RESERVED)
+                if entry.spec.receipt == receipt:
+                    await self._acknowledge(receipt)
+                    return False
+                if not await is_owed():
+                    if entry.status.state == "reserved":
+                        await self.store.delete(entry.record)
+                    return False
+                await self._acknowledge(entry.spec.receipt)
+                await self._join(entry, request, receipt)
+                await self._acknowledge(receipt)
+                return True
+
+    async def end(self, entry: Entry, state: State, message: str, spec: Spec | None = None) -> Entry:
+        """End a job that no one is running, and make every grant and claim for it void."""
+        ended = await update(self.store, entry, spec, state=state, message=message, token=None, finished_at=time.time())
+        await self.archive(ended)
+        return ended
+
+    async def archive(self, entry: Entry) -> None:
+        """Copy a finished job to the history, then free its name or hand it to the job that follows."""
+        successor = await self._archive_one(entry)
+        while successor is not None and successor.finished:  # it was cancelled while it waited
+            successor = await self._archive_one(successor)
+
+    async def _archive_one(self, entry: Entry) -> Entry | None:
+        job = entry.job(self._ledger.state.tree)
+        with contextlib.suppress(AlreadyExists):
+            name, spec = history_name(job), msgspec.to_builtins(job)
+            await self.store.create(
+                HISTORY_KIND, name, spec=spec, status={"state": job.state}, labels={"job": job.name}
+            )
+            self.archived[job.action, job.state] += 1
+        await self._acknowledge(entry.spec.receipt)
+        # A finished record is never changed but in these two ways, so a conflict means that it has been done.
+        with contextlib.suppress(Conflict, NotFound):
+            if not entry.spec.following:
+                self.wrote(await self.store.delete(entry.record))
+                return None
+            request = entry.spec.following[0]
+            dropped = Status(state="cancelled", message="cancelled before it started", finished_at=time.time())
+            spec = spec_of(changed(request, cancelled=False), entry.spec.following[1:])
+            return self.noted(await replace(self.store, entry, spec, dropped if request.cancelled else NEW))
+        return None
+
+    def noted(self, entry: Entry) -> Entry:
+        self.wrote(entry.record)
+        return entry
+
+    def wrote(self, record: Record) -> None:
+        if self.last_write is None or record.version >= self.last_write.version:
+            self.last_write = record
+
+    async def _unfinished(self, name: str) -> Entry | None:
+        while (entry := await read(self.store, name)) is not None and entry.finished:
+            await self.archive(entry)
+        return entry
+
+    async def _join(self, entry: Entry, request: Submission, receipt: Receipt | None) -> tuple[Entry, str]:
+        """Make sure that a run of the action starts after now. One that is yet to start serves, with the new input."""
+        spec = changed(entry.spec, receipt=receipt)
+        if entry.status.state == "reserved":
+            return self.noted(await replace(self.store, entry, spec_of(request, (), receipt), NEW)), request.id
+        twin = next((each for each in spec.following if each.action == request.action and not each.cancelled), None)
+        if twin is not None:
+            following = (changed(twin, input=request.input) if each is twin else each for each in spec.following)
+            spec, id = changed(spec, following=tuple(following)), twin.id
+        elif entry.status.state == "pending" and spec.action == request.action:
+            spec, id = changed(spec, input=request.input), spec.id
+        else:
+            spec, id = changed(spec, following=(*spec.following, request)), request.id
+        if len(msgspec.json.encode(spec)) > _MAX_SPEC_SIZE:
+            raise ConfigError("input", f'too much waits under the name "{entry.name}" already')
+        return self.noted(await update(self.store, entry, spec)), id
+
+    async def _acknowledge(self, receipt: Receipt | None) -> None:
+        while receipt is not None:
+            record = await self.store.get(receipt.kind, receipt.name)
+            if record is None or record.uid != receipt.uid or record.status.get("delivered"):
+                return
+            with contextlib.suppress(Conflict, NotFound):
+                await self.store.update(record, status={"delivered": True})
+                return
+
+
+def unclaimed(why: str) -> dict[str, Any]:
+    """The fields of a job that goes back to the queue."""
+    return {**FRESH_START, "state": "pending", "token": None, "worker": None, "started_at": None, "message": why}

@@ -36,14 +36,14 @@ from ._job import (
     Entry,
     Job,
     JobError,
-    Request,
+    Records,
+    Submission,
     decode,
     history_name,
     read,
     update,
 )
 from ._queue import View, order
-from ._records import Records
 
 _CATCH_UP_TIMEOUT = 10
 
@@ -79,9 +79,9 @@ class Jobs:
         same action that has yet to start serves for that, and takes this input.
         """
         check_flag(again, "again")
-        name, request = await self._prepare(action, subject, input, priority, pool)
+        name, request = await prepare(self._handlers, self._ledger, action, subject, input, priority, pool)
         entry, id = await self._records.insert(name, request, again)
-        return next(job for job in entry.jobs(self._ledger.books.tree) if job.id == id)
+        return next(job for job in entry.jobs(self._ledger.state.tree) if job.id == id)
 
     async def get(self, job: Job | str) -> Job | None:
         """The job as it is now, finished or not."""
@@ -89,7 +89,7 @@ class Jobs:
         await self._catch_up()
         view = self._view
         if (entry := view.entries.get(view.names.get(key, key))) is not None and key not in view.history:
-            for found in entry.jobs(self._ledger.books.tree):
+            for found in entry.jobs(self._ledger.state.tree):
                 if key in (found.id, found.name):
                     return found
         if key in view.history:
@@ -109,7 +109,7 @@ class Jobs:
         _check_state(state, ("pending", "working"))
         most = math.inf if limit is None else check_integer(limit, "limit", 1)
         await self._catch_up()
-        tree = self._ledger.books.tree
+        tree = self._ledger.state.tree
         paths = None if pool is None else {tree.paths[node.id] for node in tree.walk(tree.find(pool).id)}
         entries = [
             entry
@@ -159,7 +159,7 @@ class Jobs:
         await self._catch_up()
         name = self._view.names.get(key, job.name if isinstance(job, Job) else key)
         while (entry := await read(self._records.store, name)) is not None:
-            jobs = [each for each in entry.jobs(self._ledger.books.tree) if key in (each.id, each.name)]
+            jobs = [each for each in entry.jobs(self._ledger.state.tree) if key in (each.id, each.name)]
             if not jobs:
                 break
             if entry.finished:
@@ -167,7 +167,7 @@ class Jobs:
                 continue
             with contextlib.suppress(Conflict, NotFound):
                 entry = await self._cancel(entry, {each.id for each in jobs})
-                return next(each for each in entry.jobs(self._ledger.books.tree) if each.id == jobs[0].id)
+                return next(each for each in entry.jobs(self._ledger.state.tree) if each.id == jobs[0].id)
         if (known := await self.get(key)) is None:
             raise not_found(key)
         raise JobError("finished", f'the job "{known.name}" has already finished')
@@ -196,19 +196,6 @@ class Jobs:
         if known.id not in history:
             raise WaitTimeout(seconds, [f'the job "{known.name}" has not finished'])
         return _archived(history[known.id])
-
-    async def _prepare(
-        self, action: str, subject: str, input: object, priority: int | None = None, pool: str | None = None
-    ) -> tuple[str, Request]:
-        if not isinstance(action, str) or action not in self._handlers:
-            hint = suggest(str(action), self._handlers) or f"; there are: {some_of(sorted(self._handlers)) or 'none'}"
-            raise ConfigError("action", f"no action is named {action!r:.80}{hint}")
-        handler = self._handlers[action]
-        try:
-            place = handler.place(self._ledger.books.tree, pool)
-        except ConfigError:
-            place = handler.place((await self._ledger.read()).tree, pool)  # never refuse on an old picture
-        return handler.request(subject, input, place, priority)
 
     async def _cancel(self, entry: Entry, ids: set[str]) -> Entry:
         following = (changed(each, cancelled=True) if each.id in ids else each for each in entry.spec.following)
@@ -243,6 +230,27 @@ class Workload:
                 if any(request.pool == pool for request in requests):
                     return True
         return False
+
+
+async def prepare(
+    handlers: Mapping[str, Handler],
+    ledger: Ledger,
+    action: str,
+    subject: str,
+    input: object,
+    priority: int | None = None,
+    pool: str | None = None,
+) -> tuple[str, Submission]:
+    """A new job and its name, not yet queued."""
+    if not isinstance(action, str) or action not in handlers:
+        hint = suggest(str(action), handlers) or f"; there are: {some_of(sorted(handlers)) or 'none'}"
+        raise ConfigError("action", f"no action is named {action!r:.80}{hint}")
+    handler = handlers[action]
+    try:
+        place = handler.place(ledger.state.tree, pool)
+    except ConfigError:
+        place = handler.place((await ledger.read()).tree, pool)  # never refuse on an old picture
+    return handler.request(subject, input, place, priority)
 
 
 async def catch_up(cache: Cache, records: Records, view: View) -> None:

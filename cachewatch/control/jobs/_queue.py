@@ -14,12 +14,14 @@ from typing import Any
 import trio
 
 from cachewatch.cache import Added, Change, FeedState, Updated
-from cachewatch.control.pools import LEDGER_KIND, Admission, Books, Grant, Ledger, PerPool, Tree, Turn, why_never
+from cachewatch.control.pools import LEDGER_KIND, Admission, Grant, Ledger, PerPool, PoolState, Tree, Turn, why_never
 from cachewatch.pipeline import Engine
 from cachewatch.store import Record, StoreError
 from cachewatch.tasks import Signal
 
 from ._job import HISTORY_KIND, JOB_KIND, Entry, decode
+
+log = logging.getLogger("cachewatch.control")
 
 
 def order(entry: Entry) -> tuple[int, int]:
@@ -56,7 +58,7 @@ class Lane:
             self.demand[kind] = self.demand.get(kind, 0.0) + sign * amount
 
 
-class Queue:
+class JobQueue:
     def __init__(self) -> None:
         self._waiting: dict[str, Entry] = {}
         #: By pool, then by action and whether they are controller jobs. None is empty.
@@ -110,9 +112,6 @@ class Queue:
         return demand
 
 
-log = logging.getLogger("cachewatch.control")
-
-
 class View:
     def __init__(self, engine: Engine, source: str, ledger: Ledger) -> None:
         self._engine = engine
@@ -123,7 +122,7 @@ class View:
         #: The name under which each job stands, by id.
         self.names: dict[str, str] = {}
         #: The pending jobs, less those that have a grant.
-        self.queue = Queue()
+        self.queue = JobQueue()
         #: For each record that someone should be moving on: since when, on our clock, no one has.
         self.unchanged_since: dict[str, float] = {}
         #: By job id.
@@ -213,7 +212,7 @@ def _pulse(entry: Entry) -> tuple[object, ...]:
 class Planner:
     """Takes jobs out of the queue: into `chosen` to be started, or into `hopeless` if the tree has no room for them."""
 
-    def __init__(self, queue: Queue, actions: Container[str]) -> None:
+    def __init__(self, queue: JobQueue, actions: Container[str]) -> None:
         self._queue = queue
         self._actions = actions
         self.chosen: list[tuple[Entry, Grant]] = []
@@ -223,10 +222,10 @@ class Planner:
         self._tree: Tree | None = None
         self._could_start: set[tuple[object, ...]] = set()
 
-    def plan(self, books: Books, releases: Mapping[str, str], free_workers: int) -> Books | None:
-        """The books after releasing these grants (job ids by token) and making new ones; None if nothing changes."""
-        grants = {id: grant for id, grant in books.grants.items() if grant.token not in releases}
-        released = len(grants) < len(books.grants)
+    def plan(self, state: PoolState, releases: Mapping[str, str], free_workers: int) -> PoolState | None:
+        """The state after releasing these grants (job ids by token) and making new ones; None if nothing changes."""
+        grants = {id: grant for id, grant in state.grants.items() if grant.token not in releases}
+        released = len(grants) < len(state.grants)
         for id, grant in list(grants.items()):
             entry = self._queue.get(grant.job)
             if entry is not None and entry.awaits_claim(id, grant):
@@ -234,20 +233,20 @@ class Planner:
             elif entry is not None and entry.spec.id == id:
                 del grants[id]  # the job has been through that epoch, and is back
                 released = True
-        served = books.served
+        served = state.served
         if free_workers > 0 and self._queue:
-            served = self._choose(books, grants, free_workers)
-        return Books(books.tree, grants, served) if released or self.chosen else None
+            served = self._choose(state, grants, free_workers)
+        return PoolState(state.tree, grants, served) if released or self.chosen else None
 
-    def _choose(self, books: Books, grants: dict[str, Grant], free_workers: int) -> tuple[str, ...]:
-        tree = books.tree
+    def _choose(self, state: PoolState, grants: dict[str, Grant], free_workers: int) -> tuple[str, ...]:
+        tree = state.tree
         if tree is not self._tree:
             self._tree, self._could_start = tree, set()
-        rank = {pool: place for place, pool in enumerate(books.served)}
+        rank = {pool: place for place, pool in enumerate(state.served)}
         pools = sorted(self._queue.lanes, key=lambda pool: (rank.get(pool, -1), pool))
         waiting = deque(pool for pool in pools if self._heads(tree, pool))
         if not waiting:
-            return books.served
+            return state.served
         admission = Admission(tree, grants.values(), self._queue.demand())
         running = {grant.pool for grant in grants.values()}
         for pool in waiting:
@@ -261,7 +260,7 @@ class Planner:
                 admission, free_workers = Admission(tree, (), {turn.pool: turn.needs}), 1
                 admission.give_turn(turn)
 
-        served = dict.fromkeys(pool for pool in books.served if pool in tree.nodes)
+        served = dict.fromkeys(pool for pool in state.served if pool in tree.nodes)
         # Pools take turns, so that a storm in one can't take every worker.
         while waiting and len(self.chosen) < free_workers:
             pool = waiting.popleft()

@@ -10,6 +10,7 @@ import enum
 import inspect
 import logging
 import math
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -17,16 +18,15 @@ from typing import Any, TypeVar
 import trio
 
 from cachewatch.base import describe_error, format_duration, most_telling
-from cachewatch.control.pools import Books, Grant, Ledger, why_never
+from cachewatch.control.pools import Grant, Ledger, PoolState, why_never
 from cachewatch.reading import Cache
-from cachewatch.store import Conflict, NotFound, StoreError, Unavailable
+from cachewatch.store import Conflict, NotFound, Store, StoreError, Unavailable
 from cachewatch.tasks import FailureLog, Signal, retry
 
 from .._election import process_name
-from ._handlers import Handler
-from ._job import MAX_MESSAGE_LENGTH, Entry, Job, JobContext, JobFailed, Progress, State, brief
+from ._handlers import MAX_MESSAGE_LENGTH, Handler, JobContext, Progress, check_not_stopped, clipped
+from ._job import FRESH_START, Entry, Job, JobFailed, Records, State, read, unclaimed, update
 from ._queue import Planner, View
-from ._records import Claim, LeaseLost, Records
 
 log = logging.getLogger("cachewatch.control")
 
@@ -40,6 +40,83 @@ _ROLLBACK_TIMEOUT = 5
 _SHUTDOWN_GRACE = 15
 
 
+class LeaseLost(Exception):
+    """The job is another's, or gone."""
+
+
+class Claim:
+    """The writes that only the worker of a job makes."""
+
+    def __init__(self, store: Store, entry: Entry, grant: Grant) -> None:
+        self._store = store
+        self._grant = grant
+        self.entry = entry
+        #: When the last write that counts as a renewal was begun. Others can only have seen it later.
+        self.renewed_at = trio.current_time()
+
+    async def take(self, worker: str, lease: float) -> None:
+        """It may be called again if the store's answer was lost."""
+        id, grant = self.entry.spec.id, self._grant
+        while True:
+            self.renewed_at = trio.current_time()
+            try:
+                self.entry = await update(
+                    self._store,
+                    self.entry,
+                    state="working",
+                    epoch=grant.epoch,
+                    token=grant.token,
+                    attempts=self.entry.status.attempts + 1,
+                    worker=worker,
+                    lease=lease,
+                    in_question=False,
+                    started_at=time.time(),
+                    **FRESH_START,
+                )
+                return
+            except (Conflict, NotFound):
+                current = await read(self._store, self.entry.name)
+                if current is not None and current.runs_under(grant.token):  # an earlier try got through
+                    self.entry = current
+                    await self.renew()  # that may have been long ago
+                    return
+                if current is None or not current.awaits_claim(id, grant):
+                    raise LeaseLost from None
+                self.entry = current
+
+    async def renew(self, **progress: Any) -> None:
+        began = trio.current_time()
+        while not await self._write(renewals=self.entry.status.renewals + 1, **progress):
+            pass
+        self.renewed_at = began
+
+    async def finish(self, **outcome: Any) -> None:
+        """Write the final state. It may be called again if the store's answer was lost."""
+        while not self.entry.finished and not await self._write(finished_at=time.time(), **outcome):
+            pass
+
+    async def roll_back(self) -> None:
+        """Give the job back as if it had not been started; or end it, if it has been cancelled meanwhile."""
+        while True:
+            status = self.entry.status
+            if status.cancel_requested:
+                return await self.finish(state="cancelled", message="cancelled")
+            if await self._write(**unclaimed("a shutdown interrupted it"), attempts=status.attempts - 1):
+                return None
+
+    async def _write(self, **changes: Any) -> bool:
+        """False if the record had changed, and is still ours."""
+        try:
+            self.entry = await update(self._store, self.entry, **changes)
+        except (Conflict, NotFound):
+            current = await read(self._store, self.entry.name)
+            if current is None or current.status.token != self._grant.token:
+                raise LeaseLost from None
+            self.entry = current
+            return False
+        return True
+
+
 class Stop(enum.Enum):
     """Why a handler was interrupted."""
 
@@ -50,6 +127,8 @@ class Stop(enum.Enum):
 
 
 class Run:
+    """One attempt at a job: its handler, and the renewals of its claim."""
+
     def __init__(self, claim: Claim, handler: Handler, lease: float, failures: FailureLog) -> None:
         self.claim = claim
         self.stopped: Stop | None = None
@@ -82,13 +161,16 @@ class Run:
         self._progress.on_news = lambda: None
         # Whatever comes from a handler that was told to stop is only its way of stopping.
         if result is None or self._was_told_to_stop or (result[0] == "error" and self._is_cancelled()):
-            self.stop(Stop.TIMED_OUT if self._ends_at <= self._lapses_at() else Stop.LEASE_LOST)
+            self._stop_at_deadline()
             if self.stopped is Stop.CANCELLED:
                 return self._ended("cancelled", "cancelled")
             if self.stopped is Stop.TIMED_OUT:
                 return self._ended("error", f"timed out after {format_duration(self._handler.timeout)}")
             return None
         return self._ended(*result)
+
+    def _stop_at_deadline(self) -> None:
+        self.stop(Stop.TIMED_OUT if self._ends_at <= self._lapses_at() else Stop.LEASE_LOST)
 
     def _ended(self, state: State, message: str) -> dict[str, Any]:
         return {**self._progress.take(), "state": state, "message": message}
@@ -122,11 +204,11 @@ class Run:
             if isinstance(raised, BaseExceptionGroup) and raised.subgroup((trio.Cancelled, KeyboardInterrupt)):
                 await trio.lowlevel.checkpoint_if_cancelled()
             if isinstance(error := most_telling(raised), JobFailed):
-                return "error", brief(error, MAX_MESSAGE_LENGTH)
+                return "error", clipped(error, MAX_MESSAGE_LENGTH)
             log.exception("the handler of job %s raised", job.name)
-            return "error", brief(describe_error(error))
+            return "error", clipped(describe_error(error))
         if isinstance(returned, str):
-            self._progress.message = brief(returned, MAX_MESSAGE_LENGTH)
+            self._progress.message = clipped(returned, MAX_MESSAGE_LENGTH)
         return self._progress.verdict()
 
     async def _call_in_thread(self, job: Job, context: JobContext) -> object:
@@ -139,7 +221,7 @@ class Run:
         def call() -> object:
             started.append(True)
             try:
-                context._check()
+                check_not_stopped(context)
                 return self._handler.function(job, context)
             finally:
                 tell(ended)
@@ -149,7 +231,7 @@ class Run:
             # Workers are limited already, and must not use up the threads that the store and the program need.
             return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
         except trio.Cancelled:
-            self.stop(Stop.TIMED_OUT if self._ends_at <= self._lapses_at() else Stop.LEASE_LOST)
+            self._stop_at_deadline()
             with trio.CancelScope(shield=True, relative_deadline=THREAD_GRACE if started else 0):
                 await ended.wait()
             if started and not ended.is_set():
@@ -262,12 +344,12 @@ class Workers:
             while planner.chosen:
                 self._view.put_back(planner.chosen.pop()[0])
 
-        def decide(books: Books) -> Books | None:
+        def decide(state: PoolState) -> PoolState | None:
             nonlocal wrote
             take_back()
             releases.update(self._releases)
             free = 0 if self._stopping or not self._view.live else self._count - len(self.runs)
-            planned = planner.plan(books, releases, free)
+            planned = planner.plan(state, releases, free)
             wrote = planned is not None
             return planned
 
@@ -318,7 +400,7 @@ class Workers:
     async def _carry_out(self, run: Run) -> bool:
         """Run a claimed job, and say whether the claim has ended."""
         claim = run.claim
-        outcome = await run.outcome(claim.entry.job(self._ledger.books.tree), self._cache)
+        outcome = await run.outcome(claim.entry.job(self._ledger.state.tree), self._cache)
         if outcome is None and run.stopped is Stop.LEASE_LOST:
             log.warning("job %s was stopped, as its claim was lost or could not be renewed", claim.entry.name)
             return False

@@ -1,27 +1,41 @@
 """Resource pools, which share a capacity among jobs. Programs use the names that `cachewatch.control` exports."""
 
-from ._ledger import LEDGER_KIND, Admission, Books, Grant, Ledger, why_never
-from ._pools import DeclarationError, Declared, Pool, Pools, Terms, describe, read_resources
-from ._tree import DEFAULT_POOL, SLOTS, PerPool, PoolError, Resource, Tree, Turn, first_tree
+from ._ledger import LEDGER_KIND, Admission, Grant, Ledger, PoolState, why_never
+from ._pools import DeclarationError, Declared, Operations, Pool, Pools, Terms, describe, read_resources
+from ._tree import (
+    DEFAULT_POOL,
+    SLOTS,
+    PerPool,
+    PoolError,
+    Resource,
+    Tree,
+    Turn,
+    check_amount,
+    check_amounts,
+    first_tree,
+)
 
 __all__ = [
     "DEFAULT_POOL",
     "LEDGER_KIND",
     "SLOTS",
     "Admission",
-    "Books",
     "DeclarationError",
     "Declared",
     "Grant",
     "Ledger",
+    "Operations",
     "PerPool",
     "Pool",
     "PoolError",
+    "PoolState",
     "Pools",
     "Resource",
     "Terms",
     "Tree",
     "Turn",
+    "check_amount",
+    "check_amounts",
     "describe",
     "first_tree",
     "read_resources",

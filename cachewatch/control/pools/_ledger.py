@@ -17,6 +17,8 @@ from ._tree import ROOT, Amounts, Node, PerPool, Tree, Turn, add, add_up, entitl
 LEDGER_KIND = "pool-tree"
 _NAME = "root"
 
+_ROUNDING = 1e-6
+
 
 class Grant(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Room in a pool, and the right to claim one job once."""
@@ -39,7 +41,7 @@ class _Status(msgspec.Struct):
     served: list[str] = []
 
 
-class Books(NamedTuple):
+class PoolState(NamedTuple):
     """What the record holds."""
 
     tree: Tree
@@ -59,13 +61,13 @@ def allocation_of(grants: Iterable[Grant]) -> PerPool:
 
 
 class Ledger:
-    """`books` only ever comes from the store, so memory can lag behind it but never disagree with it."""
+    """Its `state` only ever comes from the store, so memory can lag behind it but never disagree with it."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._record: Record | None = None
         self._lock = trio.Lock()
-        self.books = Books(first_tree(), {})
+        self.state = PoolState(first_tree(), {})
 
     def observe(self, record: Record) -> None:
         """Take in a state of the record, unless a later one is known. Raises `StoreError` if it is damaged."""
@@ -74,49 +76,46 @@ class Ledger:
             return
         same_tree = known is not None and (known.uid, known.generation) == (record.uid, record.generation)
         try:
-            tree = self.books.tree if same_tree else Tree(msgspec.convert(record.spec, _Spec).pools)
+            tree = self.state.tree if same_tree else Tree(msgspec.convert(record.spec, _Spec).pools)
             status = msgspec.convert(record.status, _Status)
         except (msgspec.ValidationError, KeyError) as error:
             raise StoreError(f'the record {LEDGER_KIND} "{_NAME}" is damaged: {error}') from error
-        self._record, self.books = record, Books(tree, status.grants, tuple(status.served))
+        self._record, self.state = record, PoolState(tree, status.grants, tuple(status.served))
 
-    async def read(self) -> Books:
-        """The books as they are now."""
+    async def read(self) -> PoolState:
+        """The state as it is now."""
         known = self._record
         if (record := await self._store.get(LEDGER_KIND, _NAME)) is not None:
             self.observe(record)
         elif self._record is known:
-            self._record, self.books = None, Books(first_tree(), {})
-        return self.books
+            self._record, self.state = None, PoolState(first_tree(), {})
+        return self.state
 
-    async def change(self, decide: Callable[[Books], Books | None]) -> Books:
-        """Write what `decide` makes of the books, asking it again whenever another process was quicker."""
+    async def change(self, decide: Callable[[PoolState], PoolState | None]) -> PoolState:
+        """Write what `decide` makes of the state, asking it again whenever another process was quicker."""
         pause = Backoff(0.002, 0.2)
         async with self._lock:
             while True:
-                record, books = self._record, self.books
-                if (wanted := decide(books)) is None:
-                    return books
+                record, state = self._record, self.state
+                if (wanted := decide(state)) is None:
+                    return state
                 try:
-                    written = await self._write(record, books, wanted)
+                    written = await self._write(record, state, wanted)
                 except (AlreadyExists, Conflict, NotFound):
                     await pause.sleep()
                     await self.read()
                     continue
                 if self._record is None or self._record.version < written.version:
-                    self._record, self.books = written, wanted
+                    self._record, self.state = written, wanted
                 return wanted
 
-    async def _write(self, record: Record | None, old: Books, new: Books) -> Record:
+    async def _write(self, record: Record | None, old: PoolState, new: PoolState) -> Record:
         unchanged = record is not None and new.tree is old.tree
         spec = None if unchanged else msgspec.to_builtins(_Spec(list(new.tree.walk())))
         status = msgspec.to_builtins({"grants": new.grants, "served": new.served})
         if record is None:
             return await self._store.create(LEDGER_KIND, _NAME, spec=spec, status=status)
         return await self._store.update(record, spec=spec, status=status)
-
-
-_ROUNDING = 1e-6
 
 
 class Admission:

@@ -15,8 +15,7 @@ import msgspec
 from cachewatch.base import ConfigError, check_flag, check_integer, check_name, suggest
 from cachewatch.cache import FrozenDict
 
-from .._limits import check_amount, check_amounts
-from ._ledger import Books, Ledger, allocation_of
+from ._ledger import Ledger, PoolState, allocation_of
 from ._tree import (
     DEFAULT_SLOTS,
     EPSILON,
@@ -29,6 +28,8 @@ from ._tree import (
     Resource,
     Tree,
     add_up,
+    check_amount,
+    check_amounts,
     entitlements,
     root_resources,
 )
@@ -39,6 +40,10 @@ MAX_DEPTH = 16
 MAX_KINDS = 32
 
 _TERMS = Resource.__struct_fields__
+
+Terms = Mapping[str, Resource | Mapping[str, Any]]
+
+OPERATIONS = ("create", "get", "lookup", "query", "update", "delete")
 
 
 def read_resources(resources: object) -> dict[str, Resource]:
@@ -203,11 +208,6 @@ class Declared:
         )
 
 
-Terms = Mapping[str, Resource | Mapping[str, Any]]
-
-OPERATIONS = ("create", "get", "lookup", "query", "update", "delete")
-
-
 class Pool(msgspec.Struct, frozen=True, kw_only=True):
     """A pool's configuration and use at one moment. Amounts are by kind of resource, over the pool's subtree."""
 
@@ -239,9 +239,9 @@ class Workload(Protocol):
         """Whether the store holds an unfinished job of the pool."""
 
 
-def describe(books: Books, demand: PerPool) -> dict[str, Pool]:
+def describe(state: PoolState, demand: PerPool) -> dict[str, Pool]:
     """Every pool by its id, parents first."""
-    tree, allocation = books.tree, allocation_of(books.grants.values())
+    tree, allocation = state.tree, allocation_of(state.grants.values())
     allocated, demanded = add_up(tree, allocation), add_up(tree, demand)
     entitled = entitlements(tree, add_up(tree, allocation, demand))
     return {
@@ -263,42 +263,58 @@ def describe(books: Books, demand: PerPool) -> dict[str, Pool]:
     }
 
 
+class Operations:
+    """Counts the calls on `Pools`, for the metrics."""
+
+    def __init__(self) -> None:
+        self.calls = Counter(dict.fromkeys(OPERATIONS, 0))
+        self.failures = self.calls.copy()
+
+    @contextlib.contextmanager
+    def counted(self, operation: str) -> Iterator[None]:
+        self.calls[operation] += 1
+        try:
+            yield
+        except Exception:
+            self.failures[operation] += 1
+            raise
+
+
 class Pools:
     """The tree of a running `Control`. A `pool` argument is a path, or else an id.
 
     Bad input raises `ConfigError`, a refusal `PoolError` and a failed read or write `StoreError`.
     """
 
-    def __init__(self, ledger: Ledger, workload: Workload) -> None:
+    def __init__(self, ledger: Ledger, workload: Workload, operations: Operations) -> None:
         self._ledger = ledger
         self._workload = workload
-        self._calls = Counter(dict.fromkeys(OPERATIONS, 0))
-        self._failures = self._calls.copy()
+        self._operations = operations
 
     async def get(self, pool: str = "/") -> Pool:
-        with self._counted("get"):
-            books = await self._ledger.read()
-            return describe(books, await self._workload.demand())[books.tree.find(pool).id]
+        with self._operations.counted("get"):
+            state = await self._ledger.read()
+            return describe(state, await self._workload.demand())[state.tree.find(pool).id]
 
     async def lookup(self, path: str) -> str:
         """The id of the pool at a path."""
-        with self._counted("lookup"):
+        with self._operations.counted("lookup"):
             return (await self._ledger.read()).tree.lookup(path).id
 
     async def query(self, *, parent: str | None = None) -> list[Pool]:
         """Every pool, each before its children; or the direct children of `parent`."""
-        with self._counted("query"):
-            books = await self._ledger.read()
-            pools = describe(books, await self._workload.demand())
+        with self._operations.counted("query"):
+            state = await self._ledger.read()
+            pools = describe(state, await self._workload.demand())
             if parent is None:
                 return list(pools.values())
-            return [pools[id] for id in pools[books.tree.find(parent).id].children]
+            return [pools[id] for id in pools[state.tree.find(parent).id].children]
 
     async def create(
         self, path: str, resources: Terms, *, controller_limit: float | None = None, policy: str = POLICY
     ) -> Pool:
         """Add a pool under one that exists."""
-        with self._counted("create"):
+        with self._operations.counted("create"):
             id, terms = str(uuid.uuid4()), read_resources(resources)
 
             def add(tree: Tree) -> Tree:
@@ -306,9 +322,9 @@ class Pools:
                 options: dict[str, Any] = {"controller_limit": controller_limit, "policy": policy}
                 return with_pool(tree, Node(id=id, name=name, parent=parent.id, resources=terms, **options))
 
-            demand, books = await self._workload.demand(), await self._ledger.read()
-            parent = add(books.tree).nodes[id].parent
-            idle = parent if parent is not None and books.tree.is_leaf(parent) else None
+            demand, state = await self._workload.demand(), await self._ledger.read()
+            parent = add(state.tree).nodes[id].parent
+            idle = parent if parent is not None and state.tree.is_leaf(parent) else None
             return describe(await self._change(add, idle=idle), demand)[id]
 
     async def update(
@@ -326,7 +342,7 @@ class Pools:
 
         With `version`, the pool must not have changed since. `force` waives the rules on amounts.
         """
-        with self._counted("update"):
+        with self._operations.counted("update"):
             changes: dict[str, object] = {} if controller_limit is ... else {"controller_limit": controller_limit}
             changes |= {} if name is None else {"name": name}
             changes |= {} if resources is None else {"resources": read_resources(resources)}
@@ -351,7 +367,7 @@ class Pools:
 
     async def delete(self, pool: str) -> None:
         """Remove a leaf that has no jobs."""
-        with self._counted("delete"):
+        with self._operations.counted("delete"):
             tree = (await self._ledger.read()).tree
             id = tree.find(pool).id
 
@@ -365,25 +381,16 @@ class Pools:
             remove(tree)
             await self._change(remove, idle=id)
 
-    async def _change(self, change: Callable[[Tree], Tree], idle: str | None = None) -> Books:
+    async def _change(self, change: Callable[[Tree], Tree], idle: str | None = None) -> PoolState:
         """`idle` is a pool that is to hold no more jobs, and so must have none."""
         # Grants from before the look at the jobs are those of finished ones, if it finds none.
-        earlier = {grant.token for grant in self._ledger.books.grants.values()}
+        earlier = {grant.token for grant in self._ledger.state.grants.values()}
         has_jobs = idle is not None and await self._workload.has_jobs(idle)
 
-        def decide(books: Books) -> Books:
-            tree = change(books.tree)
-            if has_jobs or any(grant.pool == idle and grant.token not in earlier for grant in books.grants.values()):
-                raise PoolError("busy", f"{books.tree.paths[str(idle)]} has jobs that wait or run")
-            return books._replace(tree=tree)
+        def decide(state: PoolState) -> PoolState:
+            tree = change(state.tree)
+            if has_jobs or any(grant.pool == idle and grant.token not in earlier for grant in state.grants.values()):
+                raise PoolError("busy", f"{state.tree.paths[str(idle)]} has jobs that wait or run")
+            return state._replace(tree=tree)
 
         return await self._ledger.change(decide)
-
-    @contextlib.contextmanager
-    def _counted(self, operation: str) -> Iterator[None]:
-        self._calls[operation] += 1
-        try:
-            yield
-        except Exception:
-            self._failures[operation] += 1
-            raise

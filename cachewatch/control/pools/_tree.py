@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import msgspec
 
-from cachewatch.base import CachewatchError, ConfigError, suggest
+from cachewatch.base import CachewatchError, ConfigError, check_name, suggest
 
 ROOT = "root"
 DEFAULT_POOL = "/default"
@@ -16,6 +16,16 @@ DEFAULT_POOL = "/default"
 SLOTS = "slots"
 DEFAULT_SLOTS = 16.0
 POLICY = "PriorityFIFO"
+
+EPSILON = 0.0009
+
+#: By kind of resource.
+Amounts: TypeAlias = Mapping[str, float]
+#: By pool id, then kind.
+PerPool: TypeAlias = dict[str, dict[str, float]]
+
+#: Far above any real quantity, and far below where floats stop counting in ones.
+MAX_AMOUNT = 1e15
 
 
 class PoolError(CachewatchError):
@@ -154,14 +164,6 @@ def first_tree() -> Tree:
     return Tree([root, Node(id="default", name="default", parent=ROOT, resources={SLOTS: Resource()})])
 
 
-EPSILON = 0.0009
-
-#: By kind of resource.
-Amounts: TypeAlias = Mapping[str, float]
-#: By pool id, then kind.
-PerPool: TypeAlias = dict[str, dict[str, float]]
-
-
 class Turn(NamedTuple):
     """A pool that gets `needs` ahead of all shares, though after the reservations of others."""
 
@@ -255,3 +257,16 @@ def _fill(given: dict[str, float], wants: Amounts, shares: Amounts, left: float)
         given[id] += extra
         left -= extra
     return left
+
+
+def check_amount(value: object, field: str, most: float = MAX_AMOUNT) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= most:
+        raise ConfigError(field, f"expected a number from 0 to {most:g}, got {value!r:.80}")
+    return float(value)
+
+
+def check_amounts(value: object, field: str) -> dict[str, float]:
+    """An amount for each kind of resource."""
+    if not isinstance(value, Mapping):
+        raise ConfigError(field, f"expected an amount for each kind of resource, got {value!r:.80}")
+    return {check_name(kind, field): check_amount(amount, f"{field}.{kind}") for kind, amount in value.items()}

@@ -6,17 +6,17 @@ import hashlib
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import msgspec
 import trio
 from attrs import validators
 
-from cachewatch.base import FeedError, NeedsAttention
+from cachewatch.base import FeedError, NeedsAttention, describe_error, printable
 from cachewatch.cache import Key, State
-from cachewatch.kubernetes import Object, ObjectKind, api
-from cachewatch.kubernetes.api import Resource
+from cachewatch.kubernetes import Object, ObjectKind, Source, api
+from cachewatch.kubernetes.api import Resource, Verb
 from cachewatch.store import (
     AlreadyExists,
     Conflict,
@@ -31,13 +31,18 @@ from cachewatch.store import (
 
 from ._own_writes import OwnWrites
 
-if TYPE_CHECKING:
-    from cachewatch.kubernetes import Source
-    from cachewatch.kubernetes.api import Verb
-
-
 _STATUS_TEXT = {True: "True", False: "False", None: "Unknown"}
 _IS_WORD: Any = [validators.instance_of(str), validators.min_len(1)]
+
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+#: Is told of each write that changed something: where the cache will show it, if it will, and the new value.
+Wrote = Callable[[Written | None, Any], None]
+
+_EVENTS = Resource("", "v1", "events", "Event")
+#: Seconds for which an object's last event is not recorded again.
+_EVENT_PAUSE = 600
+_REMEMBERED = 10_000
 
 
 @attrs.frozen
@@ -48,6 +53,11 @@ class Condition:
     status: bool | None = attrs.field(validator=validators.optional(validators.instance_of(bool)))
     reason: str = attrs.field(validator=_IS_WORD)
     message: str = attrs.field(default="", validator=validators.instance_of(str))
+
+
+def brief(error: BaseException) -> str:
+    """One short line that any status can hold."""
+    return printable(describe_error(error))[:300]
 
 
 def timestamp() -> str:
@@ -74,9 +84,6 @@ def next_status(
             }
         status["conditions"] = list(by_type.values())
     return status
-
-
-_encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 def checked_manifest(manifest: Mapping[str, Any], owner: Object | None) -> dict[str, Any]:
@@ -140,15 +147,6 @@ def _keys(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _keys(item) for key, item in value.items()}
     return [_keys(item) for item in value] if isinstance(value, list) else 0
-
-
-#: Is told of each write that changed something: where the cache will show it, if it will, and the new value.
-Wrote = Callable[[Written | None, Any], None]
-
-_EVENTS = Resource("", "v1", "events", "Event")
-#: Seconds for which an object's last event is not recorded again.
-_EVENT_PAUSE = 600
-_REMEMBERED = 10_000
 
 
 class Cluster:

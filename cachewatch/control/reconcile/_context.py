@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import contextlib
 import math
-import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar, Unpack, cast, overload
@@ -13,9 +12,8 @@ from typing import Any, TypeVar, Unpack, cast, overload
 import trio
 
 from cachewatch.base import BadQuery, ConfigError, Duration, NotReady, Stale, parse_duration, some_of, suggest
-from cachewatch.cache import FeedState, Filters, Key, Query, Requirement, Selection
-from cachewatch.kubernetes import Object
-from cachewatch.pipeline import Feed
+from cachewatch.cache import FeedState, Filters, Key, Query, Selection
+from cachewatch.kubernetes import Object, Source
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import (
     AlreadyExists,
@@ -25,7 +23,9 @@ from cachewatch.store import (
     Record,
     Store,
     StoreError,
+    TrackedStore,
     Written,
+    as_written,
     checked_data,
     checked_finalizers,
 )
@@ -37,49 +37,10 @@ from ._own_writes import OwnWrites
 EVENT_LOG = "event-log"
 _EVENTS_KEPT = 20
 
+V = TypeVar("V")
+W = TypeVar("W", bound=Record | Object)
 
-class TrackedStore(Store):
-    def __init__(self, store: Store, wrote: Callable[[Record], None]) -> None:
-        self._store = store
-        self._wrote = wrote
-        self._is_open = True
-
-    async def _confirm(self, record: Record) -> Record:
-        return record
-
-    async def _get(self, kind: str, name: str) -> Record | None:
-        return await self._store._get(kind, name)
-
-    async def _list(self, kind: str, labels: tuple[Requirement, ...]) -> builtins.list[Record]:
-        return await self._store._list(kind, labels)
-
-    async def _create(self, record: Record, body: bytes) -> Record:
-        return self._note(await self._store._create(record, body))
-
-    async def _replace(self, record: Record, body: bytes) -> Record:
-        return self._note(await self._store._replace(record, body))
-
-    async def _delete(self, record: Record, any_version: bool) -> Record:
-        return self._note(await self._store._delete(record, any_version))
-
-    def _as_written(self, cache: Cache, record: Record) -> Written | None:
-        return self._store._as_written(cache, record)
-
-    def _feed(self, kinds: frozenset[str]) -> Feed:
-        return self._store._feed(kinds)
-
-    def _identity(self) -> str:
-        return self._store._identity()
-
-    async def _open(self) -> None:
-        """The store is its opener's to open and close."""
-
-    async def _close(self) -> None:
-        """As `_open`."""
-
-    def _note(self, record: Record) -> Record:
-        self._wrote(record)
-        return record
+_MAX_MESSAGE = 1024
 
 
 async def log_event(store: Store, record: Record, event: Mapping[str, str]) -> None:
@@ -101,7 +62,9 @@ async def log_event(store: Store, record: Record, event: Mapping[str, str]) -> N
             continue
 
 
-class World:
+class Shared:
+    """What all reconcilers of a `Control` work with."""
+
     def __init__(self, cache: Cache, store: Store) -> None:
         self.cache = cache
         self.store = store
@@ -131,18 +94,11 @@ class World:
     def _current_clusters(self) -> dict[str, Cluster]:
         if self._layout != self.state.layout:  # a reload may have replaced a source
             self._layout, known = self.state.layout, {each.source: each for each in self._clusters.values()}
-            module: Any = sys.modules.get("cachewatch.kubernetes._source")  # not loaded: there is none
-            sources = [each for each in self.engine.sources if module and isinstance(each, module.Source)]
+            sources = [each for each in self.engine.sources if isinstance(each, Source)]
             self._clusters = {
                 each.name: known.get(each) or Cluster(each, self.state, self.own_writes) for each in sources
             }
         return self._clusters
-
-
-V = TypeVar("V")
-W = TypeVar("W", bound=Record | Object)
-
-_MAX_MESSAGE = 1024
 
 
 class Context:
@@ -152,12 +108,12 @@ class Context:
     Kubernetes objects too. It may be given a value from before this pass's own writes, and by several tasks at once.
     """
 
-    def __init__(self, world: World, reconciler: str, wake: Callable[[], None]) -> None:
+    def __init__(self, shared: Shared, reconciler: str, wake: Callable[[], None]) -> None:
         #: The cache itself, for reads that may be stale.
-        self.cache: Cache = world.cache
+        self.cache: Cache = shared.cache
         #: How many writes of this pass have changed something.
         self.writes = 0
-        self._world = world
+        self._shared = shared
         self._reconciler = reconciler
         self._wake = wake
         self._requeue_after = math.inf
@@ -170,9 +126,8 @@ class Context:
     @cached_property
     def store(self) -> Store:
         """The store. What is written through it is seen by `get`, `list` and `items` at once."""
-        return TrackedStore(
-            self._world.store, lambda new: self._wrote(self._world.store._as_written(self.cache, new), new)
-        )
+        store = self._shared.store
+        return cast(Store, TrackedStore(store, lambda new: self._wrote(as_written(store, self.cache, new), new)))
 
     @overload
     def get(self, kind: type[V], name: str, *, scope: str | None = None, source: str | None = None) -> V | None: ...
@@ -185,7 +140,7 @@ class Context:
     ) -> Any:
         """One entity, by its key or as the cache's `get` finds it; None if it is absent."""
         if isinstance(kind, Key):
-            if not self._world.state.not_live and (value := self._world.own_writes.at(kind)) is not None:
+            if not self._shared.state.not_live and (value := self._shared.own_writes.at(kind)) is not None:
                 return value
             source, kind, scope, name = kind
         if name is None:
@@ -221,7 +176,7 @@ class Context:
         now are removed. An object that another owner controls raises `AlreadyExists`.
         """
         wanted = checked_manifest(manifest, owner)
-        cluster = self._cluster(owner) if source is None and owner else self._world.cluster(source)
+        cluster = self._cluster(owner) if source is None and owner else self._shared.cluster(source)
         result = await cluster.apply(wanted, self._reconciler, self._wrote)
         self._sources[result.uid] = cluster.source.name
         return result
@@ -241,7 +196,7 @@ class Context:
         if not isinstance(owner, Record | None):
             raise InvalidRecord("owner", f"expected a Record, got a {type(owner).__name__}")
         owners = [owner.as_owner()] if owner else []
-        place = self._world.store._as_written(self.cache, Record(kind=kind, name=name, uid="", version=0))
+        place = as_written(self._shared.store, self.cache, Record(kind=kind, name=name, uid="", version=0))
         current = self.get(place.key) if place else await self.store.get(kind, name)
         if current is None:
             return await self.store.create(kind, name, spec=spec, labels=labels, owners=owners)
@@ -297,13 +252,13 @@ class Context:
             else:
                 await self._cluster(value).record_event(value, event, self._reconciler, self._wrote)
         except StoreError as error:
-            self._world.event_failures.record(error)
+            self._shared.event_failures.record(error)
 
     def _read(self, query: Query) -> builtins.list[tuple[Key, Any]]:
         try:
-            return self._world.own_writes.items(query)
+            return self._shared.own_writes.items(query)
         except (NotReady, Stale):
-            self._waits_on.update(Selection(self._world.state, query).feeds())
+            self._waits_on.update(Selection(self._shared.state, query).feeds())
             raise
 
     async def _set_finalizer(self, value: W, finalizer: str, *, present: bool) -> W:
@@ -333,7 +288,7 @@ class Context:
             lock.release()
 
     def _cluster(self, value: Object) -> Cluster:
-        cluster = self._world.cluster(self._sources.get(value.uid), value)
+        cluster = self._shared.cluster(self._sources.get(value.uid), value)
         self._sources[value.uid] = cluster.source.name
         return cluster
 
@@ -342,7 +297,28 @@ class Context:
         if value is not None:
             self._newest[value.uid] = value
         if written is not None:
-            self._world.own_writes.add(written, value, self._wake)
+            self._shared.own_writes.add(written, value, self._wake)
+
+
+class PassContext(Context):
+    """The context as the runner and the steps see it."""
+
+    #: Seconds after which the plan that ran last would look at its waiting steps again.
+    check_interval = math.inf
+
+    def requests(self) -> tuple[float, bool]:
+        """After how long the pass has asked to run again, and whether with backoff."""
+        return self._requeue_after, self._requeue_with_backoff
+
+    def refused_by(self) -> set[FeedState]:
+        return self._waits_on
+
+    def newest(self, value: W) -> W:
+        """As this pass last wrote it. Later writes start from that or from `value`, whatever copy they are given."""
+        return cast(W, self._newest.setdefault(value.uid, value))
+
+    async def whole(self, value: Object) -> Object:
+        return await self._cluster(value).whole(value)
 
 
 def _check_writable(value: object) -> Record | Object:

@@ -42,7 +42,7 @@ class _Lane:
         return key
 
 
-class Queue:
+class KeyQueue:
     """A waiting key appears once, and one that is added while it runs waits until it is `done`.
 
     News and routine work (the first pass, resyncs, retries) take turns, so neither can starve the other.
@@ -132,9 +132,11 @@ class Queue:
             self.add(key, now, routine=self._again.pop(key))
 
 
-class Agenda:
+class Scheduler:
+    """The queue under Trio: it hands keys to workers, fires timers and holds the paused keys."""
+
     def __init__(self, state: State, retry_rate: float | None) -> None:
-        self.queue = Queue(retry_rate)
+        self.queue = KeyQueue(retry_rate)
         self.paused: dict[Key, None] = {}
         self._state = state
         self._idle = trio.lowlevel.ParkingLot()
@@ -175,7 +177,7 @@ class Agenda:
                 self.add(key)
 
     async def take(self) -> tuple[Key, float]:
-        """As `Queue.take`. It never gives a key to a task that has been cancelled."""
+        """As `KeyQueue.take`. It never gives a key to a task that has been cancelled."""
         await trio.lowlevel.checkpoint()
         while (taken := self.queue.take()) is None:
             await self._idle.park()

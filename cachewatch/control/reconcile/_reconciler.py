@@ -1,11 +1,12 @@
-"""What a program declares of a reconciler, and the ready-made predicates for `when`."""
+"""What a program declares of a reconciler, the ready-made predicates for `when`, and the keys that follow from it."""
 
 from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, Unpack
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack
 
 import attrs
 
@@ -14,24 +15,35 @@ from cachewatch.base import (
     CachewatchError,
     ConfigError,
     Duration,
+    NotReady,
     check_flag,
     check_integer,
     check_takes,
     is_async,
     parse_duration,
 )
-from cachewatch.cache import Change, Filters, Key, Query, Updated
-from cachewatch.kubernetes import Object
+from cachewatch.cache import Change, FeedState, Filters, Key, Query, Selection, State, Updated
+from cachewatch.control.pools import check_amount
+from cachewatch.kubernetes import Object, ObjectKind
 from cachewatch.reading import Reader
 from cachewatch.store import Record
 
-from .._limits import check_amount
-
-if TYPE_CHECKING:
-    from ._context import Context
-
+from ._context import Context
 
 Predicate: TypeAlias = Callable[[Change[Any]], object]
+
+Reconcile: TypeAlias = Callable[[Key, Context], Awaitable[object]]
+OnGone: TypeAlias = Callable[[Key, Any, Context], Awaitable[object]]
+MapKeys: TypeAlias = Callable[[Key, Any, Reader], Key | str | Iterable[Key | str] | None]
+
+B = TypeVar("B", bound=Callable[[], Awaitable[object]])
+G = TypeVar("G", bound=OnGone)
+M = TypeVar("M", bound=MapKeys)
+
+_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
+
+BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0)
+_RESULTS = ("success", "requeue", "conflict", "paused", "error", "terminal", "timeout")
 
 
 def changed(*fields: str) -> Predicate:
@@ -70,17 +82,6 @@ def _read(value: Any, field: str) -> Any:
     return value
 
 
-Reconcile: TypeAlias = Callable[[Key, "Context"], Awaitable[object]]
-OnGone: TypeAlias = Callable[[Key, Any, "Context"], Awaitable[object]]
-MapKeys: TypeAlias = Callable[[Key, Any, Reader], Key | str | Iterable[Key | str] | None]
-
-B = TypeVar("B", bound=Callable[[], Awaitable[object]])
-G = TypeVar("G", bound=OnGone)
-M = TypeVar("M", bound=MapKeys)
-
-_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
-
-
 class TerminalError(CachewatchError):
     """Raise it where trying again can't help. The key runs again only when something wakes it."""
 
@@ -102,7 +103,7 @@ class ReconcilerOptions(TypedDict, total=False):
 
 
 @attrs.frozen
-class Trigger:
+class Interest:
     """Changes that wake a reconciler. Without `keys`, they are of its own kind or, with `owners`, of what it owns."""
 
     query: Query
@@ -111,8 +112,30 @@ class Trigger:
     owners: str | None = None  # "controller" or "all"
 
 
-class Reconciler:
-    """What `Control.reconciler` makes of a function. Its methods add the other things that wake it."""
+class Histogram:
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BUCKETS) + 1)
+        self.total = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BUCKETS, seconds)] += 1
+        self.total += seconds
+
+
+@attrs.define
+class Statistics:
+    """One reconciler's, across its terms as leader."""
+
+    results: dict[str, int] = attrs.Factory(lambda: dict.fromkeys(_RESULTS, 0))
+    writes: int = 0
+    waits: Histogram = attrs.Factory(Histogram)
+    durations: Histogram = attrs.Factory(Histogram)
+    #: While it runs here: gives how many keys are waiting, running and paused.
+    keys: Callable[[], tuple[int, int, int]] | None = None
+
+
+class Definition:
+    """All that a program has said about one reconciler."""
 
     def __init__(
         self,
@@ -136,19 +159,28 @@ class Reconciler:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
             expected = "up to 63 letters, digits, '.', '_' and '-', with a letter or digit at each end"
             raise ConfigError("name", f"expected {expected}, got {self.name!r:.80}")
-        self._function = function
-        self._own = _trigger(kind, when, {"source": source, "scope": scope, "labels": labels, "where": where})
-        self._related: list[Trigger] = []
-        self._background: list[Callable[[], Awaitable[object]]] = []
-        self._on_gone: OnGone | None = None
-        self._workers = check_integer(workers, "workers", 1, 10_000)
-        self._timeout = parse_duration(timeout, "timeout")
-        self._resync = parse_duration(resync, "resync")
-        self._shutdown_grace = parse_duration(shutdown_grace, "shutdown_grace", allow_zero=True)
-        self._retry_rate = None if retry_rate is None else check_amount(retry_rate, "retry_rate")
-        if self._retry_rate == 0:
+        self.function = function
+        self.own = _interest(kind, when, {"source": source, "scope": scope, "labels": labels, "where": where})
+        self.related: list[Interest] = []
+        self.background: list[Callable[[], Awaitable[object]]] = []
+        self.on_gone: OnGone | None = None
+        self.workers = check_integer(workers, "workers", 1, 10_000)
+        self.timeout = parse_duration(timeout, "timeout")
+        self.resync = parse_duration(resync, "resync")
+        self.shutdown_grace = parse_duration(shutdown_grace, "shutdown_grace", allow_zero=True)
+        self.retry_rate = None if retry_rate is None else check_amount(retry_rate, "retry_rate")
+        if self.retry_rate == 0:
             raise ConfigError("retry_rate", "expected more than zero, or None for no limit")
-        self._wake: Callable[[Key | str, float], None] | None = None
+        #: Set while it runs in this process.
+        self.wake: Callable[[Key | str, float], None] | None = None
+
+
+class Reconciler:
+    """What `Control.reconciler` makes of a function. Its methods add the other things that wake it."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.name = definition.name
+        self._definition = definition
 
     def __repr__(self) -> str:
         return f"<Reconciler {self.name}>"
@@ -158,7 +190,7 @@ class Reconciler:
     ) -> None:
         """Wake the controlling owner, or every owner, of each record or Kubernetes object of `kind` that changes."""
         owners = "all" if check_flag(all_owners, "all_owners") else "controller"
-        self._add(attrs.evolve(_trigger(kind, when, filters), owners=owners))
+        self._add(attrs.evolve(_interest(kind, when, filters), owners=owners))
 
     def watches(
         self, kind: type | str, *, when: Predicate | None = None, **filters: Unpack[Filters]
@@ -167,13 +199,13 @@ class Reconciler:
 
         It returns a key, a name, several of them or None. An update asks it about both the old and the new value.
         """
-        trigger = _trigger(kind, when, filters)
+        interest = _interest(kind, when, filters)
 
         def register(keys: M) -> M:
             if not callable(keys) or inspect.iscoroutinefunction(keys):
                 raise ConfigError("watches", f"expected a plain function of (key, value, cache), got {keys!r:.80}")
             check_takes(keys, "watches", "key", "value", "cache")
-            self._add(attrs.evolve(trigger, keys=keys))
+            self._add(attrs.evolve(interest, keys=keys))
             return keys
 
         return register
@@ -184,7 +216,7 @@ class Reconciler:
         `last` is its last value, or None if the key was woken while absent.
         """
         _check_async(function, "on_gone", "key", "last", "context")
-        self._on_gone = function
+        self._definition.on_gone = function
         return function
 
     def background(self, function: B) -> B:
@@ -194,7 +226,7 @@ class Reconciler:
         """
         _check_async(function, "background")
         self._check_idle()
-        self._background.append(function)
+        self._definition.background.append(function)
         return function
 
     def wake(self, key: Key | str, *, after: Duration = 0) -> None:
@@ -205,25 +237,25 @@ class Reconciler:
         if not isinstance(key, Key | str):
             raise ConfigError("key", f"expected a Key or a name, got {key!r:.80}")
         seconds = parse_duration(after, "after", allow_zero=True)
-        if (wake := self._wake) is not None:
+        if (wake := self._definition.wake) is not None:
             wake(key, seconds)
 
-    def _add(self, trigger: Trigger) -> None:
+    def _add(self, interest: Interest) -> None:
         self._check_idle()
-        self._related.append(trigger)
+        self._definition.related.append(interest)
 
     def _check_idle(self) -> None:
-        if self._wake is not None:
+        if self._definition.wake is not None:
             raise RuntimeError(f"the reconciler {self.name} is running already: say what wakes it first")
 
 
-def _trigger(kind: type | str, when: Predicate | None, filters: Filters) -> Trigger:
+def _interest(kind: type | str, when: Predicate | None, filters: Filters) -> Interest:
     if not isinstance(kind, type | str):
         raise ConfigError("kind", f'expected a name or a class, as in @control.reconciler("unit"), got {kind!r:.80}')
     if when is not None and (not callable(when) or inspect.iscoroutinefunction(when)):
         raise ConfigError("when", f"expected a plain function of a change, got {when!r:.80}")
     try:
-        return Trigger(Query(kind, **filters), when)
+        return Interest(Query(kind, **filters), when)
     except BadQuery as error:
         raise ConfigError(error.parameter, error.problem) from None
 
@@ -232,3 +264,102 @@ def _check_async(function: Any, setting: str, *parameters: str) -> None:
     if not is_async(function):
         raise ConfigError(setting, f"expected `async def f({', '.join(parameters)})`, got {function!r:.80}")
     check_takes(function, setting, *parameters)
+
+
+class Targets:
+    """Finds a reconciler's keys in the cache, and the feeds behind them."""
+
+    def __init__(self, reconciler: Definition, state: State) -> None:
+        self._state = state
+        self._query = reconciler.own.query
+        self._related = [interest.query for interest in reconciler.related]
+        self._layout = -1
+        self._selection: Selection | None = None
+        self._feeds: dict[tuple[str, str], list[FeedState] | None] = {}
+
+    @property
+    def selection(self) -> Selection | None:
+        """The reconciler's own objects; None while the cache has no such kind."""
+        if self._layout != self._state.layout:
+            self._layout, self._feeds = self._state.layout, {}
+            try:
+                self._selection = Selection(self._state, self._query)
+            except (NotReady, BadQuery):
+                self._selection = None
+        return self._selection
+
+    def everything(self) -> Iterator[Key]:
+        if (selection := self.selection) is not None:
+            for partition in selection.partitions():
+                yield from [row.key for row in selection.candidates(partition)]
+
+    def keys(self, wanted: Key | str | Iterable[Key | str] | None, origin: Key | None = None) -> Iterator[Key]:
+        """The keys in the reconciler's scope that are meant. A name is sought beside `origin`, else anywhere."""
+        if wanted is None or (selection := self.selection) is None:
+            return
+        for each in [wanted] if isinstance(wanted, Key | str) else wanted:
+            if isinstance(each, str):
+                found = self._named(selection, each, origin)
+            elif isinstance(each, Key):
+                found = [self._spelled_out(selection, each)]
+            else:
+                raise TypeError(f"expected a Key or a name, got {each!r:.80}")
+            yield from (key for key in found if selection.table_of(key) is not None)
+
+    def owners(self, key: Key, value: Any, *, every: bool) -> Iterator[Key]:
+        if isinstance(value, Record):
+            for owner in value.owners:
+                if every or owner.controller:
+                    yield from self._selected(Key(key.source, owner.kind, "", owner.name))
+        elif not isinstance(value, Object):
+            raise TypeError(f"only records and Kubernetes objects have owners, and {key.kind} is neither")
+        elif b'"ownerReferences"' in value.json and (selection := self.selection) is not None:
+            for reference in value.metadata.owner_references:
+                wanted = (reference.api_version.rpartition("/")[0], reference.kind)
+                for table in selection.tables if every or reference.controller else ():
+                    kind = table.kind
+                    if isinstance(kind, ObjectKind) and (kind.api_version.rpartition("/")[0], kind.api_kind) == wanted:
+                        scope = "" if "" in table.partitions else key.scope  # the owner's kind has no namespaces
+                        yield from self._selected(Key(table.source.name, kind.name, scope, reference.name), key.source)
+
+    def feeds(self, key: Key) -> list[FeedState] | None:
+        """The feeds of the key's own kind and of the related ones; None while one of those kinds is unknown.
+
+        Within the key's source only its scope counts, so that one stale model doesn't pause the others.
+        """
+        place = (key.source, key.scope)
+        if self.selection is None:
+            return None
+        if place not in self._feeds:
+            try:
+                own = Selection(self._state, Query(key.kind, key.source, key.scope or None)).feeds()
+                self._feeds[place] = own + [feed for query in self._related for feed in self._near(query, key)]
+            except (NotReady, BadQuery):
+                self._feeds[place] = None
+        return self._feeds[place]
+
+    def _near(self, query: Query, key: Key) -> list[FeedState]:
+        feeds = Selection(self._state, query).feeds()
+        if query.scope is not None or not key.scope or all(feed.source.name != key.source for feed in feeds):
+            return feeds
+        near = Selection(self._state, Query(query.kinds, query.source, key.scope)).feeds()
+        return [feed for feed in feeds if feed.source.name != key.source] + near
+
+    def _selected(self, key: Key, source: str | None = None) -> list[Key]:
+        selection = self.selection
+        return [key] if selection and source in (None, key.source) and selection.table_of(key) is not None else []
+
+    @staticmethod
+    def _spelled_out(selection: Selection, key: Key) -> Key:
+        """The key under its kind's own name, where it was given an alias."""
+        tables = (
+            table for table in selection.tables if table.source.name == key.source and key.kind in table.kind.names
+        )
+        return next((key._replace(kind=table.kind.name) for table in tables), key)
+
+    @staticmethod
+    def _named(selection: Selection, name: str, origin: Key | None) -> list[Key]:
+        if origin is not None and (beside := [t for t in selection.tables if t.source.name == origin.source]):
+            scopes = ["" if "" in table.partitions else origin.scope for table in beside]
+            return [Key(origin.source, t.kind.name, scope, name) for t, scope in zip(beside, scopes, strict=True)]
+        return [partition.key(name) for partition in selection.partitions() if name in partition.rows]

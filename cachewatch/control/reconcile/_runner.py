@@ -1,225 +1,121 @@
-"""One reconciler at work: which keys a change concerns, their passes, and what follows from how each ends."""
+"""Reconcilers at work: what wakes a key, its passes and how they end, and who leads."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import math
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import trio
 
-from cachewatch.base import BadQuery, NotReady, Stale, format_duration
+from cachewatch.base import BadQuery, ConfigError, Duration, NotReady, Stale, check_name, format_duration, leaves
 from cachewatch.cache import (
     SLICE,
     Added,
     Change,
-    FeedState,
     Forgotten,
     Key,
-    Query,
     Removed,
     Selection,
-    State,
     Updated,
     feed_doubt,
     key_doubt,
 )
-from cachewatch.kubernetes import Object, ObjectKind
-from cachewatch.reading import Watch
-from cachewatch.store import Conflict, Record
-from cachewatch.tasks import Backoff, FailureLog
+from cachewatch.reading import Cache, WaitTimeout, Watch
+from cachewatch.store import Conflict, Store
+from cachewatch.tasks import FailureLog, jittered, open_background, retry
 
-from ._context import Context, World
-from ._metrics import Statistics
-from ._queue import Agenda
-from ._reconciler import Reconciler, TerminalError, Trigger
+from .._election import Election
+from ._context import PassContext, Shared
+from ._queue import Scheduler
+from ._reconciler import Definition, Interest, Statistics, Targets, TerminalError
 
-
-class Targets:
-    def __init__(self, reconciler: Reconciler, state: State) -> None:
-        self._state = state
-        self._query = reconciler._own.query
-        self._related = [trigger.query for trigger in reconciler._related]
-        self._layout = -1
-        self._selection: Selection | None = None
-        self._feeds: dict[tuple[str, str], list[FeedState] | None] = {}
-
-    @property
-    def selection(self) -> Selection | None:
-        """The reconciler's own objects; None while the cache has no such kind."""
-        if self._layout != self._state.layout:
-            self._layout, self._feeds = self._state.layout, {}
-            try:
-                self._selection = Selection(self._state, self._query)
-            except (NotReady, BadQuery):
-                self._selection = None
-        return self._selection
-
-    def everything(self) -> Iterator[Key]:
-        if (selection := self.selection) is not None:
-            for partition in selection.partitions():
-                yield from [row.key for row in selection.candidates(partition)]
-
-    def keys(self, wanted: Key | str | Iterable[Key | str] | None, origin: Key | None = None) -> Iterator[Key]:
-        """The keys in the reconciler's scope that are meant. A name is sought beside `origin`, else anywhere."""
-        if wanted is None or (selection := self.selection) is None:
-            return
-        for each in [wanted] if isinstance(wanted, Key | str) else wanted:
-            if isinstance(each, str):
-                found = self._named(selection, each, origin)
-            elif isinstance(each, Key):
-                found = [self._spelled_out(selection, each)]
-            else:
-                raise TypeError(f"expected a Key or a name, got {each!r:.80}")
-            yield from (key for key in found if selection.table_of(key) is not None)
-
-    def owners(self, key: Key, value: Any, *, every: bool) -> Iterator[Key]:
-        if isinstance(value, Record):
-            for owner in value.owners:
-                if every or owner.controller:
-                    yield from self._selected(Key(key.source, owner.kind, "", owner.name))
-        elif not isinstance(value, Object):
-            raise TypeError(f"only records and Kubernetes objects have owners, and {key.kind} is neither")
-        elif b'"ownerReferences"' in value.json and (selection := self.selection) is not None:
-            for reference in value.metadata.owner_references:
-                wanted = (reference.api_version.rpartition("/")[0], reference.kind)
-                for table in selection.tables if every or reference.controller else ():
-                    kind = table.kind
-                    if isinstance(kind, ObjectKind) and (kind.api_version.rpartition("/")[0], kind.api_kind) == wanted:
-                        scope = "" if "" in table.partitions else key.scope  # the owner's kind has no namespaces
-                        yield from self._selected(Key(table.source.name, kind.name, scope, reference.name), key.source)
-
-    def feeds(self, key: Key) -> list[FeedState] | None:
-        """The feeds of the key's own kind and of the related ones; None while one of those kinds is unknown.
-
-        Within the key's source only its scope counts, so that one stale model doesn't pause the others.
-        """
-        place = (key.source, key.scope)
-        if self.selection is None:
-            return None
-        if place not in self._feeds:
-            try:
-                own = Selection(self._state, Query(key.kind, key.source, key.scope or None)).feeds()
-                self._feeds[place] = own + [feed for query in self._related for feed in self._near(query, key)]
-            except (NotReady, BadQuery):
-                self._feeds[place] = None
-        return self._feeds[place]
-
-    def _near(self, query: Query, key: Key) -> list[FeedState]:
-        feeds = Selection(self._state, query).feeds()
-        if query.scope is not None or not key.scope or all(feed.source.name != key.source for feed in feeds):
-            return feeds
-        near = Selection(self._state, Query(query.kinds, query.source, key.scope)).feeds()
-        return [feed for feed in feeds if feed.source.name != key.source] + near
-
-    def _selected(self, key: Key, source: str | None = None) -> list[Key]:
-        selection = self.selection
-        return [key] if selection and source in (None, key.source) and selection.table_of(key) is not None else []
-
-    @staticmethod
-    def _spelled_out(selection: Selection, key: Key) -> Key:
-        """The key under its kind's own name, where it was given an alias."""
-        tables = (
-            table for table in selection.tables if table.source.name == key.source and key.kind in table.kind.names
-        )
-        return next((key._replace(kind=table.kind.name) for table in tables), key)
-
-    @staticmethod
-    def _named(selection: Selection, name: str, origin: Key | None) -> list[Key]:
-        if origin is not None and (beside := [t for t in selection.tables if t.source.name == origin.source]):
-            scopes = ["" if "" in table.partitions else origin.scope for table in beside]
-            return [Key(origin.source, t.kind.name, scope, name) for t, scope in zip(beside, scopes, strict=True)]
-        return [partition.key(name) for partition in selection.partitions() if name in partition.rows]
+log = logging.getLogger("cachewatch.reconciler")
 
 
-_RESTART_MIN, _RESTART_MAX = 0.1, 30
+#: Failures are logged per key, and thinned together for the keys beyond these.
+_FAILURE_LOGS = 100
+#: No change tells of the deletion of an object that the cache never held.
+_UNDECODABLE_RECHECK = 1.0
+
+#: Seconds between two reports that the cache has still not synced.
+_SYNC_PATIENCE = 120
 
 
-class Intake:
-    def __init__(self, reconciler: Reconciler, world: World, targets: Targets, agenda: Agenda) -> None:
+class Waker:
+    """Turns changes, resyncs and outside events into keys to run."""
+
+    def __init__(self, reconciler: Definition, shared: Shared, targets: Targets, scheduler: Scheduler) -> None:
         #: Last values that `on_gone` has yet to be given.
         self.gone: dict[Key, Any] = {}
         self._reconciler = reconciler
-        self._world = world
+        self._shared = shared
         self._targets = targets
-        self._agenda = agenda
+        self._scheduler = scheduler
         self._failures = FailureLog(f"waking the reconciler {reconciler.name}")
         self._token = trio.lowlevel.current_trio_token()
 
     def start(self, nursery: trio.Nursery) -> None:
+        """What fails is the user's code, or a kind that an optional source has yet to bring."""
         reconciler = self._reconciler
-        for trigger in (reconciler._own, *reconciler._related):
-            nursery.start_soon(self._keep_running, self._follow, trigger)
-        for function in reconciler._background:
-            nursery.start_soon(self._keep_running, function)
+        for interest in (reconciler.own, *reconciler.related):
+            nursery.start_soon(retry, partial(self._follow, interest), Exception, self._failures)
+        for function in reconciler.background:
+            nursery.start_soon(retry, function, Exception, self._failures)
         nursery.start_soon(self._resync)
 
     def wake_from_any_thread(self, wanted: Key | str, after: float) -> None:
         def wake() -> None:
             for key in self._targets.keys(wanted):
                 if after:
-                    self._agenda.add_after(key, after)
+                    self._scheduler.add_after(key, after)
                 else:
-                    self._agenda.add(key)
+                    self._scheduler.add(key)
 
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(wake)
 
-    async def _keep_running(self, function: Callable[..., Awaitable[object]], *arguments: object) -> None:
-        pauses = Backoff(_RESTART_MIN, _RESTART_MAX)
-        while True:
-            began = trio.current_time()
-            try:
-                await function(*arguments)
-                return
-            except Exception as error:  # the user's code, or a kind that an optional source has yet to bring
-                self._failures.record(error)
-            if trio.current_time() - began > _RESTART_MAX:
-                pauses.reset()
-            await trio.sleep(pauses.next_delay())
-
     async def _resync(self) -> None:
-        periods = Backoff(self._reconciler._resync, self._reconciler._resync)
         while True:
-            await trio.sleep(periods.next_delay())
+            await trio.sleep(jittered(self._reconciler.resync))
             for count, key in enumerate(self._targets.everything(), 1):
-                self._agenda.add(key, routine=True)
+                self._scheduler.add(key, routine=True)
                 if not count % SLICE:
                     await trio.lowlevel.checkpoint()
 
-    async def _follow(self, trigger: Trigger) -> None:
-        async with Watch[Any](self._world.engine, trigger.query) as changes:
+    async def _follow(self, interest: Interest) -> None:
+        async with Watch[Any](self._shared.engine, interest.query) as changes:
             is_first_pass = True
             async for change in changes:
                 try:
-                    self._take_in(trigger, change, routine=is_first_pass and isinstance(change, Added))
+                    self._take_in(interest, change, routine=is_first_pass and isinstance(change, Added))
                 except Exception as error:  # the user's predicate or mapping: it costs this change alone
                     self._failures.record(error)
                 is_first_pass = not changes.synced
 
-    def _take_in(self, trigger: Trigger, change: Change[Any], *, routine: bool) -> None:
-        is_own = trigger is self._reconciler._own
+    def _take_in(self, interest: Interest, change: Change[Any], *, routine: bool) -> None:
+        is_own = interest is self._reconciler.own
         if isinstance(change, Forgotten):  # it may well exist still, so no pass may take it for deleted
             if is_own:
-                self._agenda.drop(change.key)
+                self._scheduler.drop(change.key)
                 self.gone.pop(change.key, None)
-        elif trigger.when is not None and not trigger.when(change):
+        elif interest.when is not None and not interest.when(change):
             pass
         elif is_own:
-            if isinstance(change, Removed) and self._reconciler._on_gone and self._is_deletion(change):
+            if isinstance(change, Removed) and self._reconciler.on_gone and self._is_deletion(change):
                 self.gone.setdefault(change.key, change.value)  # of several, only the first was reconciled
-            self._agenda.add(change.key, routine=routine)
+            self._scheduler.add(change.key, routine=routine)
         else:
             for value in (change.old, change.new) if isinstance(change, Updated) else (change.value,):
-                if trigger.keys is not None:
-                    keys = self._targets.keys(trigger.keys(change.key, value, self._world.cache), change.key)
+                if interest.keys is not None:
+                    keys = self._targets.keys(interest.keys(change.key, value, self._shared.cache), change.key)
                 else:
-                    keys = self._targets.owners(change.key, value, every=trigger.owners == "all")
+                    keys = self._targets.owners(change.key, value, every=interest.owners == "all")
                 for key in keys:
-                    self._agenda.add(key, routine=routine)
+                    self._scheduler.add(key, routine=routine)
 
     def _is_deletion(self, change: Removed[Any]) -> bool:
         """It may also have merely left the filter."""
@@ -227,47 +123,41 @@ class Intake:
         table = None if selection is None else selection.table_of(change.key)
         if selection is None or table is None or not selection.query.looks_at_values:
             return True
-        now = self._world.own_writes.at(change.key)
+        now = self._shared.own_writes.at(change.key)
         return now is None or table.kind.identity(now) != table.kind.identity(change.value)
 
 
-log = logging.getLogger("cachewatch.reconciler")
-
-#: Failures are logged per key, and thinned together for the keys beyond these.
-_FAILURE_LOGS = 100
-#: No change tells of the deletion of an object that the cache never held.
-_UNDECODABLE_RECHECK = 1.0
-
-
 class Runner:
-    def __init__(self, reconciler: Reconciler, world: World, statistics: Statistics) -> None:
+    """One reconciler for one term as leader."""
+
+    def __init__(self, reconciler: Definition, shared: Shared, statistics: Statistics) -> None:
         self._reconciler = reconciler
-        self._world = world
+        self._shared = shared
         self._statistics = statistics
-        self._targets = Targets(reconciler, world.state)
-        self._agenda = Agenda(world.state, reconciler._retry_rate)
-        self._intake = Intake(reconciler, world, self._targets, self._agenda)
+        self._targets = Targets(reconciler, shared.state)
+        self._scheduler = Scheduler(shared.state, reconciler.retry_rate)
+        self._waker = Waker(reconciler, shared, self._targets, self._scheduler)
         self._passes: set[trio.CancelScope] = set()
         self._failures: dict[Key, FailureLog] = {}
         self._other_failures = FailureLog(f"reconciler {reconciler.name} on yet more keys")
 
     async def run(self) -> None:
         """Until cancelled. Passes under way then get their grace."""
-        reconciler, agenda = self._reconciler, self._agenda
-        reconciler._wake = self._intake.wake_from_any_thread
-        self._statistics.keys = lambda: (len(agenda.queue), len(self._passes), len(agenda.paused))
+        reconciler, scheduler = self._reconciler, self._scheduler
+        reconciler.wake = self._waker.wake_from_any_thread
+        self._statistics.keys = lambda: (len(scheduler.queue), len(self._passes), len(scheduler.paused))
         try:
-            with self._world.engine.listen(agenda.feed_settled):
+            with self._shared.engine.listen(scheduler.feed_settled):
                 async with trio.open_nursery() as nursery:
-                    self._intake.start(nursery)
-                    for _ in range(reconciler._workers):
+                    self._waker.start(nursery)
+                    for _ in range(reconciler.workers):
                         nursery.start_soon(self._work)
                     try:
-                        await agenda.keep_time()
+                        await scheduler.keep_time()
                     finally:
-                        self.end_passes(reconciler._shutdown_grace)
+                        self.end_passes(reconciler.shutdown_grace)
         finally:
-            reconciler._wake = self._statistics.keys = None
+            reconciler.wake = self._statistics.keys = None
 
     def end_passes(self, grace: float) -> None:
         for scope in self._passes:
@@ -275,12 +165,12 @@ class Runner:
 
     async def _work(self) -> None:
         while True:
-            key, since = await self._agenda.take()
+            key, since = await self._scheduler.take()
             try:
                 if self._may_run(key):
                     await self._reconcile(key, since)
             finally:
-                self._agenda.queue.done(key, trio.current_time())
+                self._scheduler.queue.done(key, trio.current_time())
 
     def _may_run(self, key: Key) -> bool:
         """If not, it is paused, put off or forgotten."""
@@ -291,22 +181,22 @@ class Runner:
             return False
         waits_on = [feed for feed in feeds or () if feed_doubt(feed)]
         if selection is None or table is None or feeds is None or waits_on:
-            self._agenda.pause(key, waits_on)
+            self._scheduler.pause(key, waits_on)
             return False
         if key_doubt(table, key.scope, key.name, feeds):
-            self._agenda.add_after(key, _UNDECODABLE_RECHECK)
+            self._scheduler.add_after(key, _UNDECODABLE_RECHECK)
             return False
-        value = self._world.own_writes.at(key)
-        if value is not None and key not in self._intake.gone and not selection.matches(table, value):
+        value = self._shared.own_writes.at(key)
+        if value is not None and key not in self._waker.gone and not selection.matches(table, value):
             self._forget(key)
             return False
         return True
 
     async def _reconcile(self, key: Key, since: float) -> None:
         reconciler, statistics, began = self._reconciler, self._statistics, trio.current_time()
-        context = Context(self._world, reconciler.name, partial(self._agenda.add, key))
+        context = PassContext(self._shared, reconciler.name, partial(self._scheduler.add, key))
         error: BaseException | None = None
-        limit = trio.CancelScope(deadline=began + reconciler._timeout, shield=True)
+        limit = trio.CancelScope(deadline=began + reconciler.timeout, shield=True)
         self._passes.add(limit)
         try:
             with limit:  # it takes its cancellation out of a group that holds errors too
@@ -320,58 +210,59 @@ class Runner:
         finally:
             self._passes.remove(limit)
             statistics.writes += context.writes
-        if limit.cancelled_caught and limit.deadline < began + reconciler._timeout:  # cut short by `end_passes`
+        if limit.cancelled_caught and limit.deadline < began + reconciler.timeout:  # cut short by `end_passes`
             return
         if limit.cancelled_caught:
-            error = TimeoutError(f"the pass took over {format_duration(reconciler._timeout)}")
+            error = TimeoutError(f"the pass took over {format_duration(reconciler.timeout)}")
         result = self._succeeded(key, context) if error is None else self._failed(key, context, error)
         statistics.results["timeout" if limit.cancelled_caught else result] += 1
         statistics.waits.observe(began - since)
         statistics.durations.observe(trio.current_time() - began)
 
-    async def _call(self, key: Key, context: Context) -> None:
-        on_gone, last = self._reconciler._on_gone, self._intake.gone.get(key)
-        if on_gone is None or (last is None and self._world.own_writes.at(key) is not None):
-            await self._reconciler._function(key, context)
+    async def _call(self, key: Key, context: PassContext) -> None:
+        on_gone, last = self._reconciler.on_gone, self._waker.gone.get(key)
+        if on_gone is None or (last is None and self._shared.own_writes.at(key) is not None):
+            await self._reconciler.function(key, context)
             return
         try:
             await on_gone(key, last, context)
         except TerminalError:
             self._end_of_gone(key, last)
             raise
-        if context._requeue_after == math.inf and not context._requeue_with_backoff:
+        if context.requests() == (math.inf, False):
             self._end_of_gone(key, last)
 
     def _end_of_gone(self, key: Key, last: Any) -> None:
         if last is not None:
-            self._intake.gone.pop(key, None)
-        if self._world.own_writes.at(key) is not None:  # a successor has its name
-            self._agenda.add(key)
+            self._waker.gone.pop(key, None)
+        if self._shared.own_writes.at(key) is not None:  # a successor has its name
+            self._scheduler.add(key)
 
-    def _succeeded(self, key: Key, context: Context) -> str:
+    def _succeeded(self, key: Key, context: PassContext) -> str:
         self._failures.pop(key, None)
-        is_timed = context._requeue_after != math.inf
-        if context._requeue_with_backoff:
-            self._agenda.retry(key)
-        elif not is_timed and self._world.own_writes.at(key) is None:
-            self._agenda.queue.forget(key)
+        after, with_backoff = context.requests()
+        is_timed = after != math.inf
+        if with_backoff:
+            self._scheduler.retry(key)
+        elif not is_timed and self._shared.own_writes.at(key) is None:
+            self._scheduler.queue.forget(key)
         else:
-            self._agenda.queue.reset_backoff(key)
+            self._scheduler.queue.reset_backoff(key)
         if is_timed:
-            self._agenda.add_after(key, context._requeue_after)
-        return "requeue" if is_timed or context._requeue_with_backoff else "success"
+            self._scheduler.add_after(key, after)
+        return "requeue" if is_timed or with_backoff else "success"
 
-    def _failed(self, key: Key, context: Context, error: BaseException) -> str:
+    def _failed(self, key: Key, context: PassContext, error: BaseException) -> str:
         if _is_only(error, TerminalError):
             self._failure_log(key).record(error)
             self._failures.pop(key, None)
-            self._agenda.queue.reset_backoff(key)
+            self._scheduler.queue.reset_backoff(key)
             return "terminal"
         is_stale = _is_only(error, Stale | NotReady)
-        if is_stale and (waits_on := context._waits_on & self._world.state.not_live):
-            self._agenda.pause(key, waits_on)
+        if is_stale and (waits_on := context.refused_by() & self._shared.state.not_live):
+            self._scheduler.pause(key, waits_on)
             return "paused"
-        self._agenda.retry(key)
+        self._scheduler.retry(key)
         if is_stale or _is_only(error, Conflict):
             log.debug("%s will try %s again: %s", self._reconciler.name, key, error)
             return "paused" if is_stale else "conflict"
@@ -384,13 +275,115 @@ class Runner:
         return self._failures.get(key, self._other_failures)
 
     def _forget(self, key: Key) -> None:
-        self._agenda.drop(key)
-        self._intake.gone.pop(key, None)
+        self._scheduler.drop(key)
+        self._waker.gone.pop(key, None)
         self._failures.pop(key, None)
 
 
 def _is_only(error: BaseException, cls: Any) -> bool:
     """Whether it is of that class, or a group of nothing else."""
-    if isinstance(error, BaseExceptionGroup):
-        return all(_is_only(inner, cls) for inner in error.exceptions)
-    return isinstance(error, cls)
+    return all(isinstance(leaf, cls) for leaf in leaves(error))
+
+
+class Reconcilers:
+    """All those of a `Control`."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Definition] = {}
+        #: By name, while they run or stand by.
+        self.statistics: dict[str, Statistics] = {}
+        self._election: Callable[[Store], Election] | None = None
+
+    def add(self, reconciler: Definition) -> None:
+        if reconciler.name in self._by_name:
+            raise ConfigError("name", f'two reconcilers are named "{reconciler.name}"; give one a name=')
+        self._by_name[reconciler.name] = reconciler
+
+    def elect_leader(self, name: str, lease: Duration, renew_deadline: Duration, retry: Duration) -> None:
+        record_name = f"reconcilers/{check_name(name, 'name')}"
+        self._election = lambda store: Election(
+            store, record_name, lease=lease, renew_deadline=renew_deadline, retry=retry
+        )
+        self._election(cast(Store, None))  # refuses bad durations now, not once the cache has synced
+
+    async def run(self, cache: Cache, store: Store) -> None:
+        """Until cancelled. Raises `ConfigError` for a kind, source or filter that the cache can never have."""
+        if not self._by_name:
+            return
+        shared, statistics = Shared(cache, store), {name: Statistics() for name in self._by_name}
+        self.statistics = statistics
+        try:
+            with shared.engine.listen(shared.own_writes.feed_settled):
+                await _wait_for_gate(cache)
+                self._check_queries(shared)
+                await _Leadership(shared, [(each, statistics[name]) for name, each in self._by_name.items()]).run(
+                    self._election and self._election(store)
+                )
+        finally:
+            self.statistics = {}
+
+    def _check_queries(self, shared: Shared) -> None:
+        may_learn_more = any(not feed.readable for feed in shared.state.not_live)
+        for reconciler in self._by_name.values():
+            for interest in (reconciler.own, *reconciler.related):
+                try:
+                    Selection(shared.state, interest.query)
+                except NotReady:
+                    continue
+                except BadQuery as error:
+                    if not (may_learn_more and error.parameter == "kind"):
+                        raise ConfigError(f"reconciler {reconciler.name}", str(error)) from None
+
+
+class _Leadership:
+    """On shutdown, passes get their grace while the lease is still renewed. If it is lost, they get none."""
+
+    def __init__(self, shared: Shared, reconcilers: list[tuple[Definition, Statistics]]) -> None:
+        self._shared = shared
+        self._reconcilers = reconcilers
+        self._campaign = trio.CancelScope(shield=True)
+        self._working: trio.CancelScope | None = None
+        self._stopping = False
+
+    async def run(self, election: Election | None) -> None:
+        async with open_background() as nursery:
+            nursery.start_soon(self._stand, election)
+            try:
+                await trio.sleep_forever()
+            finally:
+                self._stopping = True
+                (self._working or self._campaign).cancel()
+
+    async def _stand(self, election: Election | None) -> None:
+        with self._campaign:
+            while not self._stopping:
+                await (self._work() if election is None else election.lead(self._work))
+
+    async def _work(self) -> None:
+        runners = [Runner(reconciler, self._shared, statistics) for reconciler, statistics in self._reconcilers]
+
+        async def end_passes_if_deposed() -> None:
+            try:
+                await trio.sleep_forever()
+            finally:
+                for runner in runners:
+                    runner.end_passes(0)
+
+        log.info("starting the reconcilers: %s", ", ".join(reconciler.name for reconciler, _ in self._reconcilers))
+        try:
+            async with open_background() as term:
+                term.start_soon(end_passes_if_deposed)
+                async with trio.open_nursery() as nursery:
+                    self._working = nursery.cancel_scope
+                    for runner in runners:
+                        nursery.start_soon(runner.run)
+        finally:
+            self._working = None
+
+
+async def _wait_for_gate(cache: Cache) -> None:
+    while True:
+        try:
+            return await cache.ready(timeout=_SYNC_PATIENCE)
+        except WaitTimeout as error:
+            log.error("the reconcilers have not started, since the cache has not synced: %s", error)

@@ -142,10 +142,10 @@ async def test_a_failed_write_is_reported_as_one_and_leaves_memory_as_the_store_
     for call in (pools.create("/a", {}), pools.update("/ops", name="b"), pools.delete("/ops/repairs")):
         with pytest.raises(Unavailable):
             await call
-        assert [pool.path for pool in before] == sorted(pools._ledger.books.tree.paths.values())
+        assert [pool.path for pool in before] == sorted(pools._ledger.state.tree.paths.values())
     assert await pools.query() == before
-    assert +pools._calls == {"create": 1, "update": 1, "delete": 1, "query": 2}
-    assert +pools._failures == {"create": 1, "update": 1, "delete": 1}
+    assert +pools._operations.calls == {"create": 1, "update": 1, "delete": 1, "query": 2}
+    assert +pools._operations.failures == {"create": 1, "update": 1, "delete": 1}
 
 
 async def test_racing_processes_cannot_reserve_the_same_room(autojump_clock, control, world):

@@ -3,7 +3,7 @@
 import pytest
 
 from cachewatch import Key
-from cachewatch.control.reconcile._queue import Queue
+from cachewatch.control.reconcile._queue import KeyQueue
 
 
 def key(name, scope=""):
@@ -19,7 +19,7 @@ def run(queue, count=1000):
 
 
 def test_a_waiting_key_appears_once():
-    queue = Queue()
+    queue = KeyQueue()
     for name in "abab":
         queue.add(key(name), 0)
     queue.add(key("a"), 0, routine=True)
@@ -27,7 +27,7 @@ def test_a_waiting_key_appears_once():
 
 
 def test_a_key_added_while_it_runs_runs_once_more_afterwards():
-    queue = Queue()
+    queue = KeyQueue()
     queue.add(key("a"), 0)
     queue.take()
     queue.add(key("a"), 0)
@@ -38,7 +38,7 @@ def test_a_key_added_while_it_runs_runs_once_more_afterwards():
 
 
 def test_of_two_delayed_adds_the_earlier_wins():
-    queue = Queue()
+    queue = KeyQueue()
     for when in (5, 3, 9):
         queue.add_at(key("a"), when)
     ran = {}
@@ -49,7 +49,7 @@ def test_of_two_delayed_adds_the_earlier_wins():
 
 
 def test_news_and_a_backlog_take_turns_and_news_promotes_a_key():
-    queue = Queue()
+    queue = KeyQueue()
     for number in range(1000):
         queue.add(key(number), 0, routine=True)
     for name in ("x", 999, "y"):
@@ -59,7 +59,7 @@ def test_news_and_a_backlog_take_turns_and_news_promotes_a_key():
 
 
 def test_a_storm_in_one_scope_does_not_hold_up_another():
-    queue = Queue()
+    queue = KeyQueue()
     for number in range(1000):
         queue.add(key(number, "stormy"), 0)
     queue.add(key("calm", "other"), 0)
@@ -67,7 +67,7 @@ def test_a_storm_in_one_scope_does_not_hold_up_another():
 
 
 def test_retries_double_from_5_ms_to_1000_s_for_each_key_alone():
-    queue = Queue()
+    queue = KeyQueue()
     for failures in range(25):
         queue.retry(key("a"), 0)
         delay = min(0.005 * 2**failures, 1000)
@@ -78,7 +78,7 @@ def test_retries_double_from_5_ms_to_1000_s_for_each_key_alone():
 
 
 def test_a_retry_rate_is_shared_after_its_burst():
-    queue = Queue(retry_rate=10)
+    queue = KeyQueue(retry_rate=10)
     for number in range(150):
         queue.retry(key(number), 0)
     queue.fire_timers(0.01)
@@ -89,7 +89,7 @@ def test_a_retry_rate_is_shared_after_its_burst():
 
 @pytest.mark.parametrize("forget", [False, True])
 def test_timers_take_memory_by_the_key_not_by_the_call(forget):
-    queue = Queue()
+    queue = KeyQueue()
     for number in range(10_000):
         queue.add_at(key("a"), 20_000 - number)
         if forget:
