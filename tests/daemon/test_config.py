@@ -1,10 +1,12 @@
 import codecs
+from collections.abc import Iterable
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
-from cachewatch import ConfigError
+from cachewatch import ConfigError, juju
+from cachewatch.base import Count, PathLike, Secret
 from cachewatch.daemon._config import load_config
 
 SAVED = '[sources.saved]\ntype = "file"\npath = "deltas.jsonl"\n'
@@ -96,6 +98,9 @@ def test_a_file_reads_the_same_however_it_was_saved(load, tmp_path, encoding, ne
         (JUJU + 'mode = "pol"', ["sources.prod.mode", '"poll"']),
         (JUJU + 'max_message_size = "big"', ["sources.prod.max_message_size: expected a number of bytes"]),
         (JUJU + 'ca_cert_file = "absent"', ["sources.prod.ca_cert_file: cannot read"]),
+        (JUJU + 'ca_cert = "s3cret"', ["sources.prod.ca_cert: unknown key", '"ca_cert_file"']),
+        ("[pools.a]\nresources.slots = { limt = 1 }", ["pools.a.resources.slots.limt: unknown key", '"limit"']),
+        ("```toml\n" + SAVED + "```", ["Markdown fence"]),
         ("max_staleness = 5m", ["line 1", "need quotes"]),
         ("listen = \u201cx\u201d", ["curly quotes"]),
         ("listen: x", ["key = value"]),
@@ -112,6 +117,24 @@ def test_a_bad_config_names_the_file_the_key_and_what_was_expected(load, tmp_pat
     assert message.startswith(f"{tmp_path}/cachewatch.toml: ")
     assert all(word in message for word in words), message
     assert "s3cret" not in message
+
+
+def test_a_new_parameter_is_a_key_of_the_file_with_no_more_said(load, tmp_path, monkeypatch):
+    def __init__(
+        self, name: str, *, shards: Count = 1, notes: Iterable[PathLike] = (), pin: Secret = "", at: slice | None = None
+    ):
+        self.given = shards, notes
+
+    monkeypatch.setattr(juju, "Source", type("Source", (), {"__init__": __init__}), raising=False)
+    table = '[sources.a]\ntype = "juju"\n'
+    assert load(table + 'shards = 2\nnotes = ["a"]').sources[0].built.given == (2, (tmp_path / "a",))
+    for line, words in [
+        ("shards = 0", "shards: expected 1 or more"),
+        ('pin = "1"', "unknown key"),
+        ("at = 1", "unknown key"),
+    ]:
+        with pytest.raises(ConfigError, match=words):
+            load(table + line)
 
 
 KEYS = [
