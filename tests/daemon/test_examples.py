@@ -16,7 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cachewatch.daemon._config import load_config
 from cachewatch.testing import FakeJuju
-from tests.support.daemon import Daemon, run_cli
+from tests.support.commands import invoke
+from tests.support.daemon import Daemon
 from tests.support.tools import need_tool
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -98,5 +99,7 @@ def test_the_unit_and_the_image_use_flags_and_files_that_exist():
         assert all((ROOT / name).exists() for name in line.split())
     unit_command = re.search(r"^ExecStart=\S+ (.*)", (CONFIG / "cachewatch.service").read_text(), re.MULTILINE)[1]
     for arguments in (json.loads(re.search(r"^CMD (.*)", dockerfile, re.MULTILINE)[1]), shlex.split(unit_command)):
-        result = run_cli(*(argument.replace("/etc/cachewatch", str(CONFIG / "absent")) for argument in arguments))
+        result = invoke(
+            *(argument.replace("/etc/cachewatch", str(CONFIG / "absent")) for argument in arguments), code=2
+        )
         assert "cannot read the config file" in result.stderr

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.daemon import Daemon
+from tests.daemon.in_process import InProcessDaemon
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def served(daemon):
 
 def test_a_reload_adds_removes_and_restarts_sources_and_leaves_the_rest_alone(config):
     config.write_text(sources(same="a", changed="b", removed="b"))
-    with Daemon(config) as daemon:
+    with InProcessDaemon(config) as daemon:
         daemon.wait_ready()
         write_application(config.with_name("a.jsonl"), "seen-only-by-a-restart")
         config.write_text(sources(same="a", changed="c", added="c"))
@@ -38,7 +38,7 @@ def test_a_reload_adds_removes_and_restarts_sources_and_leaves_the_rest_alone(co
 
 def test_a_bad_config_is_refused_whole_and_a_mended_one_is_taken(config):
     config.write_text(sources(one="a"))
-    with Daemon(config) as daemon:
+    with InProcessDaemon(config) as daemon:
         daemon.wait_ready()
         for bad, words in [(sources(two="b", three="absent"), "sources.three.path"), ("[", "TOML"), ("", "no source")]:
             config.write_text(bad)
@@ -52,7 +52,7 @@ def test_a_bad_config_is_refused_whole_and_a_mended_one_is_taken(config):
 
 def test_a_reload_changes_the_log_and_says_what_needs_a_restart(config):
     config.write_text(sources(one="a"))
-    with Daemon(config) as daemon:
+    with InProcessDaemon(config) as daemon:
         config.write_text('log_format = "json"\nmax_connections = 5\n' + sources(one="a"))
         assert json.loads(daemon.reload())["message"] == "reloaded the config: no source changed"
         daemon.wait_log('only after a restart: max_connections"')
@@ -60,5 +60,5 @@ def test_a_reload_changes_the_log_and_says_what_needs_a_restart(config):
 
 def test_every_reload_is_reported(config):
     config.write_text(sources(one="a"))
-    with Daemon(config) as daemon:
+    with InProcessDaemon(config) as daemon:
         assert all(daemon.reload().endswith("no source changed") for _ in range(5))

@@ -1,4 +1,4 @@
-"""The daemon as a real process."""
+"""`cachewatch serve`, from its start to its end."""
 
 import json
 import signal
@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from cachewatch.testing import FakeJuju
+from tests.daemon.in_process import InProcessDaemon
 from tests.support.daemon import Daemon
 from tests.support.data import capture
 
@@ -37,7 +38,7 @@ def deltas(tmp_path):
 
 @pytest.mark.parametrize("name", CAPTURES)
 def test_each_capture_is_served_with_its_known_counts(name):
-    with Daemon("--file", capture(f"deltas/{name}")) as daemon:
+    with InProcessDaemon("--file", capture(f"deltas/{name}")) as daemon:
         daemon.wait_ready()
         pages = [daemon.entities(kind) for kind in KINDS]
         [source] = daemon.get("/v1/sources").json()["items"]
@@ -59,14 +60,14 @@ def test_a_signal_ends_it_with_status_0_whatever_is_still_open(number):
 
 def test_a_bad_line_is_reported_by_number_and_the_rest_is_served(deltas):
     deltas.write_text(application("a") + "{oops\n" + application("b"))
-    with Daemon("--file", deltas) as daemon:
+    with InProcessDaemon("--file", deltas) as daemon:
         daemon.wait_ready()
         daemon.wait_log("line 2")
         assert daemon.entities("application")["total"] == 2
 
 
 def test_the_trace_level_logs_each_delta_redacted_as_json(deltas):
-    with Daemon("--file", deltas, "--log-level", "trace", "--log-format", "json") as daemon:
+    with InProcessDaemon("--file", deltas, "--log-level", "trace", "--log-format", "json") as daemon:
         daemon.wait_ready()
         assert daemon.entities("application")["items"][0]["value"]["config"] == {"key": "<redacted>"}
     traced = [entry["message"] for entry in map(json.loads, daemon.lines) if entry["level"] == "trace"]
@@ -104,6 +105,6 @@ async def test_a_controller_is_found_in_the_clients_files(tmp_path):
     async with FakeJuju() as fake:
         fake.add_model("shop").add_application("web", units=2)
         fake.write_client_files(tmp_path)
-        async with Daemon("--juju", fake.name, env={"JUJU_DATA": str(tmp_path)}) as daemon:
+        async with InProcessDaemon("--juju", fake.name, env={"JUJU_DATA": str(tmp_path)}) as daemon:
             await daemon.aio.wait_ready()
             assert (await daemon.aio.entities("unit", scope=f"{fake.name}:admin/shop"))["total"] == 2
