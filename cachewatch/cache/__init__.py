@@ -7,7 +7,7 @@ from ._certainty import MID_BATCH, Freshness, assess, bad_items, feed_doubt, is_
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Key, Op, Patch, Put, Remove, Removed, Updated
 from ._feeds import FeedState, SourceState, Status, describe_bad, not_ready
 from ._frozen import FrozenDict, FrozenList, field_names, freeze
-from ._kind import REDACTED, Hide, IndexFunction, Kind, Withheld
+from ._kind import REDACTED, Hide, IndexFunction, Kind
 from ._labels import Requirement, parse_labels
 from ._paths import LazyView, texts_at
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
@@ -54,7 +54,6 @@ __all__ = [
     "Steps",
     "Table",
     "Updated",
-    "Withheld",
     "Writer",
     "assess",
     "bad_items",

@@ -27,7 +27,7 @@ MID_BATCH = "a batch is still being applied"
 class Freshness:
     lagging: tuple[FeedState, ...] = ()  # readable, but not live
     missing: tuple[FeedState, ...] = ()  # without a first snapshot: left out of the answer
-    blind: tuple[FeedState, ...] = ()  # unable to see the kind, so no wait for them would help
+    without_kind: tuple[FeedState, ...] = ()  # unable to see the kind, so no wait for them would help
 
     @property
     def stale(self) -> bool:
@@ -35,7 +35,7 @@ class Freshness:
 
     @property
     def incomplete(self) -> tuple[str, ...]:
-        return tuple(sorted({str(feed) for feed in self.missing + self.blind}))
+        return tuple(sorted({str(feed) for feed in self.missing + self.without_kind}))
 
     def visible(self, rows: list[Row]) -> list[Row]:
         """Leave out what half a first snapshot has delivered."""
@@ -47,22 +47,22 @@ _FRESH = Freshness()
 
 def assess(state: State, selection: Selection, *, fresh: bool = False) -> Freshness:
     """Raise NotReady or Stale if the selection may not be read; otherwise say what to flag."""
-    blind = selection.blind_feeds()
+    unseeing = selection.feeds_without_kind()
     if not state.not_live and state.read_set is None:
-        return Freshness(blind=blind) if blind else _FRESH
+        return Freshness(without_kind=unseeing) if unseeing else _FRESH
     feeds = selection.feeds()
     if state.read_set is not None:
         state.read_set.feeds.update(feeds)
     missing = tuple(feed for feed in feeds if not feed.readable)
     if missing and (
-        all(feed.hosted or not feed.readable for feed in feeds)  # a link has no data of its own to answer with
+        all(feed.carries or not feed.readable for feed in feeds)  # a carrier has no data of its own
         or any(feed.required or (feed.scope and feed.scope == selection.scope) for feed in missing)
     ):
         raise not_ready(missing)
     lagging = tuple(feed for feed in feeds if feed.readable and feed.status != "live")
     if fresh and (lagging or missing):
         raise Stale(f"not fresh: {some_of(feed.describe() for feed in lagging + missing)}")
-    return Freshness(lagging, missing, blind)
+    return Freshness(lagging, missing, unseeing)
 
 
 def feed_doubt(feed: FeedState, since: float = -math.inf) -> str | None:
@@ -123,7 +123,7 @@ def bad_items(source: SourceState, feeds: Iterable[FeedState], scope: str | None
 
 def _decoders(source: SourceState, feeds: Iterable[FeedState]) -> list[FeedState]:
     """Those with bad items. The rows of a source that another feed carries are decoded once more, here."""
-    return [feed for feed in (*feeds, source.holder) if feed is not None and feed.bad and feed.source is source]
+    return [feed for feed in (*feeds, source.stand_in) if feed is not None and feed.bad and feed.source is source]
 
 
 def _undecodable(source: SourceState, key: PartialKey) -> str:

@@ -6,22 +6,27 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from fnmatch import fnmatchcase
 from itertools import product
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import attrs
 
 from cachewatch.base import NotReady, some_of
 
-from ._kind import REDACTED, Kind, Withheld
+from ._kind import REDACTED, Kind
 from ._tables import Partition, Row, Table
 
 Status: TypeAlias = Literal["starting", "syncing", "live", "stale"]
 #: Kind, scope and name of an undecodable item; None where that part is unknown.
 PartialKey: TypeAlias = tuple[str | None, str | None, str | None]
 
+_MAX_BAD_KEYS = 100
+
 
 @attrs.define(eq=False, kw_only=True, repr=False)
 class FeedState:
+    #: False for a feed of a carried source, of which only the health is known here.
+    runs_here: ClassVar[bool] = True
+
     source: SourceState
     name: str
     kinds: frozenset[str] | None = None  # None: every kind of the source
@@ -31,7 +36,6 @@ class FeedState:
     required: bool = True
     polled: bool = False
     discovers: bool = False
-    mirror: bool = False  # it runs in another process, and a link reports on it
 
     status: Status = "starting"
     readable: bool = False  # it holds a whole snapshot, however old
@@ -39,7 +43,6 @@ class FeedState:
     retired: bool = False  # it has stopped for good, and holds its entities only until others take over
     in_batch: bool = False
     in_snapshot: bool = False
-    may_rewind: bool = False  # another object under a name that it holds may be the predecessor, not the successor
     attempted: bool = False
     generation: int = 0
     reconfigured_at: int = -1  # rows of this generation or an earlier one came under other settings
@@ -57,7 +60,7 @@ class FeedState:
     bad: dict[PartialKey, str] = attrs.Factory(dict)
     #: Keys put or removed since the last bad item whose key was partial. Whatever that was, these are known.
     heard_since_bad: dict[tuple[str, str, str], None] = attrs.Factory(dict)
-    hosted: dict[str, SourceState] = attrs.Factory(dict)  # for a link: the sources of the cache at its far end
+    carries: dict[str, SourceState] = attrs.Factory(dict)  # whole sources that it brings, as from another cache
 
     def __str__(self) -> str:
         return f"{self.source.name}/{self.name}"
@@ -77,9 +80,13 @@ class FeedState:
         return list(filter(None, [self.warning, f"{count} undecodable" if count else None]))
 
     def undecodable(self) -> dict[PartialKey, str]:
-        """Its bad items; for a link, those of the sources that it carries."""
-        holders = [source.holder for source in self.hosted.values() if source.holder is not None]
-        return {key: why for holder in holders for key, why in holder.bad.items()} if holders else self.bad
+        """Its bad items, or those of the sources that it carries."""
+        owners = [source.stand_in for source in self.carries.values() if source.stand_in is not None]
+        return {key: why for owner in owners for key, why in owner.bad.items()} if owners else self.bad
+
+    def bad_keys(self) -> tuple[PartialKey, ...]:
+        """For other processes. Too many become one that may be anything."""
+        return tuple(self.bad) if len(self.bad) <= _MAX_BAD_KEYS else ((None, None, None),)
 
     def may_be_bad(self, row: Row) -> bool:
         """Whether one of the items that it could not decode may be this entity."""
@@ -97,10 +104,11 @@ class FeedState:
 
     def behind(self, partition: Partition) -> list[FeedState]:
         """The feeds whose health stands for the rows that this one owns in the partition."""
-        source = self.source
-        if self is not source.holder or source.link is None:
-            return [self]
-        return [source.link, *(f for f in source.feeds_near(partition.scope) if f.mirror and f.reports(partition))]
+        return [self]
+
+    def proves_deletion(self) -> bool:
+        """Whether another object under a name that it holds is the successor, so that the first was deleted."""
+        return True
 
     def shows(self, partition: Partition) -> bool:
         """Whether its rows there may be read: those of half a first snapshot may not."""
@@ -127,43 +135,42 @@ class SourceState:
     counters: Counter[str] = attrs.Factory(Counter)
     apply_seconds: float = 0.0
     ignored_kinds: set[str] = attrs.Factory(set)
-    # For a source of another cache: the feed that carries it, and the nominal feed that owns its rows here.
-    link: FeedState | None = None
-    holder: FeedState | None = None
+    carrier: FeedState | None = None  # the feed that brings it, if its own run elsewhere
+    stand_in: FeedState | None = None  # and what then owns its rows here
     _feeds_by_scope: dict[str | None, list[FeedState]] | None = None
     _scopes_by_name: dict[str, dict[str, str]] | None = None
-    _blind_feeds: dict[str, list[FeedState]] = attrs.Factory(dict)
+    _feeds_without: dict[str, list[FeedState]] = attrs.Factory(dict)
 
     def reconfigure(self, identity: str) -> None:
         """Under other settings nothing can be resumed, and what a snapshot leaves out may only be out of sight."""
         self.identity = identity
-        for source in (self, *self.hosted()):
+        for source in (self, *self.carried()):
             for feed in source.owners():
                 feed.version, feed.reconfigured_at = None, feed.generation
 
     def owners(self) -> list[FeedState]:
         """Every feed that may own rows of it."""
-        return [*self.feeds.values(), *self.retired, *filter(None, [self.holder])]
+        return [*self.feeds.values(), *self.retired, *filter(None, [self.stand_in])]
 
     def hide(self, name: str, secret: Any) -> Any:
         revealed = any(fnmatchcase(name, pattern) for pattern in self.reveal)
-        return secret if revealed and not isinstance(secret, Withheld) else REDACTED
+        return secret if revealed and secret != REDACTED else REDACTED
 
-    def hosted(self) -> list[SourceState]:
-        """The other sources that its links carry."""
-        return [other for feed in self.feeds_of_scope(None) for other in feed.hosted.values() if other is not self]
+    def carried(self) -> list[SourceState]:
+        """The other sources that its feeds carry."""
+        return [other for feed in self.feeds_of_scope(None) for other in feed.carries.values() if other is not self]
 
     def feeds_changed(self) -> None:
         self._feeds_by_scope = self._scopes_by_name = None
-        self._blind_feeds.clear()
+        self._feeds_without.clear()
 
-    def feeds_blind_to(self, kind: Kind[Any]) -> list[FeedState]:
+    def feeds_without(self, kind: Kind[Any]) -> list[FeedState]:
         """The feeds that report the kind's parent in a scope where none reports the kind, as a poll may."""
-        if (blind := self._blind_feeds.get(kind.name)) is None:
+        if (unseeing := self._feeds_without.get(kind.name)) is None:
             seen = {feed.scope for feed in self.feeds.values() if feed.has_kind(kind.names)}
             unseen = [] if None in seen else [feed for feed in self.feeds.values() if feed.scope not in seen]
-            blind = self._blind_feeds[kind.name] = [feed for feed in unseen if kind.parent in (feed.kinds or ())]
-        return blind
+            unseeing = self._feeds_without[kind.name] = [feed for feed in unseen if kind.parent in (feed.kinds or ())]
+        return unseeing
 
     def feeds_of_scope(self, scope: str | None) -> list[FeedState]:
         """The feeds bound to exactly this scope; with None, those bound to none, and those that find others."""

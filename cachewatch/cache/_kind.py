@@ -24,29 +24,6 @@ LABEL_INDEX = "label"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
-class Withheld(str):
-    """A secret that another cache kept to itself. It reads `<redacted>`, yet differs from one that has changed."""
-
-    __slots__ = ("fingerprint",)
-    fingerprint: str
-
-    def __new__(cls, fingerprint: str) -> "Withheld":
-        self = super().__new__(cls, REDACTED)
-        self.fingerprint = fingerprint
-        return self
-
-    def __getnewargs__(self) -> tuple[str]:
-        return (self.fingerprint,)
-
-    def __eq__(self, other: object) -> bool:
-        return self.fingerprint == other.fingerprint if isinstance(other, Withheld) else other == REDACTED
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = str.__hash__
-
-
 class Kind(Generic[V]):
     """A name for a frozen class of entities, with its indexes. Subclass it to override the hooks.
 

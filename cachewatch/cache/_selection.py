@@ -131,15 +131,17 @@ class Selection:
     def feeds(self) -> list[FeedState]:
         """The feeds that the answer depends on."""
         feeds = [feed for source in self.sources for feed in self._feeds_in(source)]
-        return feeds + list({source.link for source in self.sources if source.link and source.link not in feeds})
+        return feeds + list(
+            {source.carrier for source in self.sources if source.carrier and source.carrier not in feeds}
+        )
 
-    def blind_feeds(self) -> tuple[FeedState, ...]:
+    def feeds_without_kind(self) -> tuple[FeedState, ...]:
         """The feeds that stand for a selected scope, but can't see a kind that was asked for."""
-        blind: tuple[FeedState, ...] = ()
+        unseeing: tuple[FeedState, ...] = ()
         for table in self.tables if self.query.kinds else ():
-            if table.kind.parent and (feeds := table.source.feeds_blind_to(table.kind)):
-                blind += tuple(feed for feed in feeds if self.scope is None or feed.scope in (None, self.scope))
-        return blind
+            if table.kind.parent and (feeds := table.source.feeds_without(table.kind)):
+                unseeing += tuple(feed for feed in feeds if self.scope is None or feed.scope in (None, self.scope))
+        return unseeing
 
     def _feeds_in(self, source: SourceState) -> list[FeedState]:
         unbound = source.feeds_of_scope(None)
@@ -222,7 +224,7 @@ class Selection:
 
 def _may_declare(feed: FeedState, names: set[str]) -> bool:
     """Whether the feed may still add a kind by one of these names to its source."""
-    unknown = not feed.source.tables or bool(feed.hosted)  # a link brings its kinds one by one
+    unknown = not feed.source.tables or bool(feed.carries)  # carried kinds come one by one
     return not feed.readable and (feed.has_kind(names) if feed.kinds is not None else unknown)
 
 

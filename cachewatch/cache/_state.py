@@ -49,7 +49,7 @@ class State:
         self.revision = 0
         self.layout = 0  # moves when sources, kinds, feeds or the names of scopes change
         self.not_live: set[FeedState] = set()
-        self.vetoes: dict[FeedState, str] = {}  # why a link fails readiness, until its upstream says otherwise
+        self.unready: dict[FeedState, str] = {}  # why a feed fails readiness even while it is live
         self._applying: set[FeedState] = set()
         self.observers: dict[Observer, None] = {}
         self.read_set: ReadSet | None = None  # set while a wait evaluates its condition
@@ -76,7 +76,7 @@ class State:
         feed.source.feeds_changed()
         self.not_live.discard(feed)
         self._applying.discard(feed)
-        self.vetoes.pop(feed, None)
+        self.unready.pop(feed, None)
         self.layout += 1
 
     def begin_batch(self, feed: FeedState) -> None:
@@ -96,11 +96,11 @@ class State:
         elif feed.status == "live":
             feed.not_live_since = self.clock()
             self.not_live.add(feed)
-        if status != "live":  # even if it was syncing: its mirrors go live just before it does
-            for mirror in [f for source in feed.hosted.values() for f in source.feeds.values() if f.mirror]:
-                if mirror.status == "live":
-                    self.set_status(mirror, "stale")
-                    mirror.error = f"{feed} is not live"
+        if status != "live":  # even if it was syncing: what it carries goes live just before it does
+            for other in [other for source in feed.carries.values() for other in source.feeds.values()]:
+                if other.status == "live" and not other.runs_here:
+                    self.set_status(other, "stale")
+                    other.error = f"{feed} is not live"
         feed.status = status
 
     def declare(self, source: SourceState, kind: Kind[Any]) -> Table:
@@ -138,11 +138,11 @@ class State:
         if name is None:
             return list(self.sources.values())
         if name in self.sources:
-            return [self.sources[name], *self.sources[name].hosted()]
+            return [self.sources[name], *self.sources[name].carried()]
         if unheard := [
             feed for feed in self.not_live if not feed.readable and not feed.source.tables and not feed.kinds
         ]:
-            raise not_ready(unheard)  # a link may yet bring it
+            raise not_ready(unheard)  # one may yet carry it
         raise BadQuery("source", f'unknown source "{name}"{suggest(name, self.sources)}')
 
     def tables(self, kind: KindRef | None, source: str | None) -> list[Table]:

@@ -105,13 +105,13 @@ class Writer:
             partition.feeds.discard(feed)
             feed.partitions.pop((partition.table.kind.name, partition.scope), None)
 
-    def adopt_bad(self, heir: FeedState, partition: Partition) -> None:
-        """Take over what retired feeds hold of the entities that the heir could not decode."""
-        for row in partition.rows.values() if heir.bad else ():
-            if row.feed.retired and heir.may_be_bad(row):
-                row.feed, row.generation, row.digest = heir, heir.generation, None
-                partition.feeds.add(heir)
-                heir.partitions[partition.table.kind.name, partition.scope] = partition
+    def adopt_bad(self, successor: FeedState, partition: Partition) -> None:
+        """Take over what retired feeds hold of the entities that the successor could not decode."""
+        for row in partition.rows.values() if successor.bad else ():
+            if row.feed.retired and successor.may_be_bad(row):
+                row.feed, row.generation, row.digest = successor, successor.generation, None
+                partition.feeds.add(successor)
+                successor.partitions[partition.table.kind.name, partition.scope] = partition
 
     def unmark(self, feed: FeedState) -> None:
         """End a snapshot without a sweep."""
@@ -153,7 +153,7 @@ class Writer:
             old.feed, old.generation, old.digest = feed, feed.generation, digest
             return None
         if replaced:
-            self._set(partition, name, old, None, Forgotten if feed.may_rewind else Removed)
+            self._set(partition, name, old, None, Removed if feed.proves_deletion() else Forgotten)
             old = None
         if scope_name and table.source.scope_names.get(scope) != scope_name:
             table.source.name_scope(scope, scope_name)
@@ -319,13 +319,13 @@ def hand_over(state: State, writer: Writer, source: SourceState, scope: str | No
         removed: list[Partition] = []
         forgotten: list[Partition] = []
         for partition in partitions:
-            heirs = [heir for heir in source.feeds_near(partition.scope) if heir.covers(partition)]
-            if waiting := [heir for heir in heirs if not heir.confirmed]:
+            successors = [successor for successor in source.feeds_near(partition.scope) if successor.covers(partition)]
+            if waiting := [successor for successor in successors if not successor.confirmed]:
                 _inherit(state, feed, waiting)
-            elif feed.readable and (heirs or _was_undiscovered(feed, partition)):
+            elif feed.readable and (successors or _was_undiscovered(feed, partition)):
                 removed.append(partition)
-                for heir in heirs:
-                    writer.adopt_bad(heir, partition)
+                for successor in successors:
+                    writer.adopt_bad(successor, partition)
             else:
                 forgotten.append(partition)
         yield from writer.release(feed, forgotten, Forgotten)
@@ -337,17 +337,17 @@ def _held_by_retired(source: SourceState, scope: str | None) -> dict[FeedState, 
     if scope is None:
         return {feed: list(feed.partitions.values()) for feed in source.retired}
     partitions = source.partitions_in(scope)
-    holders = {feed for partition in partitions for feed in partition.feeds if feed.retired}
-    return {feed: [partition for partition in partitions if feed in partition.feeds] for feed in holders}
+    retired = {feed for partition in partitions for feed in partition.feeds if feed.retired}
+    return {feed: [partition for partition in partitions if feed in partition.feeds] for feed in retired}
 
 
-def _inherit(state: State, retired: FeedState, heirs: list[FeedState]) -> None:
-    """Stale data stays readable while its heir syncs."""
-    for heir in heirs:
-        if retired.readable and not heir.readable:
-            heir.readable = True
-            if heir.status == "starting":
-                state.set_status(heir, "stale")
+def _inherit(state: State, retired: FeedState, successors: list[FeedState]) -> None:
+    """Stale data stays readable while its successor syncs."""
+    for successor in successors:
+        if retired.readable and not successor.readable:
+            successor.readable = True
+            if successor.status == "starting":
+                state.set_status(successor, "stale")
 
 
 def _was_undiscovered(feed: FeedState, partition: Partition) -> bool:
@@ -369,10 +369,10 @@ def drop_source(state: State, writer: Writer, source: SourceState) -> Steps:
     """Forget a source that was taken out of the config."""
     for feed in source.feeds.values():
         state.set_status(feed, "stale")
-    for hosted in source.hosted():
-        yield from drop_source(state, writer, hosted)
-    if source.link is not None:
-        del source.link.hosted[source.name]
+    for carried in source.carried():
+        yield from drop_source(state, writer, carried)
+    if source.carrier is not None:
+        del source.carrier.carries[source.name]
     for feed in source.owners():
         yield from writer.release(feed, feed.partitions.values(), Forgotten)
     for feed in list(source.feeds.values()):

@@ -116,9 +116,9 @@ class Engine:
         check_sources(sources)
         types = {source.name: type(source) for source in sources}
         for staying in [source for source in self.sources if types.get(source.name) is type(source)]:
-            for hosted in self.state.sources[staying.name].hosted():
-                if hosted.name in types:
-                    raise ConfigError(f"source {hosted.name}", f"{staying.name} already brings one of that name")
+            for carried in self.state.sources[staying.name].carried():
+                if carried.name in types:
+                    raise ConfigError(f"source {carried.name}", f"{staying.name} already brings one of that name")
         plan = {source: None if source in self.sources else list(source.feeds()) for source in sources}
         for source, feeds in plan.items():
             check_feeds(source.name, feeds or ())

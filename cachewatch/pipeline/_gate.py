@@ -73,8 +73,8 @@ class ReadinessRule:
     accept_restored: bool = False
 
     def fails(self, state: State, feed: FeedState, gate_open: bool) -> bool:
-        if not feed.required or feed.status == "live" or feed in state.vetoes:
-            return feed.required and feed in state.vetoes
+        if not feed.required or feed.status == "live" or feed in state.unready:
+            return feed.required and feed in state.unready
         if not feed.readable or not (feed.confirmed or gate_open or self.accept_restored):
             return True
         return state.clock() - feed.not_live_since > self.max_staleness
@@ -82,7 +82,7 @@ class ReadinessRule:
     def is_ready(self, state: State, gate_open: bool) -> bool:
         if not gate_open and not (self.accept_restored and all(f.readable for f in state.not_live if f.required)):
             return False
-        return not any(self.fails(state, feed, gate_open) for feed in (*state.not_live, *state.vetoes))
+        return not any(self.fails(state, feed, gate_open) for feed in (*state.not_live, *state.unready))
 
     def lines(self, state: State, gate_open: bool) -> tuple[str, ...]:
         return tuple(self._line(state, feed, gate_open) for feed in sorted(state.feeds(), key=str))
@@ -91,6 +91,6 @@ class ReadinessRule:
         live = feed.status == "live"
         sign = "-" if self.fails(state, feed, gate_open) else "+" if live else "!"
         age = "" if live else f" for {format_duration(state.clock() - feed.not_live_since)}"
-        notes = [feed.error, state.vetoes.get(feed), *feed.concerns()]
+        notes = [feed.error, state.unready.get(feed), *feed.concerns()]
         reasons = "; ".join(filter(None, notes))
         return f"[{sign}]{feed} {feed.status}{age}" + (f": {reasons}" if reasons else "")

@@ -67,8 +67,8 @@ class Supervisor:
             state.reconfigure(source.identity())
         state.required, state.reveal = source.required, source.reveal
         self._state.layout += 1  # streams must learn of new `reveal` patterns
-        for hosted in state.hosted():
-            hosted.required, hosted.reveal = source.required, source.reveal
+        for carried in state.carried():
+            carried.required, carried.reveal = source.required, source.reveal
         for kind in source.kinds:
             self._state.declare(state, kind)
         return state
@@ -94,7 +94,7 @@ class Supervisor:
         source = running.state
         wanted = {feed.name: feed for feed in feeds}
         layout = self._state.layout
-        for state in [state for state in source.feeds.values() if state.parent == parent and not state.mirror]:
+        for state in [state for state in source.feeds.values() if state.parent == parent and state.runs_here]:
             if state.name not in wanted or _coverage(wanted[state.name]) != _coverage(state):
                 self._retire(running, state)
         for feed in feeds:

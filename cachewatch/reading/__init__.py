@@ -1,6 +1,7 @@
 """How programs read a cache: queries, health, watches and waits."""
 
 from ._cache import Cache, open_pipeline
+from ._log import ChangeLog, Entry
 from ._metrics import CacheCollector
 from ._reader import FeedHealth, Listing, Reader, Readiness, SourceHealth, engine_of, listing
 from ._wait import Blocked, Steady, WaitFailed, WaitTimeout, all_of, any_of, at_least, gone
@@ -11,6 +12,8 @@ __all__ = [
     "Blocked",
     "Cache",
     "CacheCollector",
+    "ChangeLog",
+    "Entry",
     "FeedHealth",
     "Listing",
     "Reader",

@@ -8,9 +8,37 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from cachewatch.base import describe_error
-from cachewatch.cache import REDACTED, Bad, FeedState, Kind, Put, Row, State, Table, Withheld
+from cachewatch.cache import REDACTED, Bad, FeedState, Kind, Put, Row, Table
 
 from ._frames import Entities, FeedFrame, Fingerprints, FormatError, KindFrame, Unsendable, to_msgpack
+
+Redact: TypeAlias = Callable[[Table, Any], tuple[Any, Fingerprints]]
+
+ROWS_PER_FRAME = 250
+_LARGE_FRAME = 8 * 1024 * 1024
+
+
+class Withheld(str):
+    """A secret that another cache kept to itself. It reads `<redacted>`, yet differs from one that has changed."""
+
+    __slots__ = ("fingerprint",)
+    fingerprint: str
+
+    def __new__(cls, fingerprint: str) -> Withheld:
+        self = super().__new__(cls, REDACTED)
+        self.fingerprint = fingerprint
+        return self
+
+    def __getnewargs__(self) -> tuple[str]:
+        return (self.fingerprint,)
+
+    def __eq__(self, other: object) -> bool:
+        return self.fingerprint == other.fingerprint if isinstance(other, Withheld) else other == REDACTED
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
 
 class Redactor:
@@ -39,7 +67,7 @@ class Redactor:
 def keep_secrets(table: Table, value: Any) -> tuple[Any, Fingerprints]:
     """For a snapshot file: the real value, and the fingerprints of what another cache withheld from us."""
     fingerprints: Fingerprints = {}
-    if table.source.link is None or table.kind.versioned:
+    if table.source.carrier is None or table.kind.versioned:
         return value, fingerprints
 
     def plain(name: str, secret: Any) -> Any:
@@ -65,13 +93,6 @@ def with_fingerprints(kind: Kind[Any], value: Any, fingerprints: Fingerprints) -
     return kind.redact(value, mark)
 
 
-Redact: TypeAlias = Callable[[Table, Any], tuple[Any, Fingerprints]]
-
-ROWS_PER_FRAME = 250
-_MAX_BAD_KEYS = 100
-_LARGE_FRAME = 8 * 1024 * 1024
-
-
 def kind_frame(table: Table, *, packed: bool) -> KindFrame:
     kind = table.kind
     return KindFrame(
@@ -85,12 +106,7 @@ def kind_frame(table: Table, *, packed: bool) -> KindFrame:
     )
 
 
-def bad_keys(feed: FeedState) -> tuple[tuple[str | None, str | None, str | None], ...]:
-    return tuple(feed.bad) if len(feed.bad) <= _MAX_BAD_KEYS else ((None, None, None),)
-
-
-def feed_frame(state: State, feed: FeedState) -> FeedFrame:
-    now = state.clock()
+def feed_frame(feed: FeedState, now: float) -> FeedFrame:
     return FeedFrame(
         source=feed.source.name,
         feed=feed.name,
@@ -100,7 +116,7 @@ def feed_frame(state: State, feed: FeedState) -> FeedFrame:
         required=feed.required,
         error=feed.error,
         warning=feed.warning,
-        undecodable=bad_keys(feed),
+        undecodable=feed.bad_keys(),
         last_contact=feed.last_contact,
         restarts=feed.restarts,
         stale_for=0.0 if feed.status == "live" else now - feed.not_live_since,

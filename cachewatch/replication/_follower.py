@@ -1,14 +1,16 @@
 """Applies the frames of one stream to this cache, in which the sources of the other cache then stand.
 
-Each keeps its name, its tables and a mirror of each feed. One nominal feed, the holder, owns all of its rows.
+Each keeps its name, its tables and a mirror of each feed. One nominal feed, the stand-in, owns all of its rows.
+The feed that reads the stream, and so carries them, is the link.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, ClassVar, TypeAlias, TypedDict
 
+import attrs
 import msgspec
 
 from cachewatch.base import ConfigError, FeedError, NeedsAttention
@@ -40,6 +42,36 @@ from ._frames import FeedFrame, FormatError, KindFrame
 
 #: Rebuilds a built-in kind from its name and details, or gives None for one that this release doesn't have.
 Rebuild: TypeAlias = Callable[[str, Mapping[str, Any]], Kind[Any] | None]
+
+
+#: Stands for the feeds that a link has yet to name. The caches that follow this one are not told of a link that hosts
+#: anything, so without it they would take half a snapshot for all there is.
+UNKNOWN_FEEDS = "(unknown)"
+#: No mirror has this name, so the link can share a source with them.
+LINK_NAME = "(link)"
+
+
+@attrs.define(eq=False, kw_only=True, repr=False)
+class Mirror(FeedState):
+    """The health of a feed that runs in the other cache."""
+
+    runs_here: ClassVar[bool] = False
+
+
+@attrs.define(eq=False, kw_only=True, repr=False)
+class StandIn(FeedState):
+    """Owns the rows of a carried source, since the stream does not say which of its feeds each came from."""
+
+    link: FeedState
+    #: The snapshot under way is from a warm start, and so may be older than what is held here.
+    may_rewind: bool = False
+
+    def behind(self, partition: Partition) -> list[FeedState]:
+        near = self.source.feeds_near(partition.scope)
+        return [self.link, *(feed for feed in near if not feed.runs_here and feed.reports(partition))]
+
+    def proves_deletion(self) -> bool:
+        return not self.may_rewind
 
 
 class _PlainDetails(TypedDict, total=False):
@@ -97,33 +129,28 @@ class Catalog:
             raise FormatError(f"the description of kind {name!r:.80} is not valid: {error}") from error
 
 
-#: Stands for the feeds that a link has yet to name. The caches that follow this one are not told of a link that hosts
-#: anything, so without it they would take half a snapshot for all there is.
-UNKNOWN_FEEDS = "(unknown)"
-
-
 def _can_host(state: State, link: FeedState, name: str) -> bool:
     source = state.sources.get(name)
-    return source is None or source is link.source or source.link is link
+    return source is None or source is link.source or source.carrier is link
 
 
 def host(state: State, link: FeedState, name: str) -> SourceState:
     """The hosted source of this name. One that is named as the link's own source shares its place."""
-    if (source := link.hosted.get(name)) is not None:
+    if (source := link.carries.get(name)) is not None:
         return source
     source = link.source
     if name != source.name:
         source = SourceState(name, required=source.required, reveal=source.reveal)
-    source.link = link
-    source.holder = FeedState(source=source, name=link.name, readable=True, in_snapshot=link.in_snapshot)
-    link.hosted[name] = source
+    source.carrier = link
+    source.stand_in = StandIn(source=source, link=link, name=link.name, readable=True, in_snapshot=link.in_snapshot)
+    link.carries[name] = source
     state.add_source(source)
     return source
 
 
-def holder_of(source: SourceState) -> FeedState:
-    assert source.holder is not None
-    return source.holder
+def stand_in_of(source: SourceState) -> StandIn:
+    assert isinstance(source.stand_in, StandIn)
+    return source.stand_in
 
 
 class Hosting:
@@ -136,25 +163,25 @@ class Hosting:
 
     def claim(self, name: str) -> None:
         """Host a source under this name, unless it is taken."""
-        if name in self._link.hosted or not _can_host(self._state, self._link, name):
+        if name in self._link.carries or not _can_host(self._state, self._link, name):
             return
         source = host(self._state, self._link, name)
         for kind in self._kinds.get(name, {}).values():  # it was let go while it had no feeds
             self._state.declare(source, kind)
         if self._link.status != "live":
-            self._state.add_feed(FeedState(source=source, name=UNKNOWN_FEEDS, mirror=True, required=False))
+            self._state.add_feed(Mirror(source=source, name=UNKNOWN_FEEDS, required=False))
 
     def declare(self, name: str, kind: Kind[Any]) -> None:
         self._kinds.setdefault(name, {})[kind.name] = kind
         self.claim(name)
-        if name in self._link.hosted:
-            self._state.declare(self._link.hosted[name], kind)
+        if name in self._link.carries:
+            self._state.declare(self._link.carries[name], kind)
 
     def mark(self, *, restored: bool) -> None:
         self._kinds.clear()
-        for source in self._link.hosted.values():
-            self._writer.mark(holder_of(source))
-            holder_of(source).may_rewind = restored
+        for source in self._link.carries.values():
+            self._writer.mark(stand_in_of(source))
+            stand_in_of(source).may_rewind = restored
 
     def synced(self, frames: Sequence[FeedFrame], *, after_snapshot: bool) -> Steps:
         """Take these as all the feeds there are, and remove what the snapshot has shown to be gone."""
@@ -163,20 +190,20 @@ class Hosting:
         in_doubt = any(name == UNKNOWN_FEEDS for _, name in reported)
         known_sources = {source for source, name in reported if name != UNKNOWN_FEEDS}
         self._unmentioned.clear()
-        for source in list(self._link.hosted.values()):
+        for source in list(self._link.carries.values()):
             for feed in [feed for feed in _mirrors_of(source) if (source.name, feed.name) not in reported]:
                 if in_doubt and feed.readable and source.name not in known_sources:
                     self._keep_in_doubt(feed)
                 else:
                     self._state.drop_feed(feed)
-            holder_of(source).may_rewind = False
+            stand_in_of(source).may_rewind = False
             yield from self._drop_undescribed_kinds(source)
-            yield from self._tidy(source, holder_of(source).partitions.values(), after_snapshot=after_snapshot)
+            yield from self._tidy(source, stand_in_of(source).partitions.values(), after_snapshot=after_snapshot)
         for mirror, frame in mirrors:
             self._set_health(mirror, frame)
 
     def update(self, frame: FeedFrame, concerned: list[FeedState]) -> Steps:
-        known = self._link.hosted.get(frame.source)
+        known = self._link.carries.get(frame.source)
         before = known.feeds.get(frame.feed) if known is not None else None
         had_doubts = before is None or not before.confirmed or not before.bad.keys() <= set(frame.undecodable)
         mirror = self._mirror(frame)
@@ -188,10 +215,10 @@ class Hosting:
 
     def remove(self, removed: Iterable[tuple[str, str]]) -> Steps:
         for source_name, name in removed:
-            source = self._link.hosted.get(source_name)
-            if source is not None and (mirror := source.feeds.get(name)) is not None and mirror.mirror:
+            source = self._link.carries.get(source_name)
+            if source is not None and (mirror := source.feeds.get(name)) is not None and not mirror.runs_here:
                 yield from self._drop(mirror)
-        if not any(UNKNOWN_FEEDS in source.feeds for source in self._link.hosted.values()):
+        if not any(UNKNOWN_FEEDS in source.feeds for source in self._link.carries.values()):
             while self._unmentioned:
                 yield from self._drop(self._unmentioned.pop())
 
@@ -211,7 +238,7 @@ class Hosting:
         source = host(self._state, self._link, frame.source)
         mirror = source.feeds.get(frame.feed)
         if mirror is None:
-            mirror = FeedState(source=source, name=frame.feed, mirror=True)
+            mirror = Mirror(source=source, name=frame.feed)
             self._state.add_feed(mirror)
         mirror.readable &= mirror.scope == frame.scope  # else it is another feed under the old one's name
         if set_coverage(mirror, frame):
@@ -248,36 +275,34 @@ class Hosting:
         if not _mirrors_of(source):
             yield from self._unhost(source)
             return
-        holder, certain, unseen = holder_of(source), [], []
+        stand_in, certain, unseen = stand_in_of(source), [], []
         for partition in partitions:
-            feeds = [feed for feed in source.feeds_near(partition.scope) if feed.mirror and feed.covers(partition)]
+            feeds = [
+                feed for feed in source.feeds_near(partition.scope) if not feed.runs_here and feed.covers(partition)
+            ]
             if not feeds and source.feeds_of_scope(partition.scope):
                 unseen.append(partition)
             elif all(feed.confirmed for feed in feeds):
                 certain.append(partition)
         if after_snapshot:
-            yield from self._writer.release(holder, unseen, Forgotten)
-        yield from self._writer.sweep(holder, certain)
+            yield from self._writer.release(stand_in, unseen, Forgotten)
+        yield from self._writer.sweep(stand_in, certain)
 
     def _unhost(self, source: SourceState) -> Steps:
         if source is not self._link.source:
             yield from drop_source(self._state, self._writer, source)
         else:
-            yield from self._writer.release(holder_of(source), holder_of(source).partitions.values(), Forgotten)
+            yield from self._writer.release(stand_in_of(source), stand_in_of(source).partitions.values(), Forgotten)
 
 
 def _mirrors_of(source: SourceState) -> list[FeedState]:
-    return [feed for feed in source.feeds.values() if feed.mirror]
+    return [feed for feed in source.feeds.values() if not feed.runs_here]
 
 
 def _partitions_of(mirror: FeedState) -> list[Partition]:
     if mirror.scope is None or mirror.discovers:
-        return list(holder_of(mirror.source).partitions.values())
+        return list(stand_in_of(mirror.source).partitions.values())
     return mirror.source.partitions_in(mirror.scope)
-
-
-#: No mirror has this name, so the link can share a source with them.
-LINK_NAME = "(link)"
 
 
 class Follower:
@@ -343,9 +368,9 @@ class Follower:
         link = self._link.feed
         self._state.begin_batch(link)
         link.received += len(ops)
-        if source in link.hosted:
+        if source in link.carries:
             # The stream names each child that goes, and only the far end knows which of them do.
-            yield from self._link.writer.apply(holder_of(link.hosted[source]), ops, cascade=False)
+            yield from self._link.writer.apply(stand_in_of(link.carries[source]), ops, cascade=False)
 
     async def _handle(self, frame: frames.Frame) -> None:
         sink, link = self._sink, self._link
@@ -383,10 +408,10 @@ class Follower:
     async def _hosted_name(self, source: str) -> str:
         """Take the source's name here, so that no other link can."""
         name, link = self._prefix + source, self._link.feed
-        if name not in link.hosted:
+        if name not in link.carries:
             await self._link.call(partial(self._hosting.claim, name))
             await self._sink.flush()
-        if name not in link.hosted:
+        if name not in link.carries:
             raise NeedsAttention(f'the upstream has a source "{name}", and so has this cache; set a prefix')
         return name
 
@@ -417,14 +442,14 @@ class Follower:
     def _take_verdict(self, verdict: frames.Synced | frames.Heartbeat) -> None:
         link = self._link.feed
         if verdict.ready:
-            self._state.vetoes.pop(link, None)
+            self._state.unready.pop(link, None)
         else:
-            self._state.vetoes[link] = "the upstream is not ready"
+            self._state.unready[link] = "the upstream is not ready"
         contact = verdict.last_contact if isinstance(verdict, frames.Heartbeat) else {}
         for name, when in contact.items():
-            if (source := link.hosted.get(self._prefix + name)) is not None:
+            if (source := link.carries.get(self._prefix + name)) is not None:
                 for mirror in source.feeds.values():
-                    if mirror.mirror and mirror.status == "live" and not mirror.polled and when:
+                    if not mirror.runs_here and mirror.status == "live" and not mirror.polled and when:
                         mirror.last_contact = when
 
 

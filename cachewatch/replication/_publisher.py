@@ -25,7 +25,7 @@ from cachewatch.cache import (
     assess,
 )
 from cachewatch.pipeline import Engine
-from cachewatch.reading import as_selected
+from cachewatch.reading import ChangeLog, Entry, as_selected
 
 from ._describe import ROWS_PER_FRAME, Redactor, entity_frames, feed_frame, kind_frame
 from ._frames import (
@@ -48,7 +48,6 @@ from ._frames import (
     to_json,
     to_msgpack,
 )
-from ._log import MAX_AGE, ChangeLog, Entry
 
 _FRAMES: dict[type, type[ChangeFrame]] = {
     Added: AddedFrame,
@@ -56,6 +55,16 @@ _FRAMES: dict[type, type[ChangeFrame]] = {
     Removed: RemovedFrame,
     Forgotten: ForgottenFrame,
 }
+
+
+Send: TypeAlias = Callable[[bytes], Awaitable[None]]
+
+_ENTRIES_PER_WRITE = 2500
+_BYTES_PER_WRITE = 256 * 1024
+# Waking a reader and writing to its socket costs far more than a change does. So the more readers there are, the
+# longer changes gather between two rounds of writes.
+_REST_PER_READER = 0.00015
+_LONGEST_REST = 0.05
 
 
 class Encoder:
@@ -89,10 +98,16 @@ class Encoder:
             if change is not None and table is not None:
                 data = self._change(change, table, entry.scope_name)
             else:
-                assert entry.frame is not None
-                data = self.frame(entry.frame)
+                data = self.frame(self._news(entry))
             entry.encoded[form] = data
         return data
+
+    def _news(self, entry: Entry) -> Frame:
+        if entry.health is not None:
+            return feed_frame(entry.health, entry.at)
+        if entry.feed is not None:
+            return FeedRemoved(source=entry.feed.source.name, feed=entry.feed.name)
+        return Commit(revision=self._engine.revision_text(entry.revision))
 
     def _change(self, change: Change[Any], table: Table, scope_name: str) -> bytes:
         kind, key = table.kind, change.key._asdict()
@@ -115,12 +130,6 @@ class Encoder:
 def _on_one_line(json: bytes) -> bytes:
     """A kind may keep JSON as its upstream indented it."""
     return msgspec.json.format(json, indent=-1) if b"\n" in json else json
-
-
-Send: TypeAlias = Callable[[bytes], Awaitable[None]]
-
-_ENTRIES_PER_WRITE = 2500
-_BYTES_PER_WRITE = 256 * 1024
 
 
 class _MustResync(Exception):
@@ -266,7 +275,7 @@ class Stream:
             if entry.change is not None:
                 self._take_change(entry, entry.change)
             elif self._synced:
-                self._take_frame(entry)
+                self._take_news(entry)
         self.position += len(entries)
 
     def _take_change(self, entry: Entry, change: Change[Any]) -> None:
@@ -279,11 +288,11 @@ class Stream:
             self._output.append(self._encoder.entry(entry, selected))
             self._uncommitted = True
 
-    def _take_frame(self, entry: Entry) -> None:
-        if isinstance(entry.frame, Commit):
+    def _take_news(self, entry: Entry) -> None:
+        if entry.type == "commit":
             self._revision = entry.revision
             wanted, self._uncommitted = self._uncommitted, False
-        elif isinstance(entry.frame, FeedRemoved):
+        elif entry.type == "gone":
             wanted = entry.feed in self._feeds
             self._feeds.discard(entry.feed)
         else:
@@ -299,8 +308,8 @@ class Stream:
     def _say_synced(self) -> None:
         self._synced, self._uncommitted, self._revision = True, False, self._state.revision
         self._log.allowances.pop(self, None)
-        self._feeds = {feed for feed in self._state.feeds() if self._selection.concerns(feed) and not feed.hosted}
-        feeds = tuple(feed_frame(self._state, feed) for feed in sorted(self._feeds, key=str))
+        self._feeds = {feed for feed in self._state.feeds() if self._selection.concerns(feed) and not feed.carries}
+        feeds = tuple(feed_frame(feed, self._state.clock()) for feed in sorted(self._feeds, key=str))
         self._output.append(self._encoder.frame(Synced(**self._verdict(), feeds=feeds)))
 
     def _say_alive(self) -> None:
@@ -340,12 +349,6 @@ def _moves_name(entry: Entry, scope: str) -> bool:
     return any(scope.endswith(name.rpartition("/")[2]) for name in names)
 
 
-# Waking a reader and writing to its socket costs far more than a change does. So the more readers there are, the
-# longer changes gather between two rounds of writes.
-_REST_PER_READER = 0.00015
-_LONGEST_REST = 0.05
-
-
 class Publisher:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -356,19 +359,17 @@ class Publisher:
         self._past_resyncs = 0
 
     async def run(self) -> None:
-        """Keep the log, from when the gate opens or the first reader comes, and wake the readers."""
+        """Keep the log, and wake the readers."""
         self._engine.collectors.append(self._metrics)
         try:
-            with self._engine.listen(quoted=self._log.start):
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._keep_log)
-                    while True:
-                        await self._log.news.wait()
-                        self._waiting.unpark_all()
-                        if len(self._streams) > 1:
-                            await trio.sleep(min(len(self._streams) * _REST_PER_READER, _LONGEST_REST))
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._log.run)
+                while True:
+                    await self._log.news.wait()
+                    self._waiting.unpark_all()
+                    if len(self._streams) > 1:
+                        await trio.sleep(min(len(self._streams) * _REST_PER_READER, _LONGEST_REST))
         finally:
-            self._log.stop()
             self._engine.collectors.remove(self._metrics)
 
     def open(
@@ -395,13 +396,6 @@ class Publisher:
             self._streams.remove(stream)
             self._log.leave()
             self._past_resyncs += stream.resyncs
-
-    async def _keep_log(self) -> None:
-        await self._engine.gate.opened.wait()
-        self._log.start()
-        while True:
-            await trio.sleep(MAX_AGE / 5)
-            self._log.expire()
 
     def _metrics(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily

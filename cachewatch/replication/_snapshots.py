@@ -21,13 +21,19 @@ from cachewatch.pipeline import Engine, Source
 from cachewatch.tasks import FailureLog, open_background
 
 from ._describe import ROWS_PER_FRAME, Decoder, entity_frames, feed_frame, keep_secrets, kind_frame, set_coverage
-from ._follower import holder_of, host
+from ._follower import Mirror, host, stand_in_of
 from ._frames import Entities, FeedFrame, FormatError, Frame, FrameTypes, KindFrame, MsgpackReader, UnixTime, to_msgpack
+
+log = logging.getLogger("cachewatch")
 
 FORMAT_VERSION = 1
 
 _BLOCK = 256 * 1024
 _CHECKSUM_SIZE = 5  # a msgpack uint32
+_WRITE_SIZE = 1024 * 1024
+_ROWS_PER_PAUSE = 5000
+_FIRST_SAVE_DELAY = 1.0
+_BOUNDARY_PATIENCE = 5.0
 
 
 class Header(Frame, tag="cachewatch-snapshot"):
@@ -121,9 +127,6 @@ def _checksum_bytes(checksum: int) -> bytes:
     return b"\xce" + checksum.to_bytes(4)
 
 
-_WRITE_SIZE = 1024 * 1024
-
-
 def identity_hash(identity: str) -> str:
     return hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()
 
@@ -132,7 +135,7 @@ def feeds_to_save(source: SourceState) -> list[FeedState]:
     """In this source and the ones that it hosts. One that has yet to sync is saved without rows, so that what it
     covers is not taken to be empty after a restart.
     """
-    feeds = [feed for each in (source, *source.hosted()) for feed in (*each.feeds.values(), *each.retired)]
+    feeds = [feed for each in (source, *source.carried()) for feed in (*each.feeds.values(), *each.retired)]
     return [feed for feed in feeds if feed.readable or not feed.retired]
 
 
@@ -140,14 +143,14 @@ class Capture:
     """Rows never change, so copying the lists of them is all that must happen at one moment."""
 
     def __init__(self, state: State, source: SourceState) -> None:
-        sources, feeds = [source, *source.hosted()], feeds_to_save(source)
+        sources, feeds = [source, *source.carried()], feeds_to_save(source)
         identity = identity_hash(source.identity)
         self._header = Header(version=FORMAT_VERSION, source=source.name, identity=identity, saved_at=time.time())
         self._kinds = [kind_frame(table, packed=True) for each in sources for table in each.tables.values()]
         self._feeds = [_saved_feed(state, feed) for feed in feeds]
         self._parts: list[tuple[int, list[Row]]] = []
-        holders = [(-1, each.holder) for each in sources if each.holder is not None]
-        for number, feed in [*enumerate(feeds), *holders]:
+        stand_ins = [(-1, each.stand_in) for each in sources if each.stand_in is not None]
+        for number, feed in [*enumerate(feeds), *stand_ins]:
             for partition in feed.partitions.values():
                 rows = list(partition.rows.values())
                 if len(partition.feeds) > 1:
@@ -192,13 +195,12 @@ class Capture:
 
 def _saved_feed(state: State, feed: FeedState) -> SavedFeed:
     # Which items are bad, and which of a link's rows are in doubt, is learnt again only from a snapshot.
-    version = None if feed.bad or feed.hosted or not feed.readable else feed.version
-    frame = feed_frame(state, feed)
+    version = None if feed.bad or feed.carries or not feed.readable else feed.version
+    frame = feed_frame(feed, state.clock())
     frame.error = frame.warning = None
-    return SavedFeed(feed=frame, version=version, mirror=feed.mirror, retired=feed.retired, link=bool(feed.hosted))
-
-
-_ROWS_PER_PAUSE = 5000
+    return SavedFeed(
+        feed=frame, version=version, mirror=not feed.runs_here, retired=feed.retired, link=bool(feed.carries)
+    )
 
 
 class Restoration:
@@ -287,19 +289,20 @@ class Restoration:
         self._parts.reverse()
         while self._parts:
             name, owner, puts = self._parts.pop()
-            for _ in writer.apply(feeds[owner] if owner >= 0 else holder_of(source_named(name)), puts):
+            for _ in writer.apply(feeds[owner] if owner >= 0 else stand_in_of(source_named(name)), puts):
                 pass
             if len(self._parts) % 20 == 0:
                 await trio.lowlevel.checkpoint()
-        for source in (own, *own.hosted()):
+        for source in (own, *own.carried()):
             source.counters.clear()  # they count what upstreams send
 
     def _add_feed(self, writer: Writer, source: SourceState, saved: SavedFeed) -> FeedState:
         state, frame = writer.state, saved.feed
-        feed = FeedState(source=source, name=frame.feed, readable=frame.readable, version=saved.version)
+        cls = Mirror if saved.mirror else FeedState
+        feed = cls(source=source, name=frame.feed, readable=frame.readable, version=saved.version)
         feed.status = "stale" if feed.readable else "starting"
         set_coverage(feed, frame)
-        feed.mirror, feed.retired, feed.last_contact = saved.mirror, saved.retired, frame.last_contact
+        feed.retired, feed.last_contact = saved.retired, frame.last_contact
         feed.required = frame.required and self._source.required
         if saved.retired:
             source.retired.append(feed)
@@ -307,12 +310,6 @@ class Restoration:
             state.add_feed(feed)
             feed.not_live_since -= frame.stale_for + max(0.0, time.time() - self.saved_at)
         return feed
-
-
-log = logging.getLogger("cachewatch")
-
-_FIRST_SAVE_DELAY = 1.0
-_BOUNDARY_PATIENCE = 5.0
 
 
 class WarmStart:
@@ -382,7 +379,7 @@ class WarmStart:
             if _is_mid_batch(state) or not any(feed.confirmed for feed in feeds):
                 continue
             standing = (
-                [table.revision for each in (state, *state.hosted()) for table in each.tables.values()],
+                [table.revision for each in (state, *state.carried()) for table in each.tables.values()],
                 [(feed.name, feed.version) for feed in feeds],
             )
             # An unchanged cache is saved at the end too, or the next start would take it to be older than it is.

@@ -5,8 +5,7 @@ import trio
 
 from cachewatch import Kind, NotReady, PushSource, Put, Source, WaitTimeout, all_of, any_of, open_cache
 from cachewatch.cache import Query
-from cachewatch.reading import engine_of
-from cachewatch.replication import _log
+from cachewatch.reading import _log, engine_of
 from tests.pipeline.test_feeds import Fleet, Part, site
 from tests.support.hosts import KINDS, Host, Site, drain, feed_of, names, settle, story, upstream
 from tests.support.link import MemoryLink, publishing
@@ -274,7 +273,7 @@ async def test_losing_an_upstream_that_is_not_ready_does_not_make_a_replica_read
 
 async def test_a_link_that_fails_as_it_finishes_a_snapshot_leaves_nothing_live(autojump_clock, link):
     def cut_once_a_mirror_is_live(_):
-        if any(feed.mirror and feed.status == "live" for feed in engine.state.feeds()):
+        if any(not feed.runs_here and feed.status == "live" for feed in engine.state.feeds()):
             link.publisher = None
             link.cut()
 

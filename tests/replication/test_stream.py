@@ -10,8 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from cachewatch import PushSource, Put, Remove
 from cachewatch.cache import Query
-from cachewatch.reading import engine_of
-from cachewatch.replication import _log
+from cachewatch.reading import _log, engine_of
 from cachewatch.tasks import open_background
 from tests.support.hosts import KINDS, Host, HostKind, settle, upstream
 from tests.support.link import publishing

@@ -5,8 +5,7 @@ from itertools import pairwise
 import trio
 
 from cachewatch import Added, Forgotten, Key, NotReady, Removed, Updated
-from cachewatch.reading import engine_of
-from cachewatch.replication import _log
+from cachewatch.reading import _log, engine_of
 from tests.support.hosts import Host
 
 from .world import ANCHORS, SECRET, UNDECODABLE, same

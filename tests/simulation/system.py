@@ -17,8 +17,8 @@ from cachewatch import Key, open_cache
 from cachewatch.control import Control, JobError, open_control
 from cachewatch.pipeline import _translator
 from cachewatch.pipeline._translator import TRACE
-from cachewatch.reading import _watch, engine_of
-from cachewatch.replication import Publisher, _log
+from cachewatch.reading import _log, _watch, engine_of
+from cachewatch.replication import Publisher
 from cachewatch.store import StoreError, Unavailable
 from cachewatch.tasks import _retry, open_background
 from tests.support.hosts import KINDS, Host

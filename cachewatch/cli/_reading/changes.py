@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from cachewatch.cache import REDACTED, Table, Withheld
+from cachewatch.cache import REDACTED, Table
 
 from .._terminal import Line, Span, json_text, status_span
 from .columns import cells, columns_for
@@ -37,7 +37,7 @@ def changed_fields(table: Table, old: object, new: object) -> list[Document]:
     def mark(name: str, secret: Any) -> Any:
         if (shown := table.source.hide(name, secret)) != REDACTED:
             return shown
-        return secret.fingerprint if isinstance(secret, Withheld) else repr(secret)
+        return getattr(secret, "fingerprint", None) or repr(secret)
 
     paths = _differences(plain(table, table.kind.redact(old, mark)), plain(table, table.kind.redact(new, mark)), ())
     before, after = (plain(table, table.redacted(value)) for value in (old, new))

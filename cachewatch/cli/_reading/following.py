@@ -139,6 +139,6 @@ class _Teller:
 
 def _concerns(feed: FeedState, change: Change[Any]) -> bool:
     source, kind, scope, _ = change.key
-    return source in feed.hosted or (
+    return source in feed.carries or (
         feed.source.name == source and feed.scope in (None, scope) and feed.has_kind({kind})
     )

@@ -61,8 +61,10 @@ class LocalReading(Reading):
         sources = list(msgspec.to_builtins(self.cache.health(), enc_hook=dict))
         feeds = dict(each_feed(sources))
         for source in self.state.sources.values():  # what a link could not decode belongs to none of the feeds
-            if source.holder is not None and source.link is not None:
-                feeds[str(source.link)]["undecodable"] |= {describe_bad(k): why for k, why in source.holder.bad.items()}
+            if source.stand_in is not None and source.carrier is not None:
+                feeds[str(source.carrier)]["undecodable"] |= {
+                    describe_bad(k): why for k, why in source.stand_in.bad.items()
+                }
         return sources
 
     async def summaries(self, source: str | None) -> Document:
@@ -97,7 +99,7 @@ class LocalReading(Reading):
         """Raise NotReady until the selection can be read and, with `every_feed`, each model has had its first try."""
         selection = Selection(self.state, selector.query())
         gate = self.engine.gate
-        if awaited := [f for f in (*gate.holders(), *(gate.untried() if every_feed else ())) if not f.mirror]:
+        if awaited := [f for f in (*gate.holders(), *(gate.untried() if every_feed else ())) if f.runs_here]:
             raise NotReady(f"not ready: {some_of(feed.describe() for feed in awaited)}")
         assess(self.state, selection)
         if any(table.kind.name in ("unit", "machine") for table in selection.tables):
@@ -136,11 +138,11 @@ class LocalReading(Reading):
         except NotReady:
             feeds = list(self.state.not_live)
         doubted = [feed for feed in feeds if feed.status != "live" and (feed.readable or feed.error)]
-        return [feed for feed in doubted if feed.hosted] or doubted  # a broken link explains all that it carries
+        return [feed for feed in doubted if feed.carries] or doubted  # a broken link explains all that it carries
 
 
 def _reads_status(feed: FeedState) -> bool:
-    return feed.name == "status" and feed.kinds == frozenset() and not feed.mirror and "unit" in feed.source.tables
+    return feed.name == "status" and feed.kinds == frozenset() and feed.runs_here and "unit" in feed.source.tables
 
 
 def entity_item(table: Table, key: Key, value: object) -> Document:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import bisect
+import copy
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
+import trio
 
 from cachewatch.cache import Added, Change, FeedState, Table, Updated
 from cachewatch.pipeline import Engine
 from cachewatch.tasks import Signal
-
-from ._describe import bad_keys, feed_frame
-from ._frames import Commit, FeedFrame, FeedRemoved, Frame
 
 CAPACITY = 10_000
 MAX_AGE = 300.0
@@ -22,12 +21,13 @@ MAX_AGE = 300.0
 class Entry(msgspec.Struct, eq=False):
     revision: int
     at: float
-    #: A change with its table and the name of its scope; or a frame, with the feed that it is about.
+    #: `health` and `gone` are about a feed. `commit` says that the changes so far are whole upstream batches.
+    type: Literal["change", "health", "gone", "commit"]
     change: Change[Any] | None = None
     table: Table | None = None
     scope_name: str = ""
-    frame: Frame | None = None
     feed: FeedState | None = None
+    health: FeedState | None = None  # a copy of the feed as it then stood
     routine: bool = False  # it says only that a poll has ended
     encoded: dict[object, bytes] | None = None  # by form: each is made once, for all readers
 
@@ -47,7 +47,7 @@ class ChangeLog:
         self._layout = -1
         self._readers = self._wanted_at = 0
         self._listening = ExitStack()
-        self.started = False
+        self._started = False
         self.first = 0
         #: Extra entries to keep, by reader: a large snapshot must not outlast the changes that follow it.
         self.allowances: dict[object, int] = {}
@@ -60,15 +60,15 @@ class ChangeLog:
     def start(self) -> None:
         """Record, as someone may ask for what follows. Until then a first sync makes no change objects at all."""
         self._wanted_at = self._state.revision
-        if not self.started:
-            self.started = True
+        if not self._started:
+            self._started = True
             self._committed = self._resumable_from = self._state.revision
             self._listening.enter_context(self._engine.listen(self._settled, changed=self._changed))
             self._settled(None)
 
     def stop(self) -> None:
-        if self.started:
-            self.started = False
+        if self._started:
+            self._started = False
             self._drop(len(self._entries))
             self._listening.close()
 
@@ -89,9 +89,19 @@ class ChangeLog:
             return None
         return self.first + bisect.bisect_right(self._entries, revision, key=lambda entry: entry.revision)
 
-    def expire(self) -> None:
-        if not self.allowances:
-            self._drop(bisect.bisect_left(self._entries, self._state.clock() - MAX_AGE, key=lambda entry: entry.at))
+    async def run(self) -> None:
+        """Record from when the gate opens or a revision is first quoted, and let old entries go."""
+        try:
+            with self._engine.listen(quoted=self.start):
+                await self._engine.gate.opened.wait()
+                self.start()
+                while True:
+                    await trio.sleep(MAX_AGE / 5)
+                    if not self.allowances:
+                        oldest = self._state.clock() - MAX_AGE
+                        self._drop(bisect.bisect_left(self._entries, oldest, key=lambda entry: entry.at))
+        finally:
+            self.stop()
 
     def _changed(self, changes: list[Change[Any]]) -> None:
         now, table_of = self._state.clock(), self._state.table
@@ -101,7 +111,7 @@ class ChangeLog:
             name = table.source.scope_name(scope)
             if table.kind.owns_scope and not isinstance(change, Added | Updated):
                 name = table.kind.scope_name(change.value)
-            self._entries.append(Entry(change.revision, now, change, table, name or scope))
+            self._entries.append(Entry(change.revision, now, "change", change, table, name or scope))
         self._appended()
         if not self._readers and self._resumable_from > self._wanted_at:
             self.stop()  # no one holds a revision that it could go on from
@@ -113,12 +123,12 @@ class ChangeLog:
             self._check_sources()
             for gone in [known for known in self._health if not _is_reported(known)]:
                 del self._health[gone]
-                self._append(FeedRemoved(source=gone.source.name, feed=gone.name), gone)
+                self._entries.append(Entry(state.revision, state.clock(), "gone", feed=gone))
             feed = None
         if feed is None:
             concerned = list(state.feeds())
-        elif feed.hosted and feed.status != "live":
-            concerned = [mirror for source in feed.hosted.values() for mirror in source.feeds.values()]
+        elif feed.carries and feed.status != "live":
+            concerned = [mirror for source in feed.carries.values() for mirror in source.feeds.values()]
         else:
             concerned = [feed]
         # A feed that is no longer live says so before the commit that its half batch would end with.
@@ -126,7 +136,7 @@ class ChangeLog:
             self._check_health(each)
         if (state.revision != self._committed or self.end != before) and state.at_boundary():
             self._committed = state.revision
-            self._append(Commit(revision=self._engine.revision_text(state.revision)))
+            self._entries.append(Entry(state.revision, state.clock(), "commit"))
         if self.end != before:
             self._appended()
 
@@ -145,16 +155,17 @@ class ChangeLog:
     def _check_health(self, feed: FeedState) -> None:
         if not _is_reported(feed):
             return
-        health = (feed.status, feed.readable, feed.required, feed.error, feed.warning, bad_keys(feed), feed.observed_at)
+        bad = feed.bad_keys()
+        health = (feed.status, feed.readable, feed.required, feed.error, feed.warning, bad, feed.observed_at)
         known = self._health.get(feed)
         if health != known:
             self._health[feed] = health
-            frame: FeedFrame = feed_frame(self._state, feed)
-            self._append(frame, feed, routine=known is not None and known[:-1] == health[:-1])
-
-    def _append(self, frame: Frame, feed: FeedState | None = None, *, routine: bool = False) -> None:
-        state = self._state
-        self._entries.append(Entry(state.revision, state.clock(), frame=frame, feed=feed, routine=routine))
+            routine, then = known is not None and known[:-1] == health[:-1], copy.copy(feed)
+            then.bad = dict.fromkeys(bad, "")
+            state = self._state
+            self._entries.append(
+                Entry(state.revision, state.clock(), "health", feed=feed, health=then, routine=routine)
+            )
 
     def _appended(self) -> None:
         capacity = CAPACITY + max(self.allowances.values(), default=0)
@@ -170,5 +181,5 @@ class ChangeLog:
 
 
 def _is_reported(feed: FeedState) -> bool:
-    """A link shows in the health of the feeds that it carries."""
-    return feed.source.feeds.get(feed.name) is feed and not feed.hosted
+    """One that carries sources shows in the health of their feeds."""
+    return feed.source.feeds.get(feed.name) is feed and not feed.carries
