@@ -5,15 +5,12 @@ This is an inner layer, for the other packages. Programs use the names that `cac
 
 from ._certainty import MID_BATCH, Freshness, assess, bad_items, feed_doubt, is_seen_since, key_doubt, selection_doubts
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Key, Op, Patch, Put, Remove, Removed, Updated
-from ._feeds import FeedState, SourceState, Status, describe_bad, not_ready
-from ._frozen import FrozenDict, FrozenList, field_names, freeze
-from ._kind import REDACTED, Hide, IndexFunction, Kind
-from ._labels import Requirement, parse_labels
-from ._paths import LazyView, texts_at
+from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, freeze
+from ._paths import LazyView, field_names, texts_at
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
-from ._selection import Filters, Query, Selection, check_function
+from ._selection import Filters, Query, Requirement, Selection, check_function, parse_labels
 from ._state import ReadSet, State, resolve_scope
-from ._tables import SLICE, Partition, Row, Table, keep_hashes
+from ._tables import SLICE, FeedState, Partition, Row, SourceState, Status, Table, describe_bad, keep_hashes, not_ready
 from ._writer import Steps, Writer, drop_kind, drop_source, hand_over, retire
 
 __all__ = [

@@ -14,10 +14,9 @@ import attrs
 
 from cachewatch.base import Stale, some_of
 
-from ._feeds import FeedState, PartialKey, SourceState, describe_bad, not_ready
 from ._selection import Selection
 from ._state import State
-from ._tables import Row, Table
+from ._tables import FeedState, PartialKey, Row, SourceState, Table, describe_bad, not_ready
 
 #: The one doubt that passes by itself, so that nothing needs to hear of it.
 MID_BATCH = "a batch is still being applied"

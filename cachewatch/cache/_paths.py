@@ -1,20 +1,36 @@
 """Field paths such as `workload_status.current`, and the `where` clauses that test them."""
 
-import functools
+import dataclasses
 import re
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 
 import attrs
 import msgspec
 
 from cachewatch.base import BadQuery, some_of, suggest
 
-from ._frozen import field_names
+MAX_PATH_DEPTH = 32
 
+_CLAUSE = re.compile(r"([^=!<>]+)(==|!=|=)(.*)", re.DOTALL)
 _SEQUENCES = (tuple, list, frozenset)
 _LEAVES = (str, int, float, bool, type(None))
+
+
+def _field_names(cls: type) -> tuple[str, ...]:
+    """The fields of an attrs class, dataclass, msgspec struct or named tuple; none for any other class."""
+    if attrs.has(cls):
+        return tuple(field.name for field in attrs.fields(cls))
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    if issubclass(cls, msgspec.Struct):
+        return cls.__struct_fields__
+    return tuple(getattr(cls, "_fields", ())) if issubclass(cls, tuple) else ()
+
+
+field_names: Callable[[type], tuple[str, ...]] = lru_cache(maxsize=1024)(_field_names)
 
 
 class LazyView:
@@ -95,17 +111,12 @@ def _check_text(annotation: object, text: str) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def _hints(cls: type) -> Mapping[str, object]:
     try:
         return typing.get_type_hints(cls)
     except (NameError, TypeError):
         return {}
-
-
-MAX_PATH_DEPTH = 32
-
-_CLAUSE = re.compile(r"([^=!<>]+)(==|!=|=)(.*)", re.DOTALL)
 
 
 @attrs.frozen

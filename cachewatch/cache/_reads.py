@@ -12,10 +12,9 @@ from cachewatch.base import BadQuery, some_of, suggest
 
 from ._certainty import Freshness, assess
 from ._changes import Key
-from ._feeds import not_ready
 from ._selection import Query, Selection
 from ._state import KindRef, State
-from ._tables import SLICE, Partition, Row
+from ._tables import SLICE, Partition, Row, not_ready
 
 
 def get_row(state: State, kind: KindRef, name: str, scope: str | None, source: str | None, fresh: bool) -> Row | None:

@@ -11,9 +11,8 @@ import attrs
 from cachewatch.base import BadQuery, some_of, suggest
 
 from ._changes import Change
-from ._feeds import FeedState, SourceState, Status, not_ready
 from ._kind import IndexFunction, Kind
-from ._tables import Table
+from ._tables import FeedState, SourceState, Status, Table, not_ready
 
 #: A kind, given by its class or by any of its names.
 KindRef: TypeAlias = type | str

@@ -14,9 +14,8 @@ from itertools import product
 from typing import Any, TypeAlias, assert_never
 
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Op, Patch, Put, Remove, Removed, Updated
-from ._feeds import FeedState, PartialKey, SourceState, describe_bad
 from ._state import State
-from ._tables import SLICE, Partition, Row, Table
+from ._tables import SLICE, FeedState, PartialKey, Partition, Row, SourceState, Table, describe_bad
 
 log = logging.getLogger("cachewatch")
 
