@@ -15,7 +15,7 @@ import trio
 from cachewatch.base import BadQuery, ConfigError, Count, FeedError, NeedsAttention, Rule
 from cachewatch.cache import Op, parse_labels
 from cachewatch.net import StreamedResponse
-from cachewatch.pipeline import Feed, Link, Sink
+from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import Backoff, jittered
 
 from ._object import Object, ObjectKind
@@ -164,7 +164,7 @@ class ListWatchFeed(Feed):
         except UnknownResource as error:
             # Both discovery and a 404 must say so, since either alone can be wrong while a server starts.
             held = self._resource or inherited
-            if error.certain and held and Link(sink).feed.readable and await self._is_gone(held):
+            if error.certain and held and attempt_of(sink).feed.readable and await self._is_gone(held):
                 await sink.snapshot([])
                 self._resource = None
             raise
@@ -185,7 +185,7 @@ class ListWatchFeed(Feed):
 
 def _resource_held_by(sink: Sink) -> Resource | None:
     """That of the objects which a warm start or a reload has left to the feed."""
-    for partition in Link(sink).feed.partitions.values():
+    for partition in attempt_of(sink).feed.partitions.values():
         row = next(iter(partition.rows.values()), None)
         if row is not None and isinstance(row.value, Object):
             group, _, version = row.value.api_version.rpartition("/")

@@ -3,19 +3,19 @@
 from ._engine import AppliedBatch, Engine
 from ._gate import Gate, ReadinessRule
 from ._push import PushSource
-from ._sink import Link, Sink
-from ._source import Feed, Source, SourceOptions, is_source_name
+from ._source import Feed, Sink, Source, SourceOptions, is_source_name
+from ._watcher import attempt_of
 
 __all__ = [
     "AppliedBatch",
     "Engine",
     "Feed",
     "Gate",
-    "Link",
     "PushSource",
     "ReadinessRule",
     "Sink",
     "Source",
     "SourceOptions",
+    "attempt_of",
     "is_source_name",
 ]

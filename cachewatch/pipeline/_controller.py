@@ -1,32 +1,95 @@
-"""The controller actor: the cache's only writer."""
+"""The controller, which is the cache's only writer, and its messages. A feed's share one path, so none overtakes."""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Sequence
-from typing import assert_never
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias, assert_never
 
+import attrs
 import trio
 
-from cachewatch.cache import FeedState, State, Steps, Writer, hand_over
-
-from ._messages import (
-    Call,
-    Discovered,
-    Envelope,
-    Failed,
-    FeedRun,
-    Flush,
-    Ops,
-    Resumed,
-    SnapshotEnd,
-    SnapshotStart,
-    ToController,
-)
-from ._source import Feed
+from cachewatch.cache import FeedState, Op, Row, State, Steps, Writer, hand_over
 
 log = logging.getLogger("cachewatch")
+
+
+@attrs.define(eq=False)
+class FeedRun:
+    """One feed in service: what its watcher, its translator and the controller share."""
+
+    state: FeedState
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    attempt: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    broken_batch: Exception | None = None  # why the translator ended the attempt
+    next_snapshot_at: float = float("-inf")
+
+    @property
+    def stopped(self) -> bool:
+        return self.scope.cancel_called
+
+
+@attrs.frozen
+class SnapshotStart:
+    pass
+
+
+@attrs.frozen
+class SnapshotEnd:
+    version: str | None
+    asked_at: float
+    sweep: bool
+
+
+@attrs.frozen
+class Resumed:
+    pass
+
+
+@attrs.frozen
+class Deltas:
+    """One upstream batch."""
+
+    items: Iterable[Any]
+    version: str | None
+
+
+@attrs.frozen
+class Ops:
+    """A slice of one upstream batch, translated."""
+
+    items: Sequence[Op | Row]
+    digests: Sequence[Hashable] | None
+    last: bool
+    version: str | None
+
+
+@attrs.frozen
+class Failed:
+    error: str
+
+
+@attrs.frozen
+class Call:
+    """Work for the controller to do in turn, as the only writer."""
+
+    work: Callable[[], Steps | None]
+    #: The feeds whose health it changes, known once it is done. None: any may be concerned.
+    concerns: Sequence[FeedState] | None = None
+
+
+@attrs.frozen
+class Flush:
+    """Is set once everything before it has been applied."""
+
+    done: trio.Event = attrs.Factory(trio.Event)
+
+
+_Control: TypeAlias = SnapshotStart | SnapshotEnd | Resumed | Failed | Call | Flush
+ToTranslator: TypeAlias = Deltas | _Control
+ToController: TypeAlias = Ops | _Control
+Envelope: TypeAlias = tuple[FeedRun, ToController] | tuple[None, Call | Flush]
 
 
 class Controller:
@@ -39,13 +102,11 @@ class Controller:
         state: State,
         writer: Writer,
         *,
-        discovered: Callable[[FeedRun, Sequence[Feed]], Steps],
         settled: Callable[[FeedState | None], None],
         applied: Callable[[FeedState], None],
     ) -> None:
         self._state = state
         self._writer = writer
-        self._discovered = discovered
         self._settled = settled
         self._applied = applied
 
@@ -94,9 +155,6 @@ class Controller:
                 yield from self._go_live(feed)
             case Failed():
                 self._fail(feed, message.error)
-            case Discovered():
-                yield from self._discovered(run, message.feeds)
-                self._settled(None)
             case Call():
                 yield from self._call(message)
             case Flush():

@@ -1,4 +1,4 @@
-"""Wires the actors of one cache together. The other packages reach it through `engine_of`."""
+"""Wires the actors of one cache together, and tells those who listen what the controller has done."""
 
 from __future__ import annotations
 
@@ -15,9 +15,8 @@ import trio
 from cachewatch.base import Closed, ConfigError, describe_error
 from cachewatch.cache import Change, FeedState, Key, Page, Query, State, Steps, Writer, read_page
 
-from ._controller import Controller
+from ._controller import Call, Controller, Envelope, Flush
 from ._gate import Gate, Gatekeeper, ReadinessRule
-from ._messages import Call, Envelope, Flush
 from ._source import Feed, Source, check_feeds, check_sources
 from ._supervisor import Supervisor
 
@@ -126,9 +125,7 @@ class Engine:
 
     def start(self, nursery: trio.Nursery, plan: dict[Source, Sequence[Feed] | None]) -> None:
         self._nursery = nursery
-        controller = Controller(
-            self.state, self.writer, discovered=self._supervisor.discovered, settled=self.settle, applied=self._applied
-        )
+        controller = Controller(self.state, self.writer, settled=self.settle, applied=self._applied)
         with self.state.lock:
             for _ in self._supervisor.set_sources(nursery, plan):
                 pass

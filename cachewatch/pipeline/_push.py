@@ -12,8 +12,8 @@ import trio
 from cachewatch.base import Closed, FeedError, NotReady, SourceStopped
 from cachewatch.cache import Kind
 
-from ._sink import Sink
-from ._source import Feed, Source, SourceOptions, Translation
+from ._source import Feed, Sink, Source, SourceOptions, Translation
+from ._watcher import attempt_of
 
 
 @attrs.define
@@ -96,7 +96,7 @@ class PushSource(Source):
             await sink.flush()
             return request.act is not Sink.flush
         except BaseException:
-            cause = sink._run.broken_batch
+            cause = attempt_of(sink).broken_batch
             request.error = cause or Closed(f"source {self.name} stopped before the batch was applied")
             raise
         finally:

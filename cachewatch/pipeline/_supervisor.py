@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import attrs
 import trio
 
 from cachewatch.cache import FeedState, SourceState, State, Steps, Writer, drop_kind, drop_source, hand_over, retire
 
-from ._messages import Envelope, FeedRun, ToTranslator
+from ._controller import Envelope, FeedRun, ToTranslator
 from ._source import Feed, Source
 from ._translator import Translator
 from ._watcher import run_watcher
@@ -24,7 +25,7 @@ _CLOSE_TIMEOUT = 5.0
 class _SourceRun:
     source: Source
     state: SourceState
-    runs: dict[str, FeedRun] = attrs.Factory(dict)
+    runs: dict[str, tuple[Feed, FeedRun]] = attrs.Factory(dict)
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     nursery: trio.Nursery | None = None
 
@@ -55,9 +56,6 @@ class Supervisor:
                 yield from self._drop_unwanted_kinds(running)
                 nursery.start_soon(self._run_source, running, name=f"cachewatch source {source.name}")
 
-    def discovered(self, parent: FeedRun, feeds: Sequence[Feed]) -> Steps:
-        return self._set_feeds(self._running[parent.source.name], parent.state.name, feeds)
-
     def _state_for(self, source: Source) -> SourceState:
         """The source's place in the cache, with whatever a predecessor or a warm start left in it."""
         state = self._state.sources.get(source.name)
@@ -81,7 +79,7 @@ class Supervisor:
 
     def _stop_source(self, running: _SourceRun) -> None:
         running.scope.cancel()
-        for run in running.runs.values():
+        for _, run in running.runs.values():
             run.scope.cancel()
         for feed in running.state.feeds.values():
             if feed.in_batch:
@@ -104,8 +102,8 @@ class Supervisor:
             yield from hand_over(self._state, self._writer, source)
 
     def _retire(self, running: _SourceRun, state: FeedState) -> None:
-        if (run := running.runs.pop(state.name, None)) is not None:
-            run.scope.cancel()
+        if state.name in running.runs:
+            running.runs.pop(state.name)[1].scope.cancel()
         retire(self._state, self._writer, state)
         for child in [child for child in running.state.feeds.values() if child.parent == state.name]:
             self._retire(running, child)
@@ -125,16 +123,18 @@ class Supervisor:
         state.scope_name = feed.scope_name
         running.state.feeds_changed()
         state.required = running.source.required and (parent is None if feed.required is None else feed.required)
-        run = running.runs[feed.name] = FeedRun(running.source, feed, state)
+        running.runs[feed.name] = feed, (run := FeedRun(state))
         if running.nursery is not None:
-            running.nursery.start_soon(self._run_feed, run, name=f"cachewatch feed {state}")
+            running.nursery.start_soon(self._run_feed, running, feed, run, name=f"cachewatch feed {state}")
 
     async def _run_source(self, running: _SourceRun) -> None:
         try:
             with running.scope:
                 async with trio.open_nursery() as running.nursery:
-                    for run in running.runs.values():
-                        running.nursery.start_soon(self._run_feed, run, name=f"cachewatch feed {run.state}")
+                    for feed, run in running.runs.values():
+                        running.nursery.start_soon(
+                            self._run_feed, running, feed, run, name=f"cachewatch feed {run.state}"
+                        )
                     await trio.sleep_forever()
         finally:
             with trio.move_on_after(_CLOSE_TIMEOUT, shield=True):
@@ -143,12 +143,13 @@ class Supervisor:
                 except Exception:
                     log.exception("source %s failed to close", running.source.name)
 
-    async def _run_feed(self, run: FeedRun) -> None:
+    async def _run_feed(self, running: _SourceRun, feed: Feed, run: FeedRun) -> None:
         send, receive = trio.open_memory_channel[ToTranslator](1)
         with run.scope:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(Translator(run, self._controller).run, receive)
-                await run_watcher(self._writer, run, send)
+                nursery.start_soon(Translator(feed, run, self._controller).run, receive)
+                set_feeds = partial(self._set_feeds, running, feed.name)
+                await run_watcher(running.source, feed, run, self._writer, send, set_feeds)
 
 
 def _coverage(feed: Feed | FeedState) -> tuple[frozenset[str] | None, str | None, bool, bool]:

@@ -10,7 +10,8 @@ import trio
 from cachewatch.base import describe_error, most_telling
 from cachewatch.cache import SLICE, Bad, Forget, Ignored, Op, Patch, Put, Remove, Row
 
-from ._messages import Deltas, Envelope, Failed, FeedRun, Ops, SnapshotEnd, SnapshotStart, ToTranslator
+from ._controller import Deltas, Envelope, Failed, FeedRun, Ops, SnapshotEnd, SnapshotStart, ToTranslator
+from ._source import Feed
 
 log = logging.getLogger("cachewatch")
 
@@ -21,7 +22,8 @@ _NOTHING = Ignored("")
 
 
 class Translator:
-    def __init__(self, run: FeedRun, controller: trio.MemorySendChannel[Envelope]) -> None:
+    def __init__(self, feed: Feed, run: FeedRun, controller: trio.MemorySendChannel[Envelope]) -> None:
+        self._feed = feed
         self._run = run
         self._controller = controller
         self._in_snapshot = False
@@ -45,7 +47,7 @@ class Translator:
             await self._controller.send((self._run, message))
 
     async def _translate_batch(self, batch: Deltas) -> None:
-        if self._in_snapshot and self._known is None and self._run.feed.digest is not None:
+        if self._in_snapshot and self._known is None and self._feed.digest is not None:
             self._known = await self._rows_by_digest()
         try:
             deltas = iter(batch.items)
@@ -75,7 +77,7 @@ class Translator:
         return known
 
     def _translate(self, deltas: list[Any]) -> tuple[list[Op | Row], list[Hashable] | None]:
-        translate, digest_of, known = self._run.feed.translate, self._run.feed.digest, self._known
+        translate, digest_of, known = self._feed.translate, self._feed.digest, self._known
         ops: list[Op | Row] = []
         digests: list[Hashable] = []
         digest: Hashable = None

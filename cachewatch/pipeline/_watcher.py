@@ -1,24 +1,77 @@
 """The watcher actor: runs a feed's `watch`, and again with backoff whenever it fails."""
 
+from collections.abc import Callable, Sequence
+
 import trio
 
 from cachewatch.base import FeedError, SourceStopped, describe_error, drop_tracebacks, format_duration, most_telling
-from cachewatch.cache import Writer
+from cachewatch.cache import FeedState, Steps, Writer
 from cachewatch.tasks import Backoff, FailureLog
 
-from ._messages import Failed, FeedRun, Flush, ToTranslator
-from ._sink import Sink
+from ._controller import Call, Failed, FeedRun, Flush, ToTranslator
+from ._source import Feed, Sink, Source
 
 
-async def run_watcher(writer: Writer, run: FeedRun, channel: trio.MemorySendChannel[ToTranslator]) -> None:
-    feed, counters = run.state, run.state.source.counters
-    backoff = Backoff(run.source.restart_min, run.source.restart_max)
-    failures = FailureLog(str(feed))
+class Attempt(Sink):
+    """What every sink is, with what only cachewatch's own sources may use of it."""
+
+    @property
+    def feed(self) -> FeedState:
+        return self._run.state
+
+    @property
+    def writer(self) -> Writer:
+        return self._writer
+
+    @property
+    def broken_batch(self) -> Exception | None:
+        """What reading one of its batches raised, which ended it."""
+        return self._run.broken_batch
+
+    async def call(self, work: Callable[[], Steps | None], concerns: Sequence[FeedState] | None = None) -> None:
+        """Have the controller do some work, in order with what is sent."""
+        await self._post(Call(work, concerns))
+
+    async def watch(self, feed: Feed) -> BaseException:
+        """Watch until that fails, and return why."""
+        try:
+            with self._deadline:
+                await feed.watch(self)
+        except Exception as raised:
+            error = most_telling(raised)
+            if isinstance(error, SourceStopped):
+                raise error from error.__cause__
+            return self.broken_batch or error
+        finally:
+            self._pace()
+        if self._deadline.cancel_called:
+            silence = f"no word from the upstream for {format_duration(self.idle_timeout)} (idle_timeout)"
+            return self.broken_batch or FeedError(silence)
+        return FeedError("the feed ended")
+
+
+def attempt_of(sink: Sink) -> Attempt:
+    assert isinstance(sink, Attempt)
+    return sink
+
+
+async def run_watcher(
+    source: Source,
+    feed: Feed,
+    run: FeedRun,
+    writer: Writer,
+    channel: trio.MemorySendChannel[ToTranslator],
+    set_feeds: Callable[[Sequence[Feed]], Steps],
+) -> None:
+    state, counters = run.state, run.state.source.counters
+    backoff = Backoff(source.restart_min, source.restart_max)
+    failures = FailureLog(str(state))
     while True:
         counters["starts"] += 1
-        counters["data_starts"] += not feed.discovers and not feed.only_patches
-        batches = feed.batches
-        error = await _attempt(writer, run, channel)
+        counters["data_starts"] += not state.discovers and not state.only_patches
+        batches = state.batches
+        run.attempt, run.broken_batch = trio.CancelScope(), None
+        error = await Attempt(writer, run, channel, feed.idle_timeout or source.idle_timeout, set_feeds).watch(feed)
         counters["errors"] += 1
         flush = Flush()
         await channel.send(Failed(describe_error(error)))
@@ -26,27 +79,7 @@ async def run_watcher(writer: Writer, run: FeedRun, channel: trio.MemorySendChan
         await flush.done.wait()  # only now are the feed's version and count of batches final
         failures.record(error)
         drop_tracebacks(error)
-        if feed.batches != batches:
+        if state.batches != batches:
             backoff.reset()
         await trio.sleep(max(backoff.next_delay(), error.retry_after if isinstance(error, FeedError) else 0))
-        feed.restarts += 1
-
-
-async def _attempt(writer: Writer, run: FeedRun, channel: trio.MemorySendChannel[ToTranslator]) -> BaseException:
-    """Watch until that fails, and return why."""
-    run.attempt, run.broken_batch = trio.CancelScope(), None
-    sink = Sink(writer, run, channel)
-    try:
-        with run.attempt:
-            await run.feed.watch(sink)
-    except Exception as raised:
-        error = most_telling(raised)
-        if isinstance(error, SourceStopped):
-            raise error from error.__cause__
-        return run.broken_batch or error
-    finally:
-        sink._pace()
-    if run.attempt.cancel_called:
-        silence = f"no word from the upstream for {format_duration(sink.idle_timeout)} (idle_timeout)"
-        return run.broken_batch or FeedError(silence)
-    return FeedError("the feed ended")
+        state.restarts += 1

@@ -1,6 +1,6 @@
 """A cache across the process boundary: the watch stream, its follower, and snapshots on disk.
 
-This is an inner layer. Programs use `cachewatch.UpstreamSource` and `open_cache(state_dir=...)`.
+Programs use `cachewatch.UpstreamSource` and `open_cache(state_dir=...)`.
 """
 
 from ._follower import Rebuild

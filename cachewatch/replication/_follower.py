@@ -34,7 +34,7 @@ from cachewatch.cache import (
     drop_source,
     freeze,
 )
-from cachewatch.pipeline import Link, Sink
+from cachewatch.pipeline import Sink, attempt_of
 
 from . import _frames as frames
 from ._describe import Decoder, set_coverage
@@ -44,7 +44,7 @@ from ._frames import FeedFrame, FormatError, KindFrame
 Rebuild: TypeAlias = Callable[[str, Mapping[str, Any]], Kind[Any] | None]
 
 
-#: Stands for the feeds that a link has yet to name. The caches that follow this one are not told of a link that hosts
+#: Stands for the feeds that a link has yet to name. The caches that follow this one are not told of a link that carries
 #: anything, so without it they would take half a snapshot for all there is.
 UNKNOWN_FEEDS = "(unknown)"
 #: No mirror has this name, so the link can share a source with them.
@@ -129,13 +129,13 @@ class Catalog:
             raise FormatError(f"the description of kind {name!r:.80} is not valid: {error}") from error
 
 
-def _can_host(state: State, link: FeedState, name: str) -> bool:
+def _can_carry(state: State, link: FeedState, name: str) -> bool:
     source = state.sources.get(name)
     return source is None or source is link.source or source.carrier is link
 
 
-def host(state: State, link: FeedState, name: str) -> SourceState:
-    """The hosted source of this name. One that is named as the link's own source shares its place."""
+def carry(state: State, link: FeedState, name: str) -> SourceState:
+    """The carried source of this name. One that is named as the link's own source shares its place."""
     if (source := link.carries.get(name)) is not None:
         return source
     source = link.source
@@ -153,7 +153,9 @@ def stand_in_of(source: SourceState) -> StandIn:
     return source.stand_in
 
 
-class Hosting:
+class CarriedSources:
+    """The sources, kinds and mirrors that a link has brought. Its methods run in the controller's turn."""
+
     def __init__(self, writer: Writer, link: FeedState) -> None:
         self._writer = writer
         self._state = writer.state
@@ -162,10 +164,10 @@ class Hosting:
         self._unmentioned: set[FeedState] = set()  # mirrors that may yet turn up among the unknown feeds
 
     def claim(self, name: str) -> None:
-        """Host a source under this name, unless it is taken."""
-        if name in self._link.carries or not _can_host(self._state, self._link, name):
+        """Carry a source under this name, unless it is taken."""
+        if name in self._link.carries or not _can_carry(self._state, self._link, name):
             return
-        source = host(self._state, self._link, name)
+        source = carry(self._state, self._link, name)
         for kind in self._kinds.get(name, {}).values():  # it was let go while it had no feeds
             self._state.declare(source, kind)
         if self._link.status != "live":
@@ -235,7 +237,7 @@ class Hosting:
 
     def _mirror(self, frame: FeedFrame) -> FeedState:
         self.claim(frame.source)
-        source = host(self._state, self._link, frame.source)
+        source = carry(self._state, self._link, frame.source)
         mirror = source.feeds.get(frame.feed)
         if mirror is None:
             mirror = Mirror(source=source, name=frame.feed)
@@ -273,7 +275,7 @@ class Hosting:
         restarted cold, and its silence about an entity proves nothing until then.
         """
         if not _mirrors_of(source):
-            yield from self._unhost(source)
+            yield from self._let_go(source)
             return
         stand_in, certain, unseen = stand_in_of(source), [], []
         for partition in partitions:
@@ -288,7 +290,7 @@ class Hosting:
             yield from self._writer.release(stand_in, unseen, Forgotten)
         yield from self._writer.sweep(stand_in, certain)
 
-    def _unhost(self, source: SourceState) -> Steps:
+    def _let_go(self, source: SourceState) -> Steps:
         if source is not self._link.source:
             yield from drop_source(self._state, self._writer, source)
         else:
@@ -309,10 +311,9 @@ class Follower:
     """What stands between two commits is one batch of the link's, so waits here never see half of one."""
 
     def __init__(self, sink: Sink, catalog: Catalog, prefix: str = "") -> None:
-        self._sink = sink
-        self._link = Link(sink)
+        self._link = attempt_of(sink)
         self._state = self._link.writer.state
-        self._hosting = Hosting(self._link.writer, self._link.feed)
+        self._carried = CarriedSources(self._link.writer, self._link.feed)
         self._catalog = catalog
         self._prefix = prefix
         self._decoders: dict[tuple[str, str], Decoder] = {}
@@ -324,7 +325,7 @@ class Follower:
 
     async def take(self, received: Iterable[frames.Frame]) -> None:
         """Raises FormatError if the frames make no sense, having removed nothing because of it."""
-        self._sink.alive()
+        self._link.alive()
         for frame in received:
             if not self._greeted:
                 self._greet(frame)
@@ -373,23 +374,23 @@ class Follower:
             yield from self._link.writer.apply(stand_in_of(link.carries[source]), ops, cascade=False)
 
     async def _handle(self, frame: frames.Frame) -> None:
-        sink, link = self._sink, self._link
+        link = self._link
         match frame:
             case frames.KindFrame():
                 await self._declare(frame)
             case frames.Snapshot():
                 self._in_snapshot, self.synced = True, False
-                await sink.begin_snapshot()
-                await link.call(partial(self._hosting.mark, restored=frame.restored), concerns=())
+                await link.begin_snapshot()
+                await link.call(partial(self._carried.mark, restored=frame.restored), concerns=())
             case frames.Synced():
                 await self._say_synced(frame)
             case frames.Commit() if self.synced:
                 await self._drop_removed_feeds()
-                await sink.send((), version=frame.revision)
+                await link.send((), version=frame.revision)
             case frames.FeedFrame() if self.synced:
                 concerned: list[FeedState] = []
                 renamed = await self._renamed(frame)
-                await link.call(partial(self._hosting.update, renamed, concerned), concerned)
+                await link.call(partial(self._carried.update, renamed, concerned), concerned)
                 self._removed_feeds = [key for key in self._removed_feeds if key != (renamed.source, renamed.feed)]
             case frames.FeedRemoved() if self.synced:
                 self._removed_feeds.append((self._prefix + frame.source, _mirror_name(frame.feed)))
@@ -400,36 +401,36 @@ class Follower:
                 raise FeedError(f"the upstream ended the stream: {frame.message}")
 
     async def _declare(self, frame: frames.KindFrame) -> None:
-        name = await self._hosted_name(frame.source)
+        name = await self._claimed_name(frame.source)
         kind = self._catalog.find(frame)
         self._decoders[frame.source, frame.kind] = Decoder(kind, packed=frame.packed)
-        await self._link.call(partial(self._hosting.declare, name, kind))
+        await self._link.call(partial(self._carried.declare, name, kind))
 
-    async def _hosted_name(self, source: str) -> str:
+    async def _claimed_name(self, source: str) -> str:
         """Take the source's name here, so that no other link can."""
         name, link = self._prefix + source, self._link.feed
         if name not in link.carries:
-            await self._link.call(partial(self._hosting.claim, name))
-            await self._sink.flush()
+            await self._link.call(partial(self._carried.claim, name))
+            await self._link.flush()
         if name not in link.carries:
             raise NeedsAttention(f'the upstream has a source "{name}", and so has this cache; set a prefix')
         return name
 
     async def _renamed(self, frame: frames.FeedFrame) -> frames.FeedFrame:
-        frame.source, frame.feed = await self._hosted_name(frame.source), _mirror_name(frame.feed)
+        frame.source, frame.feed = await self._claimed_name(frame.source), _mirror_name(frame.feed)
         return frame
 
     async def _say_synced(self, frame: frames.Synced) -> None:
-        if not self._in_snapshot and self._sink.version is None:
+        if not self._in_snapshot and self._link.version is None:
             raise FormatError("expected a snapshot before synced")
         feeds = [await self._renamed(feed) for feed in frame.feeds]
-        await self._link.call(partial(self._hosting.synced, feeds, after_snapshot=self._in_snapshot))
+        await self._link.call(partial(self._carried.synced, feeds, after_snapshot=self._in_snapshot))
         await self._link.call(partial(self._take_verdict, frame), concerns=())
         if self._in_snapshot:
-            await self._sink.end_snapshot(version=frame.revision)
+            await self._link.end_snapshot(version=frame.revision)
         else:
-            await self._sink.resume()
-            await self._sink.send((), version=frame.revision)
+            await self._link.resume()
+            await self._link.send((), version=frame.revision)
         self._in_snapshot, self.synced = False, True
         self._removed_feeds.clear()
 
@@ -437,7 +438,7 @@ class Follower:
         """Feeds go only after those that replace them have come, or a source could seem to have none left."""
         if self._removed_feeds:
             removed, self._removed_feeds = self._removed_feeds, []
-            await self._link.call(partial(self._hosting.remove, removed))
+            await self._link.call(partial(self._carried.remove, removed))
 
     def _take_verdict(self, verdict: frames.Synced | frames.Heartbeat) -> None:
         link = self._link.feed

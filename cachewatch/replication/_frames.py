@@ -15,6 +15,11 @@ from cachewatch.base import CachewatchError, encode_json
 from cachewatch.cache import Status
 
 STREAM_VERSION = 1
+JSON_LINES = "application/x-ndjson"
+MSGPACK = "application/vnd.msgpack"
+
+MAX_FRAME_SIZE = 256 * 1024 * 1024
+_BIG_INTEGER = 1  # an extension type: decimal digits, for what 64 bits can't hold
 
 #: By secret's name: changes when the secret does, and says nothing else about it.
 Fingerprints: TypeAlias = dict[str, str]
@@ -168,13 +173,6 @@ STREAM_FRAMES: tuple[type[Frame], ...] = (
     *(Hello, Resync, Snapshot, KindFrame, Entities, Synced, Commit, Heartbeat, FeedFrame, FeedRemoved, Error),
     *(AddedFrame, UpdatedFrame, RemovedFrame, ForgottenFrame, Unsendable),
 )
-
-
-JSON_LINES = "application/x-ndjson"
-MSGPACK = "application/vnd.msgpack"
-
-MAX_FRAME_SIZE = 256 * 1024 * 1024
-_BIG_INTEGER = 1  # an extension type: decimal digits, for what 64 bits can't hold
 
 
 class FormatError(CachewatchError):

@@ -21,7 +21,7 @@ from cachewatch.pipeline import Engine, Source
 from cachewatch.tasks import FailureLog, open_background
 
 from ._describe import ROWS_PER_FRAME, Decoder, entity_frames, feed_frame, keep_secrets, kind_frame, set_coverage
-from ._follower import Mirror, host, stand_in_of
+from ._follower import Mirror, carry, stand_in_of
 from ._frames import Entities, FeedFrame, FormatError, Frame, FrameTypes, KindFrame, MsgpackReader, UnixTime, to_msgpack
 
 log = logging.getLogger("cachewatch")
@@ -132,7 +132,7 @@ def identity_hash(identity: str) -> str:
 
 
 def feeds_to_save(source: SourceState) -> list[FeedState]:
-    """In this source and the ones that it hosts. One that has yet to sync is saved without rows, so that what it
+    """In this source and the ones that it carries. One that has yet to sync is saved without rows, so that what it
     covers is not taken to be empty after a restart.
     """
     feeds = [feed for each in (source, *source.carried()) for feed in (*each.feeds.values(), *each.retired)]
@@ -278,7 +278,7 @@ class Restoration:
         link = next((self._add_feed(writer, own, saved) for saved in self._feeds if saved.link), None)
 
         def source_named(name: str) -> SourceState:
-            return own if link is None else host(state, link, name)
+            return own if link is None else carry(state, link, name)
 
         feeds = [
             link if saved.link and link else self._add_feed(writer, source_named(saved.feed.source), saved)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, TextIO, Unpack
@@ -48,6 +48,10 @@ from ._frames import (
 _TYPES = FrameTypes(STREAM_FRAMES)
 _LONGEST_HEARTBEAT = 5.0
 _CONNECT_TIMEOUT = 10.0
+_HELLO = re.compile(r'[\s\[]*+(?:\{[^{\[]*)?"type"\s*:\s*"hello"')
+_LINES_PER_SLICE = 500
+_LONGEST_HELLO = 1000
+_LINES_SEARCHED = 5  # one that is copied from a bug report may start with a remark or a Markdown fence
 
 
 class Upstream(Source):
@@ -110,7 +114,7 @@ class Upstream(Source):
         return self._catalog.rebuild(name, origin, details)
 
     def feeds(self) -> Sequence[Feed]:
-        return [_LinkFeed(self)]
+        return [_LinkFeed(self.urls, self._follow)]
 
     def _client(self, url: str) -> net.HTTPClient:
         """Files are read for each connection, so a token or CA can be replaced while this runs."""
@@ -156,21 +160,22 @@ class Upstream(Source):
 class _LinkFeed(Feed):
     name = LINK_NAME
 
-    def __init__(self, source: Upstream) -> None:
-        self._source = source
+    def __init__(self, urls: list[str], follow: Callable[[str, Sink], Awaitable[None]]) -> None:
+        self._urls = urls
+        self._follow = follow
         self._turn = 0
-        self._not_before = dict.fromkeys(source.urls, -math.inf)
+        self._not_before = dict.fromkeys(urls, -math.inf)
 
     async def watch(self, sink: Sink) -> None:
         """Take the addresses in turn. One that needs a person waits its time without holding up the others."""
-        urls, now = self._source.urls, trio.current_time()
+        urls, now = self._urls, trio.current_time()
         in_turn = urls[self._turn :] + urls[: self._turn]
         url = min(in_turn, key=lambda url: max(self._not_before[url], now))
         self._turn = (urls.index(url) + 1) % len(urls)
         with sink.resting():
             await trio.sleep_until(self._not_before[url])
         try:
-            await self._source._follow(url, sink)
+            await self._follow(url, sink)
         except NeedsAttention as error:
             if len(urls) == 1:
                 raise
@@ -186,12 +191,6 @@ def _refusal(url: str, status: int, body: bytes) -> FeedError:
     hint = " (check the token)" if status == 401 else ""
     needs_a_person = 300 <= status < 500 and status not in (408, 429)
     return (NeedsAttention if needs_a_person else FeedError)(f"{url} answered {status}{detail}{hint}")
-
-
-_HELLO = re.compile(r'[\s\[]*+(?:\{[^{\[]*)?"type"\s*:\s*"hello"')
-_LINES_PER_SLICE = 500
-_LONGEST_HELLO = 1000
-_LINES_SEARCHED = 5  # one that is copied from a bug report may start with a remark or a Markdown fence
 
 
 def is_recording(path: Path) -> bool:

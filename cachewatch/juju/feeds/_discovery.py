@@ -20,7 +20,7 @@ from cachewatch.base import FeedError, NeedsAttention, format_duration, some_of,
 from cachewatch.cache import Put
 from cachewatch.juju.api import Client, KnownController, Login, Name, RpcError, Wire, decode_response
 from cachewatch.juju.model import CONTROLLER_NAME, Config, Controller, ModelRef
-from cachewatch.pipeline import Feed, Link, Sink
+from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import keep_tail, signal_group
 
 from ._models import ApiStatus, FeedSettings, Fleet, PollFeed, WatchFeed, rest
@@ -325,7 +325,7 @@ class CommandDiscovery(Discovery):
 
     def _inherited(self, sink: Sink) -> list[ModelRef]:
         """The models whose feeds a warm start or a reload has left."""
-        feeds = Link(sink).feed.source.feeds.values()
+        feeds = attempt_of(sink).feed.source.feeds.values()
         names = {feed.scope: (feed.scope_name or feed.name).rpartition("/") for feed in feeds if feed.scope}
         return [ModelRef(uuid, name, owner or None) for uuid, (owner, _, name) in names.items()]
 

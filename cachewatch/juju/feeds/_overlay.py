@@ -27,7 +27,7 @@ from cachewatch.cache import Patch, Row, SourceState
 from cachewatch.juju.api import ABSENT, Client, Time, Wire, decode_response
 from cachewatch.juju.model import ConfiguredKind, JujuKind, Machine, Status, Unit, decode_config, finish, redrafter_of
 from cachewatch.juju.status import STRICT, Children
-from cachewatch.pipeline import Feed, Link, Sink
+from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import FailureLog
 
 from ._models import Fleet
@@ -317,7 +317,7 @@ class StatusFeed(Feed):
                 await trio.sleep(self._interval)
 
     async def _patch(self, sink: Sink, uuid: str) -> None:
-        comparison = Comparison(uuid, Link(sink).feed.source)
+        comparison = Comparison(uuid, attempt_of(sink).feed.source)
 
         async def drain(reply: bytearray) -> None:
             comparison.drain(reply)

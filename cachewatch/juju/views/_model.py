@@ -29,6 +29,8 @@ from cachewatch.reading import Listing, listing
 from ._summaries import Summary, annotations_of, summarise
 from ._watcher import Tracker, Watcher
 
+T = TypeVar("T")
+
 _DELETED = 2
 
 
@@ -90,9 +92,6 @@ def config_hash(url: str, settings: Mapping[str, Any]) -> str:
     # On a replica every secret reads the same, and only its fingerprint tells that it has changed.
     values = {key: [value, getattr(value, "fingerprint", None)] for key, value in settings.items()}
     return hashlib.sha256(json.dumps([url, values], sort_keys=True, default=repr).encode()).hexdigest()
-
-
-T = TypeVar("T")
 
 
 class _ModelTracker(Tracker[T]):

@@ -24,6 +24,7 @@ from cachewatch.reading import Blocked, Reader, Steady, WaitFailed, engine_of
 IdleSince = dict[str, dict[str, datetime | None]]
 
 _ALIVE = ("alive", "", None)
+_WORKLOAD_STATUSES = ("active", "blocked", "error", "maintenance", "terminated", "unknown", "waiting")
 _MACHINE_NOT_UP = ("pending", "down", "stopped", "rebooting")
 
 
@@ -187,9 +188,6 @@ def _attachments(data: ModelData) -> Iterator[tuple[str, str]]:
         principal, subordinate = (data.get(Application, name) for name in names)
         if principal and subordinate and subordinate.subordinate and not principal.subordinate:
             yield names
-
-
-_WORKLOAD_STATUSES = ("active", "blocked", "error", "maintenance", "terminated", "unknown", "waiting")
 
 
 def settled(
