@@ -132,7 +132,7 @@ class _Builder:
             if self._strict and name in mapping and name not in merged:
                 raise ValueError(f"the name {name!r:.80} is given twice")
             value = self._value(next(self._events), depth)
-            if name != "<<" or getattr(event, "style", None):
+            if name != "<<" or kind != "ScalarEvent" or event.style or event.tag:
                 mapping[name] = value
                 merged.discard(name)
                 continue

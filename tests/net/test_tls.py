@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from cachewatch.net import client_context, describe_failure, is_untrusted
+from cachewatch.net._socket import network_error
 
 
 def handshake(client_side, certificate, name):
@@ -71,3 +72,15 @@ def test_a_ca_without_key_identifiers_is_trusted_though_strict_checks_refuse_it(
     strict.verify_flags |= ssl.VERIFY_X509_STRICT
     with pytest.raises(ssl.SSLCertVerificationError):
         handshake(strict, leaf, "server")
+
+
+def test_a_refusal_of_our_certificate_is_told_from_other_failures():
+    def failure(cls, reason):
+        error = cls()
+        error.reason = reason
+        found = network_error(ExceptionGroup("", [error]), "certificates.example")
+        return found.untrusted, found.rejected
+
+    assert failure(ssl.SSLError, "TLSV13_ALERT_CERTIFICATE_REQUIRED") == (False, True)
+    assert failure(ssl.SSLCertVerificationError, "CERTIFICATE_VERIFY_FAILED") == (True, False)
+    assert failure(ssl.SSLError, "WRONG_VERSION_NUMBER") == (False, False)
