@@ -12,7 +12,7 @@ import stat
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import attrs
 import trio
@@ -22,6 +22,9 @@ from cachewatch.base import (
     CachewatchError,
     ConfigError,
     Duration,
+    PathLike,
+    Rule,
+    checked,
     decode_text,
     load_yaml,
     parse_duration,
@@ -80,11 +83,12 @@ class RecordSource(ABC):
     poll_interval = 10.0
     recheck_interval = 60.0
 
+    @checked
     def __init__(self, *, poll_interval: Duration | None = None, recheck_interval: Duration | None = None) -> None:
         if poll_interval is not None:
-            self.poll_interval = parse_duration(poll_interval, "poll_interval")
+            self.poll_interval = parse_duration(poll_interval)
         if recheck_interval is not None:
-            self.recheck_interval = parse_duration(recheck_interval, "recheck_interval")
+            self.recheck_interval = parse_duration(recheck_interval)
 
     @abstractmethod
     async def identity(self) -> str | None:
@@ -178,16 +182,15 @@ class DirectoryRecords(RecordSource):
     poll_interval = 1.0
     recheck_interval = 5.0
 
+    @checked
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: PathLike,
         *,
         poll_interval: Duration | None = None,
         recheck_interval: Duration | None = None,
     ) -> None:
         super().__init__(poll_interval=poll_interval, recheck_interval=recheck_interval)
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
-            raise ConfigError("path", f"expected the path of a directory, got {path!r:.80}")
         self._path = Path(path).absolute()
         self._has_existed = False
 
@@ -272,28 +275,27 @@ def _failure(name: str, error: OSError) -> ReadFailed:
 class HTTPRecords(RecordSource):
     """The document `a/b` is at `url/a/b`, plus `suffix`. Its version is its ETag. Redirects are not followed."""
 
+    @checked
     def __init__(
         self,
         url: str,
         *,
-        suffix: str = "",
-        token_file: str | os.PathLike[str] | None = None,
-        ca_cert_file: str | os.PathLike[str] | None = None,
+        suffix: Annotated[str, Rule('a file ending such as ".json"', pattern=r"(\.[A-Za-z0-9]{1,16})?")] = "",
+        token_file: PathLike | None = None,
+        ca_cert_file: PathLike | None = None,
         timeout: Duration = 10,
         poll_interval: Duration | None = None,
         recheck_interval: Duration | None = None,
     ) -> None:
         super().__init__(poll_interval=poll_interval, recheck_interval=recheck_interval)
         try:
-            if not isinstance(url, str) or "?" in url or "#" in url:
+            if "?" in url or "#" in url:
                 raise ValueError("expected a URL without a query or a fragment")
             self._identity = str(net.check_url(url).copy_with(userinfo=b"")).rstrip("/")
         except ValueError as error:
             raise ConfigError("url", str(error)) from None
-        if not isinstance(suffix, str) or not re.fullmatch(r"(\.[A-Za-z0-9]{1,16})?", suffix):
-            raise ConfigError("suffix", f'expected a file ending such as ".json", got {suffix!r:.80}')
         self._suffix = suffix
-        self._timeout = parse_duration(timeout, "timeout")
+        self._timeout = parse_duration(timeout)
         self._token_file = None if token_file is None else Path(token_file).absolute()
         if self._token_file:
             read_tokens(self._token_file)
