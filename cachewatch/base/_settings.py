@@ -1,11 +1,14 @@
-"""Checks of single settings. Each gives the value back, or raises a `ConfigError` that names the setting."""
+"""Durations, sizes and paths, and checks of single values.
+
+Each gives the value back, or raises a `ConfigError` that names the setting.
+"""
 
 import functools
 import inspect
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -98,20 +101,6 @@ def check_name(value: object, setting: str) -> str:
         expected = "1 to 63 letters, digits, '.', '_' or '-', starting with a letter or digit"
         raise ConfigError(setting, f"expected {expected}, got {value!r:.80}")
     return value
-
-
-def check_text(value: object, setting: str) -> str | None:
-    """None passes. The message never shows the value, which may be a password."""
-    if value is None or (isinstance(value, str) and value and "\0" not in value):
-        return value
-    raise ConfigError(setting, "expected text that is not empty")
-
-
-def check_texts(value: object, setting: str) -> tuple[str, ...]:
-    listed = None if isinstance(value, str | dict) or not isinstance(value, Iterable) else tuple(value)
-    if not listed or not all(isinstance(each, str) and each for each in listed):
-        raise ConfigError(setting, f"expected a list of one or more strings, got {value!r:.80}")
-    return listed
 
 
 def check_path(value: object, setting: str = "path") -> Path:

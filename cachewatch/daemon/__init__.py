@@ -6,13 +6,13 @@ from cachewatch.base import load_on_use
 
 from ._setting import SettingError
 from ._sources import SOURCE_TYPES, SourceFlags, SourceType, sources_from_flags
-from ._state_dir import TOKEN_FILE_NAME, default_state_dir
 
 if TYPE_CHECKING:
     from ._config import load_config
     from ._daemon import run_daemon
     from ._logging import set_up_logging
     from ._memory import MemoryKeeper, manual_collection
+    from ._state_dir import TOKEN_FILE_NAME, default_state_dir
 else:  # a command that asks a running daemon needs little of this
     __getattr__ = load_on_use(
         __name__,
@@ -20,6 +20,7 @@ else:  # a command that asks a running daemon needs little of this
         _daemon=["run_daemon"],
         _logging=["set_up_logging"],
         _memory=["MemoryKeeper", "manual_collection"],
+        _state_dir=["TOKEN_FILE_NAME", "default_state_dir"],
     )
 
 __all__ = [

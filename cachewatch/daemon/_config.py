@@ -70,9 +70,9 @@ def load_config(
             settings[key] = Setting(raw, "--" + key.replace("_", "-"), Path.cwd())
 
     with blame_origin(settings):
-        server = Settings(**{key: value for key, value in _read(settings, _SERVER).items() if key in settings})
+        server = Settings(**{key: settings[key].read(each.hint) for key, each in _SERVER.items() if key in settings})
         Credentials(server)
-        cache, log = _read(settings, _CACHE), _read(settings, _LOG)
+        cache, log = _with_defaults(settings, _CACHE), _with_defaults(settings, _LOG)
         if (state_dir := cache["state_dir"]) and state_dir.exists() and not state_dir.is_dir():
             raise ConfigError("state_dir", f"{state_dir} is not a directory")
         sources = _read_sources(settings, flags or {})
@@ -84,7 +84,7 @@ def load_config(
     return Config(settings=settings, server=server, cache=cache, log=log, sources=sources, control=control)
 
 
-def _read(settings: Mapping[str, Setting], keys: Mapping[str, Declared]) -> dict[str, Any]:
+def _with_defaults(settings: Mapping[str, Setting], keys: Mapping[str, Declared]) -> dict[str, Any]:
     return {key: settings[key].read(each.hint) if key in settings else each.default for key, each in keys.items()}
 
 
