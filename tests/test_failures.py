@@ -3,9 +3,7 @@
 import gc
 import json
 import random
-import re
 import sys
-from pathlib import Path
 
 import pytest
 import trio
@@ -26,13 +24,6 @@ from tests.support.served import put, served
 from tests.support.waiting import until
 
 
-def test_each_of_the_25_has_a_marked_test():
-    texts = [path.read_text() for path in Path(__file__).parent.rglob("test_*.py")]
-    marked = {int(number) for text in texts for number in re.findall(r"(?m)^@pytest\.mark\.failure\((\d+)\)", text)}
-    assert marked == set(range(1, 26))
-
-
-@pytest.mark.failure(1)
 async def test_a_juju_link_that_falls_silent_within_a_snapshot_is_stale_and_then_replaced():
     async with FakeJuju() as fake:
         model = fake.add_model("shop")
@@ -49,7 +40,6 @@ async def test_a_juju_link_that_falls_silent_within_a_snapshot_is_stale_and_then
             await until(lambda: names(cache, juju.Unit) == ["web/0"] and not cache.list(juju.Unit).stale)
 
 
-@pytest.mark.failure(6)
 async def test_a_hundred_queries_before_the_last_page_all_get_503(tmp_path):
     async def hold(stream, usual):
         await released.wait()
@@ -74,7 +64,6 @@ async def test_a_hundred_queries_before_the_last_page_all_get_503(tmp_path):
             assert json.loads((await client.request("GET", "/v1/entities/pods")).body)["total"] == 3
 
 
-@pytest.mark.failure(8)
 @pytest.mark.parametrize("version", ["3.6", "4.0"])
 async def test_a_model_remade_during_an_outage_is_removed_and_added(version):
     async with FakeJuju(version) as fake:
@@ -93,7 +82,6 @@ async def test_a_model_remade_during_an_outage_is_removed_and_added(version):
             assert cache.get(juju.Unit, "web/0", scope="shop").model_uuid == new.uuid
 
 
-@pytest.mark.failure(12)
 async def test_unknown_kinds_in_a_first_snapshot_are_counted_and_hold_nothing_up(tmp_path):
     novelties = [[f"secret{number % 2}", "change", {"id": number}] for number in range(10_000)]
     deltas = [model_delta(novel=1), *novelties[:5000], unit_delta("web/0", novel={"a": [1]}), *novelties[5000:]]
@@ -104,7 +92,6 @@ async def test_unknown_kinds_in_a_first_snapshot_are_counted_and_hold_nothing_up
         assert registry.get_sample_value("cachewatch_deltas_ignored_total", {"source": "saved"}) == 10_000
 
 
-@pytest.mark.failure(13)
 async def test_a_snapshot_over_the_limit_is_asked_for_again_only_after_half_a_minute(mock_clock):
     async with FakeJuju() as fake:
         fake.add_model("big").add_application("web", config={"padding": "x" * 2_000_000})
@@ -128,7 +115,6 @@ def blocks_in_use():
     return sys.getallocatedblocks()
 
 
-@pytest.mark.failure(17)
 async def test_memory_levels_off_while_ever_new_names_come_and_go():
     source, sizes = juju.PushSource("prod"), []
     async with cachewatch.open_cache(source) as cache:
@@ -143,7 +129,6 @@ async def test_memory_levels_off_while_ever_new_names_come_and_go():
     assert sizes[-1] - sizes[0] < 12_000  # a block kept for each name would be 24,000
 
 
-@pytest.mark.failure(17)
 async def test_twenty_relists_tell_only_what_changed_and_keep_no_copy(tmp_path):
     async with open_scripted_api(tmp_path) as api:
         for number in range(200):
@@ -163,7 +148,6 @@ async def test_twenty_relists_tell_only_what_changed_and_keep_no_copy(tmp_path):
             assert {id(value) for value in cache.list("pods")} < {id(value) for value in values}
 
 
-@pytest.mark.failure(19)
 async def test_fifty_http_readers_join_drop_and_resume_without_a_gap():
     async def follow(copy, since=None):
         while True:

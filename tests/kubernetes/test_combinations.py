@@ -3,8 +3,6 @@
 import base64
 import json
 
-import pytest
-
 import cachewatch
 from cachewatch import kubernetes
 from cachewatch.reading import engine_of
@@ -59,7 +57,6 @@ async def widgets(lab, namespace):
     return f"widgets.{group}", path
 
 
-@pytest.mark.failure(4)
 async def test_objects_whose_definition_went_while_we_were_down_go_too(kube_lab, kube_namespace, tmp_path):
     name, path = await widgets(kube_lab, kube_namespace)
     async with cachewatch.open_cache(kube_source(kube_lab, name), state_dir=tmp_path) as cache:

@@ -58,7 +58,6 @@ async def who_am_i(client):
     return (await client.call("create", reviews, body={}))["status"]["userInfo"]
 
 
-@pytest.mark.failure(5)
 async def test_a_missing_right_is_named_after_one_attempt(kube_lab, kube_namespace):
     source = kube_source(kube_lab, "cm", context="nobody", namespaces=[kube_namespace])
     async with cachewatch.open_cache(source) as cache:
@@ -67,7 +66,6 @@ async def test_a_missing_right_is_named_after_one_attempt(kube_lab, kube_namespa
         assert feed_of(cache).restarts == 0
 
 
-@pytest.mark.failure(5)
 async def test_list_and_watch_are_all_the_rights_needed_and_granting_heals(kube_lab, kube_namespace, maps, impatient):
     nobody = {"kind": "User", "name": "nobody"}
     grant(kube_lab, kube_namespace, nobody, ["list"])
@@ -88,7 +86,6 @@ async def test_a_401_names_the_resource_and_heals_when_the_kubeconfig_is_mended(
         await until(lambda: feed_of(cache).state == "live")
 
 
-@pytest.mark.failure(11)
 async def test_a_token_swapped_by_symlink_is_used_at_once_and_never_logged(api, tmp_path, caplog):
     caplog.set_level(logging.NOTSET + 1)
     for name in ("old", "new"):

@@ -47,7 +47,6 @@ def test_the_documented_rules_are_enough_for_the_example_config(crash_lab, tmp_p
         )
 
 
-@pytest.mark.failure(25)
 @pytest.mark.parametrize("page", ["../README.md", "kubernetes.md"])
 async def test_the_example_survives_a_dead_link_a_410_and_a_rotated_token(crash_lab, tmp_path, page):
     def create_pod(name):

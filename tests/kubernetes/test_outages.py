@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 
-import pytest
 import trio
 
 import cachewatch
@@ -15,7 +14,6 @@ from tests.support.kube import config_map, kube_source, listed, open_link, synce
 from tests.support.waiting import until
 
 
-@pytest.mark.failure(1)
 async def test_a_silent_link_is_found_by_the_deadline(kube_lab, kube_namespace, maps, tmp_path):
     async with (
         open_link(kube_lab, tmp_path) as link,
@@ -32,7 +30,6 @@ async def test_a_silent_link_is_found_by_the_deadline(kube_lab, kube_namespace, 
         await until_equal(cache, "cm", kube_lab, maps)
 
 
-@pytest.mark.failure(1)
 async def test_a_list_that_stalls_halfway_is_started_again(kube_lab, kube_namespace, maps, tmp_path):
     for number in range(6):
         kube_lab.create(maps, config_map(f"m{number}", "x" * 20_000))
@@ -46,8 +43,6 @@ async def test_a_list_that_stalls_halfway_is_started_again(kube_lab, kube_namesp
             await until_equal(cache, "cm", kube_lab, maps)
 
 
-@pytest.mark.failure(8)
-@pytest.mark.failure(9)
 async def test_what_happens_around_a_crash_is_found_by_the_relist(crash_lab, tmp_path):
     space = crash_lab.namespace()
     maps = f"/api/v1/namespaces/{space}/configmaps"
@@ -76,7 +71,6 @@ async def test_what_happens_around_a_crash_is_found_by_the_relist(crash_lab, tmp
         assert "Removed deleted" in changes
 
 
-@pytest.mark.failure(9)
 async def test_a_continue_token_that_expires_starts_the_list_again(crash_lab, monkeypatch, caplog):
     space = crash_lab.namespace()
     maps = f"/api/v1/namespaces/{space}/configmaps"
@@ -102,7 +96,6 @@ async def test_a_continue_token_that_expires_starts_the_list_again(crash_lab, mo
     assert "410 Expired" in caplog.text
 
 
-@pytest.mark.failure(10)
 async def test_watches_that_end_or_break_resume_without_a_relist(kube_lab, kube_namespace, maps, tmp_path):
     async with (
         open_link(kube_lab, tmp_path) as link,

@@ -25,7 +25,6 @@ async def relist(api, cache):
     await until(lambda: len(api.seen("watch")) > watches and feed_of(cache).state == "live")
 
 
-@pytest.mark.failure(10)
 async def test_watches_resume_from_the_newest_bookmark_with_no_other_request(api):
     async with synced(api) as cache:
         for _ in range(100):
@@ -39,7 +38,6 @@ async def test_watches_resume_from_the_newest_bookmark_with_no_other_request(api
     assert api.seen("list")[0].headers["accept-encoding"] == "gzip"
 
 
-@pytest.mark.failure(1)
 async def test_a_quiet_server_causes_no_relist(api):
     async with synced(api, idle_timeout=2) as cache:
         await until(lambda: len(api.seen("watch")) >= 4 and feed_of(cache).state == "live")
@@ -54,7 +52,6 @@ async def test_a_server_that_goes_back_in_time_between_two_watches_is_noticed(ap
         await until(lambda: names(cache, "pods") == [])
 
 
-@pytest.mark.failure(9)
 @pytest.mark.parametrize("form", ["event", "status", "continue"])
 async def test_each_form_of_410_leads_to_a_relist_and_a_sweep(api, form):
     for name in "abc":
@@ -103,7 +100,6 @@ async def test_a_watch_that_times_out_with_nothing_to_send_has_caught_up(api):
     assert len(api.seen("list")) == 1
 
 
-@pytest.mark.failure(2)
 async def test_resets_of_one_kind_leave_the_others_flowing(api):
     api.script["watch", "pods"] += [hang_up] * 50
     async with synced(api, "pods", "configmaps", restart_min=0.002, restart_max=0.02) as cache:
@@ -137,7 +133,6 @@ async def test_retry_after_is_honoured(api, answer):
     assert second.time - first.time >= 1
 
 
-@pytest.mark.failure(15)
 @pytest.mark.parametrize(
     ("answer", "expected"),
     [
@@ -164,7 +159,6 @@ async def test_an_answer_that_is_no_list_sweeps_nothing(api, caplog, body):
     assert "not a list of objects" in caplog.text
 
 
-@pytest.mark.failure(6)
 async def test_nothing_is_read_before_the_last_page(api):
     for name in "abc":
         api.put(name)
@@ -186,7 +180,6 @@ async def test_nothing_is_read_before_the_last_page(api):
         assert names(cache, "pods") == ["a", "b", "c"]
 
 
-@pytest.mark.failure(14)
 @pytest.mark.parametrize("fault", [{"labels": ["x"]}, {"generation": "one"}, {"ownerReferences": [{"uid": 1}]}])
 async def test_one_bad_object_is_one_bad_object(api, caplog, fault):
     for number in range(1000):
@@ -243,7 +236,6 @@ async def test_no_value_goes_back_in_time(api):
     assert "resourceVersion" not in api.seen("list")[0].query
 
 
-@pytest.mark.failure(17)
 async def test_relists_of_unchanged_objects_change_nothing_and_keep_nothing(api):
     async with synced(api, page_size=20) as cache:
         tracemalloc.start()
@@ -263,7 +255,6 @@ async def test_relists_of_unchanged_objects_change_nothing_and_keep_nothing(api)
     assert sizes[-1] < sizes[0] * 1.1
 
 
-@pytest.mark.failure(20)
 async def test_reads_are_answered_between_the_pages_of_a_relist(api):
     for number in range(50):
         api.put(f"p{number}")

@@ -7,7 +7,6 @@ from cachewatch import Bad, Feed, Ignored, PushSource, Put, Remove, Source, open
 from tests.support.hosts import KINDS, Host, drain, feed_of, names, settle, upstream
 
 
-@pytest.mark.failure(14)
 async def test_an_entity_that_turns_bad_is_flagged_and_kept_until_it_is_repaired(autojump_clock):
     source = upstream(hosts="ab")
     async with open_cache(source) as cache, cache.watch(Host) as changes:
@@ -51,7 +50,6 @@ async def test_a_translation_that_raises_costs_one_item():
         assert "ZeroDivisionError" in feed_of(cache).undecodable["an item"]
 
 
-@pytest.mark.failure(12)
 async def test_unknown_kinds_are_logged_once_each(caplog):
     source = PushSource("pushed", KINDS)
     with caplog.at_level(logging.INFO, "cachewatch"):

@@ -5,7 +5,6 @@ from cachewatch import NotReady, Stale, WaitTimeout, open_cache
 from tests.support.hosts import Host, drain, feed_of, names, settle, story, upstream
 
 
-@pytest.mark.failure(6)
 async def test_half_a_first_snapshot_is_not_ready_rather_than_absent(autojump_clock):
     source = upstream(hosts="abc", page_size=1, restart_min=10, restart_max=10)
     source.cut_next_snapshot(after=2)
@@ -21,7 +20,6 @@ async def test_half_a_first_snapshot_is_not_ready_rather_than_absent(autojump_cl
         assert names(cache) == ["a", "b", "c"]
 
 
-@pytest.mark.failure(6)
 async def test_an_empty_snapshot_is_complete():
     async with open_cache(upstream()) as cache:
         await cache.ready()
@@ -51,7 +49,6 @@ async def test_an_optional_source_fails_alone(autojump_clock):
         assert (names(cache), cache.list(Host).incomplete) == (["x", "y", "a"], ())
 
 
-@pytest.mark.failure(4)
 async def test_stale_data_stays_readable_says_so_and_fails_readiness_past_the_limit(autojump_clock):
     source = upstream(hosts="ab")
     async with open_cache(source, max_staleness="1m") as cache:
@@ -74,7 +71,6 @@ async def test_stale_data_stays_readable_says_so_and_fails_readiness_past_the_li
         assert not cache.list(Host).stale
 
 
-@pytest.mark.failure(8)
 async def test_what_went_during_an_outage_is_swept_once_and_only_by_a_whole_snapshot(autojump_clock):
     source, other = upstream(hosts="abc", page_size=1, restart_min=5, restart_max=5), upstream("other", "a")
     async with open_cache(source, other) as cache, cache.watch(Host) as changes:

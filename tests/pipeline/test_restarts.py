@@ -20,7 +20,6 @@ def assert_jittered(delays, nominal):
         assert top * 0.8 - 1e-9 <= delay <= top + 1e-9
 
 
-@pytest.mark.failure(2)
 async def test_delays_double_to_the_cap_with_jitter_while_other_sources_flow(autojump_clock):
     broken, sound = upstream("broken", ["a"]), upstream("sound")
     for _ in range(50):
@@ -57,7 +56,6 @@ async def test_half_a_snapshot_does_not_reset_the_delay(autojump_clock):
     assert_jittered(gaps(source.attempts), [1, 2, 4, 8])
 
 
-@pytest.mark.failure(3)
 async def test_it_never_gives_up_and_recovers_within_one_capped_delay(autojump_clock):
     source = upstream(hosts="a")
     async with open_cache(source) as cache:
@@ -83,7 +81,6 @@ async def test_an_error_can_ask_for_a_longer_wait(autojump_clock, error, delay):
     assert gaps(source.attempts) == [delay]
 
 
-@pytest.mark.failure(1)
 async def test_silence_is_found_by_the_deadline_but_a_quiet_upstream_is_left_alone(autojump_clock):
     source = upstream(hosts="a", idle_timeout=30)
     async with open_cache(source) as cache:

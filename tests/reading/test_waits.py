@@ -39,7 +39,6 @@ async def test_a_wait_returns_what_its_condition_gives(nursery):
         assert await cache.wait_for(lambda reader: reader.get(Host, "a"), timeout=0) == Host(load=3)
 
 
-@pytest.mark.failure(7)
 async def test_no_wait_ends_on_stale_data(autojump_clock):
     def give_up(reader):
         reader.list(Host)
@@ -77,7 +76,6 @@ async def test_a_wait_never_sees_half_a_batch(autojump_clock, nursery):
         assert cache.get(Host, "a").load == 2
 
 
-@pytest.mark.failure(23)
 async def test_all_any_at_least_and_gone_name_what_blocks_them(autojump_clock):
     source = upstream()
     source.put("host", "a", Host(load=1))
@@ -105,7 +103,6 @@ async def test_a_missing_feed_holds_all_and_gone_but_not_any(autojump_clock):
             assert await cache.wait_for(all_of(Host, source="lab")) == [Host()]
 
 
-@pytest.mark.failure(22)
 @pytest.mark.parametrize("upset", ["flap", "disconnect"])
 async def test_an_upset_restarts_the_quiet_period(autojump_clock, nursery, upset):
     source = upstream(hosts="a")

@@ -53,7 +53,6 @@ async def test_a_watch_on_a_name_follows_the_scope_that_comes_to_have_it():
         assert story(await drain(changes)) == ["Removed early", "Added again"]
 
 
-@pytest.mark.failure(18)
 async def test_a_reader_that_stops_costs_bounded_memory_and_misses_no_deletion():
     source = PushSource("pushed", KINDS)
     async with open_cache(source) as cache, cache.watch(Host) as changes:

@@ -87,7 +87,6 @@ async def test_staleness_and_readiness_are_inherited(autojump_clock, link):
         assert replica.readiness()
 
 
-@pytest.mark.failure(1)
 async def test_a_silent_link_makes_everything_behind_it_stale(autojump_clock, link):
     async with publishing(upstream(hosts="a"), links=[link]), open_cache(link) as replica:
         await trio.sleep(300)

@@ -75,7 +75,6 @@ async def test_a_stream_gives_the_state_a_mark_then_changes_health_and_heartbeat
             assert reader.take() == ["feed stale", "heartbeat"]
 
 
-@pytest.mark.failure(19)
 @pytest.mark.parametrize("since", ["0123456789ab-1", "7", "nonsense", "{run}-999", "{run}-0", "{run}-٣"])
 async def test_a_revision_that_cannot_be_honoured_gets_a_resync(autojump_clock, since):
     async with publishing(upstream(hosts="a")) as cache:
@@ -112,7 +111,6 @@ async def test_a_value_that_cannot_be_encoded_costs_itself_alone(autojump_clock)
             assert reader.take()[3:] == ["added b", "unsendable a", "synced"]
 
 
-@pytest.mark.failure(18)
 async def test_a_reader_that_stops_delays_nobody_shows_its_lag_and_is_told_to_resync(autojump_clock):
     source, registry = PushSource("pushed", KINDS), CollectorRegistry()
     async with publishing(source, registry=registry) as cache:
@@ -134,7 +132,6 @@ async def test_a_reader_that_stops_delays_nobody_shows_its_lag_and_is_told_to_re
             assert registry.get_sample_value("cachewatch_stream_resyncs_total") == 1
 
 
-@pytest.mark.failure(19)
 async def test_fifty_readers_join_drop_and_resume_under_load(autojump_clock, monkeypatch):
     monkeypatch.setattr(_log, "CAPACITY", 60)
     chance, source = random.Random(1), PushSource("pushed", KINDS)

@@ -24,7 +24,6 @@ def names(answer):
     return [item["name"] for item in answer.json()["items"]]
 
 
-@pytest.mark.failure(6)
 async def test_not_ready_is_503_and_an_empty_snapshot_is_ready():
     async with served() as server:
         assert (await server.get("/livez")).status == 200
@@ -85,7 +84,6 @@ async def test_probes_are_answered_while_a_long_list_is_unread():
         assert (await server.get("/livez")).status == 200
 
 
-@pytest.mark.failure(4)
 async def test_stale_data_says_so_and_fails_readiness_past_the_limit():
     async with served([put("a")], max_staleness=1e-6) as server:
         await server.source.fail("cable \x1b[31mcut")

@@ -28,7 +28,6 @@ async def test_records_are_cached_with_their_indexes_and_counted(store):
         assert kind.unpack(kind.pack(child)) == child
 
 
-@pytest.mark.failure(21)
 async def test_a_read_tied_to_a_write_sees_it_deletes_too(store):
     async with cachewatch.open_cache(store.source(["note"])) as cache:
         for number in range(20):

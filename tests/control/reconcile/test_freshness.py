@@ -128,7 +128,6 @@ def parents_and_children():
     return control
 
 
-@pytest.mark.failure(21)
 async def test_with_events_two_seconds_late_a_missing_child_is_created_once_and_deleted_once(autojump_clock):
     control, numbers, actions, passes = parents_and_children(), itertools.count(), [], []
 
@@ -157,7 +156,6 @@ async def test_with_events_two_seconds_late_a_missing_child_is_created_once_and_
         assert len(passes) > 100 and metric(cache, "passes_total", result="error") == 0
 
 
-@pytest.mark.failure(21)
 async def test_a_write_that_the_cache_does_not_show_in_time_is_an_explicit_time_out(autojump_clock):
     async with InlineStore() as store, running(parents_and_children(), store=store) as cache:
         store.delay = 2

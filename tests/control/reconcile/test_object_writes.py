@@ -189,7 +189,6 @@ async def test_an_owned_object_wakes_its_owner_and_a_status_does_not(place, tmp_
         await until(lambda: calls == ["w", "later", "w"], lambda: calls)
 
 
-@pytest.mark.failure(21)
 async def test_with_events_two_seconds_late_a_missing_child_is_created_once(place, tmp_path, monkeypatch):
     control, numbers, send = Control(), itertools.count(), Sink.send
 

@@ -87,7 +87,6 @@ async def test_one_history_watched_on_3_6_and_polled_on_4_0_ends_the_same():
         assert found == []
 
 
-@pytest.mark.failure(16)
 async def test_juju_4_is_polled_and_gives_the_same_events():
     async with FakeJuju("4.0") as fake:
         model = shop(fake)
@@ -102,7 +101,6 @@ async def test_juju_4_is_polled_and_gives_the_same_events():
             await until(lambda: sorted(names(cache, juju.Model)) == ["controller", "new"])
 
 
-@pytest.mark.failure(16)
 async def test_asking_to_watch_juju_4_is_refused_by_name():
     async with FakeJuju("4.0") as fake, cachewatch.open_cache(source_for(fake, mode="watch")) as cache:
         assert "Juju 4.0.1 has no watchers" in await until(lambda: feeds(cache)["controller"].error)

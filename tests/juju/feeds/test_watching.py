@@ -87,7 +87,6 @@ async def test_a_unit_deleted_during_an_outage_goes_with_one_removed_and_the_res
             assert cache.get(juju.Unit, "web/0") is kept
 
 
-@pytest.mark.failure(8)
 async def test_a_model_deleted_during_an_outage_goes_children_first():
     async with FakeJuju() as fake:
         model = shop(fake, 1)
@@ -101,7 +100,6 @@ async def test_a_model_deleted_during_an_outage_goes_children_first():
             assert cache.count(juju.Unit, by="application") == {}
 
 
-@pytest.mark.failure(1)
 async def test_a_silent_connection_is_found_and_replaced():
     async with FakeJuju() as fake:
         model = shop(fake)
@@ -112,7 +110,6 @@ async def test_a_silent_connection_is_found_and_replaced():
             assert feeds(cache)["models"].restarts
 
 
-@pytest.mark.failure(1)
 @pytest.mark.parametrize("stage", ["connect", "handshake", "Login", "ControllerConfig", "WatchAllModels"])
 async def test_a_stall_at_any_stage_ends_at_the_deadline(stage):
     async with FakeJuju() as fake, cachewatch.open_cache(source_for(fake, idle_timeout=0.4)) as cache:
@@ -122,7 +119,6 @@ async def test_a_stall_at_any_stage_ends_at_the_deadline(stage):
         await cache.ready(timeout=60)
 
 
-@pytest.mark.failure(1)
 async def test_a_quiet_controller_that_answers_pings_causes_no_new_snapshot(mock_clock):
     async with FakeJuju() as fake, synced(fake, poll_interval="1h") as cache:
         for _ in range(20):  # ten minutes, where Juju hangs up after three without a ping
@@ -140,7 +136,6 @@ def mock_clock():
     return trio.testing.MockClock(rate=1)
 
 
-@pytest.mark.failure(7)
 async def test_a_stopped_or_unknown_watcher_is_replaced():
     async with FakeJuju() as fake:
         model = shop(fake)
@@ -156,7 +151,6 @@ async def test_a_stopped_or_unknown_watcher_is_replaced():
                 assert fake.calls["WatchAllModels"] == count
 
 
-@pytest.mark.failure(12)
 async def test_unknown_kinds_and_keys_are_passed_over_and_logged_once(caplog):
     caplog.set_level(logging.INFO, "cachewatch")
     async with FakeJuju() as fake:
@@ -169,7 +163,6 @@ async def test_unknown_kinds_and_keys_are_passed_over_and_logged_once(caplog):
     assert caplog.text.count("'secret'") == 1
 
 
-@pytest.mark.failure(13)
 async def test_an_80_mb_snapshot_syncs_and_a_lower_limit_is_named():
     async with FakeJuju() as fake:
         model = fake.add_model("big")
@@ -185,7 +178,6 @@ async def test_an_80_mb_snapshot_syncs_and_a_lower_limit_is_named():
             assert feeds(cache)["models"].restarts == 0
 
 
-@pytest.mark.failure(14)
 async def test_a_bad_entity_is_reported_by_key_and_keeps_its_last_value():
     async with FakeJuju() as fake:
         model = fake.add_model("shop", type="caas")

@@ -48,7 +48,6 @@ async def test_a_scrape_before_the_first_sync_has_no_model_series(caplog):
     assert not caplog.records
 
 
-@pytest.mark.failure(24)
 async def test_each_scrape_agrees_with_the_application_and_calls_no_upstream():
     async with FakeJuju() as fake:
         shop = fake.add_model("shop")
@@ -73,7 +72,6 @@ async def test_each_scrape_agrees_with_the_application_and_calls_no_upstream():
             assert series(cache, "cachewatch_juju_application_status") == series(cache, "juju_cache_units") == {}
 
 
-@pytest.mark.failure(4)
 @pytest.mark.parametrize("version", ["3.6", "4.0"])
 async def test_series_are_flagged_in_an_outage_and_vanish_with_their_model(version):
     async with FakeJuju(version) as fake:
@@ -110,7 +108,6 @@ async def test_series_per_machine_are_opt_in():
             assert states == {"rack-1 shop metal": 1, "box shop lxd": 0, "guest shop kvm": 1}
 
 
-@pytest.mark.failure(24)
 def test_promtool_accepts_the_rules_and_each_fires_as_tested():
     promtool = need_tool("promtool", "install Prometheus")
     for arguments in (["check", "rules", RULES], ["test", "rules", RULE_TESTS]):

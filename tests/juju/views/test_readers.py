@@ -56,7 +56,6 @@ async def test_the_routes_give_what_the_views_do_without_secrets():
         assert (await prod.get("/v1/summaries")).json()["items"] == summaries["items"]
 
 
-@pytest.mark.failure(4)
 @pytest.mark.parametrize(("path", "key"), [("/v1/summaries", "items"), ("/v1/report", "models")])
 async def test_the_routes_filter_and_flag_like_every_other_read(path, key):
     async with served([], others=[juju.PushSource("prod")]) as server:

@@ -20,7 +20,6 @@ async def blockers(prod, *arguments, **options):
     return []
 
 
-@pytest.mark.failure(22)
 @pytest.mark.parametrize(
     ("entities", "applications", "expected"),
     [
@@ -105,7 +104,6 @@ async def test_a_failed_machine_without_units_ends_a_wait_for_the_whole_model(au
             await blockers(prod)
 
 
-@pytest.mark.failure(22)
 @pytest.mark.parametrize("upset", ["flap", "disconnect", "merged hook", "new unit", "none"])
 async def test_an_upset_restarts_the_quiet_period(autojump_clock, nursery, upset):
     async def disturb():

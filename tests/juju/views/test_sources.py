@@ -108,7 +108,6 @@ async def test_one_failing_polled_model_is_stale_alone():
 
 
 @both_modes
-@pytest.mark.failure(22)
 async def test_settled_follows_a_deployment(version):
     async with FakeJuju(version) as fake, synced(fake) as cache:
         condition = juju.settled("shop", ["web"], quiet_for=0.1)
@@ -150,7 +149,6 @@ async def test_on_a_polled_feed_what_was_settled_before_the_wait_does_not_count(
             assert await blockers(cache, juju.settled("shop", quiet_for=0)) == ["the agent of unit web/0 is executing"]
 
 
-@pytest.mark.failure(7)
 @pytest.mark.parametrize("fault", ["stop_watchers", "forget_watchers"])
 async def test_no_wait_succeeds_while_the_watcher_is_lost(fault):
     async with FakeJuju() as fake:
@@ -169,7 +167,6 @@ async def test_no_wait_succeeds_while_the_watcher_is_lost(fault):
 
 
 @both_modes
-@pytest.mark.failure(23)
 async def test_at_least_one_succeeds_while_all_waits(version):
     async with FakeJuju(version) as fake:
         shop = shop_in(fake)
