@@ -8,6 +8,7 @@ import os
 import random
 import re
 
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings, strategies
 
 _FACTOR = int(os.environ.get("FUZZ_ROUNDS", "1"))
@@ -39,7 +40,8 @@ def fuzzed(rounds):
         phases=[Phase.generate],  # a smaller seed is no simpler
         suppress_health_check=list(HealthCheck),
     )
-    return lambda test: options(given(chance=strategies.integers(0, 2**64).map(random.Random))(test))
+    chances = given(chance=strategies.integers(0, 2**64).map(random.Random))
+    return lambda test: pytest.mark.slow(options(chances(test)))
 
 
 def damage_bytes(chance, data):

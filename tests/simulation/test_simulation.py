@@ -10,6 +10,8 @@ from cachewatch.tasks import Backoff
 from tests.simulation.checks import Broken
 from tests.simulation.system import simulate
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", [*range(30), 4078, 5430])
 def test_the_promises_hold(seed):
