@@ -13,7 +13,7 @@ from cachewatch import net
 from cachewatch.base import ConfigError, read_tokens
 from cachewatch.net import read_ca_file
 
-from ._exit import CommandError, ExitCode
+from ._errors import CommandError, ExitCode
 from ._server_flags import ServerFlags
 
 DEFAULT_SERVER = "http://127.0.0.1:9470"

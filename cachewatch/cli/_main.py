@@ -11,7 +11,7 @@ import cachewatch
 from cachewatch.base import printable
 
 from ._commands import COMMANDS
-from ._exit import CommandError, ExitCode
+from ._errors import CommandError, ExitCode
 
 # An error about a query starts with its parameter, by the library's name for it. Some need no introduction.
 _FLAGS = {"where": "--where", "labels": "--selector", "status": "--status", "source": "", "kind": "", "scope": ""}

@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from cachewatch.cli._reading.reading import PAGE_SIZE
+from cachewatch.cli._origin import PAGE_SIZE
 from tests.support.commands import Command, cli
 from tests.support.daemon import Daemon
 from tests.support.served import put, served

@@ -11,7 +11,7 @@ import typer.main
 import cachewatch
 from cachewatch import juju
 from cachewatch.base import Checker
-from cachewatch.cli._exit import ExitCode
+from cachewatch.cli._errors import ExitCode
 from cachewatch.cli._main import build_app
 from cachewatch.control import Control, open_control
 from cachewatch.daemon._config import load_config

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from .. import _options as options
 from .._flags import SourceFlags, with_source_flags
-from .._reading import options
 from .._server_flags import ServerFlags, with_server_flags
 
 
@@ -37,10 +37,10 @@ def get(
       cachewatch get unit mysql/0 -m shop -o yaml
       cachewatch get pods -n default -l app=web --kube pods      (without a daemon)
     """
-    from .._reading.listing import get_entities
-    from .._reading.selector import select
-    from .._reading.target import Target
+    from .._selector import select
+    from .._target import Target
     from .._terminal import run_command
+    from ..commands._get import get_entities
 
     if all_namespaces:
         filters["namespace"] = None

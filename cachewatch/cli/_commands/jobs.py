@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from .._acting.options import Form, OutputOption, StateDirOption
+from .._options import Form, OutputOption, StateDirOption
 from .._server_flags import ServerFlags, with_server_flags
 
 jobs = typer.Typer(
@@ -45,7 +45,8 @@ def submit(
       cachewatch jobs submit inspect mysql --wait
       cachewatch jobs submit page checkout/1 --input '{"severity": "high"}'
     """
-    from .._acting import asking, jobs as doing
+    from .. import _asking as asking
+    from ..commands import _jobs as doing
 
     fields = {"action": action, "subject": subject, "again": again, "priority": priority, "pool": pool}
     work = partial(doing.submit, {**fields, "input": doing.read_input(input)}, wait, output)
@@ -66,7 +67,8 @@ def list_(
     daemon: ServerFlags,
 ) -> None:
     """List the jobs that run, then those that wait."""
-    from .._acting import asking, jobs as doing
+    from .. import _asking as asking
+    from ..commands import _jobs as doing
 
     filters = {"action": action, "subject": subject, "state": state, "pool": pool, "limit": limit}
     asking.ask(daemon, partial(doing.show_many, "/v1/jobs", filters, output))
@@ -78,7 +80,8 @@ def show(
     job: JobArgument, *, output: OutputOption = Form.TABLE, state_dir: StateDirOption = None, daemon: ServerFlags
 ) -> None:
     """Show one job, finished or not."""
-    from .._acting import asking, jobs as doing
+    from .. import _asking as asking
+    from ..commands import _jobs as doing
 
     asking.ask(daemon, partial(doing.show_one, job, output))
 
@@ -89,7 +92,8 @@ def cancel(
     job: JobArgument, *, output: OutputOption = Form.TABLE, state_dir: StateDirOption = None, daemon: ServerFlags
 ) -> None:
     """Cancel a job that waits or runs."""
-    from .._acting import asking, jobs as doing
+    from .. import _asking as asking
+    from ..commands import _jobs as doing
 
     asking.ask(asking.as_writer(daemon, state_dir), partial(doing.cancel, job, output))
 
@@ -107,7 +111,8 @@ def history(
     daemon: ServerFlags,
 ) -> None:
     """List finished jobs, latest first."""
-    from .._acting import asking, jobs as doing
+    from .. import _asking as asking
+    from ..commands import _jobs as doing
 
     filters = {"action": action, "subject": subject, "state": state, "limit": limit}
     asking.ask(daemon, partial(doing.show_many, "/v1/jobs/history", filters, output))

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .._acting.options import Form, OutputOption, StateDirOption
+from .._options import Form, OutputOption, StateDirOption
 from .._server_flags import ServerFlags, with_server_flags
 
 pools = typer.Typer(
@@ -32,7 +32,8 @@ ControllerOption = Annotated[
 @with_server_flags
 def tree(*, output: OutputOption = Form.TABLE, state_dir: StateDirOption = None, daemon: ServerFlags) -> None:
     """Show every pool, with its terms and its use."""
-    from .._acting import asking, pools as doing
+    from .. import _asking as asking
+    from ..commands import _pools as doing
 
     asking.ask(daemon, partial(doing.tree, output))
 
@@ -57,7 +58,8 @@ def create(
     Example:
       cachewatch pools create /backups --reservation 1 --limit 2
     """
-    from .._acting import asking, pools as doing
+    from .. import _asking as asking
+    from ..commands import _pools as doing
 
     terms = doing.read_terms(dict.fromkeys(static or (), True), reservation=reservation, limit=limit, share=share)
     fields = {} if controller_limit is None else {"controller_limit": doing.read_percentage(controller_limit)}
@@ -90,7 +92,8 @@ def update(
       cachewatch pools update /backups --limit 3
       cachewatch pools update / --capacity slots=32 --capacity memory=64
     """
-    from .._acting import asking, pools as doing
+    from .. import _asking as asking
+    from ..commands import _pools as doing
 
     doing.refuse_both("elastic", elastic or (), static or ())
     statics = dict.fromkeys(static or (), True) | dict.fromkeys(elastic or (), False)
@@ -107,6 +110,7 @@ def update(
 @with_server_flags
 def delete(path: PathArgument, *, state_dir: StateDirOption = None, daemon: ServerFlags) -> None:
     """Remove a pool that has no jobs and no pools under it."""
-    from .._acting import asking, pools as doing
+    from .. import _asking as asking
+    from ..commands import _pools as doing
 
     asking.ask(asking.as_writer(daemon, state_dir), partial(doing.delete, path))

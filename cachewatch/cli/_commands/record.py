@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from .. import _options as options
 from .._flags import SourceFlags, with_source_flags
-from .._reading import options
 from .._server_flags import ServerFlags, with_server_flags
 
 
@@ -39,10 +39,10 @@ def record(
       cachewatch status shop --file shop.jsonl
       cachewatch watch units --file shop.jsonl
     """
-    from .._reading.recording import STANDARD_OUTPUT, record_stream
-    from .._reading.selector import seconds, select
-    from .._reading.target import Target
+    from .._selector import seconds, select
+    from .._target import Target
     from .._terminal import run_command
+    from ..commands._record import STANDARD_OUTPUT, record_stream
 
     selector = select(",".join(kinds) if kinds else None, model=model, namespace=namespace, source=source)
     length = math.inf if duration is None else seconds(duration, "--duration", allow_zero=True)

@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
-from .._exit import CommandError, ExitCode
+from .._errors import CommandError, ExitCode
 from .._flags import SourceFlags, with_source_flags
-from .._reading.options import ModelOption, SourceOption, complete_model
+from .._options import ModelOption, SourceOption, complete_model
 from .._server_flags import ServerFlags, with_server_flags
 
 
@@ -30,10 +30,10 @@ def status(
       cachewatch status shop --watch
       cachewatch status shop --juju prod      (without a daemon)
     """
-    from .._reading.overview import show_status
-    from .._reading.selector import MODEL_KINDS, select
-    from .._reading.target import Target
+    from .._selector import MODEL_KINDS, select
+    from .._target import Target
     from .._terminal import run_command
+    from ..commands._status import show_status
 
     if named is not None and model is not None:
         raise CommandError("name the model once, with or without --model", ExitCode.BAD_USAGE)

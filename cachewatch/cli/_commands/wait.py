@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 import typer
 from typer.core import TyperGroup
 
-from .._exit import CommandError, ExitCode
+from .. import _options as options
+from .._errors import CommandError, ExitCode
 from .._flags import SourceFlags, with_source_flags
-from .._reading import options
 from .._server_flags import ServerFlags, with_server_flags
 
 if TYPE_CHECKING:
-    from .._reading.waiting import Goal
+    from ..commands._wait import Goal
 
 
 class _Waits(TyperGroup):
@@ -92,8 +92,8 @@ def settled(
     from cachewatch import juju
     from cachewatch.reading import WaitFailed
 
-    from .._reading.selector import MODEL_KINDS, seconds, select
-    from .._reading.waiting import Goal, read_applications
+    from .._selector import MODEL_KINDS, seconds, select
+    from ..commands._wait import Goal, read_applications
 
     selector = select(",".join(MODEL_KINDS), model=model, source=source)
     counts = read_applications(applications or ())
@@ -224,8 +224,8 @@ def _goal(
     tests: list[str] | None,
     quiet_for: str,
 ) -> "Goal":
-    from .._reading.selector import seconds, select, warn_of_joined
-    from .._reading.waiting import counting_goal
+    from .._selector import seconds, select, warn_of_joined
+    from ..commands._wait import counting_goal
 
     warn_of_joined("--for", tests)
     quiet_seconds = seconds(quiet_for, "--quiet-for", allow_zero=True)
@@ -233,10 +233,10 @@ def _goal(
 
 
 def _wait(goal: "Goal", timeout: str, quiet: bool, daemon: ServerFlags, sources: SourceFlags) -> None:
-    from .._reading.selector import seconds
-    from .._reading.target import Target
-    from .._reading.waiting import wait_for_goal
+    from .._selector import seconds
+    from .._target import Target
     from .._terminal import run_command
+    from ..commands._wait import wait_for_goal
 
     limit = seconds(timeout, "--timeout")
     run = functools.partial(wait_for_goal, Target(sources, daemon), goal, timeout=limit, quiet=quiet)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from .. import _options as options
 from .._flags import SourceFlags, with_source_flags
-from .._reading import options
 from .._server_flags import ServerFlags, with_server_flags
 
 
@@ -41,10 +41,10 @@ def watch(
       cachewatch watch units --where workload_status.current=error
       cachewatch watch pods,deployments -n default --changes-only -o json
     """
-    from .._reading.following import watch_changes
-    from .._reading.selector import select
-    from .._reading.target import Target
+    from .._selector import select
+    from .._target import Target
     from .._terminal import run_command
+    from ..commands._watch import watch_changes
 
     if all_namespaces:
         filters["namespace"] = None

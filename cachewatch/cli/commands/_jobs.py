@@ -12,11 +12,11 @@ import trio
 from cachewatch.base import ConfigError, decode_text, format_duration
 from cachewatch.tasks import Backoff
 
+from .._asking import segment, show
 from .._client import DaemonClient
-from .._exit import CommandError
+from .._errors import CommandError
+from .._options import Form
 from .._terminal import Line, Span, json_text, note, status_span, table
-from .asking import segment, show
-from .options import Form
 
 
 def read_input(text: str | None) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 
 from cachewatch.base import ConfigError
 
+from .._asking import show
 from .._client import DaemonClient
+from .._options import Form
 from .._terminal import Line, table
-from .asking import show
-from .options import Form
 
 #: By kind of resource, then field.
 Terms = dict[str, dict[str, Any]]

@@ -10,9 +10,9 @@ from cachewatch.base import ConfigError, parse_duration
 from cachewatch.cache import Filters, Query
 from cachewatch.daemon import SettingError
 
-from .._exit import CommandError, ExitCode
-from .._terminal import warn
-from .options import JUJU_KINDS
+from ._errors import CommandError, ExitCode
+from ._options import JUJU_KINDS
+from ._terminal import warn
 
 #: All that the status of a model, or a wait for it to settle, reads.
 MODEL_KINDS = ("controller", "model", "application", "unit", "machine", "relation", "annotation")

@@ -16,9 +16,9 @@ from cachewatch.pipeline import Source
 from cachewatch.reading import Cache, engine_of, open_pipeline
 from cachewatch.tasks import open_background
 
-from .._terminal import Progress, note
-from .reading import PAGE_SIZE, Document, Reading, each_feed, in_plain_words, nearest_model
-from .selector import Selector
+from ._origin import PAGE_SIZE, Document, Reading, each_feed, in_plain_words, nearest_model
+from ._selector import Selector
+from ._terminal import Progress, note
 
 _STATUS_PATIENCE = 3.0
 
@@ -159,3 +159,20 @@ def entity_item(table: Table, key: Key, value: object) -> Document:
 
 def plain(table: Table, value: object) -> Any:
     return msgspec.json.decode(table.kind.to_json(value))
+
+
+@contextlib.asynccontextmanager
+async def open_synced(
+    reading: Reading, selector: Selector, *, before_replay: bool = False
+) -> AsyncIterator[LocalReading]:
+    """A cache that holds the selection, with progress shown until it does. A recording has been played to its end,
+    unless the cache is wanted `before_replay`.
+    """
+    if before_replay and isinstance(reading, LocalReading) and reading.replays:
+        yield reading
+        return
+    progress = Progress("Syncing")
+    async with progress.shown(), reading.cached(selector, progress) as local:
+        await local.synced(selector, progress)
+        await progress.hide()
+        yield local

@@ -13,11 +13,11 @@ import trio
 from cachewatch.replication import Publisher
 from cachewatch.tasks import open_background
 
-from .._exit import CommandError, ExitCode
+from .._errors import CommandError, ExitCode
+from .._local import open_synced
+from .._selector import Selector
+from .._target import Target
 from .._terminal import Progress, note, printable_json
-from .selector import Selector
-from .syncing import open_synced
-from .target import Target
 
 STANDARD_OUTPUT = "-"
 

@@ -9,11 +9,11 @@ from urllib.parse import quote, urlsplit
 from cachewatch.daemon import TOKEN_FILE_NAME, default_state_dir
 from cachewatch.server import is_loopback
 
-from .._client import DaemonClient, Refused
-from .._exit import CommandError
-from .._server_flags import ServerFlags
-from .._terminal import Line, Output, json_text, run_command, yaml_text
-from .options import Form
+from ._client import DaemonClient, Refused
+from ._errors import CommandError
+from ._options import Form
+from ._server_flags import ServerFlags
+from ._terminal import Line, Output, json_text, run_command, yaml_text
 
 
 def ask(daemon: ServerFlags, work: Callable[[DaemonClient], Awaitable[object]], *, is_verdict: bool = False) -> None:

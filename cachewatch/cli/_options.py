@@ -1,11 +1,12 @@
 """The arguments and flags that the reading commands share, with their shell completion."""
 
 import contextlib
+import enum
 from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from .._flag_groups import Command, with_flag_group
+from ._flag_groups import Command, with_flag_group
 
 JUJU_KINDS = (
     *("action", "annotation", "application", "block", "branch", "charm", "controller", "machine", "model", "offer"),
@@ -28,9 +29,9 @@ def complete_model(context: typer.Context, incomplete: str) -> list[str]:
 
     from cachewatch.base import ConfigError
 
-    from .._client import DaemonClient
-    from .._exit import CommandError
-    from .._server_flags import ServerFlags
+    from ._client import DaemonClient
+    from ._errors import CommandError
+    from ._server_flags import ServerFlags
 
     async def fetch() -> list[dict[str, Any]]:
         with contextlib.suppress(CommandError, ConfigError), trio.move_on_after(1):
@@ -89,3 +90,20 @@ def with_filter_flags(command: Command) -> Command:
         "source": SourceOption,
     }
     return with_flag_group(command, "filters", {name: (option, None) for name, option in options.items()}, dict)
+
+
+class Form(enum.StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    YAML = "yaml"
+
+
+OutputOption = Annotated[Form, typer.Option("--output", "-o", help="How to print the answer.")]
+StateDirOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DIR",
+        envvar="CACHEWATCH_STATE_DIR",
+        help="The daemon's state directory, to find its token in.  [default: ~/.local/state/cachewatch]",
+    ),
+]

@@ -9,12 +9,12 @@ import trio
 
 from cachewatch.base import NotReady, format_duration, suggest
 
-from .._exit import CommandError, ExitCode
-from .._terminal import Progress, warn
-from .selector import Selector
+from ._errors import CommandError, ExitCode
+from ._selector import Selector
+from ._terminal import Progress, warn
 
 if TYPE_CHECKING:
-    from .local import LocalReading
+    from ._local import LocalReading
 
 T = TypeVar("T")
 Document: TypeAlias = dict[str, Any]

@@ -13,12 +13,12 @@ from cachewatch.base import BadQuery, format_duration, suggest
 from cachewatch.cache import Query, Selection
 from cachewatch.reading import Reader, all_of, at_least, gone
 
-from .._exit import CommandError, ExitCode
+from .._errors import CommandError, ExitCode
+from .._local import LocalReading
+from .._origin import in_plain_words
+from .._selector import Selector, one_kind
+from .._target import Target
 from .._terminal import Output, Progress, warn
-from .local import LocalReading
-from .reading import in_plain_words
-from .selector import Selector, one_kind
-from .target import Target
 
 _MOST_BLOCKERS = 20
 

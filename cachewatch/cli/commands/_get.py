@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Callable
 from typing import Protocol
 
-from .._exit import CommandError, ExitCode
+from .._columns import JUJU_COLUMNS, Cell, Columns, cells, columns_for, is_kubernetes, natural_order
+from .._errors import CommandError, ExitCode
+from .._local import LocalReading
+from .._origin import Document, Reading
+from .._selector import Selector, one_kind
+from .._target import Target
 from .._terminal import Output, Progress, Span, json_text, note, table_lines, yaml_text
-from .columns import JUJU_COLUMNS, Cell, Columns, cells, columns_for, is_kubernetes, natural_order
-from .local import LocalReading
-from .reading import Document, Reading
-from .selector import Selector, one_kind
-from .target import Target
 
 
 class Printer(Protocol):

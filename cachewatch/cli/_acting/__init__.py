@@ -1,1 +1,0 @@
-"""What the `jobs` and `pools` commands do. Both ask a running daemon."""

@@ -1,0 +1,290 @@
+"""Styled lines and tables. The columns are aligned here because Rich's tables take minutes over a fleet."""
+
+import contextlib
+import functools
+import io
+import itertools
+import json
+import math
+import os
+import re
+import select
+import signal
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TextIO, TypeAlias
+
+import msgspec
+import trio
+import typer
+from rich.cells import cell_len
+
+from cachewatch.base import format_duration, printable, some_of
+from cachewatch.daemon import set_up_logging
+from cachewatch.tasks import open_background
+
+from ._errors import CommandError
+
+
+class Span(NamedTuple):
+    text: str
+    style: str = ""
+
+
+Line: TypeAlias = Sequence[str | Span]
+
+_GAP = 2
+_EMPTY = ("", Span(""))
+_NOTHING = Span("-", "dim")
+#: One huge cell must not push the columns of every other row off the screen.
+_WIDEST_COLUMN = 80
+
+_WORDS = {
+    "green": "green live active idle started running available joined completed succeeded ready bound true",
+    "yellow": "yellow blocked waiting maintenance executing allocating pending provisioning rebooting dying "
+    "starting syncing terminating containercreating warning suspended",
+    "red": "red stale error lost down failed dead broken notready evicted oomkilled crashloopbackoff "
+    "imagepullbackoff errimagepull",
+}
+_COLOURS = {word: colour for colour, words in _WORDS.items() for word in words.split()}
+
+
+@functools.lru_cache(maxsize=256)
+def status_span(word: str) -> Span:
+    """A status word, in the colour of what it means."""
+    return Span(word, _COLOURS.get(word.lower().rpartition(" ")[2], ""))
+
+
+def as_span(piece: str | Span) -> Span:
+    return Span(printable(piece)) if isinstance(piece, str) else Span(printable(piece.text), piece.style)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | Span]]) -> list[Line]:
+    """Aligned columns under upper-case headings. An empty cell reads "-", so that `awk` counts the same columns."""
+    return list(table_lines(headings, rows))
+
+
+def table_lines(headings: Sequence[str], rows: Iterable[Sequence[str | Span]]) -> Iterator[Line]:
+    """As `table`, a line at a time, for a long one."""
+    cells = [[Span(heading.upper(), "bold") for heading in headings], *rows]
+    widths = [min(max(map(_width, set(column))), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
+    return (_aligned(row, widths) for row in cells)
+
+
+def _aligned(row: Sequence[str | Span], widths: list[int]) -> Line:
+    line: list[str | Span] = []
+    for cell, width in zip(row[:-1], widths, strict=False):
+        line += (_NOTHING if cell in _EMPTY else cell, " " * (max(width - _width(cell), 0) + _GAP))
+    return line[:-1] if row[-1] in _EMPTY else [*line, row[-1]]
+
+
+@functools.lru_cache(maxsize=4096)
+def _width(cell: str | Span) -> int:
+    text = printable(cell if isinstance(cell, str) else cell.text)
+    return (len(text) if text.isascii() else cell_len(text)) or 1
+
+
+_BEYOND_ASCII = re.compile(r"[^\n -~]")
+
+
+def json_text(data: Any, *, indent: int = 0) -> str:
+    encoded = msgspec.json.encode(data, enc_hook=str)
+    return printable_json((msgspec.json.format(encoded, indent=indent) if indent else encoded).decode())
+
+
+def printable_json(text: str) -> str:
+    """JSON itself escapes only the oldest control characters. Outside its strings, `text` has only line feeds."""
+    return _BEYOND_ASCII.sub(lambda found: found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1], text)
+
+
+def yaml_text(data: Any) -> str:
+    import yaml
+
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    text: str = yaml.dump(data, Dumper=dumper, sort_keys=False, allow_unicode=True, width=2**20)
+    if not text.replace("\n", "").isprintable():
+        text = yaml.dump(data, Dumper=dumper, sort_keys=False, width=2**20)
+    return text
+
+
+class Output:
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self._stream = stream or sys.stdout
+        self.is_terminal = self._stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+        self._coloured = self.is_terminal and not os.environ.get("NO_COLOR")
+
+    def write(self, text: str) -> None:
+        """Only for text that is already safe, such as that of `json_text`."""
+        self._send([text])
+
+    def print(self, lines: Iterable[Line]) -> None:
+        self._send(self._render(line) + "\n" for line in lines)
+
+    def _send(self, texts: Iterable[str]) -> None:
+        try:
+            self._stream.writelines(texts)
+            self._stream.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            discard(self._stream)
+            raise CommandError(f"cannot write the output: {error.strerror}") from error
+
+    @contextlib.contextmanager
+    def redrawn(self, *, whole_screen: bool = False) -> Iterator[Callable[[Sequence[Line]], None]]:
+        """On a terminal: gives a function that replaces what it drew before. Nothing is left of it afterwards."""
+        from rich.console import Console
+        from rich.live import Live
+        from rich.text import Text
+
+        console = Console(file=self._stream, force_terminal=True, color_system="standard" if self._coloured else None)
+        live = Live(
+            console=console,
+            screen=whole_screen,
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+        def draw(lines: Sequence[Line]) -> None:
+            room = max(console.height - (not whole_screen), 2)
+            if len(lines) > room:
+                lines = [*lines[: room - 1], [Span(f"... and {len(lines) - room + 1} more lines", "dim")]]
+            text = Text("\n", no_wrap=True, overflow="ellipsis").join(Text.assemble(*map(as_span, at)) for at in lines)
+            live.update(text, refresh=True)
+
+        with live:
+            yield draw
+
+    def _render(self, line: Line) -> str:
+        if not self._coloured:
+            return printable("".join([piece if isinstance(piece, str) else piece.text for piece in line]))
+        from rich.style import Style
+
+        return "".join(Style.parse(style).render(text) if style else text for text, style in map(as_span, line))
+
+
+def discard(stream: TextIO) -> None:
+    """Give up on a stream, or Python would complain as it flushes it on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def note(text: str) -> None:
+    """Say something beside a command's result, on standard error."""
+    Output(sys.stderr).print([[f"cachewatch: {text}"]])
+
+
+def warn(text: str) -> None:
+    Output(sys.stderr).print([[Span("warning: ", "bold yellow"), text]])
+
+
+_SHOWN_AFTER = 0.5
+_LOGGED_AFTER = 2.0
+_LOG_INTERVAL = 5.0
+_REMINDER_INTERVAL = 60.0
+_MOST_DETAILS = 10
+
+
+class Progress:
+    """Set `details` while it is `shown`. Whatever ends quickly shows nothing."""
+
+    def __init__(self, title: str, *, quiet: bool = False) -> None:
+        self.title = title
+        self.details: Sequence[str] = ()
+        self._quiet = quiet
+        self._output = Output(sys.stderr)
+        self._began = trio.current_time()
+        self._showing = trio.CancelScope()
+        self._hidden = trio.Event()
+
+    @contextlib.asynccontextmanager
+    async def shown(self) -> AsyncIterator["Progress"]:
+        async with open_background() as nursery:
+            nursery.start_soon(self._show)
+            yield self
+
+    async def hide(self) -> None:
+        """Clear it away before the block ends."""
+        self._showing.cancel()
+        await self._hidden.wait()
+
+    async def _show(self) -> None:
+        with self._showing:
+            if not self._quiet:
+                await (self._animate() if self._output.is_terminal else self._log())
+        self._hidden.set()
+
+    def _elapsed(self) -> str:
+        return format_duration(max(1, int(trio.current_time() - self._began)))
+
+    async def _animate(self) -> None:
+        await trio.sleep(_SHOWN_AFTER)
+        with self._output.redrawn() as draw:
+            for frame in itertools.cycle("⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏" if "utf" in sys.stderr.encoding.lower() else "-\\|/"):
+                lines: list[Line] = [[Span(frame, "cyan"), f" {self.title} ", Span(self._elapsed(), "dim")]]
+                lines += [["  ", detail] for detail in self.details[:_MOST_DETAILS]]
+                if len(self.details) > _MOST_DETAILS:
+                    lines.append([Span(f"  and {len(self.details) - _MOST_DETAILS} more", "dim")])
+                draw(lines)
+                await trio.sleep(0.125)
+
+    async def _log(self) -> None:
+        await trio.sleep(_LOGGED_AFTER)
+        said, said_at = None, -math.inf
+        while True:
+            text = self.title + (f": {some_of(self.details, _MOST_DETAILS)}" if self.details else "")
+            if text != said or trio.current_time() - said_at >= _REMINDER_INTERVAL:
+                said, said_at = text, trio.current_time()
+                self._output.print([[f"[{self._elapsed()}] {text}"]])
+            await trio.sleep(_LOG_INTERVAL)
+
+
+_PIPE_CHECK_INTERVAL = 0.25
+
+
+def run_command(command: Callable[[], Awaitable[object]], *, endless: bool = False, is_verdict: bool = False) -> None:
+    """A signal exits as a shell reports it (130 for Ctrl-C), and a closed pipe with 0.
+
+    An `endless` command may print nothing for hours, so it ends with its reader and not at its next write. One whose
+    exit code `is_verdict` does not succeed by a closed pipe.
+    """
+    set_up_logging("error")  # commands report failing feeds in their own words
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    code = 0
+    try:
+        if number := trio.run(_run, command, endless):
+            code = 128 + number
+    except* BrokenPipeError:
+        code = 128 + signal.SIGPIPE if is_verdict else 0
+        discard(sys.stdout)
+        discard(sys.stderr)
+    if code:
+        raise typer.Exit(code)
+
+
+async def _run(command: Callable[[], Awaitable[object]], endless: bool) -> int | None:
+    """Give the number of the signal that ended the command, if one did."""
+    received = None
+
+    async def cancel_on_signal(signals: AsyncIterator[int]) -> None:
+        nonlocal received
+        received = await anext(signals)
+        running.cancel()
+
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals, trio.CancelScope() as running:
+        async with open_background() as nursery:
+            nursery.start_soon(cancel_on_signal, signals)
+            if endless:
+                nursery.start_soon(_fail_once_unread)
+            await command()
+    return received
+
+
+async def _fail_once_unread() -> None:
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR | select.POLLHUP)
+    while not any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0)):  # noqa: ASYNC110
+        await trio.sleep(_PIPE_CHECK_INTERVAL)
+    raise BrokenPipeError
