@@ -89,5 +89,5 @@ def test_a_program_that_only_wants_the_cache_loads_nothing_else():
     loaded = set(done.stdout.split())
     assert "cachewatch.pipeline" in loaded, done.stderr
     ours = ("cli", "control", "daemon", "kubernetes", "replication", "server", "store", "testing")
-    others = ("h11", "httpx2", "msgpack", "rich", "sqlite3", "typer", "yaml")
+    others = ("click", "h11", "httpx2", "msgpack", "rich", "sqlite3", "yaml")
     assert loaded & {*(f"cachewatch.{name}" for name in ours), *others} == set()

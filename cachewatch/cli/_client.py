@@ -1,20 +1,22 @@
-"""The command line's side of a daemon's HTTP API. Every failure is a `CommandError` with the fitting exit code."""
+"""The command line's side of a daemon's HTTP API, and the flags that say which daemon to ask."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+from urllib.parse import urlsplit
 
+import click
 import msgspec
 import trio
 
-from cachewatch import net
-from cachewatch.base import ConfigError, read_tokens
+from cachewatch import daemon, net
+from cachewatch.base import BadQuery, ConfigError, NotReady, read_tokens
 from cachewatch.net import read_ca_file
 
 from ._errors import CommandError, ExitCode
-from ._server_flags import ServerFlags
+from ._flags import PATH, flag_group
 
 DEFAULT_SERVER = "http://127.0.0.1:9470"
 
@@ -22,6 +24,41 @@ _GREETING_TIMEOUT = 5
 _REQUEST_TIMEOUT = 120  # a filter may have to go through a whole fleet
 _MAX_ANSWER_SIZE = 2**30
 _EXIT_CODES = {400: ExitCode.BAD_USAGE, **dict.fromkeys((401, 403, 502, 503, 504), ExitCode.UNREACHABLE)}
+
+
+class ServerFlags(NamedTuple):
+    """As given on the command line. `DaemonClient` fills in the rest from the environment."""
+
+    server: str | None = None
+    token_file: str | None = None
+    ca_cert_file: str | None = None
+    state_dir: str | None = None
+
+
+_SERVER_FLAGS = {
+    "server": click.option(
+        "--server",
+        metavar="URL",
+        help="The daemon to ask; also unix:PATH.  [env: CACHEWATCH_SERVER; default: 127.0.0.1:9470]",
+    ),
+    "token_file": click.option(
+        "--token-file", type=PATH, help="A file with its token.  [env: CACHEWATCH_TOKEN_FILE, or CACHEWATCH_TOKEN]"
+    ),
+    "ca_cert_file": click.option(
+        "--ca-cert-file", type=PATH, help="The CA that signed its certificate.  [env: CACHEWATCH_CA_CERT_FILE]"
+    ),
+}
+_STATE_DIR_FLAG = click.option(
+    "--state-dir",
+    type=PATH,
+    metavar="DIR",
+    envvar="CACHEWATCH_STATE_DIR",
+    show_envvar=True,
+    help="The daemon's state directory, to find its token in; by default ~/.local/state/cachewatch.",
+)
+server_flags = flag_group("server", ServerFlags, **_SERVER_FLAGS)
+#: For `open_control_client`.
+control_flags = flag_group("server", ServerFlags, state_dir=_STATE_DIR_FLAG, **_SERVER_FLAGS)
 
 
 class Unreachable(CommandError):
@@ -33,7 +70,10 @@ class Unreachable(CommandError):
 
 
 class Refused(CommandError):
-    """The daemon answered with an error. `code` is empty if the answer was not one of its own."""
+    """The daemon answered with an error. `code` is empty if the answer was not one of its own.
+
+    What its cache refused is raised as a cache here would raise it: as `BadQuery` or `NotReady`.
+    """
 
     def __init__(self, message: str, status: int, code: str) -> None:
         super().__init__(message, _EXIT_CODES.get(status, ExitCode.FAILED) if code else ExitCode.UNREACHABLE)
@@ -104,13 +144,19 @@ class DaemonClient:
             hint = "; give its CA with --ca-cert-file" if error.untrusted and not self.ca_cert_file else ""
             raise Unreachable(f"the daemon is unreachable: {error}{hint}", absent=absent) from error
 
-    def _refusal(self, response: net.Response) -> Refused:
+    def _refusal(self, response: net.Response) -> Exception:
         try:
             error = msgspec.json.decode(response.body)["error"]
             code, message = str(error["code"]), str(error["message"])
         except (ValueError, LookupError, TypeError, RecursionError):
             message = f"{self.url} answered {response.status}, and not as a cachewatch daemon does"
             return Refused(message, response.status, "")
+        if code == "bad_query" and "parameter" in error:
+            return BadQuery(str(error["parameter"]), str(error.get("problem")))
+        if code == "not_ready":
+            not_ready = NotReady(message)
+            not_ready.feeds = error.get("feeds", ())
+            return not_ready
         if response.status == 401:
             problem = "refused the token" if self.token else "needs a token"
             message = f"{self.url} {problem}; give one with --token-file or CACHEWATCH_TOKEN"
@@ -121,6 +167,46 @@ class DaemonClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._http.aclose()
+
+
+@contextlib.asynccontextmanager
+async def open_control_client(flags: ServerFlags, *, writes: bool = False) -> AsyncIterator[DaemonClient]:
+    """For the commands about jobs and pools, which not every daemon has."""
+    async with DaemonClient(_with_own_token(flags) if writes else flags) as client:
+        try:
+            await client.greet()
+            yield client
+        except NotReady as error:
+            raise CommandError(str(error), ExitCode.UNREACHABLE) from None
+        except Refused as error:
+            if error.status == 404 and not await _has_jobs(client):
+                raise CommandError("this daemon has no jobs: its config has no [actions], [pools] or plugins") from None
+            if error.status == 401:
+                raise CommandError(f"{error}, or name its --state-dir", error.exit_code) from None
+            raise
+
+
+async def _has_jobs(client: DaemonClient) -> bool:
+    try:
+        with contextlib.suppress(NotReady):
+            await client.get("/v1/jobs", limit=1)
+    except Refused as error:
+        return error.status != 404
+    return True
+
+
+def _with_own_token(flags: ServerFlags) -> ServerFlags:
+    """Without a token from the user, take the one that the daemon made. Unasked, it never leaves this machine."""
+    client = DaemonClient(flags)
+    if client.token is not None:
+        return flags
+    if flags.state_dir is not None:
+        return flags._replace(token_file=str(Path(flags.state_dir).expanduser() / daemon.TOKEN_FILE_NAME))
+    from cachewatch.server import is_loopback  # it loads the engine
+
+    path = daemon.default_state_dir() / daemon.TOKEN_FILE_NAME
+    is_local = client.url.startswith("unix:") or is_loopback(urlsplit(client.url).hostname or "")
+    return flags._replace(token_file=str(path)) if is_local and os.access(path, os.R_OK) else flags
 
 
 def _setting(given: str | None, name: str) -> tuple[str, str | None]:

@@ -66,6 +66,10 @@ def time_since(timestamp: Any) -> str:
     return format_duration(seconds // unit * unit)
 
 
+def model_colour(summary: Mapping[str, Any]) -> Span:
+    return Span(f"{summary['status']} (stale)", "dim") if summary["stale"] else status_span(summary["status"])
+
+
 def natural_order(name: str) -> list[str | int]:
     """So that mysql/2 comes before mysql/10."""
     return [int(part) if n % 2 else part for n, part in enumerate(_NUMBER.split(name))]
@@ -73,7 +77,7 @@ def natural_order(name: str) -> list[str | int]:
 
 def columns_for(kind: str, value: Any) -> Columns:
     if is_kubernetes(value):
-        return kubernetes_columns(value)
+        return _kubernetes_columns(value)
     if kind in JUJU_COLUMNS and (kind == "controller" or at(value, "model_uuid") is not None):
         return JUJU_COLUMNS[kind]
     if isinstance(value, dict) and value.keys() >= _RECORD_FIELDS:
@@ -203,7 +207,8 @@ JUJU_COLUMNS: dict[str, Columns] = {
 _AGE = age("metadata.creationTimestamp")
 
 
-def kubernetes_columns(value: Any) -> Columns:
+def _kubernetes_columns(value: Any) -> Columns:
+    """Close to those that kubectl shows."""
     group = str(value["apiVersion"]).rpartition("/")[0]
     if group in ("", "apps", "batch") and (known := _BUILT_IN.get(str(value.get("kind")))):
         return known

@@ -1,26 +1,67 @@
-"""The source flags (`--juju`, `--file`, ...), for any command that can run a cache."""
+"""Flags that several commands share. A group of them reaches a command as one value."""
 
-from typing import Annotated, Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
-import typer
+import click
 
-from cachewatch.daemon import SOURCE_TYPES, SourceFlags as SourceFlags, SourceType
+from cachewatch.base import ConfigError, parse_duration
+from cachewatch.daemon import SOURCE_TYPES, SourceFlags
 
-from ._flag_groups import Command, with_flag_group
+from ._errors import BadUsage
 
+Flag: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-def with_source_flags(command: Command) -> Command:
-    """Give a command every source flag, in place of its parameter `sources: SourceFlags`."""
-    flags = {f"source_{name}": _flag(source_type) for name, source_type in SOURCE_TYPES.items()}
-    return with_flag_group(command, "sources", flags, _by_type)
-
-
-def _by_type(**given: Any) -> SourceFlags:
-    return {flag.removeprefix("source_"): [] if value is True else value for flag, value in given.items() if value}
+#: The shell completes it as a file's name. Whoever opens it says what is wrong with it.
+PATH = click.Path(readable=False)
 
 
-def _flag(source_type: SourceType) -> tuple[object, object]:
-    repeatable = source_type.metavar is not None
-    help = source_type.help + (" Repeatable." if repeatable else "")
-    option = typer.Option(source_type.flag, metavar=source_type.metavar, help=help)
-    return (Annotated[list[str] | None, option], None) if repeatable else (Annotated[bool, option], False)
+def flag_group(name: str, combine: Callable[..., object], /, **flags: Flag) -> Flag:
+    """Gives a command the `flags`, each under its parameter's name, and as `name` what `combine` makes of them."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> Any:
+            group = combine(**{key: arguments.pop(key) for key in flags})
+            return command(**arguments, **{name: group})
+
+        decorated: Callable[..., Any] = run
+        for flag in reversed(flags.values()):
+            decorated = flag(decorated)
+        return decorated
+
+    return decorate
+
+
+def output_flag(*forms: str, help: str) -> Flag:
+    """The first form is the default."""
+    choice = click.Choice(forms)
+    return click.option("--output", "-o", "form", type=choice, default=forms[0], show_default=True, help=help)
+
+
+def duration_flag(flag: str, default: str | None, help: str, *, allow_zero: bool = True) -> Flag:
+    """The command gets seconds."""
+
+    def seconds(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+        try:
+            return None if text is None else parse_duration(text, flag, allow_zero=allow_zero)
+        except ConfigError as error:
+            raise BadUsage(f"{flag}: {error.problem}") from None
+
+    return click.option(flag, metavar="DURATION", default=default, show_default=True, callback=seconds, help=help)
+
+
+def _source_flag(name: str) -> Flag:
+    it = SOURCE_TYPES[name]
+    if it.metavar is None:
+        return click.option(it.flag, name, is_flag=True, help=it.help)
+    kind = PATH if it.metavar == "PATH" else None
+    return click.option(it.flag, name, type=kind, metavar=it.metavar, multiple=True, help=f"{it.help} Repeatable.")
+
+
+def _given_sources(**given: Any) -> SourceFlags:
+    return {name: [] if values is True else list(values) for name, values in given.items() if values}
+
+
+source_flags = flag_group("sources", _given_sources, **{name: _source_flag(name) for name in SOURCE_TYPES})

@@ -1,49 +1,45 @@
-"""Reading from a cache in this process."""
+"""A cache in the command's own process: of the sources that its flags name, or of a part of a daemon."""
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
 import msgspec
 import trio
 
-from cachewatch.base import NotReady, some_of
-from cachewatch.cache import FeedState, Key, Selection, Table, assess, describe_bad, resolve_scope
-from cachewatch.daemon import MemoryKeeper, manual_collection
+from cachewatch._replicas import UpstreamSource
+from cachewatch.base import BadQuery, NotReady
+from cachewatch.cache import FeedState, Selection, assess, describe_bad, not_ready, resolve_scope
+from cachewatch.daemon import MemoryKeeper, SourceFlags, manual_collection, sources_from_flags
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache, engine_of, open_pipeline
+from cachewatch.replication import Recording
 from cachewatch.tasks import open_background
 
-from ._origin import PAGE_SIZE, Document, Reading, each_feed, in_plain_words, nearest_model
+from ._client import Refused
+from ._origin import PAGE_SIZE, REPLICA_NAME, DaemonOrigin, Document, Origin, each_feed, in_plain_words, nearest_model
 from ._selector import Selector
-from ._terminal import Progress, note
+from ._terminal import Progress
 
 _STATUS_PATIENCE = 3.0
+_LINK_IDLE_TIMEOUT = 10
 
 
-@contextlib.asynccontextmanager
-async def open_local(sources: Sequence[Source]) -> AsyncIterator[Cache]:
-    with manual_collection():
-        async with open_pipeline(sources) as cache, open_background() as nursery:
-            nursery.start_soon(MemoryKeeper(engine_of(cache).state).run)
-            yield cache
-
-
-class LocalReading(Reading):
+class LocalOrigin(Origin):
     retry_interval = 0.05
 
     def __init__(
-        self, cache: Cache, *, files: Collection[str] = (), replays: bool = False, origin: Reading | None = None
+        self, cache: Cache, *, files: Collection[str] = (), replays: bool = False, daemon: Origin | None = None
     ) -> None:
-        """`origin` is the daemon that the cache copies a part of."""
+        """`daemon` is what the cache copies a part of."""
         self.cache = cache
         self.engine = engine_of(cache)
         self.state = self.engine.state
         self.files = files
         self.replays = replays
-        self._origin = origin
+        self._daemon = daemon
         self._status_deadline: float | None = None
 
     async def page(self, selector: Selector, after: Any = None) -> Document:
@@ -54,7 +50,7 @@ class LocalReading(Reading):
             "stale": page.freshness.stale,
             "incomplete": page.freshness.incomplete,
             "continue": page.rows[-1].key if page.more else None,
-            "items": [entity_item(row.partition.table, row.key, row.value) for row in page.rows],
+            "items": [row.partition.table.served(row.key.scope, row.name, row.value, plain=True) for row in page.rows],
         }
 
     async def sources(self) -> list[Document]:
@@ -76,17 +72,12 @@ class LocalReading(Reading):
         return {"items": items, "stale": found.stale, "incomplete": found.incomplete}
 
     async def model_hint(self, model: str) -> str:
-        if self._origin is not None:
-            return await self._origin.model_hint(model)
-        # A source that was told to sync this model alone is the only one to have seen the others.
-        for feed in self.state.feeds():
-            if feed.discovers and (hint := (feed.warning or "").partition("; did you mean")[2]):
-                return f"; did you mean{hint}"
-        return nearest_model(model, [n for source in self.state.sources.values() for n in source.scope_names.values()])
-
-    @contextlib.asynccontextmanager
-    async def cached(self, selector: Selector, progress: Progress) -> AsyncIterator["LocalReading"]:
-        yield self
+        if self._daemon is not None:
+            return await self._daemon.model_hint(model)
+        names = [name for source in self.state.sources.values() for name in source.scope_names.values()]
+        # A Juju source that was told to sync this model alone is the only one to have seen the others.
+        names += [name for source in self.engine.sources for name in getattr(source, "visible_models", ())]
+        return nearest_model(model, names)
 
     def has_model(self, model: str) -> bool:
         sources, scope = resolve_scope(model, list(self.state.sources.values()))
@@ -100,7 +91,7 @@ class LocalReading(Reading):
         selection = Selection(self.state, selector.query())
         gate = self.engine.gate
         if awaited := [f for f in (*gate.holders(), *(gate.untried() if every_feed else ())) if f.runs_here]:
-            raise NotReady(f"not ready: {some_of(feed.describe() for feed in awaited)}")
+            raise not_ready(awaited)
         assess(self.state, selection)
         if any(table.kind.name in ("unit", "machine") for table in selection.tables):
             self._check_status_read()
@@ -114,17 +105,12 @@ class LocalReading(Reading):
             for partition in feed.source.tables["unit"].partitions.values()
             if partition.rows and all(row.value.leader is None for row in partition.rows.values())
         ]
-        if not unread or self._status_deadline == 0:
+        if not unread or self.gave_up_on_status:
             return
         self._status_deadline = self._status_deadline or trio.current_time() + _STATUS_PATIENCE
         if trio.current_time() < self._status_deadline:
             raise NotReady("not ready: status has yet to be read")
-        self._status_deadline = 0
-
-    def note_unread_status(self) -> None:
-        """For a command that ends before the rest has been read."""
-        if self._status_deadline == 0:
-            note("lost agents and leaders are not yet known in every model; name one model, or ask a daemon")
+        self.gave_up_on_status = True
 
     def described_doubts(self, selector: Selector) -> list[str]:
         return sorted(in_plain_words(feed.describe()) for feed in self.doubts(selector))
@@ -142,37 +128,61 @@ class LocalReading(Reading):
 
 
 def _reads_status(feed: FeedState) -> bool:
-    return feed.name == "status" and feed.kinds == frozenset() and feed.runs_here and "unit" in feed.source.tables
-
-
-def entity_item(table: Table, key: Key, value: object) -> Document:
-    """As an item of `/v1/entities`."""
-    return {
-        "source": key.source,
-        "kind": key.kind,
-        "scope": key.scope,
-        "scope_name": table.source.scope_name(key.scope) or key.scope,
-        "name": key.name,
-        "value": plain(table, table.redacted(value)),
-    }
-
-
-def plain(table: Table, value: object) -> Any:
-    return msgspec.json.decode(table.kind.to_json(value))
+    return feed.name == "status" and feed.only_patches and feed.runs_here and "unit" in feed.source.tables
 
 
 @contextlib.asynccontextmanager
-async def open_synced(
-    reading: Reading, selector: Selector, *, before_replay: bool = False
-) -> AsyncIterator[LocalReading]:
-    """A cache that holds the selection, with progress shown until it does. A recording has been played to its end,
-    unless the cache is wanted `before_replay`.
-    """
-    if before_replay and isinstance(reading, LocalReading) and reading.replays:
-        yield reading
+async def open_sources(flags: SourceFlags, settings: Mapping[str, Mapping[str, object]]) -> AsyncIterator[LocalOrigin]:
+    """`settings` adds config keys, by source type."""
+    configured = sources_from_flags(flags, extra=settings)
+    async with contextlib.AsyncExitStack() as stack:
+        sources = [await stack.enter_async_context(each.open()) for each in configured]
+        yield LocalOrigin(
+            await stack.enter_async_context(_open_cache(sources)),
+            files=[each.name for each in configured if each.type == "file"],
+            replays=all(isinstance(source, Recording) for source in sources),
+        )
+
+
+@contextlib.asynccontextmanager
+async def open_cached(origin: Origin, selector: Selector, progress: Progress) -> AsyncIterator[LocalOrigin]:
+    """A cache that will hold the selection. Of a daemon, it copies only the selection's kinds and scope."""
+    if isinstance(origin, LocalOrigin):
+        yield origin
         return
+    assert isinstance(origin, DaemonOrigin)
+    await origin.when_ready(functools.partial(origin.check, selector), progress)
+    kinds, client = selector.kinds, origin.client
+    if selector.needs_models:
+        with contextlib.suppress(Refused, NotReady, BadQuery):
+            await origin.check(Selector(kinds=("model",)))
+            kinds = (*kinds, "model")
+    source = UpstreamSource(
+        client.url,
+        name=REPLICA_NAME,
+        kinds=list(dict.fromkeys(kinds)),
+        scope=selector.scope,
+        token=client.token,
+        ca_cert_file=client.ca_cert_file,
+        idle_timeout=_LINK_IDLE_TIMEOUT,
+    )
+    async with _open_cache([source]) as cache:
+        yield LocalOrigin(cache, daemon=origin)
+
+
+@contextlib.asynccontextmanager
+async def open_synced(origin: Origin, selector: Selector) -> AsyncIterator[LocalOrigin]:
+    """A cache that holds the selection, with progress shown until it does. A recording has been played to its end."""
     progress = Progress("Syncing")
-    async with progress.shown(), reading.cached(selector, progress) as local:
+    async with progress.shown(), open_cached(origin, selector, progress) as local:
         await local.synced(selector, progress)
         await progress.hide()
         yield local
+
+
+@contextlib.asynccontextmanager
+async def _open_cache(sources: Sequence[Source]) -> AsyncIterator[Cache]:
+    with manual_collection():
+        async with open_pipeline(sources) as cache, open_background() as nursery:
+            nursery.start_soon(MemoryKeeper(engine_of(cache).state).run)
+            yield cache

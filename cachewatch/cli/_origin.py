@@ -1,20 +1,19 @@
-"""What a command reads from: a daemon, or a cache in this process. Both answer in the shapes of the HTTP API."""
+"""Where a command's answers come from: a daemon, or a cache in this process. Both give the HTTP API's shapes."""
 
 import abc
-import contextlib
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
+from urllib.parse import quote
 
+import attrs
 import trio
 
-from cachewatch.base import NotReady, format_duration, suggest
+from cachewatch.base import BadQuery, NotReady, format_duration, suggest
 
+from ._client import DaemonClient, Refused
 from ._errors import CommandError, ExitCode
-from ._selector import Selector
-from ._terminal import Progress, warn
-
-if TYPE_CHECKING:
-    from ._local import LocalReading
+from ._selector import Selector, one_kind
+from ._terminal import Progress, note, warn
 
 T = TypeVar("T")
 Document: TypeAlias = dict[str, Any]
@@ -31,11 +30,13 @@ class SyncFailed(CommandError):
     """A feed that the answer depends on can't get its first snapshot."""
 
 
-class Reading(abc.ABC):
+class Origin(abc.ABC):
     #: How often to ask again while it is not ready.
     retry_interval: float
     #: The names of the sources that read files, whose failure is no unreachable upstream.
     files: Collection[str] = ()
+    #: Whether it answered before Juju's status was read, which alone tells of lost agents.
+    gave_up_on_status = False
 
     @abc.abstractmethod
     async def page(self, selector: Selector, after: Any = None) -> Document:
@@ -53,9 +54,10 @@ class Reading(abc.ABC):
     async def model_hint(self, model: str) -> str:
         """The end of a message that says that there is no such model."""
 
-    @abc.abstractmethod
-    def cached(self, selector: Selector, progress: Progress) -> contextlib.AbstractAsyncContextManager["LocalReading"]:
-        """A cache that holds at least the selection, once it has synced."""
+    def note_unread_status(self) -> None:
+        """For a command that ends before the rest has been read."""
+        if self.gave_up_on_status:
+            note("lost agents and leaders are not yet known in every model; name one model, or ask a daemon")
 
     async def no_such_model(self, model: str) -> str:
         return f'there is no model "{model}"{await self.model_hint(model)}'
@@ -67,20 +69,19 @@ class Reading(abc.ABC):
             try:
                 return await read()
             except NotReady as error:
-                reason = str(error)
+                awaited = error.feeds
             now, feeds = trio.current_time(), dict(each_feed(await self.sources()))
-            awaited = {name: feed for name, feed in feeds.items() if f"{name} is " in reason}
             progress.details = [describe_feed(*each) for each in feeds.items() if each[1]["state"] != "live"]
             failing_since = {
                 name: failing_since.get(name, now)
-                for name, feed in awaited.items()
-                if feed["state"] == "starting" and feed["error"]
+                for name in awaited
+                if (feed := feeds.get(name)) and feed["state"] == "starting" and feed["error"]
             }
             for name, since in failing_since.items():
-                if now - since >= (_PATIENCE_WITH_RETRY if awaited[name]["restarts"] in (1, 2) else _PATIENCE):
+                if now - since >= (_PATIENCE_WITH_RETRY if feeds[name]["restarts"] in (1, 2) else _PATIENCE):
                     source = name.partition("/")[0]
                     code = ExitCode.FAILED if source in self.files else ExitCode.UNREACHABLE
-                    raise SyncFailed(f"cannot sync {name.removesuffix('/(link)')}: {awaited[name]['error']}", code)
+                    raise SyncFailed(f"cannot sync {name.removesuffix('/(link)')}: {feeds[name]['error']}", code)
             await trio.sleep(self.retry_interval)
 
     async def warn_of_doubts(self, stale: bool, incomplete: Collection[str]) -> None:
@@ -97,6 +98,43 @@ class Reading(abc.ABC):
         if incomplete:
             missing = [_why_left_out(name, feeds[name]) if name in feeds else name for name in incomplete]
             warn("this data is INCOMPLETE" + _listed(missing))
+
+
+class DaemonOrigin(Origin):
+    """It fetches only the answer, and copies nothing."""
+
+    retry_interval = 0.25
+
+    def __init__(self, client: DaemonClient) -> None:
+        self.client = client
+
+    async def page(self, selector: Selector, after: Any = None) -> Document:
+        parameters = {**selector.parameters(), "limit": PAGE_SIZE, "continue": after}
+        return await self._get(f"/v1/entities/{quote(one_kind(selector), safe='')}", **parameters)
+
+    async def sources(self) -> list[Document]:
+        return list((await self._get("/v1/sources"))["items"])
+
+    async def summaries(self, source: str | None) -> Document:
+        return await self._get("/v1/summaries", source=source)
+
+    async def model_hint(self, model: str) -> str:
+        try:
+            page = await self.page(Selector(kinds=("model",)))
+        except (Refused, NotReady, BadQuery):
+            return ""
+        return nearest_model(model, [item["scope_name"] for item in page["items"]])
+
+    async def check(self, selector: Selector) -> None:
+        """Raise what a watch of the selection would."""
+        nothing = attrs.evolve(selector, name=" ")  # so that the daemon checks the query without running it
+        await self.client.check("/v1/watch", kind=list(selector.kinds), **nothing.parameters())
+
+    async def _get(self, path: str, **parameters: Any) -> Document:
+        answer = await self.client.get(path, **parameters)
+        if not isinstance(answer, dict) or not isinstance(answer.get("items"), list):
+            raise Refused(f"{self.client.url} does not answer as a cachewatch daemon does", 200, "")
+        return answer
 
 
 def _listed(reasons: list[str]) -> str:

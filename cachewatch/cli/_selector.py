@@ -1,21 +1,81 @@
-"""What a command was asked to look at."""
+"""What a command is asked to look at: the arguments and flags that say so, with their completion, and their meaning."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import click
+import trio
 
-from cachewatch.base import ConfigError, parse_duration
+from cachewatch.base import CachewatchError
 from cachewatch.cache import Filters, Query
-from cachewatch.daemon import SettingError
 
-from ._errors import CommandError, ExitCode
-from ._options import JUJU_KINDS
+from ._client import DaemonClient, ServerFlags
+from ._errors import BadUsage, CommandError
+from ._flags import Flag, flag_group
 from ._terminal import warn
 
 #: All that the status of a model, or a wait for it to settle, reads.
 MODEL_KINDS = ("controller", "model", "application", "unit", "machine", "relation", "annotation")
+JUJU_KINDS = (
+    *("action", "annotation", "application", "block", "branch", "charm", "controller", "machine", "model", "offer"),
+    *("relation", "remote-application", "unit"),
+)
+_USUAL_RESOURCES = ("configmaps", "daemonsets", "deployments", "events", "namespaces", "nodes", "pods", "services")
+
+
+def is_usual_kind(word: str) -> bool:
+    return any(word.removesuffix("s") == kind.removesuffix("s") for kind in (*JUJU_KINDS, *_USUAL_RESOURCES))
+
+
+def complete_kind(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    return [kind for kind in (*JUJU_KINDS, *_USUAL_RESOURCES) if kind.startswith(start)]
+
+
+def complete_model(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    """The daemon's models, if it answers at once."""
+
+    async def fetch() -> list[dict[str, Any]]:
+        with contextlib.suppress(CommandError, CachewatchError), trio.move_on_after(1):
+            async with DaemonClient(ServerFlags(*map(context.params.get, ServerFlags._fields))) as client:
+                return list((await client.get("/v1/entities/model"))["items"])
+        return []
+
+    names = {model["name"] for model in trio.run(fetch)}
+    return sorted(name for name in names if name.startswith(start) and name.isprintable())
+
+
+def model_flag(*, required: bool = False) -> Flag:
+    help = "A Juju model: [SOURCE:][OWNER/]NAME."
+    return click.option("--model", "-m", metavar="MODEL", required=required, shell_complete=complete_model, help=help)
+
+
+kind_argument = click.argument("kind", shell_complete=complete_kind, help="Such as unit, application, model or pods.")
+name_argument = click.argument("name", required=False, help="Only the entity of this name.")
+namespace_flag = click.option("--namespace", "-n", metavar="NAMESPACE", help="A Kubernetes namespace.")
+all_namespaces_flag = click.option(
+    "--all-namespaces", "-A", is_flag=True, help="As in kubectl; here it is the default."
+)
+source_flag = click.option("--source", metavar="NAME", help="Only the source of this name.")
+#: Keyword arguments for `select`.
+filter_flags = flag_group(
+    "filters",
+    dict,
+    model=model_flag(),
+    namespace=namespace_flag,
+    labels=click.option(
+        "--selector", "-l", "labels", metavar="LABELS", multiple=True, help="Such as app=web,tier!=db."
+    ),
+    where=click.option(
+        "--where",
+        metavar="PATH=VALUE",
+        multiple=True,
+        help="Only entities whose field has this value; also !=. Repeatable.",
+    ),
+    source=source_flag,
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -35,6 +95,11 @@ class Selector:
     @property
     def names_juju_kind(self) -> bool:
         return any(re.sub(r"(?<=ch)es$|s$", "", kind) in JUJU_KINDS for kind in self.kinds)
+
+    @property
+    def needs_models(self) -> bool:
+        """Whether a copy of its kinds must have the models too, which give the scopes their names."""
+        return bool(self.kinds and (self.model or self.names_juju_kind))
 
     def filters(self) -> Filters:
         return Filters(source=self.source, scope=self.scope, name=self.name, labels=self.labels, where=self.where)
@@ -57,24 +122,26 @@ def select(
     model: str | None = None,
     namespace: str | None = None,
     source: str | None = None,
-    labels: Sequence[str] | None = None,
-    where: Sequence[str] | None = None,
+    labels: Sequence[str] = (),
+    where: Sequence[str] = (),
+    all_namespaces: bool = False,
 ) -> Selector:
     """From a command's arguments. `kinds` may be a list with commas."""
+    namespace = None if all_namespaces else namespace
     given = {"KIND": kinds, "NAME": name, "--model": model, "--namespace": namespace, "--source": source}
     for what, text in given.items():
         # An unset shell variable must not widen the selection to the whole fleet.
         if text is not None and not text.strip(", "):
-            raise CommandError(f"{what} is empty", ExitCode.BAD_USAGE)
-    if not all(text.strip() for text in labels or ()):
-        raise CommandError("--selector is empty", ExitCode.BAD_USAGE)
-    for text in (*filter(None, given.values()), *(labels or ()), *(where or ())):
+            raise BadUsage(f"{what} is empty")
+    if not all(text.strip() for text in labels):
+        raise BadUsage("--selector is empty")
+    for text in (*filter(None, given.values()), *labels, *where):
         if re.search("[\ud800-\udfff]", text):
-            raise CommandError(f"{text} is not valid UTF-8", ExitCode.BAD_USAGE)
+            raise BadUsage(f"{text} is not valid UTF-8")
     if kinds and "/" in kinds:
-        raise CommandError(f"give the kind and the name apart: {kinds.replace('/', ' ', 1)}", ExitCode.BAD_USAGE)
+        raise BadUsage(f"give the kind and the name apart: {kinds.replace('/', ' ', 1)}")
     if model and namespace:
-        raise CommandError("give either --model or --namespace", ExitCode.BAD_USAGE)
+        raise BadUsage("give either --model or --namespace")
     listed = tuple((kinds or "").lower().replace(",", " ").split())
     if listed in (("model",), ("models",)) and name and not model and not namespace:
         model, name = name, None  # so that it may be spelt in every way that a model may
@@ -84,29 +151,22 @@ def select(
         model=model,
         namespace=namespace,
         source=source,
-        labels=",".join(labels or ()) or None,
-        where=tuple(where or ()),
+        labels=",".join(labels) or None,
+        where=tuple(where),
     )
     selector.query()
     warn_of_joined("--where", where)
     return selector
 
 
-def warn_of_joined(flag: str, clauses: Sequence[str] | None) -> None:
+def warn_of_joined(flag: str, clauses: Sequence[str]) -> None:
     """kubectl's selectors join clauses with commas. Here a value may hold one, so `a=1,b=2` would match nothing."""
-    for clause in clauses or ():
+    for clause in clauses:
         if re.search(r"=.*, ?[\w.]+!?=", clause[:1000]):
             warn(f'"{clause}" is read as one field and one value; repeat {flag} to test several')
 
 
 def one_kind(selector: Selector) -> str:
     if len(selector.kinds) != 1:
-        raise CommandError("give one kind at a time", ExitCode.BAD_USAGE)
+        raise BadUsage("give one kind at a time")
     return selector.kinds[0]
-
-
-def seconds(text: str, flag: str, *, allow_zero: bool = False) -> float:
-    try:
-        return parse_duration(text, flag, allow_zero=allow_zero)
-    except ConfigError as error:
-        raise SettingError(flag, error.problem) from None

@@ -1,4 +1,4 @@
-"""Styled lines and tables. The columns are aligned here because Rich's tables take minutes over a fleet."""
+"""How commands run and print, on a terminal and in a pipe. All that is printed has its control characters spelt out."""
 
 import contextlib
 import functools
@@ -16,7 +16,6 @@ from typing import Any, NamedTuple, TextIO, TypeAlias
 
 import msgspec
 import trio
-import typer
 from rich.cells import cell_len
 
 from cachewatch.base import format_duration, printable, some_of
@@ -55,7 +54,7 @@ def status_span(word: str) -> Span:
     return Span(word, _COLOURS.get(word.lower().rpartition(" ")[2], ""))
 
 
-def as_span(piece: str | Span) -> Span:
+def _as_span(piece: str | Span) -> Span:
     return Span(printable(piece)) if isinstance(piece, str) else Span(printable(piece.text), piece.style)
 
 
@@ -65,10 +64,31 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Span]]) -> list
 
 
 def table_lines(headings: Sequence[str], rows: Iterable[Sequence[str | Span]]) -> Iterator[Line]:
-    """As `table`, a line at a time, for a long one."""
+    """As `table`, a line at a time, for a long one. Rich's tables take minutes over a fleet."""
     cells = [[Span(heading.upper(), "bold") for heading in headings], *rows]
     widths = [min(max(map(_width, set(column))), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
     return (_aligned(row, widths) for row in cells)
+
+
+def trimmed_table(headings: list[str], rows: Sequence[Line]) -> list[Line]:
+    """A `table` without the columns that are empty."""
+    if not rows:
+        return []
+    used = [any(cell if isinstance(cell, str) else cell.text for cell in column) for column in zip(*rows, strict=True)]
+    return table([*itertools.compress(headings, used)], ([*itertools.compress(row, used)] for row in rows))
+
+
+def separated(sections: Sequence[Sequence[Line]]) -> list[Line]:
+    """With a blank line between those that are not empty."""
+    return [line for section in sections if section for line in ([], *section)][1:]
+
+
+def banner(word: str, text: str) -> Line:
+    return [Span(f" {word} ", "bold reverse red"), Span(f" {text}", "red")]
+
+
+def stale_banner(seconds: float, reason: str) -> Line:
+    return banner("STALE", f"for {format_duration(max(1, round(seconds)))}: {reason}")
 
 
 def _aligned(row: Sequence[str | Span], widths: list[int]) -> Line:
@@ -88,6 +108,7 @@ _BEYOND_ASCII = re.compile(r"[^\n -~]")
 
 
 def json_text(data: Any, *, indent: int = 0) -> str:
+    """It reads back as the same data, yet holds nothing that a terminal would act on. So does `yaml_text`."""
     encoded = msgspec.json.encode(data, enc_hook=str)
     return printable_json((msgspec.json.format(encoded, indent=indent) if indent else encoded).decode())
 
@@ -108,6 +129,8 @@ def yaml_text(data: Any) -> str:
 
 
 class Output:
+    """Standard output, or another stream: coloured on a terminal, plain anywhere else."""
+
     def __init__(self, stream: TextIO | None = None) -> None:
         self._stream = stream or sys.stdout
         self.is_terminal = self._stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
@@ -127,7 +150,7 @@ class Output:
         except BrokenPipeError:
             raise
         except OSError as error:
-            discard(self._stream)
+            _discard(self._stream)
             raise CommandError(f"cannot write the output: {error.strerror}") from error
 
     @contextlib.contextmanager
@@ -151,7 +174,7 @@ class Output:
             room = max(console.height - (not whole_screen), 2)
             if len(lines) > room:
                 lines = [*lines[: room - 1], [Span(f"... and {len(lines) - room + 1} more lines", "dim")]]
-            text = Text("\n", no_wrap=True, overflow="ellipsis").join(Text.assemble(*map(as_span, at)) for at in lines)
+            text = Text("\n", no_wrap=True, overflow="ellipsis").join(Text.assemble(*map(_as_span, at)) for at in lines)
             live.update(text, refresh=True)
 
         with live:
@@ -162,12 +185,20 @@ class Output:
             return printable("".join([piece if isinstance(piece, str) else piece.text for piece in line]))
         from rich.style import Style
 
-        return "".join(Style.parse(style).render(text) if style else text for text, style in map(as_span, line))
+        return "".join(Style.parse(style).render(text) if style else text for text, style in map(_as_span, line))
 
 
-def discard(stream: TextIO) -> None:
+def _discard(stream: TextIO) -> None:
     """Give up on a stream, or Python would complain as it flushes it on exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def show(form: str, data: Any, lines: Iterable[Line]) -> None:
+    """Print an answer in the form that `--output` names."""
+    if form == "table":
+        Output().print(lines)
+    else:
+        Output().write((json_text(data, indent=2) if form == "json" else yaml_text(data)).rstrip("\n") + "\n")
 
 
 def note(text: str) -> None:
@@ -187,7 +218,10 @@ _MOST_DETAILS = 10
 
 
 class Progress:
-    """Set `details` while it is `shown`. Whatever ends quickly shows nothing."""
+    """What a command is waiting for, on standard error: redrawn on a terminal, and a line now and then in a log.
+
+    Set `details` while it is `shown`. Whatever ends quickly shows nothing.
+    """
 
     def __init__(self, title: str, *, quiet: bool = False) -> None:
         self.title = title
@@ -243,6 +277,11 @@ class Progress:
 _PIPE_CHECK_INTERVAL = 0.25
 
 
+def in_trio(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Lets a coroutine function be a Click command."""
+    return functools.wraps(command)(lambda **arguments: run_command(functools.partial(command, **arguments)))
+
+
 def run_command(command: Callable[[], Awaitable[object]], *, endless: bool = False, is_verdict: bool = False) -> None:
     """A signal exits as a shell reports it (130 for Ctrl-C), and a closed pipe with 0.
 
@@ -258,10 +297,10 @@ def run_command(command: Callable[[], Awaitable[object]], *, endless: bool = Fal
             code = 128 + number
     except* BrokenPipeError:
         code = 128 + signal.SIGPIPE if is_verdict else 0
-        discard(sys.stdout)
-        discard(sys.stderr)
+        _discard(sys.stdout)
+        _discard(sys.stderr)
     if code:
-        raise typer.Exit(code)
+        sys.exit(code)
 
 
 async def _run(command: Callable[[], Awaitable[object]], endless: bool) -> int | None:

@@ -6,9 +6,9 @@ import pytest
 import trustme
 
 from cachewatch import ConfigError
-from cachewatch.cli._client import DaemonClient
-from cachewatch.cli._server_flags import ServerFlags
+from cachewatch.cli._client import DaemonClient, ServerFlags
 from tests.support.commands import cli
+from tests.support.daemon import Daemon
 from tests.support.served import put, served
 from tests.support.shop import open_shop
 
@@ -77,3 +77,14 @@ async def test_a_daemon_on_a_unix_socket_is_reached(tmp_path_factory):
 def test_a_port_alone_is_refused_and_not_taken_for_a_host(server):
     with pytest.raises(ConfigError, match=r"such as 127\.0\.0\.1:9471"):
         DaemonClient(ServerFlags(server))
+
+
+@pytest.mark.parametrize("arguments", [["jobs", "show", "a"], ["pools", "tree"]], ids=" ".join)
+async def test_a_daemon_without_jobs_is_told_from_a_missing_job(arguments):
+    async with served([put("a")]) as it:
+        assert "this daemon has no jobs" in (await cli(*arguments, "--server", it.url, code=1)).messages
+
+
+async def test_a_daemon_whose_first_sync_keeps_failing_is_exit_4_with_the_cause(tmp_path):
+    async with Daemon("--upstream", f"unix:{tmp_path}/absent") as daemon:
+        assert "cannot sync " in (await cli("get", "units", "--server", daemon.url, code=4)).messages

@@ -2,18 +2,15 @@ import json
 import re
 
 import pytest
-import trio
 
 from tests.support.commands import Process, cli
 from tests.support.daemon import Daemon
 from tests.support.shop import open_shop
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import until
 
 
 async def holds(path, text):
-    with trio.fail_after(PATIENCE):
-        while not path.exists() or text not in path.read_text():
-            await trio.sleep(0.02)
+    await until(lambda: path.exists() and text in path.read_text())
 
 
 async def snapshot(tmp_path, version="3.6"):

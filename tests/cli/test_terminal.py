@@ -85,25 +85,6 @@ async def test_a_closed_pipe_is_a_quiet_end(arguments):
     assert [line for line in result.stderr.splitlines() if b"Syncing" not in line] == []
 
 
-@pytest.mark.parametrize(
-    "command", ["status", "get", "watch", "record", "wait", "wait settled", "wait at-least", "jobs", "pools"]
-)
-def test_help_has_examples_and_imports_no_engine(command):
-    result = run_cli(*command.split(), "--help", env={"PYTHONVERBOSE": "1"})
-    assert f"  cachewatch {command} " in result.stdout.partition("Example")[2]
-    assert not any(f"import '{module}'" in result.stderr for module in ("trio", "cachewatch.cache", "rich.console"))
-
-
-async def test_the_shell_completes_kinds_and_the_daemons_models(tmp_path):
-    async def completed(line):
-        words = {"COMP_WORDS": line, "COMP_CWORD": len(line.split()) - 1, "_CACHEWATCH_COMPLETE": "complete_bash"}
-        return (await cli(env=words, default_server=it.url)).stdout.split()
-
-    async with open_shop(tmp_path) as it:
-        assert await completed("cachewatch get ap") == ["application"]
-        assert await completed("cachewatch wait settled -m s") == ["shop"]
-
-
 @pytest.mark.parametrize("redirection", [">&-", "2>&-"])
 async def test_a_closed_output_changes_no_verdict(redirection):
     async with served([put("a")]) as it:
@@ -115,6 +96,6 @@ async def test_a_closed_output_changes_no_verdict(redirection):
 
 
 def test_ctrl_c_while_it_is_still_loading_is_a_quiet_end(tmp_path):
-    (tmp_path / "typer.py").write_text("raise KeyboardInterrupt")
+    (tmp_path / "click.py").write_text("raise KeyboardInterrupt")
     result = run_cli("--version", env={"PYTHONPATH": str(tmp_path)})
     assert (result.returncode, result.stderr) == (130, "")

@@ -111,3 +111,9 @@ async def test_kubectls_condition_is_pointed_out_before_the_timeout():
     async with served([put("a")]) as it:
         with Command("wait", "all", "item", "--for", "condition=Ready", "--server", it.url) as wait:
             await wait.shows("not as in kubectl", "stderr")
+
+
+async def test_a_misspelt_application_shows_its_nearest(tmp_path):
+    async with open_shop(tmp_path) as it:
+        with Command("wait", "settled", "mysq", "-m", "shop", *it.daemon, terminal=True) as wait:
+            await wait.shows('there is no application "mysq"; did you mean "mysql"')

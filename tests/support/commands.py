@@ -22,13 +22,13 @@ from unittest import mock
 
 import trio
 
-from cachewatch.cli import _client, main
+from cachewatch.cli import _client, _terminal, main
 from tests.support.waiting import PATIENCE
 
 _SETTINGS = ("CACHEWATCH_", "JUJU_", "NO_COLOR", "FORCE_COLOR", "COLUMNS", "LINES", "KUBERNETES_")
 _LAUNCH = """
 import sys
-from cachewatch.cli import _client, main
+from cachewatch.cli import _client, _terminal, main
 _client.DEFAULT_SERVER = sys.argv.pop(1)
 main()
 """
@@ -140,6 +140,8 @@ class Command(_Running):
             mock.patch.object(signal, "signal", _only_for_sigint),
             mock.patch.multiple(gc, disable=mock.DEFAULT, freeze=mock.DEFAULT),
             _own_logging(),
+            # Progress is shown sooner, so that a test need not sit through the delay.
+            mock.patch.multiple(_terminal, _SHOWN_AFTER=0.05, _LOGGED_AFTER=0.05, _LOG_INTERVAL=0.1),
         ):
             stack.enter_context(patch)
         self._thread = threading.Thread(target=self._run, daemon=True)

@@ -6,13 +6,13 @@ from pathlib import Path
 from unittest import mock
 
 import trio
-import typer.main
 
 import cachewatch
 from cachewatch import juju
 from cachewatch.base import Checker
 from cachewatch.cli._errors import ExitCode
-from cachewatch.cli._main import build_app
+from cachewatch.cli._main import root
+from cachewatch.cli.commands import load_command
 from cachewatch.control import Control, open_control
 from cachewatch.daemon._config import load_config
 from cachewatch.daemon._daemon import _process_registry
@@ -56,14 +56,17 @@ upstream = { type = "upstream", url = "http://127.0.0.1:1" }
 STORES = {"sqlite": "", "kubernetes": 'kubeconfig = "kubeconfig"'}
 
 
-def commands(command=None, path="cachewatch"):
-    command = command or typer.main.get_command(build_app())
-    yield " ".join([path, *(each.metavar for each in command.params if each.param_type_name == "argument")])
+def commands(command=root, path="cachewatch"):
+    yield " ".join([path, *(_argument_name(each) for each in command.params if each.param_type_name == "argument")])
     for option in command.params:
         if option.param_type_name == "option":
             yield from (f"{path} {flag}" for flag in sorted(option.opts + option.secondary_opts))
     for name, child in sorted(getattr(command, "commands", {}).items()):
-        yield from commands(child, f"{path} {name}")
+        yield from commands(load_command(name) if command is root else child, f"{path} {name}")
+
+
+def _argument_name(argument):
+    return re.sub(r"^\[(.*)\]\.*$", r"\1", argument.metavar or argument.name.upper())
 
 
 def exit_codes():
@@ -72,7 +75,7 @@ def exit_codes():
 
 def variables():
     files = Path(cachewatch.__file__).parent.rglob("*.py")
-    return sorted({name for file in files for name in re.findall(r"CACHEWATCH_[A-Z_]*[A-Z]\b", file.read_text())})
+    return sorted({name for file in files for name in re.findall(r"\bCACHEWATCH_[A-Z_]*[A-Z]\b", file.read_text())})
 
 
 def config_keys():

@@ -1,1 +1,28 @@
-"""What each command does."""
+"""The commands. `_NAME.py` holds the flags and the work of `cachewatch NAME`, as a Click command called NAME.
+
+To fail, raise `CommandError` or a `CachewatchError`.
+"""
+
+import importlib
+
+import click
+
+__all__ = ["COMMANDS", "load_command"]
+
+#: With the first line of each one's help, so that `cachewatch --help` loads none of them.
+COMMANDS = {
+    "serve": "Run the daemon: watch the sources and serve them over HTTP.",
+    "check": "Check a config file and the files that it names.",
+    "status": "Show the feeds and models, worst first, or one model in full.",
+    "get": "List the entities of a kind, or show one.",
+    "watch": "Print what exists, then a line per change, until Ctrl-C.",
+    "wait": "Wait until something holds, on live data only.",
+    "record": "Write the state and its changes to a file that --file replays.",
+    "jobs": "Submit, follow and cancel the jobs of a running daemon.",
+    "pools": "Show and change the pools that govern a running daemon's jobs.",
+}
+
+
+def load_command(name: str) -> click.Command:
+    command: click.Command = getattr(importlib.import_module(f"._{name}", __name__), name)
+    return command

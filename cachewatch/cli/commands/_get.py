@@ -3,68 +3,38 @@
 import functools
 import gc
 import itertools
-from collections.abc import Callable
-from typing import Protocol
+from typing import Any
+
+import click
 
 from .._columns import JUJU_COLUMNS, Cell, Columns, cells, columns_for, is_kubernetes, natural_order
 from .._errors import CommandError, ExitCode
-from .._local import LocalReading
-from .._origin import Document, Reading
-from .._selector import Selector, one_kind
-from .._target import Target
-from .._terminal import Output, Progress, Span, json_text, note, table_lines, yaml_text
+from .._flags import output_flag
+from .._origin import Document, Origin
+from .._selector import Selector, all_namespaces_flag, filter_flags, kind_argument, name_argument, one_kind, select
+from .._target import Target, target_flags
+from .._terminal import Output, Progress, Span, in_trio, json_text, note, table_lines, yaml_text
+
+_JSON_START = '{\n  "items": ['
 
 
-class Printer(Protocol):
-    def add(self, items: list[Document]) -> None: ...
-    def finish(self, flags: Document) -> None: ...
+class _Printer:
+    """Is given the items a page at a time, and then the flags, since a feed may fail between two pages."""
+
+    def __init__(self, selector: Selector) -> None:
+        self._output = Output()
+        self._started = False
+
+    def add(self, items: list[Document]) -> None:
+        raise NotImplementedError
+
+    def finish(self, flags: Document) -> None:
+        pass
 
 
-async def get_entities(target: Target, selector: Selector, form: str) -> None:
-    one_kind(selector)
-    gc.disable()  # it would walk every row again and again, in a process that is about to end
-    printer = _PRINTERS[form](Output(), selector)
-    async with target.open(selector) as reading:
-        async with Progress("Syncing").shown() as progress:
-            page = await reading.when_ready(functools.partial(reading.page, selector), progress)
-        stale, incomplete = page["stale"], set(page["incomplete"])
-        if empty := not page["items"]:
-            await _refuse_absent(reading, selector, page)
-        printer.add(page["items"])
-        while page["continue"]:
-            page = await reading.page(selector, page["continue"])
-            stale, incomplete = stale or page["stale"], incomplete.union(page["incomplete"])
-            printer.add(page["items"])
-        printer.finish({"stale": stale, "incomplete": sorted(incomplete)})
-        if empty and form == "table":
-            note(f"found no {selector.describe()}")
-        await reading.warn_of_doubts(stale, sorted(incomplete))
-        if isinstance(reading, LocalReading):
-            reading.note_unread_status()
-
-
-async def _refuse_absent(reading: Reading, selector: Selector, page: Document) -> None:
-    """Something that was named, and is not there, is an error. An empty list is none."""
-    in_model = selector.model and selector.names_juju_kind
-    unknown_model = in_model and not (await reading.page(_model_of(selector)))["items"]
-    if unknown_model or selector.name:
-        await reading.warn_of_doubts(page["stale"], page["incomplete"])
-    if selector.model and unknown_model:
-        asked_for_model = selector.kinds[0] in ("model", "models")
-        code = ExitCode.FAILED if asked_for_model else ExitCode.BAD_USAGE
-        raise CommandError(await reading.no_such_model(selector.model), code)
-    if selector.name:
-        filtered = " that passes the filters" if selector.labels or selector.where else ""
-        raise CommandError(f"found no {selector.describe()}{filtered}")
-
-
-def _model_of(selector: Selector) -> Selector:
-    return Selector(kinds=("model",), model=selector.model, source=selector.source)
-
-
-class _Table:
-    def __init__(self, output: Output, selector: Selector) -> None:
-        self._output = output
+class _Table(_Printer):
+    def __init__(self, selector: Selector) -> None:
+        super().__init__(selector)
         self._shows_scope = selector.scope is None
         self._scope_heading = "scope"
         self._columns: Columns | None = None
@@ -93,24 +63,12 @@ class _Table:
             note('"unset": the charm sets no status, so its units decide; `cachewatch status MODEL` shows the result')
 
 
-class _Names:
-    def __init__(self, output: Output, selector: Selector) -> None:
-        self._output = output
-
+class _Names(_Printer):
     def add(self, items: list[Document]) -> None:
         self._output.print([item["name"]] for item in items)
 
-    def finish(self, flags: Document) -> None:
-        pass
 
-
-class _JSON:
-    """The flags come last, since a feed may fail between two pages."""
-
-    def __init__(self, output: Output, selector: Selector) -> None:
-        self._output = output
-        self._started = False
-
+class _JSON(_Printer):
     def add(self, items: list[Document]) -> None:
         if items:
             inside = json_text({"items": items}, indent=2).removeprefix(_JSON_START).removesuffix("\n  ]\n}")
@@ -121,11 +79,7 @@ class _JSON:
         self._output.write(("\n  ]," if self._started else _JSON_START + "],") + json_text(flags, indent=2)[1:] + "\n")
 
 
-class _YAML:
-    def __init__(self, output: Output, selector: Selector) -> None:
-        self._output = output
-        self._started = False
-
+class _YAML(_Printer):
     def add(self, items: list[Document]) -> None:
         if items:
             self._output.write(("" if self._started else "items:\n") + yaml_text(items))
@@ -135,10 +89,64 @@ class _YAML:
         self._output.write(("" if self._started else "items: []\n") + yaml_text(flags))
 
 
-_JSON_START = '{\n  "items": ['
-_PRINTERS: dict[str, Callable[[Output, Selector], Printer]] = {
-    "table": _Table,
-    "name": _Names,
-    "json": _JSON,
-    "yaml": _YAML,
-}
+_PRINTERS: dict[str, type[_Printer]] = {"table": _Table, "json": _JSON, "yaml": _YAML, "name": _Names}
+
+
+@click.command()
+@kind_argument
+@name_argument
+@filter_flags
+@all_namespaces_flag
+@output_flag(*_PRINTERS, help="How to print them.")
+@target_flags
+@in_trio
+async def get(
+    kind: str, name: str | None, filters: dict[str, Any], all_namespaces: bool, form: str, target: Target
+) -> None:
+    """List the entities of a kind, or show one.
+
+    \b
+    Examples:
+      cachewatch get units --where workload_status.current=error
+      cachewatch get unit mysql/0 -m shop -o yaml
+      cachewatch get pods -n default -l app=web --kube pods      (without a daemon)
+    """
+    selector = select(kind, name, all_namespaces=all_namespaces, **filters)
+    one_kind(selector)
+    gc.disable()  # it would walk every row again and again, in a process that is about to end
+    printer = _PRINTERS[form](selector)
+    async with target.open(selector) as origin:
+        async with Progress("Syncing").shown() as progress:
+            page = await origin.when_ready(functools.partial(origin.page, selector), progress)
+        stale, incomplete = page["stale"], set(page["incomplete"])
+        if empty := not page["items"]:
+            await _refuse_absent(origin, selector, page)
+        printer.add(page["items"])
+        while page["continue"]:
+            page = await origin.page(selector, page["continue"])
+            stale, incomplete = stale or page["stale"], incomplete.union(page["incomplete"])
+            printer.add(page["items"])
+        printer.finish({"stale": stale, "incomplete": sorted(incomplete)})
+        if empty and form == "table":
+            note(f"found no {selector.describe()}")
+        await origin.warn_of_doubts(stale, sorted(incomplete))
+        origin.note_unread_status()
+
+
+async def _refuse_absent(origin: Origin, selector: Selector, page: Document) -> None:
+    """Something that was named, and is not there, is an error. An empty list is none."""
+    in_model = selector.model and selector.names_juju_kind
+    unknown_model = in_model and not (await origin.page(_model_of(selector)))["items"]
+    if unknown_model or selector.name:
+        await origin.warn_of_doubts(page["stale"], page["incomplete"])
+    if selector.model and unknown_model:
+        asked_for_model = selector.kinds[0] in ("model", "models")
+        code = ExitCode.FAILED if asked_for_model else ExitCode.BAD_USAGE
+        raise CommandError(await origin.no_such_model(selector.model), code)
+    if selector.name:
+        filtered = " that passes the filters" if selector.labels or selector.where else ""
+        raise CommandError(f"found no {selector.describe()}{filtered}")
+
+
+def _model_of(selector: Selector) -> Selector:
+    return Selector(kinds=("model",), model=selector.model, source=selector.source)

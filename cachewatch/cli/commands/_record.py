@@ -1,44 +1,76 @@
 """`cachewatch record`: the watch stream, written to a file."""
 
 import contextlib
+import functools
+import math
 import signal
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import attrs
+import click
 import trio
 
 from cachewatch.replication import Publisher
 from cachewatch.tasks import open_background
 
-from .._errors import CommandError, ExitCode
+from .._errors import BadUsage, CommandError
+from .._flags import PATH, duration_flag
 from .._local import open_synced
-from .._selector import Selector
-from .._target import Target
-from .._terminal import Progress, note, printable_json
+from .._selector import Selector, complete_kind, model_flag, namespace_flag, select, source_flag
+from .._target import Target, target_flags
+from .._terminal import Progress, note, printable_json, run_command
 
-STANDARD_OUTPUT = "-"
-
+_STANDARD_OUTPUT = "-"
 _HEARTBEAT = 10
 _SYNCED = b'{"type":"synced"'
 
 
-async def record_stream(target: Target, selector: Selector, path: str, *, duration: float, overwrite: bool) -> None:
+@click.command()
+@click.argument("path", metavar="FILE", type=PATH, help="Where to write it; - is standard output.")
+@click.option(
+    "--kind", "kinds", metavar="KIND", multiple=True, shell_complete=complete_kind, help="Only these. Repeatable."
+)
+@model_flag()
+@namespace_flag
+@source_flag
+@duration_flag("--duration", None, "Stop after this long; 0 records the current state alone.")
+@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@target_flags
+def record(
+    path: str, kinds: Sequence[str], duration: float | None, force: bool, target: Target, **filters: Any
+) -> None:
+    """Write the state and its changes to a file that --file replays.
+
+    Config values and Secrets are redacted. Names, addresses and status messages are not.
+
+    \b
+    Examples:
+      cachewatch record shop.jsonl -m shop --duration 5m
+      cachewatch status shop --file shop.jsonl
+      cachewatch watch units --file shop.jsonl
+    """
+    selector = select(",".join(kinds) if kinds else None, **filters)
+    if selector.needs_models:
+        selector = attrs.evolve(selector, kinds=(*selector.kinds, "model"))
+    if path != _STANDARD_OUTPUT and not force and Path(path).is_file():
+        raise BadUsage(f"{path} exists; give --force to replace it")
+    length = math.inf if duration is None else duration
+    run_command(functools.partial(_record, target, selector, path, length), endless=path == _STANDARD_OUTPUT)
+
+
+async def _record(target: Target, selector: Selector, path: str, duration: float) -> None:
     """`duration` counts from the end of the snapshot."""
-    if path != STANDARD_OUTPUT and not overwrite and await trio.Path(path).is_file():
-        raise CommandError(f"{path} exists; give --force to replace it", ExitCode.BAD_USAGE)
-    if selector.kinds and (selector.model or selector.names_juju_kind):
-        selector = attrs.evolve(selector, kinds=(*selector.kinds, "model"))  # they give the scopes their names
-    async with target.open(selector) as reading, open_synced(reading, selector) as local:
+    async with target.open(selector) as origin, open_synced(origin, selector) as local:
         if selector.model and not local.has_model(selector.model):
-            raise CommandError(await local.no_such_model(selector.model), ExitCode.BAD_USAGE)
+            raise BadUsage(await local.no_such_model(selector.model))
         publisher = Publisher(local.engine)
         stream = publisher.open(selector.query(), heartbeat=_HEARTBEAT)
         with _open_tape(path, duration) as tape:
             progress = Progress(
-                f"Recording to {path}; Ctrl-C stops", quiet=path == STANDARD_OUTPUT or not sys.stderr.isatty()
+                f"Recording to {path}; Ctrl-C stops", quiet=path == _STANDARD_OUTPUT or not sys.stderr.isatty()
             )
 
             async def send(data: bytes) -> None:
@@ -55,7 +87,7 @@ async def record_stream(target: Target, selector: Selector, path: str, *, durati
                     raise CommandError("the selection has become ambiguous, or its source has gone")
         if not tape.has_snapshot:
             raise CommandError("stopped before the first snapshot was written, so the recording can't be replayed")
-        if path != STANDARD_OUTPUT:
+        if path != _STANDARD_OUTPUT:
             note(f"recorded {tape.describe()}; replay it with --file {path}")
 
 
@@ -89,7 +121,7 @@ class _Tape:
 @contextlib.contextmanager
 def _open_tape(path: str, duration: float) -> Iterator[_Tape]:
     try:
-        with contextlib.nullcontext(sys.stdout.buffer) if path == STANDARD_OUTPUT else Path(path).open("wb") as file:
+        with contextlib.nullcontext(sys.stdout.buffer) if path == _STANDARD_OUTPUT else Path(path).open("wb") as file:
             tape = _Tape(file, duration)
             yield tape
     except BrokenPipeError:

@@ -1,24 +1,39 @@
 """`cachewatch wait`."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
+import click
 import trio
-import typer
 
-from cachewatch.base import BadQuery, format_duration, suggest
+from cachewatch import juju
+from cachewatch.base import BadQuery, format_duration
 from cachewatch.cache import Query, Selection
-from cachewatch.reading import Reader, all_of, at_least, gone
+from cachewatch.reading import Reader, WaitFailed, all_of, at_least, gone
 
-from .._errors import CommandError, ExitCode
-from .._local import LocalReading
+from .._errors import BadUsage, CommandError, ExitCode
+from .._flags import Flag, duration_flag, flag_group
+from .._local import LocalOrigin, open_cached
 from .._origin import in_plain_words
-from .._selector import Selector, one_kind
-from .._target import Target
-from .._terminal import Output, Progress, warn
+from .._selector import (
+    MODEL_KINDS,
+    Selector,
+    filter_flags,
+    is_usual_kind,
+    kind_argument,
+    model_flag,
+    name_argument,
+    one_kind,
+    select,
+    source_flag,
+    warn_of_joined,
+)
+from .._target import Target, target_flags
+from .._terminal import Output, Progress, run_command, warn
 
 _MOST_BLOCKERS = 20
 
@@ -34,19 +49,189 @@ class Goal:
     quiet_for: float = 0
 
 
-def counting_goal(wanted: int | str, selector: Selector, tests: Sequence[str], quiet_for: float) -> Goal:
+@attrs.frozen
+class _Waiting:
+    """The flags that every wait has."""
+
+    timeout: float
+    quiet: bool
+    target: Target
+
+    def until(self, goal: Goal) -> None:
+        run_command(functools.partial(_wait, self.target, goal, self.timeout, self.quiet), is_verdict=True)
+
+
+def _quiet_for_flag(default: str) -> Flag:
+    return duration_flag("--quiet-for", default, "It must hold for this long without a break.")
+
+
+_waiting_flags = flag_group(
+    "waiting",
+    _Waiting,
+    timeout=duration_flag("--timeout", "10m", "Give up after this long.", allow_zero=False),
+    quiet=click.option("--quiet", "-q", is_flag=True, help="Show no progress, and nothing on success."),
+    target=target_flags,
+)
+#: Keyword arguments for `_wait_for_count`.
+_counting_flags = flag_group(
+    "flags",
+    dict,
+    kind=kind_argument,
+    name=name_argument,
+    filters=filter_flags,
+    quiet_for=_quiet_for_flag("0s"),
+    waiting=_waiting_flags,
+)
+_for_flag = click.option(
+    "--for",
+    "tests",
+    metavar="PATH=VALUE",
+    multiple=True,
+    help="The test; also !=. Repeatable. Without it, existing is enough.",
+)
+
+
+class _Waits(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        """`juju wait-for` and `kubectl wait` start with the kind, so their users do too."""
+        if is_usual_kind(args[0]) and not ctx.resilient_parsing:
+            hint = f"`wait all {args[0]}`, or any, at-least or gone; for Juju to finish, `wait settled -m MODEL`"
+            raise BadUsage(f"say what to wait for first: {hint}")
+        return super().resolve_command(ctx, args)
+
+
+@click.group(cls=_Waits)
+def wait() -> None:
+    """Wait until something holds, on live data only.
+
+    Exits with 0 once it holds, 1 on a failed hook or machine, 2 on bad usage, 3 on a timeout and 4 if the daemon or
+    upstream is unreachable at the start.
+
+    \b
+    Examples:
+      cachewatch wait settled -m shop --juju prod
+      cachewatch wait all unit checkout/1 -m shop --for workload_status.current=active
+      cachewatch wait gone pods -n default -l app=web --timeout 2m
+    """
+
+
+@wait.command("settled")
+@click.argument(
+    "applications", metavar="[APP[=UNITS]]...", nargs=-1, help="Applications, and how many units; by default all."
+)
+@model_flag(required=True)
+@click.option(
+    "--status", metavar="STATUS", multiple=True, help="A workload status to accept. Repeatable.  [default: active]"
+)
+@click.option(
+    "--fail-fast/--no-fail-fast",
+    default=True,
+    show_default=True,
+    help="Whether a failed hook or machine ends the wait.",
+)
+@source_flag
+@_quiet_for_flag("15s")
+@_waiting_flags
+def _settled(applications: Sequence[str], model: str, status: Sequence[str], waiting: _Waiting, **options: Any) -> None:
+    """Applications have their units, the wanted status and idle agents.
+
+    \b
+    Examples:
+      cachewatch wait settled -m shop --juju prod
+      cachewatch wait settled mysql=3 storefront -m shop --status active,blocked
+      cachewatch wait settled checkout -m shop --no-fail-fast      (until it recovers)
+    """
+    selector = select(",".join(MODEL_KINDS), model=model, source=options["source"])
+    counts = _read_applications(applications)
+    wanted = [word.strip() for given in status or ["active"] for word in given.split(",")]
+    condition = juju.settled(model, counts, status=wanted, **options)
+    subject = f"{', '.join(counts)} in {model}" if counts else f"model {model}"
+    wish = f"{subject} {'have' if len(counts or ()) > 1 else 'has'} settled"
+    try:
+        waiting.until(Goal(selector=selector, condition=condition, wish=wish))
+    except WaitFailed as error:
+        raise CommandError(f"{error}; with --no-fail-fast, the wait would go on") from error
+
+
+@wait.command("all")
+@_for_flag
+@_counting_flags
+def _all(tests: Sequence[str], flags: dict[str, Any]) -> None:
+    """Every selected entity passes the test, and there is one at least.
+
+    \b
+    Examples:
+      cachewatch wait all units -m shop --where application=mysql --for workload_status.current=active
+      cachewatch wait all pods -n default -l app=web --for status.phase=Running
+    """
+    _wait_for_count("all", tests, **flags)
+
+
+@wait.command("any")
+@_for_flag
+@_counting_flags
+def _any(tests: Sequence[str], flags: dict[str, Any]) -> None:
+    """One selected entity passes the test, or exists.
+
+    \b
+    Examples:
+      cachewatch wait any unit --for workload_status.current=error
+      cachewatch wait any model shop
+    """
+    _wait_for_count(1, tests, **flags)
+
+
+@wait.command("at-least")
+@click.argument("count", type=click.IntRange(min=1), help="How many.")
+@_for_flag
+@_counting_flags
+def _at_least(count: int, tests: Sequence[str], flags: dict[str, Any]) -> None:
+    """So many selected entities pass the test, or exist.
+
+    \b
+    Example:
+      cachewatch wait at-least 3 machines -m shop --for agent_status.current=started
+    """
+    _wait_for_count(count, tests, **flags)
+
+
+@wait.command("gone")
+@_counting_flags
+def _gone(flags: dict[str, Any]) -> None:
+    """No entity is selected.
+
+    \b
+    Examples:
+      cachewatch wait gone application mysql -m shop
+      cachewatch wait gone units --where workload_status.current=error
+    """
+    _wait_for_count("gone", (), **flags)
+
+
+def _wait_for_count(
+    wanted: int | str,
+    tests: Sequence[str],
+    *,
+    kind: str,
+    name: str | None,
+    filters: dict[str, Any],
+    quiet_for: float,
+    waiting: _Waiting,
+) -> None:
     """`wanted` is "all", "gone" or how many at least."""
-    kind, filters = one_kind(selector), selector.filters()
+    warn_of_joined("--for", tests)
+    selector = select(kind, name, **filters)
+    kind, narrowing = one_kind(selector), selector.filters()
     if borrowed := [test for test in tests if test.startswith(("condition=", "jsonpath="))]:
         warn(f'"{borrowed[0]}" is read as PATH=VALUE, not as in kubectl; for example, --for status.phase=Running')
     condition: Callable[[Reader], Any]
     with _blaming_for():
         if isinstance(wanted, int):
-            condition = at_least(wanted, kind, tests, **filters)
+            condition = at_least(wanted, kind, tests, **narrowing)
         else:
-            condition = all_of(kind, tests, **filters) if wanted == "all" else gone(kind, **filters)
+            condition = all_of(kind, tests, **narrowing) if wanted == "all" else gone(kind, **narrowing)
     wish = _wish(wanted, selector, " and ".join(tests))
-    return Goal(selector=selector, condition=condition, wish=wish, tests=tests, quiet_for=quiet_for)
+    waiting.until(Goal(selector=selector, condition=condition, wish=wish, tests=tests, quiet_for=quiet_for))
 
 
 def _wish(wanted: int | str, selector: Selector, test: str) -> str:
@@ -65,14 +250,14 @@ def _wish(wanted: int | str, selector: Selector, test: str) -> str:
     return f"{amount}{subject} {verb}"
 
 
-async def wait_for_goal(target: Target, goal: Goal, *, timeout: float, quiet: bool) -> None:
+async def _wait(target: Target, goal: Goal, timeout: float, quiet: bool) -> None:
     """The timeout counts from the start, so a slow first sync is part of it."""
     selector, began = goal.selector, trio.current_time()
     progress = Progress(f"Waiting until {goal.wish}", quiet=quiet)
     progress.details = ["connecting"]
     absence = None
     with trio.move_on_after(timeout) as deadline:
-        async with target.open(selector) as reading, progress.shown(), reading.cached(selector, progress) as local:
+        async with target.open(selector) as origin, progress.shown(), open_cached(origin, selector, progress) as local:
             await local.synced(selector, progress, every_feed=False)
             _check_tests(local, goal)
             if selector.model and not local.has_model(selector.model):
@@ -86,7 +271,7 @@ async def wait_for_goal(target: Target, goal: Goal, *, timeout: float, quiet: bo
                 absence = None
     if deadline.cancelled_caught:
         _report_timeout(goal, timeout, progress.details)
-        raise typer.Exit(ExitCode.TIMED_OUT)
+        sys.exit(ExitCode.TIMED_OUT)
     if absence and selector.kinds not in (("model",), ("models",)):
         warn(absence)  # nothing is left in a model that is misspelt, either
     if not quiet:
@@ -94,7 +279,7 @@ async def wait_for_goal(target: Target, goal: Goal, *, timeout: float, quiet: bo
         Output(sys.stderr).print([[f"Done after {took}: {goal.wish}"]])
 
 
-def _check_tests(local: LocalReading, goal: Goal) -> None:
+def _check_tests(local: LocalOrigin, goal: Goal) -> None:
     """Or a misspelt field would show only once there was an entity to test."""
     with _blaming_for():
         Selection(local.state, Query(goal.selector.kinds, goal.selector.source, where=goal.tests))
@@ -111,26 +296,11 @@ def _blaming_for() -> Iterator[None]:
         raise BadQuery("--for", error.problem) from None
 
 
-def _explained(local: LocalReading, selector: Selector, blockers: Sequence[str], absence: str | None) -> Sequence[str]:
-    """A model that does not exist is the reason for all else. A misspelt application gets its nearest."""
-    if not selector.model:
+def _explained(local: LocalOrigin, selector: Selector, blockers: Sequence[str], absence: str | None) -> Sequence[str]:
+    """A model that does not exist is the reason for all else."""
+    if not selector.model or local.has_model(selector.model):
         return blockers
-    if not local.has_model(selector.model):
-        absence = absence or f'there is no model "{selector.model}"'
-        return [absence, *local.described_doubts(selector)]
-    return [blocker + _application_hint(local, selector, blocker) for blocker in blockers]
-
-
-def _application_hint(local: LocalReading, selector: Selector, blocker: str) -> str:
-    name = blocker.removeprefix("there is no application ")
-    if name == blocker:
-        return ""
-    selection = Selection(local.state, Query("application", selector.source, selector.model))
-    return (
-        suggest(name.split('"')[1], [known for each in selection.partitions() for known in each.rows])
-        if '"' in name
-        else ""
-    )
+    return [absence or f'there is no model "{selector.model}"', *local.described_doubts(selector)]
 
 
 def _report_timeout(goal: Goal, timeout: float, blockers: Sequence[str]) -> None:
@@ -141,12 +311,12 @@ def _report_timeout(goal: Goal, timeout: float, blockers: Sequence[str]) -> None
     Output(sys.stderr).print([line] for line in lines)
 
 
-def read_applications(arguments: Sequence[str]) -> dict[str, int | None] | None:
+def _read_applications(arguments: Sequence[str]) -> dict[str, int | None] | None:
     """From `APP[=UNITS]...`."""
     counts: dict[str, int | None] = {}
     for argument in arguments:
         name, equals, units = argument.partition("=")
         if not name or (equals and not (units.isascii() and units.isdigit() and len(units) < 10)):
-            raise CommandError(f'expected APP or APP=UNITS, as in mysql=3, got "{argument}"', ExitCode.BAD_USAGE)
+            raise BadUsage(f'expected APP or APP=UNITS, as in mysql=3, got "{argument}"')
         counts[name] = int(units) if equals else counts.get(name)
     return counts or None

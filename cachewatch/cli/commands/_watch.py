@@ -1,12 +1,15 @@
-"""`cachewatch watch`."""
+"""`cachewatch watch`: a change as an event, with the fields that differ, and as a line."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 import attrs
+import click
+import msgspec
 import trio
 
 from cachewatch.base import BadQuery, NotReady
@@ -14,19 +17,63 @@ from cachewatch.cache import REDACTED, Added, Change, FeedState, Selection, Tabl
 from cachewatch.tasks import open_background
 
 from .._columns import cells, columns_for
-from .._local import LocalReading, entity_item, open_synced, plain
+from .._flags import output_flag
+from .._local import LocalOrigin, open_synced
 from .._origin import Document
-from .._selector import Selector
-from .._target import Target
-from .._terminal import Line, Output, Progress, Span, json_text, status_span, warn
+from .._selector import Selector, all_namespaces_flag, complete_kind, filter_flags, name_argument, select
+from .._target import Target, target_flags
+from .._terminal import Line, Output, Progress, Span, json_text, run_command, status_span, warn
+
+Path = tuple[str | int, ...]
+
+_LONGEST_VALUE = 80
+_MOST_FIELDS = 8
+_STYLES = {
+    "exists": "dim",
+    "added": "green",
+    "entered": "green",
+    "updated": "cyan",
+    "removed": "red",
+    "left": "yellow",
+    "forgotten": "yellow",
+    "stale": "bold reverse red",
+    "live": "bold green",
+}
+_EXPLANATIONS = {"forgotten": "no feed can see it any more; it may still exist"}
+#: They move with nearly every change, and say nothing of it.
+_BOOKKEEPING = ("since", "resourceVersion", "generation", "lastTransitionTime", "lastUpdateTime", "lastHeartbeatTime")
 
 
-async def watch_changes(target: Target, selector: Selector, *, as_json: bool, changes_only: bool) -> None:
+@click.command()
+@click.argument("kind", required=False, shell_complete=complete_kind, help="One kind, or KIND,KIND; by default all.")
+@name_argument
+@filter_flags
+@all_namespaces_flag
+@click.option("--changes-only", is_flag=True, help="Leave out what exists at the start.")
+@output_flag("text", "json", help="Lines of text or of JSON.")
+@target_flags
+def watch(kind: str | None, name: str | None, filters: dict[str, Any], all_namespaces: bool, **options: Any) -> None:
+    """Print what exists, then a line per change, until Ctrl-C.
+
+    \b
+    Examples:
+      cachewatch watch units -m shop
+      cachewatch watch units --where workload_status.current=error
+      cachewatch watch pods,deployments -n default --changes-only -o json
+    """
+    selector = select(kind, name, all_namespaces=all_namespaces, **filters)
+    run_command(functools.partial(_watch, selector, **options), endless=True)
+
+
+async def _watch(selector: Selector, target: Target, form: str, changes_only: bool) -> None:
     # Filters on values are applied here, to tell an entity that leaves them from one that is deleted.
     unfiltered = attrs.evolve(selector, labels=None, where=())
     async with (
-        target.open(selector) as reading,
-        open_synced(reading, selector, before_replay=True) as local,
+        target.open(selector) as origin,
+        # A recording is watched from its start, not from its end.
+        contextlib.nullcontext(origin)
+        if isinstance(origin, LocalOrigin) and origin.replays
+        else open_synced(origin, selector) as local,
         open_background() as nursery,
         local.cache.watch(selector.kinds, **unfiltered.filters()) as changes,
     ):
@@ -35,22 +82,22 @@ async def watch_changes(target: Target, selector: Selector, *, as_json: bool, ch
         start = await _first_readable_revision(local, selector)
         if selector.model and not local.has_model(selector.model):
             warn(await local.no_such_model(selector.model))
-        teller = _Teller(local, selector, as_json)
-        nursery.start_soon(teller.tell_health)
+        reporter = _Reporter(local, selector, as_json=form == "json")
+        nursery.start_soon(reporter.tell_health)
         async for change in changes:
             at_start = isinstance(change, Added) and change.revision <= start
             if not (at_start and changes_only):
-                teller.tell(change, at_start)
+                reporter.tell(change, at_start)
 
 
-async def _end_with_replay(local: LocalReading, selector: Selector, watching: trio.CancelScope) -> None:
+async def _end_with_replay(local: LocalOrigin, selector: Selector, watching: trio.CancelScope) -> None:
     await local.synced(selector, Progress("Replaying"))
     while local.engine.unread():
         await trio.lowlevel.checkpoint()
     watching.cancel()
 
 
-async def _first_readable_revision(local: LocalReading, selector: Selector) -> int:
+async def _first_readable_revision(local: LocalOrigin, selector: Selector) -> int:
     """Where a watch starts. A recording moves on at once, so it is noted between two batches."""
     revisions, found = list[int](), trio.Event()
 
@@ -66,8 +113,8 @@ async def _first_readable_revision(local: LocalReading, selector: Selector) -> i
     return revisions[0]
 
 
-class _Teller:
-    def __init__(self, local: LocalReading, selector: Selector, as_json: bool) -> None:
+class _Reporter:
+    def __init__(self, local: LocalOrigin, selector: Selector, as_json: bool) -> None:
         self._local = local
         self._selector = selector
         self._as_json = as_json
@@ -92,11 +139,11 @@ class _Teller:
             word = "entered" if matches else "left"
         elif not matches:
             return
-        event = entity_item(table, key, change.value)
+        event = table.served(key.scope, key.name, change.value, plain=True)
         event["scope_name"] = self._scope_names.get((key.source, key.scope), event["scope_name"])
         event["stale"] = any(_concerns(feed, change) for feed in self._doubted)
         if isinstance(change, Updated):
-            event["changes"] = changed_fields(table, change.old, change.new)
+            event["changes"] = _changed_fields(table, change.old, change.new)
         if key.kind == "model" and word == "removed":
             self._scope_names.pop((key.source, key.scope), None)
         self._print(word, event)
@@ -135,7 +182,7 @@ class _Teller:
             self._output.write(json_text(event) + "\n")
         else:
             several = len({source for source, _ in self._tables}) > 1
-            self._output.print([event_line(event, with_source=several, with_scope=self._selector.scope is None)])
+            self._output.print([_event_line(event, with_source=several, with_scope=self._selector.scope is None)])
 
 
 def _concerns(feed: FeedState, change: Change[Any]) -> bool:
@@ -145,27 +192,7 @@ def _concerns(feed: FeedState, change: Change[Any]) -> bool:
     )
 
 
-Path = tuple[str | int, ...]
-
-_LONGEST_VALUE = 80
-_MOST_FIELDS = 8
-_STYLES = {
-    "exists": "dim",
-    "added": "green",
-    "entered": "green",
-    "updated": "cyan",
-    "removed": "red",
-    "left": "yellow",
-    "forgotten": "yellow",
-    "stale": "bold reverse red",
-    "live": "bold green",
-}
-_EXPLANATIONS = {"forgotten": "no feed can see it any more; it may still exist"}
-#: They move with nearly every change, and say nothing of it.
-_BOOKKEEPING = ("since", "resourceVersion", "generation", "lastTransitionTime", "lastUpdateTime", "lastHeartbeatTime")
-
-
-def changed_fields(table: Table, old: object, new: object) -> list[Document]:
+def _changed_fields(table: Table, old: object, new: object) -> list[Document]:
     """A secret that changed is listed, and reads `<redacted>` on both sides."""
 
     def mark(name: str, secret: Any) -> Any:
@@ -173,8 +200,11 @@ def changed_fields(table: Table, old: object, new: object) -> list[Document]:
             return shown
         return getattr(secret, "fingerprint", None) or repr(secret)
 
-    paths = _differences(plain(table, table.kind.redact(old, mark)), plain(table, table.kind.redact(new, mark)), ())
-    before, after = (plain(table, table.redacted(value)) for value in (old, new))
+    def marked(value: object) -> Any:
+        return msgspec.json.decode(table.kind.to_json(table.kind.redact(value, mark)))
+
+    paths = _differences(marked(old), marked(new), ())
+    before, after = (table.served("", "", value, plain=True)["value"] for value in (old, new))
     return [{"path": ".".join(map(str, path)), "old": _at(before, path), "new": _at(after, path)} for path in paths]
 
 
@@ -203,7 +233,7 @@ def _at(value: Any, path: Path) -> Any:
     return value
 
 
-def event_line(event: Document, *, with_source: bool, with_scope: bool) -> Line:
+def _event_line(event: Document, *, with_source: bool, with_scope: bool) -> Line:
     word = event["type"]
     line: list[str | Span] = [Span(time.strftime("%H:%M:%S"), "dim"), " "]
     line += [Span(word.upper() if word in ("stale", "live") else word, _STYLES[word]), " " * (10 - len(word))]

@@ -24,7 +24,8 @@ async def refused(call, code):
 def test_a_program_that_only_wants_the_cache_loads_none_of_this():
     script = (
         "import sys, cachewatch, cachewatch.juju, cachewatch.kubernetes, cachewatch.server, cachewatch.daemon._daemon\n"
-        "from cachewatch.cli._main import build_app; build_app(); cachewatch.open_cache; cachewatch.start\n"
+        "from cachewatch.cli.commands import *; [*map(load_command, COMMANDS)]\n"
+        "cachewatch.open_cache; cachewatch.start\n"
         "print([name for name in sys.modules if name.startswith(('cachewatch.control', 'cachewatch.store'))])"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"

@@ -1,12 +1,18 @@
+"""`cachewatch check`."""
+
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
+from cachewatch import daemon
 from cachewatch.base import printable
 
+from .._flags import PATH
 
-def check(config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML config file.")]) -> None:
+
+@click.command()
+@click.argument("config", type=PATH, help="A TOML config file.")
+def check(config: str) -> None:
     """Check a config file and the files that it names.
 
     Nothing is contacted, and no port is taken.
@@ -15,8 +21,6 @@ def check(config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML 
     Example:
       cachewatch check /etc/cachewatch/cachewatch.toml
     """
-    from cachewatch.daemon import load_config
-
-    loaded = load_config(config)
+    loaded = daemon.load_config(Path(config))
     sources = ", ".join(f"{source.name} ({source.type})" for source in loaded.sources) or "no source"
     print(printable(f"{config} is valid: it serves {sources} on {loaded.server.listen}"))

@@ -1,0 +1,93 @@
+"""What `cachewatch status MODEL` shows. It needs a cache, which the status of a daemon's fleet does without."""
+
+from collections.abc import Iterable, Iterator
+
+import attrs
+import msgspec
+
+from cachewatch.cache import FeedState, describe_bad
+from cachewatch.juju.model import Application, Machine, ModelData, Unit, find_model
+from cachewatch.juju.views import summarise
+
+from .._columns import JUJU_COLUMNS, Cell, cells, model_colour, natural_order
+from .._errors import BadUsage
+from .._local import LocalOrigin
+from .._selector import Selector
+from .._terminal import Line, Span, separated, stale_banner, trimmed_table
+
+_MOST_UNDECODABLE = 3
+
+
+async def model_lines(origin: LocalOrigin, selector: Selector) -> list[Line]:
+    assert selector.model is not None
+    data = find_model(origin.state, selector.model, selector.source)
+    doubts = origin.described_doubts(selector)
+    if data is None:
+        caveat = f" (but this is STALE: {doubts[0]})" if doubts else ""
+        raise BadUsage(await origin.no_such_model(selector.model) + caveat)
+    banners = []
+    if doubts:
+        since = min(feed.not_live_since for feed in origin.doubts(selector))
+        banners.append(stale_banner(origin.state.clock() - since, "; ".join(doubts)))
+    warnings: list[Line] = [[Span(text, "yellow")] for text in _concerns(data.feeds(origin.state), data.uuid)]
+    return separated([[*banners, *warnings], _tables(data, bool(doubts))])
+
+
+def _concerns(feeds: Iterable[FeedState], model_uuid: str) -> Iterator[str]:
+    """An entity that can't be decoded may be the failing one, so a model that looks green must name it."""
+    for feed in feeds:
+        if feed.warning:
+            yield f"{feed}: {feed.warning}"
+        bad = [
+            (kind, name, why) for (kind, scope, name), why in feed.undecodable().items() if scope in (None, model_uuid)
+        ]
+        for kind, name, why in bad[:_MOST_UNDECODABLE]:
+            yield f"{describe_bad((kind, None, name))} could not be decoded, and is missing or out of date: {why}"
+        if len(bad) > _MOST_UNDECODABLE:
+            yield f"nor could {len(bad) - _MOST_UNDECODABLE:,} more"
+
+
+def _tables(data: ModelData, stale: bool) -> list[Line]:
+    summary, model = attrs.asdict(summarise(data, stale)), data.model
+    place = "/".join(filter(None, [model.cloud, model.cloud_region]))
+    life = model.life if model.life != "alive" else None
+    head: list[Cell] = [data.name, model_colour(summary), data.source.name, place, model.version or "", life or ""]
+    machines = sorted(data.values(Machine), key=lambda machine: natural_order(machine.id))
+    sections = [
+        trimmed_table(["model", "status", "source", "cloud", "version", "life"], [head]),
+        _application_lines(data),
+        _unit_lines(data),
+        trimmed_table(
+            ["machine", *JUJU_COLUMNS["machine"]], [[each.id, *_cells("machine", each)] for each in machines]
+        ),
+    ]
+    return separated(sections)
+
+
+def _application_lines(data: ModelData) -> list[Line]:
+    rows = []
+    for application in data.values(Application):
+        units = data.values(Unit, data.names_under(Unit, "application", application.name))
+        active = sum(unit.workload_status.current == "active" for unit in units)
+        word, *rest = _cells("application", attrs.evolve(application, status=data.application_status(application)))
+        rows.append([application.name, word, f"{active}/{len(units)}", *rest])
+    status, *others = JUJU_COLUMNS["application"]
+    return trimmed_table(["app", status, "active", *others], rows)
+
+
+def _unit_lines(data: ModelData) -> list[Line]:
+    """Subordinates stand under their principals, and a star marks the leader, as in `juju status`."""
+    names = data.rows(Unit)
+    placed = [
+        ((unit.principal, unit.name) if unit.principal in names else (unit.name,), unit) for unit in data.values(Unit)
+    ]
+    placed.sort(key=lambda each: [natural_order(name or "") for name in each[0]])
+    rows = [
+        ["  " * (len(path) - 1) + unit.name + "*" * bool(unit.leader), *_cells("unit", unit)] for path, unit in placed
+    ]
+    return trimmed_table(["unit", *JUJU_COLUMNS["unit"]], rows)
+
+
+def _cells(kind: str, entity: object) -> list[Cell]:
+    """No column shows config, so there is nothing to redact."""
+    return cells(JUJU_COLUMNS[kind], msgspec.json.decode(msgspec.json.encode(entity, enc_hook=str)))
