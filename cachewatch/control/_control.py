@@ -6,13 +6,13 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar, Unpack
+from typing import Annotated, Any, NamedTuple, TypeVar, Unpack
 
 import attrs
 import trio
 
 from cachewatch._open import CacheOptions, open_cache
-from cachewatch.base import ConfigError, Delay, Duration, check_integer, parse_duration, suggest
+from cachewatch.base import ConfigError, Count, Delay, Duration, Rule, checked, parse_duration, suggest
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import RecordKind, SQLiteStore, Store, StoreError
@@ -91,20 +91,21 @@ class Control:
     jobs are kept for `retention`, and no more than `max_history` of them. `capacity` is what the pools share.
     """
 
+    @checked
     def __init__(
         self,
         *,
-        workers: int = 16,
+        workers: Annotated[int, Rule(least=0)] = 16,
         lease: Duration = "30s",
         retention: Duration = "7d",
-        max_history: int = 10_000,
+        max_history: Count = 10_000,
         capacity: Mapping[str, float] | None = None,
     ) -> None:
-        self._registry = Registry(
-            check_integer(workers, "workers", 0),
+        self._registry = self.__registry__ = Registry(
+            workers,
             parse_duration(lease, "lease"),
             parse_duration(retention, "retention"),
-            check_integer(max_history, "max_history", 1),
+            max_history,
             Declared(None if capacity is None else check_amounts(capacity, "capacity")),
         )
         if self._registry.lease > _MAX_LEASE:
@@ -128,6 +129,7 @@ class Control:
 
         return register
 
+    @checked
     def trigger(
         self,
         kind: type | str,
@@ -197,13 +199,12 @@ class Control:
         options = {"name": plan.name, "when": asks_for_work, **options}
         return self.reconciler(kind, **options)(driver)
 
+    @checked
     def record_source(self, name: str, source: RecordSource, *, kinds: Iterable[str] = ()) -> None:
         """Allow collections to name a source. `kinds` are the child kinds of collections that are made at run time."""
-        if isinstance(kinds, str) or not isinstance(kinds, Iterable):
-            raise ConfigError("kinds", f"expected a list of record kinds, got {kinds!r:.80}")
-        for kind in (allowed := list(kinds)):
+        for kind in kinds:
             self._cache_children(kind, "kinds")
-        self._with_collections().add_source(name, source, allowed)
+        self._with_collections().add_source(name, source, kinds)
 
     def collection(
         self,
@@ -270,7 +271,7 @@ class Control:
 
 def registry_of(control: Control) -> Registry:
     """For running it, and for the daemon's checks of its config file."""
-    return control._registry
+    return control.__registry__
 
 
 @contextlib.asynccontextmanager

@@ -17,13 +17,13 @@ import trio
 
 from cachewatch.base import (
     ConfigError,
+    Count,
     Duration,
     NotReady,
     Stale,
     check_choice,
-    check_flag,
-    check_integer,
     check_name,
+    checked,
     format_duration,
     parse_duration,
     some_of,
@@ -45,11 +45,6 @@ State = Literal["done", "waiting", "requeued", "failed", "skipped"]
 _READY = "Ready"
 _RECORD_CHANGED = changed("generation", "labels")
 _OBJECT_CHANGED = changed("generation", "labels", "annotations")
-
-
-def check_function(value: object, field: str) -> None:
-    if value is not None and not callable(value):
-        raise ConfigError(field, f"expected a function, got {value!r:.80}")
 
 
 def _requirements(names: Iterable[str]) -> tuple[str, ...]:
@@ -84,7 +79,8 @@ class Step:
         check_name(self.name, "name")
         check_choice(self.requeue, "requeue", ("on-error", "always"))
         for field in ("ensure", "ready", "post_ready", "delete", "gone"):
-            check_function(getattr(self, field), field)
+            if (value := getattr(self, field)) is not None and not callable(value):
+                raise ConfigError(field, f"expected a function, got {value!r:.80}")
 
 
 def into_levels(steps: Sequence[Step]) -> list[list[Step]]:
@@ -243,25 +239,22 @@ class Plan:
     context, it records each change as an event on the parent.
     """
 
+    @checked
     def __init__(
         self,
         steps: Iterable[Step],
         *,
         name: str = "steps",
         strategy: Literal["parallel", "serial"] = "parallel",
-        concurrency: int = 8,
+        concurrency: Count = 8,
         check_interval: Duration = 5,
         suspended: Check | None = None,
     ) -> None:
-        if not isinstance(steps, Iterable):
-            raise ConfigError("steps", f"expected a list of Step objects, got {steps!r:.80}")
-        check_choice(strategy, "strategy", ("parallel", "serial"))
-        check_function(suspended, "suspended")
         self.name = check_name(name, "name")
         self._levels = into_levels(list(steps))
         self._serial = strategy == "serial"
-        self._concurrency = check_integer(concurrency, "concurrency", 1)
-        self._check_interval = parse_duration(check_interval, "check_interval")
+        self._concurrency = concurrency
+        self.__check_interval__ = parse_duration(check_interval, "check_interval")
         self._suspended = suspended
 
     @property
@@ -298,10 +291,8 @@ class Plan:
                 return Outcome(FrozenDict(schedule.outcomes), suspended=True)
             async with trio.open_nursery() as nursery:
                 start_what_may()
-            if isinstance(context, PassContext):
-                context.check_interval = self._check_interval
             states = {step.state for step in schedule.outcomes.values()}
-            delay = 0.0 if states & {"failed", "requeued"} else self._check_interval if "waiting" in states else None
+            delay = 0.0 if states & {"failed", "requeued"} else self.__check_interval__ if "waiting" in states else None
             outcome = Outcome(FrozenDict(schedule.outcomes), requeue_after=delay)
             worst = next((state for state in ("failed", "requeued", "waiting") if state in states), "done")
             whole.finish(worst, *outcome.errors.values())
@@ -348,6 +339,7 @@ def asks_for_work(change: Change[Any]) -> object:
 class Driver:
     """The reconciler that `Control.steps` makes of a plan."""
 
+    @checked
     def __init__(
         self,
         plan: Plan,
@@ -362,13 +354,11 @@ class Driver:
             checked_finalizers([] if finalizer is None else [finalizer])
         except InvalidRecord as error:
             raise ConfigError("finalizer", error.problem) from None
-        check_function(default, "default")
-        check_function(validate, "validate")
         self._plan = plan
         self._finalizer = finalizer
         self._default = default
         self._validate = validate
-        self._has_status = check_flag(status, "status")
+        self._has_status = status
 
     async def __call__(self, key: Key, context: Context) -> None:
         assert isinstance(context, PassContext)
@@ -435,7 +425,7 @@ class Driver:
             raise
         is_terminal = bool(errors) and all(isinstance(error, TerminalError) for error in errors.values())
         if is_terminal and _awaited(outcome):  # the other branches have work left
-            return context.requeue(after=context.check_interval)
+            return context.requeue(after=self._plan.__check_interval__)
         outcome.raise_errors()
         if outcome.requeue_after is not None:
             context.requeue(after=outcome.requeue_after or None)

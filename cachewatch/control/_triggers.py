@@ -89,9 +89,6 @@ def make_trigger(
     check_name(action, "action")
     if not isinstance(kind, str | type) or kind == "":
         raise ConfigError("kind", f"expected a class or a name, got {kind!r:.80}")
-    for field, text in {"source": source, "scope": scope}.items():
-        if text is not None and not isinstance(text, str):
-            raise ConfigError(field, f"expected text, got {text!r:.80}")
     try:
         query = Query(kind, source=source, scope=scope, labels=labels, where=where)
     except BadQuery as error:

@@ -13,7 +13,7 @@ from cachewatch.base import ConfigError, check_flag, check_name, parse_duration,
 from cachewatch.store import InvalidRecord, Record, RecordKind, check_kind, same_data
 
 from ._sources import PART_RULE, is_part, is_path
-from ._watch import Reading
+from ._watch import ReadResult
 
 MAX_LIVE_ENTRIES = 256
 DEFAULT_INDEX = "self"
@@ -230,7 +230,7 @@ class Situation:
         """The live entries whose record has a say."""
         return [key for key in self._index.live if self._needs_record(key)]
 
-    def decide(self, readings: Mapping[str, Reading], now: float) -> Decision:
+    def decide(self, readings: Mapping[str, ReadResult], now: float) -> Decision:
         """`readings` holds the record of each of `keys_to_read`."""
         decision = Decision(expires_at=self._index.next_expiry)
         taken = set(self._names)
@@ -245,7 +245,7 @@ class Situation:
             decision.unlisted = [child for child in self._owned if child.deleted_at is None and self._has_left(child)]
         return decision
 
-    def _ours(self, key: str, child: Record, reading: Reading | None, now: float, decision: Decision) -> Row:
+    def _ours(self, key: str, child: Record, reading: ReadResult | None, now: float, decision: Decision) -> Row:
         if reading is None:
             return row(key, "Ended") if self._had_ended(key) else row(key, "Deleting", child.name)
         end, problem = self._end(key, reading)
@@ -263,7 +263,7 @@ class Situation:
             decision.update[key] = (child, spec)
         return row(key, "Bound", child.name)
 
-    def _unbound(self, key: str, reading: Reading | None, now: float, taken: set[str], decision: Decision) -> Row:
+    def _unbound(self, key: str, reading: ReadResult | None, now: float, taken: set[str], decision: Decision) -> Row:
         name = child_name(key)
         if reading is None:
             return row(key, "NameConflict", name)
@@ -283,7 +283,7 @@ class Situation:
             decision.expires_at = min(decision.expires_at, end)
         return row(key, "Bound", name)
 
-    def _end(self, key: str, reading: Reading) -> tuple[float, Row | None]:
+    def _end(self, key: str, reading: ReadResult) -> tuple[float, Row | None]:
         """When the record ends, or the row that says why it is of no use."""
         if reading.absent:
             return math.inf, row(key, "NotFound")
@@ -318,7 +318,7 @@ class Situation:
             return address
         return self._spec.address(child.name) if child.spec.get("source") == self._spec.source else None
 
-    def _child_spec(self, key: str, reading: Reading) -> dict[str, Any]:
+    def _child_spec(self, key: str, reading: ReadResult) -> dict[str, Any]:
         assert reading.document is not None
         return {"source": self._spec.source, "record_address": self._spec.address(key), "record": reading.document.data}
 

@@ -32,7 +32,7 @@ from ._decision import (
     stated_address,
 )
 from ._sources import ReadFailed, RecordSource
-from ._watch import IndexWatch, Reading
+from ._watch import IndexWatch, ReadResult
 
 COLLECTION_LABEL = "cachewatch.dev/collection"
 
@@ -82,7 +82,7 @@ class Pass:
             self._context.requeue(after=min(max(decision.expires_at - time.time(), 0), _LONGEST_TIMER))
         await self._report(reading, index, records, decision)
 
-    async def _parse(self, reading: Reading) -> Index | None:
+    async def _parse(self, reading: ReadResult) -> Index | None:
         """The index; else say why there is none, and leave the rows, the count and the children as they are."""
         if reading.failure is not None:
             reason, message = _REASONS.get(reading.failure, "IndexReadFailed"), reading.message
@@ -101,7 +101,7 @@ class Pass:
             raise ReadFailed(message)
         return None
 
-    async def _is_certain(self, reading: Reading, index: Index) -> bool:
+    async def _is_certain(self, reading: ReadResult, index: Index) -> bool:
         """A missing index may be a wrong address, and one that was read only once may have been half written.
 
         One that was read before an entry expired may have put that off since.
@@ -155,7 +155,9 @@ class Pass:
                 return error
         return None
 
-    async def _report(self, reading: Reading, index: Index, records: Mapping[str, Reading], decision: Decision) -> None:
+    async def _report(
+        self, reading: ReadResult, index: Index, records: Mapping[str, ReadResult], decision: Decision
+    ) -> None:
         retrying = sorted(key for key, found in records.items() if found.failure == "transient")
         reason = "RecordReadRetrying" if retrying else "Indexed" if index.live else "IndexEmpty"
         has_ending = self._spec.index.endswith((".json", ".yaml", ".yml"))

@@ -27,7 +27,7 @@ _RETRY_DELAYS = (2, 30)
 
 
 @attrs.frozen
-class Reading:
+class ReadResult:
     """A document, a failure (`ReadFailed.reason`) with its message, or neither: the document is absent."""
 
     document: Document | None = None
@@ -47,18 +47,18 @@ class Reading:
     def absent(self) -> bool:
         return self.document is None and self.failure is None
 
-    def same_as(self, other: "Reading") -> bool:
+    def same_as(self, other: "ReadResult") -> bool:
         ours, theirs = self.document, other.document
         return self == other and (ours is theirs or not ours or not theirs or same_data(ours.data, theirs.data))
 
 
-_UNREAD = Reading(failure="transient", message="it is still being read")
+_UNREAD = ReadResult(failure="transient", message="it is still being read")
 
 
 class _Follower:
     """The latest reading of one document."""
 
-    def __init__(self, read: Callable[[Reading], Awaitable[Reading]], interval: float) -> None:
+    def __init__(self, read: Callable[[ReadResult], Awaitable[ReadResult]], interval: float) -> None:
         self.reading = _UNREAD
         self.was_read = trio.Event()
         #: The next read wakes the collection, whatever it gives.
@@ -71,7 +71,7 @@ class _Follower:
     def hurry(self) -> None:
         self._hurry.set()
 
-    async def follow(self, on_read: Callable[["_Follower", Reading], None]) -> None:
+    async def follow(self, on_read: Callable[["_Follower", ReadResult], None]) -> None:
         """`on_read` is given the reading before."""
         backoff = Backoff(*_RETRY_DELAYS)
         with self.scope:
@@ -96,12 +96,12 @@ class IndexWatch:
         self._wake = wake
         self._limiter = trio.CapacityLimiter(_READS_AT_ONCE)
         self._records: dict[str, _Follower] = {}
-        self._records_are_for = Reading()
+        self._records_are_for = ReadResult()
         self._awaited: set[_Follower] = set()  # by a pass, which needs no waking for them
         self._index = _Follower(self._read_index, source.poll_interval)
         nursery.start_soon(self._index.follow, self._index_was_read)
 
-    async def index(self) -> Reading:
+    async def index(self) -> ReadResult:
         """Waits only if nothing is known yet."""
         await self._wait_for_first_reads([self._index])
         return self._index.reading
@@ -115,7 +115,7 @@ class IndexWatch:
         follower.is_wanted = True
         follower.hurry()
 
-    async def records(self, paths: Collection[str], index: Reading) -> dict[str, Reading]:
+    async def records(self, paths: Collection[str], index: ReadResult) -> dict[str, ReadResult]:
         """Follow these records from now on, and no others. Waits only for those that are not known."""
         before, self._records_are_for = self._records_are_for, index
         is_new = not index.same_as(before)
@@ -156,38 +156,38 @@ class IndexWatch:
         finally:
             self._awaited = set()
 
-    def _was_read(self, follower: _Follower, before: Reading) -> None:
+    def _was_read(self, follower: _Follower, before: ReadResult) -> None:
         if follower not in self._awaited and (follower.is_wanted or not follower.reading.same_as(before)):
             follower.is_wanted = False
             self._wake()
 
-    def _index_was_read(self, follower: _Follower, before: Reading) -> None:
+    def _index_was_read(self, follower: _Follower, before: ReadResult) -> None:
         if follower.reading.same_as(before):
             follower.reading = attrs.evolve(follower.reading, settled=True)
         self._was_read(follower, before)
 
-    async def _read_record(self, path: str, known: Reading) -> Reading:
+    async def _read_record(self, path: str, known: ReadResult) -> ReadResult:
         async with self._limiter:
             return await self._read(path, known)
 
-    async def _read_index(self, known: Reading) -> Reading:
+    async def _read_index(self, known: ReadResult) -> ReadResult:
         try:
             identity = await _in_time(self._source.identity)
         except Exception as error:
             return _failed(error)
         if not identity:
-            return Reading()
-        reading = await self._read(self._path, known if identity == known.identity else Reading())
+            return ReadResult()
+        reading = await self._read(self._path, known if identity == known.identity else ReadResult())
         return attrs.evolve(reading, identity=identity)
 
-    async def _read(self, path: str, known: Reading) -> Reading:
+    async def _read(self, path: str, known: ReadResult) -> ReadResult:
         try:
             document = await _in_time(functools.partial(self._source.read, path, known.document))
             if not (document is None or (isinstance(document, Document) and isinstance(document.data, Mapping))):
                 raise TypeError(f"expected read() to give a Document of a mapping, or None, for {path}")
         except Exception as error:
             return _failed(error)
-        return Reading(document)
+        return ReadResult(document)
 
 
 async def _in_time(call: Callable[[], Awaitable[T]]) -> T:
@@ -196,8 +196,8 @@ async def _in_time(call: Callable[[], Awaitable[T]]) -> T:
     raise ReadFailed(f"the source did not answer within {_READ_TIMEOUT} s", "transient")
 
 
-def _failed(error: Exception) -> Reading:
+def _failed(error: Exception) -> ReadResult:
     if isinstance(error, ReadFailed):
-        return Reading(failure=error.reason, message=brief(error))
+        return ReadResult(failure=error.reason, message=brief(error))
     is_transient = isinstance(error, ConnectionError | TimeoutError | trio.TooSlowError)
-    return Reading(failure="transient" if is_transient else "other", message=brief(error))
+    return ReadResult(failure="transient" if is_transient else "other", message=brief(error))

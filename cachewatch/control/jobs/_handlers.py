@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from secrets import token_hex
-from typing import Any, TypedDict, Unpack
+from typing import Annotated, Any, TypedDict, Unpack
 
 import attrs
 import msgspec
@@ -18,12 +18,15 @@ import trio
 
 from cachewatch import net
 from cachewatch.base import (
+    Checker,
     ConfigError,
+    Count,
     Duration,
-    check_flag,
+    Rule,
     check_integer,
     check_name,
     check_takes,
+    declared,
     is_async,
     parse_duration,
     read_tokens,
@@ -138,35 +141,32 @@ def check_not_stopped(context: JobContext) -> None:
 class HandlerOptions(TypedDict, total=False):
     """The keyword arguments of `Control.handler`."""
 
-    pool: str
+    pool: Annotated[str, Rule('a path such as "/ops"', least=1)]
     needs: Mapping[str, float]
     priority: int
     timeout: Duration
-    attempts: int
+    attempts: Annotated[int, Rule(least=1, most=1000)]
     group: str
     controller: bool
-    max_errors: int
+    max_errors: Count
 
 
 class Handler:
     def __init__(self, action: str, function: Callable[..., Any], **options: Unpack[HandlerOptions]) -> None:
-        if unknown := sorted(options.keys() - HandlerOptions.__annotations__.keys()):
-            raise ConfigError(unknown[0], f"unknown option; expected {', '.join(HandlerOptions.__annotations__)}")
+        Checker().table(declared(HandlerOptions), options, "")
         self.action = check_name(action, "action")
         self.function = check_takes(function, "handler", "job", "context")
         self.is_async = is_async(function)
         self.pool = options.get("pool", DEFAULT_POOL)
-        if not isinstance(self.pool, str) or not self.pool:
-            raise ConfigError("pool", f'expected a path such as "/ops", got {self.pool!r:.80}')
         self.needs = check_amounts(options.get("needs", {SLOTS: 1}), "needs")
         if not any(self.needs.values()):
             raise ConfigError("needs", "expected more than 0 of some resource")
         self.priority = _check_priority(options.get("priority", 0))
         self.timeout = min(parse_duration(options.get("timeout", "20m"), "timeout"), _MAX_TIMEOUT)
-        self.attempts = check_integer(options.get("attempts", 3), "attempts", 1, 1000)
+        self.attempts = options.get("attempts", 3)
         self.group = check_name(options.get("group", action), "group")
-        self.controller = check_flag(options.get("controller", False), "controller")
-        self.max_errors = check_integer(options["max_errors"], "max_errors", 1) if "max_errors" in options else None
+        self.controller = options.get("controller", False)
+        self.max_errors = options.get("max_errors")
         self._fits: tuple[Tree, str, str] | None = None
 
     def place(self, tree: Tree, pool: str | None = None) -> str:

@@ -14,7 +14,7 @@ import trio
 from attrs import validators
 
 from cachewatch.base import FeedError, NeedsAttention, describe_error, printable
-from cachewatch.cache import Key, State
+from cachewatch.cache import Key, State, feed_doubt
 from cachewatch.kubernetes import Object, ObjectKind, Source, api
 from cachewatch.kubernetes.api import Resource, Verb
 from cachewatch.store import (
@@ -285,9 +285,10 @@ class Cluster:
         """From the cache where it can tell, else from the server."""
         feed = self._state.sources[self.source.name].feeds.get(self._feed_name(resource, namespace) or "")
         watched = self._watched(resource)
-        if feed and feed.status == "live" and not any(each.metadata_only or each.transform for each in watched):
+        if feed and not feed_doubt(feed) and not any(each.metadata_only or each.transform for each in watched):
             cached: Object | None = self._own_writes.at(Key(self.source.name, resource.name, namespace, name))
-            if cached is not None or not any(each.label_selector or each.field_selector for each in watched):
+            may_lack_it = feed.bad or any(each.label_selector or each.field_selector for each in watched)
+            if cached is not None or not may_lack_it:
                 return cached
         try:
             return self._object(await self._call("get", resource, namespace, name))

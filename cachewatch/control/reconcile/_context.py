@@ -303,9 +303,6 @@ class Context:
 class PassContext(Context):
     """The context as the runner and the steps see it."""
 
-    #: Seconds after which the plan that ran last would look at its waiting steps again.
-    check_interval = math.inf
-
     def requests(self) -> tuple[float, bool]:
         """After how long the pass has asked to run again, and whether with backoff."""
         return self._requeue_after, self._requeue_with_backoff

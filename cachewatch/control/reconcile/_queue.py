@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import trio
 
-from cachewatch.cache import FeedState, Key, State
+from cachewatch.cache import FeedState, Key, State, feed_doubt
 from cachewatch.tasks import Backoff
 
 RETRY_MIN, RETRY_MAX = 0.005, 1000.0
@@ -172,7 +172,7 @@ class Scheduler:
         if not self.paused:
             return
         concerned = self._paused_on if feed is None else self._paused_on & {feed}
-        if self._paused_at_layout != self._state.layout or any(each.status == "live" for each in concerned):
+        if self._paused_at_layout != self._state.layout or any(not feed_doubt(each) for each in concerned):
             for key in list(self.paused):
                 self.add(key)
 

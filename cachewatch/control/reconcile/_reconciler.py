@@ -6,7 +6,7 @@ import inspect
 import re
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import Annotated, Any, TypeAlias, TypedDict, TypeVar, Unpack, cast
 
 import attrs
 
@@ -14,11 +14,13 @@ from cachewatch.base import (
     BadQuery,
     CachewatchError,
     ConfigError,
+    Delay,
     Duration,
     NotReady,
+    Rule,
     check_flag,
-    check_integer,
     check_takes,
+    checked,
     is_async,
     parse_duration,
 )
@@ -89,16 +91,16 @@ class TerminalError(CachewatchError):
 class ReconcilerOptions(TypedDict, total=False):
     """The keyword arguments of `Control.reconciler`."""
 
-    name: str
+    name: str | None
     source: str | None
     scope: str | None
     labels: Any
     where: str | Iterable[str] | None
     when: Predicate | None
-    workers: int
+    workers: Annotated[int, Rule(least=1, most=10_000)]
     timeout: Duration
     resync: Duration
-    shutdown_grace: Duration
+    shutdown_grace: Delay
     retry_rate: float | None
 
 
@@ -137,38 +139,24 @@ class Statistics:
 class Definition:
     """All that a program has said about one reconciler."""
 
-    def __init__(
-        self,
-        kind: type | str,
-        function: Reconcile,
-        *,
-        name: str | None = None,
-        source: str | None = None,
-        scope: str | None = None,
-        labels: Any = None,
-        where: str | Iterable[str] | None = None,
-        when: Predicate | None = None,
-        workers: int = 1,
-        timeout: Duration = "5m",
-        resync: Duration = "10h",
-        shutdown_grace: Duration = "30s",
-        retry_rate: float | None = None,
-    ) -> None:
+    @checked
+    def __init__(self, kind: type | str, function: object, **options: Unpack[ReconcilerOptions]) -> None:
         _check_async(function, "reconciler", "key", "context")
-        self.name = getattr(function, "__name__", "").strip("_") if name is None else name
-        if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
+        self.name = getattr(function, "__name__", "").strip("_") if (name := options.get("name")) is None else name
+        if not _NAME.fullmatch(self.name):
             expected = "up to 63 letters, digits, '.', '_' and '-', with a letter or digit at each end"
             raise ConfigError("name", f"expected {expected}, got {self.name!r:.80}")
-        self.function = function
-        self.own = _interest(kind, when, {"source": source, "scope": scope, "labels": labels, "where": where})
+        self.function = cast(Reconcile, function)
+        filters: Any = {key: options.get(key) for key in ("source", "scope", "labels", "where")}
+        self.own = _interest(kind, options.get("when"), filters)
         self.related: list[Interest] = []
         self.background: list[Callable[[], Awaitable[object]]] = []
         self.on_gone: OnGone | None = None
-        self.workers = check_integer(workers, "workers", 1, 10_000)
-        self.timeout = parse_duration(timeout, "timeout")
-        self.resync = parse_duration(resync, "resync")
-        self.shutdown_grace = parse_duration(shutdown_grace, "shutdown_grace", allow_zero=True)
-        self.retry_rate = None if retry_rate is None else check_amount(retry_rate, "retry_rate")
+        self.workers = options.get("workers", 1)
+        self.timeout = parse_duration(options.get("timeout", "5m"), "timeout")
+        self.resync = parse_duration(options.get("resync", "10h"), "resync")
+        self.shutdown_grace = parse_duration(options.get("shutdown_grace", "30s"), "shutdown_grace", allow_zero=True)
+        self.retry_rate = None if (rate := options.get("retry_rate")) is None else check_amount(rate, "retry_rate")
         if self.retry_rate == 0:
             raise ConfigError("retry_rate", "expected more than zero, or None for no limit")
         #: Set while it runs in this process.

@@ -1,5 +1,7 @@
 """Replicas that stand by."""
 
+from unittest.mock import Mock, call
+
 import pytest
 import trio
 
@@ -34,8 +36,9 @@ async def test_a_standby_does_nothing_until_the_leader_leaves_and_then_passes_ov
         nursery.start_soon(lead)
         await until(lambda: len(led) == 2)
         async with make_store() as store, open_control(second, upstream(hosts="ab"), store=store) as cache:
-            await cache.ready()
-            await trio.sleep(0.2)
+            store.get = reads = Mock(wraps=store.get)
+            # It has been refused the lease twice once it asks a third time.
+            await until(lambda: reads.call_args_list.count(call("lease", "reconcilers/default")) >= 3)
             assert (stood_by, metric(cache, "active")) == ([], 0)
             leave.set()
             await until(lambda: len(stood_by) == 2)
