@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from ._declared import (
     REQUIRED,
@@ -55,7 +56,6 @@ from ._settings import (
 )
 from ._text import (
     decode_text,
-    encode_json,
     open_text,
     printable,
     read_small_file,
@@ -133,3 +133,9 @@ def load_on_use(package: str, **modules: Sequence[str]) -> Callable[[str], objec
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return get
+
+
+if TYPE_CHECKING:
+    from ._json import encode_json
+else:
+    __getattr__ = load_on_use(__name__, _json=["encode_json"])

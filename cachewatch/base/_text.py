@@ -1,4 +1,4 @@
-"""Text on its way in, from files and pipes, and on its way out, to a terminal, a log or a reader of JSON.
+"""Text on its way in, from files and pipes, and on its way out, to a terminal or a log.
 
 Bytes become text only here. The encoding is the standard library's choice, as for JSON: UTF-8, UTF-16 or UTF-32.
 """
@@ -11,8 +11,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TextIO
 
-import msgspec
-
 from ._errors import ConfigError
 
 _TOKEN = re.compile(r"[!-~]+")
@@ -20,7 +18,6 @@ _SLIPS = {
     "^```": "remove the ``` lines of the Markdown fence",
     "[\u2018\u2019\u201c\u201d]": "replace curly quotes with straight ones",
 }
-_encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 def text_decoder(start: bytes, errors: str = "strict") -> io.IncrementalNewlineDecoder:
@@ -86,16 +83,3 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
-
-
-def encode_json(data: object) -> bytes:
-    """A lone surrogate, as in the name of a file that is not UTF-8, becomes a question mark."""
-    try:
-        return _encode(data)
-    except UnicodeEncodeError:
-        plain = msgspec.to_builtins(data, enc_hook=_plain)
-        return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
-
-
-def _plain(value: object) -> object:
-    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else str(value)
