@@ -16,9 +16,9 @@ import trio
 
 import cachewatch
 from cachewatch import juju
+from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.feeds._models import FeedSettings, Fleet, PollFeed, rest
 from cachewatch.juju.model._entities import ModelRef
-from cachewatch.juju.model._kinds import make_kinds
 
 from ._harness import ROOT, Child, figure, peer_python, ratio
 

@@ -18,7 +18,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 import cachewatch
 from cachewatch import Put, juju
-from cachewatch.juju.model._kinds import make_kinds
+from cachewatch.juju._kinds import make_kinds
 from cachewatch.server import open_server
 
 from ._harness import figure, http_get, ratio

@@ -10,7 +10,7 @@ __all__ = ["UpstreamSource"]
 
 
 def _juju_kind(name: str, details: Mapping[str, Any]) -> Kind[Any] | None:
-    from cachewatch.juju.model import make_kinds
+    from cachewatch.juju import make_kinds
 
     return next((kind for kind in make_kinds() if kind.name == name), None)
 

@@ -1,5 +1,6 @@
 """Juju as a source: a live controller, saved files, or deltas that a program pushes."""
 
+from ._kinds import make_kinds as make_kinds
 from .feeds import PushSource, Source
 from .files import FileSource
 from .model import (
@@ -26,10 +27,9 @@ from .model import (
     RemoteApplication,
     Sla,
     Status,
-    SummaryMessage,
     Unit,
 )
-from .views import ConfigUnavailable, ControllerView, ModelView, Summary, Watcher, settled
+from .views import ConfigUnavailable, ControllerView, ModelView, Summary, SummaryMessage, Watcher, settled
 
 __all__ = [
     "Action",

@@ -8,8 +8,17 @@ import trio
 
 from cachewatch.base import encode_json
 from cachewatch.cache import Freshness
-from cachewatch.juju.model import ModelData, assess_models, models_in, select_models, staleness
-from cachewatch.juju.views import Summary, draft, entries, read_summaries
+from cachewatch.juju.views import (
+    ModelData,
+    Summary,
+    assess_models,
+    draft,
+    entries,
+    models_in,
+    read_summaries,
+    select_models,
+    staleness,
+)
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Listing
 

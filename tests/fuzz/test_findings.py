@@ -14,10 +14,10 @@ from cachewatch.cache._paths import parse_where
 from cachewatch.cache._selection import parse_labels
 from cachewatch.control.collections._sources import ReadFailed, parse_document
 from cachewatch.daemon._config import load_config
+from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.api._access import ControllerAccess, read_controller
 from cachewatch.juju.api._socket import ArraySplitter
 from cachewatch.juju.files._formats import DeltaText
-from cachewatch.juju.model._kinds import make_kinds
 from cachewatch.replication import is_recording
 from cachewatch.replication._frames import STREAM_FRAMES, FormatError, FrameTypes
 from tests.fuzz.samples import DELTAS, STATUS

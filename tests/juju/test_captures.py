@@ -8,7 +8,7 @@ import pytest
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.juju.model._kinds import make_kinds
+from cachewatch.juju._kinds import make_kinds
 from tests.support.data import capture
 
 # Applications, units, machines, relations.

@@ -6,8 +6,8 @@ import attrs
 import msgspec
 
 from cachewatch.cache import FeedState, describe_bad
-from cachewatch.juju.model import Application, Machine, ModelData, Unit, find_model
-from cachewatch.juju.views import summarise
+from cachewatch.juju.model import Application, Machine, Unit
+from cachewatch.juju.views import ModelData, find_model, summarise
 
 from .._columns import JUJU_COLUMNS, Cell, cells, model_colour, natural_order
 from .._errors import BadUsage

@@ -11,8 +11,9 @@ import msgspec
 import trio
 
 from cachewatch.base import FeedError
+from cachewatch.juju._kinds import STATUS_KINDS, WATCHED_KINDS
 from cachewatch.juju.api import Client, Connection, DeltaTranslator, Item, Login, RpcError, Wire, digest
-from cachewatch.juju.model import STATUS_KINDS, WATCHED_KINDS, ModelRef, ValuePool
+from cachewatch.juju.model import ModelRef, ValuePool
 from cachewatch.juju.status import StatusReader
 from cachewatch.pipeline import Feed, Sink
 

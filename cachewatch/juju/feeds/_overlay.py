@@ -24,8 +24,9 @@ import trio
 
 from cachewatch.base import FeedError, describe_error, format_duration, some_of
 from cachewatch.cache import Patch, Row, SourceState
+from cachewatch.juju._kinds import ConfiguredKind, JujuKind
 from cachewatch.juju.api import ABSENT, Client, Time, Wire, decode_response
-from cachewatch.juju.model import ConfiguredKind, JujuKind, Machine, Status, Unit, decode_config, finish, redrafter_of
+from cachewatch.juju.model import Machine, Status, Unit, decode_config, finish, redrafter_of
 from cachewatch.juju.status import STRICT, Children
 from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import FailureLog

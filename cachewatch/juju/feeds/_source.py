@@ -31,6 +31,7 @@ from cachewatch.base import (
     parse_duration,
 )
 from cachewatch.cache import Bad, Op, Put, Remove
+from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.api import (
     MAX_MESSAGE_SIZE,
     Client,
@@ -49,7 +50,6 @@ from cachewatch.juju.model import (
     ValuePool,
     frozen_config,
     frozen_json,
-    make_kinds,
 )
 
 from ._discovery import ApiDiscovery, CommandDiscovery, JujuCommand, controller_put

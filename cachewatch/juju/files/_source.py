@@ -11,8 +11,9 @@ import trio
 from cachewatch import pipeline
 from cachewatch.base import ConfigError, FeedError, PathLike, check_path, checked, some_of
 from cachewatch.cache import Bad, Op, Put
+from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.feeds import rest, source_name
-from cachewatch.juju.model import ValuePool, make_kinds
+from cachewatch.juju.model import ValuePool
 from cachewatch.pipeline import Feed, Sink
 
 from ._formats import SNIFF_SIZE, FileReader, Format, Input, Transcoder, sniff

@@ -16,19 +16,12 @@ from cachewatch.juju.model import (
     Controller,
     Hardware,
     Machine,
-    ModelData,
     Relation,
     Unit,
-    assess_models,
-    find_model,
-    in_slices,
-    models_in,
-    select_models,
-    staleness,
-    walk,
 )
 from cachewatch.reading import Blocked, Cache, Listing, Reader, engine_of, listing
 
+from ._data import ModelData, assess_models, find_model, in_slices, models_in, select_models, staleness, walk
 from ._model import ModelView
 from ._summaries import Summary, SummaryTracker, read_summaries
 from ._watcher import Watcher

@@ -7,25 +7,11 @@ from typing import Any, TypeVar
 
 from cachewatch.base import BadQuery, CachewatchError
 from cachewatch.cache import FeedState, FrozenDict, State, feed_doubt
-from cachewatch.juju.model import (
-    BY_ASSIGNED_UNIT,
-    BY_HOST,
-    Application,
-    Branch,
-    Charm,
-    Config,
-    Machine,
-    Model,
-    ModelData,
-    Relation,
-    Status,
-    Unit,
-    with_container,
-    with_operator,
-)
+from cachewatch.juju.model import Application, Branch, Charm, Config, Machine, Model, Relation, Status, Unit
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Listing, listing
 
+from ._data import BY_ASSIGNED_UNIT, BY_HOST, ModelData, with_container, with_operator
 from ._summaries import Summary, annotations_of, summarise
 from ._watcher import Tracker, Watcher
 

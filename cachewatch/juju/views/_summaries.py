@@ -11,20 +11,16 @@ import msgspec
 
 from cachewatch.base import BadQuery, NotReady, encode_json
 from cachewatch.cache import Change, FeedState, Freshness, FrozenDict, State, feed_doubt
-from cachewatch.juju.model import (
+from cachewatch.juju.model import EMPTY, Annotation, Application, Machine, Model, Relation, Unit
+from cachewatch.reading import Listing, listing
+
+from ._data import (
     CONTAINER_COUNT,
-    EMPTY,
     MACHINE_TROUBLES,
     SLICE_SECONDS,
     UNIT_TROUBLES,
-    Annotation,
-    Application,
-    Machine,
-    Model,
     ModelData,
-    Relation,
     SummaryMessage,
-    Unit,
     assess_models,
     colour,
     is_juju,
@@ -32,8 +28,6 @@ from cachewatch.juju.model import (
     select_models,
     walk,
 )
-from cachewatch.reading import Listing, listing
-
 from ._watcher import Tracker
 
 _NOT_HASHED = ("source", "controller", "stale")

@@ -1,4 +1,4 @@
-// Juju's kinds. Red and yellow follow the rules of /v1/summaries (juju/_derived.py); a test holds the two together.
+// Juju's kinds. Red and yellow follow the rules of /v1/summaries (juju/views/_data.py); a test holds the two together.
 
 import { h } from "./dom.js";
 import { levelOf, list, state } from "./levels.js";

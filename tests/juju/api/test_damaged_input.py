@@ -6,9 +6,9 @@ import random
 import pytest
 
 from cachewatch.cache import Bad, Put
+from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.files._formats import FileReader
 from cachewatch.juju.model._compact import ValuePool
-from cachewatch.juju.model._kinds import make_kinds
 from tests.support.data import capture
 
 KINDS = {kind.name: kind for kind in make_kinds()}

@@ -9,7 +9,7 @@ import trio
 
 import cachewatch
 from cachewatch import ConfigError, juju
-from cachewatch.juju.model._kinds import STATUS_KINDS
+from cachewatch.juju._kinds import STATUS_KINDS
 from cachewatch.testing import FakeJuju
 from tests.support.hosts import drain, names, story
 from tests.support.juju_cache import feeds, synced

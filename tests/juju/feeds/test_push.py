@@ -11,9 +11,9 @@ import trio
 
 import cachewatch
 from cachewatch import juju
+from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.api._deltas import MAX_TOMBSTONES, DeltaTranslator
 from cachewatch.juju.model._compact import ValuePool
-from cachewatch.juju.model._kinds import make_kinds
 from tests.support.hosts import drain, names, story
 from tests.support.juju_cache import UUID, feeds, model_delta, status, unit_delta
 

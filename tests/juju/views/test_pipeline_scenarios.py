@@ -8,7 +8,7 @@ import trio
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.juju.model._kinds import make_kinds
+from cachewatch.juju._kinds import make_kinds
 from cachewatch.testing import ScriptedSource
 from tests.support.hosts import drain, settle
 from tests.support.juju_views import SHOP, application, at, branch, charm, machine, model, pushed, unit

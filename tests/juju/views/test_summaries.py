@@ -7,7 +7,7 @@ from hypothesis import given, settings, strategies as st
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.juju.model._kinds import make_kinds
+from cachewatch.juju._kinds import make_kinds
 from cachewatch.reading import engine_of
 from cachewatch.testing import ScriptedSource
 from tests.support.hosts import settle
@@ -171,7 +171,7 @@ async def test_an_optional_source_that_fails_does_not_hold_up_the_first_summarie
 
 async def test_the_first_event_is_whole_however_many_slices_it_takes(monkeypatch):
     monkeypatch.setattr("cachewatch.juju.views._summaries.SLICE_SECONDS", 0.0002)
-    monkeypatch.setattr("cachewatch.juju.model._data.SLICE_SECONDS", 0)
+    monkeypatch.setattr("cachewatch.juju.views._data.SLICE_SECONDS", 0)
     async with pushed(*(model(f"m{n}") for n in range(200))) as prod, prod.controller.watch_summaries() as watcher:
         first = await anext(watcher)
         assert (len(first), first) == (200, prod.controller.summaries())

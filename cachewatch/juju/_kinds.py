@@ -11,9 +11,8 @@ import msgspec
 
 from cachewatch.cache import FrozenDict, Hide, IndexFunction, Kind, freeze
 
-from . import _entities as entities
-from ._compact import Packing
-from ._entities import NAMING, Config, ConfigChange
+from . import model as entities, views
+from .model import NAMING, Config, ConfigChange, Packing
 
 V = TypeVar("V")
 
@@ -84,9 +83,7 @@ class ModelKind(ConfiguredKind):
         return f"{value.owner}/{value.name}" if value.owner else value.name
 
     def metrics(self, reader: Any) -> Iterable[Any]:
-        from ._metrics import collect  # only those who scrape pay for the import
-
-        return collect(reader)
+        return views.collect_metrics(reader)
 
 
 class ApplicationKind(ConfiguredKind):

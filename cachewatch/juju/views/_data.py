@@ -26,8 +26,7 @@ from cachewatch.cache import (
     list_rows,
     not_ready,
 )
-
-from ._entities import CONTROLLER_NAME, NAMING, Application, Controller, Machine, Model, Status, Unit
+from cachewatch.juju.model import CONTROLLER_NAME, NAMING, Application, Controller, Machine, Model, Status, Unit
 
 _SEVERITY = ("error", "blocked", "maintenance", "waiting", "active", "terminated", "unknown")
 _RANK = {word: rank for rank, word in enumerate(_SEVERITY)}

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable, Mapping
 from prometheus_client.core import GaugeMetricFamily, Metric, UnknownMetricFamily
 
 from cachewatch.cache import Row, State
+from cachewatch.juju.model import Application, Machine, Model
 from cachewatch.reading import Reader, engine_of
 
 from ._data import (
@@ -20,7 +21,6 @@ from ._data import (
     most_severe,
     walk,
 )
-from ._entities import Application, Machine, Model
 
 Labels = tuple[str, ...]
 
@@ -39,7 +39,7 @@ _FAMILIES: dict[str, tuple[str, Labels]] = {
 _NEEDED_KINDS = {"model", "application", "unit", "machine"}
 
 
-def collect(reader: Reader) -> Iterable[Metric]:
+def collect_metrics(reader: Reader) -> Iterable[Metric]:
     engine = engine_of(reader)
     with engine.state.lock:
         detailed = {source.name for source in engine.sources if getattr(source, "machine_metrics", False)}
