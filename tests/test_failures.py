@@ -115,6 +115,7 @@ def blocks_in_use():
     return sys.getallocatedblocks()
 
 
+@pytest.mark.slow
 async def test_memory_levels_off_while_ever_new_names_come_and_go():
     source, sizes = juju.PushSource("prod"), []
     async with cachewatch.open_cache(source) as cache:

@@ -150,6 +150,7 @@ LINES = st.builds("{} = {}\n".format, st.sampled_from(KEYS), st.sampled_from(VAL
 
 @settings(max_examples=400, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.one_of(LINES.map(lambda line: line + SAVED), LINES.map(SAVED.__add__), LINES.map(JUJU.__add__), st.binary()))
+@pytest.mark.slow
 def test_any_file_loads_or_is_refused_with_our_own_error(load, content):
     try:
         assert load(content).sources

@@ -236,6 +236,7 @@ async def test_no_value_goes_back_in_time(api):
     assert "resourceVersion" not in api.seen("list")[0].query
 
 
+@pytest.mark.slow
 async def test_relists_of_unchanged_objects_change_nothing_and_keep_nothing(api):
     async with synced(api, page_size=20) as cache:
         tracemalloc.start()

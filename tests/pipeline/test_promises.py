@@ -203,7 +203,7 @@ class Promises(RuleBasedStateMachine):
         assert all(later - earlier >= 0.008 for earlier, later in pairwise(self.source.attempts))
 
 
-TestPromises = Promises.TestCase
+TestPromises = pytest.mark.slow(Promises.TestCase)
 TestPromises.settings = settings(
     max_examples=60,
     stateful_step_count=30,

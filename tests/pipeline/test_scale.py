@@ -1,5 +1,6 @@
 """Work that must not grow faster than the fleet, counted rather than timed."""
 
+import pytest
 import trio
 
 from cachewatch import open_cache
@@ -26,6 +27,7 @@ async def test_handing_a_fleet_over_to_a_feed_per_scope_is_linear(autojump_clock
         assert len(calls) < 20 * len(parts)
 
 
+@pytest.mark.slow
 async def test_dropping_many_small_feeds_lets_other_tasks_run():
     fleet = Fleet(*(site(f"s{number}", *map(str, range(300))) for number in range(20)))
     async with open_cache(fleet) as cache:

@@ -53,6 +53,7 @@ async def test_a_watch_on_a_name_follows_the_scope_that_comes_to_have_it():
         assert story(await drain(changes)) == ["Removed early", "Added again"]
 
 
+@pytest.mark.slow
 async def test_a_reader_that_stops_costs_bounded_memory_and_misses_no_deletion():
     source = PushSource("pushed", KINDS)
     async with open_cache(source) as cache, cache.watch(Host) as changes:

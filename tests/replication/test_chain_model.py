@@ -151,6 +151,7 @@ def held(cache):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 async def test_a_chain_converges_and_never_passes_off_old_data_or_a_false_removal(autojump_clock, tmp_path, seed):
     rng = random.Random(seed)
     world, copy = World(rng), {}

@@ -111,6 +111,7 @@ async def test_a_value_that_cannot_be_encoded_costs_itself_alone(autojump_clock)
             assert reader.take()[3:] == ["added b", "unsendable a", "synced"]
 
 
+@pytest.mark.slow
 async def test_a_reader_that_stops_delays_nobody_shows_its_lag_and_is_told_to_resync(autojump_clock):
     source, registry = PushSource("pushed", KINDS), CollectorRegistry()
     async with publishing(source, registry=registry) as cache:
@@ -132,6 +133,7 @@ async def test_a_reader_that_stops_delays_nobody_shows_its_lag_and_is_told_to_re
             assert registry.get_sample_value("cachewatch_stream_resyncs_total") == 1
 
 
+@pytest.mark.slow
 async def test_fifty_readers_join_drop_and_resume_under_load(autojump_clock, monkeypatch):
     monkeypatch.setattr(_log, "CAPACITY", 60)
     chance, source = random.Random(1), PushSource("pushed", KINDS)

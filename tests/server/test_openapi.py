@@ -56,6 +56,7 @@ async def test_the_served_description_is_valid_openapi():
     assert document["info"]["version"] == cachewatch.__version__
 
 
+@pytest.mark.slow
 async def test_every_route_is_described_and_nothing_else(built_in):
     assert set(described()) == {*built_in, *routes_in_source()}
 

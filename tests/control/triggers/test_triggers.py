@@ -197,6 +197,7 @@ async def test_a_second_daemon_that_lags_fires_nothing_again_and_takes_over(auto
 
 
 @pytest.mark.parametrize("returns", [False, True])
+@pytest.mark.slow
 async def test_a_crash_or_pause_after_any_write_makes_exactly_one_job(autojump_clock, returns):
     for point in itertools.count(1):
         async with open_world() as world:

@@ -22,6 +22,7 @@ def split(text, size):
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.lists(st.tuples(TRICKY, VALUES) | VALUES, max_size=8), st.integers(1, 60), st.sampled_from([None, 1]))
+@pytest.mark.slow
 def test_the_items_are_the_same_wherever_the_pieces_end(values, size, indent):
     text = json.dumps(values, indent=indent)
     tail = b', "other": [["a"],["b"]]}}'

@@ -163,6 +163,7 @@ async def test_unknown_kinds_and_keys_are_passed_over_and_logged_once(caplog):
     assert caplog.text.count("'secret'") == 1
 
 
+@pytest.mark.slow
 async def test_an_80_mb_snapshot_syncs_and_a_lower_limit_is_named():
     async with FakeJuju() as fake:
         model = fake.add_model("big")
@@ -198,6 +199,7 @@ async def test_a_bad_entity_is_reported_by_key_and_keeps_its_last_value():
             await until(lambda: not feeds(cache)["models"].undecodable)
 
 
+@pytest.mark.slow
 async def test_malformed_and_deeply_nested_items_harm_only_themselves():
     async with FakeJuju() as fake:
         model = shop(fake)
