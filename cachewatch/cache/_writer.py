@@ -304,15 +304,15 @@ def _children_first(partitions: Iterable[Partition]) -> list[Partition]:
     return sorted(listed, key=lambda partition: rank[partition.table], reverse=True)
 
 
-def retire(state: State, writer: Writer, feed: FeedState) -> None:
+def retire(writer: Writer, feed: FeedState) -> None:
     """Take a feed out of service. Add the feeds that replace it, then call `hand_over`."""
     writer.unmark(feed)
-    state.drop_feed(feed)
+    writer.state.drop_feed(feed)
     feed.status, feed.retired = "stale", True
     feed.source.retired.append(feed)
 
 
-def hand_over(state: State, writer: Writer, source: SourceState, scope: str | None = None) -> Steps:
+def hand_over(writer: Writer, source: SourceState, scope: str | None = None) -> Steps:
     """Let go of whatever retired feeds hold, in one scope or all, that no feed is about to take over."""
     for feed, partitions in _held_by_retired(source, scope).items():
         removed: list[Partition] = []
@@ -320,7 +320,7 @@ def hand_over(state: State, writer: Writer, source: SourceState, scope: str | No
         for partition in partitions:
             successors = [successor for successor in source.feeds_near(partition.scope) if successor.covers(partition)]
             if waiting := [successor for successor in successors if not successor.confirmed]:
-                _inherit(state, feed, waiting)
+                _inherit(writer.state, feed, waiting)
             elif feed.readable and (successors or _was_undiscovered(feed, partition)):
                 removed.append(partition)
                 for successor in successors:
@@ -355,26 +355,26 @@ def _was_undiscovered(feed: FeedState, partition: Partition) -> bool:
     return feed.parent in source.feeds and not source.feeds_of_scope(partition.scope)
 
 
-def drop_kind(state: State, writer: Writer, table: Table) -> Steps:
+def drop_kind(writer: Writer, table: Table) -> Steps:
     """Forget a kind that its source no longer brings. An empty table would say that none of them exists."""
     for feed in table.source.owners():
         held = [partition for partition in feed.partitions.values() if partition.table is table]
         yield from writer.release(feed, held, Forgotten)
     del table.source.tables[table.kind.name]
-    state.catalog_changed()
+    writer.state.catalog_changed()
 
 
-def drop_source(state: State, writer: Writer, source: SourceState) -> Steps:
+def drop_source(writer: Writer, source: SourceState) -> Steps:
     """Forget a source that was taken out of the config."""
     for feed in source.feeds.values():
-        state.set_status(feed, "stale")
+        writer.state.set_status(feed, "stale")
     for carried in source.carried():
-        yield from drop_source(state, writer, carried)
+        yield from drop_source(writer, carried)
     if source.carrier is not None:
         del source.carrier.carries[source.name]
     for feed in source.owners():
         yield from writer.release(feed, feed.partitions.values(), Forgotten)
     for feed in list(source.feeds.values()):
-        retire(state, writer, feed)
-    del state.sources[source.name]
-    state.catalog_changed()
+        retire(writer, feed)
+    del writer.state.sources[source.name]
+    writer.state.catalog_changed()

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, assert_never
 import attrs
 import trio
 
-from cachewatch.cache import FeedState, Op, Row, State, Steps, Writer, hand_over
+from cachewatch.cache import FeedState, Op, Row, Steps, Writer, hand_over
 
 log = logging.getLogger("cachewatch")
 
@@ -99,13 +99,12 @@ class Controller:
 
     def __init__(
         self,
-        state: State,
         writer: Writer,
         *,
         settled: Callable[[FeedState | None], None],
         applied: Callable[[FeedState], None],
     ) -> None:
-        self._state = state
+        self._state = writer.state
         self._writer = writer
         self._settled = settled
         self._applied = applied
@@ -189,7 +188,7 @@ class Controller:
         first = not feed.confirmed
         if first and feed.source.retired:
             feed.confirmed = True
-            yield from hand_over(self._state, self._writer, feed.source, None if feed.discovers else feed.scope)
+            yield from hand_over(self._writer, feed.source, None if feed.discovers else feed.scope)
         if feed.status != "live":
             # A fleet's worth of feeds, or one that flaps, must not flood the log.
             notable = (first and feed.required) or self._state.clock() - feed.not_live_since > 5

@@ -53,7 +53,7 @@ class Engine:
         self.collectors: list[Callable[[], Iterable[Any]]] = []
         self._on_batch = on_batch
         self._send, self._receive = trio.open_memory_channel[Envelope](2)
-        self._supervisor = Supervisor(self.state, self.writer, self._send)
+        self._supervisor = Supervisor(self.writer, self._send)
         self._nursery: trio.Nursery | None = None
 
     @property
@@ -125,7 +125,7 @@ class Engine:
 
     def start(self, nursery: trio.Nursery, plan: dict[Source, Sequence[Feed] | None]) -> None:
         self._nursery = nursery
-        controller = Controller(self.state, self.writer, settled=self.settle, applied=self._applied)
+        controller = Controller(self.writer, settled=self.settle, applied=self._applied)
         with self.state.lock:
             for _ in self._supervisor.set_sources(nursery, plan):
                 pass

@@ -75,7 +75,7 @@ class Source:
     #: Whether its entities are saved in the state directory, and restored from it.
     warm_start: bool = True
     # The environment variables that hold its credentials, which the commands of jobs are not given.
-    _secret_variables: tuple[str, ...] = ()
+    __secret_variables__: tuple[str, ...] = ()
 
     @checked
     def __init__(

@@ -9,7 +9,7 @@ from functools import partial
 import attrs
 import trio
 
-from cachewatch.cache import FeedState, SourceState, State, Steps, Writer, drop_kind, drop_source, hand_over, retire
+from cachewatch.cache import FeedState, SourceState, Steps, Writer, drop_kind, drop_source, hand_over, retire
 
 from ._controller import Envelope, FeedRun, ToTranslator
 from ._source import Feed, Source
@@ -31,8 +31,8 @@ class _SourceRun:
 
 
 class Supervisor:
-    def __init__(self, state: State, writer: Writer, controller: trio.MemorySendChannel[Envelope]) -> None:
-        self._state = state
+    def __init__(self, writer: Writer, controller: trio.MemorySendChannel[Envelope]) -> None:
+        self._state = writer.state
         self._writer = writer
         self._controller = controller
         self._running: dict[str, _SourceRun] = {}
@@ -48,7 +48,7 @@ class Supervisor:
             if by_name.get(name) is not running.source:
                 self._stop_source(self._running.pop(name))
                 if type(by_name.get(name)) is not type(running.source):
-                    yield from drop_source(self._state, self._writer, running.state)
+                    yield from drop_source(self._writer, running.state)
         for source, feeds in wanted.items():
             if source.name not in self._running:
                 running = self._running[source.name] = _SourceRun(source, self._state_for(source))
@@ -75,7 +75,7 @@ class Supervisor:
         feeds = running.state.feeds.values()
         for table in list(running.state.tables.values()):
             if table.kind not in running.source.kinds and not any(feed.may_bring(table) for feed in feeds):
-                yield from drop_kind(self._state, self._writer, table)
+                yield from drop_kind(self._writer, table)
 
     def _stop_source(self, running: _SourceRun) -> None:
         running.scope.cancel()
@@ -99,12 +99,12 @@ class Supervisor:
             if feed.name not in running.runs:
                 self._start_feed(running, parent, feed)
         if self._state.layout != layout:
-            yield from hand_over(self._state, self._writer, source)
+            yield from hand_over(self._writer, source)
 
     def _retire(self, running: _SourceRun, state: FeedState) -> None:
         if state.name in running.runs:
             running.runs.pop(state.name)[1].scope.cancel()
-        retire(self._state, self._writer, state)
+        retire(self._writer, state)
         for child in [child for child in running.state.feeds.values() if child.parent == state.name]:
             self._retire(running, child)
 

@@ -17,15 +17,36 @@ from ._reader import Reader
 
 log = logging.getLogger("cachewatch")
 
-_COUNTERS = {
-    "starts": ("watcher_starts", "Attempts to watch a feed."),
-    "errors": ("watcher_errors", "Attempts that failed."),
-    "applied": ("deltas_applied", "Deltas applied, whether or not they changed anything."),
-    "ignored": ("deltas_ignored", "Deltas of unknown kinds, or of no interest."),
-    "undecodable": ("deltas_undecodable", "Deltas that could not be decoded."),
-    "sweeps": ("sweeps", "Complete snapshots."),
-    "evictions": ("evictions", "Entities removed because a snapshot left them out."),
-}
+
+def _count(key: str) -> Callable[[SourceState], float]:
+    return lambda source: source.counters[key]
+
+
+def _has_synced(source: SourceState) -> bool:
+    return all(feed.confirmed for feed in source.feeds.values() if feed.required or not feed.parent)
+
+
+def _last_contact(source: SourceState) -> float:
+    return max((feed.last_contact or 0 for feed in source.feeds.values()), default=0)
+
+
+def _undecodable(source: SourceState) -> int:
+    return sum(len(feed.undecodable()) for feed in source.feeds.values())
+
+
+_BY_SOURCE: list[tuple[type[CounterMetricFamily | GaugeMetricFamily], str, str, Callable[[SourceState], float]]] = [
+    (CounterMetricFamily, "watcher_starts", "Attempts to watch a feed.", _count("starts")),
+    (CounterMetricFamily, "watcher_errors", "Attempts that failed.", _count("errors")),
+    (CounterMetricFamily, "deltas_applied", "Deltas applied, whether or not they changed anything.", _count("applied")),
+    (CounterMetricFamily, "deltas_ignored", "Deltas of unknown kinds, or of no interest.", _count("ignored")),
+    (CounterMetricFamily, "deltas_undecodable", "Deltas that could not be decoded.", _count("undecodable")),
+    (CounterMetricFamily, "sweeps", "Complete snapshots.", _count("sweeps")),
+    (CounterMetricFamily, "evictions", "Entities removed because a snapshot left them out.", _count("evictions")),
+    (CounterMetricFamily, "apply_seconds", "Time spent applying and sweeping.", lambda source: source.apply_seconds),
+    (GaugeMetricFamily, "source_ready", "1 once the source has synced.", _has_synced),
+    (GaugeMetricFamily, "last_contact_timestamp_seconds", "When the upstream last answered.", _last_contact),
+    (GaugeMetricFamily, "undecodable_entities", "Items that are undecodable now.", _undecodable),
+]
 
 
 class CacheCollector(Collector):
@@ -54,33 +75,12 @@ class CacheCollector(Collector):
         engine, state = self._engine, self._engine.state
         sources = list(state.sources.values())
 
-        def by_source(family: CounterMetricFamily | GaugeMetricFamily, value: Callable[[SourceState], float]) -> Metric:
+        for cls, name, text, read in _BY_SOURCE:
+            family = cls(f"cachewatch_{name}", text, labels=["source"])
             for source in sources:
-                family.add_metric([source.name], value(source))
-            return family
-
-        for key, (name, text) in _COUNTERS.items():
-            family = CounterMetricFamily(f"cachewatch_{name}", text, labels=["source"])
-            yield by_source(family, partial(_count, key))
-        yield by_source(
-            CounterMetricFamily("cachewatch_apply_seconds", "Time spent applying and sweeping.", labels=["source"]),
-            lambda source: source.apply_seconds,
-        )
+                family.add_metric([source.name], read(source))
+            yield family
         yield GaugeMetricFamily("cachewatch_ready", "1 if /readyz passes.", value=engine.is_ready())
-        yield by_source(
-            GaugeMetricFamily("cachewatch_source_ready", "1 once the source has synced.", labels=["source"]),
-            lambda source: all(feed.confirmed for feed in source.feeds.values() if feed.required or not feed.parent),
-        )
-        yield by_source(
-            GaugeMetricFamily(
-                "cachewatch_last_contact_timestamp_seconds", "When the upstream last answered.", labels=["source"]
-            ),
-            lambda source: max((feed.last_contact or 0 for feed in source.feeds.values()), default=0),
-        )
-        yield by_source(
-            GaugeMetricFamily("cachewatch_undecodable_entities", "Items that are undecodable now.", labels=["source"]),
-            lambda source: sum(len(feed.undecodable()) for feed in source.feeds.values()),
-        )
         entities = GaugeMetricFamily("cachewatch_entities", "Entities in the cache.", labels=["source", "kind"])
         for table in state.tables(None, None):
             entities.add_metric([table.source.name, table.kind.name], len(table))
@@ -94,7 +94,3 @@ class CacheCollector(Collector):
         yield GaugeMetricFamily(
             "cachewatch_watch_backlog", "Unread changes of the slowest in-process watch.", value=engine.unread()
         )
-
-
-def _count(key: str, source: SourceState) -> float:
-    return source.counters[key]

@@ -215,13 +215,13 @@ class BaseWatch(Generic[T]):
             with suppress(RuntimeError):  # the reader's loop has ended
                 self._sleepers.popitem()[0]()
 
-    def _poll(self) -> T | None:
+    def _is_over(self) -> bool:
         if not self._entered:
             raise RuntimeError("enter the watch first, with `with` or `async with`")
-        return self._take() if self._open else None
+        return not self._open
 
     def _sleep(self, wake: Callable[[], object]) -> None:
-        """After a `_poll` that gave nothing: have `wake` called once, as soon as another is worth while."""
+        """After a `_take` that gave nothing: have `wake` called once, as soon as another is worth while."""
         if self._has_more():
             wake()
         elif self._engine.closed:
@@ -235,7 +235,7 @@ class BaseWatch(Generic[T]):
         deadline = None if seconds is None else state.clock() + seconds
         while True:
             with state.lock:
-                if (event := self._poll()) is not None or not self._open:
+                if (event := self._take() if self._open else None) is not None or self._is_over():
                     return event
                 news = threading.Event()
                 self._sleep(news.set)
@@ -264,9 +264,9 @@ class BaseWatch(Generic[T]):
             await trio.lowlevel.checkpoint_if_cancelled()
         while True:
             with lock:
-                if (event := self._poll()) is not None:
+                if self._open and (event := self._take()) is not None:
                     return event
-                if not self._open:
+                if self._is_over():
                     raise StopAsyncIteration
                 wake, wait = _trio_alarm() if in_trio else _asyncio_alarm()
                 self._sleep(wake)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import secrets
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from cachewatch.base import describe_error
@@ -186,15 +187,10 @@ class Decoder:
     def puts(self, frame: Entities) -> list[Put | Bad]:
         if len(frame.names) != len(frame.values):
             raise FormatError("a frame of type entities has not as many values as names")
-        pairs, kind, scope, decode = (
-            zip(frame.names, frame.values, strict=True),
-            self.kind.name,
-            frame.scope,
-            self._decode,
-        )
+        kind, scope, names, values, decode = self.kind.name, frame.scope, frame.names, frame.values, self._decode
         if not frame.fingerprints:
-            try:
-                return [Put(kind, name, decode(data), scope) for name, data in pairs]
-            except Exception:
-                pairs = zip(frame.names, frame.values, strict=True)  # find out which
-        return [self.put(scope, name, data, frame.fingerprints.get(name)) for name, data in pairs]
+            with suppress(Exception):  # then find out which
+                return [Put(kind, name, decode(data), scope) for name, data in zip(names, values, strict=True)]
+        return [
+            self.put(scope, name, data, frame.fingerprints.get(name)) for name, data in zip(names, values, strict=True)
+        ]

@@ -268,7 +268,7 @@ class CarriedSources:
         unconfirmed = [feed for feed in _mirrors_of(source) if not feed.confirmed]
         for name, table in list(source.tables.items()):
             if name not in self._kinds.get(source.name, ()) and not any(f.may_bring(table) for f in unconfirmed):
-                yield from drop_kind(self._state, self._writer, table)
+                yield from drop_kind(self._writer, table)
 
     def _tidy(self, source: SourceState, partitions: Iterable[Partition], *, after_snapshot: bool = False) -> Steps:
         """Remove what the last snapshot left out, except where the upstream itself has yet to sync: it may have
@@ -292,7 +292,7 @@ class CarriedSources:
 
     def _let_go(self, source: SourceState) -> Steps:
         if source is not self._link.source:
-            yield from drop_source(self._state, self._writer, source)
+            yield from drop_source(self._writer, source)
         else:
             yield from self._writer.release(stand_in_of(source), stand_in_of(source).partitions.values(), Forgotten)
 

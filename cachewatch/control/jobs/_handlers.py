@@ -276,7 +276,7 @@ class Command:
 
 def _environment_without_secrets(cache: Cache) -> dict[str, str]:
     """What a command prints is shown to every reader of the daemon."""
-    secret = {name for source in engine_of(cache).sources for name in source._secret_variables}
+    secret = {name for source in engine_of(cache).sources for name in source.__secret_variables__}
     return {name: value for name, value in os.environ.items() if name not in secret}
 
 

@@ -133,7 +133,7 @@ class Source(pipeline.Source):
             password_file=None if password_file is None else check_path(password_file),
             password_env=password_env,
         )
-        self._secret_variables = (password_env,) if password_env else ()
+        self.__secret_variables__ = (password_env,) if password_env else ()
         # The command would pass over these without a word.
         api_only = {"endpoints": endpoints, "ca_cert": ca_cert, "ca_cert_file": ca_cert_file, "user": user}
         api_only |= {"password": password, "password_file": password_file, "password_env": password_env}
