@@ -5,7 +5,6 @@ A table's keys are the parameters of the method of `Control`, or the class, that
 
 import contextlib
 import hashlib
-import inspect
 import logging
 import tempfile
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
@@ -15,7 +14,17 @@ from typing import Annotated, Any, TypedDict
 import attrs
 
 from cachewatch import net
-from cachewatch.base import REQUIRED, ConfigError, Declared, PathLike, Program, Rule, describe_error, read_tokens
+from cachewatch.base import (
+    REQUIRED,
+    ConfigError,
+    Declared,
+    PathLike,
+    Program,
+    Rule,
+    describe_error,
+    is_async,
+    read_tokens,
+)
 from cachewatch.control import STORE_SOURCE, Control, registry_of, run_control, store_source
 from cachewatch.control.collections import DirectoryRecords, HTTPRecords
 from cachewatch.control.jobs import Command, Webhook
@@ -165,7 +174,7 @@ def _webhook(webhook: str, token_file: Path | None = None, ca_cert_file: Path | 
 
 def _load_plugin(control: Control, setting: Setting) -> None:
     setup = setting.read(Callable[[Control], object])
-    if not callable(setup) or inspect.iscoroutinefunction(setup):
+    if not callable(setup) or is_async(setup):
         setting.fail(f"expected {setting.raw} to be a plain function that takes the control")
     try:
         setup(control)

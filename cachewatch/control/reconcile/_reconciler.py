@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
@@ -190,7 +189,7 @@ class Reconciler:
         interest = _interest(kind, when, filters)
 
         def register(keys: M) -> M:
-            if not callable(keys) or inspect.iscoroutinefunction(keys):
+            if not callable(keys) or is_async(keys):
                 raise ConfigError("watches", f"expected a plain function of (key, value, cache), got {keys!r:.80}")
             check_takes(keys, "watches", "key", "value", "cache")
             self._add(attrs.evolve(interest, keys=keys))
@@ -240,7 +239,7 @@ class Reconciler:
 def _interest(kind: type | str, when: Predicate | None, filters: Filters) -> Interest:
     if not isinstance(kind, type | str):
         raise ConfigError("kind", f'expected a name or a class, as in @control.reconciler("unit"), got {kind!r:.80}')
-    if when is not None and (not callable(when) or inspect.iscoroutinefunction(when)):
+    if when is not None and (not callable(when) or is_async(when)):
         raise ConfigError("when", f"expected a plain function of a change, got {when!r:.80}")
     try:
         return Interest(Query(kind, **filters), when)
