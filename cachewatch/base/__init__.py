@@ -65,6 +65,8 @@ from ._text import (
 )
 from ._yaml import load_yaml
 
+__version__ = "0.1.0"
+
 __all__ = [
     "REQUIRED",
     "BadQuery",

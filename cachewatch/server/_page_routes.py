@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-import cachewatch
+from cachewatch.base import __version__
 
 from ._routing import HTTPError, Permission, Request, Response, Route, Served, json_response
 
@@ -63,7 +63,7 @@ def description() -> dict[str, Any]:
     document: dict[str, Any] = yaml.safe_load(
         resources.files("cachewatch.server").joinpath("openapi.yaml").read_bytes()
     )
-    document["info"]["version"] = cachewatch.__version__
+    document["info"]["version"] = __version__
     return document
 
 
