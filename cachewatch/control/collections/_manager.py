@@ -17,7 +17,7 @@ from cachewatch.cache import Change, Key, Updated
 from cachewatch.control.reconcile import Condition, Context, Definition, Reconciler, brief, changed
 from cachewatch.reading import Reader
 from cachewatch.store import AlreadyExists, Conflict, InvalidRecord, NotFound, Record, Store, StoreError, checked_labels
-from cachewatch.tasks import FailureLog, open_background, retry
+from cachewatch.tasks import FailureLog, jittered, open_background, retry
 
 from ._decision import (
     COLLECTION,
@@ -353,3 +353,4 @@ async def _put_into_store(store: Store, name: str, spec: Spec) -> Record:
                 labels = {**found.labels, DECLARED_LABEL: "true"}
                 return await store.update(found, spec=attrs.asdict(spec), labels=labels)
             raise StoreError("its last record is still being deleted")
+        await trio.sleep(jittered(0.1))

@@ -149,7 +149,7 @@ class Run:
     async def outcome(self, job: Job, cache: Cache) -> dict[str, Any] | None:
         """Run the handler, and give the fields of the final state. None if it is not ours to end the job."""
         self._ends_at = trio.current_time() + self._handler.timeout
-        self._set_deadline()
+        self._scope.deadline = self._deadline()
         result: tuple[State, str] | None = None
         async with trio.open_nursery() as nursery:
             # The claim is kept while an interrupted handler cleans up, too.
@@ -178,12 +178,12 @@ class Run:
     def _lapses_at(self) -> float:
         return self.claim.renewed_at + self._lease
 
-    def _set_deadline(self) -> None:
-        self._scope.deadline = min(self._ends_at, self._lapses_at())
+    def _deadline(self) -> float:
+        return min(self._ends_at, self._lapses_at())
 
     def _is_cancelled(self) -> bool:
         # By the clock too: after a pause, a thread may run before the event loop has caught up.
-        return self.stopped is not None or self._clock() >= min(self._ends_at, self._lapses_at())
+        return self.stopped is not None or self._clock() >= self._deadline()
 
     def _tell_if_cancelled(self) -> bool:
         if self._is_cancelled():
@@ -264,7 +264,7 @@ class Run:
             await self.claim.renew(**self._progress.take())
         if attempt.cancelled_caught:
             raise Unavailable(f"the store did not renew a claim within {format_duration(timeout)}")
-        self._set_deadline()
+        self._scope.deadline = self._deadline()
         if self.claim.entry.status.cancel_requested:
             self.stop(Stop.CANCELLED)
 

@@ -54,10 +54,14 @@ class PoolState(NamedTuple):
 def allocation_of(grants: Iterable[Grant]) -> PerPool:
     allocation: PerPool = {}
     for grant in grants:
-        held = allocation.setdefault(grant.pool, {})
-        for kind, amount in grant.needs.items():
-            held[kind] = held.get(kind, 0.0) + amount
+        _hold(allocation, grant)
     return allocation
+
+
+def _hold(allocation: PerPool, grant: Grant) -> None:
+    held = allocation.setdefault(grant.pool, {})
+    for kind, amount in grant.needs.items():
+        held[kind] = held.get(kind, 0.0) + amount
 
 
 class Ledger:
@@ -166,9 +170,7 @@ class Admission:
     def allocate(self, grant: Grant) -> None:
         add(self._tree, self._allocated, grant.pool, grant.needs)
         if grant.controller:
-            held = self._controllers.setdefault(grant.pool, {})
-            for kind, amount in grant.needs.items():
-                held[kind] = held.get(kind, 0.0) + amount
+            _hold(self._controllers, grant)
 
 
 def controller_limit(tree: Tree, pool: str) -> dict[str, float] | None:
