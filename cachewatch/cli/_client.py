@@ -61,7 +61,7 @@ server_flags = flag_group("server", ServerFlags, **_SERVER_FLAGS)
 control_flags = flag_group("server", ServerFlags, state_dir=_STATE_DIR_FLAG, **_SERVER_FLAGS)
 
 
-class Unreachable(CommandError):
+class NoAnswer(CommandError):
     """The daemon gave no answer. `absent` says that nothing listens at its address."""
 
     def __init__(self, message: str, *, absent: bool) -> None:
@@ -142,7 +142,7 @@ class DaemonClient:
         except net.NetworkError as error:
             absent = any(isinstance(cause, ConnectionRefusedError) for cause in net.causes(error))
             hint = "; give its CA with --ca-cert-file" if error.untrusted and not self.ca_cert_file else ""
-            raise Unreachable(f"the daemon is unreachable: {error}{hint}", absent=absent) from error
+            raise NoAnswer(f"the daemon is unreachable: {error}{hint}", absent=absent) from error
 
     def _refusal(self, response: net.Response) -> Exception:
         try:

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 from cachewatch.base import format_duration
 
-from ._terminal import Span, status_span
+from ._terminal import Styled, styled_status
 
-Cell: TypeAlias = str | Span
+Cell: TypeAlias = str | Styled
 Column: TypeAlias = Callable[[Any], Cell]
 Columns: TypeAlias = Mapping[str, Column]
 
@@ -47,7 +47,7 @@ def field(*paths: str) -> Column:
 
 
 def status(path: str) -> Column:
-    return lambda value: status_span(text_of(at(value, path)))
+    return lambda value: styled_status(text_of(at(value, path)))
 
 
 def age(*paths: str) -> Column:
@@ -66,8 +66,8 @@ def time_since(timestamp: Any) -> str:
     return format_duration(seconds // unit * unit)
 
 
-def model_colour(summary: Mapping[str, Any]) -> Span:
-    return Span(f"{summary['status']} (stale)", "dim") if summary["stale"] else status_span(summary["status"])
+def model_colour(summary: Mapping[str, Any]) -> Styled:
+    return Styled(f"{summary['status']} (stale)", "dim") if summary["stale"] else styled_status(summary["status"])
 
 
 def natural_order(name: str) -> list[str | int]:
@@ -233,22 +233,22 @@ def _size(*paths: str) -> Column:
 
 def _general_status(value: Any) -> Cell:
     if at(value, "metadata.deletionTimestamp"):
-        return status_span("Terminating")
+        return styled_status("Terminating")
     conditions = {at(each, "type"): at(each, "status") for each in _items(value, "status.conditions")}
     if "Ready" in conditions:
-        return status_span("Ready" if conditions["Ready"] == "True" else "NotReady")
-    return status_span(text_of(at(value, "status.phase")))
+        return styled_status("Ready" if conditions["Ready"] == "True" else "NotReady")
+    return styled_status(text_of(at(value, "status.phase")))
 
 
 def _pod_status(pod: Any) -> Cell:
     if at(pod, "metadata.deletionTimestamp"):
-        return status_span("Terminating")
+        return styled_status("Terminating")
     for prefix, path in (("Init:", "status.initContainerStatuses"), ("", "status.containerStatuses")):
         for container in _items(pod, path):
             reason = at(container, "state.waiting.reason") or at(container, "state.terminated.reason")
             if reason not in (None, "Completed", "PodInitializing"):
-                return status_span(reason)._replace(text=prefix + reason)
-    return status_span(at(pod, "status.reason") or at(pod, "status.phase") or "")
+                return styled_status(reason)._replace(text=prefix + reason)
+    return styled_status(at(pod, "status.reason") or at(pod, "status.phase") or "")
 
 
 def _pod_ready(pod: Any) -> str:

@@ -21,7 +21,7 @@ from cachewatch.tasks import open_background
 from ._client import Refused
 from ._origin import PAGE_SIZE, REPLICA_NAME, DaemonOrigin, Document, Origin, each_feed, in_plain_words, nearest_model
 from ._selector import Selector
-from ._terminal import Progress
+from ._terminal import ProgressDisplay
 
 _STATUS_PATIENCE = 3.0
 _LINK_IDLE_TIMEOUT = 10
@@ -83,7 +83,7 @@ class LocalOrigin(Origin):
         sources, scope = resolve_scope(model, list(self.state.sources.values()))
         return any(source.scope_name(scope) for source in sources)
 
-    async def synced(self, selector: Selector, progress: Progress, *, every_feed: bool = True) -> None:
+    async def synced(self, selector: Selector, progress: ProgressDisplay, *, every_feed: bool = True) -> None:
         await self.when_ready(functools.partial(self.check_synced, selector, every_feed=every_feed), progress)
 
     async def check_synced(self, selector: Selector, *, every_feed: bool = True) -> None:
@@ -145,7 +145,7 @@ async def open_sources(flags: SourceFlags, settings: Mapping[str, Mapping[str, o
 
 
 @contextlib.asynccontextmanager
-async def open_cached(origin: Origin, selector: Selector, progress: Progress) -> AsyncIterator[LocalOrigin]:
+async def open_cached(origin: Origin, selector: Selector, progress: ProgressDisplay) -> AsyncIterator[LocalOrigin]:
     """A cache that will hold the selection. Of a daemon, it copies only the selection's kinds and scope."""
     if isinstance(origin, LocalOrigin):
         yield origin
@@ -173,7 +173,7 @@ async def open_cached(origin: Origin, selector: Selector, progress: Progress) ->
 @contextlib.asynccontextmanager
 async def open_synced(origin: Origin, selector: Selector) -> AsyncIterator[LocalOrigin]:
     """A cache that holds the selection, with progress shown until it does. A recording has been played to its end."""
-    progress = Progress("Syncing")
+    progress = ProgressDisplay("Syncing")
     async with progress.shown(), open_cached(origin, selector, progress) as local:
         await local.synced(selector, progress)
         await progress.hide()

@@ -13,7 +13,7 @@ from cachewatch.base import BadQuery, NotReady, format_duration, suggest
 from ._client import DaemonClient, Refused
 from ._errors import CommandError, ExitCode
 from ._selector import Selector, one_kind
-from ._terminal import Progress, note, warn
+from ._terminal import ProgressDisplay, note, warn
 
 T = TypeVar("T")
 Document: TypeAlias = dict[str, Any]
@@ -62,7 +62,7 @@ class Origin(abc.ABC):
     async def no_such_model(self, model: str) -> str:
         return f'there is no model "{model}"{await self.model_hint(model)}'
 
-    async def when_ready(self, read: Callable[[], Awaitable[T]], progress: Progress) -> T:
+    async def when_ready(self, read: Callable[[], Awaitable[T]], progress: ProgressDisplay) -> T:
         """Try `read` until it is ready, or a feed that it waits for turns out to be failing."""
         failing_since: dict[str, float] = {}
         while True:

@@ -8,7 +8,7 @@ import attrs
 from cachewatch.base import ConfigError, suggest
 from cachewatch.daemon import SOURCE_TYPES, SourceFlags
 
-from ._client import DaemonClient, ServerFlags, Unreachable, server_flags
+from ._client import DaemonClient, NoAnswer, ServerFlags, server_flags
 from ._errors import BadUsage, CommandError, ExitCode
 from ._flags import flag_group, source_flags
 from ._origin import DaemonOrigin, Origin
@@ -33,7 +33,7 @@ class Target:
             async with DaemonClient(self.server) as client:
                 try:
                     await client.greet()
-                except Unreachable as error:
+                except NoAnswer as error:
                     if client.named or not error.absent:
                         raise
                     flags = {"juju": [_current_controller(client.url, selector)]}

@@ -25,16 +25,16 @@ from cachewatch.tasks import open_background
 from ._errors import CommandError
 
 
-class Span(NamedTuple):
+class Styled(NamedTuple):
     text: str
     style: str = ""
 
 
-Line: TypeAlias = Sequence[str | Span]
+Line: TypeAlias = Sequence[str | Styled]
 
 _GAP = 2
-_EMPTY = ("", Span(""))
-_NOTHING = Span("-", "dim")
+_EMPTY = ("", Styled(""))
+_NOTHING = Styled("-", "dim")
 #: One huge cell must not push the columns of every other row off the screen.
 _WIDEST_COLUMN = 80
 
@@ -49,23 +49,23 @@ _COLOURS = {word: colour for colour, words in _WORDS.items() for word in words.s
 
 
 @functools.lru_cache(maxsize=256)
-def status_span(word: str) -> Span:
+def styled_status(word: str) -> Styled:
     """A status word, in the colour of what it means."""
-    return Span(word, _COLOURS.get(word.lower().rpartition(" ")[2], ""))
+    return Styled(word, _COLOURS.get(word.lower().rpartition(" ")[2], ""))
 
 
-def _as_span(piece: str | Span) -> Span:
-    return Span(printable(piece)) if isinstance(piece, str) else Span(printable(piece.text), piece.style)
+def _as_styled(piece: str | Styled) -> Styled:
+    return Styled(printable(piece)) if isinstance(piece, str) else Styled(printable(piece.text), piece.style)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str | Span]]) -> list[Line]:
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]]) -> list[Line]:
     """Aligned columns under upper-case headings. An empty cell reads "-", so that `awk` counts the same columns."""
     return list(table_lines(headings, rows))
 
 
-def table_lines(headings: Sequence[str], rows: Iterable[Sequence[str | Span]]) -> Iterator[Line]:
+def table_lines(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]]) -> Iterator[Line]:
     """As `table`, a line at a time, for a long one. Rich's tables take minutes over a fleet."""
-    cells = [[Span(heading.upper(), "bold") for heading in headings], *rows]
+    cells = [[Styled(heading.upper(), "bold") for heading in headings], *rows]
     widths = [min(max(map(_width, set(column))), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
     return (_aligned(row, widths) for row in cells)
 
@@ -84,22 +84,22 @@ def separated(sections: Sequence[Sequence[Line]]) -> list[Line]:
 
 
 def banner(word: str, text: str) -> Line:
-    return [Span(f" {word} ", "bold reverse red"), Span(f" {text}", "red")]
+    return [Styled(f" {word} ", "bold reverse red"), Styled(f" {text}", "red")]
 
 
 def stale_banner(seconds: float, reason: str) -> Line:
     return banner("STALE", f"for {format_duration(max(1, round(seconds)))}: {reason}")
 
 
-def _aligned(row: Sequence[str | Span], widths: list[int]) -> Line:
-    line: list[str | Span] = []
+def _aligned(row: Sequence[str | Styled], widths: list[int]) -> Line:
+    line: list[str | Styled] = []
     for cell, width in zip(row[:-1], widths, strict=False):
         line += (_NOTHING if cell in _EMPTY else cell, " " * (max(width - _width(cell), 0) + _GAP))
     return line[:-1] if row[-1] in _EMPTY else [*line, row[-1]]
 
 
 @functools.lru_cache(maxsize=4096)
-def _width(cell: str | Span) -> int:
+def _width(cell: str | Styled) -> int:
     text = printable(cell if isinstance(cell, str) else cell.text)
     return (len(text) if text.isascii() else cell_len(text)) or 1
 
@@ -173,8 +173,10 @@ class Output:
         def draw(lines: Sequence[Line]) -> None:
             room = max(console.height - (not whole_screen), 2)
             if len(lines) > room:
-                lines = [*lines[: room - 1], [Span(f"... and {len(lines) - room + 1} more lines", "dim")]]
-            text = Text("\n", no_wrap=True, overflow="ellipsis").join(Text.assemble(*map(_as_span, at)) for at in lines)
+                lines = [*lines[: room - 1], [Styled(f"... and {len(lines) - room + 1} more lines", "dim")]]
+            text = Text("\n", no_wrap=True, overflow="ellipsis").join(
+                Text.assemble(*map(_as_styled, at)) for at in lines
+            )
             live.update(text, refresh=True)
 
         with live:
@@ -185,7 +187,7 @@ class Output:
             return printable("".join([piece if isinstance(piece, str) else piece.text for piece in line]))
         from rich.style import Style
 
-        return "".join(Style.parse(style).render(text) if style else text for text, style in map(_as_span, line))
+        return "".join(Style.parse(style).render(text) if style else text for text, style in map(_as_styled, line))
 
 
 def _discard(stream: TextIO) -> None:
@@ -207,7 +209,7 @@ def note(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    Output(sys.stderr).print([[Span("warning: ", "bold yellow"), text]])
+    Output(sys.stderr).print([[Styled("warning: ", "bold yellow"), text]])
 
 
 _SHOWN_AFTER = 0.5
@@ -217,7 +219,7 @@ _REMINDER_INTERVAL = 60.0
 _MOST_DETAILS = 10
 
 
-class Progress:
+class ProgressDisplay:
     """What a command is waiting for, on standard error: redrawn on a terminal, and a line now and then in a log.
 
     Set `details` while it is `shown`. Whatever ends quickly shows nothing.
@@ -233,7 +235,7 @@ class Progress:
         self._hidden = trio.Event()
 
     @contextlib.asynccontextmanager
-    async def shown(self) -> AsyncIterator["Progress"]:
+    async def shown(self) -> AsyncIterator["ProgressDisplay"]:
         async with open_background() as nursery:
             nursery.start_soon(self._show)
             yield self
@@ -256,10 +258,10 @@ class Progress:
         await trio.sleep(_SHOWN_AFTER)
         with self._output.redrawn() as draw:
             for frame in itertools.cycle("⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏" if "utf" in sys.stderr.encoding.lower() else "-\\|/"):
-                lines: list[Line] = [[Span(frame, "cyan"), f" {self.title} ", Span(self._elapsed(), "dim")]]
+                lines: list[Line] = [[Styled(frame, "cyan"), f" {self.title} ", Styled(self._elapsed(), "dim")]]
                 lines += [["  ", detail] for detail in self.details[:_MOST_DETAILS]]
                 if len(self.details) > _MOST_DETAILS:
-                    lines.append([Span(f"  and {len(self.details) - _MOST_DETAILS} more", "dim")])
+                    lines.append([Styled(f"  and {len(self.details) - _MOST_DETAILS} more", "dim")])
                 draw(lines)
                 await trio.sleep(0.125)
 

@@ -13,7 +13,7 @@ from .._flags import output_flag
 from .._origin import Document, Origin
 from .._selector import Selector, all_namespaces_flag, filter_flags, kind_argument, name_argument, one_kind, select
 from .._target import Target, target_flags
-from .._terminal import Output, Progress, Span, in_trio, json_text, note, table_lines, yaml_text
+from .._terminal import Output, ProgressDisplay, Styled, in_trio, json_text, note, table_lines, yaml_text
 
 _JSON_START = '{\n  "items": ['
 
@@ -59,7 +59,7 @@ class _Table(_Printer):
         shown = [len({row[0] for row in rows}) > 1, self._shows_scope and any(row[1] for row in rows), True]
         headings = [*itertools.compress(("source", self._scope_heading, "name"), shown), *self._columns]
         self._output.print(table_lines(headings, ([*itertools.compress(row[:3], shown), *row[3]] for row in rows)))
-        if self._columns is JUJU_COLUMNS["application"] and any(row[3][0] == Span("unset") for row in rows):
+        if self._columns is JUJU_COLUMNS["application"] and any(row[3][0] == Styled("unset") for row in rows):
             note('"unset": the charm sets no status, so its units decide; `cachewatch status MODEL` shows the result')
 
 
@@ -116,7 +116,7 @@ async def get(
     gc.disable()  # it would walk every row again and again, in a process that is about to end
     printer = _PRINTERS[form](selector)
     async with target.open(selector) as origin:
-        async with Progress("Syncing").shown() as progress:
+        async with ProgressDisplay("Syncing").shown() as progress:
             page = await origin.when_ready(functools.partial(origin.page, selector), progress)
         stale, incomplete = page["stale"], set(page["incomplete"])
         if empty := not page["items"]:

@@ -17,7 +17,7 @@ from cachewatch.tasks import Backoff
 from .._client import ServerFlags, control_flags, open_control_client
 from .._errors import CommandError
 from .._flags import Flag, output_flag
-from .._terminal import Line, Span, in_trio, json_text, note, run_command, show, status_span, table
+from .._terminal import Line, Styled, in_trio, json_text, note, run_command, show, styled_status, table
 
 _job_argument = click.argument("key", metavar="JOB", help="A job's id, or its name.")
 _action_flag = click.option("--action", metavar="NAME", help="Only jobs of this action.")
@@ -162,7 +162,7 @@ def _row(job: Any) -> Line:
     age = (datetime.now(UTC) - datetime.fromisoformat(job["finished_at"] or job["submitted_at"])).total_seconds()
     progress = f"{job['progress']:.0f}% " if job["state"] == "working" and job["progress"] else ""
     message = progress + job["message"].rpartition("\n")[2][:100]
-    state = status_span(job["state"])
+    state = styled_status(job["state"])
     return [job["id"], job["action"], job["subject"], job["pool"], state, format_duration(max(age, 1)), message]
 
 
@@ -175,4 +175,7 @@ def _details(job: Any) -> Iterator[Line]:
         else:
             texts = value if isinstance(value, list) else str(value).split("\n") if value else []
         for number, text in enumerate(texts):
-            yield [Span(f"{'' if number else field + ':':18}", "bold"), status_span(text) if field == "state" else text]
+            yield [
+                Styled(f"{'' if number else field + ':':18}", "bold"),
+                styled_status(text) if field == "state" else text,
+            ]

@@ -13,7 +13,7 @@ from .._columns import JUJU_COLUMNS, Cell, cells, model_colour, natural_order
 from .._errors import BadUsage
 from .._local import LocalOrigin
 from .._selector import Selector
-from .._terminal import Line, Span, separated, stale_banner, trimmed_table
+from .._terminal import Line, Styled, separated, stale_banner, trimmed_table
 
 _MOST_UNDECODABLE = 3
 
@@ -29,7 +29,7 @@ async def model_lines(origin: LocalOrigin, selector: Selector) -> list[Line]:
     if doubts:
         since = min(feed.not_live_since for feed in origin.doubts(selector))
         banners.append(stale_banner(origin.state.clock() - since, "; ".join(doubts)))
-    warnings: list[Line] = [[Span(text, "yellow")] for text in _concerns(data.feeds(origin.state), data.uuid)]
+    warnings: list[Line] = [[Styled(text, "yellow")] for text in _concerns(data.feeds(origin.state), data.uuid)]
     return separated([[*banners, *warnings], _tables(data, bool(doubts))])
 
 

@@ -21,7 +21,7 @@ from .._flags import PATH, duration_flag
 from .._local import open_synced
 from .._selector import Selector, complete_kind, model_flag, namespace_flag, select, source_flag
 from .._target import Target, target_flags
-from .._terminal import Progress, note, printable_json, run_command
+from .._terminal import ProgressDisplay, note, printable_json, run_command
 
 _STANDARD_OUTPUT = "-"
 _HEARTBEAT = 10
@@ -69,7 +69,7 @@ async def _record(target: Target, selector: Selector, path: str, duration: float
         publisher = Publisher(local.engine)
         stream = publisher.open(selector.query(), heartbeat=_HEARTBEAT)
         with _open_tape(path, duration) as tape:
-            progress = Progress(
+            progress = ProgressDisplay(
                 f"Recording to {path}; Ctrl-C stops", quiet=path == _STANDARD_OUTPUT or not sys.stderr.isatty()
             )
 

@@ -14,7 +14,7 @@ import trio
 from cachewatch.base import BadQuery, NotReady, some_of
 from cachewatch.tasks import open_background
 
-from .._client import Refused, Unreachable
+from .._client import NoAnswer, Refused
 from .._columns import Cell, model_colour, natural_order, time_since
 from .._errors import BadUsage, CommandError
 from .._origin import Document, Origin, SyncFailed
@@ -23,13 +23,13 @@ from .._target import Target, target_flags
 from .._terminal import (
     Line,
     Output,
-    Progress,
-    Span,
+    ProgressDisplay,
+    Styled,
     banner,
     run_command,
     separated,
     stale_banner,
-    status_span,
+    styled_status,
     trimmed_table,
 )
 
@@ -86,7 +86,7 @@ async def _status(target: Target, selector: Selector, *, keep_drawing: bool) -> 
 
 
 async def _show(output: Output, origin: Origin, look: Look, keep_drawing: bool) -> None:
-    async with Progress("Syncing").shown() as progress:
+    async with ProgressDisplay("Syncing").shown() as progress:
         lines = await origin.when_ready(look, progress)
     if keep_drawing:
         await _keep_drawing(output, origin, look)
@@ -123,7 +123,7 @@ async def _keep_drawing(output: Output, origin: Origin, look: Look) -> None:
             try:
                 lines = await _look_or_explain(origin, look)
                 problem, seen_at = None, trio.current_time()
-            except (Unreachable, Refused, BadQuery) as error:
+            except (NoAnswer, Refused, BadQuery) as error:
                 problem = str(error)
             asked_at = None
             looked.set()
@@ -138,7 +138,7 @@ async def _keep_drawing(output: Output, origin: Origin, look: Look) -> None:
                     await looked.wait()
                 looked, now = trio.Event(), trio.current_time()
                 slow = asked_at is not None and now - asked_at >= _SLOW_ANSWER / 2
-                top: list[Line] = [[Span(f"cachewatch status, {time.strftime('%H:%M:%S')}", "dim")]]
+                top: list[Line] = [[Styled(f"cachewatch status, {time.strftime('%H:%M:%S')}", "dim")]]
                 if reason := problem or (slow and "the daemon is slow to answer"):
                     top.append(stale_banner(now - seen_at, reason))
                 draw(separated([top, lines]))
@@ -154,7 +154,7 @@ async def _look_or_explain(origin: Origin, look: Look) -> list[Line]:
                 _feed_lines(await origin.sources()),
             ]
         )
-    except (Unreachable, Refused):
+    except (NoAnswer, Refused):
         raise
     except CommandError as error:  # the model has gone, and may come back
         return [[str(error)]]
@@ -199,7 +199,7 @@ def _feed_row(source: Document, feed: Document) -> list[Cell]:
     return [
         source["name"],
         feed["name"],
-        status_span(feed["state"]),
+        styled_status(feed["state"]),
         f"{contact} ago" if contact else "never",
         str(feed["restarts"]),
         "; ".join(filter(None, notes)),
@@ -222,7 +222,7 @@ def _fleet_lines(summaries: list[Document]) -> list[Line]:
     counts = Counter(summary["status"] for summary in summaries)
     total: list[Cell] = [f"{len(summaries):,} model{'s' * (len(summaries) != 1)}"]
     for position, colour in enumerate(filter(counts.get, _COLOURS)):
-        total += [", " if position else ": ", Span(f"{counts[colour]:,} {colour}", colour)]
+        total += [", " if position else ": ", Styled(f"{counts[colour]:,} {colour}", colour)]
     return [total, [], *trimmed_table(["model", "status", *_COUNTS, "trouble"], rows)]
 
 

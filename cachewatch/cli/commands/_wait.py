@@ -33,7 +33,7 @@ from .._selector import (
     warn_of_joined,
 )
 from .._target import Target, target_flags
-from .._terminal import Output, Progress, run_command, warn
+from .._terminal import Output, ProgressDisplay, run_command, warn
 
 _MOST_BLOCKERS = 20
 
@@ -253,7 +253,7 @@ def _wish(wanted: int | str, selector: Selector, test: str) -> str:
 async def _wait(target: Target, goal: Goal, timeout: float, quiet: bool) -> None:
     """The timeout counts from the start, so a slow first sync is part of it."""
     selector, began = goal.selector, trio.current_time()
-    progress = Progress(f"Waiting until {goal.wish}", quiet=quiet)
+    progress = ProgressDisplay(f"Waiting until {goal.wish}", quiet=quiet)
     progress.details = ["connecting"]
     absence = None
     with trio.move_on_after(timeout) as deadline:

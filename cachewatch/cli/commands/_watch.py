@@ -22,7 +22,7 @@ from .._local import LocalOrigin, open_synced
 from .._origin import Document
 from .._selector import Selector, all_namespaces_flag, complete_kind, filter_flags, name_argument, select
 from .._target import Target, target_flags
-from .._terminal import Line, Output, Progress, Span, json_text, run_command, status_span, warn
+from .._terminal import Line, Output, ProgressDisplay, Styled, json_text, run_command, styled_status, warn
 
 Path = tuple[str | int, ...]
 
@@ -91,7 +91,7 @@ async def _watch(selector: Selector, target: Target, form: str, changes_only: bo
 
 
 async def _end_with_replay(local: LocalOrigin, selector: Selector, watching: trio.CancelScope) -> None:
-    await local.synced(selector, Progress("Replaying"))
+    await local.synced(selector, ProgressDisplay("Replaying"))
     while local.engine.unread():
         await trio.lowlevel.checkpoint()
     watching.cancel()
@@ -235,47 +235,47 @@ def _at(value: Any, path: Path) -> Any:
 
 def _event_line(event: Document, *, with_source: bool, with_scope: bool) -> Line:
     word = event["type"]
-    line: list[str | Span] = [Span(time.strftime("%H:%M:%S"), "dim"), " "]
-    line += [Span(word.upper() if word in ("stale", "live") else word, _STYLES[word]), " " * (10 - len(word))]
+    line: list[str | Styled] = [Styled(time.strftime("%H:%M:%S"), "dim"), " "]
+    line += [Styled(word.upper() if word in ("stale", "live") else word, _STYLES[word]), " " * (10 - len(word))]
     if "name" not in event:
         return [*line, "; ".join(event.get("reasons", ["every feed is live again"])[:3])]
-    line += [f"{event['kind']} ", Span(event["name"], "bold")]
+    line += [f"{event['kind']} ", Styled(event["name"], "bold")]
     place = [event["source"] * with_source, event["scope_name"] * (with_scope and event["kind"] != "model")]
     if any(place):
         line.append(f" in {':'.join(filter(None, place))}")
     if word in _EXPLANATIONS:
-        line.append(Span(f"  ({_EXPLANATIONS[word]})", "dim"))
+        line.append(Styled(f"  ({_EXPLANATIONS[word]})", "dim"))
     elif "changes" in event:
-        line += _field_spans(event["changes"])
+        line += _field_pieces(event["changes"])
     elif word != "removed":
-        line += _value_spans(event)
-    return [*line, Span("  (stale)", "red")] if event["stale"] else line
+        line += _value_pieces(event)
+    return [*line, Styled("  (stale)", "red")] if event["stale"] else line
 
 
-def _field_spans(changes: list[Document]) -> Iterator[str | Span]:
+def _field_pieces(changes: list[Document]) -> Iterator[str | Styled]:
     telling = [change for change in changes if change["path"].rpartition(".")[2] not in _BOOKKEEPING] or changes
     for position, change in enumerate(telling[:_MOST_FIELDS]):
-        yield Span(f"{', ' if position else '  '}{change['path']}: ", "dim")
+        yield Styled(f"{', ' if position else '  '}{change['path']}: ", "dim")
         if change["old"] == change["new"] == REDACTED:
             yield "changed (redacted)"
         else:
             yield from (_shown(change["old"]), " -> ", _shown(change["new"]))
     if len(telling) > _MOST_FIELDS:
-        yield Span(f", and {len(telling) - _MOST_FIELDS} more", "dim")
+        yield Styled(f", and {len(telling) - _MOST_FIELDS} more", "dim")
 
 
-def _value_spans(event: Document) -> Iterator[str | Span]:
+def _value_pieces(event: Document) -> Iterator[str | Styled]:
     columns, gap = columns_for(event["kind"], event["value"]), "  "
     for heading, cell in zip(columns, cells(columns, event["value"]), strict=True):
         if (text := cell if isinstance(cell, str) else cell.text) and heading not in ("since", "age"):
-            yield from (Span(f"{gap}{heading}=", "dim"), _shown(text))
+            yield from (Styled(f"{gap}{heading}=", "dim"), _shown(text))
             gap = " "
 
 
-def _shown(value: Any) -> Span:
+def _shown(value: Any) -> Styled:
     bare = isinstance(value, str) and value and not any(char in value for char in ' ",')
     text = value if bare else json_text(value)
-    return status_span(text) if bare and len(text) <= _LONGEST_VALUE else Span(_shortened(text))
+    return styled_status(text) if bare and len(text) <= _LONGEST_VALUE else Styled(_shortened(text))
 
 
 def _shortened(text: str) -> str:
