@@ -40,8 +40,7 @@ def test_version():
 def test_help_does_not_import_the_engine(arguments):
     modules = imported_by(*arguments)
     assert "cachewatch.cli.commands" in modules
-    assert "msgspec" not in modules or "serve" in arguments
-    assert not modules & {"trio", "cachewatch.cache", "cachewatch.pipeline", "rich.console"}
+    assert not modules & {"trio", "msgspec", "cachewatch.cache", "cachewatch.pipeline", "rich.console"}
 
 
 @pytest.mark.parametrize(("arguments", "code"), [(["get", "item"], 0), (["status"], 0), (["jobs", "list"], 1)])

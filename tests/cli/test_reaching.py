@@ -39,6 +39,7 @@ async def test_with_neither_it_says_how_to_get_one(closed_port):
     assert "serve --demo" in (await cli("status", default_server=closed_port, code=4)).messages
 
 
+@pytest.mark.slow
 async def test_a_wrong_password_ends_a_wait_long_before_its_timeout(tmp_path):
     async with open_shop(tmp_path) as it:
         accounts = it.env["JUJU_DATA"] / "accounts.yaml"
@@ -47,6 +48,7 @@ async def test_a_wrong_password_ends_a_wait_long_before_its_timeout(tmp_path):
     assert "password" in result.messages
 
 
+@pytest.mark.slow
 async def test_an_unreachable_controller_is_exit_4_with_the_cause(tmp_path):
     async with open_shop(tmp_path) as it:
         with it.fake.faults.outage():

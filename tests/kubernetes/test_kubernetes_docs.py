@@ -10,7 +10,8 @@ import pytest
 import trio
 import yaml
 
-from tests.support.daemon import Daemon, run_cli
+from tests.support.commands import invoke
+from tests.support.daemon import Daemon
 from tests.support.docs import examples
 from tests.support.kube import open_link
 from tests.support.kube_lab import make_pod
@@ -31,8 +32,7 @@ def test_the_flag_serves_the_current_cluster(kube_lab):
 
 
 def test_the_flag_without_a_cluster_is_a_usage_error(tmp_path):
-    done = run_cli("serve", "--kube", "pods", env={"KUBECONFIG": str(tmp_path / "no"), "KUBERNETES_SERVICE_HOST": ""})
-    assert done.returncode == 2
+    done = invoke("serve", "--kube", "pods", env={"KUBECONFIG": tmp_path / "no"}, code=2)
     assert "found no" in done.stderr
 
 

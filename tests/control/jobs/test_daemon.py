@@ -11,7 +11,8 @@ import pytest
 from cachewatch import ConfigError
 from cachewatch.daemon._config import load_config
 from cachewatch.server._page_routes import description
-from tests.support.daemon import Daemon, run_cli
+from tests.support.commands import invoke
+from tests.support.daemon import Daemon
 from tests.support.docs import examples
 from tests.support.waiting import PATIENCE
 
@@ -49,8 +50,7 @@ def write(daemon, method, path, body=None):
 
 
 def cli(daemon, *arguments, code=0):
-    result = run_cli(*arguments, "--server", daemon.url, "--state-dir", daemon.state_dir)
-    assert result.returncode == code, result.stderr
+    result = invoke(*arguments, "--server", daemon.url, "--state-dir", daemon.state_dir, code=code)
     return result.stdout + result.stderr
 
 
@@ -64,7 +64,7 @@ def test_in_the_demo_a_unit_going_into_error_runs_a_configured_command_once(tmp_
         daemon.wait_until(lambda: daemon.get("/v1/jobs/history").json()["items"])
         # With no state directory the command line still finds the token. This job also shows that the queue is drained.
         arguments = ("jobs", "submit", "page", "by hand", "--wait", "--server", daemon.url)
-        assert run_cli(*arguments, env={"XDG_STATE_HOME": str(tmp_path)}).returncode == 0
+        invoke(*arguments, env={"XDG_STATE_HOME": tmp_path})
         assert re.search(r'cachewatch_trigger_firings_total{action="page",.*} 1.0', daemon.get("/metrics").text)
     page, by_hand = map(json.loads, (tmp_path / "pages").read_text().splitlines())
     assert (page["name"], page["value"]["workload_status"]["current"], by_hand) == ("checkout/1", "error", None)
@@ -190,7 +190,7 @@ def test_the_daemon_keeps_its_jobs_in_either_store(tmp_path, store_settings):
     config = tmp_path / "config.toml"
     config.write_text(ACTIONS + "[store]\n" + "".join(f"{key} = {json.dumps(text)}\n" for key, text in table.items()))
     with Daemon(config) as first:
-        assert run_cli("jobs", "submit", "hang", "a", "--server", first.url).returncode == 0
+        invoke("jobs", "submit", "hang", "a", "--server", first.url)
         first.wait_until(lambda: first.get("/v1/jobs", state="working").json()["items"])
         assert first.stop() == 0
     with Daemon(config) as second:

@@ -1,6 +1,7 @@
 """Reconcilers and their records in the daemon."""
 
-from tests.support.daemon import Daemon, run_cli
+from tests.support.commands import invoke
+from tests.support.daemon import Daemon
 
 PLUGIN = """
 def setup(control):
@@ -34,6 +35,5 @@ def test_a_plugin_s_records_are_reconciled_on_sqlite_and_served(tmp_path):
 
 
 def test_a_lease_that_would_allow_two_leaders_is_a_config_error(tmp_path):
-    result = run_cli("serve", write_config(tmp_path, '[leader_election]\nlease = "5s"\n'))
-    assert result.returncode == 2
+    result = invoke("serve", write_config(tmp_path, '[leader_election]\nlease = "5s"\n'), code=2)
     assert "leader_election.lease" in result.stderr and "renew_deadline" in result.stderr
