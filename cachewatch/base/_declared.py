@@ -137,7 +137,13 @@ class Checker:
         for wanted in (shape, "object", "value", "path", "function"):
             if form := next((each for each in choices if each.shape == wanted), None):
                 return self.read(form, value, key)
+        if shape == "table" and self.takes_keys_for_list(choices[0]):
+            return self.read(choices[0], value, key)
         raise self.refusal(choices[0], value, key)
+
+    def takes_keys_for_list(self, form: Form) -> bool:
+        """A mapping is an iterable of its keys, unless it could be meant as one item."""
+        return form.shape == "list" and all(each.shape != "table" for each in forms(form.hint))
 
     def forms(self, hint: Any) -> list[Form]:
         return forms(hint)

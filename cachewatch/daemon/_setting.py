@@ -136,6 +136,9 @@ class _FileChecker(Checker):
             and (form.shape != "list" or self.forms(form.hint))
         ]
 
+    def takes_keys_for_list(self, form: Form) -> bool:
+        return False
+
     def item_key(self, key: str, number: int, item: object) -> str:
         return f"{key}[{number}]"
 

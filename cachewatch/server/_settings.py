@@ -230,8 +230,8 @@ class ServerOptions(TypedDict, total=False):
     write_token_file: PathLike | None
     tls_cert_file: PathLike | None
     tls_key_file: PathLike | None
-    allow_anonymous: bool
-    anonymous_metrics: bool
+    allow_anonymous: bool | None
+    anonymous_metrics: bool | None
     allowed_hosts: str | Iterable[str]
     max_connections: Count
 
@@ -251,8 +251,8 @@ class Settings:
         self.write_token_file = _path(options.get("write_token_file"))
         self.tls_cert_file = _path(options.get("tls_cert_file"))
         self.tls_key_file = _path(options.get("tls_key_file"))
-        self.allow_anonymous = options.get("allow_anonymous", False)
-        self.anonymous_metrics = options.get("anonymous_metrics", False)
+        self.allow_anonymous = bool(options.get("allow_anonymous"))
+        self.anonymous_metrics = bool(options.get("anonymous_metrics"))
         hosts = options.get("allowed_hosts", ())
         self.allowed_hosts = (hosts,) if isinstance(hosts, str) else tuple(hosts)
         self.max_connections = options.get("max_connections", 1000)

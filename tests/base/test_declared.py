@@ -68,6 +68,11 @@ def test_a_bad_argument_is_named_and_no_secret_is_shown(options, setting, proble
     assert "s3cret" not in str(caught.value)
 
 
+@pytest.mark.parametrize("hosts", [{"a"}, {"a": 1}, {"a": 1}.keys()])
+def test_any_iterable_serves_as_a_list(hosts):
+    assert connect(hosts)[0] == ("a",)
+
+
 def test_an_unknown_keyword_is_a_type_error_that_suggests_the_nearest():
     with pytest.raises(TypeError, match='did you mean "size"'):
         connect(["a"], sise=1)

@@ -89,6 +89,7 @@ def test_a_file_reads_the_same_however_it_was_saved(load, tmp_path, encoding, ne
         (SAVED.replace("deltas", "absent"), ["sources.saved.path: cannot read", "absent.jsonl"]),
         (SAVED.replace("saved", '"a b"'), ['sources."a b": name: expected']),
         (SAVED + 'follow = "yes"', ["sources.saved.follow: expected true or false"]),
+        (SAVED + "reveal = { a = 1 }", ["sources.saved.reveal: expected a list, got a table"]),
         (SAVED + 'reveal = "a"', ["sources.saved.reveal: expected a list"]),
         (SAVED + 'reveal = ["a", 1]', ["sources.saved.reveal[1]: expected a string"]),
         (SAVED + 'restart_max = "1ms"', ["sources.saved.restart_max: expected at least restart_min"]),
