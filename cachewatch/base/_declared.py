@@ -132,6 +132,8 @@ class Checker:
 
     def check(self, hint: Any, value: Any, key: str) -> Any:
         choices = self.forms(hint)
+        if isinstance(value, type) and any(each.hint is type for each in choices):
+            return value
         is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
         shape = "none" if value is None else "table" if isinstance(value, Mapping) else "list" if is_list else "value"
         for wanted in (shape, "object", "value", "path", "function"):

@@ -252,3 +252,10 @@ async def test_a_trigger_needs_a_known_action_and_a_valid_filter(autojump_clock,
     with pytest.raises(ConfigError, match='did you mean "page"'):
         async with open_control(Pager(action="pgae"), store=world.store):
             pass
+
+
+def test_the_kind_may_be_a_class():
+    control = Control()
+    control.trigger(Host, action="repair")
+    with pytest.raises(ConfigError, match="there is such a trigger already"):
+        control.trigger(Host, action="repair")
