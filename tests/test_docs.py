@@ -65,7 +65,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     def is_broken(link):
         path, _, anchor = link.partition("#")
@@ -78,3 +78,10 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_guide_names_exist(page):
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / page).read_text())
+    missing = [name for name in named if not (ROOT / name).exists() and not (ROOT / "cachewatch" / name).exists()]
+    assert named and set(missing) <= {"cli/commands/_NAME.py"}
