@@ -22,7 +22,10 @@ _SLIPS = {
 
 def text_decoder(start: bytes, errors: str = "strict") -> io.IncrementalNewlineDecoder:
     """Decodes the pieces of a file that begins with `start`. Every line ending becomes a line feed."""
-    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(json.detect_encoding(start))(errors), True)
+    encoding = json.detect_encoding(start)
+    if errors == "surrogateescape" and not encoding.startswith("utf-8"):
+        errors = "replace"  # only bytes above 127 can be escaped, and a broken UTF-16 character has others
+    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), True)
 
 
 def open_text(path: Path) -> TextIO:

@@ -27,6 +27,12 @@ def test_a_name_of_its_own_wins_over_a_merged_one(strict):
     assert load_yaml(text, strict=strict)["mine"] == {"a": "z", "b": "x", "c": "y"}
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_broken_wide_character_spoils_only_itself(encoding):
+    data = "\ufeffab\ud800cd".encode(encoding, "surrogatepass")
+    assert text_decoder(data, "surrogateescape").decode(data) == "ab\ufffdcd"
+
+
 def test_a_second_document_is_refused_or_left_unread():
     assert load_yaml("a: b\n---\n[", first_only=True) == {"a": "b"}
     with pytest.raises(ValueError, match="line 11: a second document"):
