@@ -1,7 +1,7 @@
 """Where a command's answers come from: a daemon, or a cache in this process. Both give the HTTP API's shapes."""
 
 import abc
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
@@ -62,6 +62,10 @@ class Origin(abc.ABC):
     async def no_such_model(self, model: str) -> str:
         return f'there is no model "{model}"{await self.model_hint(model)}'
 
+    def presumably_awaited(self, feeds: Mapping[str, Document]) -> list[str]:
+        """For a `NotReady` that names no feeds."""
+        return []
+
     async def when_ready(self, read: Callable[[], Awaitable[T]], progress: ProgressDisplay) -> T:
         """Try `read` until it is ready, or a feed that it waits for turns out to be failing."""
         failing_since: dict[str, float] = {}
@@ -74,7 +78,7 @@ class Origin(abc.ABC):
             progress.details = [describe_feed(*each) for each in feeds.items() if each[1]["state"] != "live"]
             failing_since = {
                 name: failing_since.get(name, now)
-                for name in awaited
+                for name in awaited or self.presumably_awaited(feeds)
                 if (feed := feeds.get(name)) and feed["state"] == "starting" and feed["error"]
             }
             for name, since in failing_since.items():
@@ -124,6 +128,11 @@ class DaemonOrigin(Origin):
         except (Refused, NotReady, BadQuery):
             return ""
         return nearest_model(model, [item["scope_name"] for item in page["items"]])
+
+    def presumably_awaited(self, feeds: Mapping[str, Document]) -> list[str]:
+        """Older daemons name none. Once every feed without a first sync is failing, so is the one that we await."""
+        unsynced = {name: feed for name, feed in feeds.items() if feed["state"] in ("starting", "syncing")}
+        return list(unsynced) if all(feed["error"] for feed in unsynced.values()) else []
 
     async def check(self, selector: Selector) -> None:
         """Raise what a watch of the selection would."""

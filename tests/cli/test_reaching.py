@@ -1,12 +1,15 @@
 """Which daemon or upstream a command reads, and how it fails when it can't."""
 
 import socket
+from types import SimpleNamespace
 
 import pytest
+import trio
 import trustme
 
-from cachewatch import ConfigError
+from cachewatch import ConfigError, NotReady
 from cachewatch.cli._client import DaemonClient, ServerFlags
+from cachewatch.cli._origin import DaemonOrigin, SyncFailed
 from tests.support.commands import cli
 from tests.support.daemon import Daemon
 from tests.support.served import put, served
@@ -90,3 +93,32 @@ async def test_a_daemon_without_jobs_is_told_from_a_missing_job(arguments):
 async def test_a_daemon_whose_first_sync_keeps_failing_is_exit_4_with_the_cause(tmp_path):
     async with Daemon("--upstream", f"unix:{tmp_path}/absent") as daemon:
         assert "cannot sync " in (await cli("get", "units", "--server", daemon.url, code=4)).messages
+
+
+class OlderDaemon:
+    """Its `not_ready` names no feeds. The feed "slow" syncs after 30 s, and the feed "broken" never does."""
+
+    def __init__(self, awaited):
+        self.awaited = awaited
+
+    async def get(self, path, **parameters):
+        states = {"slow": "live" if trio.current_time() > 30 else "syncing", "broken": "starting"}
+        if path != "/v1/sources" and states[self.awaited] != "live":
+            raise NotReady("not ready")
+        feeds = [
+            {"name": name, "state": states[name], "error": error, "restarts": 5, "received": 0}
+            for name, error in [("slow", None), ("broken", "refused")]
+        ]
+        return {"items": [{"name": "prod", "feeds": feeds}]}
+
+
+async def test_an_older_daemon_is_given_up_on_only_when_the_awaited_feed_must_be_failing(autojump_clock):
+    async def read(awaited):
+        origin = DaemonOrigin(OlderDaemon(awaited))
+        with trio.fail_after(60):
+            return await origin.when_ready(lambda: origin.summaries(None), SimpleNamespace())
+
+    assert await read("slow")
+    with pytest.raises(SyncFailed, match="cannot sync prod/broken: refused") as raised:
+        await read("broken")
+    assert raised.value.exit_code == 4
