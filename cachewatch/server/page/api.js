@@ -25,6 +25,7 @@ export class Refusal extends Error {
     super(error?.message ?? `the server answered with status ${status}`);
     this.status = status;
     this.code = error?.code;
+    this.feeds = error?.feeds ?? [];
   }
 }
 

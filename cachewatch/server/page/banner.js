@@ -14,13 +14,12 @@ export function trouble({ stream, fleet, health }) {
   if (phase === "locked") return null;
   if (phase === "disconnected")
     return { level: "red", title: "Disconnected", text: `${sentence(reason)} Trying again.`, detail: held };
-  if (phase === "not-ready")
-    return {
-      level: "yellow",
-      title: "Not ready",
-      text: sentence(reason.replace(/^not ready: /, "waiting: ")),
-      detail: held,
-    };
+  if (phase === "not-ready") {
+    const known = new Map(health.feeds(false).map((feed) => [feed.name, describe(feed)]));
+    const awaited = someOf(stream.awaited.map((name) => known.get(name) ?? name));
+    const text = sentence(awaited ? `waiting: ${awaited}` : reason);
+    return { level: "yellow", title: "Not ready", text, detail: held };
+  }
   if (phase !== "live") {
     const received = fleet.received !== null && `${count(fleet.received, "entity", "entities")} received.`;
     if (!fleet.isWhole)

@@ -15,6 +15,8 @@ export class Stream {
   /** connecting, syncing, live, not-ready, disconnected or locked. */
   phase = "connecting";
   reason = "";
+  /** While not ready: the feeds that the daemon waits for. */
+  awaited = [];
   /** The daemon's last word on its own data: `ready`, `stale` and `incomplete`. */
   verdict = null;
   /** When the daemon last vouched for what we hold. */
@@ -50,6 +52,7 @@ export class Stream {
       throw new Error("the daemon ended the stream");
     } catch (error) {
       if (attempt.signal.aborted) return;
+      this.awaited = error.feeds ?? [];
       if (error instanceof Refusal && error.code === "unauthorized") this.lock(error.message);
       else if (error instanceof Refusal && error.code === "not_ready") this.#fail("not-ready", error.message);
       else if (error.name !== "TypeError") this.#fail("disconnected", error.message);

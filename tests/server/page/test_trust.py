@@ -28,6 +28,7 @@ def test_an_outage_goes_from_not_ready_to_live_to_stale_and_back(page, backgroun
     outage = background.call(fake.faults.outage)
     page.goto(serve().url)
     expect_banner(page, "Not ready")
+    expect(page.locator(".banner")).to_contain_text("Waiting: prod/controller is starting")
     expect(page.locator("tr", has_text="prod/controller")).to_contain_text("starting")
     background.call(outage.clear)
     expect_live(page)
