@@ -1,30 +1,24 @@
 """The client of Juju's API: access, sockets, calls and deltas."""
 
-from ._access import ControllerAccess, KnownController, data_directory, read_controller
-from ._deltas import DeltaTranslator, digest
-from ._rpc import Client, Connection, Login, RpcError, decode_response
-from ._socket import MAX_MESSAGE_SIZE, PIECE_SIZE, REPLY_HEAD, ArraySplitter, Item
-from ._wire import ABSENT, Name, Time, Wire
-
-__all__ = [
-    "ABSENT",
-    "MAX_MESSAGE_SIZE",
-    "PIECE_SIZE",
-    "REPLY_HEAD",
-    "ArraySplitter",
-    "Client",
-    "Connection",
-    "ControllerAccess",
-    "DeltaTranslator",
-    "Item",
-    "KnownController",
-    "Login",
-    "Name",
-    "RpcError",
-    "Time",
-    "Wire",
-    "data_directory",
-    "decode_response",
-    "digest",
-    "read_controller",
-]
+from ._access import (
+    ControllerAccess as ControllerAccess,
+    KnownController as KnownController,
+    data_directory as data_directory,
+    read_controller as read_controller,
+)
+from ._deltas import DeltaTranslator as DeltaTranslator, digest as digest
+from ._rpc import (
+    Client as Client,
+    Connection as Connection,
+    Login as Login,
+    RpcError as RpcError,
+    decode_response as decode_response,
+)
+from ._socket import (
+    MAX_MESSAGE_SIZE as MAX_MESSAGE_SIZE,
+    PIECE_SIZE as PIECE_SIZE,
+    REPLY_HEAD as REPLY_HEAD,
+    ArraySplitter as ArraySplitter,
+    Item as Item,
+)
+from ._wire import ABSENT as ABSENT, Name as Name, Time as Time, Wire as Wire

@@ -4,35 +4,22 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
-from ._controller import ControllerView, draft, entries
-from ._data import ModelData, SummaryMessage, assess_models, find_model, models_in, select_models, staleness
-from ._model import ConfigUnavailable, ModelView
-from ._settled import settled
-from ._summaries import Summary, read_summaries, summarise
-from ._watcher import Watcher
+from ._controller import ControllerView as ControllerView, draft as draft, entries as entries
+from ._data import (
+    ModelData as ModelData,
+    SummaryMessage as SummaryMessage,
+    assess_models as assess_models,
+    find_model as find_model,
+    models_in as models_in,
+    select_models as select_models,
+    staleness as staleness,
+)
+from ._model import ConfigUnavailable as ConfigUnavailable, ModelView as ModelView
+from ._settled import settled as settled
+from ._summaries import Summary as Summary, read_summaries as read_summaries, summarise as summarise
+from ._watcher import Watcher as Watcher
 
 if TYPE_CHECKING:
-    from ._metrics import collect_metrics
+    from ._metrics import collect_metrics as collect_metrics
 else:  # only those who scrape pay for the import
     __getattr__ = load_on_use(__name__, _metrics=["collect_metrics"])
-
-__all__ = [
-    "ConfigUnavailable",
-    "ControllerView",
-    "ModelData",
-    "ModelView",
-    "Summary",
-    "SummaryMessage",
-    "Watcher",
-    "assess_models",
-    "collect_metrics",
-    "draft",
-    "entries",
-    "find_model",
-    "models_in",
-    "read_summaries",
-    "select_models",
-    "settled",
-    "staleness",
-    "summarise",
-]

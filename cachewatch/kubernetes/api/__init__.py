@@ -1,24 +1,22 @@
 """The client of the Kubernetes API, which feeds, the store and reconcilers share."""
 
-from ._answers import AlreadyExists, APIError, Conflict, Expired, Invalid, NotFound, Resource, UnknownResource, refusal
-from ._client import JSON, MAX_ANSWER_SIZE, Client, Params, Verb, describe_action
-from ._kubeconfig import Paths
-
-__all__ = [
-    "JSON",
-    "MAX_ANSWER_SIZE",
-    "APIError",
-    "AlreadyExists",
-    "Client",
-    "Conflict",
-    "Expired",
-    "Invalid",
-    "NotFound",
-    "Params",
-    "Paths",
-    "Resource",
-    "UnknownResource",
-    "Verb",
-    "describe_action",
-    "refusal",
-]
+from ._answers import (
+    AlreadyExists as AlreadyExists,
+    APIError as APIError,
+    Conflict as Conflict,
+    Expired as Expired,
+    Invalid as Invalid,
+    NotFound as NotFound,
+    Resource as Resource,
+    UnknownResource as UnknownResource,
+    refusal as refusal,
+)
+from ._client import (
+    JSON as JSON,
+    MAX_ANSWER_SIZE as MAX_ANSWER_SIZE,
+    Client as Client,
+    Params as Params,
+    Verb as Verb,
+    describe_action as describe_action,
+)
+from ._kubeconfig import Paths as Paths
