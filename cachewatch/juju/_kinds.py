@@ -115,39 +115,30 @@ class RelationKind(JujuKind[entities.Relation]):
         return value.id
 
 
+def _by_status(*fields: str) -> dict[str, str]:
+    return {field: f"{field}.current" for field in fields}
+
+
+def _related_applications(relation: entities.Relation) -> list[str]:
+    return [end.application_name for end in relation.endpoints]
+
+
 def make_kinds(
     unit_kind: type[JujuKind[entities.Unit]] = JujuKind, machine_kind: type[ConfiguredKind] = ConfiguredKind
 ) -> tuple[Kind[Any], ...]:
     """Return every Juju kind, for one source: they hold its pool. Later ones are swept first."""
     packing = Packing()
+    placement = {"application": "application", "machine": "machine_id", "principal": "principal"}
     return (
         ControllerKind(entities.Controller, packing),
         ModelKind(entities.Model, packing),
         ConfiguredKind(entities.Charm, packing),
-        ApplicationKind(entities.Application, packing, {"status": "status.current"}),
+        ApplicationKind(entities.Application, packing, _by_status("status")),
         JujuKind(entities.RemoteApplication, packing),
         JujuKind(entities.Offer, packing),
-        machine_kind(
-            entities.Machine,
-            packing,
-            {"agent_status": "agent_status.current", "instance_status": "instance_status.current"},
-        ),
-        unit_kind(
-            entities.Unit,
-            packing,
-            {
-                "application": "application",
-                "machine": "machine_id",
-                "principal": "principal",
-                "workload_status": "workload_status.current",
-                "agent_status": "agent_status.current",
-            },
-        ),
-        RelationKind(
-            entities.Relation,
-            packing,
-            {"application": lambda relation: [end.application_name for end in relation.endpoints]},
-        ),
+        machine_kind(entities.Machine, packing, _by_status("agent_status", "instance_status")),
+        unit_kind(entities.Unit, packing, placement | _by_status("workload_status", "agent_status")),
+        RelationKind(entities.Relation, packing, {"application": _related_applications}),
         BranchKind(entities.Branch, packing, {"name": "name"}),
         JujuKind(entities.Annotation, packing),
         ActionKind(entities.Action, packing),

@@ -18,20 +18,10 @@ from cachewatch.net import StreamedResponse
 from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import Backoff, jittered
 
+from . import api
 from ._object import Object, ObjectKind
 from ._wire import Page, Transform, Translation, Unreadable, read_event, read_page
-from .api import (
-    JSON,
-    MAX_ANSWER_SIZE,
-    Client,
-    Expired,
-    NotFound,
-    Params,
-    Resource,
-    UnknownResource,
-    describe_action,
-    refusal,
-)
+from .api import MAX_ANSWER_SIZE, Client, Params, Resource
 
 _FIELD_TERM = r"[^=!,\s][^=!,]*(?:==|!=|=)(?:[^=,\\]|\\.)*"
 
@@ -130,9 +120,8 @@ class ListWatchFeed(Feed):
 
     async def declare(self, sink: Sink, resource: Resource) -> ObjectKind:
         """Tell the cache of the resource, at the start of each attempt. Ops carry the name of the kind returned."""
-        kind = ObjectKind(
-            resource.name, resource.api_version, resource.kind, resource.spellings() | {self.watched.name}
-        )
+        names = resource.spellings() | {self.watched.name}
+        kind = ObjectKind(resource.name, resource.api_version, resource.kind, names)
         await sink.declare(kind)
         return kind
 
@@ -144,16 +133,11 @@ class ListWatchFeed(Feed):
             await self.client.session.current()
         sink.warn(_MOVED if self.client.session.has_moved else None)
         resource = await self._discover(sink)
-        watched = self.watched
-        translation = Translation(
-            await self.declare(sink, resource),
-            metadata_only=watched.metadata_only,
-            keep_managed_fields=watched.keep_managed_fields,
-            transform=watched.transform,
-        )
+        watched, kind = self.watched, await self.declare(sink, resource)
+        translation = Translation(kind, watched.metadata_only, watched.keep_managed_fields, watched.transform)
         try:
             await _Attempt(self, sink, resource, translation).run()
-        except NotFound:
+        except api.NotFound:
             self.client.discovery.forget()
             raise
 
@@ -161,7 +145,7 @@ class ListWatchFeed(Feed):
         inherited = None if self._resource else _resource_held_by(sink)
         try:
             resource = await self.client.resource(self.watched.name)
-        except UnknownResource as error:
+        except api.UnknownResource as error:
             # Both discovery and a 404 must say so, since either alone can be wrong while a server starts.
             held = self._resource or inherited
             if error.certain and held and attempt_of(sink).feed.readable and await self._is_gone(held):
@@ -178,7 +162,7 @@ class ListWatchFeed(Feed):
     async def _is_gone(self, resource: Resource) -> bool:
         try:
             await self.client.call("list", resource, self.namespace, params=_glance(self.watched))
-        except NotFound:
+        except api.NotFound:
             return True
         return False
 
@@ -294,22 +278,17 @@ class _Attempt:
         behind = self._goal is not None and ours != self._goal
         longest = min(sink.idle_timeout * 0.7, 600)
         seconds = 1 if behind else max(1, int(jittered(longest)))
-        params = {
-            **self._selectors,
-            "watch": "true",
-            "allowWatchBookmarks": "true",
-            "resourceVersion": sink.version,
-            "timeoutSeconds": seconds,
-        }
+        params = {**self._selectors, "watch": "true", "allowWatchBookmarks": "true", "resourceVersion": sink.version}
+        request = self._feed.client.stream(
+            self._action("watch"), self._path, self._accept(""), params={**params, "timeoutSeconds": seconds}
+        )
         try:
-            async with self._feed.client.stream(
-                self._action("watch"), self._path, self._accept(""), params=params
-            ) as it:
+            async with request as it:
                 sink.alive()
                 if self._goal is not None and not behind:
                     await self._go_live()
                 heard = await self._relay(it, ours or 0)
-        except Expired:
+        except api.Expired:
             raise _Gap from None
         sink.alive()
         return heard
@@ -323,7 +302,7 @@ class _Attempt:
             try:
                 for event in map(read_event, lines):
                     if event.type == "ERROR":
-                        failure = refusal(self._action("watch"), msgspec.json.encode(event.item))
+                        failure = api.refusal(self._action("watch"), msgspec.json.encode(event.item))
                         break
                     if (number := _number(event.version)) is not None and number < newest:
                         if event.type == "BOOKMARK" or (number < start and event.type != "DELETED"):
@@ -349,10 +328,10 @@ class _Attempt:
         await self._sink.resume()
 
     def _accept(self, suffix: str) -> dict[str, str]:
-        return {"Accept": _METADATA_ONLY.format(suffix) if self._feed.watched.metadata_only else JSON}
+        return {"Accept": _METADATA_ONLY.format(suffix) if self._feed.watched.metadata_only else api.JSON}
 
     def _action(self, verb: str) -> str:
-        return describe_action(verb, self._resource, self._feed.namespace)
+        return api.describe_action(verb, self._resource, self._feed.namespace)
 
 
 def _glance(watched: Watched) -> Params:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import attrs
 import msgspec
 from msgspec import Raw
 
@@ -143,17 +144,15 @@ def read_event(line: bytes) -> Event:
         return Event(event.type, event.object, _text(_loose_metadata(event.object).resource_version) or None)
 
 
+@attrs.define(eq=False)
 class Translation:
     """Turns the items of one feed into ops."""
 
-    def __init__(
-        self, kind: ObjectKind, *, metadata_only: bool, keep_managed_fields: bool, transform: Transform | None
-    ) -> None:
-        self._kind = kind
-        self._metadata_only = metadata_only
-        self._keep_managed_fields = keep_managed_fields
-        self._transform = transform
-        self._buffer = bytearray()
+    _kind: ObjectKind
+    _metadata_only: bool
+    _keep_managed_fields: bool
+    _transform: Transform | None
+    _buffer: bytearray = attrs.Factory(bytearray)
 
     def of_event(self, event: Event) -> Op:
         """Raises `Unreadable` if it changed an object, but not known which."""

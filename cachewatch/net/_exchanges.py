@@ -59,28 +59,13 @@ class Exchanges:
             self._idle.popleft()[0].close()
         while self._idle:
             connection, _ = self._idle.pop()
-            if _is_silent(connection):
+            if connection.is_silent():
                 return connection
             connection.close()
         connection = Socket(await trio.open_tcp_stream(*self._address))
-        try:
-            if self._tls is not None:
-                await connection.when_ready(
-                    connection.secure(self._tls, server_hostname=self._server_name).do_handshake
-                )
-        except BaseException:
-            connection.close()
-            raise
+        if self._tls is not None:
+            await connection.start_tls(self._tls, self._server_name)
         return connection
-
-
-def _is_silent(connection: Socket) -> bool:
-    """On an idle connection, anything but silence means that the server has left."""
-    try:
-        connection.raw.recv(1)
-    except OSError as error:
-        return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
-    return False
 
 
 class _Answer:

@@ -12,7 +12,7 @@ import ssl
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import lru_cache
-from typing import Any, NamedTuple, Self, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 from urllib.parse import urlencode, urlsplit
 
 import httpx2
@@ -99,7 +99,7 @@ class StreamedResponse:
             await self._response.aclose()
 
 
-class HTTPClient:
+class HTTPClient(trio.abc.AsyncResource):
     """A pool of connections for any number of tasks. Every status is an answer; no answer is a `NetworkError`.
 
     `base_url` is put before each request's URL; `unix:PATH` names a socket. `tls` is the system's roots by default.
@@ -205,12 +205,6 @@ class HTTPClient:
                 exchanges.close()
             while self._transports:
                 await self._transports.popitem()[1].aclose()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
 
     def _build(self, method: str, url: str, options: RequestOptions) -> httpx2.Request:
         if self._base_url and url[:1] not in ("", "/", "?"):

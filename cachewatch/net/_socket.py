@@ -62,6 +62,22 @@ class Socket:
             self.raw = secured = context.wrap_socket(plain, do_handshake_on_connect=False, **options)
         return secured
 
+    async def start_tls(self, context: ssl.SSLContext, server_name: str | None) -> None:
+        """Shake hands as a client, or close."""
+        try:
+            await self.when_ready(self.secure(context, server_hostname=server_name).do_handshake)
+        except BaseException:
+            self.close()
+            raise
+
+    def is_silent(self) -> bool:
+        """On an idle connection, anything but silence means that the server has left."""
+        try:
+            self.raw.recv(1)
+        except OSError as error:
+            return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
+        return False
+
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         rest = memoryview(data)
         while rest:

@@ -3,7 +3,6 @@
 On a TLS watch, httpcore2's own sockets take two to three times the CPU in a burst, and a third more on a trickle.
 """
 
-import contextlib
 import ssl
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
@@ -26,15 +25,11 @@ class DirectTransport(httpx2.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         url = request.url
-        answer = await self._pool.handle_async_request(
-            httpcore2.Request(
-                request.method,
-                httpcore2.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path),
-                headers=request.headers.raw,
-                content=request.content,
-                extensions=request.extensions,
-            )
+        target = httpcore2.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
+        asked = httpcore2.Request(
+            request.method, target, headers=request.headers.raw, content=request.content, extensions=request.extensions
         )
+        answer = await self._pool.handle_async_request(asked)
         return httpx2.Response(answer.status, headers=answer.headers, stream=_Body(answer.stream))
 
     async def aclose(self) -> None:
@@ -122,24 +117,11 @@ class _Connection(httpcore2.AsyncNetworkStream):
     async def start_tls(
         self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
     ) -> httpcore2.AsyncNetworkStream:
-        try:
-            secured = self._socket.secure(ssl_context, server_hostname=server_hostname)
-            await self._socket.when_ready(secured.do_handshake)
-        except BaseException:
-            self._socket.close()
-            raise
+        await self._socket.start_tls(ssl_context, server_hostname)
         return self
 
     async def aclose(self) -> None:
         self._socket.close()
 
     def get_extra_info(self, info: str) -> Any:
-        if info != "is_readable":
-            return None
-        # The pool asks this of an idle connection, where anything but silence means that the server has left.
-        with contextlib.suppress(OSError):
-            try:
-                self._socket.raw.recv(1)
-            except (BlockingIOError, ssl.SSLWantReadError):
-                return False
-        return True
+        return not self._socket.is_silent() if info == "is_readable" else None

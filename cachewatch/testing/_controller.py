@@ -140,7 +140,13 @@ class FakeJuju:
 
     def write_command(self, directory: str | os.PathLike[str]) -> Path:
         """Write a stand-in `juju` executable, for `models` and `status`, that reads the client files in `directory`."""
-        return _write_command(Path(directory))
+        # Run by path, so that each call does not pay for importing the package.
+        command = shlex.join([sys.executable, "-P", str(Path(__file__).with_name("_juju_command.py"))])
+        default = f'[ -n "$JUJU_DATA" ] || export JUJU_DATA={shlex.quote(str(Path(directory).resolve()))}'
+        path = Path(directory, "juju")
+        _write_private(path, f'#!/bin/sh\n{default}\nexec {command} "$@"\n')
+        path.chmod(0o700)
+        return path
 
     async def wait_for_calls(self, method: str, count: int = 1) -> None:
         """Wait until `calls[method]` is at least `count`."""
@@ -171,21 +177,10 @@ class FakeJuju:
             self.endpoints = [listener.endpoint for listener in listeners]
             self._state.ports = [listener.socket.getsockname()[1] for listener in listeners]
             nursery = await stack.enter_async_context(open_background())
-            await nursery.start(
-                partial(
-                    serve,
-                    self._handle,
-                    listeners=cast("list[trio.SocketListener]", listeners),
-                    ssl=_server_context(self._authority),
-                    process_request=self._route,
-                    compression=None,
-                    server_header=None,
-                    open_timeout=None,
-                    ping_interval=None,
-                    logger=_LOG,
-                    create_connection=WebSocket,
-                )
-            )
+            off: Json = dict.fromkeys(("compression", "server_header", "open_timeout", "ping_interval"))
+            hooks: Json = {"process_request": self._route, "create_connection": WebSocket, "logger": _LOG}
+            sockets, tls = cast("list[trio.SocketListener]", listeners), _server_context(self._authority)
+            await nursery.start(partial(serve, self._handle, listeners=sockets, ssl=tls, **hooks, **off))
             stack.callback(self.faults.drop_connections)
             yield
 
@@ -239,8 +234,8 @@ class Faults:
         self, method: str, error: str, code: str = "", *, model: FakeModel | None = None, times: int | None = None
     ) -> Fault:
         """Answer calls of a method with an error."""
-        fault = ActiveFault(self._active, "fail", _checked(method, _METHODS), _uuid(model))
-        fault.error, fault.times = Refusal(error, code), times
+        fault = ActiveFault(self._active, "fail", _checked(method, _METHODS), _uuid(model), Refusal(error, code))
+        fault.times = times
         return fault
 
     def upgrade_in_progress(self) -> Fault:
@@ -256,9 +251,10 @@ class Faults:
         other: Faults = to.faults
         info = {"servers": other._state.servers(), "ca-cert": to.ca_cert}
         details = info | {"controller-tag": f"controller-{to.uuid}", "controller-alias": to.name}
-        fault = ActiveFault(self._active, "fail", "Login", _uuid(model))
-        message = "redirection to alternative server required"
-        fault.error = Refusal(message, "redirection required", details if inline else None)
+        error = Refusal(
+            "redirection to alternative server required", "redirection required", details if inline else None
+        )
+        fault = ActiveFault(self._active, "fail", "Login", _uuid(model), error)
         fault.redirect_info = info
         self.drop_connections(model)
         return fault
@@ -289,10 +285,8 @@ class Faults:
             fault.clear()
 
     def _restrict(self, reason: str, model: FakeModel | None) -> Fault:
-        fault = ActiveFault(self._active, "restrict", "Login", _uuid(model))
-        fault.error = Refusal(reason, reason)
         self.drop_connections(model)
-        return fault
+        return ActiveFault(self._active, "restrict", "Login", _uuid(model), Refusal(reason, reason))
 
     def _watchers(self, model: FakeModel | None) -> Iterator[AllWatcher]:
         return (watcher for watcher in list(self._state.watchers) if model is None or watcher.model == model.uuid)
@@ -358,16 +352,6 @@ def _write_client_files(juju: FakeJuju, state: State, directory: Path, user: str
     _add_entry(directory / "accounts.yaml", juju.name, account, {})
     _add_entry(directory / "models.yaml", juju.name, models, {})
     return directory
-
-
-def _write_command(directory: Path) -> Path:
-    # Run by path, so that each call does not pay for importing the package.
-    command = shlex.join([sys.executable, "-P", str(Path(__file__).with_name("_juju_command.py"))])
-    default = f'[ -n "$JUJU_DATA" ] || export JUJU_DATA={shlex.quote(str(directory.resolve()))}'
-    path = directory / "juju"
-    _write_private(path, f'#!/bin/sh\n{default}\nexec {command} "$@"\n')
-    path.chmod(0o700)
-    return path
 
 
 def _add_entry(path: Path, name: str, entry: Json, top: Json) -> None:

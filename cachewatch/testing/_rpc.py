@@ -204,10 +204,8 @@ class RequestHandler:
             fields = {"error": error.message, "error-code": error.code, "error-info": error.info}
             present = {key: value for key, value in fields.items() if value}
             reply = msgspec.json.encode({"request-id": request.request_id, **present, "response": {}})
-        try:
+        with contextlib.suppress(ConnectionClosed):
             await self._connection.send(reply, text=True)
-        except ConnectionClosed:
-            return
 
     async def _call(self, request: _Request) -> _Response:
         self._state.count(request.request)
@@ -356,9 +354,8 @@ class RequestHandler:
 
     def _models_of(self, user: str, *, qualified: bool) -> Json:
         visible = self._state.visible_to(user)
-        return {
-            "user-models": [{"model": _listed(model, qualified), "last-connection": None} for model in visible] or None
-        }
+        listed = [{"model": _listed(model, qualified), "last-connection": None} for model in visible]
+        return {"user-models": listed or None}
 
     def _model_info(self, request: _Request) -> Json:
         results: list[Json] = []

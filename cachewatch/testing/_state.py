@@ -214,10 +214,12 @@ class Fault:
 class ActiveFault(Fault):
     """The controller's side of a fault. `target` is a model's UUID or an endpoint, or None for all."""
 
-    def __init__(self, active: list["ActiveFault"], effect: str, at: str, target: str | None) -> None:
+    def __init__(
+        self, active: list["ActiveFault"], effect: str, at: str, target: str | None, error: Refusal | None = None
+    ) -> None:
         super().__init__()
         self.times: int | None = None
-        self.error = Refusal("")
+        self.error = error or Refusal("")
         self.redirect_info: Json = {}
         self._active, self._place, self._target = active, (effect, at), target
         active.append(self)

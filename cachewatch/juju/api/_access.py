@@ -100,7 +100,6 @@ class _Details(Wire):
     uuid: str | None = None
     api_endpoints: list[str] | None = None
     ca_cert: str | None = None
-    agent_version: str | None = None
 
 
 class _Controllers(Wire):
@@ -151,15 +150,9 @@ def read_controller(name: str | None, directory: Path) -> KnownController:
     details = known[name]
     accounts = _read(directory / "accounts.yaml", _Accounts) or _Accounts()
     account = (accounts.controllers or {}).get(name, _Account())
+    endpoints, is_superuser = tuple(details.api_endpoints or ()), account.last_known_access == "superuser"
     return KnownController(
-        name,
-        directory,
-        details.uuid,
-        tuple(details.api_endpoints or ()),
-        details.ca_cert or None,
-        account.user,
-        account.password,
-        account.last_known_access == "superuser",
+        name, directory, details.uuid, endpoints, details.ca_cert or None, account.user, account.password, is_superuser
     )
 
 

@@ -3,25 +3,14 @@
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from cachewatch.cache import Bad, FrozenDict, Ignored, Op, Put, Remove
 from cachewatch.juju import model as entities
-from cachewatch.juju.model import (
-    EMPTY,
-    TOO_DEEP,
-    UNKNOWN,
-    Model,
-    Status,
-    ValuePool,
-    draft_of,
-    finish,
-    frozen_config,
-    frozen_json,
-    redrafter_of,
-)
+from cachewatch.juju.model import EMPTY, TOO_DEEP, UNKNOWN, Status, ValuePool, draft_of, finish, frozen_config
 
 from . import _wire as wire
 from ._socket import Item
@@ -32,9 +21,9 @@ T = TypeVar("T")
 _StatusDraft, _AddressDraft = draft_of(Status), draft_of(entities.Address)
 _UnitDraft, _MachineDraft = draft_of(entities.Unit), draft_of(entities.Machine)
 _RelationDraft, _EndpointDraft = draft_of(entities.Relation), draft_of(entities.Endpoint)
-_redraft_application = redrafter_of(entities.Application)
+_redraft_application = entities.redrafter_of(entities.Application)
 _BLANK_APPLICATION = entities.Application(model_uuid="", name="")
-_decode_ports = msgspec.json.Decoder(list[wire.Port] | None).decode
+_decode_ports = msgspec.json.Decoder(tuple[entities.Port, ...] | None).decode
 _decode_port_ranges = msgspec.json.Decoder(list[wire.PortRange] | None).decode
 _decode_map = msgspec.json.Decoder(dict[str, Any] | None).decode
 
@@ -52,9 +41,7 @@ def _flat_decoder(cls: type[T]) -> Callable[[bytes], T | None]:
 
     def decode(text: bytes) -> T | None:
         fields = _decode_map(text)
-        if fields is None:
-            return None
-        return msgspec.convert({key.replace("-", "_"): value for key, value in fields.items()}, cls)
+        return None if fields is None else msgspec.convert({k.replace("-", "_"): v for k, v in fields.items()}, cls)
 
     return decode
 
@@ -64,7 +51,7 @@ _sla, _charm_relation = _flat_decoder(entities.Sla), _flat_decoder(entities.Char
 
 
 def _ports(text: bytes) -> tuple[entities.Port, ...]:
-    return tuple(entities.Port(port.protocol, port.number) for port in _decode_ports(text) or ())
+    return _decode_ports(text) or ()
 
 
 def _port_ranges(ranges: list[wire.PortRange] | None) -> tuple[entities.PortRange, ...]:
@@ -123,9 +110,7 @@ def _unit(found: wire.Unit, pool: ValuePool) -> Put:
     unit.annotations = None if found.annotations is None else FrozenDict(found.annotations)
     unit.open_port_ranges_by_endpoint = None
     if (by_endpoint := found.open_port_ranges_by_endpoint) is not None:
-        unit.open_port_ranges_by_endpoint = FrozenDict(
-            zip(by_endpoint, map(_port_ranges, by_endpoint.values()), strict=True)
-        )
+        unit.open_port_ranges_by_endpoint = FrozenDict({end: _port_ranges(each) for end, each in by_endpoint.items()})
     return Put("unit", name, finish(unit, entities.Unit), scope)
 
 
@@ -174,27 +159,28 @@ def _machine(found: wire.Machine, pool: ValuePool) -> Put:
     return Put("machine", name, finish(machine, entities.Machine), scope)
 
 
+def _put(cls: type, found: wire.InModel, pool: ValuePool, shared: str = "", **converted: Any) -> Put:
+    """For the rarer kinds. Fields are the wire's own, but for those `converted`; those named in `shared` are pooled."""
+    fields = msgspec.structs.asdict(found) | converted
+    for name in ("model_uuid", *shared.split()):
+        fields[name] = pool.share(fields[name])
+    kind, name_field = entities.NAMING[cls]
+    return Put(kind, fields[name_field], cls(**fields), fields["model_uuid"])
+
+
 def _model(found: wire.Model, pool: ValuePool) -> Put:
-    model = entities.Model(
-        model_uuid=pool.share(found.model_uuid),
-        name=found.name,
-        owner=pool.share(found.owner),
-        life=pool.share(found.life),
+    return _put(
+        entities.Model,
+        found,
+        pool,
+        shared="owner life type cloud cloud_region version controller_uuid",
         status=_status(found.status, pool),
-        type=pool.share(found.type),
-        cloud=pool.share(found.cloud),
-        cloud_region=pool.share(found.cloud_region),
-        version=pool.share(found.version),
-        controller_uuid=pool.share(found.controller_uuid),
-        is_controller=found.is_controller,
         config=pool.config(found.config),
         constraints=pool.decoded(_constraints, found.constraints),
         sla=pool.decoded(_sla, found.sla),
-        cloud_credential=found.cloud_credential,
         user_permissions=_optional_map(found.user_permissions),
         annotations=_optional_map(found.annotations),
     )
-    return Put("model", model.name, model, model.model_uuid)
 
 
 def _application(found: wire.Application, pool: ValuePool) -> Put:
@@ -235,18 +221,9 @@ def _relation(found: wire.Relation, pool: ValuePool) -> Put:
 
 
 def _charm(found: wire.Charm, pool: ValuePool) -> Put:
-    profile = found.profile
-    charm = entities.Charm(
-        model_uuid=pool.share(found.model_uuid),
-        charm_url=pool.share(found.charm_url),
-        charm_version=pool.share(found.charm_version),
-        life=pool.share(found.life),
-        config=pool.config(found.config),
-        profile=entities.LxdProfile(frozen_config(profile.config), profile.description, frozen_config(profile.devices))
-        if profile
-        else None,
-    )
-    return Put("charm", charm.charm_url, charm, charm.model_uuid)
+    lxd, config = found.profile, pool.config(found.config)
+    profile = lxd and entities.LxdProfile(frozen_config(lxd.config), lxd.description, frozen_config(lxd.devices))
+    return _put(entities.Charm, found, pool, "charm_url charm_version life", config=config, profile=profile)
 
 
 def _branch(found: wire.Branch, pool: ValuePool) -> Put | Remove:
@@ -254,59 +231,34 @@ def _branch(found: wire.Branch, pool: ValuePool) -> Put | Remove:
         return Remove("branch", found.id, found.model_uuid)
     changes = {
         application: tuple(
-            entities.ConfigChange(each.type, each.key, frozen_json(each.old), frozen_json(each.new))
+            entities.ConfigChange(each.type, each.key, entities.frozen_json(each.old), entities.frozen_json(each.new))
             for each in changed or ()
         )
         for application, changed in (found.charm_config or {}).items()
     }
-    branch = entities.Branch(
-        model_uuid=pool.share(found.model_uuid),
-        id=found.id,
-        name=found.name,
+    return _put(
+        entities.Branch,
+        found,
+        pool,
         assigned_units=FrozenDict({name: units or () for name, units in (found.assigned_units or {}).items()}),
         charm_config=FrozenDict(changes),
         created=datetime.fromtimestamp(found.created, UTC) if found.created else None,
-        created_by=found.created_by,
-        completed_by=found.completed_by,
-        generation_id=found.generation_id,
+        completed=None,
     )
-    return Put("branch", branch.id, branch, branch.model_uuid)
-
-
-def _annotation(found: wire.Annotation, pool: ValuePool) -> Put:
-    scope = pool.share(found.model_uuid)
-    annotation = entities.Annotation(model_uuid=scope, tag=found.tag, annotations=frozen_config(found.annotations))
-    return Put("annotation", found.tag, annotation, scope)
 
 
 def _action(found: wire.Action, pool: ValuePool) -> Put:
-    action = entities.Action(
-        model_uuid=pool.share(found.model_uuid),
-        id=found.id,
-        receiver=pool.share(found.receiver),
-        name=pool.share(found.name),
-        status=pool.share(found.status),
-        message=pool.share(found.message),
-        enqueued=_if_set(found.enqueued),
-        started=_if_set(found.started),
-        completed=_if_set(found.completed),
-        parameters=_optional_map(found.parameters),
-        results=_optional_map(found.results),
-    )
-    return Put("action", action.id, action, action.model_uuid)
+    times = {name: _if_set(getattr(found, name)) for name in ("enqueued", "started", "completed")}
+    maps = {"parameters": _optional_map(found.parameters), "results": _optional_map(found.results)}
+    return _put(entities.Action, found, pool, "receiver name status message", **times, **maps)
 
 
-def _block(found: wire.Block, pool: ValuePool) -> Put:
-    return Put("block", found.id, entities.Block(**msgspec.structs.asdict(found)), found.model_uuid)
-
-
-def _offer(found: wire.Offer, pool: ValuePool) -> Put:
-    return Put("offer", found.offer_name, entities.Offer(**msgspec.structs.asdict(found)), found.model_uuid)
+def _annotation(found: wire.Annotation, pool: ValuePool) -> Put:
+    return _put(entities.Annotation, found, pool, annotations=frozen_config(found.annotations))
 
 
 def _remote_application(found: wire.RemoteApplication, pool: ValuePool) -> Put:
-    fields: dict[str, Any] = msgspec.structs.asdict(found) | {"status": _status(found.status, pool)}
-    return Put("remote-application", found.name, entities.RemoteApplication(**fields), found.model_uuid)
+    return _put(entities.RemoteApplication, found, pool, status=_status(found.status, pool))
 
 
 BUILDERS: dict[type, Callable[[Any, ValuePool], Put | Remove]] = {
@@ -319,8 +271,8 @@ BUILDERS: dict[type, Callable[[Any, ValuePool], Put | Remove]] = {
     wire.Branch: _branch,
     wire.Annotation: _annotation,
     wire.Action: _action,
-    wire.Block: _block,
-    wire.Offer: _offer,
+    wire.Block: partial(_put, entities.Block),
+    wire.Offer: partial(_put, entities.Offer),
     wire.RemoteApplication: _remote_application,
 }
 
@@ -370,7 +322,7 @@ class DeltaTranslator:
             del self._tombstones[op.scope]
         return op
 
-    def _has_returned(self, model: Model) -> bool:
+    def _has_returned(self, model: entities.Model) -> bool:
         if model.life not in ("alive", None):
             return False
         if self._on_return is not None:

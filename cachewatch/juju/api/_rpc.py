@@ -216,10 +216,8 @@ class Connection:
             self._refused(error)
             raise
         except MessageTooBigError:
-            limit = f"{self._max_message_size:,} bytes"
-            raise NeedsAttention(
-                f"the controller sent a message over the limit of {limit}; raise max_message_size"
-            ) from None
+            limit = f"the limit of {self._max_message_size:,} bytes"
+            raise NeedsAttention(f"the controller sent a message over {limit}; raise max_message_size") from None
         except CONNECTION_ERRORS as error:
             raise FeedError(f"connection lost: {describe_failure(error)}") from None
 
@@ -272,7 +270,7 @@ class _Redirect(Wire):
 
 
 @attrs.frozen
-class Login:
+class Login(contextlib.AbstractContextManager["Login", None]):
     """A connection that is logged in. `with` closes it."""
 
     connection: Connection
@@ -280,9 +278,6 @@ class Login:
     server_version: str
     controller_uuid: str
     is_superuser: bool
-
-    def __enter__(self) -> "Login":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.connection.close()
@@ -352,13 +347,9 @@ class Client:
             )
         connection.negotiate({facade.name: facade.versions or [] for facade in result.facades or ()})
         self._server_version = result.server_version
-        return Login(
-            connection,
-            user,
-            result.server_version,
-            result.controller_tag.removeprefix("controller-"),
-            result.user_info is not None and result.user_info.controller_access == "superuser",
-        )
+        is_superuser = result.user_info is not None and result.user_info.controller_access == "superuser"
+        uuid = result.controller_tag.removeprefix("controller-")
+        return Login(connection, user, result.server_version, uuid, is_superuser)
 
 
 async def _redirected(connection: Connection, info: msgspec.Raw) -> Dialer:

@@ -23,11 +23,6 @@ class Status(Wire):
     data: Raw = ABSENT
 
 
-class Port(Wire):
-    protocol: str
-    number: int
-
-
 class PortRange(Wire):
     from_port: int
     to_port: int
@@ -60,8 +55,11 @@ class ConfigChange(Wire):
     new: Any = None
 
 
-class Model(Wire):
+class InModel(Wire):
     model_uuid: Name
+
+
+class Model(InModel):
     name: Name
     life: str | None = None
     owner: str | None = None
@@ -80,8 +78,7 @@ class Model(Wire):
     annotations: dict[str, str] | None = None
 
 
-class Application(Wire):
-    model_uuid: Name
+class Application(InModel):
     name: Name
     exposed: bool | None = None
     charm_url: str | None = None
@@ -98,8 +95,7 @@ class Application(Wire):
     annotations: dict[str, str] | None = None
 
 
-class Unit(Wire):
-    model_uuid: Name
+class Unit(InModel):
     name: Name
     application: str = ""
     series: str | None = None
@@ -120,8 +116,7 @@ class Unit(Wire):
     annotations: dict[str, str] | None = None
 
 
-class Machine(Wire):
-    model_uuid: Name
+class Machine(InModel):
     id: Name
     instance_id: str | None = None
     agent_status: Status | None = None
@@ -144,15 +139,13 @@ class Machine(Wire):
     annotations: dict[str, str] | None = None
 
 
-class Relation(Wire):
-    model_uuid: Name
+class Relation(InModel):
     key: Name
     id: int | None = None
     endpoints: list[Endpoint] | None = None
 
 
-class Charm(Wire):
-    model_uuid: Name
+class Charm(InModel):
     charm_url: Name
     charm_version: str | None = None
     life: str | None = None
@@ -160,8 +153,7 @@ class Charm(Wire):
     config: Raw = ABSENT
 
 
-class Branch(Wire):
-    model_uuid: Name
+class Branch(InModel):
     id: Name
     name: str = ""
     assigned_units: dict[str, tuple[str, ...] | None] | None = None
@@ -173,14 +165,12 @@ class Branch(Wire):
     generation_id: int | None = None
 
 
-class Annotation(Wire):
-    model_uuid: Name
+class Annotation(InModel):
     tag: Name
     annotations: dict[str, str] | None = None
 
 
-class Action(Wire):
-    model_uuid: Name
+class Action(InModel):
     id: Name
     receiver: str | None = None
     name: str | None = None
@@ -193,16 +183,14 @@ class Action(Wire):
     results: dict[str, Any] | None = None
 
 
-class Block(Wire):
-    model_uuid: Name
+class Block(InModel):
     id: Name
     type: str | None = None
     message: str | None = None
     tag: str | None = None
 
 
-class Offer(Wire):
-    model_uuid: Name
+class Offer(InModel):
     offer_name: Name
     offer_uuid: str | None = None
     application_name: str | None = None
@@ -211,8 +199,7 @@ class Offer(Wire):
     active_connected_count: int | None = None
 
 
-class RemoteApplication(Wire):
-    model_uuid: Name
+class RemoteApplication(InModel):
     name: Name
     offer_url: str | None = None
     offer_uuid: str | None = None

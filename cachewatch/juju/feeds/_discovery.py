@@ -48,6 +48,10 @@ class _ListedModel(Wire):
     owner_tag: str = ""
     qualifier: str = ""
 
+    def ref(self, controller_uuid: str | None) -> ModelRef:
+        owner = self.qualifier or self.owner_tag.removeprefix("user-") or None
+        return ModelRef(self.uuid, self.name, owner, controller_uuid=controller_uuid)
+
 
 class _UserModel(Wire):
     model: _ListedModel
@@ -59,13 +63,8 @@ class _ModelList(Wire):
 
 def controller_put(config: Config | None, uuid: str | None = None, version: str | None = None, name: str = "") -> Put:
     values: dict[str, object] = config or {}
-    controller = Controller(
-        name=str(values.get("controller-name") or name),
-        uuid=uuid or str(values.get("controller-uuid") or "") or None,
-        version=version,
-        config=config,
-    )
-    return Put("controller", CONTROLLER_NAME, controller)
+    name, uuid = str(values.get("controller-name") or name), uuid or str(values.get("controller-uuid") or "") or None
+    return Put("controller", CONTROLLER_NAME, Controller(name=name, uuid=uuid, version=version, config=config))
 
 
 class Discovery(Feed):
@@ -164,16 +163,13 @@ class ApiDiscovery(Discovery):
         client, fleet = self._client, self._fleet
         if choice == "poll":
             return self._model_feeds(lambda model, name: PollFeed(fleet, model, name, ApiStatus(client, model)))
-        feeds: list[Feed] = (
-            [WatchFeed(client, fleet, None, "models")]
-            if choice == "all"
-            else self._model_feeds(lambda model, name: WatchFeed(client, fleet, model, name))
-        )
-        return (
-            [*feeds, StatusFeed(client, fleet, fleet.settings.status_interval)]
-            if fleet.settings.status_interval
-            else feeds
-        )
+        if choice == "all":
+            feeds: list[Feed] = [WatchFeed(client, fleet, None, "models")]
+        else:
+            feeds = self._model_feeds(lambda model, name: WatchFeed(client, fleet, model, name))
+        if interval := fleet.settings.status_interval:
+            feeds.append(StatusFeed(client, fleet, interval))
+        return feeds
 
 
 async def _list_models(session: Login) -> list[ModelRef]:
@@ -184,15 +180,7 @@ async def _list_models(session: Login) -> list[ModelRef]:
     models = [entry.model for entry in listed.user_models or ()]
     if not all(_UUID.fullmatch(model.uuid) for model in models):
         raise FeedError("the list of models holds a malformed UUID")
-    return [
-        ModelRef(
-            model.uuid,
-            model.name,
-            model.qualifier or model.owner_tag.removeprefix("user-") or None,
-            controller_uuid=session.controller_uuid or None,
-        )
-        for model in models
-    ]
+    return [model.ref(session.controller_uuid or None) for model in models]
 
 
 @attrs.frozen

@@ -5,6 +5,7 @@ import logging
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, Unpack
 
 import attrs
@@ -31,26 +32,8 @@ from cachewatch.base import (
     parse_duration,
 )
 from cachewatch.cache import Bad, Op, Put, Remove
+from cachewatch.juju import api, model
 from cachewatch.juju._kinds import make_kinds
-from cachewatch.juju.api import (
-    MAX_MESSAGE_SIZE,
-    Client,
-    ControllerAccess,
-    DeltaTranslator,
-    data_directory,
-    read_controller,
-)
-from cachewatch.juju.model import (
-    NAMING,
-    TOO_DEEP,
-    Branch,
-    Config,
-    Model,
-    ModelEntity,
-    ValuePool,
-    frozen_config,
-    frozen_json,
-)
 
 from ._discovery import ApiDiscovery, CommandDiscovery, JujuCommand, controller_put
 from ._models import FeedSettings, Fleet
@@ -96,7 +79,7 @@ class Source(pipeline.Source):
         poll_interval: Duration = 5,
         poll_concurrency: Count = 8,
         status_interval: Annotated[Duration, Rule(check=_status_interval)] = 60,
-        max_message_size: Size = MAX_MESSAGE_SIZE,
+        max_message_size: Size = api.MAX_MESSAGE_SIZE,
         via: Literal["api", "cli"] | None = None,
         juju_binary: Program = "juju",
         juju_data: PathLike | None = None,
@@ -117,26 +100,18 @@ class Source(pipeline.Source):
         )
         check_at_most_one(ca_cert=ca_cert, ca_cert_file=ca_cert_file)
         check_at_most_one(password=password, password_file=password_file, password_env=password_env)
-        directory = None if juju_data is None else check_path(juju_data)
+        directory = _optional_path(juju_data)
         known = None
         if controller or via == "cli":
-            known = read_controller(controller, directory or data_directory())
+            known = api.read_controller(controller, directory or api.data_directory())
         elif endpoints is None:
             raise ConfigError("endpoints", 'expected the addresses of the controller, or controller = "NAME"')
-        self._access = ControllerAccess(
-            known=known,
-            endpoints=None if endpoints is None else tuple(endpoints),
-            ca_cert=ca_cert,
-            ca_cert_file=None if ca_cert_file is None else check_path(ca_cert_file),
-            user=user,
-            password=password,
-            password_file=None if password_file is None else check_path(password_file),
-            password_env=password_env,
-        )
+        api_only: dict[str, Any] = {"endpoints": None if endpoints is None else tuple(endpoints)}
+        api_only |= {"ca_cert": ca_cert, "ca_cert_file": _optional_path(ca_cert_file), "user": user}
+        api_only |= {"password": password, "password_file": _optional_path(password_file), "password_env": password_env}
+        self._access = api.ControllerAccess(known=known, **api_only)
         self.__secret_variables__ = (password_env,) if password_env else ()
         # The command would pass over these without a word.
-        api_only = {"endpoints": endpoints, "ca_cert": ca_cert, "ca_cert_file": ca_cert_file, "user": user}
-        api_only |= {"password": password, "password_file": password_file, "password_env": password_env}
         given = [setting for setting, value in api_only.items() if value is not None]
         self._command, self._note = None, None
         if known is not None and via is None and mode != "watch" and not given and not self._access.has_password:
@@ -159,8 +134,8 @@ class Source(pipeline.Source):
     def from_client_files(cls, controller: Text | None = None, *, name: str | None = None, **settings: Any) -> Self:
         """Use a controller that the `juju` command knows, by default the current one. The source is named after it."""
         juju_data = settings.get("juju_data")
-        directory = data_directory() if juju_data is None else check_path(juju_data, "juju_data")
-        known = read_controller(controller, directory)
+        directory = api.data_directory() if juju_data is None else check_path(juju_data, "juju_data")
+        known = api.read_controller(controller, directory)
         return cls(source_name(known.name) if name is None else name, controller=known.name, **settings)
 
     def identity(self) -> str:
@@ -169,10 +144,14 @@ class Source(pipeline.Source):
     def feeds(self) -> Sequence[pipeline.Feed]:
         fleet = Fleet(self._plan, self.visible_models)
         if self._command is None:
-            return [ApiDiscovery(fleet, Client(self._access, self._plan.max_message_size, self.idle_timeout))]
+            return [ApiDiscovery(fleet, api.Client(self._access, self._plan.max_message_size, self.idle_timeout))]
         if self._note:
             log.warning("%s: %s", self.name, self._note)
         return [CommandDiscovery(fleet, self._command, self._note)]
+
+
+def _optional_path(path: PathLike | None) -> Path | None:
+    return None if path is None else check_path(path)
 
 
 def _find_binary(binary: PathLike, fallback_note: str | None) -> str:
@@ -193,7 +172,7 @@ _CONTROLLER = object()
 
 @attrs.frozen
 class _Removal:
-    entity: ModelEntity
+    entity: model.ModelEntity
 
 
 class PushSource(pipeline.PushSource):
@@ -211,7 +190,7 @@ class PushSource(pipeline.PushSource):
     ) -> None:
         super().__init__(name, make_kinds(), **options)
         self._kind_of = {kind.cls: kind for kind in self.kinds}
-        self._translator = DeltaTranslator(ValuePool())
+        self._translator = api.DeltaTranslator(model.ValuePool())
         self._config = None if controller_config is None else _checked_config(controller_config)
         self._has_snapshot = False
 
@@ -220,7 +199,7 @@ class PushSource(pipeline.PushSource):
         self._has_snapshot = True
         await super().snapshot(itertools.chain([_SNAPSHOT_START], batch))
 
-    async def remove(self, *entities: ModelEntity) -> None:
+    async def remove(self, *entities: model.ModelEntity) -> None:
         """Remove entities, as one batch. A model takes its children along."""
         await self.push([_Removal(entity) for entity in entities])
 
@@ -240,8 +219,9 @@ class PushSource(pipeline.PushSource):
             return [] if self._config is None else [controller_put(self._config)]
         if isinstance(delta, _Removal):
             return self._translate_entity(delta.entity, removed=True)
-        if type(delta) in NAMING:
-            return self._translate_entity(delta, removed=isinstance(delta, Branch) and delta.completed is not None)
+        if type(delta) in model.NAMING:
+            completed = isinstance(delta, model.Branch) and delta.completed is not None
+            return self._translate_entity(delta, removed=completed)
         if isinstance(delta, list | tuple):
             delta = msgspec.json.encode(delta)
         if isinstance(delta, str | bytes):
@@ -253,18 +233,18 @@ class PushSource(pipeline.PushSource):
         return "cachewatch.juju._push.PushSource" if type(self) is PushSource else super().identity()
 
     def _translate_entity(self, entity: Any, *, removed: bool) -> Op:
-        kind, name_field = NAMING[type(entity)]
+        kind, name_field = model.NAMING[type(entity)]
         name, scope = str(getattr(entity, name_field)), str(entity.model_uuid)
         if removed:
-            since = entity.status.since if isinstance(entity, Model) else None
+            since = entity.status.since if isinstance(entity, model.Model) else None
             return self._translator.screen(Remove(kind, name, scope), since)
         try:
             # The round trip checks each field's type, and leaves nothing that the caller could still change.
-            value = self._kind_of[type(entity)].decode(frozen_json(msgspec.to_builtins(entity)))
+            value = self._kind_of[type(entity)].decode(model.frozen_json(msgspec.to_builtins(entity)))
         except (TypeError, ValueError, RecursionError) as error:
-            return Bad(TOO_DEEP if isinstance(error, RecursionError) else str(error), kind, name, scope)
+            return Bad(model.TOO_DEEP if isinstance(error, RecursionError) else str(error), kind, name, scope)
         return self._translator.screen(Put(kind, name, value, scope))
 
 
-def _checked_config(config: Mapping[str, Any]) -> Config:
-    return frozen_config(msgspec.to_builtins(dict(config), str_keys=True))
+def _checked_config(config: Mapping[str, Any]) -> model.Config:
+    return model.frozen_config(msgspec.to_builtins(dict(config), str_keys=True))

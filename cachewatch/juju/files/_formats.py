@@ -6,6 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,16 +15,8 @@ import trio
 
 from cachewatch.base import load_yaml, text_decoder
 from cachewatch.cache import Bad, Op
-from cachewatch.juju.api import (
-    ABSENT,
-    MAX_MESSAGE_SIZE,
-    PIECE_SIZE,
-    REPLY_HEAD,
-    ArraySplitter,
-    DeltaTranslator,
-    Item,
-    Wire,
-)
+from cachewatch.juju import api
+from cachewatch.juju.api import MAX_MESSAGE_SIZE, PIECE_SIZE, REPLY_HEAD, ArraySplitter, Item
 from cachewatch.juju.model import TOO_DEEP, ModelRef, ValuePool
 from cachewatch.juju.status import StatusReader
 
@@ -206,13 +199,13 @@ def _is_json(text: bytearray) -> bool:
     return True
 
 
-class _Envelope(Wire):
-    response: msgspec.Raw = ABSENT
-    deltas: msgspec.Raw = ABSENT
+class _Envelope(api.Wire):
+    response: msgspec.Raw = api.ABSENT
+    deltas: msgspec.Raw = api.ABSENT
     error: Any = None
 
 
-class Input:
+class Input(AbstractContextManager["Input", None]):
     """A file or pipe, read without blocking the event loop. None is standard input."""
 
     def __init__(self, path: Path | None) -> None:
@@ -220,9 +213,6 @@ class Input:
         self.fd = os.dup(0) if path is None else os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
         self.is_regular = stat.S_ISREG(os.fstat(self.fd).st_mode)
         self.ended = False
-
-    def __enter__(self) -> "Input":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         os.close(self.fd)
@@ -254,7 +244,7 @@ class FileReader:
         self.format = Format.EMPTY
         self._scope = scope
         self._status = StatusReader(pool, live=False)
-        self._translator = DeltaTranslator(pool)
+        self._translator = api.DeltaTranslator(pool)
         self._transcoder = Transcoder(b"")
         self._text = DeltaText()
         self._bad_lines = 0

@@ -42,6 +42,7 @@ _UNSHARED_FIELDS = {
     (Address, "value"),
 }
 _MAX_REMEMBERED = 512
+_remembering = lru_cache(_MAX_REMEMBERED)
 _TWINS = {(Unit, "private_address"): "public_address", (Machine, "hostname"): "instance_id"}
 
 
@@ -130,10 +131,6 @@ def frozen_json(value: Any) -> Any:
             return freeze(value)
         level = [item for found in containers for item in (found.values() if type(found) is dict else found)]
     raise ValueError(TOO_DEEP)
-
-
-def _remembering(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lru_cache(_MAX_REMEMBERED)(function)
 
 
 def _decode_any(text: bytes) -> Any:

@@ -6,6 +6,7 @@ are as before is not decoded again, so a poll costs little more than a scan of t
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import attrs
@@ -24,6 +25,7 @@ Ops = tuple[Put | Bad, ...]
 _KINDS = ("relation", "unit", "machine", "offer", "remote-application", "application", "model")
 _MAX_GENERATIONS = 8
 _PAUSE_EVERY = 500  # entities decoded
+_gist = attrgetter("current", "message", "version", "data")
 _NO_FACTS = CharmFacts()
 _UNREADABLE = wire.Parent()
 
@@ -296,7 +298,3 @@ def _same_but_for_times(old: object, new: object) -> bool:
         elif before != after:
             return False
     return True
-
-
-def _gist(status: Status) -> tuple[object, ...]:
-    return status.current, status.message, status.version, status.data

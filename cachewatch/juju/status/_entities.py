@@ -14,15 +14,7 @@ from cachewatch.juju import model as entities
 from cachewatch.juju.model import CharmRelation, Endpoint, ModelRef, Relation, Sla, Status, ValuePool, draft_of, finish
 
 from . import _wire as wire
-from ._wire import (
-    Related,
-    RelatedByEndpoint,
-    parse_charm_url,
-    parse_constraints,
-    parse_hardware,
-    parse_ports,
-    parse_time,
-)
+from ._wire import Related, RelatedByEndpoint, parse_time
 
 _StatusDraft, _UnitDraft = draft_of(Status), draft_of(entities.Unit)
 _NO_STATUS = wire.Status()
@@ -42,10 +34,6 @@ def error_in(found: wire.Fallible) -> str | None:
     if error is None:
         return None
     return str((isinstance(error, dict) and error.get("message")) or error or "no reason given")[:500]
-
-
-def unreadable(error: str) -> ValueError:
-    return ValueError(f"Juju could not read it: {error}")
 
 
 @attrs.frozen
@@ -73,7 +61,7 @@ class Builder:
 
     def failed(self, error: str) -> Status:
         if self.live:
-            raise unreadable(error)
+            raise ValueError(f"Juju could not read it: {error}")
         return Status("unknown", error, data=None)
 
     def model(self, found: wire.Model) -> entities.Model:
@@ -110,8 +98,8 @@ class Builder:
             base=self._base(found.base),
             series=share(found.series or None),
             container_type=share(name.split("/")[-2] if "/" in name else ""),
-            hardware_characteristics=self.pool.made(parse_hardware, found.hardware) if found.hardware else None,
-            constraints=self.pool.made(parse_constraints, found.constraints),
+            hardware_characteristics=self.pool.made(wire.parse_hardware, found.hardware) if found.hardware else None,
+            constraints=self.pool.made(wire.parse_constraints, found.constraints),
             jobs=share(found.jobs),
             has_vote=found.has_vote,
             wants_vote=found.wants_vote,
@@ -124,7 +112,7 @@ class Builder:
         if error := error_in(found):
             return entities.Application(model_uuid=self.ref.uuid, name=name, status=self.failed(error))
         url = self._charm_url(found.charm)
-        charm_name, revision = parse_charm_url(url) if url else (found.charm or None, None)
+        charm_name, revision = wire.parse_charm_url(url) if url else (found.charm or None, None)
         return entities.Application(
             model_uuid=self.ref.uuid,
             name=share(name),
@@ -176,7 +164,7 @@ class Builder:
         unit.subordinate = bool(principal)
         unit.public_address = share(found.public_address)
         unit.private_address = found.address or "" if self.is_kubernetes else None
-        unit.port_ranges, unit.ports = self.pool.made(parse_ports, found.opened_ports or found.open_ports or ())
+        unit.port_ranges, unit.ports = self.pool.made(wire.parse_ports, found.opened_ports or found.open_ports or ())
         unit.leader = found.leader
         unit.workload_version = share(found.workload_version)
         unit.provider_id = found.provider_id
@@ -220,7 +208,7 @@ class Builder:
             model_uuid=self.ref.uuid,
             offer_name=name,
             application_name=found.application_name or found.application,
-            charm_name=parse_charm_url(found.charm)[0] or None,
+            charm_name=wire.parse_charm_url(found.charm)[0] or None,
             total_connected_count=found.total_connected_count,
             active_connected_count=found.active_connected_count,
         )

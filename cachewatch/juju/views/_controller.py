@@ -7,18 +7,8 @@ import attrs
 
 from cachewatch.base import BadQuery, Duration
 from cachewatch.cache import Row
-from cachewatch.juju.model import (
-    CONTROLLER_NAME,
-    Application,
-    Branch,
-    Charm,
-    Constraints,
-    Controller,
-    Hardware,
-    Machine,
-    Relation,
-    Unit,
-)
+from cachewatch.juju import model as entities
+from cachewatch.juju.model import CONTROLLER_NAME, Controller
 from cachewatch.reading import Blocked, Cache, Listing, Reader, engine_of, listing
 
 from ._data import ModelData, assess_models, find_model, in_slices, models_in, select_models, staleness, walk
@@ -37,7 +27,7 @@ class Report(dict[str, Entry]):
     revision: int
 
 
-def _text(value: Constraints | Hardware | None) -> str | None:
+def _text(value: entities.Constraints | entities.Hardware | None) -> str | None:
     """As Juju writes them: "arch=amd64 cores=2 mem=4096M"."""
     if value is None:
         return None
@@ -53,7 +43,7 @@ def _text(value: Constraints | Hardware | None) -> str | None:
     return " ".join(words)
 
 
-def _application(application: Application) -> Entry:
+def _application(application: entities.Application) -> Entry:
     return {
         "exposed": application.exposed,
         "charm-url": application.charm_url,
@@ -65,7 +55,7 @@ def _application(application: Application) -> Entry:
     }
 
 
-def _unit(unit: Unit) -> Entry:
+def _unit(unit: entities.Unit) -> Entry:
     return {
         "name": unit.name,
         "base": unit.base,
@@ -76,7 +66,7 @@ def _unit(unit: Unit) -> Entry:
     }
 
 
-def _machine(machine: Machine) -> Entry:
+def _machine(machine: entities.Machine) -> Entry:
     return {
         "instance-id": machine.instance_id,
         "config": machine.config,
@@ -88,17 +78,17 @@ def _machine(machine: Machine) -> Entry:
     }
 
 
-def _relation(relation: Relation) -> Entry:
+def _relation(relation: entities.Relation) -> Entry:
     ends = [f"{end.application_name}:{end.relation.name or ''}" for end in relation.endpoints]
     return {"key": relation.key, "endpoints": ends}
 
 
 _SECTIONS: dict[str, tuple[type, Callable[[Any], Entry]]] = {
-    "applications": (Application, _application),
-    "units": (Unit, _unit),
-    "machines": (Machine, _machine),
-    "relations": (Relation, _relation),
-    "charms": (Charm, lambda charm: {}),
+    "applications": (entities.Application, _application),
+    "units": (entities.Unit, _unit),
+    "machines": (entities.Machine, _machine),
+    "relations": (entities.Relation, _relation),
+    "charms": (entities.Charm, lambda charm: {}),
 }
 
 
@@ -125,7 +115,7 @@ def draft(data: ModelData, stale: bool) -> Draft:
         "name": data.name,
         "life": data.model.life,
         "stale": stale,
-        "branch-count": len(data.rows(Branch)),
+        "branch-count": len(data.rows(entities.Branch)),
     }
     return Draft(data.uuid, head, {name: list(data.rows(kind).values()) for name, (kind, _) in _SECTIONS.items()})
 

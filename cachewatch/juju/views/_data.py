@@ -4,6 +4,7 @@ Trouble and the counts behind summaries and metrics are indexes of the cache: th
 follow the model's changes. What is folded from them is kept until they move. The caller holds the cache's lock.
 """
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Set
@@ -30,10 +31,10 @@ from cachewatch.juju.model import CONTROLLER_NAME, NAMING, Application, Controll
 
 _SEVERITY = ("error", "blocked", "maintenance", "waiting", "active", "terminated", "unknown")
 _RANK = {word: rank for rank, word in enumerate(_SEVERITY)}
-T = TypeVar("T")
 _AGENT, _STATUS = attrgetter("agent"), attrgetter("status")
 _YELLOW = frozenset({"blocked"})
 
+T = TypeVar("T")
 V = TypeVar("V")
 #: How long a walk may keep the lock before it lets others have it.
 SLICE_SECONDS = 0.003
@@ -57,16 +58,6 @@ def machine_failure(machine: Machine) -> Status | None:
     if machine.instance_status.current == "provisioning error":
         return machine.instance_status
     return machine.agent_status if machine.agent_status.current == "error" else None
-
-
-def unit_trouble(unit: Unit) -> Status | None:
-    if unit.agent_status.current == "lost":
-        return unit.agent_status
-    return unit_failure(unit) or (unit.workload_status if unit.workload_status.current == "blocked" else None)
-
-
-def machine_trouble(machine: Machine) -> Status | None:
-    return machine_failure(machine) or (machine.agent_status if machine.agent_status.current == "down" else None)
 
 
 def hosts_of(machine_id: str) -> list[str]:
@@ -140,12 +131,13 @@ def colour(machines: Troubles, units: Troubles) -> Literal["red", "yellow", "gre
 
 
 def _unit_message(unit: Unit) -> list[SummaryMessage] | None:
-    status = unit_trouble(unit)
+    status = unit.agent_status if unit.agent_status.current == "lost" else unit_failure(unit)
+    status = status or (unit.workload_status if unit.workload_status.current == "blocked" else None)
     return None if status is None else [SummaryMessage(unit.name, status.current, status.message)]
 
 
 def _machine_message(machine: Machine) -> list[SummaryMessage] | None:
-    status = machine_trouble(machine)
+    status = machine_failure(machine) or (machine.agent_status if machine.agent_status.current == "down" else None)
     return None if status is None else [SummaryMessage(machine.id, status.current, status.message)]
 
 
@@ -311,10 +303,8 @@ def select_models(state: State, source: str | None, scope: str | None = None) ->
     """None if no source has Juju models, or may yet turn out to."""
     if state.tables(Model, source):
         return Selection(state, Query(Model, source, scope))
-    try:
+    with contextlib.suppress(BadQuery):
         Selection(state, Query("model", source))  # raises NotReady for a replica that has yet to learn its kinds
-    except BadQuery:
-        return None
     return None
 
 

@@ -1,9 +1,9 @@
 """The API client that feeds, the store and the write helpers share. Not part of the public API."""
 
 import math
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 import trio
@@ -35,7 +35,7 @@ _VERBS = {
 }
 
 
-class Client:
+class Client(trio.abc.AsyncResource):
     """One cluster, for any number of tasks. Making one reads the kubeconfig and contacts nothing.
 
     A request raises `APIError` (by subclass where there is one), `Unreachable`, or `NeedsAttention` for credentials
@@ -77,8 +77,8 @@ class Client:
         headers = {"Accept": JSON, "Content-Type": content_type}
         if method not in ("GET", "DELETE"):
             params = {"fieldManager": "cachewatch", **(params or {})}
-        fetch = self._fetch if verb == "list" else self._exchange
-        answer = await fetch(action, path, headers, method, params, content, timeout)
+        fetch: Callable[..., Awaitable[Response]] = self._fetch if verb == "list" else self._exchange
+        answer = await fetch(action, path, headers, method, params, content, timeout=timeout)
         try:
             return msgspec.json.decode(answer.body)
         except ValueError:
@@ -113,25 +113,13 @@ class Client:
     async def aclose(self) -> None:
         await self.session.aclose()
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
-
     async def _fetch(
-        self,
-        action: str,
-        path: str,
-        headers: Mapping[str, str],
-        method: str = "GET",
-        params: Params | None = None,
-        content: bytes | None = None,
-        timeout: float = TIMEOUT,
+        self, action: str, path: str, headers: Mapping[str, str], *rest: Any, timeout: float = TIMEOUT
     ) -> Response:
+        """As `stream`, but whole and within `timeout`."""
         await self.session.current()  # a plugin has a time limit of its own
         with trio.move_on_after(timeout):
-            async with self.stream(action, path, headers, method, params, content) as response:
+            async with self.stream(action, path, headers, *rest) as response:
                 return Response(response.status, response.headers, await response.read(MAX_ANSWER_SIZE))
         raise Unreachable(f"cannot {action}: no answer within {timeout:g} s")
 
