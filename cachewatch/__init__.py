@@ -48,7 +48,7 @@ else:
         if name in _PACKAGES:
             return import_module(f".{name}", __name__)
         for home in _HOMES if name in __all__ else ():
-            if name in (module := import_module(home, __name__)).__all__:
+            if hasattr(module := import_module(home, __name__), name):
                 globals()[name] = getattr(module, name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,19 +1,23 @@
-"""`open_cache`: the pipeline, with a warm start if there is a state directory."""
+"""`open_cache`: the life of a cache, with a warm start if there is a state directory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, TypedDict
 
-from cachewatch.base import Duration, PathLike, checked, parse_duration
-from cachewatch.pipeline import AppliedBatch, Gate, Source
-from cachewatch.reading import Cache, open_pipeline
+import trio
+
+from cachewatch.base import ConfigError, Duration, PathLike, checked, is_async, parse_duration
+from cachewatch.pipeline import AppliedBatch, Engine, Gate, ReadinessRule, Source
+from cachewatch.reading import Cache, CacheCollector
+from cachewatch.tasks import open_background
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-__all__ = ["open_cache"]
+log = logging.getLogger("cachewatch")
 
 
 class CacheOptions(TypedDict, total=False):
@@ -30,7 +34,8 @@ class CacheOptions(TypedDict, total=False):
 
 
 @checked
-def open_cache(
+@asynccontextmanager
+async def open_cache(
     *sources: Source,
     max_staleness: Duration = "5m",
     state_dir: PathLike | None = None,
@@ -40,7 +45,7 @@ def open_cache(
     gate: Gate | None = None,
     on_batch: Callable[[AppliedBatch], object] | None = None,
     on_exit: Callable[[BaseException | None], object] | None = None,
-) -> AbstractAsyncContextManager[Cache]:
+) -> AsyncIterator[Cache]:
     """Run a cache of these sources for the length of an `async with`. `await cache.ready()` waits for the data.
 
     Readiness fails once a required feed has not been live for `max_staleness`.
@@ -51,18 +56,53 @@ def open_cache(
     Metrics are in `registry` for as long as the cache runs. `gate.set()` is called when the gate opens, `on_batch`
     after each whole batch, and `on_exit` with the error that ended the block, or None, once nothing runs any more.
     """
-    keeper = None
+    _check_hooks(gate, on_batch=on_batch, on_exit=on_exit)
+    engine = Engine(ReadinessRule(parse_duration(max_staleness), ready_when_restored), gate, on_batch)
+    plan = engine.plan(sources)
+    kept: AbstractAsyncContextManager[None] = nullcontext()
     if state_dir is not None:
         from cachewatch.replication import WarmStart  # only those who save pay for the import
 
-        keeper = WarmStart(state_dir, parse_duration(save_interval)).keep
-    return open_pipeline(
-        sources,
-        keeper,
-        max_staleness=max_staleness,
-        ready_when_restored=ready_when_restored,
-        registry=registry,
-        gate=gate,
-        on_batch=on_batch,
-        on_exit=on_exit,
-    )
+        kept = WarmStart(state_dir, parse_duration(save_interval)).keep(engine, sources)
+    with nullcontext() if registry is None else _registered(engine, registry), _reporting_exit(engine, on_exit):
+        async with kept, open_background() as nursery:
+            engine.start(nursery, plan)
+            yield Cache(engine)
+
+
+def _check_hooks(gate: Gate | None, **callbacks: object) -> None:
+    if gate is not None and not callable(getattr(gate, "set", None)):
+        raise ConfigError("gate", f"expected an object with a set() method, got {gate!r:.80}")
+    for name, callback in callbacks.items():
+        if callback is not None and (not callable(callback) or is_async(callback)):
+            raise ConfigError(name, f"expected a plain function, got {callback!r:.80}")
+
+
+@contextmanager
+def _registered(engine: Engine, registry: CollectorRegistry) -> Iterator[None]:
+    collector = CacheCollector(engine)
+    try:
+        registry.register(collector)
+    except (ValueError, AttributeError) as error:
+        raise ConfigError("registry", "expected a Prometheus registry that holds no other cache") from error
+    try:
+        yield
+    finally:
+        registry.unregister(collector)
+
+
+@contextmanager
+def _reporting_exit(engine: Engine, on_exit: Callable[[BaseException | None], object] | None) -> Iterator[None]:
+    ended_by = None
+    try:
+        yield
+    except BaseException as error:
+        ended_by = None if isinstance(error, trio.Cancelled) else error
+        raise
+    finally:
+        engine.close(ended_by)
+        try:
+            if on_exit is not None:
+                on_exit(ended_by)
+        except Exception:
+            log.exception("on_exit failed")

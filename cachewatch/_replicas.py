@@ -6,8 +6,6 @@ from typing import Any
 from cachewatch.cache import Kind
 from cachewatch.replication import Rebuild, Recording, Upstream
 
-__all__ = ["UpstreamSource"]
-
 
 def _juju_kind(name: str, details: Mapping[str, Any]) -> Kind[Any] | None:
     from cachewatch.juju import make_kinds

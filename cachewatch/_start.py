@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from cachewatch.server import Server, ServerOptions
 
 
-__all__ = ["Handle", "start"]
-
 V = TypeVar("V")
 T = TypeVar("T")
 

@@ -202,9 +202,8 @@ class Selection:
     def feeds(self) -> list[FeedState]:
         """The feeds that the answer depends on."""
         feeds = [feed for source in self.sources for feed in self._feeds_in(source)]
-        return feeds + list(
-            {source.carrier for source in self.sources if source.carrier and source.carrier not in feeds}
-        )
+        carriers = {source.carrier for source in self.sources if source.carrier}
+        return [*feeds, *carriers.difference(feeds)] if carriers else feeds
 
     def feeds_without_kind(self) -> tuple[FeedState, ...]:
         """The feeds that stand for a selected scope, but can't see a kind that was asked for."""
@@ -218,21 +217,18 @@ class Selection:
         unbound = source.feeds_of_scope(None)
         bound = source.feeds_of_scope(self.scope) if self.scope is not None else []
         nearby = source.feeds.values() if self.scope is None else bound + unbound
-        feeds = [
-            feed for feed in nearby if self._wants(feed) and (self.scope is None or feed.scope in (None, self.scope))
-        ]
+        feeds = [feed for feed in nearby if self._wants(feed)]
         # A feed that finds others matters until one that it found answers for the whole selection.
         answered = bound or any(feed.parent and feed.scope is None for feed in feeds)
         return feeds if answered else feeds + [feed for feed in unbound if feed.discovers and feed not in feeds]
 
     def _wants(self, feed: FeedState) -> bool:
-        return feed.has_kind(self._names) if self.query.kinds else not feed.only_patches
+        has_kind = feed.has_kind(self._names) if self.query.kinds else not feed.only_patches
+        return has_kind and (self.scope is None or feed.scope in (None, self.scope))
 
     def concerns(self, feed: FeedState) -> bool:
         """Whether the answer may depend on the feed, now or as others come and go."""
-        if feed.source not in self.sources:
-            return False
-        return feed.discovers or (self._wants(feed) and (self.scope is None or feed.scope in (None, self.scope)))
+        return feed.source in self.sources and (feed.discovers or self._wants(feed))
 
     def table_of(self, key: Key) -> Table | None:
         """The key's table, if the key is selected."""

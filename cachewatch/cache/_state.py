@@ -20,13 +20,6 @@ KindRef: TypeAlias = type | str
 Observer: TypeAlias = Callable[[list[Change[Any]]], None]
 
 
-@attrs.frozen
-class UserIndex:
-    kind: KindRef
-    name: str
-    index: str | IndexFunction[Any]
-
-
 @attrs.define
 class ReadSet:
     """What a wait's condition has read, so that its verdict counts only if there is no doubt about any of it."""
@@ -52,7 +45,7 @@ class State:
         self._applying: set[FeedState] = set()
         self.observers: dict[Observer, None] = {}
         self.read_set: ReadSet | None = None  # set while a wait evaluates its condition
-        self._user_indexes: list[UserIndex] = []
+        self._user_indexes: list[tuple[KindRef, str, str | IndexFunction[Any]]] = []
         self._tables: dict[tuple[KindRef | None, str | None], list[Table]] = {}
 
     def feeds(self) -> Iterator[FeedState]:
@@ -111,9 +104,9 @@ class State:
             return table
         else:
             table.describe(kind)
-        for user_index in self._user_indexes:
-            if _refers_to(user_index.kind, kind):
-                table.add_index(user_index.name, user_index.index)
+        for reference, name, index in self._user_indexes:
+            if _refers_to(reference, kind):
+                table.add_index(name, index)
         self.catalog_changed()
         return table
 
@@ -125,7 +118,7 @@ class State:
         problems = [table.kind.check_index(index) for table in tables]
         if problems and all(problems):
             raise BadQuery("index", str(problems[0]))
-        self._user_indexes.append(UserIndex(kind, name, index))
+        self._user_indexes.append((kind, name, index))
         for table in tables:
             table.add_index(name, index)
 
@@ -138,9 +131,7 @@ class State:
             return list(self.sources.values())
         if name in self.sources:
             return [self.sources[name], *self.sources[name].carried()]
-        if unheard := [
-            feed for feed in self.not_live if not feed.readable and not feed.source.tables and not feed.kinds
-        ]:
+        if unheard := [feed for feed in self.not_live if not (feed.readable or feed.source.tables or feed.kinds)]:
             raise not_ready(unheard)  # one may yet carry it
         raise BadQuery("source", f'unknown source "{name}"{suggest(name, self.sources)}')
 

@@ -92,11 +92,6 @@ class FeedState:
         """The feed and its condition, for messages."""
         return f"{self} is {self.status}" + (f" ({self.error})" if self.error else "")
 
-    def concerns(self) -> list[str]:
-        """What is amiss with it even while it is live."""
-        count = len(self.undecodable())
-        return list(filter(None, [self.warning, f"{count} undecodable" if count else None]))
-
     def undecodable(self) -> dict[PartialKey, str]:
         """Its bad items, or those of the sources that it carries."""
         owners = [source.stand_in for source in self.carries.values() if source.stand_in is not None]
@@ -357,35 +352,21 @@ class Table:
         return len(ancestors)
 
 
+@attrs.define(eq=False, repr=False)
 class Partition:
     """The entities of one table in one scope."""
 
-    __slots__ = (
-        "_counts",
-        "_folds",
-        "_members",
-        "_order",
-        "_unread_edits",
-        "derived",
-        "feeds",
-        "revision",
-        "rows",
-        "scope",
-        "table",
-    )
-
-    def __init__(self, table: Table, scope: str) -> None:
-        self.table = table
-        self.scope = scope
-        self.rows: dict[str, Row] = keep_hashes({})
-        self.feeds: set[FeedState] = set()
-        self.revision = 0  # of its last change
-        self.derived = False  # whether there is anything for `track` to do
-        self._members: dict[str, dict[Hashable, set[str]]] = {}
-        self._counts: dict[str, Counter[Hashable]] = {}
-        self._folds: dict[str, Any] = {}
-        self._order: list[str] | None = None
-        self._unread_edits = 0
+    table: Table
+    scope: str
+    rows: dict[str, Row] = attrs.Factory(lambda: keep_hashes({}))
+    feeds: set[FeedState] = attrs.Factory(set)
+    revision: int = 0  # of its last change
+    derived: bool = False  # whether there is anything for `track` to do
+    _members: dict[str, dict[Hashable, set[str]]] = attrs.Factory(dict)
+    _counts: dict[str, Counter[Hashable]] = attrs.Factory(dict)
+    _folds: dict[str, Any] = attrs.Factory(dict)
+    _order: list[str] | None = None
+    _unread_edits: int = 0
 
     @property
     def built_indexes(self) -> int:

@@ -117,6 +117,13 @@ class Writer:
         feed.in_snapshot = feed.in_batch = False
         self._bad_before.pop(feed, None)
 
+    def interrupt(self, feed: FeedState) -> None:
+        """The feed has failed or stopped, and what it holds is stale."""
+        if feed.in_batch:
+            feed.version = None  # part of a batch was applied, so no version describes what we hold
+        self.unmark(feed)
+        self.state.set_status(feed, "stale" if feed.readable else "starting")
+
     def _put(self, feed: FeedState, kind_name: str, scope: str, name: str, value: Any, digest: Hashable) -> None:
         try:
             partition = feed.partitions.get((kind_name, scope))

@@ -1,7 +1,5 @@
 """The `cachewatch` command. Its interface is the command line; nothing here is for importing."""
 
-__all__ = ["main"]
-
 
 def main() -> None:
     try:

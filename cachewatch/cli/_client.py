@@ -13,7 +13,6 @@ import trio
 
 from cachewatch import daemon, net
 from cachewatch.base import BadQuery, ConfigError, NotReady, read_tokens
-from cachewatch.net import read_ca_file
 
 from ._errors import CommandError, ExitCode
 from ._flags import PATH, flag_group
@@ -94,7 +93,7 @@ class DaemonClient:
         self.url = server if "://" in server or server.startswith("unix:") else f"http://{server}"
         self.token = _read_token(flags.token_file)
         ca_origin, self.ca_cert_file = _setting(flags.ca_cert_file, "ca_cert_file")
-        tls = None if self.ca_cert_file is None else read_ca_file(Path(self.ca_cert_file), ca_origin)
+        tls = None if self.ca_cert_file is None else net.read_ca_file(Path(self.ca_cert_file), ca_origin)
         try:
             if not self.url.startswith("unix:") and net.check_url(self.url).userinfo:
                 raise ValueError("expected no user or password in it; use --token-file")

@@ -9,12 +9,13 @@ import attrs
 import msgspec
 import trio
 
+from cachewatch._open import open_cache
 from cachewatch._replicas import UpstreamSource
 from cachewatch.base import BadQuery, NotReady
 from cachewatch.cache import FeedState, Selection, assess, describe_bad, not_ready, resolve_scope
 from cachewatch.daemon import MemoryKeeper, SourceFlags, manual_collection, sources_from_flags
 from cachewatch.pipeline import Source
-from cachewatch.reading import Cache, engine_of, open_pipeline
+from cachewatch.reading import Cache, engine_of
 from cachewatch.replication import Recording
 from cachewatch.tasks import open_background
 
@@ -58,9 +59,8 @@ class LocalOrigin(Origin):
         feeds = dict(each_feed(sources))
         for source in self.state.sources.values():  # what a link could not decode belongs to none of the feeds
             if source.stand_in is not None and source.carrier is not None:
-                feeds[str(source.carrier)]["undecodable"] |= {
-                    describe_bad(k): why for k, why in source.stand_in.bad.items()
-                }
+                bad = {describe_bad(key): why for key, why in source.stand_in.bad.items()}
+                feeds[str(source.carrier)]["undecodable"] |= bad
         return sources
 
     async def summaries(self, source: str | None) -> Document:
@@ -183,6 +183,6 @@ async def open_synced(origin: Origin, selector: Selector) -> AsyncIterator[Local
 @contextlib.asynccontextmanager
 async def _open_cache(sources: Sequence[Source]) -> AsyncIterator[Cache]:
     with manual_collection():
-        async with open_pipeline(sources) as cache, open_background() as nursery:
+        async with open_cache(*sources) as cache, open_background() as nursery:
             nursery.start_soon(MemoryKeeper(engine_of(cache).state).run)
             yield cache

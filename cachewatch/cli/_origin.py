@@ -104,13 +104,12 @@ class Origin(abc.ABC):
             warn("this data is INCOMPLETE" + _listed(missing))
 
 
+@attrs.define
 class DaemonOrigin(Origin):
     """It fetches only the answer, and copies nothing."""
 
+    client: DaemonClient
     retry_interval = 0.25
-
-    def __init__(self, client: DaemonClient) -> None:
-        self.client = client
 
     async def page(self, selector: Selector, after: Any = None) -> Document:
         parameters = {**selector.parameters(), "limit": PAGE_SIZE, "continue": after}

@@ -67,7 +67,8 @@ def _current_controller(url: str, selector: Selector) -> str:
     if selector.namespace or (selector.kinds and not selector.names_juju_kind and not selector.model):
         what = ",".join(selector.kinds) or "RESOURCE"
         advice = f"name one with --server, or read a cluster with --kube {what}"
-        raise CommandError(f"{absent}; {advice}{_juju_kind_hint(selector)}", ExitCode.UNREACHABLE)
+        hints = (suggest(kind, JUJU_KINDS) for kind in selector.kinds if not selector.namespace)
+        raise CommandError(f"{absent}; {advice}{next(filter(None, hints), '')}", ExitCode.UNREACHABLE)
     named = (selector.model or "").rpartition(":")[0] or selector.source
     try:
         name = read_controller(named, data_directory()).name
@@ -77,7 +78,3 @@ def _current_controller(url: str, selector: Selector) -> str:
         raise CommandError(message, ExitCode.UNREACHABLE) from error
     note(f'{absent}; using Juju\'s {"" if named else "current "}controller "{name}"')
     return name
-
-
-def _juju_kind_hint(selector: Selector) -> str:
-    return next(filter(None, (suggest(kind, JUJU_KINDS) for kind in selector.kinds if not selector.namespace)), "")

@@ -58,13 +58,11 @@ def _as_styled(piece: str | Styled) -> Styled:
     return Styled(printable(piece)) if isinstance(piece, str) else Styled(printable(piece.text), piece.style)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]]) -> list[Line]:
-    """Aligned columns under upper-case headings. An empty cell reads "-", so that `awk` counts the same columns."""
-    return list(table_lines(headings, rows))
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]]) -> Iterator[Line]:
+    """Aligned columns under upper-case headings, a line at a time: Rich's tables take minutes over a fleet.
 
-
-def table_lines(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]]) -> Iterator[Line]:
-    """As `table`, a line at a time, for a long one. Rich's tables take minutes over a fleet."""
+    An empty cell reads "-", so that `awk` counts the same columns.
+    """
     cells = [[Styled(heading.upper(), "bold") for heading in headings], *rows]
     widths = [min(max(map(_width, set(column))), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
     return (_aligned(row, widths) for row in cells)
@@ -75,7 +73,7 @@ def trimmed_table(headings: list[str], rows: Sequence[Line]) -> list[Line]:
     if not rows:
         return []
     used = [any(cell if isinstance(cell, str) else cell.text for cell in column) for column in zip(*rows, strict=True)]
-    return table([*itertools.compress(headings, used)], ([*itertools.compress(row, used)] for row in rows))
+    return list(table([*itertools.compress(headings, used)], ([*itertools.compress(row, used)] for row in rows)))
 
 
 def separated(sections: Sequence[Sequence[Line]]) -> list[Line]:

@@ -5,17 +5,3 @@ from ._gate import Gate, ReadinessRule
 from ._push import PushSource
 from ._source import Feed, Sink, Source, SourceOptions, is_source_name
 from ._watcher import attempt_of
-
-__all__ = [
-    "AppliedBatch",
-    "Engine",
-    "Feed",
-    "Gate",
-    "PushSource",
-    "ReadinessRule",
-    "Sink",
-    "Source",
-    "SourceOptions",
-    "attempt_of",
-    "is_source_name",
-]

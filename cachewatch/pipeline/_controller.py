@@ -98,11 +98,7 @@ class Controller:
     """
 
     def __init__(
-        self,
-        writer: Writer,
-        *,
-        settled: Callable[[FeedState | None], None],
-        applied: Callable[[FeedState], None],
+        self, writer: Writer, settled: Callable[[FeedState | None], None], applied: Callable[[FeedState], None]
     ) -> None:
         self._state = writer.state
         self._writer = writer
@@ -153,7 +149,9 @@ class Controller:
             case Resumed():
                 yield from self._go_live(feed)
             case Failed():
-                self._fail(feed, message.error)
+                feed.error, feed.attempted = message.error, True
+                self._writer.interrupt(feed)
+                self._settled(feed)
             case Call():
                 yield from self._call(message)
             case Flush():
@@ -195,12 +193,4 @@ class Controller:
             log.log(logging.INFO if notable else logging.DEBUG, "%s is live", feed)
         feed.in_batch = False
         self._state.set_status(feed, "live")
-        self._settled(feed)
-
-    def _fail(self, feed: FeedState, error: str) -> None:
-        if feed.in_batch:
-            feed.version = None  # part of a batch was applied, so no version describes what we hold
-        self._writer.unmark(feed)
-        feed.error, feed.attempted = error, True
-        self._state.set_status(feed, "stale" if feed.readable else "starting")
         self._settled(feed)

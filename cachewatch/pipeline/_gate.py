@@ -91,6 +91,6 @@ class ReadinessRule:
         live = feed.status == "live"
         sign = "-" if self.fails(state, feed, gate_open) else "+" if live else "!"
         age = "" if live else f" for {format_duration(state.clock() - feed.not_live_since)}"
-        notes = [feed.error, state.unready.get(feed), *feed.concerns()]
-        reasons = "; ".join(filter(None, notes))
+        bad = f"{count} undecodable" if (count := len(feed.undecodable())) else None
+        reasons = "; ".join(filter(None, [feed.error, state.unready.get(feed), feed.warning, bad]))
         return f"[{sign}]{feed} {feed.status}{age}" + (f": {reasons}" if reasons else "")

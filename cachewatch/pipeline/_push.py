@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, Unpack
+from functools import partial
+from typing import Any, NoReturn, Unpack
 
 import attrs
 import trio
@@ -22,6 +23,10 @@ class _Request:
     needs_snapshot: bool = False
     done: trio.Event = attrs.Factory(trio.Event)
     error: Exception | None = None
+
+
+async def _raise(error: Exception, sink: Sink) -> NoReturn:
+    raise error
 
 
 class PushSource(Source):
@@ -54,21 +59,12 @@ class PushSource(Source):
 
     async def fail(self, reason: str) -> None:
         """Say that the upstream is lost. The data is stale until the next snapshot."""
-
-        async def act(sink: Sink) -> None:
-            raise FeedError(reason)
-
-        request = _Request(act)
-        await self._submit(request)
+        await self._submit(_Request(partial(_raise, FeedError(reason))))
         await self._submit(_Request(Sink.flush))  # taken by the next attempt, so the failure is applied by then
 
     async def stop(self, reason: str = "the source was stopped") -> None:
         """End the cache, with `SourceStopped`."""
-
-        async def act(sink: Sink) -> None:
-            raise SourceStopped(reason)
-
-        await self._submit(_Request(act))
+        await self._submit(_Request(partial(_raise, SourceStopped(reason))))
 
     def translate(self, delta: Any) -> Translation:
         return super().translate(delta) if self._translate is None else self._translate(delta)

@@ -82,11 +82,8 @@ class Supervisor:
         for _, run in running.runs.values():
             run.scope.cancel()
         for feed in running.state.feeds.values():
-            if feed.in_batch:
-                feed.version = None
-            self._writer.unmark(feed)
+            self._writer.interrupt(feed)
             feed.confirmed = feed.attempted = False
-            self._state.set_status(feed, "stale" if feed.readable else "starting")
 
     def _set_feeds(self, running: _SourceRun, parent: str | None, feeds: Sequence[Feed]) -> Steps:
         source = running.state

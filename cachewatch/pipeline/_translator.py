@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from itertools import islice
 from typing import Any
 
+import attrs
 import trio
 
 from cachewatch.base import describe_error, most_telling
@@ -21,14 +22,14 @@ _OPS = frozenset({Put, Remove, Forget, Patch, Bad, Ignored})
 _NOTHING = Ignored("")
 
 
+@attrs.define(eq=False)
 class Translator:
-    def __init__(self, feed: Feed, run: FeedRun, controller: trio.MemorySendChannel[Envelope]) -> None:
-        self._feed = feed
-        self._run = run
-        self._controller = controller
-        self._in_snapshot = False
-        self._broken = False
-        self._known: dict[Hashable, Row] | None = None  # by digest, while a snapshot lasts
+    _feed: Feed
+    _run: FeedRun
+    _controller: trio.MemorySendChannel[Envelope]
+    _in_snapshot: bool = False
+    _broken: bool = False
+    _known: dict[Hashable, Row] | None = None  # by digest, while a snapshot lasts
 
     async def run(self, inbox: trio.MemoryReceiveChannel[ToTranslator]) -> None:
         while True:

@@ -1,36 +1,8 @@
 """How programs read a cache: queries, health, watches and waits."""
 
-from ._cache import Cache, open_pipeline
+from ._cache import Cache
 from ._log import ChangeLog, Entry
 from ._metrics import CacheCollector
 from ._reader import FeedHealth, Listing, Reader, Readiness, SourceHealth, engine_of, listing
 from ._wait import Blocked, Steady, WaitFailed, WaitTimeout, all_of, any_of, at_least, gone
 from ._watch import AnyThreadWatch, Subscription, ThreadWatch, Watch, as_selected
-
-__all__ = [
-    "AnyThreadWatch",
-    "Blocked",
-    "Cache",
-    "CacheCollector",
-    "ChangeLog",
-    "Entry",
-    "FeedHealth",
-    "Listing",
-    "Reader",
-    "Readiness",
-    "SourceHealth",
-    "Steady",
-    "Subscription",
-    "ThreadWatch",
-    "WaitFailed",
-    "WaitTimeout",
-    "Watch",
-    "all_of",
-    "any_of",
-    "as_selected",
-    "at_least",
-    "engine_of",
-    "gone",
-    "listing",
-    "open_pipeline",
-]

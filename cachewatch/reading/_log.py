@@ -162,10 +162,8 @@ class ChangeLog:
             self._health[feed] = health
             routine, then = known is not None and known[:-1] == health[:-1], copy.copy(feed)
             then.bad = dict.fromkeys(bad, "")
-            state = self._state
-            self._entries.append(
-                Entry(state.revision, state.clock(), "health", feed=feed, health=then, routine=routine)
-            )
+            revision, now = self._state.revision, self._state.clock()
+            self._entries.append(Entry(revision, now, "health", feed=feed, health=then, routine=routine))
 
     def _appended(self) -> None:
         capacity = CAPACITY + max(self.allowances.values(), default=0)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeAlias, TypeVar, Unpack
 
+import attrs
 import trio
 
 from cachewatch.base import BadQuery, CachewatchError, NotReady, Stale, format_duration, some_of
@@ -57,12 +58,12 @@ class Blocked:
         return f"Blocked({list(self.blockers)!r})"
 
 
+@attrs.frozen(eq=False)
 class Steady(Generic[T]):
     """A condition with a quiet period of its own, which also starts again whenever what it gives changes."""
 
-    def __init__(self, condition: Callable[[Reader], T | Blocked], quiet_for: float) -> None:
-        self._condition = condition
-        self.quiet_for = quiet_for
+    _condition: Callable[[Reader], T | Blocked]
+    quiet_for: float
 
     def __call__(self, reader: Reader) -> T | Blocked:
         return self._condition(reader)
@@ -80,29 +81,22 @@ class WaitFailed(CachewatchError):
     """A condition found that waiting on is pointless, as after a failed hook."""
 
 
+@attrs.define(eq=False)
 class Wait:
-    def __init__(
-        self,
-        engine: Engine,
-        condition: Callable[[Reader], Any],
-        quiet_for: float,
-        on_progress: Callable[[tuple[str, ...]], object] | None,
-    ) -> None:
-        self._engine = engine
-        self._reader = Reader(engine)
-        self._condition = condition
-        self._quiet_for = max(quiet_for, condition.quiet_for) if isinstance(condition, Steady) else quiet_for
-        self._on_progress = on_progress
-        self._began = trio.current_time()
-        self._held_since: float | None = None
-        self._held: object = None
-        self._blockers: tuple[str, ...] = ()
-        self._depends_on: set[FeedState] = set()
-        self._needs: set[FeedState] = set()  # without those that the condition can do without
-        self._layout = -1
-        self._rest_until = -math.inf
-        self._alarm = trio.CancelScope()
-        self._outcome: tuple[Any, Exception | None] | None = None
+    _engine: Engine
+    _condition: Callable[[Reader], Any]
+    _quiet_for: float
+    _on_progress: Callable[[tuple[str, ...]], object] | None
+    _began: float = attrs.Factory(trio.current_time)
+    _held_since: float | None = None
+    _held: object = None
+    _blockers: tuple[str, ...] = ()
+    _depends_on: set[FeedState] = attrs.Factory(set)
+    _needs: set[FeedState] = attrs.Factory(set)  # without those that the condition can do without
+    _layout: int = -1
+    _rest_until: float = -math.inf
+    _alarm: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    _outcome: tuple[Any, Exception | None] | None = None
 
     async def run(self, timeout: float) -> Any:
         engine = self._engine
@@ -144,7 +138,7 @@ class Wait:
         read_set = state.read_set = ReadSet(began=self._began)
         result, error = None, None
         try:
-            result = self._condition(self._reader)
+            result = self._condition(Reader(self._engine))
             holds = bool(result)
         except Exception as raised:
             error, holds = raised, False

@@ -8,5 +8,3 @@ from ._frames import JSON_LINES, MSGPACK
 from ._publisher import Publisher
 from ._snapshots import WarmStart
 from ._sources import Recording, Upstream, is_recording
-
-__all__ = ["JSON_LINES", "MSGPACK", "Publisher", "Rebuild", "Recording", "Upstream", "WarmStart", "is_recording"]

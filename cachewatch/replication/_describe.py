@@ -80,10 +80,6 @@ def keep_secrets(table: Table, value: Any) -> tuple[Any, Fingerprints]:
     return table.kind.redact(value, plain), fingerprints
 
 
-def has_secrets(kind: Kind[Any]) -> bool:
-    return type(kind).redact is not Kind.redact
-
-
 def with_fingerprints(kind: Kind[Any], value: Any, fingerprints: Fingerprints) -> Any:
     """Put the fingerprints into a value that arrived redacted."""
     every = "".join(sorted(set(fingerprints.values())))  # for plain data, where we can't tell a secret's name
@@ -149,7 +145,7 @@ def entity_frames(
     try:
         values = [row.value for row in rows]
         fingerprints = {}
-        if has_secrets(table.kind):
+        if type(table.kind).redact is not Kind.redact:  # it may have secrets
             shown = [redact(table, value) for value in values]
             values = [value for value, _ in shown]
             fingerprints = {row.name: prints for row, (_, prints) in zip(rows, shown, strict=True) if prints}

@@ -279,9 +279,8 @@ class CarriedSources:
             return
         stand_in, certain, unseen = stand_in_of(source), [], []
         for partition in partitions:
-            feeds = [
-                feed for feed in source.feeds_near(partition.scope) if not feed.runs_here and feed.covers(partition)
-            ]
+            near = source.feeds_near(partition.scope)
+            feeds = [feed for feed in near if not feed.runs_here and feed.covers(partition)]
             if not feeds and source.feeds_of_scope(partition.scope):
                 unseen.append(partition)
             elif all(feed.confirmed for feed in feeds):

@@ -27,33 +27,15 @@ from cachewatch.cache import (
 from cachewatch.pipeline import Engine
 from cachewatch.reading import ChangeLog, Entry, as_selected
 
+from . import _frames as frames
 from ._describe import ROWS_PER_FRAME, Redactor, entity_frames, feed_frame, kind_frame
-from ._frames import (
-    STREAM_VERSION,
-    AddedFrame,
-    ChangeFrame,
-    Commit,
-    Error,
-    FeedRemoved,
-    ForgottenFrame,
-    Frame,
-    Heartbeat,
-    Hello,
-    RemovedFrame,
-    Resync,
-    Snapshot,
-    Synced,
-    Unsendable,
-    UpdatedFrame,
-    to_json,
-    to_msgpack,
-)
+from ._frames import Frame, to_json, to_msgpack
 
-_FRAMES: dict[type, type[ChangeFrame]] = {
-    Added: AddedFrame,
-    Updated: UpdatedFrame,
-    Removed: RemovedFrame,
-    Forgotten: ForgottenFrame,
+_FRAMES: dict[type, type[frames.ChangeFrame]] = {
+    Added: frames.AddedFrame,
+    Updated: frames.UpdatedFrame,
+    Removed: frames.RemovedFrame,
+    Forgotten: frames.ForgottenFrame,
 }
 
 
@@ -82,8 +64,8 @@ class Encoder:
         """Part of one partition in a snapshot."""
         table = rows[0].partition.table
         if self.binary:
-            frames = entity_frames(rows, self._redactor.redact, packed=table.kind.origin in self._packed)
-            return [self.frame(frame) if isinstance(frame, Frame) else frame for frame in frames]
+            parts = entity_frames(rows, self._redactor.redact, packed=table.kind.origin in self._packed)
+            return [self.frame(frame) if isinstance(frame, Frame) else frame for frame in parts]
         scope = rows[0].partition.scope
         scope_name = table.source.scope_name(scope) or scope
         return [self._change(Added(row.key, row.value, revision), table, scope_name) for row in rows]
@@ -106,24 +88,22 @@ class Encoder:
         if entry.health is not None:
             return feed_frame(entry.health, entry.at)
         if entry.feed is not None:
-            return FeedRemoved(source=entry.feed.source.name, feed=entry.feed.name)
-        return Commit(revision=self._engine.revision_text(entry.revision))
+            return frames.FeedRemoved(source=entry.feed.source.name, feed=entry.feed.name)
+        return frames.Commit(revision=self._engine.revision_text(entry.revision))
 
     def _change(self, change: Change[Any], table: Table, scope_name: str) -> bytes:
         kind, key = table.kind, change.key._asdict()
         cls, revision = _FRAMES[type(change)], self._engine.revision_text(change.revision)
         try:
-            value, fingerprints = self._redactor.redact(table, change.value)
+            value, prints = self._redactor.redact(table, change.value)
             if self.binary:
                 data = kind.pack(value) if kind.origin in self._packed else kind.encode(value)
             else:
                 data = msgspec.Raw(_on_one_line(kind.to_json(value)))
-            return self.frame(
-                cls(**key, scope_name=scope_name, revision=revision, value=data, fingerprints=fingerprints)
-            )
+            return self.frame(cls(**key, scope_name=scope_name, revision=revision, value=data, fingerprints=prints))
         except Exception as error:
             if isinstance(change, Added | Updated):
-                return self.frame(Unsendable(**key, reason=describe_error(error)))
+                return self.frame(frames.Unsendable(**key, reason=describe_error(error)))
             return self.frame(cls(**key, scope_name=scope_name, revision=revision, value=None))
 
 
@@ -162,7 +142,7 @@ class Stream:
 
     async def run(self, send: Send, wait_for_news: Callable[[], Awaitable[object]]) -> None:
         self._send = send
-        self._output.append(self._encoder.frame(Hello(version=STREAM_VERSION, heartbeat=self._heartbeat)))
+        self._say(frames.Hello(version=frames.STREAM_VERSION, heartbeat=self._heartbeat))
         try:
             reason = None if self._since is None else self._resume(self._since)
             resumed = self._since is not None and reason is None
@@ -174,7 +154,7 @@ class Stream:
                 except _MustResync as error:
                     reason, resumed = str(error), False
         except BadQuery as error:  # a name has become ambiguous, or its source has gone
-            self._output.append(self._encoder.frame(Error(message=str(error))))
+            self._say(frames.Error(message=str(error)))
             await self._flush()
         finally:
             self._log.allowances.pop(self, None)
@@ -196,9 +176,9 @@ class Stream:
     async def _snapshot(self, reason: str | None) -> None:
         if reason is not None:
             self.resyncs += 1
-            self._output.append(self._encoder.frame(Resync(reason=reason)))
+            self._say(frames.Resync(reason=reason))
         restored = any(feed.readable and not feed.confirmed for feed in self._state.not_live)
-        self._output.append(self._encoder.frame(Snapshot(restored=restored)))
+        self._say(frames.Snapshot(restored=restored))
         self._described.clear()
         self._reselect()
         self._synced, self._former = False, None
@@ -253,16 +233,13 @@ class Stream:
             self._selection = before  # a kind or source is being learnt anew
         if not set(before.tables) <= set(self._selection.tables) or self._selection.scope != before.scope:
             self._former = before
-        self._describe_kinds()
-        if dropped := [table for table in self._described if table.dropped]:
-            return f"{dropped[0].source.name} no longer brings the kind {dropped[0].kind.name}"
-        return None if self._selection.scope == before.scope else "the scope's name now means another scope"
-
-    def _describe_kinds(self) -> None:
         for table in self._selection.tables:
             if self._described.get(table) is not table.kind and not table.dropped:
                 self._described[table] = table.kind
                 self._output.append(self._encoder.kind(table))
+        if dropped := [table for table in self._described if table.dropped]:
+            return f"{dropped[0].source.name} no longer brings the kind {dropped[0].kind.name}"
+        return None if self._selection.scope == before.scope else "the scope's name now means another scope"
 
     def _take_entries(self) -> None:
         if self.position < self._log.first:
@@ -305,18 +282,21 @@ class Stream:
             if entry.feed is not None and not entry.routine:
                 self._next_heartbeat = 0.0  # the verdict may have changed
 
+    def _say(self, frame: Frame) -> None:
+        self._output.append(self._encoder.frame(frame))
+
     def _say_synced(self) -> None:
         self._synced, self._uncommitted, self._revision = True, False, self._state.revision
         self._log.allowances.pop(self, None)
         self._feeds = {feed for feed in self._state.feeds() if self._selection.concerns(feed) and not feed.carries}
         feeds = tuple(feed_frame(feed, self._state.clock()) for feed in sorted(self._feeds, key=str))
-        self._output.append(self._encoder.frame(Synced(**self._verdict(), feeds=feeds)))
+        self._say(frames.Synced(**self._verdict(), feeds=feeds))
 
     def _say_alive(self) -> None:
         contact: dict[str, float] = {}
         for feed in self._feeds:
             contact[feed.source.name] = max(contact.get(feed.source.name, 0.0), feed.last_contact or 0.0)
-        self._output.append(self._encoder.frame(Heartbeat(**self._verdict(), last_contact=contact)))
+        self._say(frames.Heartbeat(**self._verdict(), last_contact=contact))
 
     def _verdict(self) -> dict[str, Any]:
         self._next_heartbeat = trio.current_time() + self._heartbeat

@@ -272,9 +272,8 @@ class Restoration:
 
     async def install(self, writer: Writer) -> None:
         state = writer.state
-        state.add_source(
-            own := SourceState(self._source.name, self._source.identity(), self._source.required, self._source.reveal)
-        )
+        own = SourceState(self._source.name, self._source.identity(), self._source.required, self._source.reveal)
+        state.add_source(own)
         link = next((self._add_feed(writer, own, saved) for saved in self._feeds if saved.link), None)
 
         def source_named(name: str) -> SourceState:
@@ -314,8 +313,6 @@ class Restoration:
 
 class WarmStart:
     def __init__(self, directory: str | os.PathLike[str], interval: float) -> None:
-        if not isinstance(directory, str | os.PathLike):
-            raise ConfigError("state_dir", f"expected a path, got {directory!r:.80}")
         self._directory = Path(directory)
         self._interval = interval
         self._saved: dict[str, object] = {}  # by source: how it stood when it was last saved

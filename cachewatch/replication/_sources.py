@@ -28,7 +28,6 @@ from cachewatch.base import (
     some_of,
 )
 from cachewatch.cache import Kind
-from cachewatch.net import read_ca_file
 from cachewatch.pipeline import Feed, Sink, Source, SourceOptions, is_source_name
 
 from ._follower import LINK_NAME, Catalog, Follower, Rebuild
@@ -48,6 +47,7 @@ from ._frames import (
 _TYPES = FrameTypes(STREAM_FRAMES)
 _LONGEST_HEARTBEAT = 5.0
 _CONNECT_TIMEOUT = 10.0
+# It finds a damaged one too, or the file would be refused as if it were Juju's.
 _HELLO = re.compile(r'[\s\[]*+(?:\{[^{\[]*)?"type"\s*:\s*"hello"')
 _LINES_PER_SLICE = 500
 _LONGEST_HELLO = 1000
@@ -85,27 +85,20 @@ class Upstream(Source):
         self.urls = [url] if isinstance(url, str) else list(url)
         self._kind_names = list(kinds)
         self._scope = scope
-        self._prefix = prefix
-        self._classes = tuple(classes)
+        self._prefix = _checked_prefix(prefix)
         self._token = token
         self._token_file = None if token_file is None else Path(token_file)
         self._ca_cert_file = None if ca_cert_file is None else Path(ca_cert_file)
-        self._check()
-        self._catalog = Catalog(self.origins, self._classes)
-
-    def _check(self) -> None:
-        if not all(isinstance(kind, Kind) for kind in self._classes):
+        classes = tuple(classes)
+        if not all(isinstance(kind, Kind) for kind in classes):
             raise ConfigError("classes", "expected a list of Kind objects")
-        if self._prefix != "" and not is_source_name(self._prefix):
-            raise ConfigError("prefix", f"expected the start of a source's name, got {self._prefix!r}")
-        if self._token is not None and self._token_file is not None:
+        if token is not None and token_file is not None:
             raise ConfigError("token", "expected either token or token_file")
-        if self._token is not None and not (
-            self._token.isascii() and self._token.isprintable() and self._token.strip()
-        ):
+        if token is not None and not (token.isascii() and token.isprintable() and token.strip()):
             raise ConfigError("token", "expected printable ASCII")
-        for url in self.urls:
-            self._client(url)
+        for each in self.urls:
+            self._client(each)
+        self._catalog = Catalog(self.origins, classes)
 
     def identity(self) -> str:
         return repr(("upstream", sorted(self.urls), sorted(self._kind_names), self._scope, self._prefix))
@@ -118,7 +111,7 @@ class Upstream(Source):
 
     def _client(self, url: str) -> net.HTTPClient:
         """Files are read for each connection, so a token or CA can be replaced while this runs."""
-        tls = None if self._ca_cert_file is None else read_ca_file(self._ca_cert_file)
+        tls = None if self._ca_cert_file is None else net.read_ca_file(self._ca_cert_file)
         token = read_tokens(self._token_file)[0] if self._token_file else self._token
         headers = {"Accept": MSGPACK, **({"Authorization": f"Bearer {token.strip()}"} if token else {})}
         try:
@@ -155,6 +148,12 @@ class Upstream(Source):
         except FormatError as error:
             raise FeedError(f"{url} does not send a cachewatch stream: {error}") from error
         raise FeedError(f"{url} ended the stream")
+
+
+def _checked_prefix(prefix: str) -> str:
+    if prefix != "" and not is_source_name(prefix):
+        raise ConfigError("prefix", f"expected the start of a source's name, got {prefix!r}")
+    return prefix
 
 
 class _LinkFeed(Feed):
@@ -198,14 +197,9 @@ def is_recording(path: Path) -> bool:
         if not path.is_file():  # looking into a pipe would take its data
             return False
         with open_text(path) as file:
-            return any(_is_hello(file.readline(_LONGEST_HELLO)) for _ in range(_LINES_SEARCHED))
+            return any(_HELLO.match(file.readline(_LONGEST_HELLO)) for _ in range(_LINES_SEARCHED))
     except OSError:
         return False
-
-
-def _is_hello(line: str) -> bool:
-    """A damaged one too, or the file would be refused as if it were Juju's."""
-    return _HELLO.match(line) is not None
 
 
 class Recording(Source):
@@ -216,18 +210,11 @@ class Recording(Source):
 
     @checked
     def __init__(
-        self,
-        path: PathLike,
-        *,
-        name: str = "recording",
-        prefix: str = "",
-        **options: Unpack[SourceOptions],
+        self, path: PathLike, *, name: str = "recording", prefix: str = "", **options: Unpack[SourceOptions]
     ) -> None:
         options.setdefault("reveal", ["*"])  # it was redacted as it was recorded
         super().__init__(name, **options)
-        if prefix != "" and not is_source_name(prefix):
-            raise ConfigError("prefix", f"expected the start of a source's name, got {prefix!r}")
-        self._path, self._prefix = Path(path), prefix
+        self._path, self._prefix = Path(path), _checked_prefix(prefix)
 
     def feeds(self) -> Sequence[Feed]:
         playback = _Playback(self._path, Catalog(self.origins), self._prefix)

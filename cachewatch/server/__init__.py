@@ -7,7 +7,6 @@ from cachewatch.base import load_on_use
 from ._routing import Route as Route
 from ._server import Server, bind as bind, open_server
 from ._settings import (
-    UNIX_PREFIX as UNIX_PREFIX,
     Credentials as Credentials,
     ServerOptions as ServerOptions,
     Settings as Settings,

@@ -25,7 +25,7 @@ import trio
 
 from cachewatch.net import Socket
 
-from ._routing import Handler, HTTPError, Parameters, Request, Response, Send
+from ._routing import Handler, HTTPError, Parameters, Request, Response, Stream
 
 log = logging.getLogger("cachewatch.server")
 
@@ -291,7 +291,7 @@ class Connection:
             nursery.cancel_scope.cancel()
         return finished
 
-    async def _run_stream(self, stream: Callable[[Send], Awaitable[None]], chunked: bool) -> bool:
+    async def _run_stream(self, stream: Stream, chunked: bool) -> bool:
         async def write(data: bytes) -> None:
             try:
                 await self._send(data)

@@ -8,17 +8,8 @@ import trio
 
 from cachewatch.base import encode_json
 from cachewatch.cache import Freshness
-from cachewatch.juju.views import (
-    ModelData,
-    Summary,
-    assess_models,
-    draft,
-    entries,
-    models_in,
-    read_summaries,
-    select_models,
-    staleness,
-)
+from cachewatch.juju import views
+from cachewatch.juju.views import ModelData, Summary
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Listing
 
@@ -30,18 +21,18 @@ _BYTES_PER_SEND = 32 * 1024
 
 async def summaries(engine: Engine, request: Request) -> Response:
     one = request.query.one
-    steps = read_summaries(engine.state, one("source"), one("scope"), one("user"), request.query.flag("fresh"))
+    steps = views.read_summaries(engine.state, one("source"), one("scope"), one("user"), request.query.flag("fresh"))
     return _streamed(_summary_pieces(engine, await engine.in_slices(steps)))
 
 
 async def report(engine: Engine, request: Request) -> Response:
     state, source, scope = engine.state, request.query.one("source"), request.query.one("scope")
     with state.lock:
-        freshness = assess_models(state, source, scope, fresh=request.query.flag("fresh"))
-        models = models_in(select_models(state, source, scope))
+        freshness = views.assess_models(state, source, scope, fresh=request.query.flag("fresh"))
+        models = views.models_in(views.select_models(state, source, scope))
         # A replica may lack a kind. Once the answer has begun, it is too late to say so.
         for data in {data.source.name: data for data in models if data.row is not None}.values():
-            draft(data, stale=False)
+            views.draft(data, stale=False)
         return _streamed(_report_pieces(engine, models, freshness, state.revision))
 
 
@@ -61,9 +52,9 @@ def _report_pieces(engine: Engine, models: list[ModelData], freshness: Freshness
     yield b'{"models":{'
     for data in models:
         with engine.state.lock:
-            if (stale := staleness(engine.state, data)) is None:
+            if (stale := views.staleness(engine.state, data)) is None:
                 continue
-            model = draft(data, stale)
+            model = views.draft(data, stale)
         any_stale |= stale
         key = model.key(keys.__contains__)
         yield (b"," if keys else b"") + encode_json(key) + b":" + encode_json(model.head)[:-1]
@@ -71,7 +62,7 @@ def _report_pieces(engine: Engine, models: list[ModelData], freshness: Freshness
         for section, rows in model.sections.items():
             yield b',"%b":{' % section.encode()
             for first in range(0, len(rows), _ROWS_PER_SLICE):
-                piece = encode_json(entries(section, rows[first : first + _ROWS_PER_SLICE]))
+                piece = encode_json(views.entries(section, rows[first : first + _ROWS_PER_SLICE]))
                 yield (b"," if first else b"") + piece[1:-1]
             yield b"}"
         yield b"}"

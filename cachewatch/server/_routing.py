@@ -26,6 +26,7 @@ TEXT = "text/plain; charset=utf-8"
 
 Headers = Sequence[tuple[str, str]]
 Send = Callable[[bytes], Awaitable[None]]
+Stream = Callable[[Send], Awaitable[None]]
 
 RETRY = [("Retry-After", "1")]
 
@@ -41,9 +42,8 @@ class HTTPError(Exception):
         self.headers = headers
 
     def response(self) -> "Response":
-        return json_response(
-            {"error": {"code": self.code, "message": str(self), **self.details}}, self.status, self.headers
-        )
+        error = {"code": self.code, "message": str(self), **self.details}
+        return json_response({"error": error}, self.status, self.headers)
 
 
 @attrs.define
@@ -58,7 +58,7 @@ class Response:
     status: int = 200
     content_type: str = JSON
     headers: Headers = ()
-    stream: Callable[[Send], Awaitable[None]] | None = None
+    stream: Stream | None = None
     finite: bool = False
     """The stream ends by itself, so a client that has only closed its own half still gets all of it."""
 
@@ -317,9 +317,8 @@ class Application:
         except HTTPError as error:
             response = error.response()
         except BadQuery as error:
-            response = HTTPError(
-                400, "bad_query", str(error), parameter=error.parameter, problem=error.problem
-            ).response()
+            details = {"parameter": error.parameter, "problem": error.problem}
+            response = HTTPError(400, "bad_query", str(error), (), **details).response()
         except NotReady as error:
             response = HTTPError(503, "not_ready", str(error), RETRY, feeds=error.feeds).response()
         except (Stale, Closed) as error:
@@ -343,9 +342,7 @@ class Application:
             response.stream = self._while_admitted(response.stream, request, route.access)
         return response
 
-    def _while_admitted(
-        self, stream: Callable[[Send], Awaitable[None]], request: Request, access: Permission
-    ) -> Callable[[Send], Awaitable[None]]:
+    def _while_admitted(self, stream: Stream, request: Request, access: Permission) -> Stream:
         """A stream can outlive its token, so look again once a second."""
 
         async def guarded_stream(send: Send) -> None:

@@ -39,6 +39,7 @@ ROUTES: list[Callable[[Served], Iterable[Route]]] = [
 _PROBE_PATHS = frozenset({"/livez", "/readyz", "/metrics"})
 
 
+@attrs.frozen
 class Acceptor:
     """Serves the connections of one address.
 
@@ -46,11 +47,10 @@ class Acceptor:
     so idle and dawdling clients cannot lock a probe out. It is turned away only if all are being answered.
     """
 
-    def __init__(self, handler: Handler, max_connections: int, tls: Callable[[], ssl.SSLContext] | None) -> None:
-        self._handler = handler
-        self._max_connections = max_connections
-        self._tls = tls
-        self._connections: set[Connection] = set()
+    _handler: Handler
+    _max_connections: int
+    _tls: Callable[[], ssl.SSLContext] | None
+    _connections: set[Connection] = attrs.Factory(set)
 
     async def run(self, listener: trio.SocketListener) -> None:
         async with trio.open_nursery() as nursery:

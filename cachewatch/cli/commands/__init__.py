@@ -7,8 +7,6 @@ import importlib
 
 import click
 
-__all__ = ["COMMANDS", "load_command"]
-
 #: With the first line of each one's help, so that `cachewatch --help` loads none of them.
 COMMANDS = {
     "serve": "Run the daemon: watch the sources and serve them over HTTP.",

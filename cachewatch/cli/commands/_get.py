@@ -13,7 +13,7 @@ from .._flags import output_flag
 from .._origin import Document, Origin
 from .._selector import Selector, all_namespaces_flag, filter_flags, kind_argument, name_argument, one_kind, select
 from .._target import Target, target_flags
-from .._terminal import Output, ProgressDisplay, Styled, in_trio, json_text, note, table_lines, yaml_text
+from .._terminal import Output, ProgressDisplay, Styled, in_trio, json_text, note, table, yaml_text
 
 _JSON_START = '{\n  "items": ['
 
@@ -58,7 +58,7 @@ class _Table(_Printer):
         rows = sorted(self._rows, key=lambda row: (row[0], row[1], natural_order(row[2])))
         shown = [len({row[0] for row in rows}) > 1, self._shows_scope and any(row[1] for row in rows), True]
         headings = [*itertools.compress(("source", self._scope_heading, "name"), shown), *self._columns]
-        self._output.print(table_lines(headings, ([*itertools.compress(row[:3], shown), *row[3]] for row in rows)))
+        self._output.print(table(headings, ([*itertools.compress(row[:3], shown), *row[3]] for row in rows)))
         if self._columns is JUJU_COLUMNS["application"] and any(row[3][0] == Styled("unset") for row in rows):
             note('"unset": the charm sets no status, so its units decide; `cachewatch status MODEL` shows the result')
 
@@ -136,7 +136,8 @@ async def get(
 async def _refuse_absent(origin: Origin, selector: Selector, page: Document) -> None:
     """Something that was named, and is not there, is an error. An empty list is none."""
     in_model = selector.model and selector.names_juju_kind
-    unknown_model = in_model and not (await origin.page(_model_of(selector)))["items"]
+    model = Selector(kinds=("model",), model=selector.model, source=selector.source)
+    unknown_model = in_model and not (await origin.page(model))["items"]
     if unknown_model or selector.name:
         await origin.warn_of_doubts(page["stale"], page["incomplete"])
     if selector.model and unknown_model:
@@ -146,7 +147,3 @@ async def _refuse_absent(origin: Origin, selector: Selector, page: Document) -> 
     if selector.name:
         filtered = " that passes the filters" if selector.labels or selector.where else ""
         raise CommandError(f"found no {selector.describe()}{filtered}")
-
-
-def _model_of(selector: Selector) -> Selector:
-    return Selector(kinds=("model",), model=selector.model, source=selector.source)

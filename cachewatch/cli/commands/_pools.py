@@ -1,5 +1,6 @@
 """`cachewatch pools`. It asks a running daemon."""
 
+import contextlib
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -143,13 +144,8 @@ def _read_amounts(flag: str, values: Sequence[str]) -> dict[str, float | None]:
     amounts: dict[str, float | None] = {}
     for value in values:
         kind, _, text = value.rpartition("=")
-        try:
-            amount = None if (flag, text) == ("limit", "none") else float(text)
-        except ValueError:
-            amount = math.nan
-        if amount is not None and not math.isfinite(amount):
-            raise ConfigError(f"--{flag}", f"expected [KIND=]NUMBER, as in slots=4, got {value!r:.80}")
-        amounts[kind or _DEFAULT_KIND] = amount
+        problem = ConfigError(f"--{flag}", f"expected [KIND=]NUMBER, as in slots=4, got {value!r:.80}")
+        amounts[kind or _DEFAULT_KIND] = None if (flag, text) == ("limit", "none") else _finite(text, problem)
     return amounts
 
 
@@ -171,13 +167,15 @@ def _read_controller_limit(text: str | None) -> dict[str, Any]:
     """The field to send, if the flag was given."""
     if text is None:
         return {}
-    try:
-        percentage = None if text == "none" else float(text.removesuffix("%"))
-    except ValueError:
-        percentage = math.nan
-    if percentage is not None and not math.isfinite(percentage):
-        raise ConfigError("--controller-limit", f'expected a percentage or "none", got {text!r:.80}')
-    return {"controller_limit": percentage}
+    problem = ConfigError("--controller-limit", f'expected a percentage or "none", got {text!r:.80}')
+    return {"controller_limit": None if text == "none" else _finite(text.removesuffix("%"), problem)}
+
+
+def _finite(text: str, problem: ConfigError) -> float:
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise problem
 
 
 async def _find(path: str, client: DaemonClient) -> Any:
@@ -190,7 +188,7 @@ def _absolute(path: str) -> str:
     return path if path.startswith("/") else f"/{path}"
 
 
-def _table(pools: Sequence[Any]) -> list[Line]:
+def _table(pools: Sequence[Any]) -> Iterator[Line]:
     headings = ["pool", "resource", "reservation", "limit", "share", "entitlement", "allocation", "demand"]
     return table(headings, [row for pool in pools for row in _rows(pool)])
 

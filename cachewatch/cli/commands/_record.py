@@ -91,13 +91,14 @@ async def _record(target: Target, selector: Selector, path: str, duration: float
             note(f"recorded {tape.describe()}; replay it with --file {path}")
 
 
+@attrs.define
 class _Tape:
-    def __init__(self, file: BinaryIO, duration: float) -> None:
-        self._file = file
-        self._duration = duration
-        self._lines = self._size = 0
-        self.has_snapshot = False
-        self.running = trio.CancelScope()
+    _file: BinaryIO
+    _duration: float
+    _lines: int = 0
+    _size: int = 0
+    has_snapshot: bool = False
+    running: trio.CancelScope = attrs.Factory(trio.CancelScope)
 
     def write(self, data: bytes) -> None:
         """Whole lines, at once: a recorder that is killed leaves a file that replays."""
@@ -122,8 +123,7 @@ class _Tape:
 def _open_tape(path: str, duration: float) -> Iterator[_Tape]:
     try:
         with contextlib.nullcontext(sys.stdout.buffer) if path == _STANDARD_OUTPUT else Path(path).open("wb") as file:
-            tape = _Tape(file, duration)
-            yield tape
+            yield _Tape(file, duration)
     except BrokenPipeError:
         raise
     except OSError as error:

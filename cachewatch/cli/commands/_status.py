@@ -148,12 +148,8 @@ async def _look_or_explain(origin: Origin, look: Look) -> list[Line]:
     try:
         return await look()
     except NotReady as error:
-        return separated(
-            [
-                [banner("NOT READY", f"waiting for {some_of(error.feeds) or 'a first sync'}")],
-                _feed_lines(await origin.sources()),
-            ]
-        )
+        waiting = banner("NOT READY", f"waiting for {some_of(error.feeds) or 'a first sync'}")
+        return separated([[waiting], _feed_lines(await origin.sources())])
     except (NoAnswer, Refused):
         raise
     except CommandError as error:  # the model has gone, and may come back

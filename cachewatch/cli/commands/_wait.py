@@ -259,7 +259,8 @@ async def _wait(target: Target, goal: Goal, timeout: float, quiet: bool) -> None
     with trio.move_on_after(timeout) as deadline:
         async with target.open(selector) as origin, progress.shown(), open_cached(origin, selector, progress) as local:
             await local.synced(selector, progress, every_feed=False)
-            _check_tests(local, goal)
+            with _blaming_for():  # or a misspelt field would show only once there was an entity to test
+                Selection(local.state, Query(selector.kinds, selector.source, where=goal.tests))
             if selector.model and not local.has_model(selector.model):
                 absence = await local.no_such_model(selector.model)
 
@@ -277,12 +278,6 @@ async def _wait(target: Target, goal: Goal, timeout: float, quiet: bool) -> None
     if not quiet:
         took = format_duration(trio.current_time() - began)
         Output(sys.stderr).print([[f"Done after {took}: {goal.wish}"]])
-
-
-def _check_tests(local: LocalOrigin, goal: Goal) -> None:
-    """Or a misspelt field would show only once there was an entity to test."""
-    with _blaming_for():
-        Selection(local.state, Query(goal.selector.kinds, goal.selector.source, where=goal.tests))
 
 
 @contextlib.contextmanager

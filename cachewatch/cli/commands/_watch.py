@@ -39,7 +39,6 @@ _STYLES = {
     "stale": "bold reverse red",
     "live": "bold green",
 }
-_EXPLANATIONS = {"forgotten": "no feed can see it any more; it may still exist"}
 #: They move with nearly every change, and say nothing of it.
 _BOOKKEEPING = ("since", "resourceVersion", "generation", "lastTransitionTime", "lastUpdateTime", "lastHeartbeatTime")
 
@@ -243,8 +242,8 @@ def _event_line(event: Document, *, with_source: bool, with_scope: bool) -> Line
     place = [event["source"] * with_source, event["scope_name"] * (with_scope and event["kind"] != "model")]
     if any(place):
         line.append(f" in {':'.join(filter(None, place))}")
-    if word in _EXPLANATIONS:
-        line.append(Styled(f"  ({_EXPLANATIONS[word]})", "dim"))
+    if word == "forgotten":
+        line.append(Styled("  (no feed can see it any more; it may still exist)", "dim"))
     elif "changes" in event:
         line += _field_pieces(event["changes"])
     elif word != "removed":
@@ -275,8 +274,6 @@ def _value_pieces(event: Document) -> Iterator[str | Styled]:
 def _shown(value: Any) -> Styled:
     bare = isinstance(value, str) and value and not any(char in value for char in ' ",')
     text = value if bare else json_text(value)
-    return styled_status(text) if bare and len(text) <= _LONGEST_VALUE else Styled(_shortened(text))
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
+    if len(text) > _LONGEST_VALUE:
+        return Styled(text[: _LONGEST_VALUE - 3] + "...")
+    return styled_status(text) if bare else Styled(text)
