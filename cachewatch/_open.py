@@ -11,7 +11,7 @@ import trio
 
 from cachewatch.base import ConfigError, Duration, PathLike, checked, is_async, parse_duration
 from cachewatch.pipeline import AppliedBatch, Engine, Gate, ReadinessRule, Source
-from cachewatch.reading import Cache, CacheCollector
+from cachewatch.reading import Cache
 from cachewatch.tasks import open_background
 
 if TYPE_CHECKING:
@@ -80,6 +80,8 @@ def _check_hooks(gate: Gate | None, **callbacks: object) -> None:
 
 @contextmanager
 def _registered(engine: Engine, registry: CollectorRegistry) -> Iterator[None]:
+    from cachewatch.reading import CacheCollector  # only those who want metrics pay for the import
+
     collector = CacheCollector(engine)
     try:
         registry.register(collector)

@@ -1,8 +1,16 @@
 """How programs read a cache: queries, health, watches and waits."""
 
+from typing import TYPE_CHECKING
+
+from cachewatch.base import load_on_use
+
 from ._cache import Cache
 from ._log import ChangeLog, Entry
-from ._metrics import CacheCollector
 from ._reader import FeedHealth, Listing, Reader, Readiness, SourceHealth, engine_of, listing
 from ._wait import Blocked, Steady, WaitFailed, WaitTimeout, all_of, any_of, at_least, gone
 from ._watch import AnyThreadWatch, Subscription, ThreadWatch, Watch, as_selected
+
+if TYPE_CHECKING:
+    from ._metrics import CacheCollector
+else:
+    __getattr__ = load_on_use(__name__, _metrics=["CacheCollector"])
