@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 import trio
 
-from cachewatch.base import ConfigError, Duration, PathLike, checked, is_async, parse_duration
+from cachewatch.base import ConfigError, Duration, PathLike, Rule, checked, is_async, parse_duration
 from cachewatch.pipeline import AppliedBatch, Engine, Gate, ReadinessRule, Source
 from cachewatch.reading import Cache
 from cachewatch.tasks import open_background
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 log = logging.getLogger("cachewatch")
+
+_Directory = Annotated[PathLike | None, Rule(from_python=lambda path: "." if path == "" else path)]
 
 
 class CacheOptions(TypedDict, total=False):
@@ -38,7 +40,7 @@ class CacheOptions(TypedDict, total=False):
 async def open_cache(
     *sources: Source,
     max_staleness: Duration = "5m",
-    state_dir: PathLike | None = None,
+    state_dir: _Directory = None,
     save_interval: Duration = "1m",
     ready_when_restored: bool = False,
     registry: CollectorRegistry | None = None,

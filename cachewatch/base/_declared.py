@@ -40,6 +40,8 @@ class Rule(NamedTuple):
     secret: bool = False
     #: What a text in a config file stands for, given the function that makes a path of one.
     from_file: Callable[[str, Callable[[str], object]], object] | None = None
+    #: What an argument from Python stands for, where more is taken than the type says.
+    from_python: Callable[[Any], object] | None = None
 
 
 Duration: TypeAlias = Annotated[float | str | timedelta, Rule(check=parse_duration)]
@@ -54,7 +56,10 @@ Texts: TypeAlias = Annotated[Iterable[Text], Rule("a list of one or more strings
 #: In a config file it starts from the file's directory, and under a key that ends in `_file` it must be readable.
 PathLike: TypeAlias = str | os.PathLike[str]
 #: A bare name is looked up on PATH.
-Program: TypeAlias = Annotated[PathLike, Rule(from_file=lambda text, path: str(path(text)) if "/" in text else text)]
+Program: TypeAlias = Annotated[
+    PathLike | None,
+    Rule(from_file=lambda text, path: str(path(text)) if "/" in text else text, from_python=lambda path: path or None),
+]
 
 REQUIRED: Any = inspect.Parameter.empty
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
@@ -136,11 +141,12 @@ class Checker:
             return value
         is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
         shape = "none" if value is None else "table" if isinstance(value, Mapping) else "list" if is_list else "value"
+        takes_table = any(each.shape == "table" for each in choices)
+        if shape == "table" and not takes_table and any(map(self.takes_keys_for_list, choices)):
+            shape = "list"
         for wanted in (shape, "object", "value", "path", "function"):
             if form := next((each for each in choices if each.shape == wanted), None):
                 return self.read(form, value, key)
-        if shape == "table" and self.takes_keys_for_list(choices[0]):
-            return self.read(choices[0], value, key)
         raise self.refusal(choices[0], value, key)
 
     def takes_keys_for_list(self, form: Form) -> bool:
@@ -205,7 +211,7 @@ def _fits(form: Form, value: object) -> bool:
     elif hint in (int, float):
         hint = Annotated[hint, msgspec.Meta(ge=rule.least, le=rule.most)]
     try:
-        msgspec.convert(value, hint)
+        msgspec.convert(float(value) if isinstance(value, float) else value, hint)  # numpy's are a subclass
     except (msgspec.ValidationError, UnicodeError):
         return False
     return True
@@ -248,8 +254,10 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     takes_any = any(each.kind is each.VAR_KEYWORD and each.annotation in (Any, "Any") for each in parameters)
 
     def check(name: str, value: Any) -> Any:
-        known = declared(function)
-        return Checker().check(known[name].hint, value, name.removesuffix("_")) if name in known else value
+        if (known := declared(function).get(name)) is None:
+            return value
+        convert = forms(known.hint)[0].rule.from_python
+        return Checker().check(known.hint, convert(value) if convert else value, name.removesuffix("_"))
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> T:

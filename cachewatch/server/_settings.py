@@ -221,17 +221,26 @@ def _with_whole_path(address: str, whole: Callable[[str], object]) -> str:
 _Address = Annotated[str, Rule('an address in quotes, such as "127.0.0.1:9470"', from_file=_with_whole_path)]
 
 
+def _consent(value: object) -> object:
+    """Text that is no clear yes is left to be refused: "false" must not open the server."""
+    is_doubtful = isinstance(value, str) and value.lower() not in ("", "1", "true", "yes", "on")
+    return value if is_doubtful else bool(value)
+
+
+_Consent = Annotated[bool, Rule(from_python=_consent)]
+
+
 class ServerOptions(TypedDict, total=False):
     """The keyword arguments of `open_server`, which are also keys of the config file."""
 
-    listen: _Address
+    listen: _Address | None
     probe_listen: _Address | None
     token_file: PathLike | None
     write_token_file: PathLike | None
     tls_cert_file: PathLike | None
     tls_key_file: PathLike | None
-    allow_anonymous: bool | None
-    anonymous_metrics: bool | None
+    allow_anonymous: _Consent
+    anonymous_metrics: _Consent
     allowed_hosts: str | Iterable[str]
     max_connections: Count
 

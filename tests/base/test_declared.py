@@ -1,13 +1,14 @@
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypedDict, Unpack
 
 import pytest
 
 import cachewatch
-from cachewatch import ConfigError
+from cachewatch import ConfigError, juju
 from cachewatch._open import CacheOptions
 from cachewatch.base import Count, Delay, Duration, PathLike, Rule, Secret, Size, Texts, checked, declared
 from cachewatch.pipeline import Source, SourceOptions
+from cachewatch.server._settings import Settings
 
 
 def limits(name: str, most: Count = 1):
@@ -81,3 +82,38 @@ def test_an_unknown_keyword_is_a_type_error_that_suggests_the_nearest():
 @pytest.mark.parametrize(("keywords", "taker"), [(SourceOptions, Source), (CacheOptions, cachewatch.open_cache)])
 def test_keywords_that_are_passed_on_are_those_of_their_taker(keywords, taker):
     assert keywords.__annotations__.keys() == declared(taker).keys() - {"name"}
+
+
+def test_a_subclass_of_float_is_a_number_and_a_mapping_serves_where_a_text_or_a_list_does():
+    class Float64(float):
+        pass
+
+    @checked
+    def take(share: float, hosts: str | Iterable[str]):
+        return share, hosts
+
+    assert take(Float64(0.5), {"a": 1}) == (0.5, ("a",))
+
+
+@pytest.mark.parametrize("given", [0, 1, None, "", "1", "True"])
+def test_a_servers_flag_goes_by_its_truth(given):
+    assert Settings(allow_anonymous=given).allow_anonymous is bool(given)
+
+
+@pytest.mark.parametrize("given", ["false", "0", "no"])
+def test_a_text_that_says_no_does_not_open_the_server(given):
+    with pytest.raises(ConfigError, match="true or false"):
+        Settings(allow_anonymous=given)
+
+
+async def test_an_empty_state_dir_is_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with cachewatch.open_cache(juju.PushSource("a"), state_dir=""):
+        pass
+    assert list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("binary", [None, ""])
+def test_a_source_that_uses_the_api_needs_no_juju_binary(binary):
+    source = juju.Source("a", endpoints=["127.0.0.1:1"], user="admin", password="x", juju_binary=binary)
+    assert source.identity().startswith("juju api")

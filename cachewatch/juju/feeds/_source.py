@@ -119,7 +119,7 @@ class Source(pipeline.Source):
         if known is not None and (via == "cli" or self._note):
             if given or mode == "watch":
                 raise ConfigError(given[0] if given else "mode", 'it does not apply with via = "cli"')
-            self._command = JujuCommand(_find_binary(juju_binary, self._note), known, directory, plan)
+            self._command = JujuCommand(_find_binary(juju_binary or "juju", self._note), known, directory, plan)
             self._identity = f"juju cli {known.uuid} {known.user} {plan.patterns}"
         else:
             place = sorted(self._access.dialer.endpoints)
