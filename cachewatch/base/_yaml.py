@@ -132,7 +132,8 @@ class _Builder:
             if self._strict and name in mapping and name not in merged:
                 raise ValueError(f"the name {name!r:.80} is given twice")
             value = self._value(next(self._events), depth)
-            if name != "<<" or kind != "ScalarEvent" or event.style or event.tag:
+            merges = name == "<<" and kind == "ScalarEvent" and not event.style and not event.tag
+            if not merges or not (self._strict or isinstance(value, dict | list)):
                 mapping[name] = value
                 merged.discard(name)
                 continue

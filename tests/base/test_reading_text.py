@@ -33,6 +33,12 @@ def test_a_broken_wide_character_spoils_only_itself(encoding):
     assert text_decoder(data, "surrogateescape").decode(data) == "ab\ufffdcd"
 
 
+def test_text_after_the_merge_name_is_an_ordinary_value_unless_strict():
+    assert load_yaml("<<: x") == {"<<": "x"}
+    with pytest.raises(ValueError, match="a mapping to merge"):
+        load_yaml("<<: x", strict=True)
+
+
 def test_a_second_document_is_refused_or_left_unread():
     assert load_yaml("a: b\n---\n[", first_only=True) == {"a": "b"}
     with pytest.raises(ValueError, match="line 11: a second document"):
