@@ -35,7 +35,6 @@ from .jobs import (
     Records,
     View,
     Workers,
-    Workload,
 )
 from .pools import LEDGER_KIND, Declared, Ledger, Operations, Pools, PoolState, Terms, check_amounts, read_resources
 from .reconcile import EVENT_LOG, Definition, Reconcile, Reconciler, ReconcilerOptions, Reconcilers
@@ -147,7 +146,7 @@ class Control:
         Occurrences are remembered under `name`, which by default follows from all the other arguments.
         """
         self._registry.check_idle()
-        trigger = make_trigger(kind, action, source, scope, labels, where, for_, name)
+        trigger = make_trigger(kind, action, for_, name, source=source, scope=scope, labels=labels, where=where)
         if trigger.name in self._registry.triggers:
             raise ConfigError("name" if name else "action", "there is such a trigger already")
         self._registry.triggers[trigger.name] = trigger
@@ -305,19 +304,18 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
     for trigger in registry.triggers.values():
         registry.check_action(trigger.action)
     engine, handlers, lease, ledger = engine_of(cache), registry.handlers, registry.lease, Ledger(store)
-    records, view, operations = Records(store, ledger), View(engine, STORE_SOURCE, ledger), Operations()
-    jobs = Jobs(cache, records, ledger, view, handlers)
-    workers = Workers(cache, records, ledger, view, handlers, count=registry.workers, lease=lease)
-    retention: dict[str, Any] = {"retention": registry.retention, "max_history": registry.max_history}
-    janitor = Janitor(records, ledger, view, workers, handlers, lease=lease, **retention)
-    firings = [Firing(trigger, engine, records, ledger, handlers, lease) for trigger in registry.triggers.values()]
+    records, operations = Records(store, ledger), Operations()
+    view = View(cache, STORE_SOURCE, records)
+    workers = Workers(view, handlers, registry.workers, lease)
+    janitor = Janitor(view, workers, handlers, lease, registry.retention, registry.max_history)
+    firings = [Firing(trigger, engine, records, handlers, lease) for trigger in registry.triggers.values()]
 
     def collect() -> list[Any]:
-        families = list(job_families(view, records, ledger.state, operations, firings))
+        families = list(job_families(view, operations, firings))
         statistics = registry.reconcilers.statistics
         return [*families, *reconciler_families(statistics)] if statistics else families
 
-    registry.running = Running(cache, store, jobs, Pools(ledger, Workload(cache, records, view), operations))
+    registry.running = Running(cache, store, Jobs(view, handlers), Pools(ledger, view, operations))
     engine.collectors.append(collect)
     try:
         with view.following():

@@ -5,6 +5,7 @@ The leader gives up sooner than that, counted from before its last write. This i
 after anything that may have taken long.
 """
 
+import contextlib
 import logging
 import math
 import os
@@ -33,9 +34,7 @@ def process_name() -> str:
 
 
 class Election:
-    def __init__(
-        self, store: Store, name: str, *, lease: Duration = 15, renew_deadline: Duration = 10, retry: Duration = 2
-    ) -> None:
+    def __init__(self, store: Store, name: str, *, lease: Duration, renew_deadline: Duration, retry: Duration) -> None:
         self._lease = parse_duration(lease, "lease")
         self._renew_deadline = parse_duration(renew_deadline, "renew_deadline")
         self._retry = parse_duration(retry, "retry")
@@ -120,10 +119,8 @@ class Election:
                     record = await self._store.get(LEASE_KIND, self._name)
                     if record is None or record.spec.get("holder") != self._holder:
                         return
-                    try:
+                    with contextlib.suppress(Conflict, NotFound):
                         await self._store.delete(record)
-                    except (Conflict, NotFound):
-                        continue
-                    return
+                        return
             except StoreError as error:
                 self._failures.record(error)

@@ -2,28 +2,29 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ._triggers import Firing
-from .jobs import Records, View
-from .pools import Operations, PoolState, describe
+from .jobs import View
+from .pools import Operations, describe
 from .reconcile import BUCKETS, Statistics
 
+_Class = type[GaugeMetricFamily | CounterMetricFamily]
 _Samples = Iterable[tuple[Sequence[str], float]]
 
 
-def job_families(
-    view: View, records: Records, state: PoolState, operations: Operations, firings: Sequence[Firing]
-) -> Iterator[Metric]:
+def job_families(view: View, operations: Operations, firings: Sequence[Firing]) -> Iterator[Metric]:
+    state = view.records.ledger.state
     waiting = Counter[tuple[str, str]]()
     for pool, action, lane in view.queue.each_lane():
         waiting[state.tree.paths.get(pool, pool), action] += len(lane.members)
     running = Counter((state.tree.paths.get(grant.pool, grant.pool),) for grant in state.grants.values())
     yield _gauge("jobs_waiting", "Jobs that wait to start.", ["pool", "action"], waiting.items())
     yield _gauge("jobs_running", "Jobs that hold room in a pool, in any process.", ["pool"], running.items())
-    finished = list(records.archived.items())
+    finished = list(view.records.archived.items())
     yield _counter("jobs_finished", "Jobs that this process moved to the history.", ["action", "state"], finished)
 
     described = describe(state, view.queue.demand()).values()
@@ -68,15 +69,11 @@ def reconciler_families(reconcilers: Mapping[str, Statistics]) -> Iterator[Metri
     yield from (active, depth, running, paused, passes, writes, waits, durations)
 
 
-def _gauge(name: str, text: str, labels: list[str], samples: _Samples) -> Metric:
-    return _filled(GaugeMetricFamily(f"cachewatch_{name}", text, labels=labels), samples)
-
-
-def _counter(name: str, text: str, labels: list[str], samples: _Samples) -> Metric:
-    return _filled(CounterMetricFamily(f"cachewatch_{name}", text, labels=labels), samples)
-
-
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: _Samples) -> Metric:
+def _family(cls: _Class, name: str, text: str, labels: list[str], samples: _Samples) -> Metric:
+    family = cls(f"cachewatch_{name}", text, labels=labels)
     for values, amount in samples:
         family.add_metric(values, amount)
     return family
+
+
+_gauge, _counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)

@@ -286,7 +286,7 @@ class Plan:
             start_what_may()
 
         with Span().child(f"{'clean up' if cleaning else 'ensure'} {self.name}", attributes) as whole:
-            if self._suspended and await _holds(self._suspended, parent, context):
+            if self._suspended and await call(self._suspended, parent, context):
                 whole.finish("suspended")
                 return Outcome(FrozenDict(schedule.outcomes), suspended=True)
             async with trio.open_nursery() as nursery:
@@ -309,20 +309,15 @@ async def _attempt(step: Step, parent: Any, context: Any, cleaning: bool) -> Ste
                 raise TypeError(f"expected it to return a message or None, got {result!r:.80}")
             if (change := result) and isinstance(context, Context) and isinstance(parent, Record | Object):
                 await context.record_event(parent, "Deleted" if cleaning else "Ensured", f"{step.name}: {change}")
-            if check and not await _holds(check, parent, context):
+            if check and not await call(check, parent, context):
                 return StepOutcome("waiting", change)
             if after:
                 await call(after, parent, context)
-            state: State = "requeued" if change and step.requeue == "always" else "done"
-            return StepOutcome(state, change)
+            return StepOutcome("requeued" if change and step.requeue == "always" else "done", change)
         raise TimeoutError(f"it took more than {format_duration(step.timeout)}")
     except Exception as error:
         error.add_note(f'in the step "{step.name}"')
         return StepOutcome("failed", change, error)
-
-
-async def _holds(check: Check, parent: Any, context: Any) -> bool:
-    return bool(await call(check, parent, context))
 
 
 async def call(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -15,7 +15,7 @@ import hashlib
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,6 @@ from cachewatch.base import (
 )
 from cachewatch.cache import (
     SLICE,
-    Change,
     FeedState,
     Forgotten,
     Key,
@@ -53,7 +52,6 @@ from cachewatch.tasks import Backoff, FailureLog, Signal, retry
 
 from ._election import Election
 from .jobs import MAX_SUBJECT_LENGTH, Handler, Receipt, Records, check_input, prepare
-from .pools import Ledger
 
 log = logging.getLogger("cachewatch.control")
 
@@ -76,27 +74,19 @@ class Trigger:
     delay: float
 
 
-def make_trigger(
-    kind: type | str,
-    action: str,
-    source: str | None,
-    scope: str | None,
-    labels: str | Mapping[str, str] | None,
-    where: str | Iterable[str] | None,
-    delay: Duration,
-    name: str | None,
-) -> Trigger:
+def make_trigger(kind: type | str, action: str, delay: Duration, name: str | None, **filters: Any) -> Trigger:
     check_name(action, "action")
     if not isinstance(kind, str | type) or kind == "":
         raise ConfigError("kind", f"expected a class or a name, got {kind!r:.80}")
     try:
-        query = Query(kind, source=source, scope=scope, labels=labels, where=where)
+        query = Query(kind, **filters)
     except BadQuery as error:
         raise ConfigError(error.parameter, error.problem) from None
     seconds = parse_duration(delay, "for", allow_zero=True)
     if name is None:
         clauses = sorted([".".join(each.path), each.negated, each.text] for each in query.where)
         selectors = sorted([each.key, each.operator, sorted(each.values)] for each in query.labels)
+        source, scope = filters["source"], filters["scope"]
         meaning = [kind if isinstance(kind, str) else kind.__name__, action, source, scope, clauses, selectors, seconds]
         name = f"{action[:50]}-{hashlib.sha256(ascii(meaning).encode()).hexdigest()[:12]}"
     elif not check_name(name, "name")[-1].isalnum():
@@ -150,7 +140,7 @@ class Matches:
 
     async def run(self) -> None:
         """Do what a boundary had no time for, and what the passing of time calls for."""
-        with self._engine.listen(self._look, changed=self._offer):
+        with self._engine.listen(self._look, changed=lambda changes: self._subscription.offer(changes)):
             while True:
                 while self._timers and self._timers[0][0] <= trio.current_time():
                     self._mark(self._timers.popleft()[1])
@@ -178,9 +168,6 @@ class Matches:
                 episodes[-1].due = episodes[-1].fired = False
                 self._mark(key)
         self._unfinished.set()
-
-    def _offer(self, changes: list[Change[Any]]) -> None:
-        self._subscription.offer(changes)
 
     def _mark(self, key: Key) -> None:
         self._marked.setdefault(key[:3], {})[key] = None
@@ -304,17 +291,12 @@ class Matches:
 
 class Firing:
     def __init__(
-        self,
-        trigger: Trigger,
-        engine: Engine,
-        records: Records,
-        ledger: Ledger,
-        handlers: Mapping[str, Handler],
-        lease: float,
+        self, trigger: Trigger, engine: Engine, records: Records, handlers: Mapping[str, Handler], lease: float
     ) -> None:
         self.trigger = trigger
         self.fired = 0
-        self._prepare = partial(prepare, handlers, ledger, trigger.action)
+        self._labels = {"trigger": trigger.name}
+        self._prepare = partial(prepare, handlers, records.ledger, trigger.action)
         self._records = records
         self._store = self._records.store
         self._patience = lease / 2
@@ -365,7 +347,7 @@ class Firing:
             nursery.cancel_scope.cancel()
 
     async def _recall(self) -> None:
-        read = partial(self._store.list, OCCURRENCE_KIND, labels={"trigger": self.trigger.name})
+        read = partial(self._store.list, OCCURRENCE_KIND, labels=self._labels)
         records = await retry(read, StoreError, self._failures)
         later = []
         for record in records:
@@ -443,9 +425,7 @@ class Firing:
         while True:
             if (record := await self._store.get(OCCURRENCE_KIND, name)) is None:
                 with contextlib.suppress(AlreadyExists):
-                    return await self._store.create(
-                        OCCURRENCE_KIND, name, spec=spec, labels={"trigger": self.trigger.name}
-                    )
+                    return await self._store.create(OCCURRENCE_KIND, name, spec=spec, labels=self._labels)
             elif record.spec.get("identity") == episode.identity:
                 return record
             else:

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
-from ._setting import SettingError
-from ._sources import SOURCE_TYPES, SourceFlags, SourceType, sources_from_flags
+from ._sources import SOURCE_TYPES, SourceFlags, sources_from_flags
 
 if TYPE_CHECKING:
     from ._config import load_config
@@ -27,9 +26,7 @@ __all__ = [
     "SOURCE_TYPES",
     "TOKEN_FILE_NAME",
     "MemoryKeeper",
-    "SettingError",
     "SourceFlags",
-    "SourceType",
     "default_state_dir",
     "load_config",
     "manual_collection",

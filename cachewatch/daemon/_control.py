@@ -43,7 +43,6 @@ log = logging.getLogger("cachewatch.daemon")
 Settings = Mapping[str, Setting]
 
 _RECORD_SOURCES = {"directory": DirectoryRecords, "http": HTTPRecords}
-_TYPE = {"type": Declared(str)}
 _Resources = Mapping[str, Annotated[Mapping[str, Any], Rule(keys=Resource)]]
 
 
@@ -187,9 +186,8 @@ def _add_collections(control: Control, settings: Settings) -> None:
     common = keys_of(Control.record_source, without=["name"])
     for name, table in _tables(settings, "record_sources"):
         cls = _RECORD_SOURCES[table.type_among(_RECORD_SOURCES)]
-        options = table.options(_TYPE | common | keys_of(cls))
+        options = table.typed_options(common | keys_of(cls))
         own = {key: options.pop(key) for key in options.keys() - common}
-        del own["type"]
         with table.blamed():
             control.record_source(name, cls(**own), **options)
     for name, table in _tables(settings, "collections"):
@@ -248,10 +246,8 @@ def _read_store(settings: Settings, state_dir: Path | None) -> Store | Path:
         if "type" in table.children() and table.type_among(("sqlite", "kubernetes")) == "kubernetes":
             from cachewatch.store import KubernetesStore
 
-            options = table.options(_TYPE | keys_of(KubernetesStore))
-            del options["type"]
-            return KubernetesStore(**options)
-        path = table.options(_TYPE | {"path": Declared(PathLike)}).get("path")
+            return KubernetesStore(**table.typed_options(keys_of(KubernetesStore)))
+        path = table.typed_options({"path": Declared(PathLike)}).get("path")
         return _default_store_file(table, state_dir) if path is None else SQLiteStore(path)
 
 

@@ -160,11 +160,8 @@ class Daemon:
             ready = engine.is_ready()
             if ready and not self._has_been_ready:
                 self._has_been_ready = True
-                log.info(
-                    "ready after %s: %d entities",
-                    format_duration(time.monotonic() - started),
-                    count_entities(engine.state),
-                )
+                took = format_duration(time.monotonic() - started)
+                log.info("ready after %s: %d entities", took, count_entities(engine.state))
                 self._systemd.ready()
             elif ready and not was_ready:
                 log.info("ready again")

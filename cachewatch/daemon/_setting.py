@@ -69,6 +69,10 @@ class Setting:
         with self._checker() as checker:
             return checker.table(keys, self.raw, self.key)
 
+    def typed_options(self, keys: Mapping[str, Declared]) -> dict[str, Any]:
+        """As `options`, for a table whose key `type` has chosen what it stands for."""
+        return {key: value for key, value in self.options({"type": Declared(str), **keys}).items() if key != "type"}
+
     def refuse_unknown(self, keys: Collection[str]) -> None:
         with self._checker() as checker:
             checker.refuse_unknown(keys, self.children(), self.key)

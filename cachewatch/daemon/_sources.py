@@ -35,9 +35,7 @@ _JUJU_ACCESS = (
 
 
 def _options(table: Setting, *classes: type, without: Collection[str] = (), **own: Declared) -> dict[str, Any]:
-    options = table.options({"type": Declared(str), **keys_of(*classes, without=("name", *without)), **own})
-    del options["type"]
-    return options
+    return table.typed_options(keys_of(*classes, without=("name", *without)) | own)
 
 
 def _juju(name: str, table: Setting) -> _Built:

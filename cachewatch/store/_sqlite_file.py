@@ -9,7 +9,7 @@ it back from a busy event loop takes milliseconds.
 import os
 import sqlite3
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -294,10 +294,9 @@ class Batch:
         self._insert("INSERT OR IGNORE INTO owners", "(?,?,?)", links)
         self._written, self._deletions = {}, []
 
-    def _insert(self, into: str, row_marks: str, rows: Iterable[tuple[object, ...]]) -> None:
-        listed = list(rows)
-        for start in range(0, len(listed), _ROWS_PER_STATEMENT):
-            part = listed[start : start + _ROWS_PER_STATEMENT]
+    def _insert(self, into: str, row_marks: str, rows: Sequence[tuple[object, ...]]) -> None:
+        for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+            part = rows[start : start + _ROWS_PER_STATEMENT]
             self._db.execute(f"{into} VALUES {marks(len(part), row_marks)}", list(chain.from_iterable(part)))
 
     def _delete_orphans(self) -> None:

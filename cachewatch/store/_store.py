@@ -9,7 +9,7 @@ from __future__ import annotations
 import builtins
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self, Unpack
 
 import msgspec
@@ -94,10 +94,11 @@ class Store(ABC):
 
         If nothing differs, the version is checked and stays as it is.
         """
-        _check_record(record)
-        changes = differences(record, checked_fields(spec, status, labels, owners, finalizers))
-        if not changes:
-            return await self._confirm(record)
+        changes = _changes(record, spec, status, labels, owners, finalizers)
+        return await (self.__write_changes__(record, changes) if changes else self._confirm(record))
+
+    async def __write_changes__(self, record: Record, changes: dict[str, Any]) -> Record:
+        """The rest of `update`, for changes that have been checked."""
         if record.deleted_at is not None and not set(changes.get("finalizers", ())) <= set(record.finalizers):
             raise InvalidRecord("finalizers", "none can be added to a record that is being deleted")
         new = msgspec.structs.replace(record, generation=record.generation + ("spec" in changes), **changes)
@@ -123,7 +124,20 @@ class Store(ABC):
         _check_record(record)
         if (written := as_written(self, cache, record)) is None:
             raise ConfigError("cache", f'expected it to have a source of this store with the kind "{record.kind}"')
-        await wait_until_shown(cache, [written], parse_duration(timeout, "timeout", allow_zero=True))
+        engine, seconds = engine_of(cache), parse_duration(timeout, "timeout", allow_zero=True)
+        was_shown = False
+
+        def look() -> bool:
+            nonlocal was_shown  # the feed may start over before this task runs again
+            return (was_shown := is_shown(engine.state, written))
+
+        with trio.move_on_after(seconds):
+            await engine.until(look)
+        if was_shown:
+            return
+        if engine.closed:
+            raise Closed("the cache is closed")
+        raise WaitTimeout(seconds, [f"the cache does not show the write to {written.key} yet"])
 
     async def __aenter__(self) -> Self:
         if self._is_open:
@@ -195,9 +209,8 @@ class TrackedStore:
         return self._note(await self._store.create(kind, name, **parts))
 
     async def update(self, record: Record, **parts: Any) -> Record:
-        _check_record(record)
-        changes = differences(record, checked_fields(**parts))
-        return self._note(await self._store.update(record, **changes)) if changes else record
+        changes = _changes(record, **parts)
+        return self._note(await self._store.__write_changes__(record, changes)) if changes else record
 
     async def delete(self, record: Record, *, any_version: bool = False) -> Record:
         return self._note(await self._store.delete(record, any_version=any_version))
@@ -259,7 +272,9 @@ def checked_fields(
     return fields
 
 
-def differences(record: Record, fields: Mapping[str, Any]) -> dict[str, Any]:
+def _changes(record: Record, *parts: Any, **named: Any) -> dict[str, Any]:
+    _check_record(record)
+    fields = checked_fields(*parts, **named)
     return {name: value for name, value in fields.items() if not same_data(getattr(record, name), value)}
 
 
@@ -332,19 +347,3 @@ def is_shown(state: State, written: Written) -> bool:
     partition = None if table is None else table.partitions.get(key.scope)
     row = None if partition is None else partition.rows.get(key.name)
     return row is None or row.value.uid != written.uid
-
-
-async def wait_until_shown(cache: Cache, writes: Sequence[Written], timeout: float) -> None:
-    engine, unseen = engine_of(cache), list(writes)
-
-    def are_shown() -> bool:
-        while unseen and is_shown(engine.state, unseen[-1]):
-            unseen.pop()
-        return not unseen
-
-    with trio.move_on_after(timeout):
-        await engine.until(are_shown)
-    if unseen and engine.closed:
-        raise Closed("the cache is closed")
-    if unseen:
-        raise WaitTimeout(timeout, [f"the cache does not show the write to {each.key} yet" for each in unseen])

@@ -137,9 +137,7 @@ def _time(data: Mapping[str, Any], name: str) -> float:
 
 def child_name(key: str) -> str:
     """The key if it is a DNS-1123 subdomain, else a name made of its hash."""
-    if len(key) <= 253 and _SUBDOMAIN.fullmatch(key):
-        return key
-    return hashed_name(key)
+    return key if len(key) <= 253 and _SUBDOMAIN.fullmatch(key) else hashed_name(key)
 
 
 def hashed_name(key: str) -> str:
@@ -184,9 +182,8 @@ class Spec:
 
 def row(key: str, outcome: str, name: str = "", message: str = "") -> Row:
     """An entry's line in the status."""
-    return (
-        {"key": key, "outcome": outcome} | ({"name": name} if name else {}) | ({"message": message} if message else {})
-    )
+    details = {"name": name, "message": message}
+    return {"key": key, "outcome": outcome} | {field: text for field, text in details.items() if text}
 
 
 @attrs.define

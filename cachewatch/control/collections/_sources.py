@@ -184,11 +184,7 @@ class DirectoryRecords(RecordSource):
 
     @checked
     def __init__(
-        self,
-        path: PathLike,
-        *,
-        poll_interval: Duration | None = None,
-        recheck_interval: Duration | None = None,
+        self, path: PathLike, *, poll_interval: Duration | None = None, recheck_interval: Duration | None = None
     ) -> None:
         super().__init__(poll_interval=poll_interval, recheck_interval=recheck_interval)
         self._path = Path(path).absolute()

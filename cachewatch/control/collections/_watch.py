@@ -66,24 +66,21 @@ class _Follower:
         self.scope = trio.CancelScope()
         self._read = read
         self._interval = interval
-        self._hurry = trio.Event()
-
-    def hurry(self) -> None:
-        self._hurry.set()
+        self.hurry = trio.Event()
 
     async def follow(self, on_read: Callable[["_Follower", ReadResult], None]) -> None:
         """`on_read` is given the reading before."""
         backoff = Backoff(*_RETRY_DELAYS)
         with self.scope:
             while True:
-                self._hurry, asked_at = trio.Event(), trio.current_time()
+                self.hurry, asked_at = trio.Event(), trio.current_time()
                 before, self.reading = self.reading, attrs.evolve(await self._read(self.reading), asked_at=asked_at)
                 self.was_read.set()
                 on_read(self, before)
                 if not (failing := self.reading.failure not in (None, "invalid")):
                     backoff.reset()
                 with trio.move_on_after(backoff.next_delay() if failing else self._interval):
-                    await self._hurry.wait()
+                    await self.hurry.wait()
 
 
 class IndexWatch:
@@ -113,7 +110,7 @@ class IndexWatch:
         """Read the index or a followed record now, and then wake the collection."""
         follower = self._index if path == self._path else self._records[path]
         follower.is_wanted = True
-        follower.hurry()
+        follower.hurry.set()
 
     async def records(self, paths: Collection[str], index: ReadResult) -> dict[str, ReadResult]:
         """Follow these records from now on, and no others. Waits only for those that are not known."""
@@ -125,7 +122,7 @@ class IndexWatch:
             if path not in paths or is_outdated:
                 self._records.pop(path).scope.cancel()
             elif is_new:
-                follower.hurry()
+                follower.hurry.set()
         added = {
             path: _Follower(functools.partial(self._read_record, path), self._source.recheck_interval)
             for path in paths

@@ -3,7 +3,7 @@
 from ._handlers import MAX_SUBJECT_LENGTH, Command, Handler, HandlerOptions, JobContext, Webhook, check_input
 from ._janitor import Janitor
 from ._job import HISTORY_KIND, JOB_KIND, Job, JobError, JobFailed, Receipt, Records
-from ._jobs import Jobs, Workload, not_found, prepare
+from ._jobs import Jobs, not_found, prepare
 from ._queue import View
 from ._workers import Workers
 
@@ -25,7 +25,6 @@ __all__ = [
     "View",
     "Webhook",
     "Workers",
-    "Workload",
     "check_input",
     "not_found",
     "prepare",

@@ -186,9 +186,8 @@ class Handler:
     def request(self, subject: str, input: object, pool: str, priority: int | None) -> tuple[str, Submission]:
         """A new job, and its name."""
         if not isinstance(subject, str) or not 0 < len(subject) <= MAX_SUBJECT_LENGTH or not subject.isprintable():
-            raise ConfigError(
-                "subject", f"expected 1 to {MAX_SUBJECT_LENGTH} printable characters, got {subject!r:.80}"
-            )
+            problem = f"expected 1 to {MAX_SUBJECT_LENGTH} printable characters, got {subject!r:.80}"
+            raise ConfigError("subject", problem)
         return job_name(subject, self.group), Submission(
             id=token_hex(12),
             action=self.action,
@@ -248,8 +247,9 @@ class Command:
                 draining.relative_deadline = _DRAIN_TIMEOUT  # a process that left the group may hold the pipe
                 nursery.cancel_scope.cancel()
         text = output.decode(errors="replace").strip()
-        if process.returncode:
-            raise JobFailed(f"{Path(self.arguments[0]).name:.100} {_describe(process.returncode)}: {text}".rstrip(": "))
+        if status := process.returncode:
+            ending = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
+            raise JobFailed(f"{Path(self.arguments[0]).name:.100} {ending}: {text}".rstrip(": "))
         return text
 
     async def _start(self, job: Job, environment: dict[str, str]) -> trio.Process:
@@ -299,10 +299,6 @@ async def _end_group(process: trio.Process) -> None:
             await process.wait()
     signal_group(process, signal.SIGKILL)
     await process.wait()
-
-
-def _describe(status: int) -> str:
-    return f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
 
 
 @attrs.frozen

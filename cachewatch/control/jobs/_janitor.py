@@ -13,11 +13,11 @@ from functools import partial
 
 import trio
 
-from cachewatch.control.pools import Grant, Ledger
+from cachewatch.control.pools import Grant
 from cachewatch.store import Conflict, NotFound, StoreError, Unavailable
 from cachewatch.tasks import FailureLog
 
-from ._job import Entry, Records, read, unclaimed, update
+from ._job import Entry, read, unclaimed, update
 from ._queue import View
 from ._workers import Workers
 
@@ -35,20 +35,11 @@ Chore = Callable[[], Awaitable[object]]
 
 class Janitor:
     def __init__(
-        self,
-        records: Records,
-        ledger: Ledger,
-        view: View,
-        workers: Workers,
-        actions: Container[str],
-        *,
-        lease: float,
-        retention: float,
-        max_history: int,
+        self, view: View, workers: Workers, actions: Container[str], lease: float, retention: float, max_history: int
     ) -> None:
-        self._records = records
-        self._store = records.store
-        self._ledger = ledger
+        self._records = view.records
+        self._store = view.records.store
+        self._ledger = view.records.ledger
         self._view = view
         self._workers = workers
         self._actions = actions

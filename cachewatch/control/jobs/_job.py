@@ -250,8 +250,7 @@ async def create(store: Store, name: str, spec: Spec, status: Status = NEW) -> E
 
 async def update(store: Store, entry: Entry, spec: Spec | None = None, **changes: Any) -> Entry:
     """Change a job that is still as `entry` has it; else raise `Conflict` or `NotFound`."""
-    status = changed(entry.status, sequence=entry.sequence, **changes)
-    return await replace(store, entry, spec, status)
+    return await replace(store, entry, spec, changed(entry.status, sequence=entry.sequence, **changes))
 
 
 async def replace(store: Store, entry: Entry, spec: Spec | None, status: Status) -> Entry:
@@ -266,7 +265,7 @@ _RESERVED = Status(state="reserved")
 class Records:
     def __init__(self, store: Store, ledger: Ledger) -> None:
         self.store = store
-        self._ledger = ledger
+        self.ledger = ledger
         #: The latest write that a caller may expect to read back.
         self.last_write: Record | None = None
         #: How many jobs this process has moved to the history, by action and state.
@@ -322,12 +321,10 @@ class Records:
             successor = await self._archive_one(successor)
 
     async def _archive_one(self, entry: Entry) -> Entry | None:
-        job = entry.job(self._ledger.state.tree)
+        job = entry.job(self.ledger.state.tree)
         with contextlib.suppress(AlreadyExists):
-            name, spec = history_name(job), msgspec.to_builtins(job)
-            await self.store.create(
-                HISTORY_KIND, name, spec=spec, status={"state": job.state}, labels={"job": job.name}
-            )
+            spec, status, labels = msgspec.to_builtins(job), {"state": job.state}, {"job": job.name}
+            await self.store.create(HISTORY_KIND, history_name(job), spec=spec, status=status, labels=labels)
             self.archived[job.action, job.state] += 1
         await self._acknowledge(entry.spec.receipt)
         # A finished record is never changed but in these two ways, so a conflict means that it has been done.

@@ -16,7 +16,6 @@ from msgspec.structs import replace as changed
 from cachewatch.base import (
     ConfigError,
     Duration,
-    NotReady,
     check_choice,
     check_flag,
     check_integer,
@@ -24,28 +23,13 @@ from cachewatch.base import (
     some_of,
     suggest,
 )
-from cachewatch.control.pools import Ledger, PerPool
-from cachewatch.reading import Cache, WaitTimeout
+from cachewatch.control.pools import Ledger
+from cachewatch.reading import WaitTimeout
 from cachewatch.store import Conflict, NotFound, Record, StoreError
 
 from ._handlers import Handler
-from ._job import (
-    FINAL_STATES,
-    HISTORY_KIND,
-    JOB_KIND,
-    Entry,
-    Job,
-    JobError,
-    Records,
-    Submission,
-    decode,
-    history_name,
-    read,
-    update,
-)
+from ._job import FINAL_STATES, HISTORY_KIND, JOB_KIND, Entry, Job, JobError, Submission, history_name, read, update
 from ._queue import View, order
-
-_CATCH_UP_TIMEOUT = 10
 
 
 class Jobs:
@@ -54,12 +38,9 @@ class Jobs:
     Bad input raises `ConfigError`, a refusal `JobError` and a failed read or write `StoreError`.
     """
 
-    def __init__(
-        self, cache: Cache, records: Records, ledger: Ledger, view: View, handlers: Mapping[str, Handler]
-    ) -> None:
-        self._cache = cache
-        self._records = records
-        self._ledger = ledger
+    def __init__(self, view: View, handlers: Mapping[str, Handler]) -> None:
+        self._records = view.records
+        self._ledger = view.records.ledger
         self._view = view
         self._handlers = handlers
 
@@ -86,7 +67,7 @@ class Jobs:
     async def get(self, job: Job | str) -> Job | None:
         """The job as it is now, finished or not."""
         key = _key(job)
-        await self._catch_up()
+        await self._view.catch_up()
         view = self._view
         if (entry := view.entries.get(view.names.get(key, key))) is not None and key not in view.history:
             for found in entry.jobs(self._ledger.state.tree):
@@ -106,9 +87,8 @@ class Jobs:
         limit: int | None = None,
     ) -> builtins.list[Job]:
         """The unfinished jobs: those that run, then those that wait, by priority and age."""
-        _check_state(state, ("pending", "working"))
-        most = math.inf if limit is None else check_integer(limit, "limit", 1)
-        await self._catch_up()
+        _check_filters(state, ("pending", "working"), limit)
+        await self._view.catch_up()
         tree = self._ledger.state.tree
         paths = None if pool is None else {tree.paths[node.id] for node in tree.walk(tree.find(pool).id)}
         entries = [
@@ -123,7 +103,7 @@ class Jobs:
                 wanted = action in (None, job.action) and state in (None, job.state)
                 if wanted and not job.finished and (paths is None or job.pool in paths):
                     found.append(job)
-                    if len(found) >= most:
+                    if len(found) == limit:
                         return found
             if count % 1000 == 0:
                 await trio.lowlevel.checkpoint()
@@ -139,10 +119,8 @@ class Jobs:
         limit: int | None = None,
     ) -> builtins.list[Job]:
         """The finished jobs, latest first."""
-        _check_state(state, FINAL_STATES)
-        if limit is not None:
-            check_integer(limit, "limit", 1)
-        await self._catch_up()
+        _check_filters(state, FINAL_STATES, limit)
+        await self._view.catch_up()
         records = builtins.list(self._view.history.values())
         for field, wanted in {"action": action, "subject": subject, "state": state, "name": name}.items():
             if wanted is not None:
@@ -156,7 +134,7 @@ class Jobs:
     async def cancel(self, job: Job | str) -> Job:
         """End a waiting job, or have a running one stopped. Given a name, it cancels those that follow too."""
         key = _key(job)
-        await self._catch_up()
+        await self._view.catch_up()
         name = self._view.names.get(key, job.name if isinstance(job, Job) else key)
         while (entry := await read(self._records.store, name)) is not None:
             jobs = [each for each in entry.jobs(self._ledger.state.tree) if key in (each.id, each.name)]
@@ -206,31 +184,6 @@ class Jobs:
             return self._records.noted(await update(store, entry, spec, cancel_requested=True))
         return await self._records.end(entry, "cancelled", "cancelled before it started", spec)
 
-    async def _catch_up(self) -> None:
-        await catch_up(self._cache, self._records, self._view)
-
-
-class Workload:
-    """The jobs, as the pools ask about them."""
-
-    def __init__(self, cache: Cache, records: Records, view: View) -> None:
-        self._cache = cache
-        self._records = records
-        self._view = view
-
-    async def demand(self) -> PerPool:
-        await catch_up(self._cache, self._records, self._view)
-        return self._view.queue.demand()
-
-    async def has_jobs(self, pool: str) -> bool:
-        for record in await self._records.store.list(JOB_KIND):
-            with contextlib.suppress(StoreError):
-                entry = decode(record)
-                requests = entry.spec.following if entry.finished else (entry.spec, *entry.spec.following)
-                if any(request.pool == pool for request in requests):
-                    return True
-        return False
-
 
 async def prepare(
     handlers: Mapping[str, Handler],
@@ -253,17 +206,6 @@ async def prepare(
     return handler.request(subject, input, place, priority)
 
 
-async def catch_up(cache: Cache, records: Records, view: View) -> None:
-    """Wait until the view is live and shows what this process has written. An old picture is never passed off."""
-    with trio.move_on_after(_CATCH_UP_TIMEOUT):
-        if not view.live:
-            await cache.wait_for(lambda reader: reader.get(JOB_KIND, "-", source=view.source) or True)
-        if records.last_write is not None:
-            await records.store.wait_until_cached(cache, records.last_write, timeout=2 * _CATCH_UP_TIMEOUT)
-        return
-    raise NotReady(f"not ready: {some_of(feed.describe() for feed in view.feeds())}")
-
-
 def not_found(key: str) -> JobError:
     return JobError("not_found", f"no job has the id or name {key!r:.80}")
 
@@ -275,9 +217,11 @@ def _key(job: Job | str) -> str:
     return key
 
 
-def _check_state(state: str | None, states: tuple[str, ...]) -> None:
+def _check_filters(state: str | None, states: tuple[str, ...], limit: int | None) -> None:
     if state is not None:
         check_choice(state, "state", states)
+    if limit is not None:
+        check_integer(limit, "limit", 1)
 
 
 def _archived(record: Record) -> Job:

@@ -13,15 +13,18 @@ from typing import Any
 
 import trio
 
-from cachewatch.cache import Added, Change, FeedState, Updated
-from cachewatch.control.pools import LEDGER_KIND, Admission, Grant, Ledger, PerPool, PoolState, Tree, Turn, why_never
-from cachewatch.pipeline import Engine
+from cachewatch.base import NotReady, some_of
+from cachewatch.cache import MID_BATCH, Added, Change, FeedState, Updated, feed_doubt
+from cachewatch.control.pools import LEDGER_KIND, Admission, Grant, PerPool, PoolState, Tree, Turn, why_never
+from cachewatch.reading import Cache, engine_of
 from cachewatch.store import Record, StoreError
 from cachewatch.tasks import Signal
 
-from ._job import HISTORY_KIND, JOB_KIND, Entry, decode
+from ._job import HISTORY_KIND, JOB_KIND, Entry, Records, decode
 
 log = logging.getLogger("cachewatch.control")
+
+_CATCH_UP_TIMEOUT = 10
 
 
 def order(entry: Entry) -> tuple[int, int]:
@@ -113,9 +116,9 @@ class JobQueue:
 
 
 class View:
-    def __init__(self, engine: Engine, source: str, ledger: Ledger) -> None:
-        self._engine = engine
-        self._ledger = ledger
+    def __init__(self, cache: Cache, source: str, records: Records) -> None:
+        self.cache = cache
+        self.records = records
         self.source = source
         #: Every job record, by name.
         self.entries: dict[str, Entry] = {}
@@ -133,17 +136,41 @@ class View:
         #: Told of each new state of a job that is being worked on or has ceased to be, and of None when it is gone.
         self.on_claimed_change: Callable[[str, Entry | None], None] = lambda name, entry: None
 
-    def feeds(self) -> list[FeedState]:
-        source = self._engine.state.sources.get(self.source)
+    def _feeds(self) -> list[FeedState]:
+        source = engine_of(self.cache).state.sources.get(self.source)
         return list(source.feeds.values()) if source else []
 
     @property
     def live(self) -> bool:
-        return bool(feeds := self.feeds()) and all(feed.status == "live" for feed in feeds)
+        """Half a batch does no harm here, since every write compares the record that it was decided on."""
+        return bool(feeds := self._feeds()) and all(feed_doubt(feed) in (None, MID_BATCH) for feed in feeds)
+
+    async def catch_up(self) -> None:
+        """Wait until it is live and shows what this process has written. An old picture is never passed off."""
+        with trio.move_on_after(_CATCH_UP_TIMEOUT):
+            if not self.live:
+                await self.cache.wait_for(lambda reader: reader.get(JOB_KIND, "-", source=self.source) or True)
+            if (written := self.records.last_write) is not None:
+                await self.records.store.wait_until_cached(self.cache, written, timeout=2 * _CATCH_UP_TIMEOUT)
+            return
+        raise NotReady(f"not ready: {some_of(feed.describe() for feed in self._feeds())}")
+
+    async def demand(self) -> PerPool:
+        await self.catch_up()
+        return self.queue.demand()
+
+    async def has_jobs(self, pool: str) -> bool:
+        for record in await self.records.store.list(JOB_KIND):
+            with contextlib.suppress(StoreError):
+                entry = decode(record)
+                requests = entry.spec.following if entry.finished else (entry.spec, *entry.spec.following)
+                if any(request.pool == pool for request in requests):
+                    return True
+        return False
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        engine = self._engine
+        engine = engine_of(self.cache)
         with engine.state.lock:
             for table in engine.state.tables(None, self.source):
                 for partition in table.partitions.values():
@@ -171,7 +198,7 @@ class View:
                 elif kind == HISTORY_KIND:
                     self._history_changed(record, present)
                 elif kind == LEDGER_KIND and present:
-                    self._ledger.observe(record)
+                    self.records.ledger.observe(record)
             except StoreError as error:
                 log.error("%s", error)
 

@@ -18,14 +18,14 @@ from typing import Any, TypeVar
 import trio
 
 from cachewatch.base import describe_error, format_duration, most_telling
-from cachewatch.control.pools import Grant, Ledger, PoolState, why_never
+from cachewatch.control.pools import Grant, PoolState, why_never
 from cachewatch.reading import Cache
 from cachewatch.store import Conflict, NotFound, Store, StoreError, Unavailable
 from cachewatch.tasks import FailureLog, Signal, retry
 
 from .._election import process_name
 from ._handlers import MAX_MESSAGE_LENGTH, Handler, JobContext, Progress, check_not_stopped, clipped
-from ._job import FRESH_START, Entry, Job, JobFailed, Records, State, read, unclaimed, update
+from ._job import FRESH_START, Entry, Job, JobFailed, State, read, unclaimed, update
 from ._queue import Planner, View
 
 log = logging.getLogger("cachewatch.control")
@@ -49,14 +49,14 @@ class Claim:
 
     def __init__(self, store: Store, entry: Entry, grant: Grant) -> None:
         self._store = store
-        self._grant = grant
+        self.grant = grant
         self.entry = entry
         #: When the last write that counts as a renewal was begun. Others can only have seen it later.
         self.renewed_at = trio.current_time()
 
     async def take(self, worker: str, lease: float) -> None:
         """It may be called again if the store's answer was lost."""
-        id, grant = self.entry.spec.id, self._grant
+        id, grant = self.entry.spec.id, self.grant
         while True:
             self.renewed_at = trio.current_time()
             try:
@@ -110,7 +110,7 @@ class Claim:
             self.entry = await update(self._store, self.entry, **changes)
         except (Conflict, NotFound):
             current = await read(self._store, self.entry.name)
-            if current is None or current.status.token != self._grant.token:
+            if current is None or current.status.token != self.grant.token:
                 raise LeaseLost from None
             self.entry = current
             return False
@@ -270,20 +270,9 @@ class Run:
 
 
 class Workers:
-    def __init__(
-        self,
-        cache: Cache,
-        records: Records,
-        ledger: Ledger,
-        view: View,
-        handlers: Mapping[str, Handler],
-        *,
-        count: int,
-        lease: float,
-    ) -> None:
-        self._cache = cache
-        self._records = records
-        self._ledger = ledger
+    def __init__(self, view: View, handlers: Mapping[str, Handler], count: int, lease: float) -> None:
+        self._records = view.records
+        self._ledger = view.records.ledger
         self._view = view
         self._handlers = handlers
         self._count = count
@@ -294,7 +283,7 @@ class Workers:
         self._stopping = False
         #: By the token of their grant.
         self.runs: dict[str, Run] = {}
-        self._by_name: dict[str, tuple[str, Run]] = {}
+        self._by_name: dict[str, Run] = {}
         self._releases: dict[str, str] = {}
         view.on_claimed_change = self._claim_changed
 
@@ -369,24 +358,24 @@ class Workers:
             run = self.runs[grant.token] = Run(claim, self._handlers[entry.spec.action], self._lease, self._failures)
             if self._stopping:
                 run.stop(Stop.SHUTDOWN)
-            nursery.start_soon(self._see_through, run, grant, name=f"job {entry.name}")
+            nursery.start_soon(self._see_through, run, name=f"job {entry.name}")
         planner.chosen = []
         return wrote
 
-    async def _see_through(self, run: Run, grant: Grant) -> None:
-        claim, name = run.claim, grant.job
+    async def _see_through(self, run: Run) -> None:
+        claim, grant, name = run.claim, run.claim.grant, run.claim.grant.job
         try:
             try:
                 # Giving up on a write that got through would use up an attempt in which no handler ran.
                 await self._retry(partial(claim.take, self._name, self._lease), Unavailable)
-                self._by_name[name] = grant.token, run
+                self._by_name[name] = run
                 self._claim_changed(name, self._view.entries.get(name))
                 is_void = await self._carry_out(run)
             except LeaseLost:
                 is_void = True
             finally:
                 del self.runs[grant.token]
-                if self._by_name.get(name) == (grant.token, run):
+                if self._by_name.get(name) is run:
                     del self._by_name[name]
                 self._view.news.set()
             if is_void:
@@ -400,7 +389,7 @@ class Workers:
     async def _carry_out(self, run: Run) -> bool:
         """Run a claimed job, and say whether the claim has ended."""
         claim = run.claim
-        outcome = await run.outcome(claim.entry.job(self._ledger.state.tree), self._cache)
+        outcome = await run.outcome(claim.entry.job(self._ledger.state.tree), self._view.cache)
         if outcome is None and run.stopped is Stop.LEASE_LOST:
             log.warning("job %s was stopped, as its claim was lost or could not be renewed", claim.entry.name)
             return False
@@ -415,10 +404,10 @@ class Workers:
 
     def _claim_changed(self, name: str, entry: Entry | None) -> None:
         """Pass on a cancel or a take-over as soon as the watch tells of it, rather than at the next renewal."""
-        token, run = self._by_name.get(name, ("", None))
+        run = self._by_name.get(name)
         if run is None or entry is None or entry.record.version <= run.claim.entry.record.version:
             return
-        if entry.status.token != token:
+        if entry.status.token != run.claim.grant.token:
             run.stop(Stop.LEASE_LOST)
         elif entry.status.cancel_requested:
             run.stop(Stop.CANCELLED)
@@ -447,6 +436,5 @@ def _log_end(entry: Entry) -> None:
     level = logging.WARNING if entry.status.state == "error" else logging.INFO
     if log.isEnabledFor(level):
         message = f": {entry.status.message[-200:]}" if entry.status.message else ""
-        log.log(
-            level, "job %s for %s ended as %s%s", entry.spec.action, entry.spec.subject, entry.status.state, message
-        )
+        spec = entry.spec
+        log.log(level, "job %s for %s ended as %s%s", spec.action, spec.subject, entry.status.state, message)

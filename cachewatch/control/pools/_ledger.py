@@ -163,9 +163,8 @@ class Admission:
 
     def admits(self, pool: str, needs: Amounts) -> bool:
         # Nothing is preempted, so another pool may hold more than its entitlement: the room above counts too.
-        return _fits(self._allocated[pool], needs, self._entitled[pool]) and _fits(
-            {}, needs, _room(self._tree, self._allocated, pool)
-        )
+        is_entitled = _fits(self._allocated[pool], needs, self._entitled[pool])
+        return is_entitled and _fits({}, needs, _room(self._tree, self._allocated, pool))
 
     def allocate(self, grant: Grant) -> None:
         add(self._tree, self._allocated, grant.pool, grant.needs)

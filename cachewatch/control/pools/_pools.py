@@ -203,9 +203,8 @@ class Declared:
         for node in tree.children[parent.id]:
             if node.name == name:
                 return revised(node, resources=resources, controller_limit=controller_limit)
-        return Node(
-            id=str(uuid.uuid4()), name=name, parent=parent.id, resources=resources, controller_limit=controller_limit
-        )
+        id = str(uuid.uuid4())
+        return Node(id=id, name=name, parent=parent.id, resources=resources, controller_limit=controller_limit)
 
 
 class Pool(msgspec.Struct, frozen=True, kw_only=True):

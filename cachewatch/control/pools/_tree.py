@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import msgspec
@@ -248,10 +249,7 @@ def _fill(given: dict[str, float], wants: Amounts, shares: Amounts, left: float)
     """
     unmet = [id for id, share in shares.items() if share > 0 and wants[id] > given[id]]
     unmet.sort(key=lambda id: (wants[id] - given[id]) / shares[id], reverse=True)
-    weights, weight = [], 0.0
-    for id in unmet:
-        weight += shares[id]
-        weights.append(weight)
+    weights = list(accumulate(shares[id] for id in unmet))
     for id, weight in zip(reversed(unmet), reversed(weights), strict=True):
         extra = min(wants[id] - given[id], left * (shares[id] / weight))
         given[id] += extra

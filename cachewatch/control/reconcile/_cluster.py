@@ -134,19 +134,15 @@ def merge_patch(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any
     return patch
 
 
-def shape(manifest: Mapping[str, Any]) -> str:
-    """A fingerprint of which fields are set. It leaves the values out, since they may be a Secret's."""
-    return fingerprint(_keys(manifest))
-
-
 def fingerprint(data: Any) -> str:
     return hashlib.sha256(_encode_sorted(data)).hexdigest()[:20]
 
 
-def _keys(value: Any) -> Any:
+def _shape(value: Any) -> Any:
+    """Which fields are set. It leaves the values out, since they may be a Secret's."""
     if isinstance(value, dict):
-        return {key: _keys(item) for key, item in value.items()}
-    return [_keys(item) for item in value] if isinstance(value, list) else 0
+        return {key: _shape(item) for key, item in value.items()}
+    return [_shape(item) for item in value] if isinstance(value, list) else 0
 
 
 class Cluster:
@@ -177,10 +173,8 @@ class Cluster:
             metadata.pop("namespace", None)
         namespace, name = metadata.get("namespace", ""), metadata["name"]
         # Comparing values can't show that a field was dropped from the manifest.
-        metadata["annotations"] = {
-            **metadata.get("annotations", {}),
-            f"shape.cachewatch.dev/{manager}": shape(manifest),
-        }
+        mark = {f"shape.cachewatch.dev/{manager}": fingerprint(_shape(manifest))}
+        metadata["annotations"] = {**metadata.get("annotations", {}), **mark}
         current, digest = await self._current(resource, namespace, name), fingerprint(manifest)
         if current is not None:
             _refuse_takeover(current, metadata.get("ownerReferences", ()))
@@ -211,10 +205,10 @@ class Cluster:
         resource = await self._resource_of(value)
         if resource not in self._without_status:
             try:
-                return await self._patch(resource, value, {"status": patch}, wrote, "status")
+                return await self._patch(value, {"status": patch}, wrote, "status")
             except NotFound:
                 pass  # the object, or only the subresource: the next request tells
-        result = await self._patch(resource, value, {"status": merge_patch(old, new(1))}, wrote)
+        result = await self._patch(value, {"status": merge_patch(old, new(1))}, wrote)
         if result.resource_version != value.resource_version:
             self._without_status.add(resource)
         elif resource in self._without_status:  # it may have gained the subresource since
@@ -225,8 +219,7 @@ class Cluster:
     async def set_finalizers(self, value: Object, finalizers: list[str], wrote: Wrote) -> Object:
         metadata = value.metadata
         gone = not finalizers and metadata.deletion_timestamp is not None and not metadata.deletion_grace_period_seconds
-        patch = {"metadata": {"finalizers": finalizers}}
-        return await self._patch(await self._resource_of(value), value, patch, wrote, gone=gone)
+        return await self._patch(value, {"metadata": {"finalizers": finalizers}}, wrote, gone=gone)
 
     async def delete(self, value: Object, wrote: Wrote) -> None:
         resource = await self._resource_of(value)
@@ -261,15 +254,9 @@ class Cluster:
         wrote(None, None)
 
     async def _patch(
-        self,
-        resource: Resource,
-        value: Object,
-        patch: dict[str, Any],
-        wrote: Wrote,
-        subresource: str | None = None,
-        *,
-        gone: bool = False,
+        self, value: Object, patch: dict[str, Any], wrote: Wrote, subresource: str | None = None, *, gone: bool = False
     ) -> Object:
+        resource = await self._resource_of(value)
         body = {**patch, "metadata": {**patch.get("metadata", {}), "resourceVersion": value.resource_version}}
         answer = await self._call("patch", resource, value.namespace, value.name, subresource=subresource, body=body)
         return self._note(resource, value, self._object(answer), wrote, gone=gone)

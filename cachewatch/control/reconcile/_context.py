@@ -51,15 +51,13 @@ async def log_event(store: Store, record: Record, event: Mapping[str, str]) -> N
         if events and event.items() <= events[-1].items():
             return
         status = {"events": [*events, {**event, "time": timestamp()}][-_EVENTS_KEPT:]}
-        try:
+        with contextlib.suppress(AlreadyExists, Conflict):
             if log is None:
                 subject = {"kind": record.kind, "name": record.name}
                 await store.create(EVENT_LOG, record.uid, spec=subject, status=status, owners=[record.as_owner()])
             else:
                 await store.update(log, status=status)
             return
-        except (AlreadyExists, Conflict):
-            continue
 
 
 class Shared:

@@ -39,9 +39,8 @@ class OwnWrites:
         if (known := of_kind.get(key)) is None or _supersedes(written, known.written):
             of_kind[key] = pending
             self._count += 1
-            heapq.heappush(
-                self._by_feed.setdefault((key.source, written.feed), []), (written.version, self._count, pending)
-            )
+            heap = self._by_feed.setdefault((key.source, written.feed), [])
+            heapq.heappush(heap, (written.version, self._count, pending))
 
     def feed_settled(self, feed: FeedState | None) -> None:
         """Drop what the cache has caught up with."""
@@ -49,12 +48,12 @@ class OwnWrites:
             if (heap := self._by_feed.get(place)) is None:
                 continue
             unshown = []
-            while heap and self._is_passed(heap[0][2], feed):
+            while heap and self._is_settled((first := heap[0][2]).written._replace(gone=False), first.at, feed):
                 entry = heapq.heappop(heap)
-                if entry[2].written.gone and not self._is_over(entry[2], feed):
+                if first.written.gone and not self._is_settled(first.written, first.at, feed):
                     unshown.append(entry)
                 else:
-                    self._retire(entry[2])
+                    self._retire(first)
             for entry in unshown:
                 heapq.heappush(heap, entry)
             if not heap:
@@ -101,11 +100,9 @@ class OwnWrites:
         except KeyError:
             return None
 
-    def _is_passed(self, pending: _Pending, feed: FeedState | None) -> bool:
-        return is_shown(self._state, pending.written._replace(gone=False)) or _relisted_since(pending, feed)
-
-    def _is_over(self, pending: _Pending, feed: FeedState | None) -> bool:
-        return is_shown(self._state, pending.written) or _relisted_since(pending, feed)
+    def _is_settled(self, written: Written, at: float, feed: FeedState | None) -> bool:
+        """A later snapshot settles it even if versions have gone backwards, as after a restore."""
+        return is_shown(self._state, written) or (feed is not None and feed.observed_at > at)
 
     def _retire(self, pending: _Pending) -> None:
         key = pending.written.key
@@ -123,8 +120,3 @@ def _supersedes(new: Written, old: Written) -> bool:
     if new.uid == old.uid and (new.gone or old.gone):
         return not old.gone
     return new.version > old.version
-
-
-def _relisted_since(pending: _Pending, feed: FeedState | None) -> bool:
-    """A snapshot settles it even if versions have gone backwards, as after a restore."""
-    return feed is not None and feed.observed_at > pending.at

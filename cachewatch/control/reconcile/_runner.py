@@ -12,18 +12,7 @@ from typing import Any, cast
 import trio
 
 from cachewatch.base import BadQuery, ConfigError, Duration, NotReady, Stale, check_name, format_duration, leaves
-from cachewatch.cache import (
-    SLICE,
-    Added,
-    Change,
-    Forgotten,
-    Key,
-    Removed,
-    Selection,
-    Updated,
-    feed_doubt,
-    key_doubt,
-)
+from cachewatch.cache import SLICE, Added, Change, Forgotten, Key, Removed, Selection, Updated, feed_doubt, key_doubt
 from cachewatch.reading import Cache, WaitTimeout, Watch
 from cachewatch.store import Conflict, Store
 from cachewatch.tasks import FailureLog, jittered, open_background, retry
@@ -301,9 +290,7 @@ class Reconcilers:
 
     def elect_leader(self, name: str, lease: Duration, renew_deadline: Duration, retry: Duration) -> None:
         record_name = f"reconcilers/{check_name(name, 'name')}"
-        self._election = lambda store: Election(
-            store, record_name, lease=lease, renew_deadline=renew_deadline, retry=retry
-        )
+        self._election = partial(Election, name=record_name, lease=lease, renew_deadline=renew_deadline, retry=retry)
         self._election(cast(Store, None))  # refuses bad durations now, not once the cache has synced
 
     async def run(self, cache: Cache, store: Store) -> None:
@@ -316,9 +303,8 @@ class Reconcilers:
             with shared.engine.listen(shared.own_writes.feed_settled):
                 await _wait_for_gate(cache)
                 self._check_queries(shared)
-                await _Leadership(shared, [(each, statistics[name]) for name, each in self._by_name.items()]).run(
-                    self._election and self._election(store)
-                )
+                leadership = _Leadership(shared, [(each, statistics[name]) for name, each in self._by_name.items()])
+                await leadership.run(self._election and self._election(store))
         finally:
             self.statistics = {}
 
