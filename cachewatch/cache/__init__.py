@@ -7,8 +7,9 @@ from ._certainty import MID_BATCH, Freshness, assess, bad_items, feed_doubt, is_
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Key, Op, Patch, Put, Remove, Removed, Updated
 from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, freeze
 from ._paths import LazyView, field_names, texts_at
+from ._query import Filters, Query, Requirement, check_function, parse_labels
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
-from ._selection import Filters, Query, Requirement, Selection, check_function, parse_labels
+from ._selection import Selection
 from ._state import ReadSet, State, resolve_scope
 from ._tables import SLICE, FeedState, Partition, Row, SourceState, Status, Table, describe_bad, keep_hashes, not_ready
 from ._writer import Steps, Writer, drop_kind, drop_source, hand_over, retire

@@ -12,7 +12,8 @@ from cachewatch.base import BadQuery, some_of, suggest
 
 from ._certainty import Freshness, assess
 from ._changes import Key
-from ._selection import Query, Selection
+from ._query import Query
+from ._selection import Selection
 from ._state import KindRef, State
 from ._tables import SLICE, Partition, Row, not_ready
 

@@ -1,156 +1,17 @@
-"""Queries: what a reader asks for, with label selectors in the full syntax of Kubernetes, and what that selects."""
+"""What a query selects in a cache."""
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from collections.abc import Iterator
 
-import attrs
-
-from cachewatch.base import BadQuery, is_async, some_of, suggest
+from cachewatch.base import BadQuery, some_of, suggest
 
 from ._changes import Key
 from ._kind import LABEL_INDEX
-from ._paths import Clause, parse_where
+from ._query import Query
 from ._state import KindRef, State, resolve_scope
 from ._tables import FeedState, Partition, Row, SourceState, Table, not_ready
-
-_KEY = r"[A-Za-z0-9][A-Za-z0-9._/-]*+"
-_VALUE = r"(?:[A-Za-z0-9][A-Za-z0-9._-]*+)?+"
-_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
-_REQUIREMENT = re.compile(
-    rf"""\s*+(?:
-        !\s*+(?P<absent>{_KEY})
-      | (?P<key>{_KEY})(?:
-            \s*+(?P<equality>==|!=|=)\s*+(?P<value>{_VALUE})
-          | \s*+(?P<order>[<>])\s*+(?P<bound>[0-9]{{1,18}})
-          | \s++(?P<membership>in|notin)\s*+\((?P<members>\s*+{_VALUE}\s*+(?:,\s*+{_VALUE}\s*+)*+)\)
-        )?
-    )\s*+(?:,(?=\s*+\S)|\Z)""",
-    re.VERBOSE,
-)
-
-
-@attrs.frozen
-class Requirement:
-    key: str
-    operator: Literal["in", "notin", "exists", "absent", "<", ">"]
-    values: frozenset[str] = frozenset()
-    bound: int = 0
-
-    def matches(self, labels: Mapping[str, str]) -> bool:
-        value = labels.get(self.key)
-        match self.operator:
-            case "in":
-                return value in self.values
-            case "notin":
-                return value not in self.values
-            case "exists":
-                return value is not None
-            case "absent":
-                return value is None
-        if not isinstance(value, str) or not _INTEGER.fullmatch(value):
-            return False
-        return int(value) < self.bound if self.operator == "<" else int(value) > self.bound
-
-
-def parse_labels(selector: str | Mapping[str, str] | None) -> tuple[Requirement, ...]:
-    """Parse a selector, or take a mapping as equalities. An empty one selects everything."""
-    if isinstance(selector, Mapping):
-        if not all(isinstance(part, str) for pair in selector.items() for part in pair):
-            raise BadQuery("labels", f"expected keys and values that are text, got {selector!r:.80}")
-        return tuple(Requirement(key, "in", frozenset({value})) for key, value in selector.items())
-    if not isinstance(selector, str | None):
-        raise BadQuery("labels", f"expected a selector or a mapping, got {selector!r:.80}")
-    text = (selector or "").strip()
-    requirements, position = [], 0
-    while position < len(text):
-        match = _REQUIREMENT.match(text, position)
-        if not match:
-            forms = "key=value, key!=value, key in (a,b), key notin (a,b), key, !key, key>1 or key<1"
-            raise BadQuery("labels", f"expected {forms}, got {text[position:]!r:.200}")
-        requirements.append(_requirement(match))
-        position = match.end()
-    return tuple(requirements)
-
-
-def _requirement(match: re.Match[str]) -> Requirement:
-    if match["absent"]:
-        return Requirement(match["absent"], "absent")
-    key = match["key"]
-    if match["equality"]:
-        return Requirement(key, "notin" if match["equality"] == "!=" else "in", frozenset({match["value"]}))
-    if match["order"]:
-        return Requirement(key, "<" if match["order"] == "<" else ">", bound=int(match["bound"]))
-    if match["membership"]:
-        members = frozenset(member.strip() for member in match["members"].split(","))
-        return Requirement(key, "in" if match["membership"] == "in" else "notin", members)
-    return Requirement(key, "exists")
-
-
-class Filters(TypedDict, total=False):
-    """The keyword arguments by which every list, watch and wait selects. All of them must hold."""
-
-    source: str | None
-    scope: str | None
-    name: str | None
-    labels: str | Mapping[str, str] | None
-    where: str | Iterable[str] | None
-    index: Mapping[str, Hashable] | None
-    predicate: Callable[[Any], object] | None
-
-
-def _kinds(kinds: KindRef | Sequence[KindRef] | None) -> tuple[KindRef, ...]:
-    listed = tuple(kinds) if isinstance(kinds, list | tuple) else () if kinds is None else (kinds,)
-    for kind in listed:
-        if not isinstance(kind, str | type):
-            raise BadQuery("kind", f"expected a class or a name, got {kind!r:.80}")
-    return listed
-
-
-def _pairs(index: Mapping[str, Hashable] | None) -> tuple[tuple[str, Hashable], ...]:
-    return tuple(index.items()) if index else ()
-
-
-def check_function(parameter: str, function: object) -> None:
-    """What an `async def` returns is always true."""
-    if not callable(function) or is_async(function):
-        raise BadQuery(parameter, f"expected a plain function, got {function!r:.80}")
-
-
-@attrs.frozen
-class Query:
-    """Parsed filters. No kinds means every kind."""
-
-    kinds: tuple[KindRef, ...] = attrs.field(default=None, converter=_kinds)
-    source: str | None = None
-    scope: str | None = None
-    name: str | None = None
-    labels: tuple[Requirement, ...] = attrs.field(default=None, converter=parse_labels)
-    where: tuple[Clause, ...] = attrs.field(default=None, converter=parse_where)
-    index: tuple[tuple[str, Hashable], ...] = attrs.field(default=None, converter=_pairs)
-    predicate: Callable[[Any], object] | None = None
-
-    def __attrs_post_init__(self) -> None:
-        if self.predicate is not None:
-            check_function("predicate", self.predicate)
-
-    @property
-    def looks_at_values(self) -> bool:
-        return bool(self.labels or self.where or self.index or self.predicate)
-
-    @property
-    def is_one_lookup(self) -> bool:
-        """Whether one index gives the whole answer, so that no value needs a look."""
-        return len(self.index) == 1 and self.name is None and not (self.labels or self.where or self.predicate)
-
-    def describe(self) -> str:
-        """The selection in a few words, for messages."""
-        kinds = " or ".join(kind if isinstance(kind, str) else kind.__name__ for kind in self.kinds) or "entity"
-        name = f' "{self.name}"' if self.name else ""
-        return kinds + name + (f" in {self.scope}" if self.scope else "")
 
 
 class Selection:
