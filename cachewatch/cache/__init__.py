@@ -12,4 +12,5 @@ from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_ro
 from ._selection import Selection
 from ._state import ReadSet, State, resolve_scope
 from ._tables import SLICE, FeedState, Partition, Row, SourceState, Status, Table, describe_bad, keep_hashes, not_ready
+from ._verdict import Test, Unknown, Verdict
 from ._writer import Steps, Writer, drop_kind, drop_source, hand_over, retire

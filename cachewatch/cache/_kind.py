@@ -122,6 +122,10 @@ class Kind(Generic[V]):
         """Say why no value can have this field path, or this text at it. Return None if one may."""
         return check_path(self.cls, path, text) if field_names(self.cls) else None
 
+    def unknown_field(self, value: V, path: tuple[str, ...]) -> str | None:
+        """Say why what this value has at the path can't be known, as when its feed never reports it, or return None."""
+        return None
+
     def check_index(self, index: str | IndexFunction[V]) -> str | None:
         """Say why this can't index the kind, or return None."""
         if isinstance(index, str):

@@ -125,8 +125,18 @@ class Clause:
     text: str
     negated: bool
 
-    def matches(self, view: object) -> bool:
+    parameter = "where"
+    uses_time = False
+
+    @property
+    def paths(self) -> tuple[tuple[str, ...], ...]:
+        return (self.path,)
+
+    def passes(self, view: object) -> bool:
         return (self.text in texts_at(view, self.path)) != self.negated
+
+    def explain(self, view: object) -> str:
+        return f"{'.'.join(self.path)} is {','.join(texts_at(view, self.path))}"
 
 
 def parse_where(where: str | Iterable[str] | None) -> tuple[Clause, ...]:

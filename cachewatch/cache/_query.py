@@ -12,6 +12,7 @@ from cachewatch.base import BadQuery, is_async
 
 from ._paths import Clause, parse_where
 from ._state import KindRef
+from ._verdict import Test
 
 _KEY = r"[A-Za-z0-9][A-Za-z0-9._/-]*+"
 _VALUE = r"(?:[A-Za-z0-9][A-Za-z0-9._-]*+)?+"
@@ -128,19 +129,28 @@ class Query:
     where: tuple[Clause, ...] = attrs.field(default=None, converter=parse_where)
     index: tuple[tuple[str, Hashable], ...] = attrs.field(default=None, converter=_pairs)
     predicate: Callable[[Any], object] | None = None
+    more_tests: tuple[Test, ...] = attrs.field(default=(), kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if self.predicate is not None:
             check_function("predicate", self.predicate)
 
     @property
+    def tests(self) -> tuple[Test, ...]:
+        return (*self.where, *self.more_tests)
+
+    @property
+    def uses_time(self) -> bool:
+        return any(test.uses_time for test in self.tests)
+
+    @property
     def looks_at_values(self) -> bool:
-        return bool(self.labels or self.where or self.index or self.predicate)
+        return bool(self.labels or self.tests or self.index or self.predicate)
 
     @property
     def is_one_lookup(self) -> bool:
         """Whether one index gives the whole answer, so that no value needs a look."""
-        return len(self.index) == 1 and self.name is None and not (self.labels or self.where or self.predicate)
+        return len(self.index) == 1 and self.name is None and not (self.labels or self.tests or self.predicate)
 
     def describe(self) -> str:
         """The selection in a few words, for messages."""

@@ -12,6 +12,7 @@ from ._kind import LABEL_INDEX
 from ._query import Query
 from ._state import KindRef, State, resolve_scope
 from ._tables import FeedState, Partition, Row, SourceState, Table, not_ready
+from ._verdict import Test, Unknown, Verdict
 
 
 class Selection:
@@ -19,6 +20,7 @@ class Selection:
 
     def __init__(self, state: State, query: Query) -> None:
         self.query = query
+        self._tests = query.tests
         self.scope = query.scope
         self.layout = state.layout
         sources = state.sources_named(query.source)
@@ -49,10 +51,11 @@ class Selection:
         return any(_may_declare(feed, self._names) for feed in source.feeds.values())
 
     def _check_filters(self) -> None:
-        for clause in self.query.where:
-            problems = [table.kind.check_path(clause.path, clause.text) for table in self.tables]
-            if problems and all(problems):
-                raise BadQuery("where", str(problems[0]))
+        for test in self._tests:
+            for path in test.paths:
+                problems = [table.kind.check_path(path, getattr(test, "text", None)) for table in self.tables]
+                if problems and all(problems):
+                    raise BadQuery(test.parameter, str(problems[0]))
         for index, key in self.query.index:
             for table in self.tables:
                 if index not in table.indexes:
@@ -98,7 +101,11 @@ class Selection:
         return self._by_name.get((key.source, key.kind))
 
     def matches(self, table: Table, value: object) -> bool:
-        """Whether a value passes the filters. `where` sees it redacted, so that it can't be used to guess a secret."""
+        """Whether a value is known to pass the filters."""
+        return self.verdict(table, value) is True
+
+    def verdict(self, table: Table, value: object) -> Verdict:
+        """No if any filter says no; otherwise unknown if any can't tell."""
         query = self.query
         if any(key not in table.index_keys(index, value) for index, key in query.index):
             return False
@@ -106,11 +113,21 @@ class Selection:
             labels = table.kind.labels(value)
             if not all(requirement.matches(labels) for requirement in query.labels):
                 return False
-        if query.where:
-            view = table.kind.view(table.redacted(value))
-            if not all(clause.matches(view) for clause in query.where):
+        verdict: Verdict = True
+        for test in self._tests:
+            if (each := _ask(test, table, value)) is False:
                 return False
-        return query.predicate is None or bool(query.predicate(value))
+            verdict = verdict and each
+        return verdict if query.predicate is None or query.predicate(value) else False
+
+    def explain(self, table: Table, value: object) -> str:
+        """Why a value is not known to pass."""
+        view = table.kind.view(table.redacted(value))
+        verdicts = [(test, _ask(test, table, value)) for test in self._tests]
+        found = [
+            each.reason if isinstance(each, Unknown) else test.explain(view) for test, each in verdicts if not each
+        ]
+        return " and ".join(found) or "does not pass the test"
 
     def partitions(self, start: Key | None = None) -> Iterator[Partition]:
         """The selected partitions in key order, from that of `start`. The cache may change between two of them."""
@@ -148,6 +165,17 @@ class Selection:
         if not self.query.looks_at_values:
             return rows
         return [row for row in rows if self.matches(row.partition.table, row.value)]
+
+
+def _ask(test: Test, table: Table, value: object) -> Verdict:
+    """A test sees the value redacted, so that it can't be used to guess a secret."""
+    try:
+        for path in test.paths:
+            if why := table.kind.unknown_field(value, path):
+                return Unknown(why)
+        return bool(test.passes(table.kind.view(table.redacted(value))))
+    except Exception as error:
+        return Unknown(f"the test failed: {error!s:.200}")
 
 
 def _may_declare(feed: FeedState, names: set[str]) -> bool:

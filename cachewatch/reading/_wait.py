@@ -28,7 +28,6 @@ from cachewatch.cache import (
     key_doubt,
     selected_rows,
     selection_doubts,
-    texts_at,
 )
 from cachewatch.pipeline import Engine
 
@@ -284,10 +283,7 @@ def _judge(reader: Reader, goal: Query, rows: list[Row]) -> tuple[list[Any], lis
         if selection.matches(table, row.value):
             passed.append(row.value)
             continue
-        view = table.kind.view(table.redacted(row.value))
-        unmet = [clause for clause in goal.where if not clause.matches(view)]
-        found = [f"{'.'.join(clause.path)} is {','.join(texts_at(view, clause.path))}" for clause in unmet]
-        blockers.append(f"{_label(row)}: {' and '.join(found) or 'does not pass the test'}")
+        blockers.append(f"{_label(row)}: {selection.explain(table, row.value)}")
     return passed, blockers
 
 
