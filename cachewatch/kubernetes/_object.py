@@ -13,12 +13,17 @@ T = TypeVar("T")
 
 _decode_plain = msgspec.json.Decoder().decode
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_MANIFESTS = ("kubectl.kubernetes.io/last-applied-configuration", "kapp.k14s.io/original")
-_OPAQUE_COPIES = (
-    "banzaicloud.com/last-applied",
-    "kapp.k14s.io/original-diff",
-    "objectset.rio.cattle.io/applied",
-    "openshift.io/token-secret.value",
+#: Annotations that repeat a Secret as JSON. One that is revealed still shows no more than the Secret does.
+_MANIFESTS = ("/last-applied-configuration", "/last-handled-configuration", "kapp.k14s.io/original")
+#: Annotations of a Secret that hold only the names of other things. Any other may repeat its data.
+_HARMLESS = frozenset(
+    [
+        *(f"kubernetes.io/service-account.{part}" for part in ("name", "uid")),
+        *(f"meta.helm.sh/release-{part}" for part in ("name", "namespace")),
+        *(f"cert-manager.io/issuer-{part}" for part in ("name", "kind", "group")),
+        *(f"cert-manager.io/{part}" for part in ("certificate-name", "common-name", "alt-names")),
+        "argocd.argoproj.io/tracking-id",
+    ]
 )
 #: Distinct namespaces and sets of labels that are remembered for sharing.
 _POOL_SIZE = 8192
@@ -138,17 +143,16 @@ def _decoder(cls: Any) -> msgspec.json.Decoder[Any]:
 
 def redact_secret(secret: dict[str, Any], hide: Hide) -> dict[str, Any]:
     """Change plain data in place, and return it."""
-    for field in ("data", "stringData"):
+    for field in ("data", "stringData", "binaryData"):
         if isinstance(values := secret.get(field), dict):
             secret[field] = {key: hide(key, value) for key, value in values.items()}
         elif values is not None:
             secret[field] = REDACTED
     metadata = secret.get("metadata")
     if isinstance(metadata, dict) and isinstance(annotations := metadata.get("annotations"), dict):
-        for name in annotations.keys() & _MANIFESTS:
-            annotations[name] = _redact_manifest(annotations[name], hide)
-        for name in annotations.keys() & _OPAQUE_COPIES:
-            annotations[name] = hide(name, annotations[name])
+        for name in annotations.keys() - _HARMLESS:
+            shown = hide(name, annotations[name])
+            annotations[name] = _redact_manifest(shown, hide) if name.endswith(_MANIFESTS) else shown
     return secret
 
 

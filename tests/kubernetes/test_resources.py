@@ -130,13 +130,19 @@ async def test_objects_are_typed_indexed_and_filtered(kube_lab, kube_namespace):
 
 
 @pytest.mark.parametrize("metadata_only", [False, True])
-async def test_secrets_are_redacted_in_the_last_applied_annotation_too(kube_lab, kube_namespace, metadata_only):
+async def test_a_secrets_annotations_are_redacted_unless_harmless_or_revealed(kube_lab, kube_namespace, metadata_only):
     applied = json.dumps({"kind": "Secret", "stringData": {"password": "hunter2", "ca.crt": "public"}})
     annotations = {"kubectl.kubernetes.io/last-applied-configuration": applied, "kapp.k14s.io/original": "{hunter2"}
+    annotations |= {"kubernetes.io/change-cause": "--from-literal=password=hunter2", "a.test/copy": applied}
+    annotations |= {"meta.helm.sh/release-name": "shop", "a.test/team": "blue"}
     secret = {"metadata": {"name": "db", "annotations": annotations}, "stringData": json.loads(applied)["stringData"]}
     kube_lab.create(f"/api/v1/namespaces/{kube_namespace}/secrets", secret)
     encoded = base64.b64encode(b"hunter2").decode()
-    options = {"namespaces": [kube_namespace], "reveal": ["*.crt"], "metadata_only": metadata_only}
+    options = {
+        "namespaces": [kube_namespace],
+        "reveal": ["*.crt", "*config*", "*/team"],
+        "metadata_only": metadata_only,
+    }
     async with synced(kube_lab, "secret", **options) as cache:
         [real] = cache.list("secrets")
         table = engine_of(cache).state.table("cluster", "secrets")
@@ -145,6 +151,7 @@ async def test_secrets_are_redacted_in_the_last_applied_annotation_too(kube_lab,
         assert "hunter2" not in everything
         assert encoded not in everything
         assert "public" in everything
+        assert {"shop", "blue"} < set(shown.metadata.annotations.values())
         assert metadata_only or real["data"]["password"] == encoded
         assert cache.list("secrets", where=f"data.password={encoded}") == []
 
