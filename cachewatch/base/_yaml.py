@@ -25,6 +25,7 @@ def load_yaml(
     *,
     strict: bool = False,
     first_only: bool = False,
+    every: bool = False,
     first_line: int = 1,
     max_depth: int = 64,
     max_size: int | None = None,
@@ -33,14 +34,15 @@ def load_yaml(
 
     Scalars other than null stay text, for a schema to convert, and of a repeated name the last counts. `strict` is for
     data without a schema: it reads numbers and booleans, and refuses tags and repeated names. A second document is
-    refused, unless `first_only`. Aliases and `<<` count towards both limits as if written out.
+    refused, unless `first_only`, or `every`, which gives a list of those that are not empty. Aliases and `<<` count
+    towards both limits as if written out.
     """
     import yaml  # slow to import, and most programs never need it
 
     events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     builder = _Builder(events, strict, max_depth, max_size or 2 * len(text) + _ROOM_FOR_ALIASES)
     try:
-        return builder.document(first_only)
+        return builder.documents() if every else builder.document(first_only)
     except yaml.MarkedYAMLError as error:
         line, column = (mark.line + 1, mark.column + 1) if (mark := error.problem_mark) else (1, 1)
         problem = f"not valid YAML at column {column}: {error.problem}{syntax_hint(text, line, _SLIPS)}"
@@ -66,6 +68,10 @@ class _Builder:
         self._size = self._deepest = 0
         #: Where an error is.
         self.event: Any = None
+
+    def documents(self) -> list[Any]:
+        starts = (event for event in self._events if type(event).__name__ == "DocumentStartEvent")
+        return [value for _ in starts if (value := self._value(next(self._events), 1)) is not None]
 
     def document(self, first_only: bool) -> Any:
         found = None

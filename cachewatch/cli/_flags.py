@@ -64,4 +64,10 @@ def _given_sources(**given: Any) -> SourceFlags:
     return {name: [] if values is True else list(values) for name, values in given.items() if values}
 
 
-source_flags = flag_group("sources", _given_sources, **{name: _source_flag(name) for name in SOURCE_TYPES})
+source_flags = flag_group(
+    "sources",
+    _given_sources,
+    **{name: _source_flag(name) for name in SOURCE_TYPES},
+    kubeconfig=click.option("--kubeconfig", type=PATH, multiple=True, help="The kubeconfig file for --kube."),
+    context=click.option("--context", metavar="NAME", multiple=True, help="The kubeconfig's context for --kube."),
+)

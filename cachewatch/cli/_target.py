@@ -27,8 +27,10 @@ class Target:
     async def open(self, selector: Selector) -> AsyncIterator[Origin]:
         flags = self.sources
         if flags and self.server.server is not None:
-            flag = SOURCE_TYPES[next(iter(flags))].flag
+            flag = SOURCE_TYPES[first].flag if (first := next(iter(flags))) in SOURCE_TYPES else f"--{first}"
             raise BadUsage(f"give either --server or {flag}, which reads without a daemon")
+        if flags and selector.kinds and SOURCE_TYPES.keys().isdisjoint(flags):  # `get pods --context prod`
+            flags = {"kubernetes": selector.kinds, **flags}
         if not flags:
             async with DaemonClient(self.server) as client:
                 try:

@@ -12,18 +12,21 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mappi
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
 
-from cachewatch.base import REQUIRED, Declared, PathLike, Rule
+from cachewatch.base import REQUIRED, ConfigError, Declared, PathLike, Rule
 
 from ._setting import Setting, keys_of
 
 if TYPE_CHECKING:
     from cachewatch.pipeline import Source
 
-#: The values given, by source type. Types whose flag is absent are left out.
+#: The values given, by source type and then by key of `CLUSTER_FLAGS`. Absent flags are left out.
 SourceFlags: TypeAlias = Mapping[str, Sequence[str]]
 #: A source, or for an upstream that the daemon must run itself, a context manager of one.
 _Built: TypeAlias = "Source | contextlib.AbstractAsyncContextManager[Source]"
 _NamedTables: TypeAlias = Iterator[tuple[str, dict[str, object]]]
+
+#: The config keys that say which cluster `--kube` reads. Each has a flag of its name.
+CLUSTER_FLAGS = ("kubeconfig", "context")
 
 _STANDARD_INPUT = "-"
 _Input = Annotated[PathLike, Rule(from_file=lambda text, path: text if text == _STANDARD_INPUT else path(text))]
@@ -140,7 +143,7 @@ SOURCE_TYPES = {
     ),
     "juju": SourceType(_juju, _juju_flag, "--juju", "NAME", "A Juju controller that your juju client knows."),
     "kubernetes": SourceType(
-        _kubernetes, _kubernetes_flag, "--kube", "RESOURCE,...", "Resources of kubectl's current cluster."
+        _kubernetes, _kubernetes_flag, "--kube", "RESOURCE,...", "Resources of a Kubernetes cluster, or '*'."
     ),
     "file": SourceType(_file, _file_flag, "--file", "PATH", "A file of Juju deltas or status; - is standard input."),
     "upstream": SourceType(
@@ -172,10 +175,16 @@ def sources_from_flags(
 ) -> list[ConfiguredSource]:
     """The sources that the flags stand for, under names not yet `taken`. `extra` adds config keys, by source type."""
     sources: list[ConfiguredSource] = []
+    cluster = {key: flags[key][-1] for key in CLUSTER_FLAGS if key in flags}
+    if cluster and "kubernetes" not in flags:
+        raise ConfigError(f"--{next(iter(cluster))}", "it says which cluster --kube reads, so give that too")
     for type_name, values in flags.items():
+        if type_name in cluster:
+            continue
         for wanted, table in SOURCE_TYPES[type_name].from_flag(list(dict.fromkeys(values))):
             name = _free_name(wanted, {*taken, *(source.name for source in sources)})
             raw = {"type": type_name, **table, **(extra or {}).get(type_name, {})}
+            raw |= cluster if type_name == "kubernetes" else {}
             sources.append(read_source(name, Setting(raw, SOURCE_TYPES[type_name].flag, Path.cwd())))
     return sources
 

@@ -1,11 +1,11 @@
 """The watcher actor: runs a feed's `watch`, and again with backoff whenever it fails."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import trio
 
 from cachewatch.base import FeedError, SourceStopped, describe_error, drop_tracebacks, format_duration, most_telling
-from cachewatch.cache import FeedState, Steps, Writer
+from cachewatch.cache import FeedState, Steps, Writer, drop_kind
 from cachewatch.tasks import Backoff, FailureLog
 
 from ._controller import Call, Failed, FeedRun, Flush, ToTranslator
@@ -31,6 +31,25 @@ class Attempt(Sink):
     async def call(self, work: Callable[[], Steps | None], concerns: Sequence[FeedState] | None = None) -> None:
         """Have the controller do some work, in order with what is sent."""
         await self._post(Call(work, concerns))
+
+    async def sighted(self, feeds: Sequence[Feed], deleted_scopes: Collection[str] = ()) -> None:
+        """As `discovered`, but what an omitted feed holds is only out of sight, and so forgotten rather than removed,
+        unless its scope was deleted. So are the kinds that no feed brings any more.
+        """
+        source, names = self.feed.source, {feed.name for feed in feeds}
+
+        def work() -> Steps:
+            omitted = [
+                each for each in source.feeds.values() if each.parent == self.feed.name and each.name not in names
+            ]
+            for each in omitted:
+                each.readable &= each.scope in deleted_scopes
+            yield from self._set_feeds(feeds)
+            for table in list(source.tables.values()) if omitted else ():
+                if not any(each.has_kind(table.kind.names) for each in source.feeds.values()):
+                    yield from drop_kind(self._writer, table)
+
+        await self.call(work)
 
     async def watch(self, feed: Feed) -> BaseException:
         """Watch until that fails, and return why."""

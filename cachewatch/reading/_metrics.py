@@ -37,6 +37,7 @@ def _undecodable(source: SourceState) -> int:
 _BY_SOURCE: list[tuple[type[CounterMetricFamily | GaugeMetricFamily], str, str, Callable[[SourceState], float]]] = [
     (CounterMetricFamily, "watcher_starts", "Attempts to watch a feed.", _count("starts")),
     (CounterMetricFamily, "watcher_errors", "Attempts that failed.", _count("errors")),
+    (CounterMetricFamily, "watcher_throttled", "Attempts that the upstream refused with 429.", _count("throttled")),
     (CounterMetricFamily, "deltas_applied", "Deltas applied, whether or not they changed anything.", _count("applied")),
     (CounterMetricFamily, "deltas_ignored", "Deltas of unknown kinds, or of no interest.", _count("ignored")),
     (CounterMetricFamily, "deltas_undecodable", "Deltas that could not be decoded.", _count("undecodable")),

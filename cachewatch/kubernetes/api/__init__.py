@@ -9,6 +9,7 @@ from ._answers import (
     NotFound as NotFound,
     Resource as Resource,
     UnknownResource as UnknownResource,
+    find_resource as find_resource,
     refusal as refusal,
 )
 from ._client import (

@@ -227,11 +227,18 @@ class Discovery:
             found = self._found[name] = await self._look_up(name)
         return found
 
+    async def served(self) -> tuple[list[Resource], set[str]]:
+        """All that the server has now, in kubectl's order of preference, and the groups that gave no answer."""
+        action = "discover the resources"
+        async with self._lock:
+            await self._ask_core(action)
+            await self._ask_groups(action)
+            return self._core + self._grouped, self._silent_groups
+
     async def _look_up(self, name: str) -> Resource:
         action = f"discover {name}"
         async with self._lock:
-            if not self._core:
-                self._core = list(_resources("", await self._get(action, "/api/v1", _Version), "v1"))
+            await self._ask_core(action)
             if found := find_resource(name, self._core):
                 return found
             missing = find_resource(name, self._grouped) is None
@@ -249,6 +256,10 @@ class Discovery:
         """Ask again next time: something that was listed has turned out not to be there."""
         self._in_doubt = True
         self._found.clear()
+
+    async def _ask_core(self, action: str) -> None:
+        if not self._core:
+            self._core = list(_resources("", await self._get(action, "/api/v1", _Version), "v1"))
 
     async def _ask_groups(self, action: str) -> None:
         headers = {"Accept": _AGGREGATED} | ({"If-None-Match": self._etag} if self._etag else {})
