@@ -8,9 +8,10 @@ from typing import Any, ClassVar, Generic, NoReturn, TypeAlias, TypeVar
 import attrs
 import msgspec
 
-from cachewatch.base import ConfigError
+from cachewatch.base import BadQuery, ConfigError
 
-from ._paths import check_path, field_names, split_path, texts_at
+from ._classes import check_path
+from ._paths import field_names, parse_path, texts_at
 
 V = TypeVar("V")
 
@@ -128,9 +129,12 @@ class Kind(Generic[V]):
 
     def check_index(self, index: str | IndexFunction[V]) -> str | None:
         """Say why this can't index the kind, or return None."""
-        if isinstance(index, str):
-            return self.check_path(split_path(index))
-        return None if callable(index) else f"expected a field path or a function, got {index!r:.80}"
+        if not isinstance(index, str):
+            return None if callable(index) else f"expected a field path or a function, got {index!r:.80}"
+        try:
+            return next(filter(None, (self.check_path(*each) for each in parse_path(index).reads())), None)
+        except BadQuery as error:
+            return error.problem
 
     def metrics(self, reader: Any) -> Iterable[Any]:
         """Prometheus metric families to add to a scrape. It is asked once per kind name, on any thread."""
@@ -147,7 +151,7 @@ class Kind(Generic[V]):
         """Turn an index that is given as a field path into a function."""
         if not isinstance(index, str):
             return index
-        path = split_path(index)
+        path = parse_path(index, "index")
         return lambda value: texts_at(self.view(value), path)
 
 

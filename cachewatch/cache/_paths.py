@@ -1,22 +1,35 @@
-"""Field paths such as `workload_status.current`, and the `where` clauses that test them."""
+"""Field paths, as people write them for kubectl and jq, and the values that they lead to.
+
+The JSONPath libraries follow RFC 9535 or their own dialects. None takes kubectl's `a.k\\.x/y`, or walks typed values.
+"""
+
+from __future__ import annotations
 
 import dataclasses
+import operator
 import re
-import types
-import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
+from itertools import takewhile
+from typing import Any, NoReturn, TypeAlias
 
 import attrs
 import msgspec
 
-from cachewatch.base import BadQuery, some_of, suggest
+from cachewatch.base import BadQuery
 
 MAX_PATH_DEPTH = 32
+SEQUENCES = (tuple, list, frozenset)
+QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 
-_CLAUSE = re.compile(r"([^=!<>]+)(==|!=|=)(.*)", re.DOTALL)
-_SEQUENCES = (tuple, list, frozenset)
-_LEAVES = (str, int, float, bool, type(None))
+_KEY = re.compile(r"""(?:\\.|[^.\[\]{}()"'\\=!<>|&,?*\s]|(?<=[^.\s])\*| ++(?=\w))++""", re.DOTALL)
+_QUOTED = re.compile(QUOTED, re.DOTALL)
+_NUMBER = r"-?[0-9]{1,9}"
+_SLICE = re.compile(rf"({_NUMBER})?:({_NUMBER})?(?::([1-9][0-9]{{0,8}})?)?|({_NUMBER})|\*")
+_COMPARISON = re.compile(rf"(==|!=|<=|>=|=|<|>)\s*+({QUOTED}|true|false|null|-?[0-9]{{1,30}}(?:\.[0-9]++)?)")
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)", re.DOTALL)
+_CONTROLS = {"n": "\n", "t": "\t", "r": "\r"}
 
 
 def _field_names(cls: type) -> tuple[str, ...]:
@@ -43,114 +56,278 @@ class LazyView:
         raise NotImplementedError
 
 
-def split_path(path: str) -> tuple[str, ...]:
-    return tuple(path.removeprefix(".").split("."))
+@attrs.frozen
+class Items:
+    """`[1]`, `[1:3]` or, with no bounds, `[*]`, which also gives the values of a mapping."""
 
+    start: int | None = None
+    stop: int | None = None
+    stride: int | None = None
 
-def texts_at(value: object, path: tuple[str, ...]) -> list[str]:
-    """Every value at the path, as text. A list stands for each of its items; nothing there reads as `null`."""
-    found: list[str] = []
-    _walk(value.along(path) if isinstance(value, LazyView) else value, path, found)
-    return found or ["null"]
-
-
-def _walk(value: object, path: tuple[str, ...], found: list[str]) -> None:
-    if not path and isinstance(value, str) and type(value) is str:
-        found.append(value)
-    elif path and path[0] in field_names(type(value)):  # declared fields only: a path comes from outside
-        _walk(getattr(value, path[0]), path[1:], found)
-    elif isinstance(value, _SEQUENCES):
-        _walk_items(list(value), path, found)
-    elif not path:
-        plain = msgspec.to_builtins(value, enc_hook=str)
-        found.append(plain if isinstance(plain, str) else msgspec.json.encode(plain).decode())
-    elif isinstance(value, Mapping):
-        # Keys may hold dots themselves, as in `labels.app.kubernetes.io/name`.
-        for length in range(1, len(path) + 1):
-            if (key := ".".join(path[:length])) in value:
-                _walk(value[key], path[length:], found)
-
-
-def _walk_items(items: list[object], path: tuple[str, ...], found: list[str]) -> None:
-    if path and _is_position(path[0]):
-        position = int(path[0])
-        items, path = items[position : position + 1], path[1:]
-    for item in items:
-        _walk(item, path, found)
-
-
-def _is_position(segment: str) -> bool:
-    return segment.isascii() and segment.isdigit() and len(segment) < 10
-
-
-def check_path(annotation: object, path: tuple[str, ...], text: str | None = None) -> str | None:
-    """Say why no value of the annotated type has the path, or this text at its end, as far as the annotations tell."""
-    origin = typing.get_origin(annotation)
-    arguments = [item for item in typing.get_args(annotation) if item not in (type(None), ...)]
-    if arguments and origin in (typing.Union, types.UnionType, *_SEQUENCES):
-        rest = path[1:] if origin in _SEQUENCES and path and _is_position(path[0]) else path
-        problems = [check_path(argument, rest, text) for argument in arguments]
-        return problems[0] if all(problems) else None
-    if not path:
-        return None if text in (None, "null") else _check_text(annotation, str(text))
-    if annotation in _LEAVES:
-        return f'"{path[0]}" follows a field that has no parts'
-    if not isinstance(annotation, type) or not (names := field_names(annotation)):
-        return None
-    if path[0] not in names:
-        return f'unknown field "{path[0]}"{suggest(path[0], names)}'
-    return check_path(_hints(annotation).get(path[0]), path[1:], text)
-
-
-def _check_text(annotation: object, text: str) -> str | None:
-    """A clause that can never hold would end a wait for `gone` at once."""
-    if annotation is bool and text not in ("true", "false"):
-        return f"expected true, false or null, got {text!r:.80}"
-    if isinstance(annotation, type) and (names := field_names(annotation)) and not text.startswith("{"):
-        return f"{text!r:.80} is compared with a whole {annotation.__name__}; add one of its fields: {some_of(names)}"
-    return None
-
-
-@lru_cache(maxsize=256)
-def _hints(cls: type) -> Mapping[str, object]:
-    try:
-        return typing.get_type_hints(cls)
-    except (NameError, TypeError):
-        return {}
+    def pick(self, value: object) -> list[object]:
+        if isinstance(value, SEQUENCES):
+            return list(value)[self.start : self.stop : self.stride]
+        return _parts(value) if self == Items() else []
 
 
 @attrs.frozen
-class Clause:
-    path: tuple[str, ...]
-    text: str
-    negated: bool
+class Matching:
+    """`[?(@.type=="Ready")]` or, with no sign, the items that have the path."""
 
-    parameter = "where"
-    uses_time = False
+    path: Path
+    sign: str = ""
+    literal: str = ""
+
+    def pick(self, value: object) -> list[object]:
+        items = value if isinstance(value, SEQUENCES) else ()
+        return [item for item in items if any(map(self._holds, values_at(item, self.path)))]
+
+    def _holds(self, found: object) -> bool:
+        if self.sign not in _ORDERS:
+            return not self.sign or (as_text(found) == self.literal) != (self.sign == "!=")
+        bound = float(self.literal) if isinstance(found, int | float) else self.literal
+        return isinstance(found, int | float | str) and bool(_ORDERS[self.sign](found, bound))
+
+
+@attrs.frozen
+class Several:
+    """`['a','b']` or `[0,2]`."""
+
+    choices: tuple[Step, ...]
+
+    def pick(self, value: object) -> list[object]:
+        return [found for choice in self.choices for found in values_at(value, Path((choice,)))]
+
+
+@attrs.frozen
+class Below:
+    """`.*`, a value's parts, or `..`, the value and all that have parts within it."""
+
+    deep: bool
+
+    def pick(self, value: object) -> list[object]:
+        parts = _parts(value)
+        return [value, *(each for part in parts for each in self.pick(part))] if self.deep and parts else parts
+
+
+Step: TypeAlias = str | Items | Matching | Several | Below
+
+
+@attrs.frozen
+class Path:
+    steps: tuple[Step, ...]
+    text: str = attrs.field(default="", eq=False)
+    #: The names before the first step of any other sort.
+    head: tuple[Any, ...] = attrs.field(init=False, eq=False)
+
+    @head.default
+    def _head(self) -> tuple[Step, ...]:
+        return tuple(takewhile(lambda step: isinstance(step, str), self.steps))
+
+    def reads(self) -> Iterator[tuple[tuple[str, ...], str | None]]:
+        """Each run of field names that is read, with any text that a filter looks for there. Its own is the last."""
+        names: tuple[str, ...] = ()
+        for step in self.steps:
+            if isinstance(step, str):
+                names += (step,)
+            elif isinstance(step, Items) and step != Items():
+                names += ("0",)  # any position: only a list has one
+            elif isinstance(step, Matching):
+                names += ("0",)
+                *inner, (last, _) = step.path.reads()
+                yield from ((names + each, text) for each, text in inner)
+                yield names + last, step.literal if "=" in step.sign and step.sign not in _ORDERS else None
+            elif _hides_names(step):
+                break
+        yield names, None
 
     @property
-    def paths(self) -> tuple[tuple[str, ...], ...]:
-        return (self.path,)
-
-    def passes(self, view: object) -> bool:
-        return (self.text in texts_at(view, self.path)) != self.negated
-
-    def explain(self, view: object) -> str:
-        return f"{'.'.join(self.path)} is {','.join(texts_at(view, self.path))}"
+    def is_named(self) -> bool:
+        """Whether it names every field on its way."""
+        return not any(map(_hides_names, self.steps))
 
 
-def parse_where(where: str | Iterable[str] | None) -> tuple[Clause, ...]:
-    """Parse one clause or several, all of which must hold."""
-    if where is None:
-        return ()
-    return tuple(map(_parse_clause, where if isinstance(where, Iterable) and not isinstance(where, str) else [where]))
+def _hides_names(step: Step) -> bool:
+    return isinstance(step, Below) or (isinstance(step, Several) and any(isinstance(c, str) for c in step.choices))
 
 
-def _parse_clause(clause: str) -> Clause:
-    match = _CLAUSE.fullmatch(clause) if isinstance(clause, str) else None
-    path = split_path(match[1].strip()) if match else ()
-    if not match or not all(path):
-        raise BadQuery("where", f"expected path=value or path!=value, got {clause!r:.200}")
-    if len(path) > MAX_PATH_DEPTH:
-        raise BadQuery("where", f"a path has at most {MAX_PATH_DEPTH} parts")
-    return Clause(path, match[3].strip(), negated=match[2] == "!=")
+def unquote(text: str) -> str:
+    """The text within quotes, or the text itself if it has none."""
+
+    def plain(escape: re.Match[str]) -> str:
+        return chr(int(escape[1][1:], 16)) if len(escape[1]) > 1 else _CONTROLS.get(escape[1], escape[1])
+
+    return _ESCAPE.sub(plain, text[1:-1]) if _QUOTED.fullmatch(text) else text
+
+
+@attrs.define
+class Scanner:
+    """Reads paths from a text that may hold more, and refuses with the place."""
+
+    text: str
+    parameter: str
+    position: int = 0
+    _steps: int = 0
+
+    @property
+    def rest(self) -> str:
+        return self.text[self.position :]
+
+    def refuse(self, expected: str, hint: str = "") -> NoReturn:
+        place = f"at character {self.position + 1}" if self.rest else "at the end"
+        raise BadQuery(self.parameter, f"expected {expected} {place} of {self.text!r:.200}{hint}")
+
+    def take(self, *words: str) -> str:
+        """Pass the first of the words that comes next, and any space before it."""
+        start = self.position
+        while self.text[start : start + 1].isspace():
+            start += 1
+        word = next((word for word in words if self.text.startswith(word, start)), "")
+        self.position = start + len(word) if word else self.position
+        return word
+
+    def need(self, word: str) -> None:
+        if not self.take(word):
+            self.refuse(f'"{word}"')
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        self.position = len(self.text) - len(self.rest.lstrip())
+        if match := pattern.match(self.text, self.position):
+            self.position = match.end()
+        return match
+
+    def path(self) -> Path:
+        """A path, with or without braces."""
+        self._steps = 0
+        braced = self.take("{")
+        path = self._path()
+        if braced:
+            self.need("}")
+        return path
+
+    def _path(self) -> Path:
+        start, steps = self.position, list[Step]()
+        if (first := self._key()) not in (None, "$", "@"):
+            steps.append(str(first))
+        while sign := self.take("..", ".", "[", "?"):
+            self._steps += 1
+            if self._steps >= MAX_PATH_DEPTH + (first is None):
+                raise BadQuery(self.parameter, f"a path has at most {MAX_PATH_DEPTH} parts")
+            if sign == "[":
+                steps.append(self._bracket())
+            elif sign != "?":  # jq's mark for a field that may be absent, as any may here
+                steps += [Below(deep=True)] if sign == ".." else []
+                if (key := Below(deep=False) if self.take("*") else self._key()) is not None:
+                    steps.append(key)
+                elif steps and not self.rest.startswith("["):
+                    self.refuse("a field's name")
+        if self.position == start:
+            self.refuse("a path")
+        if steps.count(Below(deep=True)) > 2:  # each multiplies the work
+            raise BadQuery(self.parameter, 'a path has ".." at most twice')
+        return Path(tuple(steps), self.text[start : self.position].strip())
+
+    def _key(self) -> str | None:
+        if match := self.match(_QUOTED):
+            return unquote(match[0])
+        return re.sub(r"\\(.)", r"\1", match[0]) if (match := self.match(_KEY)) else None
+
+    def _bracket(self) -> Step:
+        if self.take("]"):
+            return Items()
+        choices = [self._filter() if self.take("?") else self._choice()]
+        while len(choices) < MAX_PATH_DEPTH and not isinstance(choices[0], Matching) and self.take(","):
+            choices.append(self._choice())
+        self.need("]")
+        if len(set(choices)) < len(choices):
+            self.refuse("no choice twice")
+        return choices[0] if len(choices) == 1 else Several(tuple(choices))
+
+    def _choice(self) -> Step:
+        if match := self.match(_QUOTED):
+            return unquote(match[0])
+        if not (match := self.match(_SLICE)):
+            self.refuse("a position, *, a key in quotes or ?(...)", "; a shell removes quotes that are not quoted")
+        if match[4]:
+            return Items(int(match[4]), int(match[4]) + 1 or None)
+        return Items(*(int(bound) if bound else None for bound in match.groups()[:3]))
+
+    def _filter(self) -> Matching:
+        bracketed = self.take("(")
+        if not self.rest.lstrip().startswith("@"):
+            self.refuse('"@"')
+        path, comparison = self._path(), self.match(_COMPARISON)
+        if bracketed and not self.take(")"):
+            self.refuse('")"' if comparison else '")", or a comparison with a number or with text in quotes,')
+        return Matching(path, comparison[1], unquote(comparison[2])) if comparison else Matching(path)
+
+
+def parse_path(text: str, parameter: str = "path") -> Path:
+    """Raises `BadQuery` for the parameter."""
+    scanner = Scanner(text, parameter)
+    path = scanner.path()
+    if scanner.rest.strip():
+        scanner.refuse('".", "[" or nothing more')
+    return path
+
+
+def values_at(value: object, path: Path) -> list[Any]:
+    """Every value at the path: none if it is absent. A name after a list stands for that field of each item."""
+    found: list[object] = []
+    _walk(value.along(path.head) if isinstance(value, LazyView) else value, path.steps, found)
+    return found
+
+
+def texts_at(value: object, path: Path) -> list[str]:
+    """Every value at the path, as text. A list stands for each of its items; nothing there reads as `null`."""
+    values = values_at(value, path)
+    return values if len(values) == 1 and type(values[0]) is str else list(map(as_text, flat(values))) or ["null"]
+
+
+def flat(values: Any) -> Iterator[object]:
+    for value in values:
+        if isinstance(value, SEQUENCES):
+            yield from flat(value)
+        else:
+            yield value
+
+
+def as_text(value: object) -> str:
+    """Text as it is, and all else as JSON."""
+    plain = msgspec.to_builtins(value, enc_hook=str)
+    return plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()
+
+
+def is_position(step: Step) -> bool:
+    return isinstance(step, str) and step.isascii() and step.isdigit() and len(step) < 10
+
+
+def _parts(value: object) -> list[object]:
+    if isinstance(value, Mapping):
+        return list(value.values())
+    return list(value) if isinstance(value, SEQUENCES) else [getattr(value, name) for name in field_names(type(value))]
+
+
+def _walk(value: object, steps: tuple[Step, ...], found: list[object]) -> None:
+    if not steps:
+        found.append(value)
+    elif not isinstance(step := steps[0], str):
+        # `..` comes to a list's items by itself, so a name after it must not enter them again.
+        by_name = step == Below(deep=True) and isinstance(steps[1], str)
+        for each in step.pick(value):
+            if not (by_name and isinstance(each, SEQUENCES)):
+                _walk(each, steps[1:], found)
+    elif step in field_names(type(value)):  # declared fields only: a path comes from outside
+        _walk(getattr(value, step), steps[1:], found)
+    elif isinstance(value, SEQUENCES):
+        items, rest = (list(value)[int(step) : int(step) + 1], steps[1:]) if is_position(step) else (value, steps)
+        for item in items:
+            _walk(item, rest, found)
+    elif isinstance(value, Mapping):
+        # Keys may hold dots themselves, as in `labels.app.kubernetes.io/name`.
+        key = ""
+        for length, name in enumerate(steps, 1):
+            if not isinstance(name, str):
+                break
+            if (key := f"{key}.{name}" if length > 1 else name) in value:
+                _walk(value[key], steps[length:], found)

@@ -10,7 +10,7 @@ import attrs
 
 from cachewatch.base import BadQuery, is_async
 
-from ._paths import Clause, parse_where
+from ._clauses import Clause, parse_where, same_item_tests
 from ._state import KindRef
 from ._verdict import Test
 
@@ -137,7 +137,7 @@ class Query:
 
     @property
     def tests(self) -> tuple[Test, ...]:
-        return (*self.where, *self.more_tests)
+        return (*self.where, *same_item_tests(self.where), *self.more_tests)
 
     @property
     def uses_time(self) -> bool:

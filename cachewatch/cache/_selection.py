@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from cachewatch.base import BadQuery, some_of, suggest
 
 from ._changes import Key
+from ._checks import check_paths
 from ._kind import LABEL_INDEX
 from ._query import Query
 from ._state import KindRef, State, resolve_scope
@@ -33,6 +34,7 @@ class Selection:
             self.tables = [table for table in self.tables if table.source in self.sources]
         self._by_name = {(table.source.name, table.kind.name): table for table in self.tables}
         self._check_filters()
+        self.warnings = check_paths(state, self._tests, self.tables)
 
     def _find_tables(self, state: State, sources: list[SourceState]) -> list[Table]:
         query = self.query
@@ -51,11 +53,6 @@ class Selection:
         return any(_may_declare(feed, self._names) for feed in source.feeds.values())
 
     def _check_filters(self) -> None:
-        for test in self._tests:
-            for path in test.paths:
-                problems = [table.kind.check_path(path, getattr(test, "text", None)) for table in self.tables]
-                if problems and all(problems):
-                    raise BadQuery(test.parameter, str(problems[0]))
         for index, key in self.query.index:
             for table in self.tables:
                 if index not in table.indexes:

@@ -26,6 +26,7 @@ from cachewatch.cache import (
     feed_doubt,
     is_seen_since,
     key_doubt,
+    parse_goal,
     selected_rows,
     selection_doubts,
 )
@@ -271,7 +272,7 @@ def _all_rows(reader: Reader, query: Query) -> tuple[list[Row], list[str]]:
 
 
 def _goal(kind: type | str, test: Test) -> Query:
-    return Query(kind, predicate=test) if callable(test) else Query(kind, where=test)
+    return Query(kind, predicate=test) if callable(test) else Query(kind, where=parse_goal(test))
 
 
 def _judge(reader: Reader, goal: Query, rows: list[Row]) -> tuple[list[Any], list[str]]:

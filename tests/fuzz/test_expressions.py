@@ -6,8 +6,8 @@ import math
 from cachewatch import BadQuery, ConfigError
 from cachewatch.base import format_duration, parse_duration
 from cachewatch.base._settings import check_size
-from cachewatch.cache._paths import parse_where
-from cachewatch.cache._selection import parse_labels
+from cachewatch.cache._clauses import parse_where
+from cachewatch.cache._query import parse_labels
 from tests.fuzz import samples
 from tests.fuzz.mutation import ODD_NUMBERS, ODD_SHAPES, ODD_TEXTS, damage_bytes, damage_text, fuzzed
 from tests.fuzz.serving import open_filled, open_routes, run
@@ -41,7 +41,7 @@ def test_a_selector_is_refused_or_gives_a_verdict(chance):
 def test_a_clause_is_refused_or_gives_a_verdict(chance):
     with contextlib.suppress(BadQuery):
         for clause in parse_where(anything(chance, "spec.containers.0.name!=web", ".metadata.labels == x")):
-            assert clause.matches(samples.POD) in (True, False)
+            assert clause.passes(samples.POD) in (True, False)
 
 
 @fuzzed(200)
