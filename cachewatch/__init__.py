@@ -20,7 +20,7 @@ if TYPE_CHECKING:
         SourceStopped,
         Stale,
     )
-    from .cache import Added, Bad, Change, Forgotten, Ignored, Key, Kind, Put, Remove, Removed, Updated
+    from .cache import Added, Bad, Change, Coverage, Forgotten, Ignored, Key, Kind, Put, Remove, Removed, Updated
     from .pipeline import AppliedBatch, Feed, PushSource, Sink, Source
     from .reading import (
         Blocked,
@@ -68,6 +68,7 @@ __all__ = [
     "Change",
     "Closed",
     "ConfigError",
+    "Coverage",
     "Feed",
     "FeedError",
     "FeedHealth",

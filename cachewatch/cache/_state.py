@@ -11,6 +11,7 @@ import attrs
 from cachewatch.base import BadQuery, some_of, suggest
 
 from ._changes import Change
+from ._coverage import Coverage
 from ._kind import IndexFunction, Kind
 from ._tables import FeedState, SourceState, Status, Table, not_ready
 
@@ -70,6 +71,12 @@ class State:
         self._applying.discard(feed)
         self.unready.pop(feed, None)
         self.layout += 1
+
+    def set_coverage(self, feed: FeedState, coverage: Coverage) -> None:
+        if feed.coverage != coverage:
+            feed.coverage = coverage
+            feed.source.feeds_changed()
+            self.layout += 1
 
     def begin_batch(self, feed: FeedState) -> None:
         feed.in_batch = True

@@ -20,6 +20,7 @@ import msgspec
 from cachewatch.base import NotReady, some_of
 
 from ._changes import Key
+from ._coverage import EVERYTHING, Coverage
 from ._kind import LABEL_INDEX, REDACTED, IndexFunction, Kind
 
 Status: TypeAlias = Literal["starting", "syncing", "live", "stale"]
@@ -54,6 +55,7 @@ class FeedState:
     required: bool = True
     polled: bool = False
     discovers: bool = False
+    coverage: Coverage = EVERYTHING
 
     status: Status = "starting"
     readable: bool = False  # it holds a whole snapshot, however old

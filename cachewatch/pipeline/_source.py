@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypedDict
 import trio
 
 from cachewatch.base import ConfigError, Duration, NeedsAttention, checked, parse_duration
-from cachewatch.cache import Kind, Op, Steps, Writer
+from cachewatch.cache import EVERYTHING, Coverage, Kind, Op, Steps, Writer
 
 from ._controller import Call, Deltas, FeedRun, Flush, Resumed, SnapshotEnd, SnapshotStart, ToTranslator
 
@@ -51,6 +51,8 @@ class Feed:
     polled: bool = False
     #: It finds other feeds with `Sink.discovered`.
     discovers: bool = False
+    #: What else it leaves out, in place of the source's.
+    coverage: Coverage | None = None
     #: Seconds, in place of the source's. `math.inf` is for a feed with no connection to lose.
     idle_timeout: float | None = None
     #: Fingerprints a raw delta, such as `hash` of its bytes. A snapshot then skips `translate` for deltas that the
@@ -74,6 +76,8 @@ class Source:
     kinds: Sequence[Kind[Any]] = ()
     #: Whether its entities are saved in the state directory, and restored from it.
     warm_start: bool = True
+    #: What its feeds leave out on purpose. Reads and waits take that as unknown.
+    coverage: Coverage = EVERYTHING
     # The environment variables that hold its credentials, which the commands of jobs are not given.
     __secret_variables__: tuple[str, ...] = ()
 
@@ -236,6 +240,10 @@ class Sink:
             self._writer.state.declare(self._run.state.source, kind)
 
         await self._post(Call(declare))
+
+    async def cover(self, coverage: Coverage) -> None:
+        """Replace the feed's `coverage` by what was learnt from the upstream."""
+        await self._post(Call(partial(self._writer.state.set_coverage, self._run.state, coverage)))
 
     def alive(self) -> None:
         """Say that the upstream has answered, as to a ping."""

@@ -118,6 +118,7 @@ class Supervisor:
             state.parent = parent
             self._state.add_feed(state)
         state.scope_name = feed.scope_name
+        self._state.set_coverage(state, feed.coverage or running.source.coverage)
         running.state.feeds_changed()
         state.required = running.source.required and (parent is None if feed.required is None else feed.required)
         running.runs[feed.name] = feed, (run := FeedRun(state))

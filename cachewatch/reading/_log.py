@@ -156,11 +156,12 @@ class ChangeLog:
         if not _is_reported(feed):
             return
         bad = feed.bad_keys()
-        health = (feed.status, feed.readable, feed.required, feed.error, feed.warning, bad, feed.observed_at)
+        standing = (feed.status, feed.readable, feed.required, feed.error, feed.warning, bad, feed.coverage)
+        health = (*standing, feed.observed_at)
         known = self._health.get(feed)
         if health != known:
             self._health[feed] = health
-            routine, then = known is not None and known[:-1] == health[:-1], copy.copy(feed)
+            routine, then = known is not None and known[:-1] == standing, copy.copy(feed)
             then.bad = dict.fromkeys(bad, "")
             revision, now = self._state.revision, self._state.clock()
             self._entries.append(Entry(revision, now, "health", feed=feed, health=then, routine=routine))

@@ -123,6 +123,7 @@ def feed_frame(feed: FeedState, now: float) -> FeedFrame:
         parent=feed.parent,
         discovers=feed.discovers,
         polled=feed.polled,
+        coverage=feed.coverage,
         polled_ago=now - feed.observed_at if feed.polled and feed.confirmed else None,
     )
 
@@ -130,9 +131,9 @@ def feed_frame(feed: FeedState, now: float) -> FeedFrame:
 def set_coverage(feed: FeedState, frame: FeedFrame) -> bool:
     """Make the feed cover what the frame says, and tell whether that is a change."""
     kinds = None if frame.kinds is None else frozenset(frame.kinds)
-    coverage = (kinds, frame.scope, frame.scope_name, frame.parent, frame.discovers, frame.polled)
-    changed = coverage != (feed.kinds, feed.scope, feed.scope_name, feed.parent, feed.discovers, feed.polled)
-    feed.kinds, feed.scope, feed.scope_name, feed.parent, feed.discovers, feed.polled = coverage
+    new = (kinds, frame.scope, frame.scope_name, frame.parent, frame.discovers, frame.polled, frame.coverage)
+    changed = new != (feed.kinds, feed.scope, feed.scope_name, feed.parent, feed.discovers, feed.polled, feed.coverage)
+    feed.kinds, feed.scope, feed.scope_name, feed.parent, feed.discovers, feed.polled, feed.coverage = new
     return changed
 
 

@@ -15,9 +15,11 @@ import msgspec
 
 from cachewatch.base import ConfigError, FeedError, NeedsAttention
 from cachewatch.cache import (
+    EVERYTHING,
     REDACTED,
     SLICE,
     Bad,
+    Coverage,
     FeedState,
     Forget,
     Forgotten,
@@ -309,7 +311,9 @@ def _partitions_of(mirror: FeedState) -> list[Partition]:
 class Follower:
     """What stands between two commits is one batch of the link's, so waits here never see half of one."""
 
-    def __init__(self, sink: Sink, catalog: Catalog, prefix: str = "") -> None:
+    def __init__(self, sink: Sink, catalog: Catalog, prefix: str = "", asked: Coverage = EVERYTHING) -> None:
+        """`asked` is how the stream was asked to be narrowed, which older upstreams don't repeat."""
+        self._narrowing = asked
         self._link = attempt_of(sink)
         self._state = self._link.writer.state
         self._carried = CarriedSources(self._link.writer, self._link.feed)
@@ -341,6 +345,8 @@ class Follower:
         if frame.version != frames.STREAM_VERSION:
             raise NeedsAttention(f"the stream has version {frame.version}, which needs a newer cachewatch")
         self._greeted = True
+        if frame.coverage != EVERYTHING:
+            self._narrowing = frame.coverage
 
     async def _gather(self, frame: frames.Entities | frames.ChangeFrame | frames.Unsendable) -> None:
         decoder = self._decoders.get((frame.source, frame.kind))
@@ -417,6 +423,8 @@ class Follower:
 
     async def _renamed(self, frame: frames.FeedFrame) -> frames.FeedFrame:
         frame.source, frame.feed = await self._claimed_name(frame.source), _mirror_name(frame.feed)
+        own, stream = frame.coverage, self._narrowing
+        frame.coverage = msgspec.structs.replace(own, within=own.within + stream.within, where=own.where + stream.where)
         return frame
 
     async def _say_synced(self, frame: frames.Synced) -> None:

@@ -12,7 +12,7 @@ import msgpack
 import msgspec
 
 from cachewatch.base import CachewatchError, encode_json
-from cachewatch.cache import Status
+from cachewatch.cache import EVERYTHING, Coverage, Status
 
 STREAM_VERSION = 1
 JSON_LINES = "application/x-ndjson"
@@ -35,6 +35,8 @@ class Frame(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="type"):
 class Hello(Frame, tag="hello"):
     version: int
     heartbeat: float
+    #: What the stream's own filters leave out.
+    coverage: Coverage = EVERYTHING
 
 
 class Resync(Frame, tag="resync"):
@@ -131,6 +133,7 @@ class FeedFrame(Frame, tag="feed"):
     parent: str | None = None
     discovers: bool = False
     polled: bool = False
+    coverage: Coverage = EVERYTHING
     #: Seconds since the last complete poll was begun.
     polled_ago: Annotated[float, msgspec.Meta(ge=-1e12)] | None = None
 
@@ -192,6 +195,8 @@ def _plain(value: object) -> object:
     if isinstance(value, Frame):
         fields = msgspec.structs.asdict(value)
         return {"type": value.__struct_config__.tag, **{key: item for key, item in fields.items() if item is not None}}
+    if isinstance(value, Coverage):
+        return msgspec.to_builtins(value)
     if isinstance(value, int):
         return msgpack.ExtType(_BIG_INTEGER, str(value).encode())
     raise TypeError(f"cannot encode a {type(value).__name__}")

@@ -13,6 +13,7 @@ from cachewatch.cache import (
     SLICE,
     Added,
     Change,
+    Coverage,
     FeedState,
     Forgotten,
     Kind,
@@ -142,7 +143,7 @@ class Stream:
 
     async def run(self, send: Send, wait_for_news: Callable[[], Awaitable[object]]) -> None:
         self._send = send
-        self._say(frames.Hello(version=frames.STREAM_VERSION, heartbeat=self._heartbeat))
+        self._say(frames.Hello(version=frames.STREAM_VERSION, heartbeat=self._heartbeat, coverage=self._coverage()))
         try:
             reason = None if self._since is None else self._resume(self._since)
             resumed = self._since is not None and reason is None
@@ -158,6 +159,11 @@ class Stream:
             await self._flush()
         finally:
             self._log.allowances.pop(self, None)
+
+    def _coverage(self) -> Coverage:
+        query = self._selection.query
+        is_filtered = query.looks_at_values or query.name is not None
+        return Coverage(within=(query.scope,) if query.scope else (), where=("a stream's filters",) * is_filtered)
 
     def _resume(self, since: str) -> str | None:
         """Go to the place after a revision, or say why that can't be done."""

@@ -27,7 +27,7 @@ from cachewatch.base import (
     read_tokens,
     some_of,
 )
-from cachewatch.cache import Kind
+from cachewatch.cache import Coverage, Kind
 from cachewatch.pipeline import Feed, Sink, Source, SourceOptions, is_source_name
 
 from ._follower import LINK_NAME, Catalog, Follower, Rebuild
@@ -137,7 +137,8 @@ class Upstream(Source):
             ):
                 if response.status != 200:
                     raise _refusal(url, response.status, await response.read(65536))
-                reader, follower = MsgpackReader(_TYPES), Follower(sink, self._catalog, self._prefix)
+                asked = Coverage(within=(self._scope,) if self._scope else ())
+                reader, follower = MsgpackReader(_TYPES), Follower(sink, self._catalog, self._prefix, asked)
                 while data := await response.receive():
                     await follower.take(reader.feed(data))
                     await trio.lowlevel.checkpoint()

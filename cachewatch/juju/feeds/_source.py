@@ -31,7 +31,7 @@ from cachewatch.base import (
     checked,
     parse_duration,
 )
-from cachewatch.cache import Bad, Op, Put, Remove
+from cachewatch.cache import Bad, Coverage, Op, Put, Remove
 from cachewatch.juju import api, model
 from cachewatch.juju._kinds import make_kinds
 
@@ -98,6 +98,7 @@ class Source(pipeline.Source):
             max_message_size=check_size(max_message_size),
             idle_timeout=self.idle_timeout,
         )
+        self.coverage = Coverage(scopes=plan.patterns)
         check_at_most_one(ca_cert=ca_cert, ca_cert_file=ca_cert_file)
         check_at_most_one(password=password, password_file=password_file, password_env=password_env)
         directory = _optional_path(juju_data)
