@@ -20,7 +20,21 @@ if TYPE_CHECKING:
         SourceStopped,
         Stale,
     )
-    from .cache import Added, Bad, Change, Coverage, Forgotten, Ignored, Key, Kind, Put, Remove, Removed, Updated
+    from .cache import (
+        Added,
+        Bad,
+        Change,
+        Coverage,
+        Expression,
+        Forgotten,
+        Ignored,
+        Key,
+        Kind,
+        Put,
+        Remove,
+        Removed,
+        Updated,
+    )
     from .pipeline import AppliedBatch, Feed, PushSource, Sink, Source
     from .reading import (
         Blocked,
@@ -69,6 +83,7 @@ __all__ = [
     "Closed",
     "ConfigError",
     "Coverage",
+    "Expression",
     "Feed",
     "FeedError",
     "FeedHealth",

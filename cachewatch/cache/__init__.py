@@ -7,6 +7,7 @@ from ._certainty import MID_BATCH, Freshness, assess, bad_items, feed_doubt, is_
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Key, Op, Patch, Put, Remove, Removed, Updated
 from ._clauses import parse_goal
 from ._coverage import EVERYTHING, Coverage
+from ._expression import Expression
 from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, freeze
 from ._paths import LazyView, Path, as_text, field_names, is_position, parse_path, texts_at, values_at
 from ._query import Filters, Query, Requirement, check_function, parse_labels

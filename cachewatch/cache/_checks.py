@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from cachewatch.base import BadQuery
 
 from ._clauses import Claim, Clause
+from ._expression import CelTest
 from ._state import State
 from ._tables import Table
 from ._verdict import Test
@@ -21,6 +22,8 @@ def check_paths(state: State, tests: Sequence[Test], tables: Sequence[Table]) ->
 
 def _claims(test: Test, table: Table) -> list[Claim]:
     claims = test.claims(table.kind) if isinstance(test, Clause) else [(path, None) for path in test.paths]
+    if isinstance(test, CelTest):
+        claims = [*claims, *test.texts]
     return [claim for claim in claims if claim[0]]
 
 

@@ -11,6 +11,7 @@ import attrs
 from cachewatch.base import BadQuery, is_async
 
 from ._clauses import Clause, parse_where, same_item_tests
+from ._expression import CelTest, parse_expr
 from ._state import KindRef
 from ._verdict import Test
 
@@ -95,6 +96,7 @@ class Filters(TypedDict, total=False):
     name: str | None
     labels: str | Mapping[str, str] | None
     where: str | Iterable[str] | None
+    expr: str | Iterable[str] | None
     index: Mapping[str, Hashable] | None
     predicate: Callable[[Any], object] | None
 
@@ -129,6 +131,7 @@ class Query:
     where: tuple[Clause, ...] = attrs.field(default=None, converter=parse_where)
     index: tuple[tuple[str, Hashable], ...] = attrs.field(default=None, converter=_pairs)
     predicate: Callable[[Any], object] | None = None
+    expr: tuple[CelTest, ...] = attrs.field(default=None, converter=parse_expr, kw_only=True)
     more_tests: tuple[Test, ...] = attrs.field(default=(), kw_only=True)
 
     def __attrs_post_init__(self) -> None:
@@ -137,7 +140,7 @@ class Query:
 
     @property
     def tests(self) -> tuple[Test, ...]:
-        return (*self.where, *same_item_tests(self.where), *self.more_tests)
+        return (*self.where, *same_item_tests(self.where), *self.expr, *self.more_tests)
 
     @property
     def uses_time(self) -> bool:

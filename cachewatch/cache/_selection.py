@@ -9,6 +9,7 @@ from cachewatch.base import BadQuery, some_of, suggest
 
 from ._changes import Key
 from ._checks import check_paths
+from ._expression import CelTest
 from ._kind import LABEL_INDEX
 from ._query import Query
 from ._state import KindRef, State, resolve_scope
@@ -167,9 +168,11 @@ class Selection:
 def _ask(test: Test, table: Table, value: object) -> Verdict:
     """A test sees the value redacted, so that it can't be used to guess a secret."""
     try:
-        for path in test.paths:
-            if why := table.kind.unknown_field(value, path):
-                return Unknown(why)
+        unknown = {path: why for path in test.paths if (why := table.kind.unknown_field(value, path))}
+        if isinstance(test, CelTest):  # what it does know may decide it
+            return test.verdict(table.kind.view(table.redacted(value)), unknown)
+        if unknown:
+            return Unknown(next(iter(unknown.values())))
         return bool(test.passes(table.kind.view(table.redacted(value))))
     except Exception as error:
         return Unknown(f"the test failed: {error!s:.200}")

@@ -6,7 +6,15 @@ import sys
 from cachewatch.base import BadQuery, CachewatchError, ConfigError, leaves, printable
 
 # What users typed, by the library's name for a query's parameter. Some need no introduction.
-_FLAGS = {"where": "--where", "labels": "--selector", "status": "--status", "source": "", "kind": "", "scope": ""}
+_FLAGS = {
+    "where": "--where",
+    "expr": "--expr",
+    "labels": "--selector",
+    "status": "--status",
+    "source": "",
+    "kind": "",
+    "scope": "",
+}
 
 
 class ExitCode(enum.IntEnum):

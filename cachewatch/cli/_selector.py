@@ -59,6 +59,9 @@ all_namespaces_flag = click.option(
     "--all-namespaces", "-A", is_flag=True, help="As in kubectl; here it is the default."
 )
 source_flag = click.option("--source", metavar="NAME", help="Only the source of this name.")
+expr_flag = click.option(
+    "--expr", metavar="CEL", multiple=True, help="Only entities of which this expression is true. Repeatable."
+)
 #: Keyword arguments for `select`.
 filter_flags = flag_group(
     "filters",
@@ -74,6 +77,7 @@ filter_flags = flag_group(
         multiple=True,
         help="Only entities whose field has this value; also !=. Repeatable.",
     ),
+    expr=expr_flag,
     source=source_flag,
 )
 
@@ -87,6 +91,7 @@ class Selector:
     source: str | None = None
     labels: str | None = None
     where: tuple[str, ...] = ()
+    expr: tuple[str, ...] = ()
 
     @property
     def scope(self) -> str | None:
@@ -102,14 +107,16 @@ class Selector:
         return bool(self.kinds and (self.model or self.names_juju_kind))
 
     def filters(self) -> Filters:
-        return Filters(source=self.source, scope=self.scope, name=self.name, labels=self.labels, where=self.where)
+        return Filters(
+            source=self.source, scope=self.scope, name=self.name, labels=self.labels, where=self.where, expr=self.expr
+        )
 
     def query(self) -> Query:
         return Query(self.kinds, **self.filters())
 
     def parameters(self) -> dict[str, Any]:
         """For the HTTP API."""
-        return {**self.filters(), "where": list(self.where)}
+        return {**self.filters(), "where": list(self.where), "expr": list(self.expr)}
 
     def describe(self) -> str:
         return self.query().describe()
@@ -124,6 +131,7 @@ def select(
     source: str | None = None,
     labels: Sequence[str] = (),
     where: Sequence[str] = (),
+    expr: Sequence[str] = (),
     all_namespaces: bool = False,
 ) -> Selector:
     """From a command's arguments. `kinds` may be a list with commas."""
@@ -135,7 +143,7 @@ def select(
             raise BadUsage(f"{what} is empty")
     if not all(text.strip() for text in labels):
         raise BadUsage("--selector is empty")
-    for text in (*filter(None, given.values()), *labels, *where):
+    for text in (*filter(None, given.values()), *labels, *where, *expr):
         if re.search("[\ud800-\udfff]", text):
             raise BadUsage(f"{text} is not valid UTF-8")
     if kinds and "/" in kinds:
@@ -153,6 +161,7 @@ def select(
         source=source,
         labels=",".join(labels) or None,
         where=tuple(where),
+        expr=tuple(expr),
     )
     selector.query()
     warn_of_joined("--where", where)

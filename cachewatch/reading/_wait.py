@@ -16,6 +16,7 @@ import trio
 from cachewatch.base import BadQuery, CachewatchError, NotReady, Stale, format_duration, some_of
 from cachewatch.cache import (
     MID_BATCH,
+    Expression,
     FeedState,
     Filters,
     Query,
@@ -37,7 +38,7 @@ from ._reader import Reader, engine_of
 T = TypeVar("T")
 
 #: What an entity must satisfy: `where` clauses, or a function of its value. None: only that it exists.
-Test: TypeAlias = str | Iterable[str] | Callable[[Any], object] | None
+Test: TypeAlias = str | Expression | Iterable[str | Expression] | Callable[[Any], object] | None
 # A condition that reads a whole fleet rests between evaluations, so that it takes a small share of the loop.
 _CHEAP_ROWS = 5000
 _REST_PER_ROW = 10e-6
@@ -272,7 +273,11 @@ def _all_rows(reader: Reader, query: Query) -> tuple[list[Row], list[str]]:
 
 
 def _goal(kind: type | str, test: Test) -> Query:
-    return Query(kind, predicate=test) if callable(test) else Query(kind, where=parse_goal(test))
+    if callable(test):
+        return Query(kind, predicate=test)
+    tests = [] if test is None else list(test) if isinstance(test, Iterable) and not isinstance(test, str) else [test]
+    clauses = parse_goal([each for each in tests if not isinstance(each, Expression)])
+    return Query(kind, where=clauses, expr=[each for each in tests if isinstance(each, Expression)])
 
 
 def _judge(reader: Reader, goal: Query, rows: list[Row]) -> tuple[list[Any], list[str]]:

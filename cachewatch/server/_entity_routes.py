@@ -13,7 +13,7 @@ from cachewatch.replication import JSON_LINES, MSGPACK, Publisher
 
 from ._routing import Parameters, Request, Response, Route, Send, Served
 
-FILTERS = ("source", "scope", "name", "labels", "where")
+FILTERS = ("source", "scope", "name", "labels", "where", "expr")
 
 _DEFAULT_LIMIT = 1000
 _LARGEST_PAGE = 100_000
@@ -26,8 +26,8 @@ _LONGEST_HEARTBEAT = 300.0
 
 def read_filters(parameters: Parameters, kinds: str | Sequence[str] | None) -> Query:
     """The query that the `FILTERS` parameters stand for."""
-    one = parameters.one
-    return Query(kinds, one("source"), one("scope"), one("name"), one("labels"), parameters.all("where"))
+    one, every = parameters.one, parameters.all
+    return Query(kinds, one("source"), one("scope"), one("name"), one("labels"), every("where"), expr=every("expr"))
 
 
 def entity_routes(served: Served) -> list[Route]:

@@ -111,6 +111,7 @@ paths:
         - $ref: "#/components/parameters/name"
         - $ref: "#/components/parameters/labels"
         - $ref: "#/components/parameters/where"
+        - $ref: "#/components/parameters/expr"
         - name: since
           in: query
           description: A revision to go on from. If that can't be done, the stream says `resync`.
@@ -143,6 +144,7 @@ paths:
         - $ref: "#/components/parameters/name"
         - $ref: "#/components/parameters/labels"
         - $ref: "#/components/parameters/where"
+        - $ref: "#/components/parameters/expr"
         - name: limit
           in: query
           description: The most items to give. No page holds more than 100,000.
@@ -358,6 +360,11 @@ components:
       in: query
       description: "`path=value` or `path!=value`. All must hold."
       schema: {type: array, items: {type: string}}
+    expr:
+      name: expr
+      in: query
+      description: A CEL expression over the entity's fields, `self` and `now`. All must be true.
+      schema: {type: array, maxItems: 16, items: {type: string, maxLength: 4096}}
 
   responses:
     Job:

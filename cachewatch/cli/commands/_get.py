@@ -145,5 +145,5 @@ async def _refuse_absent(origin: Origin, selector: Selector, page: Document) -> 
         code = ExitCode.FAILED if asked_for_model else ExitCode.BAD_USAGE
         raise CommandError(await origin.no_such_model(selector.model), code)
     if selector.name:
-        filtered = " that passes the filters" if selector.labels or selector.where else ""
+        filtered = " that passes the filters" if selector.query().looks_at_values else ""
         raise CommandError(f"found no {selector.describe()}{filtered}")

@@ -19,7 +19,7 @@ from cachewatch.tasks import open_background
 from .._errors import BadUsage, CommandError
 from .._flags import PATH, duration_flag
 from .._local import open_synced
-from .._selector import Selector, complete_kind, model_flag, namespace_flag, select, source_flag
+from .._selector import Selector, complete_kind, expr_flag, model_flag, namespace_flag, select, source_flag
 from .._target import Target, target_flags
 from .._terminal import ProgressDisplay, note, printable_json, run_command
 
@@ -35,6 +35,7 @@ _SYNCED = b'{"type":"synced"'
 )
 @model_flag()
 @namespace_flag
+@expr_flag
 @source_flag
 @duration_flag("--duration", None, "Stop after this long; 0 records the current state alone.")
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")

@@ -66,7 +66,7 @@ def watch(kind: str | None, name: str | None, filters: dict[str, Any], all_names
 
 async def _watch(selector: Selector, target: Target, form: str, changes_only: bool) -> None:
     # Filters on values are applied here, to tell an entity that leaves them from one that is deleted.
-    unfiltered = attrs.evolve(selector, labels=None, where=())
+    unfiltered = attrs.evolve(selector, labels=None, where=(), expr=())
     async with (
         target.open(selector) as origin,
         # A recording is watched from its start, not from its end.
