@@ -13,13 +13,15 @@ import trio
 
 from cachewatch._open import CacheOptions, open_cache
 from cachewatch.base import ConfigError, Count, Delay, Duration, Rule, checked, parse_duration, suggest
+from cachewatch.cache import Query
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import RecordKind, SQLiteStore, Store, StoreError
 from cachewatch.tasks import FailureLog, open_background, retry
 
 from ._election import LEASE_KIND
-from ._metrics import job_families, reconciler_families
+from ._metrics import health_family, job_families, reconciler_families
+from ._standing import Health
 from ._steps import Driver, Plan, asks_for_work
 from ._triggers import OCCURRENCE_KIND, Firing, Trigger, make_trigger
 from .collections import COLLECTION, DEFAULT_INDEX, Collections, RecordSource, Spec
@@ -77,6 +79,11 @@ class Registry:
     def check_action(self, action: str) -> None:
         if action not in self.handlers:
             raise ConfigError("action", f'no action is named "{action}"{suggest(action, self.handlers)}')
+
+    def queries(self) -> dict[tuple[str, str], list[Query]]:
+        """Those of the triggers and reconcilers, by role and name."""
+        triggers = {("trigger", name): [trigger.query] for name, trigger in self.triggers.items()}
+        return triggers | {("reconciler", name): queries for name, queries in self.reconcilers.queries().items()}
 
     def check_idle(self) -> None:
         if self.running is not None:
@@ -309,9 +316,10 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
     workers = Workers(view, handlers, registry.workers, lease)
     janitor = Janitor(view, workers, handlers, lease, registry.retention, registry.max_history)
     firings = [Firing(trigger, engine, records, handlers, lease) for trigger in registry.triggers.values()]
+    health = Health(engine, STORE_SOURCE, registry.queries())
 
     def collect() -> list[Any]:
-        families = list(job_families(view, operations, firings))
+        families = [*job_families(view, operations, firings), health_family(health)]
         statistics = registry.reconcilers.statistics
         return [*families, *reconciler_families(statistics)] if statistics else families
 
@@ -321,7 +329,7 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
         with view.following():
             async with open_background() as nursery:
                 await _start_declaring(registry, ledger, nursery)
-                for run in (workers.run, janitor.run, *(firing.run for firing in firings)):
+                for run in (workers.run, janitor.run, health.run, *(firing.run for firing in firings)):
                     nursery.start_soon(run)
                 # Reconcilers are the first to stop, since they use the rest.
                 async with registry.collections.running(store), open_background() as reconciling:

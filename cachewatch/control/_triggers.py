@@ -1,7 +1,7 @@
 """Triggers: a job for each time that an entity starts to match a filter.
 
 A change only marks its key. The entity is judged when the controller reaches a batch boundary and every feed behind
-it is live; until then nothing is known, so that no occurrence begins or ends.
+it is live. Until then, and while the verdict on it is unknown, no occurrence begins or ends.
 
 An occurrence is a record that exists from when the trigger fires until the entity stops matching. Only the elected
 process writes a trigger's records: two caches never agree at the same moment, and the one that lags would end what
@@ -17,6 +17,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import product
 from typing import Any
 
 import attrs
@@ -25,6 +26,7 @@ import trio
 
 from cachewatch.base import (
     BadQuery,
+    CachewatchError,
     ConfigError,
     Duration,
     NotReady,
@@ -41,6 +43,7 @@ from cachewatch.cache import (
     Query,
     Row,
     Selection,
+    Unknown,
     feed_doubt,
     is_seen_since,
     key_doubt,
@@ -51,6 +54,7 @@ from cachewatch.store import AlreadyExists, NotFound, Record, StoreError
 from cachewatch.tasks import Backoff, FailureLog, Signal, retry
 
 from ._election import Election
+from ._standing import StandingQuery
 from .jobs import MAX_SUBJECT_LENGTH, Handler, Receipt, Records, check_input, prepare
 
 log = logging.getLogger("cachewatch.control")
@@ -98,7 +102,8 @@ def make_trigger(kind: type | str, action: str, delay: Duration, name: str | Non
 class Episode:
     """One stretch of time for which an entity has matched."""
 
-    since: float
+    #: None while it is not yet due, and not known to match still.
+    since: float | None
     #: Its last state that matched. None if only the store remembers the episode.
     row: Row | None = None
     scope_name: str = ""
@@ -110,15 +115,24 @@ class Episode:
     ended: bool = False
 
 
+def _interrupt(episode: Episode | None) -> None:
+    """It may not have matched all along, so a delay that has yet to run out starts again."""
+    if episode is not None and not episode.due:
+        episode.since = None
+
+
 class Matches:
     def __init__(self, engine: Engine, trigger: Trigger, keeps_ended: Callable[[], bool]) -> None:
         self._engine = engine
         self._state = engine.state
         self._trigger = trigger
         self._keeps_ended = keeps_ended
-        self._subscription = Subscription(engine.state, trigger.query)
+        self._standing = StandingQuery(engine.state, query := trigger.query)
+        # Without the tests, so that an entity is marked whatever verdict it goes from and to.
+        self._candidates = Query(query.kinds, query.source, query.scope)
+        self._subscription = Subscription(engine.state, self._candidates)
         self._layout = -1
-        self._problem: str | None = None
+        self._unknowns = FailureLog(f"the test of the trigger {trigger.name}")
         self._feeds: dict[_Place, list[FeedState]] = {}
         self._marked: dict[_Place, dict[Key, None]] = {}
         self._forgotten: set[Key] = set()
@@ -135,7 +149,7 @@ class Matches:
 
     @property
     def has_live_feed(self) -> bool:
-        selection = self._subscription.selection
+        selection = self._standing.selection if self._subscription.selection else None
         return selection is not None and any(feed.status == "live" for feed in selection.feeds())
 
     async def run(self) -> None:
@@ -148,9 +162,15 @@ class Matches:
                     self._look(None)
                 await self._unfinished.wait(self._timers[0][0] if self._timers else math.inf)
 
+    async def keep_time(self) -> None:
+        await self._standing.visit_as_time_passes(lambda row: self._look_again(row.key))
+
     def recall(self, key: Key) -> None:
         """The store remembers an occurrence: find out whether it has ended."""
         self._remembered.add(key)
+        self._look_again(key)
+
+    def _look_again(self, key: Key) -> None:
         self._mark(key)
         self._unfinished.set()
 
@@ -176,6 +196,10 @@ class Matches:
         if (selection := self._refresh()) is None:
             return
         patched = boundary_of is not None and boundary_of.only_patches
+        if self._timers and boundary_of is not None:  # no change tells that an entity can't be decoded any more
+            for (_, scope, name), table in product(boundary_of.bad, selection.tables):
+                if (key := Key(table.source.name, table.kind.name, scope or "", name or "")) in self.episodes:
+                    self._mark(key)
         try:
             # Which entities are forgotten rather than gone is known only once all changes are taken.
             if not (self._take_changes() and self._judge_marked(selection, patched)):
@@ -187,14 +211,9 @@ class Matches:
         if self._layout != self._state.layout:
             self._layout, self._feeds = self._state.layout, {}
             if self._subscription.error is not None:
-                self._subscription = Subscription(self._state, self._trigger.query)
+                self._subscription = Subscription(self._state, self._candidates)
         self._subscription.refresh()
-        if (error := self._subscription.error) is None:
-            return self._subscription.selection
-        if str(error) != self._problem:
-            self._problem = str(error)
-            log.error("trigger %s cannot fire: %s", self._trigger.name, error)
-        return None
+        return self._standing.selection if self._subscription.selection else None
 
     def _take_changes(self) -> bool:
         for _ in range(SLICE):
@@ -238,16 +257,25 @@ class Matches:
         table = self._state.table(key.source, key.kind)
         partition = table.partitions.get(key.scope)
         row = None if partition is None else partition.rows.get(key.name)
-        if (row is None and key in self._forgotten) or key_doubt(table, key.scope, key.name, feeds):
-            return False
-        self._forgotten.discard(key)
         episodes = self.episodes.get(key, [])
         current = episodes[-1] if episodes and not episodes[-1].ended else None
-        if row is None or selection.table_of(key) is None or not selection.matches(table, row.value):
+        if (row is None and key in self._forgotten) or key_doubt(table, key.scope, key.name, feeds):
+            _interrupt(current)
+            return False
+        self._forgotten.discard(key)
+        verdict = row is not None and selection.table_of(key) is not None and selection.verdict(table, row.value)
+        if isinstance(verdict, Unknown):
+            self._unknowns.record(CachewatchError(f"{key}: {verdict.reason}"))
+            _interrupt(current)
+            return True
+        if row is None or not verdict:
             if current is not None or key in self._remembered:
                 self._end(key, current)
             return True
+        return self._matched(key, row, current, feeds, patched)
 
+    def _matched(self, key: Key, row: Row, current: Episode | None, feeds: list[FeedState], patched: bool) -> bool:
+        table = row.partition.table
         self._remembered.discard(key)
         now, identity = trio.current_time(), table.kind.identity(row.value)
         identity = "" if identity is None else str(identity)
@@ -255,8 +283,10 @@ class Matches:
             self._end(key, current)
             current = None
         if current is None:
-            current = Episode(now, identity=identity, patched=patched)
+            current = Episode(None, identity=identity, patched=patched)
             self.episodes.setdefault(key, []).append(current)
+        if current.since is None:
+            current.since = now
             if self._trigger.delay:
                 self._timers.append((now + self._trigger.delay, key))
                 self._unfinished.set()
@@ -264,7 +294,8 @@ class Matches:
         due_at = current.since + self._trigger.delay
         if current.due or now < due_at:
             return True
-        if self._trigger.delay and not all(is_seen_since(feed, due_at) for feed in feeds):
+        is_timed = self._trigger.delay or self._trigger.query.uses_time
+        if is_timed and not all(is_seen_since(feed, due_at) for feed in feeds):
             return False
         current.due = True
         self._announce(key)
@@ -311,6 +342,7 @@ class Firing:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._matches.run)
+            nursery.start_soon(self._matches.keep_time)
             # Before the election, which takes a while after a crash: the entity may recover and fail again by then.
             nursery.start_soon(self._recall)
             while True:

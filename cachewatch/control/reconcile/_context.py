@@ -100,7 +100,7 @@ class Shared:
 
 
 class Context:
-    """Reads see live data with this process's reconcilers' writes laid over it; on stale data they pause the key.
+    """Reads see live data with this process's reconcilers' writes laid over it; what can't be known pauses the key.
 
     A write helper does nothing if nothing would change, and returns the new value. It raises the store's errors for
     Kubernetes objects too. It may be given a value from before this pass's own writes, and by several tasks at once.
@@ -138,7 +138,7 @@ class Context:
     ) -> Any:
         """One entity, by its key or as the cache's `get` finds it; None if it is absent."""
         if isinstance(kind, Key):
-            if not self._shared.state.not_live and (value := self._shared.own_writes.at(kind)) is not None:
+            if (value := self._shared.own_writes.beyond_doubt(kind)) is not None:
                 return value
             source, kind, scope, name = kind
         if name is None:

@@ -9,8 +9,13 @@ from typing import Any
 import attrs
 import trio
 
-from cachewatch.cache import FeedState, Key, Query, Selection, State, list_rows
+from cachewatch.base import Stale, some_of
+from cachewatch.cache import FeedState, Key, Query, Selection, State, Unknown, bad_items, list_rows
 from cachewatch.store import Written, is_shown
+
+
+class Unknowable(Stale):
+    """The feeds are live, yet an entity may or may not belong in the answer."""
 
 
 @attrs.frozen(eq=False)
@@ -60,8 +65,10 @@ class OwnWrites:
                 del self._by_feed[place]
 
     def items(self, query: Query) -> list[tuple[Key, Any]]:
-        """What the query selects, in key order. Raises `NotReady` or `Stale` unless all of it is live."""
-        rows, _ = list_rows(self._state, query, fresh=True)
+        """What the query selects, in key order. Raises `NotReady` or `Stale` unless all of it is live and known."""
+        rows, freshness = list_rows(self._state, query, fresh=True)
+        if freshness.incomplete:
+            raise Unknowable(f"the read of {query.describe()} is incomplete: {some_of(freshness.incomplete)}")
         found = [(row.key, row.value) for row in rows]
         if not self._by_kind:
             return found
@@ -71,7 +78,10 @@ class OwnWrites:
         merged = dict(found)
         for key, pending in relevant.items():
             table = selection.table_of(key)
-            if table is not None and not pending.written.gone and selection.matches(table, pending.value):
+            verdict = table is not None and not pending.written.gone and selection.verdict(table, pending.value)
+            if isinstance(verdict, Unknown):
+                raise Unknowable(f"{key}: {verdict.reason}")
+            if verdict:
                 merged[key] = pending.value
             else:
                 merged.pop(key, None)
@@ -83,6 +93,13 @@ class OwnWrites:
         if pending is not None:
             return None if pending.written.gone else pending.value
         return self._cached(key)
+
+    def beyond_doubt(self, key: Key) -> Any:
+        """As `at`, but None unless it takes only a glance to see that the value is current."""
+        if self._state.not_live or (value := self.at(key)) is None:
+            return None
+        source = self._state.sources.get(key.source)
+        return None if source is None or bad_items(source, source.feeds_near(key.scope), key.scope) else value
 
     def _relevant(self, selection: Selection) -> dict[Key, _Pending]:
         relevant: dict[Key, _Pending] = {}

@@ -29,6 +29,7 @@ from cachewatch.kubernetes import Object, ObjectKind
 from cachewatch.reading import Reader
 from cachewatch.store import Record
 
+from .._standing import StandingQuery
 from ._context import Context
 
 Predicate: TypeAlias = Callable[[Change[Any]], object]
@@ -258,27 +259,15 @@ class Targets:
 
     def __init__(self, reconciler: Definition, state: State) -> None:
         self._state = state
-        self._query = reconciler.own.query
+        self.own = StandingQuery(state, reconciler.own.query)
         self._related = [interest.query for interest in reconciler.related]
         self._layout = -1
-        self._selection: Selection | None = None
         self._feeds: dict[tuple[str, str], list[FeedState] | None] = {}
 
     @property
     def selection(self) -> Selection | None:
-        """The reconciler's own objects; None while the cache has no such kind."""
-        if self._layout != self._state.layout:
-            self._layout, self._feeds = self._state.layout, {}
-            try:
-                self._selection = Selection(self._state, self._query)
-            except (NotReady, BadQuery):
-                self._selection = None
-        return self._selection
-
-    def everything(self) -> Iterator[Key]:
-        if (selection := self.selection) is not None:
-            for partition in selection.partitions():
-                yield from [row.key for row in selection.candidates(partition)]
+        """The reconciler's own objects; None while the cache refuses its query, or can't check it yet."""
+        return self.own.selection
 
     def keys(self, wanted: Key | str | Iterable[Key | str] | None, origin: Key | None = None) -> Iterator[Key]:
         """The keys in the reconciler's scope that are meant. A name is sought beside `origin`, else anywhere."""
@@ -317,6 +306,8 @@ class Targets:
         place = (key.source, key.scope)
         if self.selection is None:
             return None
+        if self._layout != self._state.layout:
+            self._layout, self._feeds = self._state.layout, {}
         if place not in self._feeds:
             try:
                 own = Selection(self._state, Query(key.kind, key.source, key.scope or None)).feeds()
@@ -329,7 +320,10 @@ class Targets:
         feeds = Selection(self._state, query).feeds()
         if query.scope is not None or not key.scope or all(feed.source.name != key.source for feed in feeds):
             return feeds
-        near = Selection(self._state, Query(query.kinds, query.source, key.scope)).feeds()
+        try:
+            near = Selection(self._state, Query(query.kinds, query.source, key.scope)).feeds()
+        except BadQuery:  # the kind is watched only in other scopes
+            return feeds
         return [feed for feed in feeds if feed.source.name != key.source] + near
 
     def _selected(self, key: Key, source: str | None = None) -> list[Key]:

@@ -12,13 +12,14 @@ from typing import Any, cast
 import trio
 
 from cachewatch.base import BadQuery, ConfigError, Duration, NotReady, Stale, check_name, format_duration, leaves
-from cachewatch.cache import SLICE, Added, Change, Forgotten, Key, Removed, Selection, Updated, feed_doubt, key_doubt
+from cachewatch.cache import Added, Change, Forgotten, Key, Query, Removed, Selection, Updated, feed_doubt, key_doubt
 from cachewatch.reading import Cache, WaitTimeout, Watch
 from cachewatch.store import Conflict, Store
 from cachewatch.tasks import FailureLog, jittered, open_background, retry
 
 from .._election import Election
 from ._context import PassContext, Shared
+from ._own_writes import Unknowable
 from ._queue import Scheduler
 from ._reconciler import Definition, Interest, Statistics, Targets, TerminalError
 
@@ -27,8 +28,8 @@ log = logging.getLogger("cachewatch.reconciler")
 
 #: Failures are logged per key, and thinned together for the keys beyond these.
 _FAILURE_LOGS = 100
-#: No change tells of the deletion of an object that the cache never held.
-_UNDECODABLE_RECHECK = 1.0
+#: No change need tell of the end of a doubt, as when an object that the cache never held is deleted.
+_UNKNOWN_RECHECK = 1.0
 
 #: Seconds between two reports that the cache has still not synced.
 _SYNC_PATIENCE = 120
@@ -70,10 +71,7 @@ class Waker:
     async def _resync(self) -> None:
         while True:
             await trio.sleep(jittered(self._reconciler.resync))
-            for count, key in enumerate(self._targets.everything(), 1):
-                self._scheduler.add(key, routine=True)
-                if not count % SLICE:
-                    await trio.lowlevel.checkpoint()
+            await self._targets.own.visit(lambda row: self._scheduler.add(row.key, routine=True))
 
     async def _follow(self, interest: Interest) -> None:
         async with Watch[Any](self._shared.engine, interest.query) as changes:
@@ -172,14 +170,14 @@ class Runner:
         if selection is None or table is None or feeds is None or waits_on:
             self._scheduler.pause(key, waits_on)
             return False
-        if key_doubt(table, key.scope, key.name, feeds):
-            self._scheduler.add_after(key, _UNDECODABLE_RECHECK)
-            return False
         value = self._shared.own_writes.at(key)
-        if value is not None and key not in self._waker.gone and not selection.matches(table, value):
-            self._forget(key)
+        verdict = value is None or key in self._waker.gone or selection.verdict(table, value)
+        if key_doubt(table, key.scope, key.name, feeds) or not isinstance(verdict, bool):
+            self._scheduler.add_after(key, _UNKNOWN_RECHECK)
             return False
-        return True
+        if not verdict:
+            self._forget(key)
+        return verdict
 
     async def _reconcile(self, key: Key, since: float) -> None:
         reconciler, statistics, began = self._reconciler, self._statistics, trio.current_time()
@@ -252,6 +250,8 @@ class Runner:
             self._scheduler.pause(key, waits_on)
             return "paused"
         self._scheduler.retry(key)
+        if _is_only(error, Unknowable):  # no feed's health shows why
+            self._failure_log(key).record(error)
         if is_stale or _is_only(error, Conflict):
             log.debug("%s will try %s again: %s", self._reconciler.name, key, error)
             return "paused" if is_stale else "conflict"
@@ -288,6 +288,10 @@ class Reconcilers:
             raise ConfigError("name", f'two reconcilers are named "{reconciler.name}"; give one a name=')
         self._by_name[reconciler.name] = reconciler
 
+    def queries(self) -> dict[str, list[Query]]:
+        """What wakes each of them, by its name."""
+        return {name: [i.query for i in (each.own, *each.related)] for name, each in self._by_name.items()}
+
     def elect_leader(self, name: str, lease: Duration, renew_deadline: Duration, retry: Duration) -> None:
         record_name = f"reconcilers/{check_name(name, 'name')}"
         self._election = partial(Election, name=record_name, lease=lease, renew_deadline=renew_deadline, retry=retry)
@@ -310,15 +314,15 @@ class Reconcilers:
 
     def _check_queries(self, shared: Shared) -> None:
         may_learn_more = any(not feed.readable for feed in shared.state.not_live)
-        for reconciler in self._by_name.values():
-            for interest in (reconciler.own, *reconciler.related):
+        for name, queries in self.queries().items():
+            for query in queries:
                 try:
-                    Selection(shared.state, interest.query)
+                    Selection(shared.state, query)
                 except NotReady:
                     continue
-                except BadQuery as error:
-                    if not (may_learn_more and error.parameter == "kind"):
-                        raise ConfigError(f"reconciler {reconciler.name}", str(error)) from None
+                except BadQuery as error:  # a scope may yet come, and health shows that it hasn't
+                    if error.parameter != "scope" and not (may_learn_more and error.parameter == "kind"):
+                        raise ConfigError(f"reconciler {name}", str(error)) from None
 
 
 class _Leadership:

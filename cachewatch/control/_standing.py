@@ -1,0 +1,143 @@
+"""The query of a trigger or reconciler, which stands while the cache changes, and its line in health.
+
+No one is there to be refused, and what is missing may yet come. So a query that can't match is shown, not raised.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+
+import trio
+
+from cachewatch.base import BadQuery, NotReady, some_of, suggest
+from cachewatch.cache import SLICE, Query, Row, Selection, SourceState, State, Unknown
+from cachewatch.pipeline import Engine
+from cachewatch.tasks import Signal
+
+log = logging.getLogger("cachewatch.control")
+
+_HEALTH_INTERVAL = 2
+_SAMPLE = 100
+# A test that uses the time rests between two rounds, so that it takes a small share of the loop.
+_LEAST_REST = 1.0
+_REST_PER_ROW = 0.5e-3
+
+
+class StandingQuery:
+    def __init__(self, state: State, query: Query) -> None:
+        self.query = query
+        self._state = state
+        self._layout = -1
+        self._selection: Selection | None = None
+        self._refusal: str | None = None
+
+    @property
+    def selection(self) -> Selection | None:
+        """None while the cache refuses the query, or can't check it yet."""
+        if self._layout != self._state.layout:
+            self._layout, self._selection, self._refusal = self._state.layout, None, None
+            try:
+                self._selection = Selection(self._state, self.query)
+            except NotReady:
+                pass
+            except BadQuery as error:
+                self._refusal = str(error)
+        return self._selection
+
+    def rows(self) -> Iterator[Row]:
+        """Those that may match."""
+        if (selection := self.selection) is not None:
+            for partition in selection.partitions():
+                yield from selection.candidates(partition)
+
+    async def visit(self, function: Callable[[Row], object]) -> int:
+        """Call it with each of the rows, a slice at a time, and say how many there were."""
+        count = 0
+        for count, row in enumerate(self.rows(), 1):
+            function(row)
+            if not count % SLICE:
+                await trio.lowlevel.checkpoint()
+        return count
+
+    async def visit_as_time_passes(self, function: Callable[[Row], object]) -> None:
+        """No change tells of a test that has come to hold through time alone."""
+        while self.query.uses_time:
+            count = await self.visit(function)
+            await trio.sleep(max(_LEAST_REST, count * _REST_PER_ROW))
+
+    def problem(self) -> str | None:
+        """Why it can't match as things stand."""
+        if (selection := self.selection) is None:
+            return self._refusal
+        if not all(feed.readable for feed in selection.feeds() if feed.required):
+            return None
+        return _missing_scope(selection) or _unseen_kind(selection) or self._unanswerable(selection)
+
+    def _unanswerable(self, selection: Selection) -> str | None:
+        reason = None
+        for row in islice(self.rows(), _SAMPLE) if self.query.tests else ():
+            if not isinstance(verdict := selection.verdict(row.partition.table, row.value), Unknown):
+                return None
+            reason = reason or f"its test has no answer, as for {row.key.kind} {row.name}: {verdict.reason}"
+        return reason
+
+
+def _missing_scope(selection: Selection) -> str | None:
+    """Where entities own the scopes, as models do, one that none owns holds nothing."""
+    owners = [_scope_owner(source) for source in selection.sources]
+    scope = selection.scope
+    if not scope or not owners or not all(owners) or any(source.scope_name(scope) for source in selection.sources):
+        return None
+    if any(selection.partitions()):
+        return None
+    names = {name.rpartition("/")[2] for source in selection.sources for name in source.scope_names.values()}
+    return f'there is no {owners[0]} "{scope}"{suggest(scope, names)}'
+
+
+def _scope_owner(source: SourceState) -> str | None:
+    return next((table.kind.name for table in source.tables.values() if table.kind.owns_scope), None)
+
+
+def _unseen_kind(selection: Selection) -> str | None:
+    unseeing = selection.feeds_without_kind()
+    return f"{some_of(sorted(map(str, unseeing)), 3)} cannot see this kind" if unseeing else None
+
+
+class Health:
+    """It shows as a warning of the store's feed, since that stands for the control wherever health is shown."""
+
+    def __init__(self, engine: Engine, source: str, queries: Mapping[tuple[str, str], Sequence[Query]]) -> None:
+        """`queries` are by role ("trigger" or "reconciler") and name."""
+        self._engine = engine
+        self._source = source
+        self._queries = {who: [StandingQuery(engine.state, query) for query in each] for who, each in queries.items()}
+        self._warning: str | None = None
+        self.problems: dict[tuple[str, str], str | None] = dict.fromkeys(queries)
+
+    async def run(self) -> None:
+        news = Signal()
+        with self._engine.listen(lambda feed: news.set()):
+            while self._queries:
+                with self._engine.state.lock:
+                    self._look()
+                await trio.sleep(_HEALTH_INTERVAL)
+                await news.wait()
+
+    def _look(self) -> None:
+        lines = []
+        for (role, name), queries in self._queries.items():
+            problem = next(filter(None, (query.problem() for query in queries)), None)
+            if problem:
+                lines.append(f"{role} {name} cannot match: {problem}")
+                if not self.problems[role, name]:
+                    log.error("%s", lines[-1])
+            elif self.problems[role, name]:
+                log.info("%s %s can match now", role, name)
+            self.problems[role, name] = problem
+        before, self._warning = self._warning, "; ".join(lines) or None
+        for feed in self._engine.state.sources[self._source].feeds.values():
+            if feed.warning != self._warning and feed.warning in (None, before):
+                feed.warning = self._warning
+                self._engine.settle(feed)
