@@ -6,6 +6,8 @@ A table's keys are the parameters of the method of `Control`, or the class, that
 import contextlib
 import hashlib
 import logging
+import os
+import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +26,7 @@ from cachewatch.base import (
     describe_error,
     is_async,
     read_tokens,
+    suggest,
 )
 from cachewatch.control import STORE_SOURCE, Control, registry_of, run_control, store_source
 from cachewatch.control.collections import DirectoryRecords, HTTPRecords
@@ -34,6 +37,7 @@ from cachewatch.reading import Cache
 from cachewatch.server import Route, job_routes, pool_routes
 from cachewatch.store import SQLiteStore, Store
 
+from ._outlook import Outlook
 from ._setting import Setting, keys_of
 from ._sources import ConfiguredSource
 from ._state_dir import STORE_FILE_NAME, default_state_dir
@@ -82,6 +86,17 @@ class ConfiguredControl:
                 raise ConfigError("pools", f"with the pools that the store holds already, {error}") from error
             yield [*job_routes(self.control.jobs), *pool_routes(self.control.pools)]
 
+    def check_first_start(self, settings: Settings) -> None:
+        """A store that has yet to be made will have only the declared pools.
+
+        A start is not refused for this, since it is how one gets a daemon to make the others with.
+        """
+        file = self.store
+        if isinstance(file, SQLiteStore):
+            file = settings["store"].children()["path"].read(PathLike)
+        if isinstance(file, Path) and not os.path.exists(file):  # noqa: PTH110, since Path.exists may raise
+            _check_pools(self.control, settings)
+
     @contextlib.contextmanager
     def _choose_store(self) -> Iterator[Store]:
         if isinstance(self.store, Store):
@@ -119,7 +134,9 @@ def read_control(
         _load_plugin(control, plugin)
     _add_collections(control, settings)
     _add_triggers(control, settings, sources)
-    _check_pools(control, settings)
+    declared = registry_of(control).declared
+    if declared.capacity is not None or declared.pools:  # a file that declares neither leaves them to the store
+        _check_pools(control, settings)
     return ConfiguredControl(control, _read_store(settings, state_dir))
 
 
@@ -154,11 +171,31 @@ def _add_action(control: Control, name: str, table: Setting) -> None:
     with table.blamed():
         function: Command | Webhook
         if "command" in own:
-            program = given["command"].items()[0].read(Program)
-            function = Command((program, *own["command"][1:]), table.directory)
+            function = Command((_program(given["command"].items()[0]), *own["command"][1:]), table.directory)
         else:
             function = _webhook(**own)
         control.handler(name, **options)(function)
+
+
+def _program(setting: Setting) -> str:
+    program: str = setting.read(Program)
+    # A job runs in the config file's directory, which is where a relative part of PATH starts.
+    path = os.pathsep.join(str(setting.directory / part) for part in os.get_exec_path())
+    if not shutil.which(program, path=path):
+        setting.fail(_why_not_runnable(program, setting.directory))
+    return program
+
+
+def _why_not_runnable(program: str, directory: Path) -> str:
+    file = directory / program
+    if "/" in program and file.exists():
+        return f"{program} is not an executable file"
+    if "/" in program:
+        return f"{program} does not exist{suggest(file.name, (each.name for each in file.parent.glob('*')))}"
+    if os.path.isfile(file):  # noqa: PTH113, since Path.is_file raises for a name that is too long
+        return f'there is no program "{program}" on PATH; for the one beside this file, write "./{program}"'
+    hint = "; no shell is used, so give each argument as an item of its own" if " " in program else ""
+    return f'there is no program "{program:.200}" on PATH{hint}'
 
 
 def _webhook(webhook: str, token_file: Path | None = None, ca_cert_file: Path | None = None) -> Webhook:
@@ -205,28 +242,29 @@ def _add_triggers(control: Control, settings: Settings, sources: Collection[Conf
     section = settings.get("triggers")
     if section is not None and not isinstance(section.raw, list):
         section.fail("expected a table per trigger, each headed [[triggers]]")
-    is_replica = any(source.type == "upstream" for source in sources)  # then not all sources are known yet
+    registry = registry_of(control)
+    outlook = Outlook(sources, registry.kinds.values())
+    for (role, name), queries in registry.queries().items():  # so far, those of plugins
+        try:
+            if role == "trigger":
+                registry.check_action(registry.triggers[name].action)
+            for query in queries:
+                outlook.check(query)
+        except ConfigError as error:
+            settings["plugins"].fail(f"the {role} {name} can't work: {error}")
     for table in section.items() if section else ():
         options = table.options(keys_of(Control.trigger))
         if "for" in options:
             options["for_"] = options.pop("for")
-        if "source" in options and not is_replica:
-            table.children()["source"].choice([*(each.name for each in sources), STORE_SOURCE])
         with table.blamed():
-            registry_of(control).check_action(options["action"])
+            registry.check_action(options["action"])
             control.trigger(**options)
-    for trigger in registry_of(control).triggers.values():
-        try:
-            registry_of(control).check_action(trigger.action)
-        except ConfigError as error:
-            settings["plugins"].fail(f"a trigger can't fire: {error.problem}")
+            outlook.check(next(reversed(registry.triggers.values())).query)
 
 
 def _check_pools(control: Control, settings: Settings) -> None:
-    """What the file declares must be valid by itself. One that declares no pools leaves them to the store."""
+    """As they would be in a new store."""
     declared = registry_of(control).declared
-    if declared.capacity is None and not declared.pools:
-        return
     try:
         tree = declared.applied_to(first_tree())
     except DeclarationError as error:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
+from ._names import may_be_same_resource as may_be_same_resource
 from ._object import Metadata, Object, ObjectKind as ObjectKind, OwnerReference, restore_kind as restore_kind
 
 if TYPE_CHECKING:

@@ -22,5 +22,7 @@ def check(config: str) -> None:
       cachewatch check /etc/cachewatch/cachewatch.toml
     """
     loaded = daemon.load_config(Path(config))
+    if loaded.control is not None:
+        loaded.control.check_first_start(loaded.settings)
     sources = ", ".join(f"{source.name} ({source.type})" for source in loaded.sources) or "no source"
     print(printable(f"{config} is valid: it serves {sources} on {loaded.server.listen}"))

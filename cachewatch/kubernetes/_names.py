@@ -1,0 +1,49 @@
+"""What can be told about the names of resources without asking a server."""
+
+import difflib
+import re
+
+#: The common built-in resources, each with its short name. All the names of these are known.
+_WITH_SHORT_NAMES = """
+    clusterrolebindings: clusterroles: configmaps:cm cronjobs:cj customresourcedefinitions:crd daemonsets:ds
+    deployments:deploy endpoints:ep endpointslices: events:ev horizontalpodautoscalers:hpa ingresses:ing jobs: leases:
+    limitranges:limits namespaces:ns networkpolicies:netpol nodes:no persistentvolumeclaims:pvc persistentvolumes:pv
+    poddisruptionbudgets:pdb pods:po priorityclasses:pc replicasets:rs resourcequotas:quota rolebindings: roles:
+    secrets: serviceaccounts:sa services:svc statefulsets:sts storageclasses:sc
+"""
+_BUILT_IN = dict(pair.split(":") for pair in _WITH_SHORT_NAMES.split())
+_LONGEST_SHORT_NAME = 5
+
+
+def may_be_same_resource(one: str, other: str) -> bool:
+    """False only if two names, each as kubectl takes it, can't stand for one resource."""
+    (word, group), (other_word, other_group) = _parts(one), _parts(other)
+    if group and other_group and not (group.startswith(other_group) or other_group.startswith(group)):
+        return False
+    if word in _forms(other_word) or other_word in _forms(word):
+        return True
+    built_in, other_built_in = _built_in(word, group), _built_in(other_word, other_group)
+    if built_in and other_built_in:
+        return built_in == other_built_in
+    # A custom resource may have any short name, but hardly a built-in's long one, or a slip of its own name.
+    if other_built_in or (built_in and word != _BUILT_IN[built_in]):
+        return False
+    is_long = min(len(word), len(other_word)) > _LONGEST_SHORT_NAME and abs(len(word) - len(other_word)) <= 1
+    return not (is_long and difflib.SequenceMatcher(None, word, other_word).ratio() > 0.8)
+
+
+def _parts(name: str) -> tuple[str, str]:
+    word, _, rest = name.lower().partition(".")
+    return word, re.sub(r"^v\d+((alpha|beta)\d+)?(\.|$)", "", rest)
+
+
+def _forms(word: str) -> set[str]:
+    return {word, f"{word}s", f"{word}es", f"{word[:-1]}ies"}
+
+
+def _built_in(word: str, group: str) -> str | None:
+    if "." in group and not group.endswith(".k8s.io"):
+        return None
+    return next(
+        (name for name, short in _BUILT_IN.items() if name in _forms(word) or word in (short, f"{short}s")), None
+    )
