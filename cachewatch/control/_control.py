@@ -20,10 +20,11 @@ from cachewatch.store import RecordKind, SQLiteStore, Store, StoreError
 from cachewatch.tasks import FailureLog, open_background, retry
 
 from ._election import LEASE_KIND
+from ._matches import Trigger
 from ._metrics import health_family, job_families, reconciler_families
 from ._standing import Health
 from ._steps import Driver, Plan, asks_for_work
-from ._triggers import OCCURRENCE_KIND, Firing, Trigger, make_trigger
+from ._triggers import OCCURRENCE_KIND, Firing, make_trigger
 from .collections import COLLECTION, DEFAULT_INDEX, Collections, RecordSource, Spec
 from .jobs import (
     HISTORY_KIND,
