@@ -146,6 +146,7 @@ class Control:
         scope: str | None = None,
         labels: str | Mapping[str, str] | None = None,
         where: str | Iterable[str] | None = None,
+        expr: str | Iterable[str] | None = None,
         for_: Delay = 0,
         name: str | None = None,
     ) -> None:
@@ -154,7 +155,8 @@ class Control:
         Occurrences are remembered under `name`, which by default follows from all the other arguments.
         """
         self._registry.check_idle()
-        trigger = make_trigger(kind, action, for_, name, source=source, scope=scope, labels=labels, where=where)
+        filters = {"source": source, "scope": scope, "labels": labels, "where": where, "expr": expr}
+        trigger = make_trigger(kind, action, for_, name, **filters)
         if trigger.name in self._registry.triggers:
             raise ConfigError("name" if name else "action", "there is such a trigger already")
         self._registry.triggers[trigger.name] = trigger

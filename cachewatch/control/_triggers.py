@@ -62,6 +62,7 @@ def make_trigger(kind: type | str, action: str, delay: Duration, name: str | Non
         selectors = sorted([each.key, each.operator, sorted(each.values)] for each in query.labels)
         source, scope = filters["source"], filters["scope"]
         meaning = [kind if isinstance(kind, str) else kind.__name__, action, source, scope, clauses, selectors, seconds]
+        meaning += sorted(each.source for each in query.expr)
         name = f"{action[:50]}-{hashlib.sha256(ascii(meaning).encode()).hexdigest()[:12]}"
     elif not check_name(name, "name")[-1].isalnum():
         raise ConfigError("name", f"expected it to end with a letter or digit, got {name!r}")

@@ -63,9 +63,12 @@ async def test_a_timeout_is_exit_3_and_says_what_it_waited_for():
         (["all", "item", "--for", "colour=red"], "item b in top: colour is blue", put("b")),
         (["any", "item", "--for", "colour=green"], "0 of 1 wanted", put("b", "green")),
         (["at-least", "3", "item"], "2 of 3 wanted", put("c")),
+        (["all", "item", "--for-expr", 'colour == "red"'], "item b in top: colour is blue", put("b")),
+        (["all", "item", "c", "--for", "create"], 'there is no item "c"', put("c")),
+        (["all", "item", "b", "--for", "delete"], "still exists", Remove("item", "b", "top")),
         (["gone", "item", "b"], "item b in top still exists", Remove("item", "b", "top")),
     ],
-    ids=["all", "any", "at-least", "gone"],
+    ids=["all", "any", "at-least", "expr", "create", "delete", "gone"],
 )
 async def test_each_wait_holds_until_its_condition_does(arguments, blocker, cure):
     async with served([put("a"), put("b", "blue")]) as it:
@@ -83,6 +86,8 @@ async def test_each_wait_holds_until_its_condition_does(arguments, blocker, cure
         (["gone", "units", "--timeout", "soon"], "--timeout: expected a duration"),
         (["gone", "units", "-m", ""], "--model is empty"),
         (["all", "units", "--for", "active"], "--for: expected path=value"),
+        (["all", "units", "--for-expr", "life =="], "--for-expr: "),
+        (["any", "units", "--for", "delete"], "`wait gone`"),
     ],
 )
 async def test_bad_usage_is_refused_before_anything_is_contacted(arguments, words):
@@ -107,10 +112,9 @@ async def test_clauses_joined_by_a_comma_are_pointed_out(flag):
     assert f"repeat {flag}" in result.messages
 
 
-async def test_kubectls_condition_is_pointed_out_before_the_timeout():
-    async with served([put("a")]) as it:
-        with Command("wait", "all", "item", "--for", "condition=Ready", "--server", it.url) as wait:
-            await wait.shows("not as in kubectl", "stderr")
+@pytest.mark.parametrize(("first", "hint"), [("pod/web", "pod web"), ("--for=condition=Ready", "KIND [NAME]")])
+async def test_kubectls_order_is_answered(first, hint):
+    assert f"`wait all {hint}`" in (await cli("wait", first, code=2)).messages
 
 
 async def test_a_misspelt_application_shows_its_nearest(tmp_path):

@@ -12,7 +12,7 @@ import trio
 
 from cachewatch import juju
 from cachewatch.base import BadQuery, format_duration
-from cachewatch.cache import Query, Selection
+from cachewatch.cache import Expression
 from cachewatch.reading import Reader, WaitFailed, all_of, at_least, gone
 
 from .._errors import BadUsage, CommandError, ExitCode
@@ -38,14 +38,31 @@ from .._terminal import Output, ProgressDisplay, run_command, warn
 _MOST_BLOCKERS = 20
 
 
+@attrs.frozen
+class _Tests:
+    clauses: tuple[str, ...] = ()
+    expressions: tuple[str, ...] = ()
+
+    @contextlib.contextmanager
+    def blamed(self, selector: Selector | None = None) -> Iterator[None]:
+        """The library's errors call these `where` and `expr`, as they do the selector's."""
+        try:
+            yield
+        except BadQuery as error:
+            flags = {"where": self.clauses and "--for", "expr": self.expressions and "--for-expr"}
+            if not (flag := flags.get(error.parameter)):
+                raise
+            either = f"--{error.parameter} or " if getattr(selector, error.parameter, None) else ""
+            raise BadQuery(f"{either}{flag}", error.problem) from None
+
+
 @attrs.frozen(kw_only=True)
 class Goal:
     selector: Selector
     condition: Callable[[Reader], Any]
     #: Completes "Waiting until ...".
     wish: str
-    #: The `--for` clauses.
-    tests: Sequence[str] = ()
+    tests: _Tests = _Tests()
     quiet_for: float = 0
 
 
@@ -82,22 +99,32 @@ _counting_flags = flag_group(
     quiet_for=_quiet_for_flag("0s"),
     waiting=_waiting_flags,
 )
-_for_flag = click.option(
-    "--for",
+_test_flags = flag_group(
     "tests",
-    metavar="PATH=VALUE",
-    multiple=True,
-    help="The test; also !=. Repeatable. Without it, existing is enough.",
+    _Tests,
+    clauses=click.option(
+        "--for",
+        "clauses",
+        metavar="TEST",
+        multiple=True,
+        help="PATH=VALUE, PATH!=VALUE, condition=NAME[=False] or jsonpath={PATH}[=VALUE]. Repeatable. "
+        "Without a test, existing is enough.",
+    ),
+    expressions=click.option(
+        "--for-expr", "expressions", metavar="CEL", multiple=True, help="A test as an expression. Repeatable."
+    ),
 )
 
 
 class _Waits(click.Group):
-    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        """`juju wait-for` and `kubectl wait` start with the kind, so their users do too."""
-        if is_usual_kind(args[0]) and not ctx.resilient_parsing:
-            hint = f"`wait all {args[0]}`, or any, at-least or gone; for Juju to finish, `wait settled -m MODEL`"
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """`juju wait-for` and `kubectl wait` start with the kind or the test, so their users do too."""
+        first = args[0] if args and not ctx.resilient_parsing else ""
+        if first.startswith("--for") or "/" in first or is_usual_kind(first):
+            what = "KIND [NAME]" if first.startswith("-") else first.replace("/", " ", 1)
+            hint = f"`wait all {what}`, or any, at-least or gone; for Juju to finish, `wait settled -m MODEL`"
             raise BadUsage(f"say what to wait for first: {hint}")
-        return super().resolve_command(ctx, args)
+        return super().parse_args(ctx, args)
 
 
 @click.group(cls=_Waits)
@@ -154,23 +181,24 @@ def _settled(applications: Sequence[str], model: str, status: Sequence[str], wai
 
 
 @wait.command("all")
-@_for_flag
+@_test_flags
 @_counting_flags
-def _all(tests: Sequence[str], flags: dict[str, Any]) -> None:
+def _all(tests: _Tests, flags: dict[str, Any]) -> None:
     """Every selected entity passes the test, and there is one at least.
 
     \b
     Examples:
       cachewatch wait all units -m shop --where application=mysql --for workload_status.current=active
-      cachewatch wait all pods -n default -l app=web --for status.phase=Running
+      cachewatch wait all pods -n default -l app=web --for condition=Ready
+      cachewatch wait all pods --for-expr 'status.containerStatuses.all(c, c.restartCount == 0)'
     """
     _wait_for_count("all", tests, **flags)
 
 
 @wait.command("any")
-@_for_flag
+@_test_flags
 @_counting_flags
-def _any(tests: Sequence[str], flags: dict[str, Any]) -> None:
+def _any(tests: _Tests, flags: dict[str, Any]) -> None:
     """One selected entity passes the test, or exists.
 
     \b
@@ -183,9 +211,9 @@ def _any(tests: Sequence[str], flags: dict[str, Any]) -> None:
 
 @wait.command("at-least")
 @click.argument("count", type=click.IntRange(min=1), help="How many.")
-@_for_flag
+@_test_flags
 @_counting_flags
-def _at_least(count: int, tests: Sequence[str], flags: dict[str, Any]) -> None:
+def _at_least(count: int, tests: _Tests, flags: dict[str, Any]) -> None:
     """So many selected entities pass the test, or exist.
 
     \b
@@ -205,12 +233,12 @@ def _gone(flags: dict[str, Any]) -> None:
       cachewatch wait gone application mysql -m shop
       cachewatch wait gone units --where workload_status.current=error
     """
-    _wait_for_count("gone", (), **flags)
+    _wait_for_count("gone", _Tests(), **flags)
 
 
 def _wait_for_count(
     wanted: int | str,
-    tests: Sequence[str],
+    tests: _Tests,
     *,
     kind: str,
     name: str | None,
@@ -219,26 +247,35 @@ def _wait_for_count(
     waiting: _Waiting,
 ) -> None:
     """`wanted` is "all", "gone" or how many at least."""
-    warn_of_joined("--for", tests)
+    warn_of_joined("--for", tests.clauses)
     selector = select(kind, name, **filters)
     kind, narrowing = one_kind(selector), selector.filters()
-    if borrowed := [test for test in tests if test.startswith(("condition=", "jsonpath="))]:
-        warn(f'"{borrowed[0]}" is read as PATH=VALUE, not as in kubectl; for example, --for status.phase=Running')
+    wanted, tests = _without_kubectl_words(wanted, tests)
     condition: Callable[[Reader], Any]
-    with _blaming_for():
+    with tests.blamed():
+        test: list[str | Expression] = [*tests.clauses, *map(Expression, tests.expressions)]
         if isinstance(wanted, int):
-            condition = at_least(wanted, kind, tests, **narrowing)
+            condition = at_least(wanted, kind, test, **narrowing)
         else:
-            condition = all_of(kind, tests, **narrowing) if wanted == "all" else gone(kind, **narrowing)
-    wish = _wish(wanted, selector, " and ".join(tests))
+            condition = all_of(kind, test, **narrowing) if wanted == "all" else gone(kind, **narrowing)
+    wish = _wish(wanted, selector, " and ".join([*tests.clauses, *tests.expressions]))
     waiting.until(Goal(selector=selector, condition=condition, wish=wish, tests=tests, quiet_for=quiet_for))
+
+
+def _without_kubectl_words(wanted: int | str, tests: _Tests) -> tuple[int | str, _Tests]:
+    """`--for create` asks nothing that a wait doesn't, and `--for delete` is `wait gone`."""
+    if "delete" not in map(str.lower, tests.clauses):
+        return wanted, attrs.evolve(tests, clauses=tuple(each for each in tests.clauses if each.lower() != "create"))
+    if wanted != "all" or len(tests.clauses) > 1 or tests.expressions:
+        raise BadUsage("--for delete goes only with `wait all` and no other test; it is the same as `wait gone`")
+    return "gone", _Tests()
 
 
 def _wish(wanted: int | str, selector: Selector, test: str) -> str:
     kind = selector.kinds[0]
     is_model = kind in ("model", "models") and selector.model
     subject = f"model {selector.model}" if is_model else selector.describe()
-    if narrowing := ", ".join(filter(None, [selector.labels, *selector.where])):
+    if narrowing := ", ".join(filter(None, [selector.labels, *selector.where, *selector.expr])):
         subject += f" with {narrowing}"
     single = bool(is_model or selector.name) and wanted in ("all", "gone", 1)
     plural = not single and (kind.endswith("s") or wanted not in ("all", "gone", 1))
@@ -259,15 +296,14 @@ async def _wait(target: Target, goal: Goal, timeout: float, quiet: bool) -> None
     with trio.move_on_after(timeout) as deadline:
         async with target.open(selector) as origin, progress.shown(), open_cached(origin, selector, progress) as local:
             await local.synced(selector, progress, every_feed=False)
-            with _blaming_for():  # or a misspelt field would show only once there was an entity to test
-                Selection(local.state, Query(selector.kinds, selector.source, where=goal.tests))
             if selector.model and not local.has_model(selector.model):
                 absence = await local.no_such_model(selector.model)
 
             def report(blockers: Sequence[str]) -> None:
                 progress.details = [*map(in_plain_words, _explained(local, selector, blockers, absence))]
 
-            await local.cache.wait_for(goal.condition, quiet_for=goal.quiet_for, on_progress=report)
+            with goal.tests.blamed(selector):
+                await local.cache.wait_for(goal.condition, quiet_for=goal.quiet_for, on_progress=report)
             if selector.model and local.has_model(selector.model):
                 absence = None
     if deadline.cancelled_caught:
@@ -278,17 +314,6 @@ async def _wait(target: Target, goal: Goal, timeout: float, quiet: bool) -> None
     if not quiet:
         took = format_duration(trio.current_time() - began)
         Output(sys.stderr).print([[f"Done after {took}: {goal.wish}"]])
-
-
-@contextlib.contextmanager
-def _blaming_for() -> Iterator[None]:
-    """The library reads `--for` as it does `--where`, and its errors say so."""
-    try:
-        yield
-    except BadQuery as error:
-        if error.parameter != "where":
-            raise
-        raise BadQuery("--for", error.problem) from None
 
 
 def _explained(local: LocalOrigin, selector: Selector, blockers: Sequence[str], absence: str | None) -> Sequence[str]:

@@ -96,6 +96,7 @@ class ReconcilerOptions(TypedDict, total=False):
     scope: str | None
     labels: Any
     where: str | Iterable[str] | None
+    expr: str | Iterable[str] | None
     when: Predicate | None
     workers: Annotated[int, Rule(least=1, most=10_000)]
     timeout: Duration
@@ -147,7 +148,7 @@ class Definition:
             expected = "up to 63 letters, digits, '.', '_' and '-', with a letter or digit at each end"
             raise ConfigError("name", f"expected {expected}, got {self.name!r:.80}")
         self.function = cast(Reconcile, function)
-        filters: Any = {key: options.get(key) for key in ("source", "scope", "labels", "where")}
+        filters: Any = {key: options.get(key) for key in ("source", "scope", "labels", "where", "expr")}
         self.own = _interest(kind, options.get("when"), filters)
         self.related: list[Interest] = []
         self.background: list[Callable[[], Awaitable[object]]] = []

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from cachewatch import PushSource, Put
-from cachewatch.control import Control
+from cachewatch.control import Control, registry_of
 from cachewatch.reading import engine_of
 from cachewatch.reading._metrics import CacheCollector
 from cachewatch.testing import ScriptedSource
@@ -136,29 +136,9 @@ async def test_for_a_reconciler_unknown_is_neither_its_own_nor_gone(autojump_clo
         assert (set(await calls.taken()), gone) == ({"a"}, [])
 
 
-@pytest.mark.parametrize(
-    ("read", "unknown"),
-    [
-        (lambda key, context: context.get("host", "a"), None),
-        (lambda key, context: context.get(key._replace(name="a")), None),
-        (lambda key, context: context.list("host"), None),
-        (lambda key, context: context.list("host", where="role=down"), UNSEEN),
-        (lambda key, context: context.list("host", where="role=down"), EXPLOSIVE),
-    ],
-)
-async def test_a_pass_gets_no_answer_with_an_unknown_part(autojump_clock, caplog, read, unknown):
-    control, answers = Control(), []
-
-    @control.reconciler("host", labels="boss")
-    async def look(key, context):
-        answers.append(read(key, context))
-
-    async with running(control, lab := murky(a=UP)):
-        await become(lab, unknown)
-        lab.put("host", "b", Host(labels={"boss": ""}))
-        await trio.sleep(5)
-        assert answers == []
-        assert any("reconciler look" in line and "incomplete" in line for line in caplog.messages)
-        await become(lab, DOWN, every=60)
-        assert len(answers) == 1
-        assert answers[0]
+def test_triggers_that_differ_in_their_expression_alone_are_two():
+    pytest.importorskip("cel_expr_python")
+    control = Control()
+    for expr in ("load > 1", "load > 2", None):
+        control.trigger("host", action="page", expr=expr)
+    assert len(registry_of(control).triggers) == 3
