@@ -273,8 +273,11 @@ def _check_pools(control: Control, settings: Settings) -> None:
                 table.fail(f"{error.field}: {error.problem}")
         raise
     for name, table in _tables(settings, "actions"):
-        with table.blamed():
+        try:
             registry_of(control).handlers[name].place(tree)
+        except ConfigError as error:
+            given = table.children()
+            given.get("needs" if "it needs" in error.problem else "pool", table).fail(error.problem)
 
 
 def _read_store(settings: Settings, state_dir: Path | None) -> Store | Path:
@@ -286,6 +289,8 @@ def _read_store(settings: Settings, state_dir: Path | None) -> Store | Path:
 
             return KubernetesStore(**table.typed_options(keys_of(KubernetesStore)))
         path = table.typed_options({"path": Declared(PathLike)}).get("path")
+        if path is not None and path.is_dir():
+            raise ConfigError("path", f"expected a file, and {path} is a directory")
         return _default_store_file(table, state_dir) if path is None else SQLiteStore(path)
 
 

@@ -101,7 +101,7 @@ def test_names_that_may_stand_for_one_resource(one, other, same):
         ('command = ["./pgae.sh"]', 'does not exist.* did you mean "page.sh"'),
         ('command = ["./page.sh"]', "not an executable file"),
         ('command = ["true"]; pool = "/defualt"', 'pool: .*did you mean "/default"'),
-        ('command = ["true"]; needs = { slot = 1 }', 'did you mean "slots"'),
+        ('command = ["true"]; needs = { slot = 1 }', 'needs: .*did you mean "slots"'),
         ('command = ["true"]; needs = { slots = 1e6 }', "can get at most"),
     ],
 )

@@ -80,6 +80,7 @@ def home(tmp_path, monkeypatch):
     files = {"token": "abc", "ca.pem": fake.ca_cert, "status.json": json.dumps(STATUS), "cachewatch.toml": CONFIG}
     for name, text in (files | {"kubeconfig": json.dumps(KUBECONFIG)}).items():
         (tmp_path / name).write_text(text)
+    (tmp_path / "notify").touch(0o755)
     assert len(load_config(tmp_path / "cachewatch.toml").sources) == 5
     return tmp_path
 

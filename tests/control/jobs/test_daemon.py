@@ -173,6 +173,7 @@ def test_the_pools_commands(daemon):
         ("[pools.a]\nresources.slots = { reservation = 17 }", "pools.a: .*reserve 17 of its 16"),
         ("[capacity]\nslots = nan", r"capacity\.slots"),
         ("[jobs]\nworkers = -1", r"jobs\.workers"),
+        ('[store]\npath = "."', "store.path: .*is a directory"),
         ('[store]\ntype = "sqlight"', 'did you mean "sqlite"'),
         ('plugins = ["no_such_plugin:setup"]', r"plugins\[0\]: cannot load"),
     ],
