@@ -54,8 +54,9 @@ class Target:
         if selector.model:
             name = selector.model.rpartition(":")[2]
             settings["juju"] = settings["demo"] = {"models": [name], "poll_interval": _POLL_INTERVAL}
+        settings["kubernetes"] = {"poll_interval": _POLL_INTERVAL}
         if selector.namespace:
-            settings["kubernetes"] = {"namespaces": [selector.namespace]}
+            settings["kubernetes"]["namespaces"] = [selector.namespace]
         return settings
 
 

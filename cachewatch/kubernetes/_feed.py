@@ -6,13 +6,13 @@ now, and it is live only once the watch has reached that version, sent a bookmar
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, NoReturn, TypeAlias
 
 import attrs
 import msgspec
 import trio
 
-from cachewatch.base import BadQuery, ConfigError, Count, FeedError, NeedsAttention, Rule
+from cachewatch.base import BadQuery, ConfigError, Count, Duration, FeedError, NeedsAttention, Rule, parse_duration
 from cachewatch.cache import Op, parse_labels
 from cachewatch.net import StreamedResponse
 from cachewatch.pipeline import Feed, Sink, attempt_of
@@ -25,9 +25,12 @@ from .api import MAX_ANSWER_SIZE, Client, Params, Resource
 
 _FIELD_TERM = r"[^=!,\s][^=!,]*(?:==|!=|=)(?:[^=,\\]|\\.)*"
 
-_NAME = Rule('one resource as kubectl names it, such as "deployments.apps"', pattern="[A-Za-z0-9][A-Za-z0-9.-]{0,317}")
-_NAMESPACES = "a list of namespaces, or none for all"
-_NAMESPACE = Rule(_NAMESPACES, pattern="[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+_NAME = Rule(
+    'one resource as kubectl names it, such as "deployments.apps", or a pattern such as "*.apps" or "!secrets"',
+    pattern="!?[A-Za-z0-9*][A-Za-z0-9.*-]{0,317}",
+)
+_NAMESPACES = 'a list of namespaces or of patterns such as "team-*" and "!team-x", or none for all'
+_NAMESPACE = Rule(_NAMESPACES, pattern="!?[a-z0-9*]([a-z0-9*-]{0,61}[a-z0-9*])?")
 _FIELDS = Rule('a selector such as "status.phase!=Succeeded"', pattern=rf"(?:{_FIELD_TERM}(?:,\s*{_FIELD_TERM})*)?")
 Namespaces: TypeAlias = Annotated[Iterable[Annotated[str, _NAMESPACE]], Rule(_NAMESPACES)]
 FieldSelector: TypeAlias = Annotated[str, _FIELDS]
@@ -69,12 +72,27 @@ class Watched:
     keep_managed_fields: bool = False
     page_size: Count = 500
     transform: Transform | None = None
+    namespace_selector: LabelSelector = ""
+    poll_interval: Duration = 10
+
+    @property
+    def is_pattern(self) -> bool:
+        return _is_pattern(self.name)
+
+    @property
+    def follows_namespaces(self) -> bool:
+        return bool(self.namespace_selector) or any(map(_is_pattern, self.namespaces))
 
     def identity(self) -> list[object]:
         """The settings that decide which data it gives."""
         transform = self.transform and ".".join(getattr(self.transform, key, "") for key in ("__module__", "__name__"))
         selection = [self.name, sorted(self.namespaces), self.label_selector, self.field_selector]
-        return [*selection, self.metadata_only, self.keep_managed_fields, transform]
+        later = [self.namespace_selector] if self.namespace_selector else []  # snapshots hold identities without it
+        return [*selection, self.metadata_only, self.keep_managed_fields, transform, *later]
+
+
+def _is_pattern(name: str) -> bool:
+    return "*" in name or name.startswith("!")
 
 
 Resources: TypeAlias = Annotated[
@@ -90,6 +108,8 @@ def read_resources(resources: Resources, defaults: Mapping[str, Any]) -> tuple[W
         if any(old.name.lower() == new.name.lower() and _overlap(old, new) for old in watched):
             raise ConfigError(f"resources[{position}]", f'"{new.name}" is listed twice for the same namespace')
         watched.append(new)
+    if all(each.name.startswith("!") for each in watched):
+        raise ConfigError("resources", 'expected something to exclude from, such as "*"')
     return tuple(watched)
 
 
@@ -128,6 +148,13 @@ class ListWatchFeed(Feed):
     async def before_list(self, sink: Sink) -> None:
         """For a subclass whose `translate` keeps state: every object is about to be sent again."""
 
+    async def deliver(self, sink: Sink, ops: Iterable[Op], version: str | None = None) -> None:
+        """Pass on a page of a list, or a batch of events."""
+        await sink.send(ops, version=version)
+
+    async def after_list(self, sink: Sink) -> None:
+        """Every page has been delivered, and the feed is about to be live."""
+
     async def watch(self, sink: Sink) -> None:
         with sink.resting():  # a credential plugin has a time limit of its own
             await self.client.session.current()
@@ -155,8 +182,8 @@ class ListWatchFeed(Feed):
         if inherited and inherited.api_version != resource.api_version:
             self.listed_from = (self.client.session.cluster_id, inherited.api_version)
         self._resource = resource
-        if resource.verbs and not {"list", "watch"} <= set(resource.verbs):
-            raise NeedsAttention(f"{resource.name} cannot be watched: it has only {', '.join(resource.verbs)}")
+        if resource.verbs and "list" not in resource.verbs:
+            raise NeedsAttention(f"{resource.name} cannot be listed: it has only {', '.join(resource.verbs)}")
         return resource
 
     async def _is_gone(self, resource: Resource) -> bool:
@@ -189,6 +216,7 @@ class _Attempt:
             "labelSelector": feed.watched.label_selector or None,
             "fieldSelector": feed.watched.field_selector or None,
         }
+        self._has_watch = not resource.verbs or "watch" in resource.verbs
         #: While catching up: the version at which the feed is live again.
         self._goal: int | None = None
 
@@ -201,6 +229,8 @@ class _Attempt:
         while True:
             if not resuming:
                 await self._list()
+            if sink.version is None:
+                await self._poll()
             began = trio.current_time()
             try:
                 if resuming:
@@ -208,11 +238,22 @@ class _Attempt:
                 await self._follow()
             except _Gap:
                 await sink.begin_snapshot()  # flags the data at once
+            except api.APIError as error:
+                if error.code != 405:  # the server lists the verb, but lacks it
+                    raise
+                self._has_watch = False
             if trio.current_time() - began > sink.idle_timeout:
                 pauses.reset()
             with sink.resting():
                 await pauses.sleep()
             resuming = False
+
+    async def _poll(self) -> NoReturn:
+        """For a resource that has no watch, or whose list gives no version to watch from."""
+        while True:
+            with self._sink.resting():
+                await trio.sleep(parse_duration(self._feed.watched.poll_interval))
+            await self._list()
 
     async def _list(self) -> None:
         sink, token = self._sink, None
@@ -222,13 +263,22 @@ class _Attempt:
             # No resourceVersion: with one, the answer may come from a server that lags, and go back in time.
             params = {**self._selectors, "limit": self._feed.watched.page_size, "continue": token}
             page = await self._page(params, self._accept("List"))
-            await sink.send(map(self._translation.put, page.items))
+            await self._feed.deliver(sink, map(self._translation.put, page.items))
             version, token = page.version, page.token
             del page
             if not token:
                 break
         self._feed.listed_from, self._goal = self._origin, None
+        await self._feed.after_list(sink)
+        if self._feed.polled or not (version and self._has_watch):
+            version = None
+            await attempt_of(sink).call(self._become_polled)
         await sink.end_snapshot(version=version)
+
+    def _become_polled(self) -> None:
+        attempt = attempt_of(self._sink)
+        attempt.writer.state.layout += not attempt.feed.polled
+        self._feed.polled = attempt.feed.polled = True
 
     async def _page(self, params: Params, headers: Mapping[str, str]) -> Page:
         action, body = self._action("list"), bytearray()
@@ -316,7 +366,7 @@ class _Attempt:
             except Unreadable:
                 failure = _Gap()  # resuming would only bring the same line again
             if ops or failure is None:
-                await sink.send(ops, version=version)
+                await self._feed.deliver(sink, ops, version)
             if failure is not None:
                 raise failure
             if caught_up:

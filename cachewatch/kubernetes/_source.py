@@ -1,15 +1,16 @@
 """The Kubernetes source: a feed per resource and namespace."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
+import attrs
 import msgspec
 import trio
 
 from cachewatch import pipeline
-from cachewatch.base import Count, NeedsAttention, checked
-from cachewatch.cache import Kind
-from cachewatch.pipeline import Feed, Sink, SourceOptions
+from cachewatch.base import Count, Duration, FeedError, NeedsAttention, checked, some_of
+from cachewatch.cache import Kind, Op, Put, Remove
+from cachewatch.pipeline import Feed, Sink, SourceOptions, attempt_of
 
 from ._feed import (
     MIN_IDLE_TIMEOUT,
@@ -22,8 +23,12 @@ from ._feed import (
     read_resources,
 )
 from ._object import ObjectKind, restore_kind
+from ._patterns import choose_namespaces, choose_resources, own_spellings
 from ._wire import Transform
 from .api import Client, Paths, Resource
+
+#: Seconds between two looks at what the server serves. Since 1.30, each is one request, answered with 304.
+_SURVEY_INTERVAL = 2.0
 
 
 class Shared:
@@ -31,7 +36,9 @@ class Shared:
 
     def __init__(self, client: Client, watched: Sequence[Watched], restart_delays: tuple[float, float]) -> None:
         self.client = client
-        self.watched = watched
+        self.configured = watched
+        self.watched = watched  # with an entry for each resource that a pattern has matched
+        self.spellings: dict[str, set[str]] = {}  # of those resources
         self.restart_delays = restart_delays
         self.kinds: dict[str, ObjectKind] = {}
         self.claims: dict[str, dict[str | None, str]] = {}  # the feed of each resource and namespace
@@ -39,7 +46,11 @@ class Shared:
     def kind_for(self, resource: Resource, configured_name: str) -> ObjectKind:
         """The one kind that all of a resource's feeds share."""
         known = self.kinds.get(resource.name)
-        names = {configured_name, *resource.spellings(), *(known.names if known else ())}
+        names = {
+            configured_name,
+            *self.spellings.get(resource.name, resource.spellings()),
+            *(known.names if known else ()),
+        }
         kind = ObjectKind(resource.name, resource.api_version, resource.kind, names)
         if known is None or known.details() != kind.details():
             self.kinds[resource.name] = kind
@@ -70,12 +81,14 @@ class Source(pipeline.Source):
         kubeconfig: Paths | None = None,
         context: str | None = None,
         namespaces: Namespaces = (),
+        namespace_selector: LabelSelector = "",
         label_selector: LabelSelector = "",
         field_selector: FieldSelector = "",
         metadata_only: bool = False,
         keep_managed_fields: bool = False,
         page_size: Count = 500,
         transform: Transform | None = None,
+        poll_interval: Duration = 10,
         **options: Unpack[SourceOptions],
     ) -> None:
         super().__init__(name, **options)
@@ -88,19 +101,19 @@ class Source(pipeline.Source):
             "keep_managed_fields": keep_managed_fields,
             "page_size": page_size,
             "transform": transform,
+            "namespace_selector": namespace_selector,
+            "poll_interval": poll_interval,
         }
         watched = read_resources(resources, defaults)
         self.shared = Shared(Client(kubeconfig, context), watched, (self.restart_min, self.restart_max))
 
     def feeds(self) -> Sequence[Feed]:
-        return [
-            _Feed(self.shared, each, namespace)
-            for each in self.shared.watched
-            for namespace in each.namespaces or (None,)
-        ]
+        fixed = [each for each in self.shared.configured if not _needs_finding(each)]
+        feeds = [_Feed(self.shared, each, namespace) for each in fixed for namespace in each.namespaces or (None,)]
+        return [*feeds, _Finder(self.shared)] if len(fixed) < len(self.shared.configured) else feeds
 
     def identity(self) -> str:
-        resources = sorted(msgspec.json.encode(each.identity()).decode() for each in self.shared.watched)
+        resources = sorted(msgspec.json.encode(each.identity()).decode() for each in self.shared.configured)
         return " ".join(["kubernetes", self.shared.client.session.cluster_id, *resources])
 
     def restore_kind(self, name: str, origin: str, details: Mapping[str, Any]) -> Kind[Any] | None:
@@ -129,8 +142,116 @@ class _Feed(ListWatchFeed):
 
     async def _stand_aside(self, sink: Sink) -> None:
         """The resource turns out to have no namespaces: one feed for the whole cluster does the work of these."""
-        if self.scope == self.watched.namespaces[0]:
+        if self.scope in self.watched.namespaces[:1]:
             await sink.discovered([_Feed(self.shared, self.watched, None)])
         await sink.snapshot([])
         with sink.resting():
             await trio.sleep_forever()
+
+
+def _needs_finding(entry: Watched) -> bool:
+    return entry.is_pattern or entry.follows_namespaces
+
+
+class _Finder(ListWatchFeed):
+    """Keeps a feed for all that the patterns stand for. It surveys resources, and watches namespaces if need be."""
+
+    discovers = True
+
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared.client, Watched("namespaces", metadata_only=True))
+        self._shared = shared
+        self._entries = [each for each in shared.configured if _needs_finding(each) and not each.name.startswith("!")]
+        self.name, self.kinds, self.restart_delays = "discovery", (), shared.restart_delays
+        self.required = any(each.required for each in self._entries)
+        self._served: list[Resource] = []
+        self._chosen: list[tuple[Watched, Resource]] = []
+        self._namespaces: dict[str, Mapping[str, str]] | None = None  # with their labels
+        self._listing: dict[str, Mapping[str, str]] | None = None
+        self._feeds: dict[str, _Feed] = {}
+
+    async def watch(self, sink: Sink) -> None:
+        with sink.resting():
+            await self.client.session.current()
+        await self._survey(sink)
+        if any(each.follows_namespaces for each in self._entries):
+            if self._namespaces is None:
+                sink.version = None  # a warm start restores no namespaces
+            await self._publish(sink)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._keep_surveying, sink)
+                await super().watch(sink)
+        else:
+            self._namespaces = {}
+            await self._publish(sink)
+            await sink.snapshot([])
+            with sink.resting():
+                await self._keep_surveying(sink)
+
+    async def _keep_surveying(self, sink: Sink) -> None:
+        took = 0.0
+        while True:
+            await trio.sleep(max(_SURVEY_INTERVAL, 20 * took))  # an older server needs a request for each group
+            began = trio.current_time()
+            if await self._survey(sink):
+                await self._publish(sink)
+            took = min(trio.current_time() - began, 3)
+
+    async def _survey(self, sink: Sink) -> bool:
+        """Return whether the resources have changed."""
+        with trio.move_on_after(sink.idle_timeout) as patience:
+            served, silent = await self.client.discovery.served()
+        if patience.cancelled_caught:
+            raise FeedError("cannot discover the resources: no answer within idle_timeout")
+        # A group that doesn't answer has not gone.
+        served += [each for each in self._served if each.group in silent and each not in served]
+        if changed := served != self._served:
+            chosen = choose_resources(self._shared.configured, served)
+            fixed = [each for each in self._shared.configured if not _needs_finding(each)]
+            self._served, self._chosen = served, [pair for pair in chosen if pair[0] not in fixed]
+            self._shared.spellings = own_spellings(served)
+            self._shared.watched = [*fixed, *(entry for entry, _ in self._chosen)]
+        found = {entry.name for entry, _ in self._chosen}
+        absent = [each.name for each in self._entries if not each.is_pattern and each.name not in found]
+        problems = [f'the server has no resource "{name}"' for name in absent]
+        sink.warn(some_of([*problems, *(f"no answer from {group}" for group in sorted(silent))]) or None)
+        return changed
+
+    async def _publish(self, sink: Sink) -> None:
+        if (namespaces := self._namespaces) is None:
+            return
+        shared, before, self._feeds = self._shared, self._feeds, {}
+        for entry, resource in self._chosen:
+            places = choose_namespaces(entry, namespaces) if entry.follows_namespaces else entry.namespaces or [None]
+            for namespace in places if resource.namespaced else [None]:
+                feed = _Feed(shared, attrs.evolve(entry, required=False, namespaces=()), namespace)
+                self._feeds[feed.name] = before.get(feed.name, feed)
+        gone = before.keys() - self._feeds.keys()
+        for name, claims in shared.claims.items():
+            shared.claims[name] = {scope: feed for scope, feed in claims.items() if feed not in gone}
+        kinds = [shared.kind_for(resource, entry.name) for entry, resource in self._chosen]
+        # Where no namespace is followed, none is known, and so none is known to be deleted.
+        deleted = {scope for name in gone if (scope := before[name].scope) and namespaces and scope not in namespaces}
+        await attempt_of(sink).sighted(list(self._feeds.values()), kinds, deleted)
+
+    async def declare(self, sink: Sink, resource: Resource) -> ObjectKind:
+        return ObjectKind(resource.name, resource.api_version, resource.kind)  # none of them is cached
+
+    async def before_list(self, sink: Sink) -> None:
+        self._listing = {}
+
+    async def deliver(self, sink: Sink, ops: Iterable[Op], version: str | None = None) -> None:
+        namespaces = self._namespaces if self._listing is None else self._listing
+        assert namespaces is not None
+        for op in (ops := list(ops)):
+            if isinstance(op, Put):
+                namespaces[op.name] = op.value.labels
+            elif isinstance(op, Remove):
+                namespaces.pop(op.name, None)
+        if ops and self._listing is None:
+            await self._publish(sink)
+        await sink.send([op for op in ops if not isinstance(op, Put | Remove)], version=version)
+
+    async def after_list(self, sink: Sink) -> None:
+        self._namespaces, self._listing = self._listing, None
+        await self._publish(sink)

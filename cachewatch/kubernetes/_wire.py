@@ -71,18 +71,18 @@ Item: TypeAlias = _Body | Raw
 
 
 class _ListMetadata(msgspec.Struct, rename="camel"):
-    resource_version: str
+    resource_version: str | None = None
     token: str | None = msgspec.field(default=None, name="continue")
 
 
 class _Page(msgspec.Struct):
-    metadata: _ListMetadata
     items: Sequence[_Body] | None
+    metadata: _ListMetadata = msgspec.field(default_factory=_ListMetadata)
 
 
 class _AnyPage(msgspec.Struct):
-    metadata: _ListMetadata
     items: list[Raw] | None
+    metadata: _ListMetadata = msgspec.field(default_factory=_ListMetadata)
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -115,7 +115,7 @@ _decode_loose = msgspec.json.Decoder(_Loose).decode
 
 class Page(NamedTuple):
     items: Sequence[Item]
-    version: str
+    version: str | None
     token: str | None
 
 
@@ -130,9 +130,7 @@ def read_page(body: bytes | bytearray) -> Page:
         page = _decode_page(body)
     except (ValueError, RecursionError):
         page = _decode_leniently(_decode_any_page, body)
-    if not page.metadata.resource_version:
-        raise Unreadable("the list has no resourceVersion")
-    return Page(page.items or [], page.metadata.resource_version, page.metadata.token)
+    return Page(page.items or [], page.metadata.resource_version or None, page.metadata.token)
 
 
 def read_event(line: bytes) -> Event:

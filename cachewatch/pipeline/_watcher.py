@@ -1,11 +1,12 @@
 """The watcher actor: runs a feed's `watch`, and again with backoff whenever it fails."""
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import trio
 
 from cachewatch.base import FeedError, SourceStopped, describe_error, drop_tracebacks, format_duration, most_telling
-from cachewatch.cache import FeedState, Steps, Writer, drop_kind
+from cachewatch.cache import FeedState, Kind, Steps, Writer, drop_kind
 from cachewatch.tasks import Backoff, FailureLog
 
 from ._controller import Call, Failed, FeedRun, Flush, ToTranslator
@@ -32,20 +33,22 @@ class Attempt(Sink):
         """Have the controller do some work, in order with what is sent."""
         await self._post(Call(work, concerns))
 
-    async def sighted(self, feeds: Sequence[Feed], deleted_scopes: Collection[str] = ()) -> None:
-        """As `discovered`, but what an omitted feed holds is only out of sight, and so forgotten rather than removed,
-        unless its scope was deleted. So are the kinds that no feed brings any more.
+    async def sighted(
+        self, feeds: Sequence[Feed], kinds: Sequence[Kind[Any]], deleted_scopes: Collection[str] = ()
+    ) -> None:
+        """`discovered` and `declare` in one step, for a feed whose omissions prove no deletion.
+
+        What an omitted feed holds is forgotten, unless its scope was deleted. So is a kind that is no longer brought.
         """
         source, names = self.feed.source, {feed.name for feed in feeds}
 
         def work() -> Steps:
-            omitted = [
-                each for each in source.feeds.values() if each.parent == self.feed.name and each.name not in names
-            ]
-            for each in omitted:
-                each.readable &= each.scope in deleted_scopes
+            for each in source.feeds.values():
+                if each.parent == self.feed.name and each.name not in names and each.scope not in deleted_scopes:
+                    each.readable = False  # so that the hand-over concludes nothing from it
             yield from self._set_feeds(feeds)
-            for table in list(source.tables.values()) if omitted else ():
+            kept = {self._writer.state.declare(source, kind) for kind in kinds}
+            for table in [table for table in source.tables.values() if table not in kept]:
                 if not any(each.has_kind(table.kind.names) for each in source.feeds.values()):
                     yield from drop_kind(self._writer, table)
 
@@ -92,6 +95,7 @@ async def run_watcher(
         run.attempt, run.broken_batch = trio.CancelScope(), None
         error = await Attempt(writer, run, channel, feed.idle_timeout or source.idle_timeout, set_feeds).watch(feed)
         counters["errors"] += 1
+        counters["throttled"] += getattr(error, "code", None) == 429
         flush = Flush()
         await channel.send(Failed(describe_error(error)))
         await channel.send(flush)
