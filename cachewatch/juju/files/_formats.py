@@ -2,12 +2,8 @@
 
 import enum
 import math
-import os
 import re
-import stat
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,6 +15,7 @@ from cachewatch.juju import api
 from cachewatch.juju.api import MAX_MESSAGE_SIZE, PIECE_SIZE, REPLY_HEAD, ArraySplitter, Item
 from cachewatch.juju.model import TOO_DEEP, ModelRef, ValuePool
 from cachewatch.juju.status import StatusReader
+from cachewatch.pipeline import Input
 
 # The data must start within this many bytes.
 SNIFF_SIZE = 64 * 1024
@@ -203,35 +200,6 @@ class _Envelope(api.Wire):
     response: msgspec.Raw = api.ABSENT
     deltas: msgspec.Raw = api.ABSENT
     error: Any = None
-
-
-class Input(AbstractContextManager["Input", None]):
-    """A file or pipe, read without blocking the event loop. None is standard input."""
-
-    def __init__(self, path: Path | None) -> None:
-        # Opening a named pipe would otherwise wait for its writer.
-        self.fd = os.dup(0) if path is None else os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
-        self.is_regular = stat.S_ISREG(os.fstat(self.fd).st_mode)
-        self.ended = False
-
-    def __exit__(self, *exception: object) -> None:
-        os.close(self.fd)
-
-    async def read(self, patience: float = math.inf) -> bytes:
-        """Return nothing at the end, or when a pipe has been silent for `patience`."""
-        if self.is_regular:
-            data = await trio.to_thread.run_sync(os.read, self.fd, PIECE_SIZE)
-        else:
-            with trio.move_on_after(patience) as silence:
-                try:
-                    await trio.lowlevel.wait_readable(self.fd)
-                except PermissionError:  # a device that is always ready, such as /dev/null
-                    await trio.lowlevel.checkpoint()
-            if silence.cancelled_caught:
-                return b""
-            data = os.read(self.fd, PIECE_SIZE)
-        self.ended = not data
-        return data
 
 
 class FileReader:

@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar, Unpack
+from typing import Unpack
 
 import trio
 
@@ -14,16 +14,11 @@ from cachewatch.cache import Bad, Coverage, Op, Put
 from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.feeds import rest, source_name
 from cachewatch.juju.model import ValuePool
-from cachewatch.pipeline import Feed, Sink
+from cachewatch.pipeline import TICK, Feed, Input, Signature, Sink, cannot_read, signature_of, until_changed
 
-from ._formats import SNIFF_SIZE, FileReader, Format, Input, Transcoder, sniff
+from ._formats import SNIFF_SIZE, FileReader, Format, Transcoder, sniff
 
-T = TypeVar("T")
-
-# How often a followed file is looked at, and how long a pipe may be silent before its snapshot counts as complete.
-_TICK = 0.25
 _SAMPLE_SIZE = 4096
-_MOST_RESTLESS_TICKS = 8
 _DOCUMENTS = (".json", ".yaml", ".yml")
 _NOT_DATA = (".md", ".rst", ".bak", ".orig", ".tmp", ".part", ".swp", "~")
 
@@ -79,47 +74,15 @@ def _check_path(path: Path, follow: bool) -> None:
             if not follow and sniff(Transcoder(start).convert(start))[0] is Format.EMPTY and path.suffix in _DOCUMENTS:
                 raise ValueError("it is empty")
     except (OSError, ValueError) as error:
-        raise ConfigError("path", _explain(path, error)) from None
+        raise ConfigError("path", cannot_read(path, error)) from None
 
 
-def _explain(path: Path | None, error: Exception) -> str:
-    return f"cannot read {path or 'standard input'}: {error.strerror if isinstance(error, OSError) else error}"
-
-
-class _Signature(NamedTuple):
-    inode: int
-    size: int
-    modified: int
-    changed: int
-
-
-def _signature(file: Path | int) -> _Signature | None:
-    try:
-        found = os.stat(file)  # noqa: PTH116 (it also takes a descriptor)
-    except OSError:
-        return None
-    return _Signature(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-
-def _list_directory(path: Path) -> dict[str, _Signature | None]:
+def _list_directory(path: Path) -> dict[str, Signature | None]:
     return {
-        file.name: _signature(file)
+        file.name: signature_of(file)
         for file in sorted(path.iterdir())
         if not file.name.lower().startswith((".", "readme")) and not file.name.endswith(_NOT_DATA) and file.is_file()
     }
-
-
-async def _changed(sink: Sink, look: Callable[[], T], known: T) -> None:
-    """Wait until `look()` differs from `known` and holds still, so that a file is not read while it is written."""
-    last, ticks = known, 0
-    with sink.resting():
-        while True:
-            await trio.sleep(_TICK)
-            now = await trio.to_thread.run_sync(look)
-            ticks = 0 if now == known else ticks + 1
-            if ticks and (now == last or ticks > _MOST_RESTLESS_TICKS):  # a busy log never holds still
-                return
-            last = now
 
 
 class _FileFeed(Feed):
@@ -130,24 +93,24 @@ class _FileFeed(Feed):
         self._follow = follow
         self._reader = FileReader(ValuePool())
         self._held_status = False
-        self._failed_at: tuple[_Signature | None] | None = None
+        self._failed_at: tuple[Signature | None] | None = None
 
     async def watch(self, sink: Sink) -> None:
         if self._failed_at is not None:
             # The same bytes would fail in the same way.
-            await _changed(sink, lambda: _signature(self._path), self._failed_at[0])
+            await until_changed(sink, lambda: signature_of(self._path), self._failed_at[0])
         while True:
-            self._failed_at = (seen := _signature(self._path),)
+            self._failed_at = (seen := signature_of(self._path),)
             try:
                 with Input(self._path) as source:
                     await self._read(sink, source, seen)
             except (OSError, ValueError) as error:
-                raise FeedError(_explain(self._path, error)) from None
+                raise FeedError(cannot_read(self._path, error)) from None
 
-    async def _read(self, sink: Sink, source: Input, seen: _Signature | None) -> None:
+    async def _read(self, sink: Sink, source: Input, seen: Signature | None) -> None:
         """Return when the file has been replaced."""
         await sink.begin_snapshot()
-        await self._reader.read_state(source, sink.send, patience=_TICK if self._follow else None)
+        await self._reader.read_state(source, sink.send, patience=TICK if self._follow else None)
         found = self._reader.format
         if found is Format.EMPTY and self._held_status:
             raise ValueError("it is empty")  # as while `juju status > FILE` runs, or after it has failed
@@ -158,22 +121,22 @@ class _FileFeed(Feed):
             await rest(sink)
         if found is Format.DELTAS:
             seen = await self._take_appended(sink, source, seen)
-        await _changed(sink, lambda: _signature(self._path), seen)
+        await until_changed(sink, lambda: signature_of(self._path), seen)
 
-    async def _take_appended(self, sink: Sink, source: Input, seen: _Signature | None) -> _Signature | None:
+    async def _take_appended(self, sink: Sink, source: Input, seen: Signature | None) -> Signature | None:
         """Return, with how the file last was, once it has changed in any other way than by growing."""
         while True:
             offset = os.lseek(source.fd, 0, os.SEEK_CUR)
             sample = _sample(source.fd, offset)
-            while (now := await trio.to_thread.run_sync(_signature, self._path)) == seen:
+            while (now := await trio.to_thread.run_sync(signature_of, self._path)) == seen:
                 with sink.resting():
-                    await trio.sleep(_TICK)
+                    await trio.sleep(TICK)
             if not (now and seen and now.inode == seen.inode and now.size > seen.size):
                 return seen
             if _sample(source.fd, offset) != sample:
                 return seen
             seen = now
-            await self._reader.read_more(source, sink.send, patience=_TICK)
+            await self._reader.read_more(source, sink.send, patience=TICK)
 
 
 def _sample(fd: int, offset: int) -> tuple[bytes, bytes]:
@@ -187,7 +150,7 @@ class _PipeFeed(Feed):
 
     def __init__(self, path: Path | None, follow: bool) -> None:
         self._path = path
-        self._patience = _TICK if follow else None
+        self._patience = TICK if follow else None
         self._tried = False
 
     async def watch(self, sink: Sink) -> None:
@@ -205,7 +168,7 @@ class _PipeFeed(Feed):
                 while self._patience and not source.ended:
                     await reader.read_more(source, sink.send, patience=self._patience)
         except (OSError, ValueError) as error:
-            raise FeedError(_explain(self._path, error)) from None
+            raise FeedError(cannot_read(self._path, error)) from None
         await rest(sink)
 
 
@@ -213,7 +176,7 @@ class _Member:
     """One file of a directory, and the last that could be read from it."""
 
     def __init__(self, path: Path, pool: ValuePool) -> None:
-        self.signature: _Signature | None = None
+        self.signature: Signature | None = None
         self.ops: list[Op] = []
         self.problem: str | None = None
         self._path = path
@@ -231,7 +194,7 @@ class _Member:
             if self._reader.format is Format.EMPTY:
                 raise ValueError("it is empty")
         except (OSError, ValueError) as error:
-            self.problem = _explain(Path(self._path.name), error)
+            self.problem = cannot_read(Path(self._path.name), error)
         else:
             self.ops, self.problem = ops, None
 
@@ -260,11 +223,11 @@ class _DirectoryFeed(Feed):
                 await self._read(sink, listed)
                 if not self._follow:
                     await rest(sink)
-                await _changed(sink, lambda: _list_directory(self._path), listed)
+                await until_changed(sink, lambda: _list_directory(self._path), listed)
         except OSError as error:
-            raise FeedError(_explain(self._path, error)) from None
+            raise FeedError(cannot_read(self._path, error)) from None
 
-    async def _read(self, sink: Sink, listed: dict[str, _Signature | None]) -> None:
+    async def _read(self, sink: Sink, listed: dict[str, Signature | None]) -> None:
         members = {name: self._members.get(name) or _Member(self._path / name, self._pool) for name in listed}
         self._members = members
         for name, member in members.items():
@@ -274,6 +237,6 @@ class _DirectoryFeed(Feed):
                 sink.alive()
         problems = [member.problem for member in members.values() if member.problem]
         if problems and len(problems) == len(members):
-            raise FeedError(some_of(problems, 3), retry_after=_TICK)
+            raise FeedError(some_of(problems, 3), retry_after=TICK)
         sink.warn(some_of(problems, 3) or None)
         await sink.snapshot([op for member in members.values() for op in member.report()])

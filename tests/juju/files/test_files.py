@@ -11,6 +11,7 @@ import yaml
 import cachewatch
 from cachewatch import ConfigError, juju
 from cachewatch.juju.files import _source
+from cachewatch.pipeline import _files
 from tests.support.hosts import drain, names, story
 from tests.support.juju_cache import feeds, model_delta, unit_delta
 from tests.support.waiting import until
@@ -59,7 +60,8 @@ SAVED = {
 
 @pytest.fixture(autouse=True)
 def quick_following(monkeypatch):
-    monkeypatch.setattr(_source, "_TICK", 0.02)
+    for module in (_source, _files):
+        monkeypatch.setattr(module, "TICK", 0.02)
 
 
 @contextlib.asynccontextmanager
