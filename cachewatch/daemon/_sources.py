@@ -71,6 +71,7 @@ def _kubernetes(name: str, table: Setting) -> _Built:
 
 
 def _file(name: str, table: Setting) -> _Built:
+    from cachewatch._files import file_source
     from cachewatch._replicas import RecordingSource
     from cachewatch.juju.files import FileSource
     from cachewatch.replication import is_recording
@@ -82,7 +83,7 @@ def _file(name: str, table: Setting) -> _Built:
         return RecordingSource(name=name, **options)
     if "prefix" in options:
         table.children()["prefix"].fail("it applies only to a file that `cachewatch record` wrote")
-    return FileSource(name=name, **options)
+    return file_source(name=name, **options)
 
 
 def _upstream(name: str, table: Setting) -> _Built:
@@ -145,7 +146,7 @@ SOURCE_TYPES = {
     "kubernetes": SourceType(
         _kubernetes, _kubernetes_flag, "--kube", "RESOURCE,...", "Resources of a Kubernetes cluster, or '*'."
     ),
-    "file": SourceType(_file, _file_flag, "--file", "PATH", "A file of Juju deltas or status; - is standard input."),
+    "file": SourceType(_file, _file_flag, "--file", "PATH", "Saved Juju or kubectl output; - is standard input."),
     "upstream": SourceType(
         _upstream, _upstream_flag, "--upstream", "URL", "Another cachewatch; URL,URL fails over between them."
     ),

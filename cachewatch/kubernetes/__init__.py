@@ -9,8 +9,14 @@ from ._object import Metadata, Object, ObjectKind as ObjectKind, OwnerReference,
 
 if TYPE_CHECKING:
     from ._feed import MIN_IDLE_TIMEOUT as MIN_IDLE_TIMEOUT, ListWatchFeed as ListWatchFeed, Watched as Watched
+    from ._files import FileSource as FileSource, read_pipe as read_pipe
     from ._source import Source
 else:  # a replica needs the entities, but no client
-    __getattr__ = load_on_use(__name__, _source=["Source"], _feed=["ListWatchFeed", "MIN_IDLE_TIMEOUT", "Watched"])
+    __getattr__ = load_on_use(
+        __name__,
+        _source=["Source"],
+        _files=["FileSource", "read_pipe"],
+        _feed=["ListWatchFeed", "MIN_IDLE_TIMEOUT", "Watched"],
+    )
 
 __all__ = ["Metadata", "Object", "OwnerReference", "Source"]

@@ -28,12 +28,24 @@ class Input(AbstractContextManager["Input", None]):
         self.fd = os.dup(0) if path is None else os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
         self.is_regular = stat.S_ISREG(os.fstat(self.fd).st_mode)
         self.ended = False
+        self._peeked = b""
 
     def __exit__(self, *exception: object) -> None:
         os.close(self.fd)
 
+    async def peek(self, size: int, patience: float) -> bytes:
+        """Wait for the first bytes, then for `size` of them, the end or a silence. The next `read` gives them again."""
+        start = await self.read()
+        while len(start) < size and not self.ended and (data := await self.read(patience)):
+            start += data
+        self._peeked = start
+        return start
+
     async def read(self, patience: float = math.inf) -> bytes:
         """Return nothing at the end, or when a pipe has been silent for `patience`."""
+        if self._peeked:
+            data, self._peeked = self._peeked, b""
+            return data
         if self.is_regular:
             data = await trio.to_thread.run_sync(os.read, self.fd, _PIECE_SIZE)
         else:

@@ -34,7 +34,7 @@ _LONGEST_HEAD = 256
 _SMALLEST_SLICE = 1024
 
 _TABULAR = "it is the table that `juju status` prints; save the status with --format=json"
-_UNKNOWN = "expected Juju deltas, a FullStatus reply, or the output of `juju status --format=json` or `--format=yaml`"
+_UNKNOWN = "expected Juju deltas, a FullStatus reply, or the output of `juju status` or `kubectl get` as JSON or YAML"
 
 Send = Callable[[list[Op]], Awaitable[None]]
 _BYTE_OFFSET = re.compile(r"\(byte (\d+)\)")
@@ -220,10 +220,8 @@ class FileReader:
 
     async def read_state(self, source: Input, send: Send, *, patience: float | None = None) -> None:
         """Send all that the file holds. `patience` is for one that may grow: how long a pipe may be silent."""
+        await source.peek(SNIFF_SIZE, math.inf if patience is None else patience)
         start = await source.read()
-        wait = math.inf if patience is None else patience
-        while len(start) < SNIFF_SIZE and not source.ended and (data := await source.read(wait)):
-            start += data
         self._transcoder = Transcoder(start)
         start = self._transcoder.convert(start)
         self.format, offset = sniff(start)

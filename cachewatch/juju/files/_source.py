@@ -57,7 +57,7 @@ class FileSource(pipeline.Source):
             return [_DirectoryFeed(self._path, self._follow)]
         if self._path is not None and self._path.is_file():
             return [_FileFeed(self._path, self._follow)]
-        return [_PipeFeed(self._path, self._follow)]
+        return [PipeFeed(self._path, self._follow)]
 
 
 def _check_path(path: Path, follow: bool) -> None:
@@ -145,31 +145,34 @@ def _sample(fd: int, offset: int) -> tuple[bytes, bytes]:
     return os.pread(fd, size, 0), os.pread(fd, size, offset - size)
 
 
-class _PipeFeed(Feed):
+class PipeFeed(Feed):
     name = "file"
 
     def __init__(self, path: Path | None, follow: bool) -> None:
         self._path = path
-        self._patience = TICK if follow else None
+        self.patience = TICK if follow else None
         self._tried = False
 
     async def watch(self, sink: Sink) -> None:
         if self._tried:
             await rest(sink)  # what a pipe has given can't be read again, so its error stands
         self._tried = True
-        reader = FileReader(ValuePool())
         try:
             with Input(self._path) as source:
-                await sink.begin_snapshot()
-                await reader.read_state(source, sink.send, patience=self._patience)
-                if reader.format is Format.EMPTY and source.ended:
-                    raise ValueError("it is empty")
-                await sink.end_snapshot()
-                while self._patience and not source.ended:
-                    await reader.read_more(source, sink.send, patience=self._patience)
+                await self.read(sink, source)
         except (OSError, ValueError) as error:
             raise FeedError(cannot_read(self._path, error)) from None
         await rest(sink)
+
+    async def read(self, sink: Sink, source: Input) -> None:
+        reader = FileReader(ValuePool())
+        await sink.begin_snapshot()
+        await reader.read_state(source, sink.send, patience=self.patience)
+        if reader.format is Format.EMPTY and source.ended:
+            raise ValueError("it is empty")
+        await sink.end_snapshot()
+        while self.patience and not source.ended:
+            await reader.read_more(source, sink.send, patience=self.patience)
 
 
 class _Member:
