@@ -5,6 +5,7 @@ from the future (after etcd is restored) it says nothing at all. So before a fee
 now, and it is live only once the watch has reached that version, sent a bookmark, or timed out with nothing to send.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NoReturn, TypeAlias
 
@@ -13,7 +14,7 @@ import msgspec
 import trio
 
 from cachewatch.base import BadQuery, ConfigError, Count, Duration, FeedError, NeedsAttention, Rule, parse_duration
-from cachewatch.cache import Op, parse_labels
+from cachewatch.cache import Coverage, Op, parse_labels
 from cachewatch.net import StreamedResponse
 from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import Backoff, jittered
@@ -82,6 +83,11 @@ class Watched:
     @property
     def follows_namespaces(self) -> bool:
         return bool(self.namespace_selector) or any(map(_is_pattern, self.namespaces))
+
+    def coverage(self, *, unscoped: bool = False) -> Coverage:
+        terms = tuple(term.strip().replace("==", "=", 1) for term in re.findall(_FIELD_TERM, self.field_selector))
+        fields = ("apiVersion", "kind", "metadata") if self.metadata_only else None
+        return Coverage(labels=self.label_selector, where=terms, fields=fields, unscoped=unscoped)
 
     def identity(self) -> list[object]:
         """The settings that decide which data it gives."""

@@ -9,7 +9,7 @@ import trio
 
 from cachewatch import pipeline
 from cachewatch.base import Count, Duration, FeedError, NeedsAttention, checked, some_of
-from cachewatch.cache import Kind, Op, Put, Remove
+from cachewatch.cache import Coverage, Kind, Op, Put, Remove
 from cachewatch.pipeline import Feed, Sink, SourceOptions, attempt_of
 
 from ._feed import (
@@ -130,9 +130,11 @@ class _Feed(ListWatchFeed):
     def __init__(self, shared: Shared, watched: Watched, namespace: str | None) -> None:
         super().__init__(shared.client, watched, namespace)
         self.shared = shared
+        self.coverage = watched.coverage()
         self.restart_delays = shared.restart_delays
 
     async def declare(self, sink: Sink, resource: Resource) -> ObjectKind:
+        await sink.cover(self.watched.coverage(unscoped=not resource.namespaced))
         if self.scope is not None and not resource.namespaced:
             await self._stand_aside(sink)
         self.shared.claim(resource, self)
@@ -153,6 +155,17 @@ def _needs_finding(entry: Watched) -> bool:
     return entry.is_pattern or entry.follows_namespaces
 
 
+def _reach(entries: Sequence[Watched]) -> Coverage:
+    """Where names alone choose the namespaces, one that matches and has no feed is absent. Any other is unknown."""
+    choices = {(each.namespaces, each.namespace_selector) for each in entries if not each.name.startswith("!")}
+    (patterns, selector), *others = choices
+    growing = any(each.follows_namespaces for each in entries)
+    if others or selector or any(pattern.startswith("!") for pattern in patterns):
+        rules = [" ".join([*names, *(["labelled", labels] if labels else [])]) for names, labels in choices]
+        return Coverage(scopes=(), rule=f"namespaces {'; '.join(sorted(filter(None, rules)))}", growing=growing)
+    return Coverage(scopes=patterns)
+
+
 class _Finder(ListWatchFeed):
     """Keeps a feed for all that the patterns stand for. It surveys resources, and watches namespaces if need be."""
 
@@ -164,6 +177,7 @@ class _Finder(ListWatchFeed):
         self._entries = [each for each in shared.configured if _needs_finding(each) and not each.name.startswith("!")]
         self.name, self.kinds, self.restart_delays = "discovery", (), shared.restart_delays
         self.required = any(each.required for each in self._entries)
+        self.coverage = _reach(shared.configured)
         self._served: list[Resource] = []
         self._chosen: list[tuple[Watched, Resource]] = []
         self._namespaces: dict[str, Mapping[str, str]] | None = None  # with their labels

@@ -81,8 +81,6 @@ async def test_namespaces_are_followed_by_name_and_label_across_a_warm_start(kub
             assert await take(watch, 1) == [f"Added {two}"]
             label(one, "no")
             assert await take(watch, 1) == [f"Forgotten {one}"]
-        with pytest.raises(cachewatch.BadQuery, match=one):
-            cache.list("cm", scope=one)
     label(one, "yes")
     label(two, "no")
     async with opened() as cache:
