@@ -26,14 +26,12 @@ from ._paths import (
     unquote,
     values_at,
 )
+from ._schemas import Claim
 from ._verdict import Test
 
 _JSONPATH = re.compile(r"""\s*+jsonpath=(['"]?)(?=[{.])""")
 _CONDITION, _CONDITIONS = parse_path("condition"), parse_path("status.conditions")
 _GENERATION, _OBSERVED = parse_path("metadata.generation"), parse_path("status.observedGeneration")
-
-#: A path that a test reads, and the text that it looks for there, if any.
-Claim = tuple[tuple[str, ...], str | None]
 
 
 @attrs.frozen

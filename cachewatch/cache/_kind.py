@@ -44,6 +44,8 @@ class Kind(Generic[V]):
     owns_scope: ClassVar[bool] = False
     #: Something that is not redacted, such as a version, changes whenever one of its secrets does.
     versioned: ClassVar[bool] = False
+    #: Its fields are told by its upstream, through `Source.fetch_schema`, and not by its class.
+    has_schema: ClassVar[bool] = False
     #: For the built-in kinds: the package that can rebuild this one from its name and `details` in another process.
     #: An older reader unpacks every kind of an origin that it knows, so a kind added later needs a new origin.
     origin: ClassVar[str] = ""

@@ -78,6 +78,7 @@ class Page:
     more: bool
     revision: int  # the rows are at least this new
     freshness: Freshness
+    warnings: tuple[str, ...] = ()
 
 
 def read_page(state: State, query: Query, after: Key | None, limit: int, fresh: bool) -> Generator[None, None, Page]:
@@ -112,7 +113,7 @@ def read_page(state: State, query: Query, after: Key | None, limit: int, fresh: 
             yield
     if state.not_live and not freshness.stale:  # a feed may have failed between two slices
         freshness = attrs.evolve(freshness, lagging=assess(state, selection, fresh=fresh).lagging)
-    return Page(page[:limit], total, len(page) > limit, revision, freshness)
+    return Page(page[:limit], total, len(page) > limit, revision, freshness, tuple(selection.warnings))
 
 
 def _plain_page(selection: Selection, after: Key | None, limit: int, revision: int, freshness: Freshness) -> Page:

@@ -20,7 +20,7 @@ from ._verdict import Test, Unknown, Verdict
 class Selection:
     """A query resolved against a cache. It holds while `state.layout` stays the same."""
 
-    def __init__(self, state: State, query: Query) -> None:
+    def __init__(self, state: State, query: Query, *, patient: bool = False) -> None:
         self.query = query
         self._tests = query.tests
         self.scope = query.scope
@@ -35,7 +35,7 @@ class Selection:
             self.tables = [table for table in self.tables if table.source in self.sources]
         self._by_name = {(table.source.name, table.kind.name): table for table in self.tables}
         self._check_filters()
-        self.warnings = check_paths(state, self._tests, self.tables)
+        self.warnings = check_paths(state, self._tests, self.tables, patient=patient)
 
     def _find_tables(self, state: State, sources: list[SourceState]) -> list[Table]:
         query = self.query

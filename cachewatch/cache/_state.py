@@ -13,6 +13,7 @@ from cachewatch.base import BadQuery, some_of, suggest
 from ._changes import Change
 from ._coverage import Coverage
 from ._kind import IndexFunction, Kind
+from ._schemas import Schemas
 from ._tables import FeedState, SourceState, Status, Table, not_ready
 
 #: A kind, given by its class or by any of its names.
@@ -39,6 +40,7 @@ class State:
         self.clock = clock
         self.lock = threading.RLock()
         self.sources: dict[str, SourceState] = {}
+        self.schemas = Schemas()
         self.revision = 0
         self.layout = 0  # moves when sources, kinds, feeds or the names of scopes change
         self.not_live: set[FeedState] = set()

@@ -9,7 +9,7 @@ from ._paths import MAX_PATH_DEPTH, QUOTED, SEQUENCES, Path, Scanner, as_text, u
 
 _Part: TypeAlias = "str | Path | tuple[Path, list[_Part]]"
 
-_WORD = re.compile(rf"range(?=[\s.])|(?:end|{QUOTED})(?=\s*+\}})", re.DOTALL)
+_WORD = re.compile(rf"range(?=[\s.}}])|(?:end|{QUOTED})(?=\s*+\}})", re.DOTALL)
 
 
 class Template:

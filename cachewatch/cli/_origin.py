@@ -113,7 +113,10 @@ class DaemonOrigin(Origin):
 
     async def page(self, selector: Selector, after: Any = None) -> Document:
         parameters = {**selector.parameters(), "limit": PAGE_SIZE, "continue": after}
-        return await self._get(f"/v1/entities/{quote(one_kind(selector), safe='')}", **parameters)
+        page = await self._get(f"/v1/entities/{quote(one_kind(selector), safe='')}", **parameters)
+        for warning in page.get("warnings", ()) if after is None else ():
+            warn(warning)
+        return page
 
     async def sources(self) -> list[Document]:
         return list((await self._get("/v1/sources"))["items"])

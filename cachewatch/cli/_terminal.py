@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import json
+import logging
 import math
 import os
 import re
@@ -282,6 +283,11 @@ def in_trio(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     return functools.wraps(command)(lambda **arguments: run_command(functools.partial(command, **arguments)))
 
 
+def _warn_instead(record: logging.LogRecord) -> bool:
+    warn(record.getMessage())
+    return False
+
+
 def run_command(command: Callable[[], Awaitable[object]], *, endless: bool = False, is_verdict: bool = False) -> None:
     """A signal exits as a shell reports it (130 for Ctrl-C), and a closed pipe with 0.
 
@@ -289,6 +295,9 @@ def run_command(command: Callable[[], Awaitable[object]], *, endless: bool = Fal
     exit code `is_verdict` does not succeed by a closed pipe.
     """
     set_up_logging("error")  # commands report failing feeds in their own words
+    doubts = logging.getLogger("cachewatch.paths")
+    doubts.setLevel(logging.WARNING)
+    doubts.addFilter(_warn_instead)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     code = 0

@@ -12,6 +12,7 @@ import msgspec
 from cachewatch.cache import FrozenDict, Hide, IndexFunction, Kind, freeze
 
 from . import model as entities, views
+from ._fields import check_word, untold_field
 from .model import NAMING, Config, ConfigChange, Packing
 
 V = TypeVar("V")
@@ -54,6 +55,13 @@ class JujuKind(Kind[V]):
         self._packing.pool.trim()
         value: V = self._functions[1](data)
         return value
+
+    def check_path(self, path: tuple[str, ...], text: str | None = None) -> str | None:
+        return super().check_path(path, text) or check_word(self.cls, path, text)
+
+    def unknown_field(self, value: V, path: tuple[str, ...]) -> str | None:
+        field = untold_field(value, path)
+        return field and f"{field} is not known: Juju does not report it in this mode or release"
 
     def to_json(self, value: V) -> bytes:
         return msgspec.json.encode(value, enc_hook=str)

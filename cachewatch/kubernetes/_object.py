@@ -25,6 +25,7 @@ _HARMLESS = frozenset(
         "argocd.argoproj.io/tracking-id",
     ]
 )
+_HEAD = {"apiVersion", "kind", "metadata"}
 #: Distinct namespaces and sets of labels that are remembered for sharing.
 _POOL_SIZE = 8192
 _NO_LABELS: FrozenDict[str, str] = FrozenDict()
@@ -204,18 +205,29 @@ def _narrowed(path: tuple[str, ...], levels: int) -> Any:
 class ObjectKind(Kind[Object]):
     trusted = True
     versioned = True
+    has_schema = True
     origin = "kubernetes"
 
-    def __init__(self, name: str, api_version: str = "", kind: str = "", aliases: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        api_version: str = "",
+        kind: str = "",
+        aliases: Iterable[str] = (),
+        *,
+        metadata_only: bool = False,
+    ) -> None:
         indexes = {"namespace": lambda value: value.namespace or None, "owner": _owner_uids}
         super().__init__(name, Object, indexes=indexes, aliases=aliases)
         self.api_version = api_version
         self.api_kind = kind
+        self.metadata_only = metadata_only
         self._texts: dict[str, str] = {}
         self._label_sets: dict[bytes, Mapping[str, str]] = {}
 
     def details(self) -> dict[str, Any]:
-        return {"api_version": self.api_version, "kind": self.api_kind, "aliases": sorted(self.names - {self.name})}
+        details = {"api_version": self.api_version, "kind": self.api_kind, "aliases": sorted(self.names - {self.name})}
+        return {**details, "metadata_only": True} if self.metadata_only else details
 
     def labels(self, value: Object) -> Mapping[str, str]:
         return value.labels
@@ -262,6 +274,11 @@ class ObjectKind(Kind[Object]):
             return f'unknown field "{path[0]}"; did you mean "metadata.{".".join(path)}"?'
         return None
 
+    def unknown_field(self, value: Object, path: tuple[str, ...]) -> str | None:
+        if self.metadata_only and path and path[0] not in value and _split(value.json).keys() <= _HEAD:
+            return f"{path[0]} is not known: the source has metadata_only"
+        return None
+
     def shared(self, text: str) -> str:
         """One copy of a text that many objects have."""
         if (known := self._texts.get(text)) is not None:
@@ -288,13 +305,14 @@ class ObjectKind(Kind[Object]):
 def restore_kind(name: str, details: Mapping[str, Any]) -> ObjectKind:
     """Rebuild a kind from its name and `details`, in another process or release. Raises `ValueError`."""
     known = msgspec.convert(details, _Details)
-    return ObjectKind(name, known.api_version, known.kind, known.aliases)
+    return ObjectKind(name, known.api_version, known.kind, known.aliases, metadata_only=known.metadata_only)
 
 
 class _Details(msgspec.Struct):
     api_version: str = ""
     kind: str = ""
     aliases: tuple[str, ...] = ()
+    metadata_only: bool = False
 
 
 def _owner_uids(value: Object) -> list[str]:

@@ -9,7 +9,7 @@ import trio
 
 from cachewatch import pipeline
 from cachewatch.base import Count, Duration, FeedError, NeedsAttention, checked, some_of
-from cachewatch.cache import Coverage, Kind, Op, Put, Remove
+from cachewatch.cache import Coverage, Kind, Op, Put, Remove, Schema
 from cachewatch.pipeline import Feed, Sink, SourceOptions, attempt_of
 
 from ._feed import (
@@ -24,6 +24,7 @@ from ._feed import (
 )
 from ._object import ObjectKind, restore_kind
 from ._patterns import choose_namespaces, choose_resources, own_spellings
+from ._schema import fetch_schema
 from ._wire import Transform
 from .api import Client, Paths, Resource
 
@@ -51,7 +52,8 @@ class Shared:
             *self.spellings.get(resource.name, resource.spellings()),
             *(known.names if known else ()),
         }
-        kind = ObjectKind(resource.name, resource.api_version, resource.kind, names)
+        partial = any(each.metadata_only and each.name in names for each in self.watched)
+        kind = ObjectKind(resource.name, resource.api_version, resource.kind, names, metadata_only=partial)
         if known is None or known.details() != kind.details():
             self.kinds[resource.name] = kind
         return self.kinds[resource.name]
@@ -121,6 +123,12 @@ class Source(pipeline.Source):
             return None
         kind = self.shared.kinds[name] = restore_kind(name, details)
         return kind
+
+    async def fetch_schema(self, source: str, kind: Kind[Any]) -> Schema | None:
+        transformed = any(each.transform and each.name in kind.names for each in self.shared.watched)
+        if transformed or not isinstance(kind, ObjectKind):  # a transform may add any field
+            return None
+        return await fetch_schema(self.shared.client, kind.api_version, kind.api_kind)
 
     async def aclose(self) -> None:
         await self.shared.client.aclose()

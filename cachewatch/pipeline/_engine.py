@@ -5,18 +5,31 @@ from __future__ import annotations
 import logging
 import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import attrs
 import trio
 
-from cachewatch.base import Closed, ConfigError, describe_error
-from cachewatch.cache import Change, FeedState, Key, Page, Query, State, Steps, Writer, read_page
+from cachewatch.base import BadQuery, Closed, ConfigError, NotReady, describe_error
+from cachewatch.cache import (
+    Change,
+    FeedState,
+    Key,
+    Page,
+    Query,
+    Selection,
+    State,
+    Steps,
+    Writer,
+    read_page,
+    schemas_are_coming,
+)
 
 from ._controller import Call, Controller, Envelope, Flush
 from ._gate import Gate, Gatekeeper, ReadinessRule
+from ._schemas import SchemaFetcher
 from ._source import Feed, Source, check_feeds, check_sources
 from ._supervisor import Supervisor
 
@@ -54,6 +67,7 @@ class Engine:
         self._on_batch = on_batch
         self._send, self._receive = trio.open_memory_channel[Envelope](2)
         self._supervisor = Supervisor(self.writer, self._send)
+        self._fetcher = SchemaFetcher(self.state, lambda: self.sources, self.until, self.settle)
         self._nursery: trio.Nursery | None = None
 
     @property
@@ -132,6 +146,7 @@ class Engine:
         self.settle(None)
         nursery.start_soon(controller.run, self._receive, name="cachewatch controller")
         nursery.start_soon(self.gate.run, partial(self.settle, None), name="cachewatch gate")
+        nursery.start_soon(self._fetcher.run, name="cachewatch schemas")
 
     def close(self, ended_by: BaseException | None) -> None:
         """The actors have ended: what is left can still be read, as stale."""
@@ -166,8 +181,17 @@ class Engine:
         await self._send.send((None, flush))
         await flush.done.wait()
 
+    async def learn(self, query: Query) -> None:
+        """Wait for the schemas that the query's paths are checked against. On another loop, it does nothing."""
+        if query.tests and trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is self._fetcher.token:
+            with self.state.lock, suppress(BadQuery, NotReady):
+                Selection(self.state, query)  # it asks for them
+            if schemas_are_coming(self.state, query):
+                await self.until(lambda: not schemas_are_coming(self.state, query))
+
     async def page(self, query: Query, *, after: Key | None = None, limit: int, fresh: bool = False) -> Page:
         """One page of a list, without holding up the event loop however much must be filtered."""
+        await self.learn(query)
         return await self.in_slices(read_page(self.state, query, after, limit, fresh))
 
     async def in_slices(self, steps: Generator[None, None, T]) -> T:

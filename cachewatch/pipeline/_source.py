@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypedDict
 import trio
 
 from cachewatch.base import ConfigError, Duration, NeedsAttention, checked, parse_duration
-from cachewatch.cache import EVERYTHING, Coverage, Kind, Op, Steps, Writer
+from cachewatch.cache import EVERYTHING, Coverage, Kind, Op, Schema, Steps, Writer
 
 from ._controller import Call, Deltas, FeedRun, Flush, Resumed, SnapshotEnd, SnapshotStart, ToTranslator
 
@@ -131,6 +131,10 @@ class Source:
     def restore_kind(self, name: str, origin: str, details: Mapping[str, Any]) -> Kind[Any] | None:
         """For a warm start: the kind that was saved under this name. Override it if feeds `declare` kinds."""
         return next((kind for kind in self.kinds if kind.name == name), None)
+
+    async def fetch_schema(self, source: str, kind: Kind[Any]) -> Schema | None:
+        """The upstream's schema for a kind of this source, or of one that it carries, if it has one."""
+        return None
 
     async def aclose(self) -> None:
         """Release what the feeds shared. It is called after the last of them has stopped."""

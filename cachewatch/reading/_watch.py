@@ -25,6 +25,7 @@ from cachewatch.cache import (
     State,
     Updated,
     assess,
+    schemas_are_coming,
 )
 from cachewatch.pipeline import Engine
 
@@ -130,8 +131,10 @@ class Subscription:
                 assess(state, selection)
         except (NotReady, BadQuery) as error:
             self.resolved = False
-            if before is None and isinstance(error, BadQuery):
+            if before is None and isinstance(error, BadQuery) and not schemas_are_coming(state, self._query):
                 self.error = error
+            return
+        if before is None and schemas_are_coming(state, self._query):
             return
         self.resolved = True
         if before is None:
@@ -329,8 +332,13 @@ class AnyThreadWatch(BaseWatch[T]):
 class _ChangeWatch(BaseWatch[Change[V]]):
     def __init__(self, engine: Engine, query: Query) -> None:
         super().__init__(engine)
+        self._query = query
         self._subscription = Subscription(engine.state, query)
         self._takes_changes = False
+
+    async def __aenter__(self) -> Self:
+        await self._engine.learn(self._query)
+        return await super().__aenter__()
 
     @property
     def synced(self) -> bool:

@@ -27,7 +27,7 @@ from cachewatch.base import (
     read_tokens,
     some_of,
 )
-from cachewatch.cache import Coverage, Kind
+from cachewatch.cache import Coverage, Kind, Schema
 from cachewatch.pipeline import Feed, Sink, Source, SourceOptions, is_source_name
 
 from ._follower import LINK_NAME, Catalog, Follower, Rebuild
@@ -99,6 +99,7 @@ class Upstream(Source):
         for each in self.urls:
             self._client(each)
         self._catalog = Catalog(self.origins, classes)
+        self._followed = ""
 
     def identity(self) -> str:
         return repr(("upstream", sorted(self.urls), sorted(self._kind_names), self._scope, self._prefix))
@@ -108,6 +109,14 @@ class Upstream(Source):
 
     def feeds(self) -> Sequence[Feed]:
         return [_LinkFeed(self.urls, self._follow)]
+
+    async def fetch_schema(self, source: str, kind: Kind[Any]) -> Schema | None:
+        parameters = {"source": source.removeprefix(self._prefix)}
+        async with self._client(self._followed) as client:
+            answer = await client.request("GET", f"/v1/schemas/{kind.name}", params=parameters)
+        if answer.status not in (200, 404):  # an older release has no such route
+            raise _refusal(self._followed, answer.status, answer.body)
+        return msgspec.json.decode(answer.body, type=Schema) if answer.status == 200 else None
 
     def _client(self, url: str) -> net.HTTPClient:
         """Files are read for each connection, so a token or CA can be replaced while this runs."""
@@ -122,6 +131,7 @@ class Upstream(Source):
             raise ConfigError("url", str(error)) from error
 
     async def _follow(self, url: str, sink: Sink) -> None:
+        self._followed = url
         parameters = {
             "kind": self._kind_names,
             "scope": self._scope,

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import msgspec
 
 from cachewatch.base import BadQuery, ConfigError, encode_json, parse_duration
-from cachewatch.cache import Freshness, Key, Page, Query, Row, State
+from cachewatch.cache import JUST_FETCHED, Freshness, Key, Page, Query, Row, State, is_reachable
 from cachewatch.replication import JSON_LINES, MSGPACK, Publisher
 
-from ._routing import Parameters, Request, Response, Route, Send, Served
+from ._routing import HTTPError, Parameters, Request, Response, Route, Send, Served
 
 FILTERS = ("source", "scope", "name", "labels", "where", "expr")
 
@@ -45,6 +45,7 @@ def entity_routes(served: Served) -> list[Route]:
             "revision": engine.quote_revision(page.revision),
             "stale": page.freshness.stale,
             "incomplete": page.freshness.incomplete,
+            **({"warnings": page.warnings} if page.warnings else {}),
             "total": page.total,
             "continue": _encode_position(page.rows[-1].key) if page.more else None,
         }
@@ -53,7 +54,22 @@ def entity_routes(served: Served) -> list[Route]:
             return Response(start + _encode_items(page.rows) + b"]}\n")
         return Response(stream=functools.partial(_stream_page, start, page.rows), finite=True)
 
-    return [Route("GET", "/v1/entities/{kind}", entities, parameters=(*FILTERS, "limit", "continue", "fresh"))]
+    async def schema(request: Request) -> Response:
+        state, kind = engine.state, request.arguments["kind"]
+        with state.lock:
+            tables = [table for table in state.tables(kind, request.query.one("source")) if table.kind.has_schema]
+            if len(tables) != 1:
+                raise HTTPError(404, "not_found", f"{len(tables)} sources have a schema for {kind!r:.80}")
+            learnt = state.schemas.renew(tables[0].source.name, tables[0].kind.name, state.clock() - JUST_FETCHED)
+        await engine.until(lambda: not (learnt.fetching and is_reachable(tables[0])))
+        if learnt.schema is None:
+            raise HTTPError(404, "not_found", f"the upstream gave no schema for {kind!r:.80}")
+        return Response(msgspec.json.encode(learnt.schema))
+
+    return [
+        Route("GET", "/v1/schemas/{kind}", schema, parameters=("source",)),
+        Route("GET", "/v1/entities/{kind}", entities, parameters=(*FILTERS, "limit", "continue", "fresh")),
+    ]
 
 
 def _look_up(state: State, kind: str, parameters: Parameters) -> Page | None:
@@ -105,8 +121,10 @@ def watch_routes(served: Served) -> list[Route]:
         parameters = request.query
         kinds = [kind for text in parameters.all("kind") for kind in text.split(",")]
         binary = "msgpack" in request.header("accept")
+        query = read_filters(parameters, kinds)
+        await served.engine.learn(query)
         stream = publisher.open(
-            read_filters(parameters, kinds),
+            query,
             since=parameters.one("since") or None,
             heartbeat=_heartbeat(parameters.one("heartbeat") or "10s"),
             binary=binary,

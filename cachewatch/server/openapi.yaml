@@ -165,6 +165,21 @@ paths:
               schema: {$ref: "#/components/schemas/Page"}
         default: {$ref: "#/components/responses/Error"}
 
+  /v1/schemas/{kind}:
+    get:
+      operationId: getSchema
+      summary: The fields of a Kubernetes kind, against which replicas check paths.
+      parameters:
+        - {name: kind, in: path, required: true, schema: {type: string}, example: pods}
+        - $ref: "#/components/parameters/source"
+      responses:
+        "200":
+          description: The types in `nodes`, which name one another by position, and the position of the `root`.
+          content:
+            application/json:
+              schema: {type: object}
+        default: {$ref: "#/components/responses/Error"}
+
   /v1/summaries:
     get:
       operationId: listSummaries
@@ -585,6 +600,7 @@ components:
           type: array
           description: The feeds that are left out because they have never synced.
           items: {type: string}
+        warnings: {type: array, items: {type: string}, description: Paths that may be misspelt. Absent if there are none.}
         total: {type: integer, description: "How many entities match, over all pages."}
         continue: {type: [string, "null"], description: Null on the last page.}
         items: {type: array, items: {$ref: "#/components/schemas/Entity"}}

@@ -34,9 +34,9 @@ HANDED_OUT = {
 INTERNAL = {
     "Kind": {
         *("admit", "check_index", "check_path", "details", "index_function", "merge", "metrics", "origin"),
-        *("to_json", "trusted", "versioned", "view"),
+        *("has_schema", "to_json", "trusted", "versioned", "view"),
     },
-    "Source": {"shared"},
+    "Source": {"fetch_schema", "shared"},
     "UpstreamSource": {"origins", "urls"},
 }
 
