@@ -25,11 +25,13 @@ class _Offer(NamedTuple):
     source: str
     #: With None, any kind.
     name: str | None
-    #: Patterns. With None, any scope.
+    #: Patterns, of which those that start with "!" exclude. With None, any scope.
     scopes: Sequence[str] | None = None
     #: None if only the upstream can describe it.
     kind: Kind[Any] | None = None
     reveal: Sequence[str] = ()
+    #: Resources that a pattern does not stand for.
+    excluded: Sequence[str] = ()
 
     def has_kind(self, wanted: type | str) -> bool:
         if self.kind is not None:
@@ -38,7 +40,9 @@ class _Offer(NamedTuple):
             return True
         if not isinstance(wanted, str):
             return issubclass(Object, wanted)
-        return "*" in self.name or may_be_same_resource(wanted, self.name)
+        if "*" in self.name:
+            return wanted not in self.excluded
+        return may_be_same_resource(wanted, self.name)
 
     def has_scope(self, wanted: str) -> bool:
         if self.scopes is None:
@@ -46,7 +50,10 @@ class _Offer(NamedTuple):
         name = wanted.removeprefix(f"{self.source}:").rpartition("/")[2]
         if self.scopes and any(map(_UUID.fullmatch, (name, *self.scopes))):  # which model that is, only Juju knows
             return True
-        return any(fnmatchcase(name, pattern.rpartition("/")[2]) for pattern in self.scopes)
+        if any(fnmatchcase(name, pattern[1:]) for pattern in self.scopes if pattern.startswith("!")):
+            return False
+        chosen = [pattern.rpartition("/")[2] for pattern in self.scopes if not pattern.startswith("!")]
+        return any(fnmatchcase(name, pattern) for pattern in chosen) if chosen else bool(self.scopes)
 
 
 class Outlook:
@@ -97,7 +104,12 @@ def _offers(source: ConfiguredSource) -> list[_Offer]:
     table = source.setting.raw
     if source.type == "kubernetes":
         entries = [table | ({"name": each} if isinstance(each, str) else each) for each in table["resources"]]
-        return [_Offer(source.name, each["name"], each.get("namespaces") or None) for each in entries]
+        excluded = [each["name"][1:] for each in entries if each["name"].startswith("!")]
+        return [
+            _Offer(source.name, each["name"], each.get("namespaces") or None, excluded=excluded)
+            for each in entries
+            if not each["name"].startswith("!")
+        ]
     if source.type == "demo":
         from cachewatch.juju import make_kinds
 

@@ -3,15 +3,39 @@
 import difflib
 import re
 
-#: The common built-in resources, each with its short name. All the names of these are known.
-_WITH_SHORT_NAMES = """
-    clusterrolebindings: clusterroles: configmaps:cm cronjobs:cj customresourcedefinitions:crd daemonsets:ds
-    deployments:deploy endpoints:ep endpointslices: events:ev horizontalpodautoscalers:hpa ingresses:ing jobs: leases:
-    limitranges:limits namespaces:ns networkpolicies:netpol nodes:no persistentvolumeclaims:pvc persistentvolumes:pv
-    poddisruptionbudgets:pdb pods:po priorityclasses:pc replicasets:rs resourcequotas:quota rolebindings: roles:
-    secrets: serviceaccounts:sa services:svc statefulsets:sts storageclasses:sc
-"""
-_BUILT_IN = dict(pair.split(":") for pair in _WITH_SHORT_NAMES.split())
+SHORT_NAMES = {
+    "certificatesigningrequests.certificates.k8s.io": "csr",
+    "componentstatuses": "cs",
+    "configmaps": "cm",
+    "cronjobs.batch": "cj",
+    "customresourcedefinitions.apiextensions.k8s.io": "crd crds",
+    "daemonsets.apps": "ds",
+    "deployments.apps": "deploy",
+    "endpoints": "ep",
+    "events": "ev",
+    "horizontalpodautoscalers.autoscaling": "hpa",
+    "ingresses.networking.k8s.io": "ing",
+    "limitranges": "limits",
+    "namespaces": "ns",
+    "networkpolicies.networking.k8s.io": "netpol",
+    "nodes": "no",
+    "persistentvolumeclaims": "pvc",
+    "persistentvolumes": "pv",
+    "poddisruptionbudgets.policy": "pdb",
+    "pods": "po",
+    "priorityclasses.scheduling.k8s.io": "pc",
+    "replicasets.apps": "rs",
+    "replicationcontrollers": "rc",
+    "resourcequotas": "quota",
+    "serviceaccounts": "sa",
+    "services": "svc",
+    "statefulsets.apps": "sts",
+    "storageclasses.storage.k8s.io": "sc",
+}
+#: The common built-in resources, of which all the names are known.
+_BUILT_IN: dict[str, list[str]] = {name.partition(".")[0]: short.split() for name, short in SHORT_NAMES.items()} | {
+    name: [] for name in ("clusterrolebindings", "clusterroles", "jobs", "leases", "rolebindings", "roles", "secrets")
+}
 _LONGEST_SHORT_NAME = 5
 
 
@@ -26,7 +50,7 @@ def may_be_same_resource(one: str, other: str) -> bool:
     if built_in and other_built_in:
         return built_in == other_built_in
     # A custom resource may have any short name, but hardly a built-in's long one, or a slip of its own name.
-    if other_built_in or (built_in and word != _BUILT_IN[built_in]):
+    if other_built_in or (built_in and word not in _BUILT_IN[built_in]):
         return False
     is_long = min(len(word), len(other_word)) > _LONGEST_SHORT_NAME and abs(len(word) - len(other_word)) <= 1
     return not (is_long and difflib.SequenceMatcher(None, word, other_word).ratio() > 0.8)
@@ -44,6 +68,4 @@ def _forms(word: str) -> set[str]:
 def _built_in(word: str, group: str) -> str | None:
     if "." in group and not group.endswith(".k8s.io"):
         return None
-    return next(
-        (name for name, short in _BUILT_IN.items() if name in _forms(word) or word in (short, f"{short}s")), None
-    )
+    return next((name for name, short in _BUILT_IN.items() if name in _forms(word) or word in short), None)

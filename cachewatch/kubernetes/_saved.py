@@ -10,40 +10,12 @@ import msgspec
 from cachewatch.base import decode_text, load_yaml
 from cachewatch.cache import Bad, Op
 
+from ._names import SHORT_NAMES
 from ._object import ObjectKind
 from ._patterns import own_spellings
 from ._wire import MAX_DEPTH, Translation
 from .api import Resource
 
-_SHORT_NAMES = {
-    "certificatesigningrequests.certificates.k8s.io": "csr",
-    "componentstatuses": "cs",
-    "configmaps": "cm",
-    "cronjobs.batch": "cj",
-    "customresourcedefinitions.apiextensions.k8s.io": "crd crds",
-    "daemonsets.apps": "ds",
-    "deployments.apps": "deploy",
-    "endpoints": "ep",
-    "events": "ev",
-    "horizontalpodautoscalers.autoscaling": "hpa",
-    "ingresses.networking.k8s.io": "ing",
-    "limitranges": "limits",
-    "namespaces": "ns",
-    "networkpolicies.networking.k8s.io": "netpol",
-    "nodes": "no",
-    "persistentvolumeclaims": "pvc",
-    "persistentvolumes": "pv",
-    "poddisruptionbudgets.policy": "pdb",
-    "pods": "po",
-    "priorityclasses.scheduling.k8s.io": "pc",
-    "replicasets.apps": "rs",
-    "replicationcontrollers": "rc",
-    "resourcequotas": "quota",
-    "serviceaccounts": "sa",
-    "services": "svc",
-    "statefulsets.apps": "sts",
-    "storageclasses.storage.k8s.io": "sc",
-}
 _IRREGULAR = {"Endpoints": "endpoints", "NodeMetrics": "nodes", "PodMetrics": "pods"}
 _NO_OBJECTS = {
     "Status": "it holds an error from the server, not objects",
@@ -149,7 +121,7 @@ def _resource(api_version: str, kind: str, defined: dict[tuple[str, str], _Names
         return Resource(group, version, names.plural, kind, singular=names.singular, short_names=names.short_names)
     stem = re.sub(r"(?<=[^aeiou])y$", "ie", kind.lower())
     plural = _IRREGULAR.get(kind) or stem + ("es" if stem.endswith(("s", "x", "ch", "sh")) else "s")
-    short_names = _SHORT_NAMES.get(f"{plural}.{group}".rstrip("."), "").split()
+    short_names = SHORT_NAMES.get(f"{plural}.{group}".rstrip("."), "").split()
     return Resource(group, version, plural, kind, short_names=tuple(short_names))
 
 

@@ -69,6 +69,14 @@ def test_a_trigger_that_may_match_is_taken(check, trigger):
     check(trigger=trigger, code=0)
 
 
+@pytest.mark.parametrize(
+    ("trigger", "code"), [('kind = "wg"; scope = "lab"', 0), ('kind = "secrets"', 2), ('kind = "po"; scope = "web"', 2)]
+)
+def test_patterns_and_their_exclusions_count(check, trigger, code):
+    sources = CLUSTER.partition("namespaces")[0] + 'resources = ["*", "!secrets"]; namespaces = ["!w*"]\n'
+    check(sources=sources, trigger=trigger, code=code)
+
+
 def test_a_replica_may_bring_anything(check):
     check(sources=REPLICA, trigger='kind = "thing"; source = "far"; scope = "x"', code=0)
 
