@@ -6,13 +6,14 @@ No one is there to be refused, and what is missing may yet come. So a query that
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import trio
 
 from cachewatch.base import BadQuery, NotReady, some_of, suggest
-from cachewatch.cache import SLICE, Query, Row, Selection, SourceState, State, Unknown
+from cachewatch.cache import SLICE, FeedState, Query, Row, Selection, SourceState, State, Unknown
 from cachewatch.pipeline import Engine
 from cachewatch.tasks import Signal
 
@@ -20,6 +21,8 @@ log = logging.getLogger("cachewatch.control")
 
 _HEALTH_INTERVAL = 2
 _SAMPLE = 100
+#: A refused query is asked again this often, since a schema may change without a word.
+_REFUSAL_LIFE = 30
 # A test that uses the time rests between two rounds, so that it takes a small share of the loop.
 _LEAST_REST = 1.0
 _REST_PER_ROW = 0.5e-3
@@ -32,19 +35,24 @@ class StandingQuery:
         self._layout = -1
         self._selection: Selection | None = None
         self._refusal: str | None = None
+        self._asked_at = -math.inf
 
     @property
     def selection(self) -> Selection | None:
         """None while the cache refuses the query, or can't check it yet."""
-        if self._layout != self._state.layout:
-            self._layout, self._selection, self._refusal = self._state.layout, None, None
-            try:
-                self._selection = Selection(self._state, self.query)
-            except NotReady:
-                pass
-            except BadQuery as error:
-                self._refusal = str(error)
+        is_due = self._refusal is not None and self._state.clock() >= self._asked_at + _REFUSAL_LIFE
+        if is_due or self._layout != self._state.layout:
+            self._resolve()
         return self._selection
+
+    def _resolve(self) -> None:
+        self._layout, self._asked_at, self._selection = self._state.layout, self._state.clock(), None
+        try:
+            self._selection, self._refusal = Selection(self._state, self.query, patient=True), None
+        except NotReady:
+            pass
+        except BadQuery as error:
+            self._refusal = str(error)
 
     def rows(self) -> Iterator[Row]:
         """Those that may match."""
@@ -68,12 +76,16 @@ class StandingQuery:
             await trio.sleep(max(_LEAST_REST, count * _REST_PER_ROW))
 
     def problem(self) -> str | None:
-        """Why it can't match as things stand."""
-        if (selection := self.selection) is None:
-            return self._refusal
+        """Why it can't match as things stand, or may not do as it was meant to."""
+        if self.selection is not None:
+            self._resolve()  # its warnings are about what is cached now
+        if (selection := self._selection) is None:
+            return self._refusal and f"cannot match: {self._refusal}"
         if not all(feed.readable for feed in selection.feeds() if feed.required):
             return None
-        return _missing_scope(selection) or _unseen_kind(selection) or self._unanswerable(selection)
+        if why := _missing_scope(selection) or _unseen_kind(selection) or self._unanswerable(selection):
+            return f"cannot match: {why}"
+        return f"may be misspelt: {selection.warnings[0]}" if selection.warnings else None
 
     def _unanswerable(self, selection: Selection) -> str | None:
         reason = None
@@ -114,23 +126,30 @@ class Health:
         self._source = source
         self._queries = {who: [StandingQuery(engine.state, query) for query in each] for who, each in queries.items()}
         self._warning: str | None = None
+        self._news = Signal()
         self.problems: dict[tuple[str, str], str | None] = dict.fromkeys(queries)
 
     async def run(self) -> None:
-        news = Signal()
-        with self._engine.listen(lambda feed: news.set()):
+        with self._engine.listen(self._settled):
             while self._queries:
                 with self._engine.state.lock:
                     self._look()
                 await trio.sleep(_HEALTH_INTERVAL)
-                await news.wait()
+                if not any(self.problems.values()):
+                    await self._news.wait()
+
+    def _settled(self, feed: FeedState | None) -> None:
+        self._news.set()
+        # Only a schema that has just come refuses a query: one that is any older is fetched again first.
+        for query in chain(*self._queries.values()) if feed is None else ():
+            _ = query.selection
 
     def _look(self) -> None:
         lines = []
         for (role, name), queries in self._queries.items():
             problem = next(filter(None, (query.problem() for query in queries)), None)
             if problem:
-                lines.append(f"{role} {name} cannot match: {problem}")
+                lines.append(f"{role} {name} {problem}")
                 if not self.problems[role, name]:
                     log.error("%s", lines[-1])
             elif self.problems[role, name]:

@@ -48,6 +48,7 @@ def check(tmp_path):
         ('kind = "Widget"; scope = "web"', "scope: .*lab"),
         ('kind = "job"; source = "store"; scope = "shop"', "scope: .*no scopes"),
         ('kind = "unit"; where = "lief=alive"', 'where: .*did you mean "life"'),
+        ('kind = "unit"; where = "workload_status.current!=eror"', 'where: .*did you mean "error"'),
     ],
 )
 def test_a_trigger_that_the_file_rules_out_is_refused(check, trigger, words):
