@@ -7,9 +7,6 @@ from ._answers import (
     Expired as Expired,
     Invalid as Invalid,
     NotFound as NotFound,
-    Resource as Resource,
-    UnknownResource as UnknownResource,
-    find_resource as find_resource,
     refusal as refusal,
 )
 from ._client import (
@@ -20,4 +17,5 @@ from ._client import (
     Verb as Verb,
     describe_action as describe_action,
 )
+from ._discovery import Resource as Resource, UnknownResource as UnknownResource
 from ._kubeconfig import Paths as Paths

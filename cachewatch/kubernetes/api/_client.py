@@ -11,8 +11,9 @@ import trio
 from cachewatch.base import FeedError, NeedsAttention
 from cachewatch.net import NetworkError, Response, StreamedResponse
 
-from ._answers import APIError, Discovery, Resource, Unreachable, refusal
+from ._answers import APIError, Unreachable, refusal
 from ._credentials import ClusterConnection, Credential
+from ._discovery import Discovery, Resource
 from ._kubeconfig import Paths, load_access
 
 Verb: TypeAlias = Literal["get", "list", "create", "update", "patch", "json-patch", "apply", "delete"]
