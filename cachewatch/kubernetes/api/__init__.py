@@ -17,5 +17,5 @@ from ._client import (
     Verb as Verb,
     describe_action as describe_action,
 )
-from ._discovery import Resource as Resource, UnknownResource as UnknownResource
+from ._discovery import Resource as Resource, UnknownResource as UnknownResource, find_resource as find_resource
 from ._kubeconfig import Paths as Paths

@@ -45,7 +45,7 @@ class Client(trio.abc.AsyncResource):
 
     def __init__(self, kubeconfig: Paths | None = None, context: str | None = None) -> None:
         self.session = ClusterConnection(load_access(kubeconfig, context))
-        self.discovery = Discovery(self._fetch)
+        self.discovery = Discovery(self.fetch)
 
     @property
     def namespace(self) -> str:
@@ -78,7 +78,7 @@ class Client(trio.abc.AsyncResource):
         headers = {"Accept": JSON, "Content-Type": content_type}
         if method not in ("GET", "DELETE"):
             params = {"fieldManager": "cachewatch", **(params or {})}
-        fetch: Callable[..., Awaitable[Response]] = self._fetch if verb == "list" else self._exchange
+        fetch: Callable[..., Awaitable[Response]] = self.fetch if verb == "list" else self._exchange
         answer = await fetch(action, path, headers, method, params, content, timeout=timeout)
         try:
             return msgspec.json.decode(answer.body)
@@ -114,7 +114,7 @@ class Client(trio.abc.AsyncResource):
     async def aclose(self) -> None:
         await self.session.aclose()
 
-    async def _fetch(
+    async def fetch(
         self, action: str, path: str, headers: Mapping[str, str], *rest: Any, timeout: float = TIMEOUT
     ) -> Response:
         """As `stream`, but whole and within `timeout`."""
@@ -134,7 +134,7 @@ class Client(trio.abc.AsyncResource):
         content: bytes | None,
         timeout: float,
     ) -> Response:
-        """As `_fetch`, but much cheaper, for an answer of one object."""
+        """As `fetch`, but much cheaper, for an answer of one object."""
         for may_retry in (True, False):
             http, credential = await self.session.current()
             try:

@@ -1,9 +1,11 @@
 """Which resources the server has, by the names that kubectl takes. It is asked as seldom as possible."""
 
+import contextlib
+import itertools
 import math
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
 import attrs
@@ -13,7 +15,7 @@ import trio
 from cachewatch.base import FeedError, suggest
 from cachewatch.net import Response
 
-from ._answers import APIError
+from ._answers import APIError, NotFound
 
 _NEEDS_NO_QUOTING = re.compile(r"[A-Za-z0-9./:_-]*").fullmatch
 T = TypeVar("T")
@@ -42,6 +44,7 @@ class Resource:
     singular: str = ""
     short_names: tuple[str, ...] = ()
     verbs: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -70,13 +73,15 @@ class Resource:
 
 
 def find_resource(name: str, resources: Iterable[Resource]) -> Resource | None:
-    """The first that goes by this name, in any case. A full name wins over another's short name."""
-    name, listed = name.lower(), list(resources)
-    for with_short in (False, True):
-        for resource in listed:
-            if name in resource.spellings(short=with_short):
-                return resource
-    return None
+    """The first that goes by this name, in any case: by a full name, else a short one, else the start of its group."""
+    name, resources = name.lower(), list(resources)
+    word, dot, group = name.partition(".")
+    matches = itertools.chain(
+        (each for each in resources if name in each.spellings(short=False)),
+        (each for each in resources if name in each.spellings()),
+        (each for each in resources if dot and each.group.startswith(group) and word in each.spellings()),
+    )
+    return next(matches, None)
 
 
 class _ResponseKind(msgspec.Struct):
@@ -96,11 +101,12 @@ class _Entry(msgspec.Struct, rename="camel"):
     singular_resource: str = ""
     short_names: list[str] | None = None
     verbs: list[str] | None = None
+    categories: list[str] | None = None
 
 
 class _Version(msgspec.Struct):
     version: str = ""
-    resources: list[_Entry] | None = None
+    resources: list[dict[str, Any] | None] | None = None
     freshness: str = ""
 
 
@@ -111,7 +117,8 @@ class _Named(msgspec.Struct):
 class _Group(msgspec.Struct, rename="camel"):
     name: str = ""
     metadata: _Named | None = None
-    versions: list[_Version] | None = None  # the preferred one first
+    versions: list[_Version] | None = None  # in order of preference
+    preferred_version: _Version | None = None
 
 
 class _Groups(msgspec.Struct):
@@ -123,6 +130,7 @@ class Discovery:
     def __init__(self, fetch: Fetch) -> None:
         self._fetch = fetch
         self._lock = trio.Lock()
+        self._at_once = trio.Semaphore(16)
         self._core: list[Resource] = []
         self._grouped: list[Resource] = []
         self._found: dict[str, Resource] = {}
@@ -137,45 +145,76 @@ class Discovery:
             found = self._found[name] = await self._look_up(name)
         return found
 
+    async def served(self) -> tuple[list[Resource], set[str]]:
+        """All that the server has now, in kubectl's order of preference, and the groups that gave no answer."""
+        action = "discover the resources"
+        async with self._lock:
+            await self._ask_core(action)
+            await self._ask_groups(action)
+            return self._core + self._grouped, self._silent_groups
+
     async def _look_up(self, name: str) -> Resource:
         action = f"discover {name}"
         async with self._lock:
-            if not self._core:
-                self._core = list(_resources("", await self._get(action, "/api/v1", _Version), "v1"))
-            if found := find_resource(name, self._core):
+            try:
+                await self._ask_core(action)
+            except APIError as error:
+                # Without the core group, a bare `pods` could be taken for pods.metrics.k8s.io.
+                if error.code == 401 or not name.partition(".")[2] or name.endswith("."):
+                    raise
+            if (found := find_resource(name, self._core)) and name.lower() not in found.short_names:
                 return found
-            missing = find_resource(name, self._grouped) is None
+            missing = find_resource(name, self._core + self._grouped) is None or self._asked_at == -math.inf
             if self._in_doubt or (missing and not 0 <= trio.current_time() - self._asked_at < MISS_INTERVAL):
-                await self._ask_groups(action)
-                self._asked_at, self._in_doubt = trio.current_time(), False
-        if found := find_resource(name, self._grouped):
+                try:
+                    await self._ask_groups(action)
+                except APIError:
+                    if not found:
+                        raise
+        if found := find_resource(name, self._core + self._grouped):
             return found
-        known = [each for resource in self._core + self._grouped for each in (resource.plural, resource.name)]
-        silent = sorted(group for group in self._silent_groups if "." not in name or name.endswith(f".{group}"))
-        hint = f"; no answer from {', '.join(silent)}" if silent else suggest(name, known)
-        raise UnknownResource(f'the server has no resource "{name}"{hint}', certain=not silent)
+        raise self._unknown(name)
+
+    def _unknown(self, name: str) -> UnknownResource:
+        resources, (_, _, start) = self._core + self._grouped, name.lower().partition(".")
+        silent = sorted(each for each in self._silent_groups if each.startswith(start) or start.endswith(f".{each}"))
+        if members := dict.fromkeys(each.name for each in resources if name.lower() in each.categories):
+            hint = f"; it is a category, so name its resources: {','.join(members)}"
+        elif silent:
+            hint = f"; no answer from {', '.join(silent)}"
+        else:
+            hint = suggest(name, [spelling for each in resources for spelling in (each.plural, each.name)])
+        return UnknownResource(f'the server has no resource "{name}"{hint}', certain=not silent)
 
     def forget(self) -> None:
         """Ask again next time: something that was listed has turned out not to be there."""
         self._in_doubt = True
         self._found.clear()
 
+    async def _ask_core(self, action: str) -> None:
+        with contextlib.suppress(NotFound):  # a server may have custom resources alone
+            self._core = self._core or list(_resources("", await self._get(action, "/api/v1", _Version), "v1"))
+
     async def _ask_groups(self, action: str) -> None:
         headers = {"Accept": _AGGREGATED} | ({"If-None-Match": self._etag} if self._etag else {})
         answer = await self._fetch(action, "/apis", headers)
-        if answer.status == 304:
-            return
+        if answer.status != 304:
+            await self._take_groups(action, answer)
+        self._asked_at, self._in_doubt = trio.current_time(), False
+
+    async def _take_groups(self, action: str, answer: Response) -> None:
         listing = _decode(action, answer, _Groups)
         if listing.items is None and listing.groups is None:
             raise FeedError(f"cannot {action}: the answer is not a list of API groups")
-        for group in listing.groups or ():
-            async with trio.open_nursery() as nursery:
+        async with trio.open_nursery() as nursery:  # together, so that groups that hang share one wait
+            for group in listing.groups or ():
                 for version in group.versions or ():
                     nursery.start_soon(self._fill_in, action, group.name, version)
         self._grouped, self._silent_groups = [], set()
         for group in listing.items or listing.groups or ():
             name = group.metadata.name if group.metadata else group.name
-            for version in group.versions or ():
+            preferred = group.preferred_version and group.preferred_version.version
+            for version in sorted(group.versions or (), key=lambda each: each.version != preferred):
                 self._grouped += _resources(name, version, version.version)
                 if version.freshness == "Stale":
                     self._silent_groups.add(name)
@@ -183,7 +222,9 @@ class Discovery:
 
     async def _fill_in(self, action: str, group: str, version: _Version) -> None:
         try:
-            version.resources = (await self._get(action, f"/apis/{group}/{version.version}", _Version)).resources
+            async with self._at_once:
+                path = quote(f"/apis/{group}/{version.version}")
+                version.resources = (await self._get(action, path, _Version)).resources
         except FeedError:  # one broken extension server must not hide the others
             version.freshness = "Stale"
 
@@ -199,15 +240,23 @@ def _decode(action: str, answer: Response, cls: type[T]) -> T:
 
 
 def _resources(group: str, listed: _Version, version: str) -> Iterator[Resource]:
-    for entry in listed.resources or ():
-        if (plural := entry.resource or entry.name) and "/" not in plural:
+    for fields in listed.resources or ():
+        try:
+            entry = msgspec.convert({key: value for key, value in (fields or {}).items() if value is not None}, _Entry)
+        except msgspec.ValidationError:  # one odd entry must not hide the others
+            listed.freshness = "Stale"
+            continue
+        kind = entry.response_kind.kind if entry.response_kind else entry.kind
+        # An aggregated entry without a kind only holds subresources.
+        if (plural := entry.name or (kind and entry.resource)) and "/" not in plural:
             yield Resource(
                 group,
                 version,
                 plural,
-                kind=entry.response_kind.kind if entry.response_kind else entry.kind,
+                kind=kind,
                 namespaced=entry.namespaced or entry.scope == "Namespaced",
                 singular=entry.singular_resource or entry.singular_name,
                 short_names=tuple(entry.short_names or ()),
                 verbs=tuple(entry.verbs or ()),
+                categories=tuple(entry.categories or ()),
             )
