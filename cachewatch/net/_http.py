@@ -1,5 +1,5 @@
-"""The one HTTP client. It follows no redirects, keeps no cookies and reads no settings from the environment,
-so a request and its credentials go only where the caller says.
+"""The one HTTP client. It follows no redirect to another server, keeps no cookies and reads no settings from the
+environment, so a request and its credentials go only where the caller says.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import os
 import re
 import ssl
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict, Unpack
 from urllib.parse import urlencode, urlsplit
@@ -24,8 +24,10 @@ from ._socket import NetworkError, TooLarge, client_context, network_error
 from ._transport import POOL_ERRORS, DirectTransport
 
 MAX_BODY_SIZE = 64 * 2**20
+MAX_REDIRECTS = 10
 
 _PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[A-Za-z0-9._~:%-]*)+")
+_DEFAULT_HEADERS = {"User-Agent": "cachewatch", "Accept": "*/*", "Accept-Encoding": "gzip"}
 _HEADER_NAME = re.compile(rb"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _FAILURES = (httpx2.RequestError, *POOL_ERRORS, OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 _LIMITS: dict[str, Any] = {"max_connections": None, "max_keepalive_connections": 32, "keepalive_expiry": 30}
@@ -103,7 +105,8 @@ class HTTPClient(trio.abc.AsyncResource):
     """A pool of connections for any number of tasks. Every status is an answer; no answer is a `NetworkError`.
 
     `base_url` is put before each request's URL; `unix:PATH` names a socket. `tls` is the system's roots by default.
-    `server_name` is the name to expect in the certificate. Raises `ValueError` for an address that it can't use.
+    `server_name` is the name to expect in the certificate. An https:// proxy is trusted by the system's roots or by
+    `proxy_ca_cert`. `follow_redirects` does not apply to `exchange`. Raises `ValueError` for an unusable address.
     """
 
     def __init__(
@@ -113,6 +116,8 @@ class HTTPClient(trio.abc.AsyncResource):
         tls: ssl.SSLContext | None = None,
         server_name: str | None = None,
         proxy: str | None = None,
+        proxy_ca_cert: str = "",
+        follow_redirects: bool = False,
         headers: Mapping[str, str] | Sequence[tuple[str, str]] | None = None,
     ) -> None:
         self._socket_path = base_url.removeprefix("unix:") if base_url.startswith("unix:") else None
@@ -122,10 +127,11 @@ class HTTPClient(trio.abc.AsyncResource):
         if proxy:
             check_url(proxy, ("http", "https", "socks5", "socks5h"))
         self._tls = tls
-        self._proxy = proxy
+        self._proxy, self._proxy_ca_cert = proxy, proxy_ca_cert
+        self._redirects = MAX_REDIRECTS if follow_redirects else 0
         self._extensions = {"sni_hostname": server_name} if server_name else {}
-        self._headers = httpx2.Headers({"User-Agent": "cachewatch", "Accept": "*/*", "Accept-Encoding": "gzip"})
-        self._headers.update(headers)
+        self._headers = httpx2.Headers(_DEFAULT_HEADERS, encoding="utf-8")
+        self._headers.update(httpx2.Headers(headers, encoding="utf-8"))
         self._transports: dict[str, httpx2.AsyncBaseTransport] = {}
         self._origin = check_url(self._base_url) if base_url and not (proxy or self._socket_path) else None
         self._exchanges: Exchanges | None = None
@@ -186,7 +192,7 @@ class HTTPClient(trio.abc.AsyncResource):
         request, peer = self._build(method, url, options), self._peer(url)
         try:
             with trio.move_on_after(timeout) as limit:
-                answer = await self._transport(request.url.scheme).handle_async_request(request)
+                answer = await self._send(request)
         except _FAILURES as error:
             raise network_error(error, peer) from error
         if limit.cancelled_caught:
@@ -205,6 +211,17 @@ class HTTPClient(trio.abc.AsyncResource):
                 exchanges.close()
             while self._transports:
                 await self._transports.popitem()[1].aclose()
+
+    async def _send(self, request: httpx2.Request) -> httpx2.Response:
+        transport = self._transport(request.url.scheme)
+        answer = await transport.handle_async_request(request)
+        for _ in range(self._redirects):
+            if (target := _redirected(request, answer)) is None:
+                break
+            await answer.aclose()
+            request.url = target
+            answer = await transport.handle_async_request(request)
+        return answer
 
     def _build(self, method: str, url: str, options: RequestOptions) -> httpx2.Request:
         if self._base_url and url[:1] not in ("", "/", "?"):
@@ -241,7 +258,9 @@ class HTTPClient(trio.abc.AsyncResource):
             # Loading the system's roots is slow, so plain HTTP gets a context that trusts nothing.
             tls = self._tls or (client_context() if scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
             self._transports[scheme] = (
-                _through_proxy(self._proxy, tls) if self._proxy else DirectTransport(tls, self._socket_path, **_LIMITS)
+                _through_proxy(self._proxy, self._proxy_ca_cert, tls)
+                if self._proxy
+                else DirectTransport(tls, self._socket_path, **_LIMITS)
             )
         return self._transports[scheme]
 
@@ -271,19 +290,37 @@ def proxy_from_environment(url: str) -> str | None:
 
     parts = urlsplit(url)
     host, proxy = parts.hostname or "", setting(f"{parts.scheme}_proxy")
+    address = _host_and_port(url).lower() + ("" if parts.port else ":443" if parts.scheme == "https" else ":80")
     for entry in f"localhost 127.0.0.0/8 ::1 {setting('no_proxy')}".lower().replace(",", " ").split():
         try:
             exempt = ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
         except ValueError:
-            suffix = "." + entry.lstrip("*.")
-            exempt = entry == "*" or f".{host}".endswith(suffix) or f".{_host_and_port(url)}".endswith(suffix)
+            name = entry.removeprefix("*")  # with a leading dot, it stands for the subdomains alone
+            suffix = name if name.startswith(".") else f".{name}"
+            exempt = entry == "*" or any(each == name or each.endswith(suffix) for each in (host, address))
         if exempt:
             return None
     return (proxy if "://" in proxy else f"http://{proxy}") if proxy else None
 
 
-def _through_proxy(proxy: str, tls: ssl.SSLContext) -> httpx2.AsyncBaseTransport:
+def _redirected(request: httpx2.Request, answer: httpx2.Response) -> httpx2.URL | None:
+    """Where to send the same request again, if that is on the same server."""
+    statuses = (301, 302, 303, 307, 308) if request.method == "GET" else (307, 308)
+    if answer.status_code in statuses and "location" in answer.headers:
+        with suppress(httpx2.InvalidURL, ValueError):
+            target = request.url.join(answer.headers["location"])
+            if (target.scheme, target.netloc) == (request.url.scheme, request.url.netloc):
+                return target
+    return None
+
+
+def _through_proxy(url: str, ca_cert: str, tls: ssl.SSLContext) -> httpx2.AsyncBaseTransport:
+    proxy_tls = None
+    if url.lower().startswith("https:"):
+        proxy_tls = client_context(ca_cert or None)
+        proxy_tls.load_default_certs()
     try:
+        proxy = httpx2.Proxy(url, ssl_context=proxy_tls)
         return httpx2.AsyncHTTPTransport(verify=tls, trust_env=False, limits=httpx2.Limits(**_LIMITS), proxy=proxy)
     except ImportError as error:
         raise NetworkError("a SOCKS proxy needs the package socksio: pip install socksio") from error

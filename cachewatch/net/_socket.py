@@ -4,7 +4,9 @@ Trio's own streams go round the scheduler for every write, and several times for
 decoding the event or answering the request in it. This one waits only when the socket makes it.
 """
 
+import contextlib
 import os
+import re
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
@@ -31,11 +33,12 @@ def client_context(ca_cert: str | None = None) -> ssl.SSLContext:
     # Python 3.13's default context adds VERIFY_X509_STRICT, which refuses the CAs that Juju and older clusters
     # generate (no key identifiers). Chain, dates and host name are checked all the same.
     context.verify_flags = (context.verify_flags | ssl.VERIFY_X509_PARTIAL_CHAIN) & ~ssl.VERIFY_X509_STRICT
-    try:
-        # Editors add a byte order mark, and bundles carry comments in any language.
-        context.load_verify_locations(cadata=ca_cert.encode("ascii", "ignore").decode())
-    except (ssl.SSLError, ValueError) as error:
-        raise ValueError("expected a certificate in PEM form (-----BEGIN CERTIFICATE-----)") from error
+    # Editors add a byte order mark, and bundles carry comments in any language. As in Go, a broken block is skipped.
+    for block in re.split("(?=-----BEGIN )", ca_cert.encode("ascii", "ignore").decode()):
+        with contextlib.suppress(ssl.SSLError, ValueError):
+            context.load_verify_locations(cadata=block)
+    if not context.cert_store_stats()["x509"]:
+        raise ValueError("expected a certificate in PEM form (-----BEGIN CERTIFICATE-----)")
     return context
 
 

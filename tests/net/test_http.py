@@ -109,7 +109,7 @@ async def test_a_proxy_is_used_only_when_asked_for(monkeypatch):
 
 @pytest.mark.parametrize(
     ("host", "proxied"),
-    [("a.example", True), ("a.corp.test", False), ("notcorp.test", True), ("192.0.2.7", False), ("[::1]", False)],
+    [("corp.test", True), ("a.corp.test", False), ("notcorp.test", True), ("192.0.2.7", False), ("[::1]", False)],
 )
 def test_no_proxy_takes_suffixes_and_networks(monkeypatch, host, proxied):
     monkeypatch.setenv("HTTPS_PROXY", "proxy.example:3128")
