@@ -94,6 +94,7 @@ async def test_a_token_swapped_by_symlink_is_used_at_once_and_never_logged(api, 
     config = json.loads(api.kubeconfig.read_text())
     config["contexts"][0]["context"]["user"] = "u"
     api.kubeconfig.write_text(json.dumps(config | {"users": [{"name": "u", "user": {"tokenFile": "token"}}]}))
+    api.script["list", "pods"].append(reply(401, status(401, "Unauthorized")))  # over http://, it must ask
     async with synced(api) as cache:
         await until(api.watching)
         (tmp_path / "next").symlink_to("new")

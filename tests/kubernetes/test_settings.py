@@ -62,7 +62,7 @@ def test_a_running_source_stays_with_its_context(config):
     [
         ("current-context: 007", "", "no current-context"),
         ("current-context: 007", "current-context: 0077", 'no context "0077" in .*; did you mean "007"'),
-        ("user: me,", "user: you,", 'no user "you"'),
+        ("token: 0123", "as-groups: [a]", 'need "as"'),
         ("https://127.0.0.1:1", "ftp://127.0.0.1", "server: expected a URL"),
         (':1"}', ':1", certificate-authority: absent}', "cannot read certificate-authority"),
         (':1"}', ':1", certificate-authority-data: DATA+OMITTED}', "certificate-authority"),
@@ -70,7 +70,7 @@ def test_a_running_source_stays_with_its_context(config):
         ("    token: 0123", "\ttoken: s3cret", "line 13: .* at column 1: .*; indent with spaces"),
         ("token: 0123", "token: [s3cret]", r"Expected `str`, got `array` - at `\$.token`"),
         ("token: 0123", 'token: "s3cret\\nmore"', "one line"),
-        ("token: 0123", "client-key-data: czNjcmV0", "a client certificate and its own key"),
+        ("token: 0123", "client-certificate-data: czNjcmV0", "a client certificate and its own key"),
         ("token: 0123", "auth-provider: {name: gcp}", "exec plugin"),
         ("users:", "users:\n- name: me", 'two users are named "me"'),
         (CONFIG, "- a list", "expected a mapping"),

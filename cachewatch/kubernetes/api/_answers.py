@@ -76,6 +76,8 @@ def refusal(action: str, body: bytes, code: int = 0, headers: Mapping[str, str] 
     except (ValueError, RecursionError):
         text = body[:200].decode(errors="replace").strip()
         status = _Status(message="the answer is a web page, as from a proxy" if text.startswith("<") else text)
+    if 300 <= code < 400 and (location := (headers or {}).get("location", "").partition("?")[0]):
+        status.message = f"redirected to {location[:200]}; if that is the cluster, make it the kubeconfig's server"
     code, details = code or status.code, status.details or _Details()
     summary = " ".join(filter(None, [f"cannot {action}: {code}", status.reason]))
     explanation = "" if status.message == status.reason else " ".join(status.message.split())

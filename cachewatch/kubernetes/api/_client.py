@@ -1,18 +1,19 @@
 """The API client that feeds, the store and the write helpers share. Not part of the public API."""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 import trio
 
-from cachewatch.base import FeedError, NeedsAttention
+from cachewatch.base import FeedError, NeedsAttention, printable
 from cachewatch.net import NetworkError, Response, StreamedResponse
 
 from ._answers import APIError, Unreachable, refusal
-from ._credentials import ClusterConnection, Credential
+from ._connection import ClusterConnection
+from ._credentials import Credential
 from ._discovery import Discovery, Resource
 from ._kubeconfig import Paths, load_access
 
@@ -94,11 +95,17 @@ class Client(trio.abc.AsyncResource):
         method: str = "GET",
         params: Params | None = None,
         content: bytes | None = None,
+        *,
+        limit: trio.CancelScope | None = None,
     ) -> AsyncIterator[StreamedResponse]:
-        """Give a successful answer as it arrives. The deadline is the caller's; errors start "cannot ACTION"."""
+        """Give a successful answer as it arrives. Errors start "cannot ACTION".
+
+        The deadline is the caller's. If that is `limit`, it stands still while someone signs in.
+        """
         try:
             for may_retry in (True, False):
-                http, credential = await self.session.current()
+                with _paused(limit):
+                    http, credential = await self.session.current()
                 signed = self._signed(headers, credential)
                 async with http.stream(
                     method, path, timeout=math.inf, params=params or {}, headers=signed, content=content
@@ -107,7 +114,8 @@ class Client(trio.abc.AsyncResource):
                         yield response
                         return
                     error = refusal(action, await _explanation(response), response.status, response.headers)
-                await self._raise_unless_curable(error, credential, may_retry)
+                with _paused(limit):
+                    await self._raise_unless_curable(error, credential, may_retry)
         except NetworkError as failure:
             raise await self._unreachable(action, failure, credential) from failure
 
@@ -118,9 +126,8 @@ class Client(trio.abc.AsyncResource):
         self, action: str, path: str, headers: Mapping[str, str], *rest: Any, timeout: float = TIMEOUT
     ) -> Response:
         """As `stream`, but whole and within `timeout`."""
-        await self.session.current()  # a plugin has a time limit of its own
-        with trio.move_on_after(timeout):
-            async with self.stream(action, path, headers, *rest) as response:
+        with trio.move_on_after(timeout) as limit:
+            async with self.stream(action, path, headers, *rest, limit=limit) as response:
                 return Response(response.status, response.headers, await response.read(MAX_ANSWER_SIZE))
         raise Unreachable(f"cannot {action}: no answer within {timeout:g} s")
 
@@ -147,19 +154,21 @@ class Client(trio.abc.AsyncResource):
                 break
             if answer.status < 300:
                 return answer
+            if answer.status in (307, 308) or (answer.status < 400 and method == "GET"):  # `fetch` follows redirects
+                return await self.fetch(action, path, headers, method, params, content, timeout=timeout)
             error = refusal(action, answer.body, answer.status, answer.headers)
             await self._raise_unless_curable(error, credential, may_retry)
         raise Unreachable(f"cannot {action}: no answer within {timeout:g} s")
 
     def _signed(self, headers: Mapping[str, str], credential: Credential) -> Mapping[str, str]:
-        if credential.authorization and self.session.is_private:
-            return {**headers, "Authorization": credential.authorization}
-        return headers
+        return {**headers, "Authorization": credential.authorization} if credential.authorization else headers
 
     async def _raise_unless_curable(self, error: APIError, credential: Credential, may_retry: bool) -> None:
         if error.code == 403:
             self.session.reread_soon()  # the remedy may be another token
         if not (error.code == 401 and may_retry and await self.session.refused(credential)):
+            if error.code in (401, 403) and not credential.authorization and (cause := self.session.why_anonymous):
+                error.args = (f"{error} ({printable(cause)})",)
             raise error
 
     async def _unreachable(self, action: str, failure: NetworkError, credential: Credential) -> FeedError:
@@ -174,6 +183,16 @@ class Client(trio.abc.AsyncResource):
 def describe_action(verb: str, resource: Resource, namespace: str | None = None, name: str | None = None) -> str:
     place = f"in {namespace}" if namespace and resource.namespaced else None
     return " ".join(filter(None, [verb, resource.name, name, place]))
+
+
+@contextmanager
+def _paused(limit: trio.CancelScope | None) -> Iterator[None]:
+    limit = limit or trio.CancelScope()
+    left, limit.deadline = limit.deadline - trio.current_time(), math.inf
+    try:
+        yield
+    finally:
+        limit.deadline = trio.current_time() + left
 
 
 async def _explanation(response: StreamedResponse) -> bytes:
