@@ -27,6 +27,7 @@ _MAX_DEPTH = 100
 
 _TOO_COSTLY = "it costs too much; use fewer nested macros, shorter lists or a simpler pattern"
 _ABSENT = re.compile(r'(?:Key not found in map :|No value with name) "(?:cachewatch\.)?(.*)"')
+_USE_OF_NULL = re.compile("null_type|<iter_range>|non-message")
 _SCALARS = frozenset({int, float, bool, type(None)})
 
 Path = tuple[str, ...]
@@ -59,8 +60,8 @@ class Program:
         hidden = {_hiding(each): unknown[each.path] for each in self._ends if each.path in unknown} if unknown else {}
         if self._root in hidden:
             return Unknown(hidden[self._root])
+        extract = _Extract(hidden, self._lookalikes)
         try:
-            extract = _Extract(hidden, self._lookalikes)
             values = extract.take(self._decode(view) if isinstance(view, LazyView) else view, self._root)
             if self._cost((extract.items - 1).bit_length(), extract.size.bit_length()) > _MAX_COST:
                 raise CelError("the expression costs too much for an entity of this size")
@@ -71,7 +72,7 @@ class Program:
                 names["now"] = time_value(datetime.fromtimestamp(now, UTC))
             result = self._run(names)
         except CelError as error:
-            return Unknown(self._reason(str(error), hidden))
+            return Unknown(self._reason(str(error), hidden, extract.nulls))
         return result if isinstance(result, bool) else Unknown(f"the expression gives {result!r:.80}, not a bool")
 
     def _decode(self, view: LazyView) -> object:
@@ -85,16 +86,22 @@ class Program:
                 merged[name] = earlier | part if isinstance(earlier, dict) else part
         return merged
 
-    def _reason(self, error: str, hidden: Mapping[Field, str]) -> str:
+    def _reason(self, error: str, hidden: Mapping[Field, str], nulls: list[Field]) -> str:
         if absent := _ABSENT.match(error):
             for field in (*hidden, *self._fields):
                 if field.path[-1:] == (absent[1],):
-                    path = ".".join(field.path)
-                    guard = f"has(self.{path})" if len(field.path) == 1 else "has()"
-                    return hidden.get(field) or f"{path} is absent; to allow for that, test it with {guard} first"
+                    return hidden.get(field) or _needs_guard(field, "absent")
+        if nulls and _USE_OF_NULL.search(error):
+            return _needs_guard(nulls[0], "null")
         if "Iteration budget" in error:
             return f"the expression's macros take more than {MAX_TURNS:,} turns"
         return f"{error:.200}"
+
+
+def _needs_guard(field: Field, state: str) -> str:
+    path = ".".join(field.path)
+    guard = f"has(self.{path})" if len(field.path) == 1 else "has()"
+    return f"{path} is {state}; to allow for that, test it with {guard} first"
 
 
 def _hiding(field: Field) -> Field:
@@ -127,6 +134,7 @@ class _Extract:
         self._lookalikes = lookalikes
         self.items = 1
         self.size = 0
+        self.nulls: list[Field] = []
 
     def take(self, value: Any, field: Field | None, depth: int = 0, whole: bool = False) -> Any:
         """`field` is None below all that the expression names."""
@@ -171,6 +179,7 @@ class _Extract:
                 taken[name] = self.take({}, part, depth)
             elif name in value:
                 taken[name] = None
+                self.nulls.append(part)
         return taken
 
 
