@@ -6,7 +6,7 @@ This is an inner layer, for the other packages. Programs use the names that `cac
 from ._certainty import MID_BATCH, Freshness, assess, bad_items, feed_doubt, is_seen_since, key_doubt, selection_doubts
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Key, Op, Patch, Put, Remove, Removed, Updated
 from ._checks import JUST_FETCHED, is_reachable, schemas_are_coming
-from ._clauses import parse_goal
+from ._clauses import parse_goal, same_item_tests
 from ._coverage import EVERYTHING, Coverage
 from ._expression import Expression
 from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, freeze

@@ -9,7 +9,7 @@ from cachewatch.base import BadQuery, NotReady
 
 from ._clauses import Clause
 from ._expression import CelTest
-from ._paths import Path, texts_at, values_at
+from ._paths import Path, field_names, texts_at, values_at
 from ._query import Query
 from ._schemas import Claim, Learnt
 from ._state import State
@@ -68,16 +68,21 @@ class _Check:
         self.table, self._now = table, state.clock()
         self.problem: str | None = None
         self.doubt = ""
-        claims = test.claims(table.kind) if isinstance(test, Clause) else [(path, None) for path in test.paths]
-        claims = [claim for claim in (*claims, *(test.texts if isinstance(test, CelTest) else ())) if claim[0]]
         asked_at = state.read_set.began if state.read_set else self._now
-        self._learnt = learnt = _learnt(state, table, asked_at - _SCHEMA_LIFE if claims else -math.inf)
+        self._learnt = learnt = _learnt(state, table, asked_at - _SCHEMA_LIFE if any(test.paths) else -math.inf)
+        claims = test.claims(self._has_field) if isinstance(test, Clause) else [(path, None) for path in test.paths]
+        claims = [claim for claim in (*claims, *(test.texts if isinstance(test, CelTest) else ())) if claim[0]]
         self._judge(claims)
         if self.problem:  # the definition may have changed since
             _learnt(state, table, asked_at - JUST_FETCHED)
         outdated = learnt.tried_at < asked_at - _SCHEMA_LIFE if state.read_set else learnt.tried_at == -math.inf
         waits = patient or state.read_set is not None
         self.awaits_schema = bool(waits and claims and learnt.fetching and (self.problem or outdated))
+
+    def _has_field(self, path: tuple[str, ...]) -> bool:
+        if (schema := self._learnt.schema) and (found := schema.check(path, None)):
+            return found is True
+        return path[0] in field_names(self.table.kind.cls) or self._is_seen((path, None))
 
     def _judge(self, claims: Iterable[Claim]) -> None:
         kind, schema = self.table.kind, self._learnt.schema

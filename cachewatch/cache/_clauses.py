@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import attrs
 
 from cachewatch.base import BadQuery, some_of
 
-from ._kind import Kind
 from ._paths import (
     SEQUENCES,
+    Items,
     Path,
     Scanner,
     as_text,
-    field_names,
     flat,
     is_position,
     parse_path,
@@ -60,8 +58,8 @@ class Clause:
     def paths(self) -> tuple[tuple[str, ...], ...]:
         return tuple(names for names, _ in self.at.reads())
 
-    def claims(self, kind: Kind[Any]) -> list[Claim]:
-        """What must be possible in the kind for the clause to make sense."""
+    def claims(self, has: Callable[[tuple[str, ...]], bool]) -> list[Claim]:
+        """What must be possible in the kind for the clause to make sense. `has` says if it is known to have a path."""
         *filters, (names, _) = self.at.reads()
         return [*filters, (names, self.text if self.at.is_named else None)]
 
@@ -86,8 +84,8 @@ class Condition(Clause):
     def paths(self) -> tuple[tuple[str, ...], ...]:
         return _CONDITION.head, _CONDITIONS.head
 
-    def claims(self, kind: Kind[Any]) -> list[Claim]:
-        return super().claims(kind) if "condition" in field_names(kind.cls) else [(_CONDITIONS.head, None)]
+    def claims(self, has: Callable[[tuple[str, ...]], bool]) -> list[Claim]:
+        return super().claims(has) if has(_CONDITION.head) else [(_CONDITIONS.head, None)]
 
     def passes(self, view: object) -> bool:
         return super().passes(view) if values_at(view, _CONDITION) else not self._unmet(view)
@@ -124,7 +122,7 @@ class Present(Clause):
     def path(self) -> tuple[str, ...]:
         return "jsonpath", self.at.text
 
-    def claims(self, kind: Kind[Any]) -> list[Claim]:
+    def claims(self, has: Callable[[tuple[str, ...]], bool]) -> list[Claim]:
         return list(self.at.reads())
 
     def passes(self, view: object) -> bool:
@@ -167,16 +165,17 @@ class SameItem:
         one = f'{self.at.text}[?(@.{first.at.text}=="{first.text}")].{second.at.text}={second.text}'
         if self.at == _CONDITIONS and "type" in (named := {each.at.text: each.text for each in (first, second)}):
             one = f"condition={named['type']}={named['status']}" if "status" in named else one
-        return f"the clauses hold of different items; for one item write {one}, and for any, {self.at.text}[*]"
+        return f"the clauses hold of different items; for one item write {one}, or else use an expression"
 
 
 def same_item_tests(clauses: Sequence[Clause]) -> list[Test]:
     groups: dict[Path, list[tuple[Clause, Clause]]] = defaultdict(list)
     for clause in clauses:
-        names = clause.at.head if type(clause) in (Clause, Single) and not clause.negated else ()
+        plain = Path(tuple(step for step in clause.at.steps if step != Items()))
+        names = plain.head if type(clause) in (Clause, Single) and not clause.negated else ()
         for length in range(1, len(names)):
             if not is_position(names[length]) and clause.text != "null":
-                inner = Path(clause.at.steps[length:], ".".join(names[length:]))
+                inner = Path(plain.steps[length:], ".".join(names[length:]))
                 groups[Path(names[:length], ".".join(names[:length]))].append((clause, Clause(inner, clause.written)))
     # The same field twice can only mean two items.
     return [SameItem(at, tuple(each)) for at, each in groups.items() if 1 < len({c.at for c, _ in each}) == len(each)]

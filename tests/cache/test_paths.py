@@ -70,10 +70,11 @@ def test_a_field_named_condition_keeps_its_meaning():
 def test_clauses_that_hold_of_different_items_give_no_verdict():
     with pytest.raises(ValueError, match="write condition=Ready=True"):
         holds("status.conditions.type=Ready", "status.conditions.status=True")
+    with pytest.raises(ValueError, match="different items"):
+        holds("status.conditions[*].type=Ready", ".status.conditions[].status=True")
     with pytest.raises(ValueError, match="takes one value"):
         holds("jsonpath={.list[*].n}=1")
     assert holds("status.conditions.type=Ready", "status.conditions.status=False")
-    assert holds("status.conditions[*].type=Ready", "status.conditions[*].status=True")
     assert holds("list.n=1", "list.n=2")
 
 

@@ -92,7 +92,7 @@ async def test_a_first_watch_or_request_is_checked(kube_lab, kube_namespace):
 async def test_an_open_schema_warns_and_a_changed_one_is_renewed(kube_lab, gadgets, caplog):
     def declare(*names):
         spec = {"type": "object", "properties": {name: {"type": "integer"} for name in names}}
-        schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
+        schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec, "condition": {"type": "string"}}}}
         version = {"name": "v1", "served": True, "storage": True, "schema": schema}
         kube_lab.patch(f"{DEFINITIONS}/{gadgets}", {"spec": {"versions": [version]}})
 
@@ -119,6 +119,7 @@ async def test_an_open_schema_warns_and_a_changed_one_is_renewed(kube_lab, gadge
         assert "have spec.sise" in caplog.text
         declare("size")
         assert 'did you mean "size"' in (await until_answer("spec.sise=3", "error"))["error"]["message"]
+        assert (await ask("condition=good"))["items"] == []
         declare("size", "sise")
         assert "warnings" not in await until_answer("spec.sise=3", "items")
 
