@@ -7,6 +7,7 @@ from cachewatch import kubernetes
 from cachewatch.kubernetes import _source
 from cachewatch.reading import engine_of
 from cachewatch.server import open_server
+from tests.support.commands import cli
 from tests.support.kube import config_map, kube_source, synced, take
 from tests.support.kube_scripted import reply, status
 from tests.support.waiting import until
@@ -132,3 +133,11 @@ async def test_throttling_is_counted(api):
 def test_exclusions_alone_are_refused():
     with pytest.raises(cachewatch.ConfigError, match="something to exclude from"):
         kubernetes.Source(resources=["!secrets"])
+
+
+async def test_flags_choose_the_cluster_and_take_patterns(kube_lab, kube_namespace, maps):
+    kube_lab.create(maps, config_map("a"))
+    get = ["get", "cm", "-n", kube_namespace, "-o", "name", "--kubeconfig", str(kube_lab.kubeconfig)]
+    assert (await cli(*get, "--kube", "c*maps,*.apps,!ds")).stdout.split() == ["a"]
+    assert "403 Forbidden" in (await cli(*get, "--context", "nobody", code=1)).stderr
+    assert "give that too" in (await cli("serve", "--context", "nobody", code=2)).stderr

@@ -177,7 +177,7 @@ async def test_a_custom_resource_may_come_late_go_and_come_back(kube_lab, kube_n
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("deploymets", 'did you mean "deployments"'), ("componentstatuses", "cannot be watched")]
+    ("name", "message"), [("deploymets", 'did you mean "deployments"'), ("bindings", "cannot be listed")]
 )
 async def test_a_resource_that_cannot_be_had_says_why(kube_lab, name, message):
     async with cachewatch.open_cache(kube_source(kube_lab, name)) as cache:
