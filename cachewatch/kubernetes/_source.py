@@ -183,7 +183,8 @@ class _Finder(ListWatchFeed):
         super().__init__(shared.client, Watched("namespaces", metadata_only=True))
         self._shared = shared
         self._entries = [each for each in shared.configured if _needs_finding(each) and not each.name.startswith("!")]
-        self.name, self.kinds, self.restart_delays = "discovery", (), shared.restart_delays
+        self.name, self.restart_delays = "discovery", shared.restart_delays
+        self.kinds = ("*",)  # never declared, so until this feed has synced any kind is "not ready", not unknown
         self.required = any(each.required for each in self._entries)
         self.coverage = _reach(shared.configured)
         self._served: list[Resource] = []
