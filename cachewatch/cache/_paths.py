@@ -22,7 +22,13 @@ MAX_PATH_DEPTH = 32
 SEQUENCES = (tuple, list, frozenset)
 QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 
-_KEY = re.compile(r"""(?:\\.|[^.\[\]{}()"'\\=!<>|&,?*\s]|(?<=[^.\s])\*| ++(?=\w))++""", re.DOTALL)
+_KEY = re.compile(
+    r"""(?: \\. | [^.\[\]{}()"'\\=!<>|&,?*\s]
+          # These belong to a key where they can mean nothing else.
+          | (?<=[^.\s])\* | [ ]++(?=\w) | (?<=\w)["'&,?](?=\w) | (?<=\.)["'](?=!?=)
+    )++""",
+    re.DOTALL | re.VERBOSE,
+)
 _QUOTED = re.compile(QUOTED, re.DOTALL)
 _NUMBER = r"-?[0-9]{1,9}"
 _SLICE = re.compile(rf"({_NUMBER})?:({_NUMBER})?(?::([1-9][0-9]{{0,8}})?)?|({_NUMBER})|\*")
