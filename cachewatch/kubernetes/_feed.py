@@ -78,7 +78,7 @@ class Watched:
 
     @property
     def is_pattern(self) -> bool:
-        return _is_pattern(self.name)
+        return _is_pattern(self.name) or self.name.lower() == "all"
 
     @property
     def follows_namespaces(self) -> bool:

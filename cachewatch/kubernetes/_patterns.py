@@ -19,16 +19,20 @@ def choose_resources(entries: Sequence[Watched], served: Sequence[Resource]) -> 
     named = [(each, find_resource(each.name.removeprefix("!"), served)) for each in entries if "*" not in each.name]
     yield from ((entry, resource) for entry, resource in named if resource and not entry.is_pattern)
     taken = {_SAME_OBJECTS.get(resource.name, resource.name) for _, resource in named if resource}
-    patterns = [entry for entry in entries if "*" in entry.name]
+    patterns = [entry for entry in entries if entry.is_pattern]
     excluded = [entry.name[1:].lower() for entry in patterns if entry.name.startswith("!")]
     for resource in served:  # its preferred version comes first
         objects = _SAME_OBJECTS.get(resource.name, resource.name)
         if objects in taken or (resource.verbs and "list" not in resource.verbs):
             continue
-        entry = next((each for each in patterns if fnmatchcase(resource.name, each.name.lower())), None)
-        if entry and not any(fnmatchcase(resource.name, pattern) for pattern in excluded):
+        entry = next((each for each in patterns if _matches(resource, each.name.lower())), None)
+        if entry and not any(_matches(resource, pattern) for pattern in excluded):
             taken.add(objects)
             yield attrs.evolve(entry, name=resource.name), resource
+
+
+def _matches(resource: Resource, pattern: str) -> bool:
+    return fnmatchcase(resource.name, pattern) or pattern in resource.categories
 
 
 def choose_namespaces(entry: Watched, namespaces: Mapping[str, Mapping[str, str]]) -> list[str]:

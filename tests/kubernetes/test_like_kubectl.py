@@ -1,8 +1,11 @@
 """The same kubeconfig files through kubectl and through us: both must list, and send the same."""
 
 import base64
+import contextlib
 import json
 import os
+import select
+import socket
 import ssl
 import subprocess
 import threading
@@ -79,6 +82,15 @@ class Handler(BaseHTTPRequestHandler):
             self.server.lists.append((self.path.partition("?")[0], sent, certificate, compressed))
         return self.reply(200 if path in ANSWERS else 404, ANSWERS.get(path, {}))
 
+    def do_CONNECT(self):
+        """A proxy, to this same server alone."""
+        self.server.tunnels += 1
+        with socket.create_connection(self.server.server_address) as target, contextlib.suppress(OSError):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {self.connection: target, target: self.connection}
+            while data := (ready := select.select(list(other), [], [])[0][0]).recv(65536):
+                other[ready].sendall(data)
+
     def do_POST(self):
         """An issuer that wants the client's name in the form, and takes each refresh token once."""
         form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
@@ -94,7 +106,7 @@ def serve():
 
     def start(tls=True, ca_file=None):
         servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-        server.lists, server.spent = [], []
+        server.lists, server.spent, server.tunnels = [], [], 0
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         if tls:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -203,6 +215,14 @@ async def test_a_kubeconfig_has_the_same_effect(serve, tmp_path, case):
 @pytest.mark.parametrize("name", ["wd", "Widget.demo", "wd.demo.ex", "widgets.v1.demo.example.com"])
 async def test_a_name_is_the_same_resource(serve, tmp_path, name):
     await compare(server := serve(), write(tmp_path, server), name)
+
+
+async def test_a_proxy_is_trusted_by_the_clusters_authority(serve, tmp_path):
+    config = write(tmp_path, server := serve(), cluster={"proxy-url": server.url})
+    await compare(server, config)
+    before = server.tunnels
+    await list_widgets(config)
+    assert server.tunnels > before
 
 
 async def test_a_key_of_1024_bits_is_taken(serve, tmp_path):

@@ -41,6 +41,13 @@ async def test_a_star_is_all_that_can_be_listed_once_each(kube_lab):
         assert cache.list("cs", fresh=True)
 
 
+async def test_all_is_kubectls_category(kube_lab):
+    async with synced(kube_lab, "all", "!svc") as cache:
+        await all_live(cache)
+        assert {"pods", "deployments.apps", "jobs.batch"} < kinds(cache)
+        assert not {"services", "configmaps"} & kinds(cache)
+
+
 async def test_a_pattern_follows_definitions_as_they_come_and_go(kube_lab, kube_namespace):
     group = f"{kube_namespace}.example.com"
     widget = {"apiVersion": f"{group}/v1", "kind": "Widget", "metadata": {"name": "w"}}
