@@ -40,6 +40,7 @@ MIN_IDLE_TIMEOUT = 2.0
 #: Seconds that a watch must last to count, if it brings nothing. The shortest time-out is just over this.
 _BRIEF = 0.9
 _MAX_FRUITLESS_WATCHES = 3
+_SIGN_IN_PATIENCE = 10
 _MOVED = "the kubeconfig now names another server for this context; restart to follow it"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
 
@@ -161,10 +162,21 @@ class ListWatchFeed(Feed):
     async def after_list(self, sink: Sink) -> None:
         """Every page has been delivered, and the feed is about to be live."""
 
+    async def sign_in(self, sink: Sink) -> None:
+        """A person may take minutes over it, so the wait is a warning and not a failure."""
+        session = self.client.session
+        with sink.resting():
+            with trio.move_on_after(_SIGN_IN_PATIENCE) as patience:
+                await session.current()
+            try:
+                if patience.cancelled_caught:
+                    sink.warn("waiting for credentials: the kubeconfig's plugin or issuer has yet to answer")
+                    await session.current()
+            finally:
+                sink.warn(_MOVED if session.has_moved else None)
+
     async def watch(self, sink: Sink) -> None:
-        with sink.resting():  # a credential plugin has a time limit of its own
-            await self.client.session.current()
-        sink.warn(_MOVED if self.client.session.has_moved else None)
+        await self.sign_in(sink)
         resource = await self._discover(sink)
         watched, kind = self.watched, await self.declare(sink, resource)
         translation = Translation(kind, watched.metadata_only, watched.keep_managed_fields, watched.transform)

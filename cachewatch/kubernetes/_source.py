@@ -194,8 +194,7 @@ class _Finder(ListWatchFeed):
         self._feeds: dict[str, _Feed] = {}
 
     async def watch(self, sink: Sink) -> None:
-        with sink.resting():
-            await self.client.session.current()
+        await self.sign_in(sink)
         await self._survey(sink)
         if any(each.follows_namespaces for each in self._entries):
             if self._namespaces is None:

@@ -18,8 +18,10 @@ import trio
 import trustme
 import yaml
 
-from cachewatch import FeedError, NeedsAttention
-from cachewatch.kubernetes.api import Client, UnknownResource, _connection
+from cachewatch import FeedError, NeedsAttention, open_cache
+from cachewatch.kubernetes import Source, _feed
+from cachewatch.kubernetes.api import Client, UnknownResource
+from tests.support.hosts import feed_of
 from tests.support.tools import need_tool
 from tests.support.waiting import until
 
@@ -284,13 +286,12 @@ async def test_a_category_names_its_resources(serve, tmp_path):
 
 async def test_a_sign_in_is_shown_at_once_and_outlives_those_who_wait(serve, tmp_path, capsys, monkeypatch):
     os.mkfifo(signed_in := tmp_path / "signed-in")
-    config = write(tmp_path, serve(), plugin(f'echo type WXYZ >&2; read line < {signed_in}; echo "$ANSWER"'))
-    async with Client(config) as client:
-        with monkeypatch.context() as patch:
-            patch.setattr(_connection, "SIGN_IN_PATIENCE", 0)
-            with pytest.raises(FeedError, match="still waiting for the credential plugin sh"):
-                await client.resource("widgets")
+    config = write(tmp_path, server := serve(), plugin(f'echo type WXYZ >&2; read line < {signed_in}; echo "$ANSWER"'))
+    monkeypatch.setattr(_feed, "_SIGN_IN_PATIENCE", 0)
+    async with open_cache(Source(resources=["widgets"], kubeconfig=config)) as cache:
         await until(lambda: "WXYZ" in capsys.readouterr().err)
+        assert "waiting for credentials" in await until(lambda: feed_of(cache).warning)
+        assert feed_of(cache).error is None
         await trio.Path(signed_in).write_text("\n")
-        assert (await client.resource("widgets")).kind == "Widget"
+        await until(lambda: server.lists)
     assert "WXYZ" not in capsys.readouterr().err

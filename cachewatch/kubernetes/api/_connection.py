@@ -21,8 +21,6 @@ from ._plugin import run_plugin
 REREAD_INTERVAL = 60
 #: Seconds for which an issuer's failure, or what it gave after a refusal, stands for every feed that asks.
 ISSUER_PAUSE = 5
-#: Seconds after which a request reports that it is waiting for a credential. The sign-in goes on.
-SIGN_IN_PATIENCE = 60
 
 
 class _SignIn:
@@ -35,11 +33,8 @@ class _SignIn:
         trio.lowlevel.spawn_system_task(self._run, access, ca_cert)
 
     async def outcome(self) -> Credential | FeedError:
-        with trio.move_on_after(SIGN_IN_PATIENCE):
-            await self._done.wait()
-            return self._outcome
-        issuer = f"the credential plugin {self.user.plugin.command}" if self.user.plugin else "a new id-token"
-        raise FeedError(f"still waiting for {issuer}")
+        await self._done.wait()
+        return self._outcome
 
     async def cancel(self) -> None:
         self._scope.cancel()
