@@ -4,6 +4,7 @@ import pytest
 
 import cachewatch
 from cachewatch import kubernetes
+from cachewatch.cli._errors import ExitCode
 from cachewatch.kubernetes import _source
 from cachewatch.reading import engine_of
 from cachewatch.server import open_server
@@ -146,5 +147,5 @@ async def test_flags_choose_the_cluster_and_take_patterns(kube_lab, kube_namespa
     kube_lab.create(maps, config_map("a"))
     get = ["get", "cm", "-n", kube_namespace, "-o", "name", "--kubeconfig", str(kube_lab.kubeconfig)]
     assert (await cli(*get, "--kube", "c*maps,*.apps,!ds")).stdout.split() == ["a"]
-    assert "403 Forbidden" in (await cli(*get, "--context", "nobody", code=1)).stderr
-    assert "give that too" in (await cli("serve", "--context", "nobody", code=2)).stderr
+    assert "403 Forbidden" in (await cli(*get, "--context", "nobody", code=ExitCode.UNREACHABLE)).stderr
+    assert "give that too" in (await cli("get", "unit", "--demo", "--context", "nobody", code=ExitCode.BAD_USAGE)).stderr

@@ -120,7 +120,7 @@ async def test_objects_are_typed_indexed_and_filtered(kube_lab, kube_namespace):
             "metadata.name=a": "a",
             "metadata.ownerReferences=null": "ac",
             "kind.x=null": "abc",
-            'spec."=null': "abc",
+            'spec["\\""]=null': "abc",
         }.items():
             assert names(cache, "pods", where=clause) == list(expected), clause
         with pytest.raises(cachewatch.BadQuery, match=r'did you mean "metadata\.labels\.app"'):
