@@ -3,7 +3,20 @@
 This is an inner layer, for the other packages. Programs use the names that `cachewatch` exports.
 """
 
-from ._certainty import MID_BATCH, Freshness, assess, bad_items, feed_doubt, is_seen_since, key_doubt, selection_doubts
+from ._certainty import (
+    MID_BATCH,
+    Freshness,
+    assess,
+    bad_items,
+    check_covered,
+    feed_doubt,
+    hidden,
+    is_seen_since,
+    key_doubt,
+    narrowing,
+    selection_doubts,
+    unseen,
+)
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Key, Op, Patch, Put, Remove, Removed, Updated
 from ._checks import JUST_FETCHED, is_reachable, schemas_are_coming
 from ._clauses import parse_goal, same_item_tests
@@ -12,9 +25,10 @@ from ._expression import Expression
 from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, freeze
 from ._paths import LazyView, Path, as_text, field_names, is_position, parse_path, texts_at, values_at
 from ._query import Filters, Query, Requirement, check_function, parse_labels
+from ._reach import reach_of
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
 from ._schemas import Node, Schema
-from ._selection import Selection
+from ._selection import Selection, Turn, describe_key
 from ._state import ReadSet, State, resolve_scope
 from ._tables import SLICE, FeedState, Partition, Row, SourceState, Status, Table, describe_bad, keep_hashes, not_ready
 from ._templates import Template

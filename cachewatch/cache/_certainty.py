@@ -12,14 +12,16 @@ from itertools import product
 
 import attrs
 
-from cachewatch.base import Stale, some_of
+from cachewatch.base import BadQuery, Stale, some_of
 
+from ._reach import reach_of
 from ._selection import Selection
 from ._state import State
 from ._tables import FeedState, PartialKey, Row, SourceState, Table, describe_bad, not_ready
 
 #: The one doubt that passes by itself, so that nothing needs to hear of it.
 MID_BATCH = "a batch is still being applied"
+_MOST_NAMED = 100
 
 
 @attrs.frozen
@@ -27,6 +29,8 @@ class Freshness:
     lagging: tuple[FeedState, ...] = ()  # readable, but not live
     missing: tuple[FeedState, ...] = ()  # without a first snapshot: left out of the answer
     without_kind: tuple[FeedState, ...] = ()  # unable to see the kind, so no wait for them would help
+    unknown: tuple[str, ...] = ()  # why entities may be missing from the answer, or not be as it says
+    narrowed: tuple[str, ...] = ()  # what its feeds leave out on purpose
 
     @property
     def stale(self) -> bool:
@@ -34,7 +38,16 @@ class Freshness:
 
     @property
     def incomplete(self) -> tuple[str, ...]:
-        return tuple(sorted({str(feed) for feed in self.missing + self.without_kind}))
+        rest = [f"and {len(self.unknown) - _MOST_NAMED:,} more"] if len(self.unknown) > _MOST_NAMED else []
+        return (*sorted({str(feed) for feed in self.missing + self.without_kind}), *self.unknown[:_MOST_NAMED], *rest)
+
+    @property
+    def doubts(self) -> list[str]:
+        """What stays unknown however live the feeds are."""
+        return [*unseen(self.without_kind), *self.unknown]
+
+    def with_unknown(self, unknown: list[str]) -> Freshness:
+        return attrs.evolve(self, unknown=(*self.unknown, *unknown)) if unknown else self
 
     def visible(self, rows: list[Row]) -> list[Row]:
         """Leave out what half a first snapshot has delivered."""
@@ -45,23 +58,71 @@ _FRESH = Freshness()
 
 
 def assess(state: State, selection: Selection, *, fresh: bool = False) -> Freshness:
-    """Raise NotReady or Stale if the selection may not be read; otherwise say what to flag."""
-    unseeing = selection.feeds_without_kind()
-    if not state.not_live and state.read_set is None:
-        return Freshness(without_kind=unseeing) if unseeing else _FRESH
-    feeds = selection.feeds()
-    if state.read_set is not None:
-        state.read_set.feeds.update(feeds)
-    missing = tuple(feed for feed in feeds if not feed.readable)
+    """Raise NotReady, Stale or BadQuery if the selection may not be read; otherwise say what to flag.
+
+    In a wait, this also keeps the verdict from resting on anything unknown.
+    """
+    read_set = state.read_set
+    feeds = selection.feeds() if state.not_live or read_set is not None else ()
+    if read_set is not None:
+        read_set.feeds.update(feeds)
+    missing = tuple(feed for feed in feeds if not feed.readable) if feeds else ()
     if missing and (
         all(feed.carries or not feed.readable for feed in feeds)  # a carrier has no data of its own
         or any(feed.required or (feed.scope and feed.scope == selection.scope) for feed in missing)
     ):
         raise not_ready(missing)
-    lagging = tuple(feed for feed in feeds if feed.readable and feed.status != "live")
+    lagging = tuple(feed for feed in feeds if feed.readable and feed.status != "live") if feeds else ()
+    unknown = selection_doubts(selection) + ([] if missing else check_covered(selection))
     if fresh and (lagging or missing):
         raise Stale(f"not fresh: {some_of(feed.describe() for feed in lagging + missing)}")
-    return Freshness(lagging, missing, unseeing)
+    flags = lagging, missing, selection.feeds_without_kind(), tuple(unknown), narrowing(selection)
+    freshness = Freshness(*flags) if any(flags) else _FRESH
+    if read_set is not None:
+        read_set.doubt(freshness.doubts + hidden(selection, refuse=True))
+        read_set.uses_time |= selection.query.uses_time
+    return freshness
+
+
+def unseen(without_kind: Iterable[FeedState]) -> list[str]:
+    return [f"{feed} cannot see this kind" for feed in without_kind]
+
+
+def check_covered(selection: Selection) -> list[str]:
+    """Refuse a scope that no feed covers. If one may yet come to, return that as a doubt."""
+    if (scope := selection.scope) is None:
+        return []
+    reaches = [reach_of(table) for table in selection.tables]
+    if not reaches or any(reach.covers(scope) for reach in reaches) or not all(f.readable for f in selection.feeds()):
+        return []
+    by_source = {table.source: reach for table, reach in zip(selection.tables, reaches, strict=True)}
+    covered = "; ".join(reach.describe(scope) for reach in by_source.values())
+    problem = f'"{selection.query.scope}" is not watched, so nothing is known of it: {covered}'
+    if any(reach.is_growing for reach in reaches):
+        return [problem]
+    raise BadQuery("scope", problem)
+
+
+def narrowing(selection: Selection) -> tuple[str, ...]:
+    """What the feeds behind the selection leave out on purpose, in words."""
+    notes: dict[str, None] = {}
+    for table in selection.tables:
+        if not (reach := reach_of(table)).is_whole:
+            notes |= dict.fromkeys(reach.notes(selection.scope))
+    return tuple(notes)
+
+
+def hidden(selection: Selection, *, refuse: bool) -> list[str]:
+    """Why selectors may keep selected entities from us. `refuse` raises it, unless one named entity may yet be seen."""
+    query = selection.query
+    for table in selection.tables:
+        if (refusal := reach_of(table).hides(query, selection.scope)) is None:
+            continue
+        if refuse and query.name is None:
+            raise refusal
+        if not any(query.name in partition.rows for partition in selection.partitions()):
+            return [f"{query.describe()} may be out of sight: {refusal.problem}"]
+    return []
 
 
 def feed_doubt(feed: FeedState, since: float = -math.inf) -> str | None:
@@ -103,9 +164,13 @@ def key_doubt(table: Table, scope: str, name: str, feeds: Iterable[FeedState]) -
 
 def selection_doubts(selection: Selection) -> list[str]:
     """Why the selected rows may not be all there are, or not as they are, even while their feeds are live."""
+    if not (tables := [table for table in selection.tables if table.source.has_bad_items()]):
+        return []
     scope, name, feeds = selection.scope, selection.query.name, selection.feeds()
     doubts: set[str | None] = set()
-    for table in selection.tables:
+    for table in tables:
+        if scope and not table.source.scope_name(scope):
+            doubts.update(_nameless_scopes(table.source))
         if scope is not None and name is not None:
             doubts.add(key_doubt(table, scope, name, feeds))
             continue
@@ -113,6 +178,13 @@ def selection_doubts(selection: Selection) -> list[str]:
             if key[0] in (None, *table.kind.names) and (name is None or key[2] in (None, name)):
                 doubts.add(_undecodable(table.source, key))
     return sorted(filter(None, doubts))
+
+
+def _nameless_scopes(source: SourceState) -> list[str]:
+    """While the entity that names a scope can't be decoded, any name may mean that scope."""
+    owners = {name for table in source.tables.values() if table.kind.owns_scope for name in table.kind.names}
+    keys = [key for feed in source.troubled for key in feed.bad if key[0] in owners]
+    return [_undecodable(source, key) for key in keys if not source.scope_name(key[1] or "")]
 
 
 def bad_items(source: SourceState, feeds: Iterable[FeedState], scope: str | None) -> list[PartialKey]:

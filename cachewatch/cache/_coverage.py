@@ -34,7 +34,7 @@ def admits(coverage: Coverage, scope: str, *, held: bool) -> bool:
     """`held`: the source is known to have, or have had, the scope, by whatever name."""
     if coverage.unscoped:
         return not scope
-    if held:
+    if held or not (scope or coverage.within):
         return True
     chosen = coverage.scopes is None or any(_may_mean(pattern, scope) for pattern in coverage.scopes)
     return chosen and all(_may_mean(name.rpartition(":")[2], scope) for name in coverage.within)

@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter
-from collections.abc import Generator, Hashable
+from collections.abc import Generator, Hashable, Iterator
 
 import attrs
 
-from cachewatch.base import BadQuery, some_of, suggest
+from cachewatch.base import BadQuery, NotReady, some_of, suggest
 
 from ._certainty import Freshness, assess
 from ._changes import Key
+from ._fields import index_doubt, unindexed
 from ._query import Query
-from ._selection import Selection
+from ._selection import Selection, Turn, describe_key
 from ._state import KindRef, State
-from ._tables import SLICE, Partition, Row, not_ready
+from ._tables import Partition, Row, not_ready
 
 
 def get_row(state: State, kind: KindRef, name: str, scope: str | None, source: str | None, fresh: bool) -> Row | None:
     if scope is not None and not state.not_live and state.read_set is None:
         tables = state.tables(kind, source)
         if len(tables) == 1 and (partition := tables[0].partitions.get(scope)) is not None:
-            return partition.rows.get(name)
+            row = partition.rows.get(name)
+            if row is not None or not tables[0].source.has_bad_items():
+                return row
     rows, freshness = list_rows(state, Query(kind, source, scope, name), fresh=fresh)
     if len(rows) > 1:
         places = (f"{row.key.source}:{row.feed.source.scope_name(row.key.scope) or row.key.scope}" for row in rows)
         raise BadQuery("name", f'"{name}" is ambiguous: give a scope or source, one of {some_of(places)}')
     if not rows and freshness.missing:
         raise not_ready(freshness.missing)  # it may be in what is missing
+    if not rows and freshness.doubts:
+        raise NotReady(f'it is not known whether there is a "{name}": {some_of(freshness.doubts)}')
     return rows[0] if rows else None
 
 
@@ -36,15 +41,19 @@ def list_rows(state: State, query: Query, *, fresh: bool = False) -> tuple[list[
     """Every selected row, in key order."""
     selection = Selection(state, query)
     freshness = assess(state, selection, fresh=fresh)
-    return freshness.visible(selected_rows(state, selection)), freshness
+    rows, unknown = selected_rows(state, selection)
+    if state.read_set is not None:
+        state.read_set.doubt(unknown)
+    return freshness.visible(rows), freshness.with_unknown(unknown)
 
 
-def selected_rows(state: State, selection: Selection) -> list[Row]:
-    """The rows alone, whatever the health of their feeds."""
-    rows = [row for partition in selection.partitions() for row in selection.candidates(partition)]
+def selected_rows(state: State, selection: Selection) -> tuple[list[Row], list[str]]:
+    """The rows, whatever the health of their feeds, and why each that neither passes nor fails does so."""
+    unknown: list[str] = []
+    rows = [row for partition in selection.partitions() for row in selection.matching(partition, unknown)]
     if state.read_set is not None:
         state.read_set.rows += len(rows)
-    return rows if selection.query.is_one_lookup else selection.matching(rows)
+    return rows, unknown
 
 
 def count_rows(state: State, query: Query, index: str, *, fresh: bool = False) -> Counter[Hashable]:
@@ -55,13 +64,27 @@ def count_rows(state: State, query: Query, index: str, *, fresh: bool = False) -
         if index not in table.indexes:
             raise BadQuery("by", f'{table.kind.name} has no index "{index}"{suggest(index, table.indexes)}')
     total: Counter[Hashable] = Counter()
+    unknown: list[str] = []
     for partition in selection.partitions():
         if _is_whole(selection, partition):
             total.update(partition.counts(index))
         else:
-            for row in freshness.visible(selection.matching(selection.candidates(partition))):
+            for row in freshness.visible(selection.matching(partition, unknown)):
                 total.update(partition.table.index_keys(index, row.value))
+        if state.read_set is not None:
+            unknown += _uncounted(selection, partition, index)
+    if state.read_set is not None:
+        state.read_set.doubt(unknown)
     return total
+
+
+def _uncounted(selection: Selection, partition: Partition, index: str) -> Iterator[str]:
+    """Why selected entities may stand under the wrong key."""
+    table = partition.table
+    for name in sorted(unindexed(partition, index)):
+        value = partition.rows[name].value
+        if (why := index_doubt(table, index, value)) and selection.verdict(table, value, partition.scope):
+            yield f"{describe_key(table, partition.scope, name)}: {why}"
 
 
 def _is_whole(selection: Selection, partition: Partition) -> bool:
@@ -89,7 +112,8 @@ def read_page(state: State, query: Query, after: Key | None, limit: int, fresh: 
     if query.name is None and not query.looks_at_values and not freshness.missing:
         return _plain_page(selection, after, limit, revision, freshness)
     page: list[Row] = []
-    total = work = 0
+    unknown: list[str] = []
+    total, turn = 0, Turn(selection)
     for partition in selection.partitions():
         if _is_whole(selection, partition):
             total += len(partition.rows)
@@ -98,19 +122,16 @@ def read_page(state: State, query: Query, after: Key | None, limit: int, fresh: 
         indexes = partition.built_indexes
         candidates = selection.candidates(partition)
         hidden = {feed for feed in partition.feeds if not feed.shows(partition)}
-        work += 20 + (partition.built_indexes - indexes) * len(partition.rows)
-        for start in range(0, len(candidates), SLICE):
-            chunk = candidates[start : start + SLICE]
-            rows = [row for row in selection.matching(chunk) if row.feed not in hidden]
-            total += len(rows)
-            if len(page) <= limit:
-                page += rows if after is None else [row for row in rows if row.key > after]
-            if (work := work + len(chunk)) >= SLICE:
-                work = 0
-                yield
-        if work >= SLICE:
-            work = 0
+        if turn.is_over(20 + (partition.built_indexes - indexes) * len(partition.rows)):
             yield
+        for row in candidates:
+            if row.feed not in hidden and selection.takes(row, unknown):
+                total += 1
+                if len(page) <= limit and (after is None or row.key > after):
+                    page.append(row)
+            if turn.is_over():
+                yield
+    freshness = freshness.with_unknown(unknown)
     if state.not_live and not freshness.stale:  # a feed may have failed between two slices
         freshness = attrs.evolve(freshness, lagging=assess(state, selection, fresh=fresh).lagging)
     return Page(page[:limit], total, len(page) > limit, revision, freshness, tuple(selection.warnings))

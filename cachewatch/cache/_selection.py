@@ -2,19 +2,41 @@
 
 from __future__ import annotations
 
+import time
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from cachewatch.base import BadQuery, some_of, suggest
+from cachewatch.base import BadQuery, CachewatchError, some_of, suggest
 
 from ._changes import Key
 from ._checks import check_paths
 from ._expression import CelTest
+from ._fields import index_doubt, redacted_path, unindexed
 from ._kind import LABEL_INDEX
 from ._query import Query
+from ._reach import reach_of
 from ._state import KindRef, State, resolve_scope
-from ._tables import FeedState, Partition, Row, SourceState, Table, not_ready
+from ._tables import SLICE, FeedState, Partition, Row, SourceState, Table, describe_bad, not_ready
 from ._verdict import Test, Unknown, Verdict
+
+_TURN_SECONDS = 0.005
+
+
+class Turn:
+    """Says when a scan has had its share of the event loop: after a slice of rows, or sooner if tests are costly."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._is_timed = bool(selection.query.predicate or selection.query.tests)
+        self._work, self._ends = 0, 0.0
+
+    def is_over(self, work: int = 1) -> bool:
+        """Count some work. Once it has said yes, the next turn starts."""
+        if not self._work:
+            self._ends = time.perf_counter() + _TURN_SECONDS
+        self._work += work
+        if self._work >= SLICE or (self._is_timed and time.perf_counter() > self._ends):
+            self._work = 0
+        return not self._work
 
 
 class Selection:
@@ -23,6 +45,7 @@ class Selection:
     def __init__(self, state: State, query: Query, *, patient: bool = False) -> None:
         self.query = query
         self._tests = query.tests
+        self.filters_values = query.looks_at_values
         self.scope = query.scope
         self.layout = state.layout
         sources = state.sources_named(query.source)
@@ -36,6 +59,7 @@ class Selection:
         self._by_name = {(table.source.name, table.kind.name): table for table in self.tables}
         self._check_filters()
         self.warnings = check_paths(state, self._tests, self.tables, patient=patient)
+        self._cut_down = {table for table in self.tables if self._tests and _kept_fields(table, self.scope)}
 
     def _find_tables(self, state: State, sources: list[SourceState]) -> list[Table]:
         query = self.query
@@ -102,30 +126,64 @@ class Selection:
         """Whether a value is known to pass the filters."""
         return self.verdict(table, value) is True
 
-    def verdict(self, table: Table, value: object) -> Verdict:
+    def verdict(self, table: Table, value: object, scope: str | None = None) -> Verdict:
         """No if any filter says no; otherwise unknown if any can't tell."""
         query = self.query
-        if any(key not in table.index_keys(index, value) for index, key in query.index):
-            return False
         if query.labels:
             labels = table.kind.labels(value)
             if not all(requirement.matches(labels) for requirement in query.labels):
                 return False
         verdict: Verdict = True
-        for test in self._tests:
-            if (each := _ask(test, table, value)) is False:
+        for each in self._answers(table, value, scope) if self._tests or query.index or query.predicate else ():
+            if each is False:
                 return False
-            verdict = verdict and each
-        return verdict if query.predicate is None or query.predicate(value) else False
+            if verdict is True or (isinstance(each, Unknown) and each.refusal):
+                verdict = each
+        return verdict
 
-    def explain(self, table: Table, value: object) -> str:
+    def _answers(self, table: Table, value: object, scope: str | None) -> Iterator[Verdict]:
+        for index, key in self.query.index:
+            is_member = key in table.index_keys(index, value)
+            yield Unknown(why) if (why := index_doubt(table, index, value)) else is_member
+        for test in self._tests:
+            yield self._ask(test, table, value, scope)
+        if self.query.predicate is not None:
+            try:
+                passes: Verdict = bool(self.query.predicate(value))
+            except CachewatchError:  # such as WaitFailed, which is meant for the caller
+                raise
+            except Exception as error:
+                passes = _failed(error)
+            yield passes
+
+    def _ask(self, test: Test, table: Table, value: object, scope: str | None) -> Verdict:
+        """A test sees the value redacted, so that it can't be used to guess a secret."""
+        try:
+            kind, shown = table.kind, table.redacted(value)
+            if secret := redacted_path(table, value, shown, test.paths):
+                problem = f"{secret} of {kind.name} is redacted, in whole or part; to test it, name it in `reveal`"
+                return Unknown(problem, BadQuery(test.parameter, problem))
+            unknown = {path: why for path in test.paths if (why := kind.unknown_field(value, path))}
+            for kept in _kept_fields(table, self.scope if scope is None else scope) if table in self._cut_down else ():
+                why = f"{table.source.name} keeps only its {', '.join(kept)}"
+                unknown |= {path: why for path in test.paths if not path or path[0] not in kept}
+            if isinstance(test, CelTest):  # what it does know may decide it
+                return test.verdict(kind.view(shown), unknown)
+            return Unknown(next(iter(unknown.values()))) if unknown else bool(test.passes(kind.view(shown)))
+        except Exception as error:
+            return _failed(error)
+
+    def explain(self, table: Table, value: object, scope: str | None = None) -> str:
         """Why a value is not known to pass."""
-        view = table.kind.view(table.redacted(value))
-        verdicts = [(test, _ask(test, table, value)) for test in self._tests]
-        found = [
-            each.reason if isinstance(each, Unknown) else test.explain(view) for test, each in verdicts if not each
-        ]
-        return " and ".join(found) or "does not pass the test"
+        found = []
+        for test in self._tests:
+            if isinstance(each := self._ask(test, table, value, scope), Unknown):
+                found.append(each.reason)
+            elif not each:
+                found.append(test.explain(table.kind.view(table.redacted(value))))
+        if not found and isinstance(verdict := self.verdict(table, value, scope), Unknown):
+            return verdict.reason
+        return " and ".join(dict.fromkeys(found)) or "does not pass the test"
 
     def partitions(self, start: Key | None = None) -> Iterator[Partition]:
         """The selected partitions in key order, from that of `start`. The cache may change between two of them."""
@@ -148,34 +206,49 @@ class Selection:
         return [rows[name] for name in names if name in rows]
 
     def _index_lookups(self, partition: Partition) -> Iterator[set[str]]:
-        for index, key in self.query.index:
-            yield partition.members(index).get(key, set())
-        for clause in self.query.where:
-            if not clause.negated and (index := partition.table.indexed_paths.get(".".join(clause.path), "")):
-                yield partition.members(index).get(clause.text, set())
+        table, lookups = partition.table, list(self.query.index)
+        for clause in () if table in self._cut_down else self.query.where:
+            if not clause.negated and (index := table.indexed_paths.get(".".join(clause.path), "")):
+                lookups.append((index, clause.text))
+        for index, key in lookups:
+            names, others = partition.members(index).get(key, set()), unindexed(partition, index)
+            yield names | others if others else names
         for requirement in self.query.labels:
             if requirement.operator == "in":
                 members = partition.members(LABEL_INDEX)
                 found = [members.get(f"{requirement.key}={value}", set()) for value in requirement.values]
                 yield found[0] if len(found) == 1 else set().union(*found)
 
-    def matching(self, rows: list[Row]) -> list[Row]:
-        if not self.query.looks_at_values:
+    def takes(self, row: Row, unknown: list[str]) -> bool:
+        """Whether the row is known to pass. If neither that nor the opposite is known, `unknown` is told why."""
+        table, scope = row.partition.table, row.partition.scope
+        if not isinstance(verdict := self.verdict(table, row.value, scope), Unknown):
+            return verdict
+        if verdict.refusal is not None:
+            raise verdict.refusal
+        unknown.append(f"{describe_key(table, scope, row.name)}: {verdict.reason}")
+        return False
+
+    def matching(self, partition: Partition, unknown: list[str]) -> list[Row]:
+        """The rows that are known to pass, in key order."""
+        rows, query = self.candidates(partition), self.query
+        if not self.filters_values or (query.is_one_lookup and not unindexed(partition, query.index[0][0])):
             return rows
-        return [row for row in rows if self.matches(row.partition.table, row.value)]
+        return [row for row in rows if self.takes(row, unknown)]
 
 
-def _ask(test: Test, table: Table, value: object) -> Verdict:
-    """A test sees the value redacted, so that it can't be used to guess a secret."""
-    try:
-        unknown = {path: why for path in test.paths if (why := table.kind.unknown_field(value, path))}
-        if isinstance(test, CelTest):  # what it does know may decide it
-            return test.verdict(table.kind.view(table.redacted(value)), unknown)
-        if unknown:
-            return Unknown(next(iter(unknown.values())))
-        return bool(test.passes(table.kind.view(table.redacted(value))))
-    except Exception as error:
-        return Unknown(f"the test failed: {error!s:.200}")
+def describe_key(table: Table, scope: str, name: str) -> str:
+    return describe_bad((table.kind.name, table.source.scope_name(scope) or scope, name))
+
+
+def _kept_fields(table: Table, scope: str | None) -> list[tuple[str, ...]]:
+    return [each.fields for each in reach_of(table).coverages(scope) if each.fields is not None]
+
+
+def _failed(error: Exception) -> Unknown:
+    return Unknown(
+        f"the test failed: {error!s:.300}" if isinstance(error, ValueError) else f"the test failed: {error!r:.300}"
+    )
 
 
 def _may_declare(feed: FeedState, names: set[str]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import attrs
@@ -31,6 +31,14 @@ class ReadSet:
     #: Feeds that the condition can do without, as `any` can. Their rows are hidden from it while they are in doubt.
     spare_feeds: set[FeedState] = attrs.Factory(set)
     rows: int = 0
+    #: What is unknown about the answers that it was given.
+    doubts: dict[str, None] = attrs.Factory(dict)
+    uses_time: bool = False
+    #: The quiet period and the result of each steady condition that it found to hold.
+    steady: list[tuple[float, object]] = attrs.Factory(list)
+
+    def doubt(self, doubts: Iterable[str]) -> None:
+        self.doubts |= dict.fromkeys(doubts)
 
 
 class State:
@@ -133,6 +141,8 @@ class State:
 
     def catalog_changed(self) -> None:
         self._tables.clear()
+        for source in self.sources.values():
+            source.reaches.clear()
         self.layout += 1
 
     def sources_named(self, name: str | None) -> list[SourceState]:

@@ -28,7 +28,7 @@ Status: TypeAlias = Literal["starting", "syncing", "live", "stale"]
 PartialKey: TypeAlias = tuple[str | None, str | None, str | None]
 
 _MAX_BAD_KEYS = 100
-
+_MAX_FORMER_SCOPES = 3000
 
 log = logging.getLogger("cachewatch")
 
@@ -103,6 +103,12 @@ class FeedState:
         """For other processes. Too many become one that may be anything."""
         return tuple(self.bad) if len(self.bad) <= _MAX_BAD_KEYS else ((None, None, None),)
 
+    def set_bad(self, keys: Sequence[PartialKey], why: str) -> None:
+        """Take over the `bad_keys` of another process."""
+        self.bad = dict.fromkeys(keys, why)
+        if keys:
+            self.source.troubled.add(self)
+
     def may_be_bad(self, row: Row) -> bool:
         """Whether one of the items that it could not decode may be this entity."""
         if not self.bad:
@@ -147,6 +153,11 @@ class SourceState:
     feeds: dict[str, FeedState] = attrs.Factory(dict)
     retired: list[FeedState] = attrs.Factory(list)
     scope_names: dict[str, str] = attrs.Factory(dict)  # from the entities that own a scope
+    #: Each spelling of the scopes that were seen to be removed. A dict serves as an ordered set.
+    former_scopes: dict[str, None] = attrs.Factory(dict)
+    #: Feeds that have had bad items, and may still. While there are none, reads need not look for any.
+    troubled: set[FeedState] = attrs.Factory(set)
+    reaches: dict[Kind[Any], object] = attrs.Factory(dict)  # what `_reach` has worked out from the feeds
     counters: Counter[str] = attrs.Factory(Counter)
     apply_seconds: float = 0.0
     ignored_kinds: set[str] = attrs.Factory(set)
@@ -178,6 +189,12 @@ class SourceState:
     def feeds_changed(self) -> None:
         self._feeds_by_scope = self._scopes_by_name = None
         self._feeds_without.clear()
+        self.reaches.clear()
+
+    def has_bad_items(self) -> bool:
+        if self.troubled:
+            self.troubled = {feed for feed in self.troubled if feed.bad and not feed.retired}
+        return bool(self.troubled)
 
     def feeds_without(self, kind: Kind[Any]) -> list[FeedState]:
         """The feeds that report the kind's parent in a scope where none reports the kind, as a poll may."""
@@ -212,6 +229,12 @@ class SourceState:
         else:
             self.scope_names[scope] = name
         self._scopes_by_name = None
+
+    def note_removed(self, scope: str) -> None:
+        name = self.scope_names[scope]
+        self.former_scopes |= dict.fromkeys((scope, name, name.rpartition("/")[2]))
+        while len(self.former_scopes) > _MAX_FORMER_SCOPES:
+            del self.former_scopes[next(iter(self.former_scopes))]
 
     def scopes_called(self, text: str) -> dict[str, str]:
         """The scopes that `[OWNER/]NAME` may mean, with their full names."""
@@ -262,6 +285,10 @@ class Row(msgspec.Struct, eq=False):
     def key(self) -> Key:
         return self.partition.key(self.name)
 
+    @property
+    def is_current(self) -> bool:
+        return self.partition.rows.get(self.name) is self
+
 
 class Table:
     """The entities of one kind in one source."""
@@ -275,7 +302,7 @@ class Table:
         self._scopes: list[str] | None = None
         self.indexes: dict[str, IndexFunction[Any]] = {}
         self.indexed_paths: dict[str, str] = {}
-        self._failed_indexes: set[str] = set()
+        self.failed_indexes: set[str] = set()
         self.describe(kind)
 
     def __len__(self) -> int:
@@ -318,8 +345,8 @@ class Table:
             keys = self.indexes[index](value)
             return () if keys is None else (keys,) if isinstance(keys, _ONE_KEY) else set(keys)
         except Exception:
-            if index not in self._failed_indexes:
-                self._failed_indexes.add(index)
+            if index not in self.failed_indexes:
+                self.failed_indexes.add(index)
                 log.exception("index %r of %s failed; such entities are left out of it", index, self.kind.name)
             return ()
 

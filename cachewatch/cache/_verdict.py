@@ -5,6 +5,8 @@ from typing import Literal, Protocol, TypeAlias
 
 import attrs
 
+from cachewatch.base import BadQuery
+
 
 class Test(Protocol):
     """A question about one entity. It sees the kind's view of the value, redacted. Only `Selection` asks it."""
@@ -33,6 +35,8 @@ class Unknown:
     """Neither yes nor no. It is false, so that only a yes selects; to act on a no, ask `is False`."""
 
     reason: str
+    #: For a question that must not be asked, such as one about a secret: what a read raises.
+    refusal: BadQuery | None = None
 
     def __bool__(self) -> Literal[False]:
         return False

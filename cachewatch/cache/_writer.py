@@ -233,6 +233,8 @@ class Writer:
             del feed.partitions[table.kind.name, partition.scope]
         partition.feeds.clear()
         if table.kind.owns_scope and partition.scope in table.source.scope_names:
+            if departure is Removed:
+                table.source.note_removed(partition.scope)
             table.source.name_scope(partition.scope, None)
             self.state.layout += 1
 
@@ -270,6 +272,7 @@ class Writer:
         if feed.bad.get(key) != bad.reason and len(feed.bad) < _MAX_LOGGED:
             log.warning("%s: cannot decode %s: %s", feed, describe_bad(key), bad.reason)
         feed.bad[key] = bad.reason
+        feed.source.troubled.add(feed)
         if kind is None or scope is None or name is None:
             feed.heard_since_bad.clear()
         else:

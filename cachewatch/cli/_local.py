@@ -50,6 +50,7 @@ class LocalOrigin(Origin):
         return {
             "stale": page.freshness.stale,
             "incomplete": page.freshness.incomplete,
+            "narrowed": page.freshness.narrowed,
             "continue": page.rows[-1].key if page.more else None,
             "items": [row.partition.table.served(row.key.scope, row.name, row.value, plain=True) for row in page.rows],
         }

@@ -7,8 +7,9 @@ from cachewatch.base import load_on_use
 from ._cache import Cache
 from ._log import ChangeLog, Entry
 from ._reader import FeedHealth, Listing, Reader, Readiness, SourceHealth, engine_of, listing
+from ._sieve import Sieve
 from ._wait import Blocked, Steady, WaitFailed, WaitTimeout, all_of, any_of, at_least, gone
-from ._watch import AnyThreadWatch, Subscription, ThreadWatch, Watch, as_selected
+from ._watch import AnyThreadWatch, Subscription, ThreadWatch, Watch
 
 if TYPE_CHECKING:
     from ._metrics import CacheCollector

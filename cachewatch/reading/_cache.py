@@ -12,7 +12,7 @@ from cachewatch.base import Duration, parse_duration
 from cachewatch.cache import Filters, Query, check_function
 
 from ._reader import Reader
-from ._wait import Blocked, Steady, Wait, WaitTimeout
+from ._wait import Blocked, Wait, WaitTimeout
 from ._watch import Watch
 
 V = TypeVar("V")
@@ -57,8 +57,6 @@ class Cache(Reader):
         if on_progress is not None:
             check_function("on_progress", on_progress)
         quiet = parse_duration(quiet_for, "quiet_for", allow_zero=True)
-        if isinstance(condition, Steady):
-            quiet = max(quiet, condition.quiet_for)
         result: T = await Wait(self._engine, condition, quiet, on_progress).run(_seconds(timeout))
         return result
 

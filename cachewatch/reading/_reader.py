@@ -105,14 +105,17 @@ class Listing(list[V]):
 
     #: Some of it comes from a feed that is not live.
     stale: bool
-    #: The feeds (`source/feed`) that are left out because they have never synced.
+    #: The feeds (`source/feed`) that are left out, then why each entity that may or may not belong is unknown.
     incomplete: tuple[str, ...]
+    #: What its sources leave out on purpose, as by a selector.
+    narrowed: tuple[str, ...]
     revision: int
 
 
 def listing(items: Iterable[V], freshness: Freshness, revision: int) -> Listing[V]:
     found = Listing(items)
     found.stale, found.incomplete, found.revision = freshness.stale, freshness.incomplete, revision
+    found.narrowed = freshness.narrowed
     return found
 
 
@@ -143,7 +146,10 @@ class Reader:
     def get(
         self, kind: type | str, name: str, *, scope: str | None = None, source: str | None = None, fresh: bool = False
     ) -> Any:
-        """One entity, or None if it is absent. Without a scope or source, the name must be unique among them."""
+        """One entity, or None if it is absent. Without a scope or source, the name must be unique among them.
+
+        If it may exist, but could not be decoded, this raises `NotReady`.
+        """
         with self._state.lock:
             row = get_row(self._state, kind, name, scope, source, fresh)
         return None if row is None else row.value

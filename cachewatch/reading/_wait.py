@@ -7,6 +7,7 @@ batch half applied. The feeds that the condition reads are noted, and its verdic
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeAlias, TypeVar, Unpack
 
@@ -24,16 +25,22 @@ from cachewatch.cache import (
     Row,
     Selection,
     assess,
+    check_covered,
+    describe_key,
     feed_doubt,
+    hidden,
     is_seen_since,
     key_doubt,
+    list_rows,
     parse_goal,
     selected_rows,
     selection_doubts,
+    unseen,
 )
 from cachewatch.pipeline import Engine
 
 from ._reader import Reader, engine_of
+from ._sieve import RECHECK_INTERVAL
 
 T = TypeVar("T")
 
@@ -42,6 +49,8 @@ Test: TypeAlias = str | Expression | Iterable[str | Expression] | Callable[[Any]
 # A condition that reads a whole fleet rests between evaluations, so that it takes a small share of the loop.
 _CHEAP_ROWS = 5000
 _REST_PER_ROW = 10e-6
+_CHEAP_SECONDS = 0.05
+_REST_PER_SECOND = 4
 
 
 class Blocked:
@@ -60,14 +69,30 @@ class Blocked:
 
 
 @attrs.frozen(eq=False)
-class Steady(Generic[T]):
-    """A condition with a quiet period of its own, which also starts again whenever what it gives changes."""
+class ReadyMade(Generic[T]):
+    """A condition that can't be mistaken for its own answer."""
 
     _condition: Callable[[Reader], T | Blocked]
-    quiet_for: float
 
     def __call__(self, reader: Reader) -> T | Blocked:
         return self._condition(reader)
+
+    def __bool__(self) -> bool:
+        raise BadQuery("condition", "it is neither true nor false until called; write lambda r: one(r) and other(r)")
+
+
+@attrs.frozen(eq=False)
+class Steady(ReadyMade[T]):
+    """A condition with a quiet period of its own, which also starts again whenever what it gives changes."""
+
+    quiet_for: float
+
+    def __call__(self, reader: Reader) -> T | Blocked:
+        result, state = self._condition(reader), engine_of(reader).state
+        with state.lock:  # or the wait could be another thread's
+            if state.read_set is not None and not isinstance(result, Blocked):
+                state.read_set.steady.append((self.quiet_for, result))
+        return result
 
 
 class WaitTimeout(CachewatchError, TimeoutError):
@@ -137,7 +162,7 @@ class Wait:
         if any(feed_doubt(feed) is MID_BATCH for feed in self._depends_on):
             return None  # its boundary calls us again
         read_set = state.read_set = ReadSet(began=self._began)
-        result, error = None, None
+        result, error, started = None, None, time.thread_time()
         try:
             result = self._condition(Reader(self._engine))
             holds = bool(result)
@@ -147,36 +172,44 @@ class Wait:
             state.read_set = None
         self._depends_on, self._layout = read_set.feeds | read_set.spare_feeds, state.layout
         self._needs = read_set.feeds
-        if read_set.rows > _CHEAP_ROWS:
-            self._rest_until = trio.current_time() + read_set.rows * _REST_PER_ROW
+        self._pace(read_set, time.thread_time() - started)
+        blockers = [*(result.blockers if isinstance(result, Blocked) else ()), *read_set.doubts]
         doubts = {doubt for feed in read_set.feeds if (doubt := feed_doubt(feed, self._began))}
         if lasting := sorted(doubts - {MID_BATCH}):
-            return self._block([*lasting, *(result.blockers if isinstance(result, Blocked) else ())])
+            return self._block([*lasting, *blockers])
         if doubts:
             return None
         if isinstance(error, NotReady | Stale):
-            return self._block([str(error)])
+            return self._block(blockers or [str(error)])
         if error is not None:
             return self._finish(None, error)
-        if not holds:
-            return self._block(result.blockers if isinstance(result, Blocked) else ["the condition does not hold"])
+        if not holds or blockers:
+            return self._block(blockers or ["the condition does not hold"])
         return self._hold(result, read_set)
+
+    def _pace(self, read_set: ReadSet, took: float) -> None:
+        now = trio.current_time()
+        if read_set.rows > _CHEAP_ROWS or took > _CHEAP_SECONDS:
+            self._rest_until = now + max(read_set.rows * _REST_PER_ROW, took * _REST_PER_SECOND)
+        if read_set.uses_time:
+            self._wake_at(max(now + RECHECK_INTERVAL, self._rest_until))
 
     def _hold(self, result: Any, read_set: ReadSet) -> None:
         now = trio.current_time()
-        if self._held_since is None or (isinstance(self._condition, Steady) and result != self._held):
-            self._held_since, self._held = now, result
-        quiet_at = self._held_since + self._quiet_for
-        unseen = self._quiet_for > 0 and not all(is_seen_since(feed, quiet_at) for feed in read_set.feeds)
-        if now >= quiet_at and not unseen:
+        if self._held_since is None or read_set.steady != self._held:
+            self._held_since, self._held = now, read_set.steady
+        quiet_for = max([self._quiet_for, *(period for period, _ in read_set.steady)])
+        quiet_at = self._held_since + quiet_for
+        unpolled = quiet_for > 0 and not all(is_seen_since(feed, quiet_at) for feed in read_set.feeds)
+        if now >= quiet_at and not unpolled:
             return self._finish(result, None)
         if now < quiet_at:
             self._wake_at(quiet_at)
-        return self._report((f"it holds, but has yet to stay so for {format_duration(self._quiet_for)}",))
+        return self._report((f"it holds, but has yet to stay so for {format_duration(quiet_for)}",))
 
     def _block(self, blockers: Iterable[str]) -> None:
         self._held_since = None
-        self._report(tuple(blockers))
+        self._report(tuple(dict.fromkeys(blockers)))
 
     def _report(self, blockers: tuple[str, ...]) -> None:
         if blockers != self._blockers:
@@ -204,12 +237,14 @@ def all_of(kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> C
 
     def condition(reader: Reader) -> list[Any] | Blocked:
         rows, doubts = _all_rows(reader, query)
-        passed, blockers = _judge(reader, goal, rows)
+        passed, blockers = _judge(reader, goal, rows, doubts)
         if not rows and not doubts:
             blockers = [f"there is no {query.describe()}"]
+        if (read_set := engine_of(reader).state.read_set) is not None:
+            read_set.doubt(doubts)
         return Blocked(doubts + blockers) if doubts or blockers else passed
 
-    return condition
+    return ReadyMade(condition)
 
 
 def at_least(count: int, kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> Condition:
@@ -221,28 +256,33 @@ def at_least(count: int, kind: type | str, test: Test = None, **filters: Unpack[
     def condition(reader: Reader) -> list[Any] | Blocked:
         state = engine_of(reader).state
         selection = Selection(state, query)
-        read_set, rows, feeds = state.read_set, selected_rows(state, selection), selection.feeds()
+        read_set, feeds = state.read_set, selection.feeds()
+        rows, unknown = selected_rows(state, selection)
         if doubts := selection_doubts(selection):
             rows = [row for row in rows if not key_doubt(row.partition.table, row.partition.scope, row.name, feeds)]
+        doubts += unknown + check_covered(selection)
         if read_set is None:
             rows = assess(state, selection).visible(rows)
         else:
             read_set.spare_feeds.update(feeds)
+            read_set.uses_time |= query.uses_time
             down = {feed: why for feed in feeds if (why := feed_doubt(feed, read_set.began)) and why is not MID_BATCH}
             doubts += sorted(down.values())
             trusted = set(feeds).difference(down)
             behind = {owner: owner[0].behind(owner[1]) for owner in {(row.feed, row.partition) for row in rows}}
             behind = {owner: each for owner, each in behind.items() if trusted.issuperset(each)}
             rows = [row for row in rows if (row.feed, row.partition) in behind]
-        passed, blockers = _judge(reader, goal, rows)
+        passed, blockers = _judge(reader, goal, rows, doubts)
         if read_set is not None:
             # A feed in the middle of a batch puts the verdict off, but only if it has a part in it.
             read_set.feeds.update(f for each in behind.values() for f in each if len(passed) >= count or f.in_batch)
         if len(passed) >= count:
             return passed
+        if read_set is not None:  # "too few" is not known either, should the condition be negated
+            read_set.doubt([*doubts, *unseen(selection.feeds_without_kind()), *hidden(selection, refuse=False)])
         return Blocked([f"{len(passed)} of {count} wanted: {query.describe()}", *doubts, *blockers])
 
-    return condition
+    return ReadyMade(condition)
 
 
 def any_of(kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> Condition:
@@ -259,17 +299,15 @@ def gone(kind: type | str, **filters: Unpack[Filters]) -> Callable[[Reader], boo
         blockers = doubts + [f"{_label(row)} still exists" for row in rows]
         return Blocked(blockers) if blockers else True
 
-    return condition
+    return ReadyMade(condition)
 
 
 def _all_rows(reader: Reader, query: Query) -> tuple[list[Row], list[str]]:
     """The selected rows, and why there may be others."""
     state = engine_of(reader).state
-    selection = Selection(state, query)
-    freshness = assess(state, selection)
-    # Within a wait, it is the wait that names the feeds that are not live.
-    missing = [] if state.read_set else [feed.describe() for feed in freshness.missing]
-    return freshness.visible(selected_rows(state, selection)), missing + selection_doubts(selection)
+    rows, freshness = list_rows(state, query)
+    missing = [] if state.read_set else [feed.describe() for feed in freshness.missing]  # a wait names them itself
+    return rows, missing + freshness.doubts + hidden(Selection(state, query), refuse=True)
 
 
 def _goal(kind: type | str, test: Test) -> Query:
@@ -280,20 +318,21 @@ def _goal(kind: type | str, test: Test) -> Query:
     return Query(kind, where=clauses, expr=[each for each in tests if isinstance(each, Expression)])
 
 
-def _judge(reader: Reader, goal: Query, rows: list[Row]) -> tuple[list[Any], list[str]]:
-    """The values that pass, and what is wrong with each of the others."""
-    selection = Selection(engine_of(reader).state, goal)
+def _judge(reader: Reader, goal: Query, rows: list[Row], unknown: list[str]) -> tuple[list[Any], list[str]]:
+    """The values that pass, and what is wrong with each that fails. `unknown` is told of the others."""
+    state = engine_of(reader).state
+    selection = Selection(state, goal)
     passed, blockers = [], []
     for row in rows:
-        table = row.partition.table
-        if selection.matches(table, row.value):
+        doubts = len(unknown)
+        if selection.takes(row, unknown):
             passed.append(row.value)
-            continue
-        blockers.append(f"{_label(row)}: {selection.explain(table, row.value)}")
+        elif len(unknown) == doubts:
+            blockers.append(f"{_label(row)}: {selection.explain(row.partition.table, row.value, row.partition.scope)}")
+    if state.read_set is not None:
+        state.read_set.uses_time |= goal.uses_time
     return passed, blockers
 
 
 def _label(row: Row) -> str:
-    _, kind, scope, name = row.key
-    place = row.partition.table.source.scope_name(scope) or scope
-    return f"{kind} {name}" + (f" in {place}" if place else "")
+    return describe_key(row.partition.table, row.partition.scope, row.name)

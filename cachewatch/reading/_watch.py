@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Generic, Self, TypeAlias, TypeVar
@@ -13,7 +14,6 @@ import trio
 
 from cachewatch.base import BadQuery, Duration, NotReady, parse_duration
 from cachewatch.cache import (
-    SLICE,
     Added,
     Change,
     FeedState,
@@ -23,11 +23,14 @@ from cachewatch.cache import (
     Row,
     Selection,
     State,
+    Turn,
     Updated,
     assess,
     schemas_are_coming,
 )
 from cachewatch.pipeline import Engine
+
+from ._sieve import Sieve
 
 #: How far a reader may fall behind before its changes are merged.
 BUFFER = 1000
@@ -69,20 +72,6 @@ class Backlog:
         return self._exact.popleft() if self._exact else None
 
 
-def as_selected(selection: Selection, change: Change[Any]) -> Change[Any] | None:
-    """The change as a reader of the selection sees it: entering the filter is an addition, leaving it a removal."""
-    table = selection.table_of(change.key)
-    if table is None:
-        return None
-    if not selection.query.looks_at_values:
-        return change
-    if not isinstance(change, Updated):
-        return change if selection.matches(table, change.value) else None
-    if selection.matches(table, change.old):
-        return change if selection.matches(table, change.new) else Removed(change.key, change.old, change.revision)
-    return Added(change.key, change.new, change.revision) if selection.matches(table, change.new) else None
-
-
 def _only_in(selection: Selection, other: Selection) -> list[Row]:
     if selection.scope == other.scope and selection.tables == other.tables:
         return []  # the usual case, once for each scope that a fleet brings
@@ -105,6 +94,11 @@ class Subscription:
         self._unsent: list[Row] = []  # the state at the start, last first
         self._initial: deque[Change[Any]] = deque()
         self._start_revision = 0
+        self._timed = query.uses_time
+        self.sieve = Sieve(timed=self._timed)
+        self._recheck: Iterator[Change[Any] | None] | None = None
+        #: When time alone may have changed what is selected.
+        self.due_at = math.inf
 
     @property
     def synced(self) -> bool:
@@ -113,7 +107,8 @@ class Subscription:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._unsent or self._initial or self.backlog or self.error)
+        news = self._unsent or self._initial or self.backlog or self.error
+        return bool(news) or (self._timed and self._state.clock() >= self.due_at)
 
     def unread(self) -> int:
         """What is left of the state at the start counts as one."""
@@ -141,6 +136,7 @@ class Subscription:
             self.selection, self._start_revision = selection, state.revision
             self._unsent = [row for partition in selection.partitions() for row in selection.candidates(partition)]
             self._unsent.reverse()
+            self.due_at = state.clock() + self.sieve.interval if self._timed else math.inf
         else:
             self.offer([Removed(row.key, row.value, state.revision) for row in _only_in(before, selection)])
             self.selection = selection
@@ -151,25 +147,45 @@ class Subscription:
             return
         try:
             for change in changes:
-                if (selected := as_selected(self.selection, change)) is not None:
+                if (selected := self.sieve.sift(self.selection, change)) is not None:
                     self.backlog.add(selected)
-        except Exception as error:  # the reader's own predicate: it ends this watch alone
+        except Exception as error:  # the reader's own predicate can end this watch, and no other
             self.error = error
 
     def take(self) -> Change[Any] | None:
         """The next change. It gives None after a bounded amount of work, so ask again while `has_news`."""
         if self._unsent and not self._initial and self.selection is not None:
-            rows = self.selection.matching(self._unsent[: -SLICE - 1 : -1])
-            del self._unsent[-SLICE:]
-            self._initial.extend(Added(row.key, row.value, self._start_revision) for row in rows)
+            self._sift_initial(self.selection)
         if self._initial:
             return self._initial.popleft()
         if self._unsent:
             return None
+        if self._timed and self.selection is not None and not self.backlog and self._state.clock() >= self.due_at:
+            self._look_again(self.selection)
         change = self.backlog.pop()
         if change is None and self.error is not None:
             raise self.error
         return change
+
+    def _sift_initial(self, selection: Selection) -> None:
+        turn = Turn(selection)
+        while self._unsent:
+            row = self._unsent.pop()
+            added = Added(row.key, row.value, self._start_revision)
+            if not selection.filters_values or self.sieve.admits(selection, added, row.is_current):
+                self._initial.append(added)
+            if turn.is_over():
+                return
+
+    def _look_again(self, selection: Selection) -> None:
+        self._recheck = self._recheck or self.sieve.look_again(selection, lambda: self._state.revision)
+        turn = Turn(selection)
+        for change in self._recheck:
+            if change is not None:
+                self.backlog.add(change)
+            if turn.is_over():
+                return
+        self._recheck, self.due_at = None, self._state.clock() + self.sieve.interval
 
 
 class BaseWatch(Generic[T]):
@@ -199,6 +215,10 @@ class BaseWatch(Generic[T]):
     def _has_more(self) -> bool:
         """After a `_take` that gave nothing: whether another would get further."""
         raise NotImplementedError
+
+    def _patience(self) -> float:
+        """Seconds after which there may be news without a `_wake`."""
+        return math.inf
 
     def _enter(self) -> None:
         with self._engine.state.lock:
@@ -235,17 +255,19 @@ class BaseWatch(Generic[T]):
     def _block(self, seconds: float | None) -> T | None:
         """On a plain thread: the next event, or None at the end or after so long."""
         state = self._engine.state
-        deadline = None if seconds is None else state.clock() + seconds
+        deadline = math.inf if seconds is None else state.clock() + seconds
         while True:
             with state.lock:
                 if (event := self._take() if self._open else None) is not None or self._is_over():
                     return event
                 news = threading.Event()
                 self._sleep(news.set)
-            if not news.wait(None if deadline is None else deadline - state.clock()):
+                left, patience = deadline - state.clock(), self._patience()
+            if not news.wait(min(left, patience, threading.TIMEOUT_MAX)):
                 with state.lock:
                     self._sleepers.pop(news.set, None)
-                return None
+                if left <= patience:
+                    return None
 
     async def __aenter__(self) -> Self:
         await _give_a_turn()
@@ -273,12 +295,12 @@ class BaseWatch(Generic[T]):
                     raise StopAsyncIteration
                 wake, wait = _trio_alarm() if in_trio else _asyncio_alarm()
                 self._sleep(wake)
+                patience = self._patience()
             try:
-                await wait()
-            except BaseException:
+                await (wait() if patience == math.inf else _at_most(patience, wait))
+            finally:
                 with lock:
                     self._sleepers.pop(wake, None)
-                raise
 
 
 #: A call for any thread, and a way to wait for it that always gives other tasks a turn.
@@ -295,6 +317,17 @@ def _asyncio_alarm() -> _Alarm:
 
     event = asyncio.Event()
     return partial(asyncio.get_running_loop().call_soon_threadsafe, event.set), event.wait
+
+
+async def _at_most(seconds: float, wait: Callable[[], Awaitable[object]]) -> None:
+    if trio.lowlevel.in_trio_task():
+        with trio.move_on_after(seconds):
+            await wait()
+    else:
+        import asyncio
+
+        with suppress(TimeoutError):
+            await asyncio.wait_for(wait(), seconds)
 
 
 async def _give_a_turn() -> None:
@@ -354,6 +387,16 @@ class _ChangeWatch(BaseWatch[Change[V]]):
                 return True
             return bool(state.not_live) and any(feed.status != "live" for feed in selection.feeds())
 
+    @property
+    def incomplete(self) -> tuple[str, ...]:
+        """As for a list: what may be missing from the changes so far, or not be as they say."""
+        with self._engine.state.lock:
+            selection = self._subscription.selection
+            return () if selection is None else self._subscription.sieve.incomplete(selection)
+
+    def _patience(self) -> float:
+        return max(0.0, self._subscription.due_at - self._engine.state.clock())
+
     def _start(self) -> None:
         self._refresh(None)
         if self._subscription.error is not None:
@@ -371,7 +414,7 @@ class _ChangeWatch(BaseWatch[Change[V]]):
         if not self._takes_changes and self._subscription.selection is not None:
             self._takes_changes = True  # only now, so that a first sync makes no change objects at all
             self._listening.enter_context(self._engine.listen(changed=self._offer))
-        if self._subscription.has_news or self._engine.closed:
+        if self._subscription.has_news or self._engine.closed or self._patience() < math.inf:
             self._wake()
 
     def _offer(self, changes: list[Change[Any]]) -> None:

@@ -249,7 +249,7 @@ class CarriedSources:
             source.feeds_changed()
             self._state.layout += 1
         mirror.confirmed = frame.confirmed
-        mirror.bad = dict.fromkeys(frame.undecodable, "the upstream cannot decode it")
+        mirror.set_bad(frame.undecodable, "the upstream cannot decode it")
         return mirror
 
     def _set_health(self, mirror: FeedState, frame: FeedFrame) -> None:

@@ -143,11 +143,12 @@ class FeedRemoved(Frame, tag="feed_removed"):
     feed: str
 
 
-class Verdict(Frame):
+class Verdict(Frame, kw_only=True):
     revision: str
     ready: bool
     stale: bool
     incomplete: tuple[str, ...]
+    narrowed: tuple[str, ...] = ()
 
 
 class Synced(Verdict, tag="synced"):

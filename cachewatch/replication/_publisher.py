@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -10,7 +11,6 @@ import trio
 
 from cachewatch.base import BadQuery, NotReady, describe_error
 from cachewatch.cache import (
-    SLICE,
     Added,
     Change,
     Coverage,
@@ -22,11 +22,13 @@ from cachewatch.cache import (
     Row,
     Selection,
     Table,
+    Turn,
     Updated,
     assess,
+    narrowing,
 )
 from cachewatch.pipeline import Engine
-from cachewatch.reading import ChangeLog, Entry, as_selected
+from cachewatch.reading import ChangeLog, Entry, Sieve
 
 from . import _frames as frames
 from ._describe import ROWS_PER_FRAME, Redactor, entity_frames, feed_frame, kind_frame
@@ -69,7 +71,7 @@ class Encoder:
             return [self.frame(frame) if isinstance(frame, Frame) else frame for frame in parts]
         scope = rows[0].partition.scope
         scope_name = table.source.scope_name(scope) or scope
-        return [self._change(Added(row.key, row.value, revision), table, scope_name) for row in rows]
+        return [self.change(Added(row.key, row.value, revision), table, scope_name) for row in rows]
 
     def entry(self, entry: Entry, change: Change[Any] | None = None) -> bytes:
         """A log entry; for a change, as this reader's filter has made it."""
@@ -79,7 +81,7 @@ class Encoder:
             entry.encoded = {}
         if (data := entry.encoded.get(form)) is None:
             if change is not None and table is not None:
-                data = self._change(change, table, entry.scope_name)
+                data = self.change(change, table, entry.scope_name)
             else:
                 data = self.frame(self._news(entry))
             entry.encoded[form] = data
@@ -92,7 +94,7 @@ class Encoder:
             return frames.FeedRemoved(source=entry.feed.source.name, feed=entry.feed.name)
         return frames.Commit(revision=self._engine.revision_text(entry.revision))
 
-    def _change(self, change: Change[Any], table: Table, scope_name: str) -> bytes:
+    def change(self, change: Change[Any], table: Table, scope_name: str) -> bytes:
         kind, key = table.kind, change.key._asdict()
         cls, revision = _FRAMES[type(change)], self._engine.revision_text(change.revision)
         try:
@@ -131,6 +133,9 @@ class Stream:
         self._heartbeat = heartbeat
         self._selection = Selection(self._state, query)
         assess(self._state, self._selection)
+        _try_filters(self._selection)
+        self._sieve, self._resumed = Sieve(timed=query.uses_time), False
+        self._recheck_at = math.inf
         self._former: Selection | None = None  # for changes in the log to tables that have gone since
         self._described: dict[Table, Kind[Any]] = {}
         self._feeds: set[FeedState] = set()
@@ -146,14 +151,14 @@ class Stream:
         self._say(frames.Hello(version=frames.STREAM_VERSION, heartbeat=self._heartbeat, coverage=self._coverage()))
         try:
             reason = None if self._since is None else self._resume(self._since)
-            resumed = self._since is not None and reason is None
+            self._resumed = self._since is not None and reason is None
             while True:
                 try:
-                    if not resumed:
+                    if not self._resumed:
                         await self._snapshot(reason)
                     await self._follow(wait_for_news)
                 except _MustResync as error:
-                    reason, resumed = str(error), False
+                    reason, self._resumed = str(error), False
         except BadQuery as error:  # a name has become ambiguous, or its source has gone
             self._say(frames.Error(message=str(error)))
             await self._flush()
@@ -172,6 +177,8 @@ class Stream:
             return "the revision is from another run"
         if (position := self._log.position_after(int(number))) is None:
             return "the revision is no longer in the log"
+        if self._selection.query.uses_time:
+            return "the filter depends on the time"
         scope = self._selection.query.scope
         if scope and any(_moves_name(entry, scope) for entry in self._log.read(position, self._log.end)):
             return "the scope's name may have meant another scope then"
@@ -196,17 +203,40 @@ class Stream:
         self.position, self._revision = self._log.end, self._state.revision
         self._log.allowances[self] = sum(map(len, parts))
         parts.reverse()
-        work = 0
+        self._sieve, turn = Sieve(timed=selection.query.uses_time), Turn(selection)
         while parts:
             rows = parts.pop()
             for start in range(0, len(rows), ROWS_PER_FRAME):
                 chunk = rows[start : start + ROWS_PER_FRAME]
-                if matching := selection.matching(chunk):
+                if matching := await self._sifted(selection, chunk, turn) if selection.filters_values else chunk:
                     self._output += self._encoder.rows(matching, self._revision)
-                work += len(chunk) + 10
-                if work >= SLICE or sum(map(len, self._output)) > _BYTES_PER_WRITE:
-                    work = 0
+                if turn.is_over(len(matching) + 10) or sum(map(len, self._output)) > _BYTES_PER_WRITE:
                     await self._flush()
+        if selection.query.uses_time:
+            self._recheck_at = trio.current_time() + self._sieve.interval
+
+    async def _sifted(self, selection: Selection, rows: list[Row], turn: Turn) -> list[Row]:
+        matching = []
+        for row in rows:
+            if self._sieve.admits(selection, Added(row.key, row.value, self._revision)):
+                matching.append(row)
+            if turn.is_over():
+                await self._flush()
+        return matching
+
+    async def _look_again(self) -> None:
+        """Tell of the entities that time alone has brought into the filter, or taken out of it."""
+        selection, turn, told = self._selection, Turn(self._selection), False
+        for change in self._sieve.look_again(selection, lambda: self._revision):
+            if change is not None and (table := selection.table_of(change.key)) is not None:
+                scope_name = table.source.scope_name(change.key.scope) or change.key.scope
+                self._output.append(self._encoder.change(change, table, scope_name))
+                told = True
+            if turn.is_over():
+                await self._flush()
+        if told:
+            self._say(frames.Commit(revision=self._engine.revision_text(self._revision)))
+        self._recheck_at = trio.current_time() + self._sieve.interval
 
     async def _follow(self, wait_for_news: Callable[[], Awaitable[object]]) -> None:
         log = self._log
@@ -224,11 +254,17 @@ class Stream:
                 self._say_synced()
             elif trio.current_time() >= self._next_heartbeat:
                 self._say_alive()
+            if self._may_recheck and trio.current_time() >= self._recheck_at:
+                await self._look_again()
             if self._output or not caught_up:
                 await self._flush()
             if self.position == log.end:
-                with trio.move_on_at(self._next_heartbeat):
+                with trio.move_on_at(min(self._next_heartbeat, self._recheck_at if self._may_recheck else math.inf)):
                     await wait_for_news()
+
+    @property
+    def _may_recheck(self) -> bool:
+        return self._synced and not self._uncommitted
 
     def _reselect(self) -> str | None:
         """Follow the cache's layout. If what the reader holds can't be continued in it, say why."""
@@ -254,12 +290,16 @@ class Stream:
         # What is this late would be old data passing for fresh.
         if self._synced and entries and self._state.clock() - entries[0].at > max(3 * self._heartbeat, 5):
             raise _MustResync("the reader fell too far behind")
+        selection = self._selection
+        turn = Turn(selection) if selection.filters_values else None
         for entry in entries:
             if entry.change is not None:
                 self._take_change(entry, entry.change)
             elif self._synced:
                 self._take_news(entry)
-        self.position += len(entries)
+            self.position += 1
+            if turn is not None and turn.is_over():
+                return
 
     def _take_change(self, entry: Entry, change: Change[Any]) -> None:
         selection = self._selection
@@ -267,7 +307,9 @@ class Stream:
             selection = self._former
         elif self._former is not None and self._former.scope != selection.scope:
             return  # it comes with the snapshot
-        if (selected := as_selected(selection, change)) is not None:
+        if self._resumed and selection.filters_values and self._sieve.is_in_doubt(selection, change):
+            raise _MustResync("the filter could not tell whether the reader holds an entity")
+        if (selected := self._sieve.sift(selection, change)) is not None:
             self._output.append(self._encoder.entry(entry, selected))
             self._uncommitted = True
 
@@ -311,7 +353,8 @@ class Stream:
             "revision": self._engine.revision_text(self._revision),
             "ready": self._engine.is_ready(),
             "stale": not self._synced or any(feed.readable and feed.status != "live" for feed in feeds),
-            "incomplete": tuple(sorted(str(feed) for feed in feeds if not feed.readable)),
+            "incomplete": self._sieve.incomplete(self._selection),
+            "narrowed": narrowing(self._selection),
         }
 
     async def _flush(self) -> None:
@@ -322,6 +365,17 @@ class Stream:
             await self._send(data)
         else:
             await trio.lowlevel.checkpoint()
+
+
+def _try_filters(selection: Selection) -> None:
+    """A test on a secret shows only on an entity. Try a few, so that it can be refused before the stream starts."""
+    turn = Turn(selection)
+    for partition in selection.partitions() if selection.query.tests else ():
+        for row in partition.rows.values():
+            if selection.table_of(row.key) is not None:
+                selection.takes(row, [])
+            if turn.is_over():
+                return
 
 
 def _moves_name(entry: Entry, scope: str) -> bool:

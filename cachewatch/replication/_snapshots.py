@@ -301,6 +301,7 @@ class Restoration:
         feed = cls(source=source, name=frame.feed, readable=frame.readable, version=saved.version)
         feed.status = "stale" if feed.readable else "starting"
         set_coverage(feed, frame)
+        feed.set_bad(frame.undecodable, "it could not be decoded before the restart")
         feed.retired, feed.last_contact = saved.retired, frame.last_contact
         feed.required = frame.required and self._source.required
         if saved.retired:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import msgspec
 
 from cachewatch.base import BadQuery, ConfigError, encode_json, parse_duration
-from cachewatch.cache import JUST_FETCHED, Freshness, Key, Page, Query, Row, State, is_reachable
+from cachewatch.cache import JUST_FETCHED, Freshness, Key, Page, Query, Row, State, is_reachable, reach_of
 from cachewatch.replication import JSON_LINES, MSGPACK, Publisher
 
 from ._routing import HTTPError, Parameters, Request, Response, Route, Send, Served
@@ -46,6 +46,7 @@ def entity_routes(served: Served) -> list[Route]:
             "stale": page.freshness.stale,
             "incomplete": page.freshness.incomplete,
             **({"warnings": page.warnings} if page.warnings else {}),
+            "narrowed": page.freshness.narrowed,
             "total": page.total,
             "continue": _encode_position(page.rows[-1].key) if page.more else None,
         }
@@ -80,6 +81,8 @@ def _look_up(state: State, kind: str, parameters: Parameters) -> Page | None:
     with state.lock:
         tables = () if state.not_live else state.tables(kind, source)
         if len(tables) != 1 or (partition := tables[0].partitions.get(scope)) is None:
+            return None
+        if tables[0].source.has_bad_items() or not reach_of(tables[0]).is_whole:
             return None
         rows = [partition.rows[name]] if name in partition.rows else []
         return Page(rows, total=len(rows), more=False, revision=state.revision, freshness=_FRESH)

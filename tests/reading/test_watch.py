@@ -73,13 +73,14 @@ async def test_a_reader_that_stops_costs_bounded_memory_and_misses_no_deletion()
         assert story(backlog)[-3:] == ["Removed doomed", "Removed reborn", "Added reborn"]
 
 
-async def test_a_predicate_that_raises_ends_its_own_watch_alone():
+async def test_a_predicate_that_raises_costs_that_entity_alone():
     source = upstream()
     async with open_cache(source) as cache, cache.watch(Host, predicate=lambda host: 1 / host.load) as changes:
         await settle()
         source.put("host", "a", Host(load=0))
-        with pytest.raises(ZeroDivisionError):
-            await anext(changes)
+        source.put("host", "b", Host(load=1))
+        assert (await anext(changes)).key.name == "b"
+        assert changes.incomplete == ("host a: the test failed: ZeroDivisionError: division by zero",)
         assert cache.get(Host, "a", fresh=True) == Host()
 
 

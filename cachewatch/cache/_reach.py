@@ -1,0 +1,156 @@
+"""How far the feeds of a source reach for one kind: which scopes they cover, and how they are narrowed within them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from cachewatch.base import BadQuery, some_of, suggest
+
+from ._clauses import parse_where
+from ._coverage import Coverage, admits
+from ._query import Query, Requirement, parse_labels
+from ._tables import Table
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class Reach:
+    """It holds until the source's feeds change. Dicts serve as ordered sets."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._bound: dict[str, dict[Coverage, None]] = {}
+        self._unbound: dict[Coverage, None] = {}
+        self._finders: dict[Coverage, None] = {}
+        names = table.kind.names
+        for feed in table.source.feeds.values():
+            coverage = feed.coverage
+            if feed.discovers and (coverage.kinds is None or not names.isdisjoint(coverage.kinds)):
+                self._finders[coverage] = None
+            if feed.has_kind(names) and not feed.carries:
+                (self._unbound if feed.scope is None else self._bound.setdefault(feed.scope, {}))[coverage] = None
+        self._all = [*dict.fromkeys(coverage for each in (self._unbound, *self._bound.values()) for coverage in each)]
+        self._limits = self._scope_limits()
+        #: Whether its feeds leave out nothing on purpose.
+        self.is_whole = self._limits is None and not any(any(_selectors(each)) for each in self._all)
+
+    def coverages(self, scope: str | None) -> list[Coverage]:
+        """Of the feeds that report the kind in one scope, or in any."""
+        if scope is None:
+            return self._all
+        bound = [each for each in self._bound.get(scope, ()) if not each.unscoped]
+        return bound + [each for each in self._unbound if self._admits(each, scope)]
+
+    def covers(self, scope: str) -> bool:
+        """Whether the scope would be reported if it had any of the kind."""
+        if self._lacks_names() and not (self._holds(scope) or _UUID.fullmatch(scope)):
+            return False
+        return bool(self.coverages(scope)) or any(self._admits(each, scope) for each in self._finders)
+
+    @property
+    def is_growing(self) -> bool:
+        return any(each.growing for each in (*self._unbound, *self._finders))
+
+    def describe(self, asked: str) -> str:
+        """What it does cover, for one who asked for a scope that it does not."""
+        source, kind = self._table.source, self._table.kind
+        if any(each.unscoped for each in self._all):
+            return f"{kind.name} of {source.name} belong to no scope or namespace"
+        if self._lacks_names():
+            return f'{source.name} is copied without the kind "{kind.parent}", which gives scopes their names'
+        known = [name.rpartition("/")[2] for name in (*source.named_scopes().values(), *self._bound)]
+        return self._only_in() + suggest(asked, known)
+
+    def notes(self, scope: str | None) -> Iterator[str]:
+        """How an answer about one scope, or about all, is narrowed."""
+        if self._limits is not None and (scope is None or not self.covers(scope)):
+            yield self._only_in()
+        for coverage in self.coverages(scope):
+            for selector in _selectors(coverage):
+                yield f"{self._table.source.name} has only {self._table.kind.name} {selector}"
+
+    def hides(self, query: Query, scope: str | None) -> BadQuery | None:
+        """Why entities that the query selects may have been filtered out on their way here."""
+        start = f"{self._table.source.name} has only {self._table.kind.name}"
+        end = "so nothing is known of the others; select only those"
+        for coverage in self.coverages(scope):
+            if not all(any(_implies(own, each) for own in query.labels) for each in parse_labels(coverage.labels)):
+                return BadQuery("labels", f"{start} with the labels {coverage.labels}, {end}")
+            if not all(_has_clause(query, each) for each in coverage.where):
+                return BadQuery("where", f"{start} that pass {','.join(coverage.where)}, {end}")
+            if coverage.within and scope is None:
+                return BadQuery("scope", f"{start} in {coverage.within[-1]}, {end}")
+        return None
+
+    def _admits(self, coverage: Coverage, scope: str) -> bool:
+        return admits(coverage, scope, held=self._holds(scope))
+
+    def _holds(self, scope: str) -> bool:
+        table, source = self._table, self._table.source
+        if scope in table.partitions or scope in source.former_scopes or source.scope_name(scope):
+            return True
+        return bool(table.kind.parent and source.partitions_in(scope))
+
+    def _lacks_names(self) -> bool:
+        """Whether it is a copy without the entities that name its scopes, so that a name would find nothing."""
+        source, kind = self._table.source, self._table.kind
+        if source.carrier is None or not kind.parent or not kind.origin:
+            return False
+        return not any(table.kind.owns_scope for table in source.tables.values())
+
+    def _scope_limits(self) -> list[str] | None:
+        """The rules by which scopes are chosen, in words; None if all are."""
+        limits: list[str] = []
+        for each in (*self._unbound, *self._finders):
+            if each.unscoped or (each.scopes is None and not each.within):
+                return None
+            limits += each.within[-1:] or [*(each.scopes or ()), *filter(None, [each.rule])]
+        return limits
+
+    def _only_in(self) -> str:
+        source = self._table.source
+        held = [source.scope_name(scope) or scope for scope in (*self._bound, *self._table.partitions)]
+        places = some_of(sorted(filter(None, set(self._limits or (*held, *source.scope_names.values())))))
+        return f"{source.name} has {self._table.kind.name} only in {places or 'no scope'}"
+
+
+def reach_of(table: Table) -> Reach:
+    known = table.source.reaches
+    if (reach := known.get(table.kind)) is None:
+        reach = known[table.kind] = Reach(table)
+    assert isinstance(reach, Reach)
+    return reach
+
+
+def _selectors(coverage: Coverage) -> Iterator[str]:
+    if coverage.labels:
+        yield f"with the labels {coverage.labels}"
+    if coverage.where:
+        yield f"that pass {','.join(coverage.where)}"
+    if coverage.fields is not None:
+        yield f"cut down to {', '.join(coverage.fields)}"
+
+
+def _implies(own: Requirement, other: Requirement) -> bool:
+    if own.key != other.key:
+        return False
+    match own.operator:
+        case "in":
+            return all(other.matches({own.key: value}) for value in own.values)
+        case "absent":
+            return other.matches({})
+        case "notin":
+            return other.operator == "notin" and other.values <= own.values
+    return own == other or other.operator == "exists"
+
+
+def _has_clause(query: Query, text: str) -> bool:
+    try:
+        (clause,) = parse_where(text)
+    except BadQuery:
+        return False
+    if (clause.at.text, clause.text, clause.negated) == ("metadata.name", query.name, False):
+        return True
+    same = [(own.text == clause.text, own.negated) for own in query.where if own.at == clause.at]
+    return (True, clause.negated) in same or (clause.negated and (False, False) in same)
