@@ -6,7 +6,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from cachewatch.base import BadQuery, CachewatchError, some_of, suggest
+from cachewatch.base import BadQuery, CachewatchError, describe_error, some_of, suggest
 
 from ._changes import Key
 from ._checks import check_paths
@@ -246,9 +246,7 @@ def _kept_fields(table: Table, scope: str | None) -> list[tuple[str, ...]]:
 
 
 def _failed(error: Exception) -> Unknown:
-    return Unknown(
-        f"the test failed: {error!s:.300}" if isinstance(error, ValueError) else f"the test failed: {error!r:.300}"
-    )
+    return Unknown(f"the test failed: {error if type(error) is ValueError else describe_error(error)!s:.300}")
 
 
 def _may_declare(feed: FeedState, names: set[str]) -> bool:

@@ -596,6 +596,7 @@ components:
       properties:
         revision: {type: string, description: The items are at least this new.}
         stale: {type: boolean, description: Some of it comes from a feed that is not live.}
+        narrowed: {type: array, items: {type: string}, description: What the sources leave out on purpose.}
         incomplete:
           type: array
           description: The feeds that are left out because they have never synced.

@@ -78,8 +78,6 @@ async def test_label_selectors(cache, labels, expected):
         ("disks.0.size=20", []),
         ("labels.a.io/b=c", [1]),
         ("labels.tier=null", [3, 4]),
-        ("config.password=hunter2", []),
-        ("config.password=<redacted>", [1]),
         ("labels.__class__.__name__=FrozenDict", []),
     ],
 )

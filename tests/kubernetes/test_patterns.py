@@ -148,4 +148,6 @@ async def test_flags_choose_the_cluster_and_take_patterns(kube_lab, kube_namespa
     get = ["get", "cm", "-n", kube_namespace, "-o", "name", "--kubeconfig", str(kube_lab.kubeconfig)]
     assert (await cli(*get, "--kube", "c*maps,*.apps,!ds")).stdout.split() == ["a"]
     assert "403 Forbidden" in (await cli(*get, "--context", "nobody", code=ExitCode.UNREACHABLE)).stderr
-    assert "give that too" in (await cli("get", "unit", "--demo", "--context", "nobody", code=ExitCode.BAD_USAGE)).stderr
+    assert (
+        "give that too" in (await cli("get", "unit", "--demo", "--context", "nobody", code=ExitCode.BAD_USAGE)).stderr
+    )

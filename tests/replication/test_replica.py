@@ -246,10 +246,10 @@ async def test_a_source_that_gets_its_first_selected_feed_later_brings_its_entit
             super().__init__("sites")
             self.feeds = lambda: [site(scope, "a") for scope in scopes]
 
-    link = MemoryLink(classes=KINDS, query=Query(scope="y"))
-    async with publishing(Sites("x"), links=[link]) as origin, open_cache(link) as replica:
+    link, everywhere = MemoryLink(classes=KINDS, query=Query(scope="y")), upstream()
+    async with publishing(Sites("x"), everywhere, links=[link]) as origin, open_cache(link) as replica:
         await replica.ready()
-        await engine_of(origin).set_sources([Sites("x", "y")])
+        await engine_of(origin).set_sources([Sites("x", "y"), everywhere])
         await settle()
         assert names(replica, scope="y", fresh=True) == ["a"]
 

@@ -1,10 +1,10 @@
-"""The ten promises, as checks on a running cache. Each failure names its promise."""
+"""The promises, as checks on a running cache. Each failure names its promise."""
 
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import trio
 
-from cachewatch import Added, Forgotten, Key, NotReady, Removed, Updated
+from cachewatch import Added, Forgotten, Key, NotReady, Removed, Updated, gone
 from cachewatch.reading import _log, engine_of
 from tests.support.hosts import Host
 
@@ -28,7 +28,7 @@ def check_answer(world, items, max_age, source=None):
             missing = [anchor for anchor in ANCHORS if Key(name, "host", "", anchor) not in held]
             require(not missing, "not ready is not absent", name, missing)
     if not items.stale:
-        for key in list(world.history) if not items.incomplete else held:
+        for key in list(world.history) if not any("/" in each for each in items.incomplete) else held:
             if source in (None, key.source):
                 require(world.was_true(key, held.get(key), since), "stale says so", key, held.get(key))
 
@@ -61,6 +61,16 @@ async def check_waits(world, cache, max_age):
         require(seen[0].load == seen[1].load, "stale says so", "a wait saw half a batch", seen)
         key, since = Key("lab", "host", "", "left"), trio.current_time() - max_age
         require(world.was_true(key, seen[0], since), "stale says so", "a wait ended on old data", seen)
+
+
+async def check_gone(world, cache, max_age, key):
+    """An entity that can't be decoded is there all the same."""
+    ready_made = gone(Host, source=key.source, name=key.name)
+    for condition in cycle([ready_made, lambda reader: not reader.list(Host, source=key.source, name=key.name)]):
+        await cache.wait_for(condition)
+        was_absent = any(each is None for each in world.recent(key, trio.current_time() - max_age))
+        require(was_absent, "can't know is never no", key)
+        await trio.sleep(1)
 
 
 async def check_watch(world, cache, copy, pause):

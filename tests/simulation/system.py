@@ -27,7 +27,7 @@ from tests.support.stores import InlineStore
 
 from . import checks
 from .checks import require
-from .world import IDLE, POLL, UNDECODABLE, World
+from .world import BORN_BAD, IDLE, POLL, UNDECODABLE, World
 
 STEPS, SLOTS, LEASE = 20, 2, 6
 #: How old an answer may be without saying so: a deadline and a poll, and for a replica the link's deadline too.
@@ -102,6 +102,7 @@ class Process:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(checks.check_gate, world, cache, max_age)
             nursery.start_soon(checks.check_waits, world, cache, max_age)
+            nursery.start_soon(checks.check_gone, world, cache, max_age, BORN_BAD)
             nursery.start_soon(checks.check_watch, world, cache, self.copies[0], 0)
             nursery.start_soon(checks.check_watch, world, cache, self.copies[1], 0.2)
 

@@ -54,6 +54,10 @@ def drop_what_a_slow_reader_misses(monkeypatch):
     monkeypatch.setattr(_watch.Backlog, "add", lambda self, change: len(self) < 3 and add(self, change))
 
 
+def take_undecodable_for_absent(monkeypatch):
+    monkeypatch.setattr(SourceState, "has_bad_items", lambda self: False)
+
+
 def reveal_everything(monkeypatch):
     monkeypatch.setattr(SourceState, "hide", lambda self, name, secret: str(secret))
 
@@ -68,6 +72,7 @@ def reveal_everything(monkeypatch):
         (retry_at_once, "never hammers"),
         (sweep_bad_items, "one bad item is one bad item"),
         (drop_what_a_slow_reader_misses, "no noise, no gaps"),
+        (take_undecodable_for_absent, "can't know is never no"),
         (reveal_everything, "secrets stay in"),
     ],
 )

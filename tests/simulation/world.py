@@ -15,6 +15,8 @@ SECRET = "hunter2"
 UNDECODABLE = object()
 #: These exist from the start and never go, so a read that lacks one has passed half a snapshot for all of it.
 ANCHORS = ("first", "left", "right", "last")
+#: No cache has a value for this one until the end, so only its being undecodable tells that it exists.
+BORN_BAD = Key("extra", "host", "", "odd")
 OPTIONS = {"idle_timeout": IDLE, "restart_max": 0.5}
 
 
@@ -28,6 +30,7 @@ class World:
         for source, name in itertools.product(("lab", "extra"), ANCHORS):
             self.put(Key(source, "host", "", name))
         self.put_twins()
+        self._set(BORN_BAD, UNDECODABLE)
 
     @property
     def sources(self):
@@ -76,11 +79,14 @@ class World:
         else:
             source.put("host", key.name, value)
 
-    def was_true(self, key, value, since):
-        """Whether a cache that was right at some moment since then may hold this value (None: absent)."""
+    def recent(self, key, since):
         past = self.history[key]
         start = max(index for index, (when, _) in enumerate(past) if when < since or index == 0)
-        recent = [each for _, each in past[start:]]
+        return [each for _, each in past[start:]]
+
+    def was_true(self, key, value, since):
+        """Whether a cache that was right at some moment since then may hold this value (None: absent)."""
+        past, recent = self.history[key], self.recent(key, since)
         if any(each is UNDECODABLE for each in recent):
             return value is None or any(same(each, value) for _, each in past)
         return any(same(each, value) for each in recent)

@@ -126,10 +126,14 @@ async def get(
             page = await origin.page(selector, page["continue"])
             stale, incomplete = stale or page["stale"], incomplete.union(page["incomplete"])
             printer.add(page["items"])
-        printer.finish({"stale": stale, "incomplete": sorted(incomplete)})
+        flags = {"stale": stale, "incomplete": sorted(incomplete)}
+        narrowed = list(page.get("narrowed", ()))  # older daemons don't say
+        printer.finish(flags | ({"narrowed": narrowed} if narrowed else {}))
         if empty and form == "table":
             note(f"found no {selector.describe()}")
         await origin.warn_of_doubts(stale, sorted(incomplete))
+        for limit in narrowed:
+            note(limit)
         origin.note_unread_status()
 
 
@@ -144,6 +148,9 @@ async def _refuse_absent(origin: Origin, selector: Selector, page: Document) -> 
         asked_for_model = selector.kinds[0] in ("model", "models")
         code = ExitCode.FAILED if asked_for_model else ExitCode.BAD_USAGE
         raise CommandError(await origin.no_such_model(selector.model), code)
+    if selector.name and (doubts := page["incomplete"]):
+        raise CommandError(f"it is not known whether there is a {selector.describe()}: {'; '.join(doubts[:3])}")
     if selector.name:
         filtered = " that passes the filters" if selector.query().looks_at_values else ""
-        raise CommandError(f"found no {selector.describe()}{filtered}")
+        limits = "".join(f"; {each}" for each in page.get("narrowed", ()))
+        raise CommandError(f"found no {selector.describe()}{filtered}{limits}")

@@ -14,6 +14,7 @@ import trio
 
 from cachewatch.base import BadQuery, NotReady
 from cachewatch.cache import REDACTED, Added, Change, FeedState, Selection, Table, Updated, assess
+from cachewatch.reading import Sieve
 from cachewatch.tasks import open_background
 
 from .._columns import cells, columns_for
@@ -83,10 +84,10 @@ async def _watch(selector: Selector, target: Target, form: str, changes_only: bo
             warn(await local.no_such_model(selector.model))
         reporter = _Reporter(local, selector, as_json=form == "json")
         nursery.start_soon(reporter.tell_health)
+        nursery.start_soon(reporter.tell_time)
         async for change in changes:
             at_start = isinstance(change, Added) and change.revision <= start
-            if not (at_start and changes_only):
-                reporter.tell(change, at_start)
+            reporter.tell(change, at_start, quietly=at_start and changes_only)
 
 
 async def _end_with_replay(local: LocalOrigin, selector: Selector, watching: trio.CancelScope) -> None:
@@ -122,22 +123,40 @@ class _Reporter:
         # Both outlive their source or model here, since its removal has yet to be told.
         self._tables: dict[tuple[str, str], Table] = {}
         self._scope_names: dict[tuple[str, str], str] = {}
+        self._sieve = Sieve(timed=self._selection.query.uses_time)
         self._doubted: set[FeedState] = set()
         self._layout = -1
         self._learn_layout()
 
-    def tell(self, change: Change[Any], at_start: bool) -> None:
+    def tell(self, change: Change[Any], at_start: bool, *, quietly: bool) -> None:
         self._learn_layout()
         self._tell_doubts()
         key = change.key
         if (table := self._tables.get((key.source, key.kind))) is None:
             return
         word = "exists" if at_start else type(change).__name__.lower()
-        matches = self._selection.matches(table, change.value)
-        if isinstance(change, Updated) and self._selection.matches(table, change.old) != matches:
-            word = "entered" if matches else "left"
-        elif not matches:
+        sifted: Change[Any] | None
+        if at_start and isinstance(change, Added):
+            sifted = change if self._sieve.admits(self._selection, change) else None
+        else:
+            sifted = self._sieve.sift(self._selection, change)
+        if sifted is None or quietly:
             return
+        if type(sifted) is not type(change):
+            word = "entered" if isinstance(sifted, Added) else "left"
+        self._tell(word, table, change)
+
+    async def tell_time(self) -> None:
+        """Time alone can bring an entity into a filter, or take it out."""
+        while self._selection.query.uses_time:
+            await trio.sleep(self._sieve.interval)
+            for change in self._sieve.look_again(self._selection, lambda: self._local.state.revision):
+                if change is not None:
+                    self._tell("entered" if isinstance(change, Added) else "left", self._tables[change.key[:2]], change)
+                await trio.lowlevel.checkpoint()
+
+    def _tell(self, word: str, table: Table, change: Change[Any]) -> None:
+        key = change.key
         event = table.served(key.scope, key.name, change.value, plain=True)
         event["scope_name"] = self._scope_names.get((key.source, key.scope), event["scope_name"])
         event["stale"] = any(_concerns(feed, change) for feed in self._doubted)

@@ -26,6 +26,7 @@ from cachewatch.cache import (
     assess,
     list_rows,
     not_ready,
+    selection_doubts,
 )
 from cachewatch.juju.model import CONTROLLER_NAME, NAMING, Application, Controller, Machine, Model, Status, Unit
 
@@ -259,9 +260,13 @@ class ModelData:
         return self._selection(state).feeds()
 
     def freshness(self, state: State, *, fresh: bool = False) -> Freshness:
-        if not state.not_live and state.read_set is None:
+        if not state.not_live and state.read_set is None and not self.source.has_bad_items():
             return Freshness()
-        return assess(state, self._selection(state), fresh=fresh)
+        freshness = assess(state, self._selection(state), fresh=fresh)
+        unknown = selection_doubts(Selection(state, Query(None, self.source.name, self.uuid)))
+        if state.read_set is not None:
+            state.read_set.doubt(unknown)
+        return freshness.with_unknown([each for each in unknown if each not in freshness.unknown])
 
     def _selection(self, state: State) -> Selection:
         return Selection(state, Query(Model, self.source.name, self.uuid))

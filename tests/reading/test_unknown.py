@@ -1,0 +1,131 @@
+"""Promise 11: what the cache can't know is never taken for a no."""
+
+import contextlib
+import itertools
+import random
+
+import pytest
+import trio
+
+from cachewatch import BadQuery, Coverage, NotReady, WaitTimeout, all_of, any_of, gone, open_cache
+from cachewatch.cache import Query
+from cachewatch.reading import Steady, Watch, engine_of
+from cachewatch.testing import ScriptedSource
+from tests.support.hosts import Host, HostKind, drain, settle, story, upstream
+
+
+class Foggy(HostKind):
+    def unknown_field(self, value, path):
+        return "its role is not reported" if path == ("role",) and value.role == "?" else None
+
+
+def foggy(coverage=None):
+    source = ScriptedSource("lab", [Foggy("host", Host, indexes={"role": "role"})])
+    source.coverage = coverage or Coverage()
+    return source
+
+
+async def passes(cache, condition):
+    with contextlib.suppress(WaitTimeout, BadQuery):
+        return bool(await cache.wait_for(condition, timeout=0))
+    return False
+
+
+QUESTIONS = [
+    (all_of(Host, "role=web"), lambda roles: set(roles) == {"web"}),
+    (all_of(Host, "role!=db"), lambda roles: set(roles) == {"web"}),
+    (any_of(Host, "role!=web"), lambda roles: "db" in roles),
+    (gone(Host), lambda roles: not roles),
+    (gone(Host, where="role=db"), lambda roles: "db" not in roles),
+    (gone(Host, index={"role": "db"}), lambda roles: "db" not in roles),
+    (lambda reader: not reader.list(Host, where="role=db"), lambda roles: "db" not in roles),
+    (lambda reader: "db" not in reader.count(Host, by="role"), lambda roles: "db" not in roles),
+    (lambda reader: not any_of(Host, "role=db")(reader), lambda roles: "db" not in roles),
+]
+MAY_BE = {"web": ["web"], "db": ["db"], "?": ["web", "db"], "bad": ["web", "db", None]}
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_a_wait_succeeds_only_if_it_holds_however_the_unknown_is_filled_in(seed, autojump_clock):
+    chance = random.Random(seed)
+    narrowed = chance.random() < 0.2
+    source = foggy(Coverage(labels="seen=yes") if narrowed else None)
+    hosts = chance.choices(["web", "web", "web", "db", "?", "bad"], k=chance.randrange(4))
+    async with open_cache(source) as cache:
+        await cache.ready()
+        for name, role in zip("abc", hosts, strict=False):
+            if role != "bad" or chance.random() < 0.5:
+                source.put("host", name, Host(role="web" if role == "bad" else role))
+            if role == "bad":
+                source.corrupt("host", name)
+        await settle()
+        parts = [MAY_BE[role] for role in hosts + ["bad"] * narrowed]
+        worlds = [list(filter(None, roles)) for roles in itertools.product(*parts)]
+        for number, (condition, holds) in enumerate(QUESTIONS):
+            passed = await passes(cache, condition)
+            assert not passed or all(map(holds, worlds)), (number, hosts)
+            assert len(worlds) > 1 or passed == holds(worlds[0]), (number, hosts)
+
+
+async def test_what_is_left_out_is_refused_or_said(autojump_clock):
+    source = foggy(Coverage(scopes=("shop*",), labels="app in (a,b)", fields=("labels", "load")))
+    source.put("host", "a", Host(labels={"app": "a"}), "shop")
+    source.corrupt("host", "b", "shop")
+    async with open_cache(source) as cache:
+        await cache.ready()
+        with pytest.raises(BadQuery, match=r'"bank" is not watched.*only in shop\*'):
+            cache.list(Host, scope="bank", fresh=True)
+        with pytest.raises(NotReady, match="could not be decoded"):
+            cache.get(Host, "b", scope="shop")
+        found = cache.list(Host, scope="shop", where="role=web")
+        assert found == [] and "lab has only host with the labels app in (a,b)" in found.narrowed
+        assert found.incomplete[1] == "host a in shop: lab keeps only its labels, load"
+        assert await passes(cache, gone(Host, scope="shop2", labels="app=b"))
+        with pytest.raises(BadQuery, match="nothing is known of the others"):
+            await cache.wait_for(gone(Host, scope="shop2"))
+
+
+@pytest.mark.parametrize("where", ["config.password!=x", "config.password.part=null", "config!={}"])
+async def test_a_test_on_a_secret_is_refused_unless_it_is_revealed(where):
+    hidden, shown = upstream("hidden"), upstream("shown", reveal=["password"])
+    for source in (hidden, shown):
+        source.put("host", "a", Host(config={"password": "y"}))
+    async with open_cache(hidden, shown) as cache:
+        await cache.ready()
+        assert cache.list(Host, source="shown", where=where)
+        with pytest.raises(BadQuery, match="redacted"):
+            cache.list(Host, source="hidden", where=where)
+
+
+async def test_an_unknown_verdict_moves_nothing_in_or_out_of_a_watch():
+    source, told = foggy(), []
+    async with open_cache(source) as cache, cache.watch(Host, where="role=web") as changes:
+        for role in ("?", "web", "?", "db", "?"):
+            source.put("host", "a", Host(role=role))
+            told.append(story(await drain(changes)))
+    assert told == [[], ["Added a"], ["Updated a"], ["Removed a"], []]
+
+
+class Between:
+    parameter, paths, uses_time = "where", (), True
+
+    def passes(self, view):
+        return 10 <= trio.current_time() < 20
+
+
+async def test_time_alone_moves_a_watch(autojump_clock):
+    async with open_cache(upstream(hosts="a")) as cache:
+        async with Watch(engine_of(cache), Query(Host, more_tests=(Between(),))) as changes:
+            assert (story([await anext(changes)]), trio.current_time()) == (["Added a"], pytest.approx(10, abs=1))
+            assert (story([await anext(changes)]), trio.current_time()) == (["Removed a"], pytest.approx(20, abs=1))
+        assert changes.incomplete == ()
+
+
+async def test_combined_conditions_keep_their_quiet_periods(autojump_clock):
+    one, other = Steady(any_of(Host), 5), Steady(any_of(Host), 15)
+    async with open_cache(upstream(hosts="a")) as cache:
+        await cache.wait_for(lambda reader: other(reader) and one(reader))
+        assert trio.current_time() >= 15
+    for slip in (one, gone(Host)):
+        with pytest.raises(BadQuery, match="until called"):
+            bool(slip)
