@@ -220,7 +220,9 @@ class Matches:
             _interrupt(current)
             return False
         self._forgotten.discard(key)
-        verdict = row is not None and selection.table_of(key) is not None and selection.verdict(table, row.value)
+        verdict = (
+            row is not None and selection.table_of(key) is not None and selection.verdict(table, row.value, key.scope)
+        )
         if isinstance(verdict, Unknown):
             self._unknowns.record(CachewatchError(f"{key}: {verdict.reason}"))
             _interrupt(current)

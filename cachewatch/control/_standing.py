@@ -13,7 +13,7 @@ from itertools import chain, islice
 import trio
 
 from cachewatch.base import BadQuery, NotReady, some_of, suggest
-from cachewatch.cache import SLICE, FeedState, Query, Row, Selection, SourceState, State, Unknown
+from cachewatch.cache import SLICE, FeedState, Query, Row, Selection, SourceState, State, Unknown, check_covered, unseen
 from cachewatch.pipeline import Engine
 from cachewatch.tasks import Signal
 
@@ -48,7 +48,9 @@ class StandingQuery:
     def _resolve(self) -> None:
         self._layout, self._asked_at, self._selection = self._state.layout, self._state.clock(), None
         try:
-            self._selection, self._refusal = Selection(self._state, self.query, patient=True), None
+            selection = Selection(self._state, self.query, patient=True)
+            check_covered(selection)
+            self._selection, self._refusal = selection, None
         except NotReady:
             pass
         except BadQuery as error:
@@ -83,14 +85,15 @@ class StandingQuery:
             return self._refusal and f"cannot match: {self._refusal}"
         if not all(feed.readable for feed in selection.feeds() if feed.required):
             return None
-        if why := _missing_scope(selection) or _unseen_kind(selection) or self._unanswerable(selection):
+        unseeing = some_of(unseen(selection.feeds_without_kind()), 3)
+        if why := _missing_scope(selection) or unseeing or self._unanswerable(selection):
             return f"cannot match: {why}"
         return f"may be misspelt: {selection.warnings[0]}" if selection.warnings else None
 
     def _unanswerable(self, selection: Selection) -> str | None:
         reason = None
         for row in islice(self.rows(), _SAMPLE) if self.query.tests else ():
-            if not isinstance(verdict := selection.verdict(row.partition.table, row.value), Unknown):
+            if not isinstance(verdict := selection.verdict(row.partition.table, row.value, row.key.scope), Unknown):
                 return None
             reason = reason or f"its test has no answer, as for {row.key.kind} {row.name}: {verdict.reason}"
         return reason
@@ -110,11 +113,6 @@ def _missing_scope(selection: Selection) -> str | None:
 
 def _scope_owner(source: SourceState) -> str | None:
     return next((table.kind.name for table in source.tables.values() if table.kind.owns_scope), None)
-
-
-def _unseen_kind(selection: Selection) -> str | None:
-    unseeing = selection.feeds_without_kind()
-    return f"{some_of(sorted(map(str, unseeing)), 3)} cannot see this kind" if unseeing else None
 
 
 class Health:

@@ -12,7 +12,7 @@ import trio
 
 from cachewatch import juju
 from cachewatch.base import BadQuery, format_duration
-from cachewatch.cache import Expression
+from cachewatch.cache import Expression, Selection, narrowing
 from cachewatch.reading import Reader, WaitFailed, all_of, at_least, gone
 
 from .._errors import BadUsage, CommandError, ExitCode
@@ -249,15 +249,15 @@ def _wait_for_count(
     """`wanted` is "all", "gone" or how many at least."""
     warn_of_joined("--for", tests.clauses)
     selector = select(kind, name, **filters)
-    kind, narrowing = one_kind(selector), selector.filters()
+    kind, chosen = one_kind(selector), selector.filters()
     wanted, tests = _without_kubectl_words(wanted, tests)
     condition: Callable[[Reader], Any]
     with tests.blamed():
         test: list[str | Expression] = [*tests.clauses, *map(Expression, tests.expressions)]
         if isinstance(wanted, int):
-            condition = at_least(wanted, kind, test, **narrowing)
+            condition = at_least(wanted, kind, test, **chosen)
         else:
-            condition = all_of(kind, test, **narrowing) if wanted == "all" else gone(kind, **narrowing)
+            condition = all_of(kind, test, **chosen) if wanted == "all" else gone(kind, **chosen)
     wish = _wish(wanted, selector, " and ".join([*tests.clauses, *tests.expressions]))
     waiting.until(Goal(selector=selector, condition=condition, wish=wish, tests=tests, quiet_for=quiet_for))
 
@@ -275,8 +275,8 @@ def _wish(wanted: int | str, selector: Selector, test: str) -> str:
     kind = selector.kinds[0]
     is_model = kind in ("model", "models") and selector.model
     subject = f"model {selector.model}" if is_model else selector.describe()
-    if narrowing := ", ".join(filter(None, [selector.labels, *selector.where, *selector.expr])):
-        subject += f" with {narrowing}"
+    if filters := ", ".join(filter(None, [selector.labels, *selector.where, *selector.expr])):
+        subject += f" with {filters}"
     single = bool(is_model or selector.name) and wanted in ("all", "gone", 1)
     plural = not single and (kind.endswith("s") or wanted not in ("all", "gone", 1))
     if wanted == "gone":
@@ -306,6 +306,8 @@ async def _wait(target: Target, goal: Goal, timeout: float, quiet: bool) -> None
                 await local.cache.wait_for(goal.condition, quiet_for=goal.quiet_for, on_progress=report)
             if selector.model and local.has_model(selector.model):
                 absence = None
+            for limit in narrowing(Selection(local.state, selector.query())):
+                warn(limit)
     if deadline.cancelled_caught:
         _report_timeout(goal, timeout, progress.details)
         sys.exit(ExitCode.TIMED_OUT)

@@ -171,7 +171,7 @@ class Runner:
             self._scheduler.pause(key, waits_on)
             return False
         value = self._shared.own_writes.at(key)
-        verdict = value is None or key in self._waker.gone or selection.verdict(table, value)
+        verdict = value is None or key in self._waker.gone or selection.verdict(table, value, key.scope)
         if key_doubt(table, key.scope, key.name, feeds) or not isinstance(verdict, bool):
             self._scheduler.add_after(key, _UNKNOWN_RECHECK)
             return False

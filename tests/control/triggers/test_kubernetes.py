@@ -11,6 +11,7 @@ async def test_a_misspelt_field_never_fires_and_shows_in_health(kube_lab, kube_n
     control.handler("page")(lambda job, context: None)
     control.trigger("pods", where="status.phse!=Pending", action="page", name="misspelt")
     control.trigger("pods", where="status.phase=Pending", action="page", name="right")
+    control.trigger("pods", scope="elsewhere", action="page", name="unwatched")
     pod = {"metadata": {"name": "web"}, "spec": {"containers": [{"name": "app", "image": "web"}]}}
     await kube_lab.aio.create(f"/api/v1/namespaces/{kube_namespace}/pods", pod)
     source = kube_source(kube_lab, "pods", namespaces=[kube_namespace])
@@ -21,3 +22,4 @@ async def test_a_misspelt_field_never_fires_and_shows_in_health(kube_lab, kube_n
         warning = feed_of(cache, "store").warning
     assert warning.startswith("trigger misspelt cannot match")
     assert "phase" in warning
+    assert 'unwatched cannot match: scope: "elsewhere" is not watched' in warning

@@ -232,7 +232,7 @@ async def test_an_occurrence_outlasts_a_store_that_refuses_for_a_moment(autojump
 
 
 async def test_every_entity_of_a_storm_gets_its_job(autojump_clock, world, monkeypatch):
-    monkeypatch.setattr("cachewatch.control._triggers.SLICE", 40)
+    monkeypatch.setattr("cachewatch.control._matches.SLICE", 40)
     await world.start(pager := Pager(), source := lab())
     for number in range(150):
         source.put("host", str(number), DOWN)

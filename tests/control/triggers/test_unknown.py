@@ -8,7 +8,7 @@ from cachewatch.control import Control, registry_of
 from cachewatch.reading import engine_of
 from cachewatch.reading._metrics import CacheCollector
 from cachewatch.testing import ScriptedSource
-from tests.support.hosts import KINDS, Host, HostKind, Site, feed_of
+from tests.support.hosts import KINDS, Host, HostKind, Site, feed_of, upstream
 from tests.support.reconcilers import recording, running
 
 UP, DOWN = Host(), Host(role="down")
@@ -134,6 +134,47 @@ async def test_for_a_reconciler_unknown_is_neither_its_own_nor_gone(autojump_clo
         assert (await calls.taken(), gone) == ([], [])
         await become(lab, DOWN)
         assert (set(await calls.taken()), gone) == ({"a"}, [])
+
+
+@pytest.mark.parametrize(
+    ("read", "unknown"),
+    [
+        (lambda key, context: context.get("host", "a"), None),
+        (lambda key, context: context.get(key._replace(name="a")), None),
+        (lambda key, context: context.list("host"), None),
+        (lambda key, context: context.list("host", where="role=down"), UNSEEN),
+        (lambda key, context: context.list("host", where="role=down"), EXPLOSIVE),
+    ],
+)
+async def test_a_pass_gets_no_answer_with_an_unknown_part(autojump_clock, caplog, read, unknown):
+    control, answers = Control(), []
+
+    @control.reconciler("host", labels="boss")
+    async def look(key, context):
+        answers.append(read(key, context))
+
+    async with running(control, lab := murky(a=UP)):
+        await become(lab, unknown)
+        lab.put("host", "b", Host(labels={"boss": ""}))
+        await trio.sleep(5)
+        assert answers == []
+        assert any("reconciler look" in line and "incomplete" in line for line in caplog.messages)
+        await become(lab, DOWN, every=60)
+        assert len(answers) == 1
+        assert answers[0]
+
+
+async def test_an_expression_comes_true_with_time_alone(autojump_clock, monkeypatch):
+    pytest.importorskip("cel_expr_python")
+    monkeypatch.setattr("cachewatch.cache._expression.wall_clock", trio.current_time)
+    expr = "now > timestamp(load) + duration('1h')"
+    control, pages = paging(expr=expr)
+    _, calls = recording(control, expr=expr)
+    async with running(control, upstream(hosts="a")):
+        await trio.sleep(3590)
+        assert (pages, calls) == ([], [])
+        await trio.sleep(100)
+        assert (pages, calls) == (["a"], ["a"])
 
 
 def test_triggers_that_differ_in_their_expression_alone_are_two():
