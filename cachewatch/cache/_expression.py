@@ -35,6 +35,8 @@ class Expression:
 @attrs.frozen
 class CelTest:
     source: str
+    #: Values of these classes pass unasked.
+    spares: tuple[type, ...] = ()
     _program: Program = attrs.field(init=False, eq=False, repr=False)
 
     parameter = "expr"
@@ -63,7 +65,7 @@ class CelTest:
 
     def verdict(self, view: object, unknown: Mapping[tuple[str, ...], str]) -> Verdict:
         """`unknown` has the paths that can't be known, with why. The others may decide without them."""
-        return self._program.verdict(view, unknown, wall_clock())
+        return isinstance(view, self.spares) or self._program.verdict(view, unknown, wall_clock())
 
     def passes(self, view: object) -> bool:
         if isinstance(verdict := self.verdict(view, {}), Unknown):
@@ -93,4 +95,5 @@ def parse_expr(expr: str | Expression | Iterable[str | Expression | CelTest] | N
     given = list(expr) if isinstance(expr, Iterable) and not isinstance(expr, str | bytes) else [expr]
     if len(given) > _MAX_EXPRESSIONS:
         raise BadQuery("expr", f"expected at most {_MAX_EXPRESSIONS} expressions; join them with &&")
-    return tuple(CelTest(each.source if isinstance(each, Expression | CelTest) else each) for each in given)
+    texts = [each.source if isinstance(each, Expression) else each for each in given]
+    return tuple(each if isinstance(each, CelTest) else CelTest(each) for each in texts)

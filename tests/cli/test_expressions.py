@@ -80,6 +80,8 @@ async def test_the_pages_examples_for_pods():
         ("units", 'workload_status.curent == "error"', 'did you mean "current"'),
         ("units", 'workload_status.current in ["blocked", "eror"]', 'did you mean "error"'),
         ("units", "life = 1", "Syntax error"),
+        ("applications", 'config.password.startsWith("h")', "redacted"),
+        ("applications", 'config.exists(key, config[key] == "hunter2")', "redacted"),
     ],
 )
 async def test_a_wait_is_refused_with_the_flag_and_the_cause(tmp_path, kind, expr, cause):
@@ -98,6 +100,7 @@ async def test_a_watch_and_a_recording_select_by_an_expression(tmp_path):
             it.shop.set_status("web/0", "blocked")
             await watch.shows("left +unit web/0")
     assert "mysql/1" not in watch.stdout
+    assert (await cli("get", "units", "-m", "shop", "-o", "name", "--file", path)).stdout == "mysql/0\nweb/0\n"
 
 
 async def test_a_route_takes_several_expressions_and_refuses_a_bad_one():

@@ -13,6 +13,8 @@ import attrs
 import click
 import trio
 
+from cachewatch.cache import Query
+from cachewatch.juju import Model
 from cachewatch.replication import Publisher
 from cachewatch.tasks import open_background
 
@@ -54,21 +56,25 @@ def record(
       cachewatch watch units --file shop.jsonl
     """
     selector = select(",".join(kinds) if kinds else None, **filters)
+    # Models give the scopes their names, so an expression drops them only if they were asked for.
+    spares = (Model,) if {"model", "models"}.isdisjoint(selector.kinds) else ()
     if selector.needs_models:
         selector = attrs.evolve(selector, kinds=(*selector.kinds, "model"))
+    tests = [attrs.evolve(test, spares=spares) for test in selector.query().expr]
+    query = Query(selector.kinds, selector.source, selector.scope, expr=tests)
     if path != _STANDARD_OUTPUT and not force and Path(path).is_file():
         raise BadUsage(f"{path} exists; give --force to replace it")
     length = math.inf if duration is None else duration
-    run_command(functools.partial(_record, target, selector, path, length), endless=path == _STANDARD_OUTPUT)
+    run_command(functools.partial(_record, target, selector, query, path, length), endless=path == _STANDARD_OUTPUT)
 
 
-async def _record(target: Target, selector: Selector, path: str, duration: float) -> None:
+async def _record(target: Target, selector: Selector, query: Query, path: str, duration: float) -> None:
     """`duration` counts from the end of the snapshot."""
     async with target.open(selector) as origin, open_synced(origin, selector) as local:
         if selector.model and not local.has_model(selector.model):
             raise BadUsage(await local.no_such_model(selector.model))
         publisher = Publisher(local.engine)
-        stream = publisher.open(selector.query(), heartbeat=_HEARTBEAT)
+        stream = publisher.open(query, heartbeat=_HEARTBEAT)
         with _open_tape(path, duration) as tape:
             progress = ProgressDisplay(
                 f"Recording to {path}; Ctrl-C stops", quiet=path == _STANDARD_OUTPUT or not sys.stderr.isatty()
