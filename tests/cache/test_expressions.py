@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import attrs
 import pytest
+import trio
 from hypothesis import given, settings, strategies as st
 
 from cachewatch import BadQuery, Expression, Kind, PushSource, Put, WaitTimeout, all_of, gone, open_cache
@@ -230,3 +231,13 @@ cachewatch.Expression("true")
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "BadQuery: expr: expressions need the package cel-expr-python" in done.stderr
+
+
+async def test_a_wait_on_the_time_ends_though_nothing_changes(autojump_clock, monkeypatch):
+    start = Box().root.since.timestamp()
+    monkeypatch.setattr("cachewatch.cache._expression.wall_clock", lambda: start + trio.current_time())
+    source = PushSource("shed", [BoxKind("box", Box)])
+    async with open_cache(source) as cache:
+        await source.snapshot([Put("box", "a", Box())])
+        await cache.wait_for(all_of(Box, Expression("now - root.since > lease")), timeout=600)
+    assert 300 < trio.current_time() < 310

@@ -81,6 +81,7 @@ async def test_the_pages_examples_for_pods():
         ("units", 'workload_status.current in ["blocked", "eror"]', 'did you mean "error"'),
         ("units", "life = 1", "Syntax error"),
         ("applications", 'config.password.startsWith("h")', "redacted"),
+        ("applications", '[self].exists(app, app.config.password == "hunter2")', "redacted"),
         ("applications", 'config.exists(key, config[key] == "hunter2")', "redacted"),
     ],
 )
