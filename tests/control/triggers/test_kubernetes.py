@@ -1,5 +1,7 @@
 """Triggers on the objects of a real API server."""
 
+import functools
+
 from cachewatch.control import Control, open_control
 from tests.support.hosts import feed_of
 from tests.support.kube import kube_source
@@ -23,3 +25,18 @@ async def test_a_misspelt_field_never_fires_and_shows_in_health(kube_lab, kube_n
     assert warning.startswith("trigger misspelt cannot match")
     assert "phase" in warning
     assert 'unwatched cannot match: scope: "elsewhere" is not watched' in warning
+
+
+async def test_an_object_nested_too_deeply_costs_no_other_its_job(kube_lab, kube_namespace, tmp_path):
+    control = Control()
+    control.handler("page")(lambda job, context: job.subject)
+    control.trigger("nests", where="spec.size=1", action="page")
+    await kube_lab.aio.define("nests", "triggers.example.com", "Nest")
+    deep = functools.reduce(lambda inner, _: {"a": inner}, range(600), {})
+    for name, spec in {"deep": {"size": 2, "a": deep}, "flat": {"size": 1}}.items():
+        nest = {"apiVersion": "triggers.example.com/v1", "kind": "Nest", "metadata": {"name": name}, "spec": spec}
+        await kube_lab.aio.create(f"/apis/triggers.example.com/v1/namespaces/{kube_namespace}/nests", nest)
+    async with open_control(control, kube_source(kube_lab, "nests"), store=tmp_path / "store.db") as cache:
+        await cache.ready()
+        await until(lambda: cache.list("job-history"), cache.health)
+        assert [record.spec["key"][3] for record in cache.list("occurrence")] == ["flat"]
