@@ -90,6 +90,7 @@ async def test_namespaces_are_followed_by_name_and_label_across_a_warm_start(kub
             assert await take(watch, 1) == [f"Added {two}"]
             label(one, "no")
             assert await take(watch, 1) == [f"Forgotten {one}"]
+        assert f'"{one}" is not watched' in cache.list("cm", scope=one).incomplete[0]
     label(one, "yes")
     label(two, "no")
     async with opened() as cache:

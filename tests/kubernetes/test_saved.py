@@ -66,8 +66,9 @@ async def test_what_a_file_lacks_is_unknown_and_its_secrets_are_redacted(tmp_pat
     (path := tmp_path / "all.json").write_text(json.dumps([POD, DEPLOYMENT, secret]))
     async with opened(path) as cache:
         assert cache.get("deploy", "api", scope="back")
-        with pytest.raises(cachewatch.BadQuery):
-            cache.list("services")
+        for kind, scope in [("services", None), ("pods", "other"), ("pods", "back")]:
+            with pytest.raises(cachewatch.BadQuery):
+                cache.list(kind, scope=scope)
         table = engine_of(cache).state.table("saved", "secrets")
         assert b"hunter2" not in table.redacted(cache.get("secret", "db")).json
 
