@@ -20,6 +20,27 @@ from ._certainty import (
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Key, Op, Patch, Put, Remove, Removed, Updated
 from ._checks import JUST_FETCHED, is_reachable, schemas_are_coming
 from ._clauses import parse_goal, same_item_tests
+from ._columns import (
+    Cell,
+    Column,
+    Columns,
+    FieldColumn,
+    Health,
+    Level,
+    Read,
+    age,
+    at,
+    cell_text,
+    field,
+    health,
+    level_of,
+    natural_order,
+    rough_duration,
+    since,
+    text_of,
+    unix_time,
+    usual_health,
+)
 from ._coverage import EVERYTHING, Coverage
 from ._expression import Expression
 from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, freeze
@@ -29,6 +50,7 @@ from ._reach import reach_of
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
 from ._schemas import Node, Schema
 from ._selection import Selection, Turn, describe_key
+from ._serving import layouts, served_row
 from ._state import ReadSet, State, resolve_scope
 from ._tables import SLICE, FeedState, Partition, Row, SourceState, Status, Table, describe_bad, keep_hashes, not_ready
 from ._templates import Template

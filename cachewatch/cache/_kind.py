@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property
 from typing import Any, ClassVar, Generic, NoReturn, TypeAlias, TypeVar
 
 import attrs
@@ -11,6 +12,7 @@ import msgspec
 from cachewatch.base import BadQuery, ConfigError
 
 from ._classes import check_path
+from ._columns import Columns, columns_named
 from ._paths import field_names, parse_path, texts_at
 
 V = TypeVar("V")
@@ -75,6 +77,14 @@ class Kind(Generic[V]):
     def details(self) -> dict[str, Any]:
         """Plain data from which a kind that was learnt at run time can be rebuilt."""
         return {}
+
+    @cached_property
+    def columns(self) -> Columns:
+        """What tables show of the encoded value, and its health: by default, the fields of the class."""
+        is_as_declared = type(self).encode is Kind.encode and not issubclass(self.cls, tuple)
+        return columns_named(
+            getattr(self.cls, "__struct_encode_fields__", field_names(self.cls)) if is_as_declared else ()
+        )
 
     def labels(self, value: V) -> Mapping[str, str]:
         """What label selectors match: by default, the value's `labels`."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from ._paths import MAX_PATH_DEPTH, QUOTED, SEQUENCES, Path, Scanner, as_text, unquote, values_at
+from ._paths import MAX_PATH_DEPTH, QUOTED, SEQUENCES, Path, Scanner, Step, as_text, unquote, values_at
 
 _Part: TypeAlias = "str | Path | tuple[Path, list[_Part]]"
 
@@ -38,9 +38,21 @@ class Template:
                 scanner.refuse("{range ...} before the {end}")
             scanner.need("}")
 
+    def paths(self) -> list[Path]:
+        """Each that it reads, from the top of the data."""
+        return list(_paths(self._parts, ()))
+
     def render(self, data: object) -> str:
         """Fill it in from plain data. What is absent prints nothing."""
         return "".join(_render(self._parts, data))
+
+
+def _paths(parts: list[_Part], above: tuple[Step, ...]) -> Iterator[Path]:
+    for part in parts:
+        if not isinstance(part, str):
+            path, body = (part, []) if isinstance(part, Path) else part
+            yield Path(above + path.steps)
+            yield from _paths(body, above + path.steps)
 
 
 def _render(parts: list[_Part], data: object) -> Iterator[str]:

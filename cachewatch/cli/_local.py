@@ -12,7 +12,7 @@ import trio
 from cachewatch._open import open_cache
 from cachewatch._replicas import UpstreamSource
 from cachewatch.base import BadQuery, NotReady
-from cachewatch.cache import FeedState, Selection, assess, describe_bad, not_ready, resolve_scope
+from cachewatch.cache import FeedState, Selection, assess, describe_bad, layouts, not_ready, resolve_scope, served_row
 from cachewatch.daemon import MemoryKeeper, SourceFlags, manual_collection, sources_from_flags
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache, engine_of
@@ -43,7 +43,7 @@ class LocalOrigin(Origin):
         self._daemon = daemon
         self._status_deadline: float | None = None
 
-    async def page(self, selector: Selector, after: Any = None) -> Document:
+    async def page(self, selector: Selector, after: Any = None, *, rows: bool = False) -> Document:
         if after is None:
             await self.check_synced(selector)
         page = await self.engine.page(selector.query(), after=after, limit=PAGE_SIZE)
@@ -52,7 +52,8 @@ class LocalOrigin(Origin):
             "incomplete": page.freshness.incomplete,
             "narrowed": page.freshness.narrowed,
             "continue": page.rows[-1].key if page.more else None,
-            "items": [row.partition.table.served(row.key.scope, row.name, row.value, plain=True) for row in page.rows],
+            "tables": layouts(page.rows) if rows else [],
+            "items": [served_row(row, with_cells=rows, plain=True) for row in page.rows],
         }
 
     async def sources(self) -> list[Document]:

@@ -39,7 +39,7 @@ class Origin(abc.ABC):
     gave_up_on_status = False
 
     @abc.abstractmethod
-    async def page(self, selector: Selector, after: Any = None) -> Document:
+    async def page(self, selector: Selector, after: Any = None, *, rows: bool = False) -> Document:
         """As `/v1/entities`. `after` is the `continue` of the previous page."""
 
     @abc.abstractmethod
@@ -111,8 +111,8 @@ class DaemonOrigin(Origin):
     client: DaemonClient
     retry_interval = 0.25
 
-    async def page(self, selector: Selector, after: Any = None) -> Document:
-        parameters = {**selector.parameters(), "limit": PAGE_SIZE, "continue": after}
+    async def page(self, selector: Selector, after: Any = None, *, rows: bool = False) -> Document:
+        parameters = {**selector.parameters(), "limit": PAGE_SIZE, "continue": after, "rows": "true" if rows else None}
         page = await self._get(f"/v1/entities/{quote(one_kind(selector), safe='')}", **parameters)
         for warning in page.get("warnings", ()) if after is None else ():
             warn(warning)

@@ -20,6 +20,7 @@ import trio
 from rich.cells import cell_len
 
 from cachewatch.base import format_duration, printable, some_of
+from cachewatch.cache import level_of
 from cachewatch.daemon import set_up_logging
 from cachewatch.tasks import open_background
 
@@ -39,32 +40,27 @@ _NOTHING = Styled("-", "dim")
 #: One huge cell must not push the columns of every other row off the screen.
 _WIDEST_COLUMN = 80
 
-_WORDS = {
-    "green": "green live active idle started running available joined completed succeeded ready bound true",
-    "yellow": "yellow blocked waiting maintenance executing allocating pending provisioning rebooting dying "
-    "starting syncing terminating containercreating warning suspended",
-    "red": "red stale error lost down failed dead broken notready evicted oomkilled crashloopbackoff "
-    "imagepullbackoff errimagepull",
-}
-_COLOURS = {word: colour for colour, words in _WORDS.items() for word in words.split()}
+COLOURS = {"red": "red", "yellow": "yellow", "busy": "yellow", "green": "green"}
 
 
 @functools.lru_cache(maxsize=256)
 def styled_status(word: str) -> Styled:
     """A status word, in the colour of what it means."""
-    return Styled(word, _COLOURS.get(word.lower().rpartition(" ")[2], ""))
+    return Styled(word, COLOURS.get(level_of(word), ""))
 
 
 def _as_styled(piece: str | Styled) -> Styled:
     return Styled(printable(piece)) if isinstance(piece, str) else Styled(printable(piece.text), piece.style)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]]) -> Iterator[Line]:
-    """Aligned columns under upper-case headings, a line at a time: Rich's tables take minutes over a fleet.
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[str | Styled]], *, upper_case: bool = True
+) -> Iterator[Line]:
+    """Aligned columns, a line at a time: Rich's tables take minutes over a fleet.
 
     An empty cell reads "-", so that `awk` counts the same columns.
     """
-    cells = [[Styled(heading.upper(), "bold") for heading in headings], *rows]
+    cells = [[Styled(heading.upper() if upper_case else heading, "bold") for heading in headings], *rows]
     widths = [min(max(map(_width, set(column))), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
     return (_aligned(row, widths) for row in cells)
 

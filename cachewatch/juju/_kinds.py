@@ -12,6 +12,7 @@ import msgspec
 from cachewatch.cache import FrozenDict, Hide, IndexFunction, Kind, freeze
 
 from . import model as entities, views
+from ._columns import COLUMNS
 from ._fields import check_word, untold_field
 from .model import NAMING, Config, ConfigChange, Packing
 
@@ -42,6 +43,7 @@ class JujuKind(Kind[V]):
         parent = None if name in ("controller", "model") else "model"
         plural = "branches" if name == "branch" else f"{name}s"
         super().__init__(name, cls, indexes=indexes, parent=parent, aliases=[plural])
+        self.columns = COLUMNS[name]
         self._packing = packing
 
     @cached_property

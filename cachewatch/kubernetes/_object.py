@@ -9,6 +9,8 @@ import msgspec
 
 from cachewatch.cache import REDACTED, FrozenDict, Hide, Kind, LazyView
 
+from .columns import PrinterColumn, columns_of
+
 T = TypeVar("T")
 
 _decode_plain = msgspec.json.Decoder().decode
@@ -216,18 +218,22 @@ class ObjectKind(Kind[Object]):
         aliases: Iterable[str] = (),
         *,
         metadata_only: bool = False,
+        printer_columns: tuple[PrinterColumn, ...] = (),
     ) -> None:
         indexes = {"namespace": lambda value: value.namespace or None, "owner": _owner_uids}
         super().__init__(name, Object, indexes=indexes, aliases=aliases)
         self.api_version = api_version
         self.api_kind = kind
         self.metadata_only = metadata_only
+        self.printer_columns = printer_columns
+        self.columns = columns_of(name, printer_columns, metadata_only=metadata_only)
         self._texts: dict[str, str] = {}
         self._label_sets: dict[bytes, Mapping[str, str]] = {}
 
     def details(self) -> dict[str, Any]:
         details = {"api_version": self.api_version, "kind": self.api_kind, "aliases": sorted(self.names - {self.name})}
-        return {**details, "metadata_only": True} if self.metadata_only else details
+        rare = {"metadata_only": self.metadata_only, "printer_columns": [list(each) for each in self.printer_columns]}
+        return details | {key: value for key, value in rare.items() if value}
 
     def labels(self, value: Object) -> Mapping[str, str]:
         return value.labels
@@ -305,7 +311,14 @@ class ObjectKind(Kind[Object]):
 def restore_kind(name: str, details: Mapping[str, Any]) -> ObjectKind:
     """Rebuild a kind from its name and `details`, in another process or release. Raises `ValueError`."""
     known = msgspec.convert(details, _Details)
-    return ObjectKind(name, known.api_version, known.kind, known.aliases, metadata_only=known.metadata_only)
+    return ObjectKind(
+        name,
+        known.api_version,
+        known.kind,
+        known.aliases,
+        metadata_only=known.metadata_only,
+        printer_columns=known.printer_columns,
+    )
 
 
 class _Details(msgspec.Struct):
@@ -313,6 +326,7 @@ class _Details(msgspec.Struct):
     kind: str = ""
     aliases: tuple[str, ...] = ()
     metadata_only: bool = False
+    printer_columns: tuple[PrinterColumn, ...] = ()
 
 
 def _owner_uids(value: Object) -> list[str]:

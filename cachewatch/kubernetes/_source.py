@@ -27,6 +27,7 @@ from ._patterns import choose_namespaces, choose_resources, own_spellings
 from ._schema import fetch_schema
 from ._wire import Transform
 from .api import Client, Paths, Resource
+from .columns import PrinterColumn, learn_columns
 
 #: Seconds between two looks at what the server serves. Since 1.30, each is one request, answered with 304.
 _SURVEY_INTERVAL = 2.0
@@ -44,7 +45,7 @@ class Shared:
         self.kinds: dict[str, ObjectKind] = {}
         self.claims: dict[str, dict[str | None, str]] = {}  # the feed of each resource and namespace
 
-    def kind_for(self, resource: Resource, configured_name: str) -> ObjectKind:
+    def kind_for(self, resource: Resource, configured_name: str, columns: tuple[PrinterColumn, ...] = ()) -> ObjectKind:
         """The one kind that all of a resource's feeds share."""
         known = self.kinds.get(resource.name)
         names = {
@@ -53,7 +54,10 @@ class Shared:
             *(known.names if known else ()),
         }
         partial = any(each.metadata_only and each.name in names for each in self.watched)
-        kind = ObjectKind(resource.name, resource.api_version, resource.kind, names, metadata_only=partial)
+        columns = columns or (known.printer_columns if known else ())
+        kind = ObjectKind(
+            resource.name, resource.api_version, resource.kind, names, metadata_only=partial, printer_columns=columns
+        )
         if known is None or known.details() != kind.details():
             self.kinds[resource.name] = kind
         return self.kinds[resource.name]
@@ -146,7 +150,9 @@ class _Feed(ListWatchFeed):
         if self.scope is not None and not resource.namespaced:
             await self._stand_aside(sink)
         self.shared.claim(resource, self)
-        kind = self.shared.kind_for(resource, self.watched.name)
+        with sink.resting():
+            columns = await learn_columns(self.client, resource, self.scope)
+        kind = self.shared.kind_for(resource, self.watched.name, columns)
         await sink.declare(kind)
         return kind
 

@@ -90,16 +90,18 @@ def with_fingerprints(kind: Kind[Any], value: Any, fingerprints: Fingerprints) -
     return kind.redact(value, mark)
 
 
-def kind_frame(table: Table, *, packed: bool) -> KindFrame:
+def kind_frame(table: Table, *, packed: bool, rows: bool = False) -> KindFrame:
     kind = table.kind
+    fields = [list(each) for each in kind.columns.fields]  # for a replica that lacks the kind's class
     return KindFrame(
         source=table.source.name,
         kind=kind.name,
         aliases=tuple(sorted(kind.names - {kind.name})),
         parent=kind.parent,
         origin=kind.origin,
-        details=kind.details(),
+        details=kind.details() | ({"field_columns": fields} if fields else {}),
         packed=packed,
+        table=kind.columns.describe() if rows else None,
     )
 
 

@@ -19,8 +19,10 @@ from cachewatch.cache import (
     REDACTED,
     SLICE,
     Bad,
+    Columns,
     Coverage,
     FeedState,
+    FieldColumn,
     Forget,
     Forgotten,
     Hide,
@@ -79,10 +81,15 @@ class StandIn(FeedState):
 class _PlainDetails(TypedDict, total=False):
     parent: str | None
     aliases: tuple[str, ...]
+    field_columns: tuple[FieldColumn, ...]
 
 
 class PlainKind(Kind[Any]):
     """For a kind that we have no class for: its values pass through as read-only plain data."""
+
+    def __init__(self, name: str, cls: type, field_columns: Iterable[FieldColumn] = (), **options: Any) -> None:
+        super().__init__(name, cls, **options)
+        self.columns = Columns.of_fields(field_columns)
 
     def details(self) -> dict[str, Any]:
         return {"parent": self.parent, "aliases": tuple(sorted(self.names - {self.name}))}

@@ -61,6 +61,8 @@ class KindFrame(Frame, tag="kind"):
     details: dict[str, Any] = {}
     #: Its values come as `Kind.pack` gives them.
     packed: bool = False
+    #: For a reader that asks for rows: the columns.
+    table: dict[str, Any] | None = None
 
 
 class Entities(Frame, tag="entities"):
@@ -76,13 +78,15 @@ class Entities(Frame, tag="entities"):
     owner: int = -1
 
 
-class ChangeFrame(Frame):
+class ChangeFrame(Frame, kw_only=True):
     source: str
     kind: str
     scope: str
     scope_name: str
     name: str
     revision: str
+    #: For a reader that asks for rows: the cells and the health.
+    row: dict[str, Any] | None = None
     value: Any
     fingerprints: Fingerprints = {}
 

@@ -53,15 +53,18 @@ _LONGEST_REST = 0.05
 
 
 class Encoder:
-    def __init__(self, engine: Engine, redactor: Redactor, *, binary: bool, packed: Collection[str]) -> None:
+    def __init__(
+        self, engine: Engine, redactor: Redactor, *, binary: bool, packed: Collection[str], rows: bool
+    ) -> None:
         self._engine = engine
         self._redactor = redactor
         self._packed = frozenset(packed if binary else ()) - {""}
+        self._with_rows = rows
         self.binary = binary
         self.frame = to_msgpack if binary else to_json
 
     def kind(self, table: Table) -> bytes:
-        return self.frame(kind_frame(table, packed=table.kind.origin in self._packed))
+        return self.frame(kind_frame(table, packed=table.kind.origin in self._packed, rows=self._with_rows))
 
     def rows(self, rows: Sequence[Row], revision: int) -> Iterable[bytes]:
         """Part of one partition in a snapshot."""
@@ -76,7 +79,7 @@ class Encoder:
     def entry(self, entry: Entry, change: Change[Any] | None = None) -> bytes:
         """A log entry; for a change, as this reader's filter has made it."""
         table = entry.table
-        form = (self.binary, table is not None and table.kind.origin in self._packed, type(change))
+        form = (self.binary, table is not None and table.kind.origin in self._packed, self._with_rows, type(change))
         if entry.encoded is None:
             entry.encoded = {}
         if (data := entry.encoded.get(form)) is None:
@@ -103,7 +106,10 @@ class Encoder:
                 data = kind.pack(value) if kind.origin in self._packed else kind.encode(value)
             else:
                 data = msgspec.Raw(_on_one_line(kind.to_json(value)))
-            return self.frame(cls(**key, scope_name=scope_name, revision=revision, value=data, fingerprints=prints))
+            row = kind.columns.row(change.key.name, kind.encode(value)) if self._with_rows else None
+            return self.frame(
+                cls(**key, scope_name=scope_name, revision=revision, row=row, value=data, fingerprints=prints)
+            )
         except Exception as error:
             if isinstance(change, Added | Updated):
                 return self.frame(frames.Unsendable(**key, reason=describe_error(error)))
@@ -420,10 +426,13 @@ class Publisher:
         heartbeat: float = 10,
         binary: bool = False,
         packed: Collection[str] = (),
+        rows: bool = False,
     ) -> Stream:
         """Raises NotReady or BadQuery. `packed` names the origins whose kinds the reader can unpack."""
+        if rows and binary:
+            raise BadQuery("rows", "they come only in JSON")
         self._log.start()
-        encoder = Encoder(self._engine, self._redactor, binary=binary, packed=packed)
+        encoder = Encoder(self._engine, self._redactor, binary=binary, packed=packed, rows=rows)
         return Stream(self._engine, self._log, encoder, query, since, heartbeat)
 
     async def serve(self, stream: Stream, send: Send) -> None:

@@ -8,7 +8,19 @@ from collections.abc import Sequence
 import msgspec
 
 from cachewatch.base import BadQuery, ConfigError, encode_json, parse_duration
-from cachewatch.cache import JUST_FETCHED, Freshness, Key, Page, Query, Row, State, is_reachable, reach_of
+from cachewatch.cache import (
+    JUST_FETCHED,
+    Freshness,
+    Key,
+    Page,
+    Query,
+    Row,
+    State,
+    is_reachable,
+    layouts,
+    reach_of,
+    served_row,
+)
 from cachewatch.replication import JSON_LINES, MSGPACK, Publisher
 
 from ._routing import HTTPError, Parameters, Request, Response, Route, Send, Served
@@ -41,19 +53,21 @@ def entity_routes(served: Served) -> list[Route]:
             limit=min(parameters.integer("limit", _DEFAULT_LIMIT, least=1), _LARGEST_PAGE),
             fresh=parameters.flag("fresh"),
         )
+        with_rows = parameters.flag("rows")
         envelope = {
             "revision": engine.quote_revision(page.revision),
             "stale": page.freshness.stale,
             "incomplete": page.freshness.incomplete,
             **({"warnings": page.warnings} if page.warnings else {}),
             "narrowed": page.freshness.narrowed,
+            **({"tables": layouts(page.rows)} if with_rows else {}),
             "total": page.total,
             "continue": _encode_position(page.rows[-1].key) if page.more else None,
         }
         start = encode_json(envelope)[:-1] + b',"items":['
         if len(page.rows) <= _ROWS_PER_SLICE:
-            return Response(start + _encode_items(page.rows) + b"]}\n")
-        return Response(stream=functools.partial(_stream_page, start, page.rows), finite=True)
+            return Response(start + _encode_items(page.rows, with_rows) + b"]}\n")
+        return Response(stream=functools.partial(_stream_page, start, page.rows, with_rows), finite=True)
 
     async def schema(request: Request) -> Response:
         state, kind = engine.state, request.arguments["kind"]
@@ -69,7 +83,7 @@ def entity_routes(served: Served) -> list[Route]:
 
     return [
         Route("GET", "/v1/schemas/{kind}", schema, parameters=("source",)),
-        Route("GET", "/v1/entities/{kind}", entities, parameters=(*FILTERS, "limit", "continue", "fresh")),
+        Route("GET", "/v1/entities/{kind}", entities, parameters=(*FILTERS, "limit", "continue", "fresh", "rows")),
     ]
 
 
@@ -88,17 +102,15 @@ def _look_up(state: State, kind: str, parameters: Parameters) -> Page | None:
         return Page(rows, total=len(rows), more=False, revision=state.revision, freshness=_FRESH)
 
 
-async def _stream_page(start: bytes, rows: list[Row], send: Send) -> None:
+async def _stream_page(start: bytes, rows: list[Row], with_rows: bool, send: Send) -> None:
     """Rows never change, so the page stays consistent however slowly it is read."""
     for first in range(0, len(rows), _ROWS_PER_SLICE):
-        await send((b"," if first else start) + _encode_items(rows[first : first + _ROWS_PER_SLICE]))
+        await send((b"," if first else start) + _encode_items(rows[first : first + _ROWS_PER_SLICE], with_rows))
     await send(b"]}\n")
 
 
-def _encode_items(rows: list[Row]) -> bytes:
-    return b",".join(
-        [encode_json(row.partition.table.served(row.partition.scope, row.name, row.value)) for row in rows]
-    )
+def _encode_items(rows: list[Row], with_rows: bool) -> bytes:
+    return b",".join([encode_json(served_row(row, with_cells=with_rows)) for row in rows])
 
 
 def _encode_position(key: Key) -> str:
@@ -132,6 +144,7 @@ def watch_routes(served: Served) -> list[Route]:
             heartbeat=_heartbeat(parameters.one("heartbeat") or "10s"),
             binary=binary,
             packed=parameters.all("packed"),
+            rows=parameters.flag("rows"),
         )
         return Response(
             content_type=MSGPACK if binary else JSON_LINES,
@@ -139,7 +152,7 @@ def watch_routes(served: Served) -> list[Route]:
             stream=functools.partial(publisher.serve, stream),
         )
 
-    return [Route("GET", "/v1/watch", watch, parameters=(*FILTERS, "kind", "since", "heartbeat", "packed"))]
+    return [Route("GET", "/v1/watch", watch, parameters=(*FILTERS, "kind", "since", "heartbeat", "packed", "rows"))]
 
 
 def _heartbeat(text: str) -> float:

@@ -120,6 +120,10 @@ paths:
           in: query
           description: The time between heartbeats, from 50ms to 5m.
           schema: {type: string, default: 10s}
+        - name: rows
+          in: query
+          description: In JSON, give each `kind` frame its columns as `table`, and each change its cells and health as `row`.
+          schema: {type: boolean, default: false}
         - name: packed
           in: query
           description: For replicas, in msgpack. The origins whose kinds may come in their compact form.
@@ -153,6 +157,10 @@ paths:
           in: query
           description: The `continue` of the previous page.
           schema: {type: string}
+        - name: rows
+          in: query
+          description: Give the columns as `tables`, and each item's cells and health as `row`.
+          schema: {type: boolean, default: false}
         - name: fresh
           in: query
           description: Answer 503 rather than give stale or incomplete data.

@@ -10,6 +10,8 @@ import msgspec
 from cachewatch.base import CachewatchError, ConfigError
 from cachewatch.cache import FrozenDict, FrozenList, IndexFunction, Kind, freeze
 
+from ._columns import record_columns
+
 MAX_NAME_LENGTH = 1024
 #: Bytes of JSON. etcd takes half as much again, which leaves room for what Kubernetes adds.
 MAX_SIZE = 2**20
@@ -206,6 +208,7 @@ class RecordKind(Kind[Record]):
         except InvalidRecord as error:
             raise ConfigError("kind", error.problem) from None
         super().__init__(name, Record, indexes={"owner": _owner_uids, **(indexes or {})}, aliases=aliases)
+        self.columns = record_columns(name)
 
     def labels(self, value: Record) -> Mapping[str, str]:
         return value.labels

@@ -1,95 +1,23 @@
-"""`cachewatch get`. It reads a page at a time, and keeps no more of an entity than its row of the table."""
+"""`cachewatch get`. It reads a page at a time."""
 
 import functools
 import gc
-import itertools
+import json
+from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import click
 
-from .._columns import JUJU_COLUMNS, Cell, Columns, cells, columns_for, is_kubernetes, natural_order
-from .._errors import CommandError, ExitCode
-from .._flags import output_flag
+from cachewatch.base import BadQuery
+from cachewatch.cache import Path, parse_path
+
+from .._errors import BadUsage, CommandError, ExitCode
 from .._origin import Document, Origin
+from .._printers import FORMS, Printer, fields_read, printer_for, sort_key
 from .._selector import Selector, all_namespaces_flag, filter_flags, kind_argument, name_argument, one_kind, select
 from .._target import Target, target_flags
-from .._terminal import Output, ProgressDisplay, Styled, in_trio, json_text, note, table, yaml_text
-
-_JSON_START = '{\n  "items": ['
-
-
-class _Printer:
-    """Is given the items a page at a time, and then the flags, since a feed may fail between two pages."""
-
-    def __init__(self, selector: Selector) -> None:
-        self._output = Output()
-        self._started = False
-
-    def add(self, items: list[Document]) -> None:
-        raise NotImplementedError
-
-    def finish(self, flags: Document) -> None:
-        pass
-
-
-class _Table(_Printer):
-    def __init__(self, selector: Selector) -> None:
-        super().__init__(selector)
-        self._shows_scope = selector.scope is None
-        self._scope_heading = "scope"
-        self._columns: Columns | None = None
-        self._rows: list[tuple[str, str, str, list[Cell]]] = []
-
-    def add(self, items: list[Document]) -> None:
-        for item in items:
-            value = item["value"]
-            if self._columns is None:
-                self._columns = columns_for(item["kind"], value)
-                self._shows_scope &= item["kind"] != "model"
-                if is_kubernetes(value):
-                    self._scope_heading = "namespace"
-                elif isinstance(value, dict) and "model_uuid" in value:
-                    self._scope_heading = "model"
-            self._rows.append((item["source"], item["scope_name"], item["name"], cells(self._columns, value)))
-
-    def finish(self, flags: Document) -> None:
-        if self._columns is None:
-            return
-        rows = sorted(self._rows, key=lambda row: (row[0], row[1], natural_order(row[2])))
-        shown = [len({row[0] for row in rows}) > 1, self._shows_scope and any(row[1] for row in rows), True]
-        headings = [*itertools.compress(("source", self._scope_heading, "name"), shown), *self._columns]
-        self._output.print(table(headings, ([*itertools.compress(row[:3], shown), *row[3]] for row in rows)))
-        if self._columns is JUJU_COLUMNS["application"] and any(row[3][0] == Styled("unset") for row in rows):
-            note('"unset": the charm sets no status, so its units decide; `cachewatch status MODEL` shows the result')
-
-
-class _Names(_Printer):
-    def add(self, items: list[Document]) -> None:
-        self._output.print([item["name"]] for item in items)
-
-
-class _JSON(_Printer):
-    def add(self, items: list[Document]) -> None:
-        if items:
-            inside = json_text({"items": items}, indent=2).removeprefix(_JSON_START).removesuffix("\n  ]\n}")
-            self._output.write(("," if self._started else _JSON_START) + inside)
-            self._started = True
-
-    def finish(self, flags: Document) -> None:
-        self._output.write(("\n  ]," if self._started else _JSON_START + "],") + json_text(flags, indent=2)[1:] + "\n")
-
-
-class _YAML(_Printer):
-    def add(self, items: list[Document]) -> None:
-        if items:
-            self._output.write(("" if self._started else "items:\n") + yaml_text(items))
-            self._started = True
-
-    def finish(self, flags: Document) -> None:
-        self._output.write(("" if self._started else "items: []\n") + yaml_text(flags))
-
-
-_PRINTERS: dict[str, type[_Printer]] = {"table": _Table, "json": _JSON, "yaml": _YAML, "name": _Names}
+from .._terminal import ProgressDisplay, in_trio, note
 
 
 @click.command()
@@ -97,11 +25,29 @@ _PRINTERS: dict[str, type[_Printer]] = {"table": _Table, "json": _JSON, "yaml": 
 @name_argument
 @filter_flags
 @all_namespaces_flag
-@output_flag(*_PRINTERS, help="How to print them.")
+@click.option(
+    "--output",
+    "-o",
+    "form",
+    metavar="FORM",
+    default="table",
+    show_default=True,
+    shell_complete=lambda context, parameter, start: [
+        form for each in FORMS if (form := "".join(each.partition("=")[:2])).startswith(start)
+    ],
+    help=f"One of {', '.join(FORMS)}.",
+)
+@click.option("--sort-by", metavar="PATH", help="Sort by a field, such as .metadata.creationTimestamp.")
 @target_flags
 @in_trio
 async def get(
-    kind: str, name: str | None, filters: dict[str, Any], all_namespaces: bool, form: str, target: Target
+    kind: str,
+    name: str | None,
+    filters: dict[str, Any],
+    all_namespaces: bool,
+    form: str,
+    sort_by: str | None,
+    target: Target,
 ) -> None:
     """List the entities of a kind, or show one.
 
@@ -114,27 +60,60 @@ async def get(
     selector = select(kind, name, all_namespaces=all_namespaces, **filters)
     one_kind(selector)
     gc.disable()  # it would walk every row again and again, in a process that is about to end
-    printer = _PRINTERS[form](selector)
+    order = None if sort_by is None else parse_path(sort_by, "--sort-by")
+    printer = printer_for(form, selector, in_order=order is not None)
     async with target.open(selector) as origin:
-        async with ProgressDisplay("Syncing").shown() as progress:
-            page = await origin.when_ready(functools.partial(origin.page, selector), progress)
-        stale, incomplete = page["stale"], set(page["incomplete"])
-        if empty := not page["items"]:
-            await _refuse_absent(origin, selector, page)
-        printer.add(page["items"])
-        while page["continue"]:
-            page = await origin.page(selector, page["continue"])
-            stale, incomplete = stale or page["stale"], incomplete.union(page["incomplete"])
-            printer.add(page["items"])
-        flags = {"stale": stale, "incomplete": sorted(incomplete)}
-        narrowed = list(page.get("narrowed", ()))  # older daemons don't say
-        printer.finish(flags | ({"narrowed": narrowed} if narrowed else {}))
-        if empty and form == "table":
-            note(f"found no {selector.describe()}")
-        await origin.warn_of_doubts(stale, sorted(incomplete))
-        for limit in narrowed:
-            note(limit)
-        origin.note_unread_status()
+        try:
+            await _print(origin, selector, printer, order)
+        except BadQuery as error:
+            if error.parameter != "rows":
+                raise
+            from .._local import open_synced  # it loads the engine
+
+            async with open_synced(origin, selector) as copy:  # an older daemon gives no rows, and knows no JSONPath
+                await _print(copy, selector, printer, order)
+
+
+async def _first_page(origin: Origin, selector: Selector, *, rows: bool) -> Document:
+    async with ProgressDisplay("Syncing").shown() as progress:
+        return await origin.when_ready(functools.partial(origin.page, selector, rows=rows), progress)
+
+
+async def _check_paths(origin: Origin, selector: Selector, flag: str, paths: Sequence[tuple[str, ...]]) -> None:
+    """Have them checked as a filter's are, by a query that selects nothing."""
+    texts = ("".join(f"[{json.dumps(name)}]" for name in names) for names in paths if names)
+    if where := tuple(dict.fromkeys(f"jsonpath={{{text}}}" for text in texts)):
+        try:
+            await _first_page(origin, attrs.evolve(selector, name=" ", where=where), rows=True)
+        except BadQuery as error:
+            if error.parameter != "where":
+                raise
+            raise BadUsage(f"{flag}: {error.problem}") from None
+
+
+async def _print(origin: Origin, selector: Selector, printer: Printer, order: Path | None) -> None:
+    await _check_paths(origin, selector, "--output", printer.paths)
+    await _check_paths(origin, selector, "--sort-by", fields_read(order) if order else ())
+    page = await _first_page(origin, selector, rows=printer.needs_rows)
+    if not page["items"]:
+        await _refuse_absent(origin, selector, page)
+    stale, incomplete, held = False, set[str](), list[Document]()
+    while True:
+        stale, incomplete = stale or page["stale"], incomplete.union(page["incomplete"])
+        (printer.add if order is None else held.append)(page)
+        if not page["continue"]:
+            break
+        page = await origin.page(selector, page["continue"], rows=printer.needs_rows)
+    if order is not None:
+        whole = {key: [each for page in held for each in page.get(key, ())] for key in ("items", "tables")}
+        whole["items"].sort(key=lambda item: sort_key(item["value"], order))
+        printer.add(whole)
+    narrowed = list(page.get("narrowed", ()))  # older daemons don't say
+    printer.finish({"stale": stale, "incomplete": sorted(incomplete)} | ({"narrowed": narrowed} if narrowed else {}))
+    await origin.warn_of_doubts(stale, sorted(incomplete))
+    for limit in narrowed:
+        note(limit)
+    origin.note_unread_status()
 
 
 async def _refuse_absent(origin: Origin, selector: Selector, page: Document) -> None:

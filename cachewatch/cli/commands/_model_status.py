@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 import attrs
 import msgspec
 
-from cachewatch.cache import FeedState, describe_bad
+from cachewatch.cache import FeedState, describe_bad, natural_order
+from cachewatch.juju import COLUMNS
 from cachewatch.juju.model import Application, Machine, Unit
 from cachewatch.juju.views import ModelData, find_model, summarise
 
-from .._columns import JUJU_COLUMNS, Cell, cells, model_colour, natural_order
+from .._cells import Cell, model_colour, shown_cells
 from .._errors import BadUsage
 from .._local import LocalOrigin
 from .._selector import Selector
@@ -57,9 +58,7 @@ def _tables(data: ModelData, stale: bool) -> list[Line]:
         trimmed_table(["model", "status", "source", "cloud", "version", "life"], [head]),
         _application_lines(data),
         _unit_lines(data),
-        trimmed_table(
-            ["machine", *JUJU_COLUMNS["machine"]], [[each.id, *_cells("machine", each)] for each in machines]
-        ),
+        _table("machine", [_cells("machine", each.id, each) for each in machines]),
     ]
     return separated(sections)
 
@@ -69,10 +68,10 @@ def _application_lines(data: ModelData) -> list[Line]:
     for application in data.values(Application):
         units = data.values(Unit, data.names_under(Unit, "application", application.name))
         active = sum(unit.workload_status.current == "active" for unit in units)
-        word, *rest = _cells("application", attrs.evolve(application, status=data.application_status(application)))
-        rows.append([application.name, word, f"{active}/{len(units)}", *rest])
-    status, *others = JUJU_COLUMNS["application"]
-    return trimmed_table(["app", status, "active", *others], rows)
+        derived = attrs.evolve(application, status=data.application_status(application))
+        name, status, *rest = _cells("application", application.name, derived).items()
+        rows.append(dict([name, status, ("Active", f"{active}/{len(units)}"), *rest]))
+    return _table("app", rows)
 
 
 def _unit_lines(data: ModelData) -> list[Line]:
@@ -82,12 +81,15 @@ def _unit_lines(data: ModelData) -> list[Line]:
         ((unit.principal, unit.name) if unit.principal in names else (unit.name,), unit) for unit in data.values(Unit)
     ]
     placed.sort(key=lambda each: [natural_order(name or "") for name in each[0]])
-    rows = [
-        ["  " * (len(path) - 1) + unit.name + "*" * bool(unit.leader), *_cells("unit", unit)] for path, unit in placed
-    ]
-    return trimmed_table(["unit", *JUJU_COLUMNS["unit"]], rows)
+    rows = [_cells("unit", "  " * (len(path) - 1) + it.name + "*" * bool(it.leader), it) for path, it in placed]
+    return _table("unit", rows)
 
 
-def _cells(kind: str, entity: object) -> list[Cell]:
+def _cells(kind: str, name: str, entity: object) -> dict[str, Cell]:
     """No column shows config, so there is nothing to redact."""
-    return cells(JUJU_COLUMNS[kind], msgspec.json.decode(msgspec.json.encode(entity, enc_hook=str)))
+    columns = COLUMNS[kind]
+    return shown_cells(columns.describe()["columns"], columns.row(name, msgspec.to_builtins(entity, enc_hook=str)))
+
+
+def _table(heading: str, rows: list[dict[str, Cell]]) -> list[Line]:
+    return trimmed_table([heading, *list(rows[0])[1:]], [list(row.values()) for row in rows]) if rows else []

@@ -12,10 +12,11 @@ import click
 import trio
 
 from cachewatch.base import BadQuery, NotReady, some_of
+from cachewatch.cache import age, cell_text, natural_order
 from cachewatch.tasks import open_background
 
+from .._cells import Cell, model_colour
 from .._client import NoAnswer, Refused
-from .._columns import Cell, model_colour, natural_order, time_since
 from .._errors import BadUsage, CommandError
 from .._origin import Document, Origin, SyncFailed
 from .._selector import MODEL_KINDS, Selector, complete_model, model_flag, select, source_flag
@@ -191,7 +192,7 @@ def _feed_row(source: Document, feed: Document) -> list[Cell]:
         notes.append(f"cannot decode {len(feed['undecodable'])}, such as {next(iter(feed['undecodable']))}")
     if feed["received"]:
         notes.append(f"{feed['received']:,} received")
-    contact = time_since(feed["last_contact"])
+    contact = cell_text(age("last_contact")(feed))
     return [
         source["name"],
         feed["name"],

@@ -13,11 +13,10 @@ import msgspec
 import trio
 
 from cachewatch.base import BadQuery, NotReady
-from cachewatch.cache import REDACTED, Added, Change, FeedState, Selection, Table, Updated, assess
+from cachewatch.cache import REDACTED, Added, Change, Columns, FeedState, Selection, Table, Updated, assess, cell_text
 from cachewatch.reading import Sieve
 from cachewatch.tasks import open_background
 
-from .._columns import cells, columns_for
 from .._flags import output_flag
 from .._local import LocalOrigin, open_synced
 from .._origin import Document
@@ -164,7 +163,7 @@ class _Reporter:
             event["changes"] = _changed_fields(table, change.old, change.new)
         if key.kind == "model" and word == "removed":
             self._scope_names.pop((key.source, key.scope), None)
-        self._print(word, event)
+        self._print(word, event, table.kind.columns)
 
     async def tell_health(self) -> None:
         news = trio.lowlevel.ParkingLot()
@@ -194,13 +193,15 @@ class _Reporter:
             for source in state.sources.values():
                 self._scope_names |= {(source.name, scope): name for scope, name in source.scope_names.items()}
 
-    def _print(self, word: str, fields: Document) -> None:
+    def _print(self, word: str, fields: Document, columns: Columns | None = None) -> None:
         event = {"type": word, "time": datetime.now(UTC), **fields}
         if self._as_json:
             self._output.write(json_text(event) + "\n")
         else:
             several = len({source for source, _ in self._tables}) > 1
-            self._output.print([_event_line(event, with_source=several, with_scope=self._selector.scope is None)])
+            self._output.print(
+                [_event_line(event, columns, with_source=several, with_scope=self._selector.scope is None)]
+            )
 
 
 def _concerns(feed: FeedState, change: Change[Any]) -> bool:
@@ -251,11 +252,11 @@ def _at(value: Any, path: Path) -> Any:
     return value
 
 
-def _event_line(event: Document, *, with_source: bool, with_scope: bool) -> Line:
+def _event_line(event: Document, columns: Columns | None, *, with_source: bool, with_scope: bool) -> Line:
     word = event["type"]
     line: list[str | Styled] = [Styled(time.strftime("%H:%M:%S"), "dim"), " "]
     line += [Styled(word.upper() if word in ("stale", "live") else word, _STYLES[word]), " " * (10 - len(word))]
-    if "name" not in event:
+    if columns is None:
         return [*line, "; ".join(event.get("reasons", ["every feed is live again"])[:3])]
     line += [f"{event['kind']} ", Styled(event["name"], "bold")]
     place = [event["source"] * with_source, event["scope_name"] * (with_scope and event["kind"] != "model")]
@@ -266,7 +267,7 @@ def _event_line(event: Document, *, with_source: bool, with_scope: bool) -> Line
     elif "changes" in event:
         line += _field_pieces(event["changes"])
     elif word != "removed":
-        line += _value_pieces(event)
+        line += _value_pieces(event, columns)
     return [*line, Styled("  (stale)", "red")] if event["stale"] else line
 
 
@@ -282,11 +283,11 @@ def _field_pieces(changes: list[Document]) -> Iterator[str | Styled]:
         yield Styled(f", and {len(telling) - _MOST_FIELDS} more", "dim")
 
 
-def _value_pieces(event: Document) -> Iterator[str | Styled]:
-    columns, gap = columns_for(event["kind"], event["value"]), "  "
-    for heading, cell in zip(columns, cells(columns, event["value"]), strict=True):
-        if (text := cell if isinstance(cell, str) else cell.text) and heading not in ("since", "age"):
-            yield from (Styled(f"{gap}{heading}=", "dim"), _shown(text))
+def _value_pieces(event: Document, columns: Columns) -> Iterator[str | Styled]:
+    gap = "  "
+    for column, cell in zip(columns.columns, columns.row(event["name"], event["value"])["cells"], strict=True):
+        if (text := cell_text(cell)) and column.read and not column.wide and column.name not in ("Since", "Age"):
+            yield from (Styled(f"{gap}{column.name.lower()}=", "dim"), _shown(text))
             gap = " "
 
 

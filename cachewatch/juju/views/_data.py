@@ -132,7 +132,7 @@ def colour(machines: Troubles, units: Troubles) -> Literal["red", "yellow", "gre
 
 
 def _unit_message(unit: Unit) -> list[SummaryMessage] | None:
-    status = unit.agent_status if unit.agent_status.current == "lost" else unit_failure(unit)
+    status = unit.agent_status if unit.agent_status.current in ("lost", "failed") else unit_failure(unit)
     status = status or (unit.workload_status if unit.workload_status.current == "blocked" else None)
     return None if status is None else [SummaryMessage(unit.name, status.current, status.message)]
 

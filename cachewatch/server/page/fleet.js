@@ -1,6 +1,6 @@
 // The page's copy of the cache, kept by the frames of the watch stream.
 
-import { Change } from "./changes.js";
+import { Change, parseLine } from "./changes.js";
 import { bySortKey } from "./format.js";
 import { deriveApplications } from "./juju.js";
 import { profileOf } from "./kinds.js";
@@ -23,6 +23,7 @@ export class Fleet {
   #touched = new Set();
   #changes = [];
   #generation = 0;
+  #doubted = new Map();
 
   apply(frame, line) {
     switch (frame.type) {
@@ -40,8 +41,12 @@ export class Fleet {
       case "removed":
       case "forgotten":
         return this.#remove(this.row(frame), frame.type);
+      case "feed":
+      case "feed_removed":
+        return this.#doubt(frame);
       case "synced":
         if (this.received !== null) this.#sweep();
+        for (const feed of frame.feeds) this.#doubt(feed);
         this.received = null;
         this.isWhole = true;
     }
@@ -82,11 +87,12 @@ export class Fleet {
     return this.#changes.slice(-CHANGES_KEPT).reverse();
   }
 
-  #describe({ source, kind, origin = "", aliases = [] }) {
+  #describe({ source, kind, origin = "", aliases = [], table: layout }) {
     const table = this.table(source, kind) ?? { source, kind };
     Object.assign(table, {
       origin,
       names: [kind, ...aliases],
+      columns: layout?.columns ?? [],
       profile: profileOf({ origin, kind }),
       generation: this.#generation,
     });
@@ -124,8 +130,18 @@ export class Fleet {
     const inSnapshot = this.received !== null;
     if (inSnapshot) this.received += 1;
     if (inSnapshot && before !== null && !row.problem && valueText(before) === valueText(line)) return;
-    row.set(frame.value, line);
+    row.set(frame, line);
     this.#note(before === null ? "added" : "updated", row, before, line);
+  }
+
+  /** An entity whose newest value can't be decoded no longer has the health of the one that we hold. */
+  #doubt({ source, feed, undecodable = [] }) {
+    const before = this.#doubted.get(pair(source, feed)) ?? [];
+    const rows = undecodable.map(([kind, scope, name]) => this.row({ source, kind, scope, name })).filter(Boolean);
+    for (const row of before) if (row.level && row.line) row.set(parseLine(row.line), row.line);
+    for (const row of rows) row.setProblem("its newest value could not be decoded");
+    for (const row of [...before, ...rows]) this.#touched.add(row.scope);
+    this.#doubted.set(pair(source, feed), rows);
   }
 
   #remove(row, type) {

@@ -18,9 +18,10 @@ export function duration(milliseconds) {
   return seconds < 172800 ? `${Math.floor(seconds / 3600)}h` : `${Math.floor(seconds / 86400)}d`;
 }
 
-export function age(timestamp) {
-  const then = Date.parse(timestamp);
-  return then > 0 ? duration(Date.now() - then) : "";
+/** A cell of the daemon's. One that shows elapsed time is `{since, text}`. */
+export function cellText(cell) {
+  if (cell?.since !== undefined) return cell.text.replace("{}", duration(Date.now() - 1000 * cell.since));
+  return cell === null || cell === "<none>" ? "" : String(cell);
 }
 
 export function someOf(texts, most = 3) {

@@ -1,40 +1,18 @@
-// Juju's kinds. Red and yellow follow the rules of /v1/summaries (juju/views/_data.py); a test holds the two together.
+// Juju's kinds.
 
 import { h } from "./dom.js";
-import { levelOf, list, state } from "./levels.js";
+import { list } from "./levels.js";
 import { entityAddress } from "./location.js";
 
 const SEVERITY = ["error", "blocked", "maintenance", "waiting", "active", "terminated", "unknown"];
-
-const told = (status, level) => state(status.current, status.message, level);
-const untroubled = (status) => told(status, { green: "green", busy: "busy" }[levelOf(status.current)] ?? "plain");
-
-function unitState({ agent_status: agent, workload_status: workload }) {
-  if (agent.current === "lost" || agent.current === "error") return told(agent, "red");
-  if (workload.current === "error") return told(workload, "red");
-  return workload.current === "blocked" ? told(workload, "yellow") : untroubled(workload);
-}
-
-function machineState({ agent_status: agent, instance_status: instance }) {
-  if (instance.current === "provisioning error") return told(instance, "red");
-  return agent.current === "error" || agent.current === "down" ? told(agent, "red") : untroubled(agent);
-}
 
 const link = (row, kind, name) => name && h("a", { href: entityAddress({ ...row.key, kind, name }) }, name);
 const siblings = (row, kind, test) => row.scope.partitions.get(kind)?.sorted().filter(test) ?? [];
 const named = (row, kind, name) => [row.scope.partitions.get(kind)?.rows.get(name)].filter(Boolean);
 const hostOf = (id) => id.split("/").slice(0, -2).join("/");
 
-const ports = (unit) =>
-  list(unit.port_ranges)
-    .map(({ from_port: from, to_port: to, protocol }) =>
-      from < 0 ? protocol : `${from}${to > from ? `-${to}` : ""}/${protocol}`,
-    )
-    .join(", ");
-
 const PROFILES = {
   unit: {
-    state: unitState,
     terms: (unit) => [unit.agent_status.current, unit.public_address, unit.private_address],
     links: (unit) => ({
       application: unit.application,
@@ -42,13 +20,7 @@ const PROFILES = {
       principal: unit.principal,
       workload: unit.workload_status.current,
     }),
-    columns: [
-      ["Agent", (unit) => unit.agent_status.current],
-      ["Leader", (unit) => unit.leader && "leader"],
-      ["Machine", (unit, row) => link(row, "machine", unit.machine_id)],
-      ["Address", (unit) => unit.public_address || unit.private_address],
-      ["Ports", ports],
-    ],
+    cells: (row) => ({ Machine: link(row, "machine", row.links.machine) }),
     related: (row, unit) => [
       ["Application", named(row, "application", unit.application)],
       ["Machine", named(row, "machine", unit.machine_id)],
@@ -57,18 +29,11 @@ const PROFILES = {
     ],
   },
   machine: {
-    state: machineState,
     terms: (machine) => [
       machine.instance_id,
       machine.hostname,
       machine.dns_name,
       ...list(machine.addresses).map((a) => a.value),
-    ],
-    columns: [
-      ["Instance", (machine) => machine.instance_id],
-      ["Instance status", (machine) => machine.instance_status.current],
-      ["Address", (machine) => machine.dns_name || machine.addresses?.[0]?.value],
-      ["Base", (machine) => machine.base || machine.series],
     ],
     related: (row) => [
       ["Units", siblings(row, "unit", (unit) => unit.links?.machine === row.name)],
@@ -79,12 +44,7 @@ const PROFILES = {
   application: {
     terms: (application) => [application.charm_url, application.workload_version],
     links: (application) => ({ derived: application.status.current === "unset" }),
-    columns: [
-      ["Units active", (_, row) => `${row.links.active ?? 0} of ${row.links.units ?? 0}`],
-      ["Version", (application) => application.workload_version],
-      ["Charm", (application) => application.charm_url || application.charm_name],
-      ["Exposed", (application) => application.exposed && "exposed"],
-    ],
+    cells: ({ links }) => ({ "Units active": `${links.active ?? 0} of ${links.units ?? 0}` }),
     related: (row) => [
       ["Units", siblings(row, "unit", (unit) => unit.links?.application === row.name)],
       ["Relations", siblings(row, "relation", (relation) => relation.links?.includes(row.name))],
@@ -92,7 +52,6 @@ const PROFILES = {
   },
   relation: {
     links: (relation) => relation.endpoints.map((end) => end.application_name),
-    columns: [["Interface", (relation) => relation.endpoints[0]?.relation.interface]],
     related: (row) => [["Applications", row.links.flatMap((name) => named(row, "application", name))]],
   },
 };
@@ -116,6 +75,8 @@ export function deriveApplications(model) {
     if (!row.links) continue;
     const { units = 0, active = 0, worst } = tallies.get(row.name) ?? {};
     Object.assign(row.links, { units, active });
-    if (row.links.derived) row.setState(state(worst?.links.workload ?? "unknown", worst?.message));
+    const status = worst?.links.workload ?? "unknown";
+    const level = worst?.word === status || worst?.level === "red" ? worst.level : "plain";
+    if (row.links.derived) row.setState({ level, status, reason: worst?.message ?? "" });
   }
 }

@@ -1,18 +1,13 @@
-// What the page knows about a kind. A profile has:
-//   state(value)     its level, status word and message
+// How the entities of a kind are found and tied together. Columns and health come from the daemon. A profile has:
 //   terms(value)     more words by which search finds it
 //   links(value)     the few fields that tie it to other entities, and a `title` if its name is not for people
-//   columns          [heading, (value, row) => text or link], after name and status
+//   cells(row)       by heading, what only the page can make: links, and counts of other entities
 //   related(row, value, fleet)   [heading, rows] for its own page
 
 import { jobProfile } from "./jobs.js";
 import { jujuProfile } from "./juju.js";
 import { kubernetesProfile } from "./kubernetes.js";
-import { state, text } from "./levels.js";
-
-const FIELDS_LISTED = 4;
-const STATE_FIELDS = ["state", "status", "phase"];
-const MESSAGE_FIELDS = ["error", "message", "reason"];
+import { text } from "./levels.js";
 
 const isObject = (value) => value !== null && typeof value === "object";
 
@@ -23,31 +18,13 @@ function scalars(value) {
   return parts.flatMap(Object.entries).filter(([, field]) => text(field));
 }
 
-const firstText = (values) => values.find((value) => value && typeof value === "string");
-
-/** Any kind at all: its state is taken from the fields that usually hold one. */
 const GENERIC = {
-  state(value) {
-    const parts = [value, value?.status];
-    const find = (names) => firstText(parts.flatMap((part) => names.map((name) => part?.[name])));
-    return state(value?.status?.current ?? find(STATE_FIELDS), find(MESSAGE_FIELDS));
-  },
   terms: (value) =>
     scalars(value)
       .slice(0, 20)
       .map(([, field]) => text(field).slice(0, 200)),
   links: () => null,
-  columns: [
-    [
-      "Fields",
-      (value) =>
-        scalars(value)
-          .filter(([name]) => !["name", "model_uuid", ...STATE_FIELDS, ...MESSAGE_FIELDS].includes(name))
-          .slice(0, FIELDS_LISTED)
-          .map(([name, field]) => `${name}=${field}`)
-          .join(", "),
-    ],
-  ],
+  cells: () => ({}),
   related: () => [],
 };
 

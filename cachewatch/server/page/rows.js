@@ -1,7 +1,7 @@
 // Entities, grouped by scope and kind, with counts that follow each change.
 
 import { bySortKey, sortKey } from "./format.js";
-import { isTrouble, noCounts, state } from "./levels.js";
+import { isTrouble, noCounts } from "./levels.js";
 
 /** An entity is kept as the line it came in, plus the little that lists and search need. */
 export class Row {
@@ -33,14 +33,14 @@ export class Row {
     return { source: this.scope.source, kind: this.table.kind, scope: this.scope.id, name: this.name };
   }
 
-  set(value, line) {
+  set({ value, row }, line) {
     const { profile } = this.table;
     this.line = line;
     this.problem = null;
     try {
       this.links = profile.links(value);
       this.terms = [this.name, ...profile.terms(value)].join(" ").toLowerCase();
-      this.setState(profile.state(value));
+      this.setState(row);
     } catch (error) {
       this.setProblem(`its status could not be read: ${error.message}`);
     }
@@ -50,10 +50,10 @@ export class Row {
     this.problem = problem;
     this.links = null;
     this.terms = this.name.toLowerCase();
-    this.setState(state("unreadable", problem, "unknown"));
+    this.setState({ level: "unknown", status: "unreadable", reason: problem });
   }
 
-  setState({ level, word, message }) {
+  setState({ level, status: word, reason: message }) {
     this.partition.recount(this, level);
     this.level = level;
     this.word = word;

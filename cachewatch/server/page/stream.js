@@ -42,7 +42,7 @@ export class Stream {
   async connect() {
     this.#stop();
     const attempt = (this.#attempt = new AbortController());
-    const query = new URLSearchParams({ heartbeat: `${HEARTBEAT_SECONDS}s` });
+    const query = new URLSearchParams({ heartbeat: `${HEARTBEAT_SECONDS}s`, rows: "true" });
     if (this.#revision) query.set("since", this.#revision);
     this.#heardAt = Date.now();
     let response;

@@ -2,7 +2,7 @@
 
 import { parseLine } from "./changes.js";
 import { h } from "./dom.js";
-import { number, shorten } from "./format.js";
+import { cellText, number, shorten } from "./format.js";
 import { LABELS, WORST_FIRST, noCounts } from "./levels.js";
 import { amended, entityAddress, here, scopeAddress } from "./location.js";
 
@@ -85,12 +85,25 @@ export function table(items, columns, keyOf) {
   return h("div.card.scrolls", h("table", h("thead", h("tr", head)), h("tbody", body)));
 }
 
+/** Those that say more than each row's name, status and message do. */
+function columnsOfKind(rows) {
+  const { columns, profile } = rows[0].table;
+  const cellsOf = (row) => {
+    const texts = parseLine(row.line).row.cells.map((cell, i) => [columns[i]?.name, cellText(cell)]);
+    return new Map([...texts, ...Object.entries(profile.cells(row))]);
+  };
+  const cells = new Map(rows.filter((row) => !row.problem).map((row) => [row, cellsOf(row)]));
+  const [first = new Map()] = cells.values();
+  const addsTo = (row, cell) => cell && ![row.name, row.word, row.message, "unset"].includes(cell);
+  return [...first.keys()]
+    .filter((title) => title !== "Message" && [...cells].some(([row, all]) => addsTo(row, all.get(title))))
+    .map((title) => [title, (row) => cells.get(row)?.get(title), ["Fields", "Spec"].includes(title) && "prose wide"]);
+}
+
 /** Rows of one kind get that kind's columns; a mixture gets the kind's name. */
 export function entityTable(rows, { withScope = false } = {}) {
   if (!rows.length) return empty("Nothing here.");
   const isMixed = rows.some((row) => row.table !== rows[0].table);
-  const values = new Map(isMixed ? [] : rows.map((row) => [row, parseLine(row.line).value]));
-  const special = isMixed ? [] : rows[0].table.profile.columns;
   const scopeLink = ({ scope }) =>
     h("a.quiet", { href: scopeAddress(scope.source, scope.id) }, shorten(scope.name || scope.source, 80));
   const columns = [
@@ -102,11 +115,7 @@ export function entityTable(rows, { withScope = false } = {}) {
     ["Kind", (row) => (isMixed || withScope) && here().kind !== row.table.kind && row.table.kind],
     ["In", (row) => withScope && scopeLink(row)],
     ["Status", (row) => status(row.level, row.word)],
-    ...special.map(([title, content]) => [
-      title,
-      (row) => !row.problem && content(values.get(row), row),
-      title === "Fields" && "prose wide",
-    ]),
+    ...(isMixed ? [] : columnsOfKind(rows)),
     ["Message", (row) => row.message, "prose"],
   ];
   return table(rows, columns, (row) => entityAddress(row.key));

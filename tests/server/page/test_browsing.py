@@ -225,10 +225,28 @@ def test_any_other_kind_can_be_browsed(page, background, tmp_path):
     expect(page.locator("dd")).to_have_text([str(2**63 - 1)])
     link(page, "Overview").click()
     page.locator(".tile", has_text="backup").click()
-    expect(page.locator("td")).to_have_text(["nightly", "queued", "disk=sda"])
+    expect(page.locator("td")).to_contain_text(["nightly", "queued", "disk=sda"])
     background.run(lambda: store.update(record, status={"state": "failed", "error": "disk full"}))
     page.go_back()
     expect(page.locator(".tile.red")).to_contain_text("nightly disk full")
+
+
+@attrs.frozen
+class Task:
+    state: str
+
+
+def test_an_entity_is_not_green_while_it_cannot_be_decoded(page, background):
+    source = cachewatch.PushSource("work", [cachewatch.Kind("task", Task)])
+    cache = background.enter(cachewatch.open_cache(source))
+    done = cachewatch.Put("task", "a", Task("done"))
+    background.run(source.snapshot, [done])
+    page.goto(background.enter(open_server(cache, listen="127.0.0.1:0")).url + "/#/browse?kind=task")
+    expect(page.locator("td .status.green")).to_have_text("done")
+    background.run(source.push, [cachewatch.Bad("garbled", "task", "a", "")])
+    expect(page.locator("td .status.unknown")).to_have_text("unreadable")
+    background.run(source.push, [done])
+    expect(page.locator("td .status.green")).to_have_text("done")
 
 
 def test_a_tile_names_a_failed_job_by_its_action_and_subject(page, background, tmp_path):
