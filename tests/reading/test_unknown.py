@@ -11,7 +11,8 @@ from cachewatch import BadQuery, Coverage, NotReady, WaitTimeout, all_of, any_of
 from cachewatch.cache import Query
 from cachewatch.reading import Steady, Watch, engine_of
 from cachewatch.testing import ScriptedSource
-from tests.support.hosts import Host, HostKind, drain, settle, story, upstream
+from tests.support.hosts import KINDS, Host, HostKind, drain, names, settle, story, upstream
+from tests.support.link import MemoryLink, publishing
 
 
 class Foggy(HostKind):
@@ -129,3 +130,22 @@ async def test_combined_conditions_keep_their_quiet_periods(autojump_clock):
     for slip in (one, gone(Host)):
         with pytest.raises(BadQuery, match="until called"):
             bool(slip)
+
+
+async def test_time_alone_moves_a_stream(autojump_clock):
+    link = MemoryLink(classes=KINDS, query=Query(Host, more_tests=(Between(),)))
+    async with publishing(upstream(hosts="a"), links=[link]), open_cache(link) as replica:
+        for moment, expected in ((5, []), (15, ["a"]), (25, [])):
+            await trio.sleep_until(moment)
+            assert names(replica) == expected
+
+
+async def test_a_replica_knows_only_its_scope(autojump_clock):
+    source, link = upstream(), MemoryLink(classes=KINDS, query=Query(scope="shop"))
+    source.put("host", "a", Host(), "bank")
+    async with publishing(source, links=[link]), open_cache(link) as replica:
+        await replica.ready()
+        assert await passes(replica, gone(Host, scope="shop"))
+        for condition in (gone(Host, scope="bank"), gone(Host)):
+            with pytest.raises(BadQuery, match="in shop"):
+                await replica.wait_for(condition)

@@ -40,7 +40,7 @@ async def test_not_ready_is_503_and_an_empty_snapshot_is_ready():
 async def test_an_entity_is_served_redacted_with_its_key():
     async with served([put("a b/0", tier="web")]) as server:
         [item] = (await server.get(ITEMS, name="a b/0")).json()["items"]
-        assert names(await server.get(ITEMS, where="secret=hunter2")) == []
+        assert "is redacted" in (await server.get(ITEMS, where="secret=hunter2")).json()["error"]["message"]
     value = {"colour": "red", "labels": {"tier": "web"}, "secret": "<redacted>"}
     key = {"source": "shelf", "kind": "item", "scope": "top", "scope_name": "top", "name": "a b/0"}
     assert item == {**key, "value": value}
