@@ -35,7 +35,8 @@ from cachewatch.cache import Bad, Coverage, Op, Put, Remove
 from cachewatch.juju import api, model
 from cachewatch.juju._kinds import make_kinds
 
-from ._discovery import ApiDiscovery, CommandDiscovery, JujuCommand, controller_put
+from ._command import CommandDiscovery, JujuCommand
+from ._discovery import ApiDiscovery, controller_put
 from ._models import FeedSettings, Fleet
 from ._overlay import OverlaidMachineKind, OverlaidUnitKind
 
