@@ -12,6 +12,7 @@ _WORKLOAD = ("active", "blocked", "maintenance", "waiting", "terminated", "unset
 _STATUSES: dict[tuple[type, str], tuple[str, ...]] = {
     (entities.Model, "status"): ("available", "busy", "destroying", "suspended"),
     (entities.Application, "status"): _WORKLOAD,
+    (entities.Application, "own_status"): _WORKLOAD,
     (entities.Application, "operator_status"): (*_WORKLOAD, "allocating"),
     (entities.RemoteApplication, "status"): _WORKLOAD,
     (entities.Unit, "workload_status"): _WORKLOAD,

@@ -153,7 +153,7 @@ def _machine(found: wire.Machine, pool: ValuePool) -> Put:
     machine.has_vote = found.has_vote
     machine.wants_vote = found.wants_vote
     machine.config = pool.config(found.config) if found.config else None
-    machine.dns_name = machine.ip_addresses = machine.constraints = machine.modification_status = None
+    machine.dns_name = machine.ip_addresses = machine.constraints = machine.modification_status = machine.extras = None
     machine.is_manual = found.is_manual
     machine.annotations = None if found.annotations is None else FrozenDict(found.annotations)
     return Put("machine", name, finish(machine, entities.Machine), scope)

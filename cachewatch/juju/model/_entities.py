@@ -2,6 +2,9 @@
 
 A field that the source cannot know is `None`. Releases may add fields, at the end of a class: stored and
 replicated entities list their fields in this order.
+
+`extras` holds the keys that `juju status` prints for an entity and that have no field, as a JSON object. It is text
+because that takes a quarter of the memory, and None until status has been read.
 """
 
 from datetime import datetime
@@ -163,11 +166,12 @@ class Model:
     cloud_credential: str | None = None
     user_permissions: FrozenDict[str, str] | None = None
     annotations: FrozenDict[str, str] | None = None
+    extras: str | None = None
 
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Application:
-    """A watcher reports the status "unset" where the charm sets none; status output has derived one."""
+    """`status` is what `juju status` shows. `own_status` is what the charm set, or "unset"; only a watcher tells."""
 
     model_uuid: str
     name: str
@@ -193,6 +197,8 @@ class Application:
     operator_status: Status | None = None
     pod_spec: Config | None = None
     annotations: FrozenDict[str, str] | None = None
+    own_status: Status | None = None
+    extras: str | None = None
 
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
@@ -252,6 +258,7 @@ class Machine:
     modification_status: Status | None = None
     is_manual: bool | None = None
     annotations: FrozenDict[str, str] | None = None
+    extras: str | None = None
 
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
@@ -337,6 +344,7 @@ class Offer:
     charm_name: str | None = None
     total_connected_count: int | None = None
     active_connected_count: int | None = None
+    extras: str | None = None
 
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
@@ -347,6 +355,7 @@ class RemoteApplication:
     offer_uuid: str | None = None
     life: str | None = None
     status: Status = UNKNOWN
+    extras: str | None = None
 
 
 ModelEntity = (
