@@ -17,7 +17,7 @@ from cachewatch.juju.model import CONTROLLER_NAME, Config, Controller, ModelRef
 from cachewatch.pipeline import Feed, Sink
 
 from ._models import ApiStatus, Fleet, PollFeed, WatchFeed
-from ._overlay import StatusFeed
+from ._status_feed import StatusFeed
 
 _UUID = re.compile(r"[0-9A-Za-z-]+")
 
