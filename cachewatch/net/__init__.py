@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
+from ._proxy import proxy_from_environment as proxy_from_environment
 from ._socket import (
     NetworkError as NetworkError,
     Socket as Socket,
@@ -21,9 +22,6 @@ if TYPE_CHECKING:
         Response as Response,
         StreamedResponse as StreamedResponse,
         check_url as check_url,
-        proxy_from_environment as proxy_from_environment,
     )
 else:  # a program that only watches Juju has no need of the HTTP client
-    __getattr__ = load_on_use(
-        __name__, _http=["HTTPClient", "Response", "StreamedResponse", "check_url", "proxy_from_environment"]
-    )
+    __getattr__ = load_on_use(__name__, _http=["HTTPClient", "Response", "StreamedResponse", "check_url"])

@@ -4,9 +4,7 @@ environment, so a request and its credentials go only where the caller says.
 
 from __future__ import annotations
 
-import ipaddress
 import math
-import os
 import re
 import ssl
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -20,6 +18,7 @@ import msgspec
 import trio
 
 from ._exchanges import Exchanges
+from ._proxy import host_and_port
 from ._socket import NetworkError, TooLarge, client_context, network_error
 from ._transport import POOL_ERRORS, DirectTransport
 
@@ -266,8 +265,8 @@ class HTTPClient(trio.abc.AsyncResource):
 
     def _peer(self, url: str) -> str:
         """Who is asked, for messages. Paths and user names may be secrets, so they are left out."""
-        peer = self._socket_path or _host_and_port(self._base_url or url)
-        return f"{peer} (through {_host_and_port(self._proxy)})" if self._proxy else peer
+        peer = self._socket_path or host_and_port(self._base_url or url)
+        return f"{peer} (through {host_and_port(self._proxy)})" if self._proxy else peer
 
 
 def check_url(url: str, schemes: Sequence[str] = ("http", "https")) -> httpx2.URL:
@@ -280,27 +279,6 @@ def check_url(url: str, schemes: Sequence[str] = ("http", "https")) -> httpx2.UR
     if parsed is None or parsed.scheme not in schemes or not parsed.host or not 0 <= (parsed.port or 0) < 2**16:
         raise ValueError(f"expected a URL such as https://HOST:PORT, whose scheme is {' or '.join(schemes)}")
     return parsed
-
-
-def proxy_from_environment(url: str) -> str | None:
-    """The proxy that `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` give for a URL. Loopback never has one."""
-
-    def setting(name: str) -> str:
-        return os.environ.get(name.upper()) or os.environ.get(name) or ""
-
-    parts = urlsplit(url)
-    host, proxy = parts.hostname or "", setting(f"{parts.scheme}_proxy")
-    address = _host_and_port(url).lower() + ("" if parts.port else ":443" if parts.scheme == "https" else ":80")
-    for entry in f"localhost 127.0.0.0/8 ::1 {setting('no_proxy')}".lower().replace(",", " ").split():
-        try:
-            exempt = ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
-        except ValueError:
-            name = entry.removeprefix("*")  # with a leading dot, it stands for the subdomains alone
-            suffix = name if name.startswith(".") else f".{name}"
-            exempt = entry == "*" or any(each == name or each.endswith(suffix) for each in (host, address))
-        if exempt:
-            return None
-    return (proxy if "://" in proxy else f"http://{proxy}") if proxy else None
 
 
 def _redirected(request: httpx2.Request, answer: httpx2.Response) -> httpx2.URL | None:
@@ -330,7 +308,3 @@ def _through_proxy(url: str, ca_cert: str, tls: ssl.SSLContext) -> httpx2.AsyncB
 def _query(params: tuple[tuple[str, str | int | None], ...]) -> str:
     given = [(name, value) for name, value in params if value is not None]
     return f"?{urlencode(given)}" if given else ""
-
-
-def _host_and_port(url: str) -> str:
-    return urlsplit(url).netloc.rpartition("@")[2]

@@ -15,7 +15,8 @@ import trio
 from cachewatch.base import ConfigError, FeedError, NeedsAttention
 from cachewatch.net import describe_failure
 
-from ._access import ControllerAccess, Dialer
+from ._access import ControllerAccess
+from ._dialer import Dialer
 from ._socket import CONNECTION_ERRORS, PIECE_SIZE, REPLY_HEAD, ArraySplitter, Item, MessageTooBigError, WebSocket
 from ._wire import ABSENT, Wire
 
