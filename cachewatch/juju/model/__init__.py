@@ -44,3 +44,4 @@ from ._entities import (
     Status as Status,
     Unit as Unit,
 )
+from ._rules import base_of as base_of, series_of as series_of, with_failed_relation as with_failed_relation

@@ -4,6 +4,7 @@ A status is cut into pieces (a machine with its containers, a unit with its subo
 are as before is not decoded again, so a poll costs little more than a scan of the reply.
 """
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from operator import attrgetter
@@ -14,7 +15,7 @@ import msgspec
 import trio
 
 from cachewatch.cache import Bad, Op, Put, Remove, field_names
-from cachewatch.juju.model import TOO_DEEP, Application, ModelRef, Status, ValuePool
+from cachewatch.juju.model import TOO_DEEP, Application, ModelRef, Status, Unit, ValuePool, with_failed_relation
 
 from . import _wire as wire
 from ._entities import Builder, CharmFacts, error_in, join_relations
@@ -141,7 +142,51 @@ class _Pass:
             listed = {name: piece.relations for name, (_, piece) in applications.items()}
             listed |= {name: self._relations_of(raw) for name, raw in remotes.items()}
             self._add_piece(hash(tuple(listed.items())), self._joined_relations, listed)
+        self._look_across(document.applications or {})
         return applications
+
+    def _look_across(self, applications: dict[str, msgspec.Raw]) -> None:
+        """Mend what depends on more than an entity's own piece, and so can't be kept with it."""
+        puts = [(position, op) for position, op in enumerate(self.found) if type(op) is Put and _looks_across(op)]
+        relations = {op.value.id: op.value for _, op in puts if op.kind == "relation"}
+        for position, op in puts:
+            value, old = op.value, self._old_puts[op.kind].get(op.name)
+            if op.kind == "unit":
+                value = with_failed_relation(value, relations)
+            elif op.kind == "application" and old and self._is_tie(old.value.status, value, applications):
+                value = attrs.evolve(value, status=old.value.status)
+            if value is not op.value:
+                self.found[position] = self._put(op.kind, op.name, value)
+
+    def _is_tie(self, old: Status, application: Application, raws: dict[str, msgspec.Raw]) -> bool:
+        """Whether Juju has only picked another unit to speak for the application, and the last one still could."""
+        new = application.status
+        if old.current != new.current or _gist(old) == _gist(new):
+            return False
+        old_stands = new_is_lent = False
+        for unit in self._units_of(application, raws):
+            shown, held = unit.workload_status, self._old_puts["unit"].get(unit.name)
+            if unit.agent_status.current == "lost" and shown.current == "unknown":
+                # What it last said is hidden, but for the time, and still counts.
+                old_stands |= shown.since == old.since
+                new_is_lent |= shown.since == new.since
+            elif held is not None and _says(held.value.workload_status, shown):
+                old_stands |= _says(shown, old)
+                new_is_lent |= _says(shown, new) and shown.since == new.since
+        return old_stands and new_is_lent
+
+    def _units_of(self, application: Application, raws: dict[str, msgspec.Raw]) -> Iterator[Unit]:
+        """As this status has them: a held unit may have an older `since`."""
+        principals = application.subordinate_to or (application.name,)
+        levels = [self._parent(raws[name]).units for name in principals if name in raws]
+        for units in levels:
+            for name, raw in (units or {}).items():
+                with contextlib.suppress(ValueError, RecursionError):  # it is reported elsewhere
+                    unit: wire.Unit = self._decoders[wire.Unit](raw)
+                    if name.startswith(f"{application.name}/"):
+                        yield self._builder.unit(name, unit, _NO_FACTS, "", "")
+                    else:
+                        levels.append(unit.subordinates)
 
     async def _pause(self) -> None:
         self._decoded = 0
@@ -282,6 +327,17 @@ class _Pass:
         self._decoded += 1
         old = self._old_puts[kind].get(name)
         return old if old is not None and _same_but_for_times(old.value, value) else Put(kind, name, value, self._scope)
+
+
+def _looks_across(op: Put) -> bool:
+    return op.value.workload_status.current == "error" if op.kind == "unit" else op.kind in ("application", "relation")
+
+
+def _says(unit: Status, other: Status) -> bool:
+    """An application's message lacks the relation that a unit's failed hook names."""
+    return unit.current == other.current and (
+        unit.message == other.message or (unit.current == "error" and unit.message.startswith(f"{other.message} for "))
+    )
 
 
 def _reason(error: Exception) -> str:

@@ -9,9 +9,22 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import attrs
+import msgspec
 
+from cachewatch.cache import FrozenDict
 from cachewatch.juju import model as entities
-from cachewatch.juju.model import CharmRelation, Endpoint, ModelRef, Relation, Sla, Status, ValuePool, draft_of, finish
+from cachewatch.juju.model import (
+    CharmRelation,
+    Endpoint,
+    ModelRef,
+    Relation,
+    Sla,
+    Status,
+    ValuePool,
+    base_of,
+    draft_of,
+    finish,
+)
 
 from . import _wire as wire
 from ._wire import Related, RelatedByEndpoint, parse_time
@@ -36,6 +49,11 @@ def error_in(found: wire.Fallible) -> str | None:
     return str((isinstance(error, dict) and error.get("message")) or error or "no reason given")[:500]
 
 
+def _endpoints(found: list[wire.RemoteEndpoint] | dict[str, wire.RemoteEndpoint] | None) -> dict[str, object]:
+    named = found if isinstance(found, dict) else {end.name: end for end in found or ()}
+    return {name: {"interface": end.interface, "role": end.role} for name, end in named.items()}
+
+
 @attrs.frozen
 class Builder:
     """With `live`, a status that Juju could not read raises `ValueError`, so that the last good value stays."""
@@ -57,7 +75,14 @@ class Builder:
         status.since = parse_time(found.since) if found.since else None
         # Juju filters what it passes on, so nothing here does not mean that there is none.
         status.data = self.pool.config(found.data) or None if len(found.data) > len(b"null") else None
+        if found.reason:
+            status.data = FrozenDict({"reason": found.reason})
         return finish(status, Status)
+
+    def extras(self, **keys: object) -> str:
+        """Under the names that the command prints."""
+        kept = {key.replace("_", "-"): value for key, value in keys.items() if value or value is False}
+        return self.pool.share(msgspec.json.encode(kept).decode())
 
     def failed(self, error: str) -> Status:
         if self.live:
@@ -78,24 +103,34 @@ class Builder:
             cloud_region=found.region,
             version=found.version,
             sla=Sla(found.sla) if found.sla else None,
+            extras=self.extras(
+                controller=found.controller, upgrade_available=found.available_version or found.upgrade_available
+            ),
         )
 
     def machine(self, name: str, found: wire.Machine) -> entities.Machine:
         share = self.pool.share
         if error := error_in(found):
             status = self.failed(error)
-            return entities.Machine(model_uuid=self.ref.uuid, id=name, agent_status=status, instance_status=status)
+            return entities.Machine(
+                model_uuid=self.ref.uuid,
+                id=name,
+                agent_status=status,
+                instance_status=status,
+                extras=self.extras(status_error=error),
+            )
         agent = found.agent_status or found.juju_status or _NO_STATUS
+        modification = found.modification_status or _NO_STATUS  # Juju 4 sends an empty one
         return entities.Machine(
             model_uuid=self.ref.uuid,
             id=share(name),
             agent_status=self.status(agent),
             instance_status=self.status(found.instance_status or found.machine_status),
-            modification_status=self.status(found.modification_status) if found.modification_status else None,
+            modification_status=self.status(modification) if modification.status or modification.current else None,
             life=share(agent.life or "alive"),
             instance_id="" if found.instance_id == "pending" else found.instance_id,
             hostname=found.hostname,
-            base=self._base(found.base),
+            base=self._base(found),
             series=share(found.series or None),
             container_type=share(name.split("/")[-2] if "/" in name else ""),
             hardware_characteristics=self.pool.made(wire.parse_hardware, found.hardware) if found.hardware else None,
@@ -105,12 +140,23 @@ class Builder:
             wants_vote=found.wants_vote,
             dns_name=found.dns_name,
             ip_addresses=found.ip_addresses or (),
+            extras=self.extras(
+                display_name=found.display_name,
+                network_interfaces=found.network_interfaces,
+                constraints=found.constraints,
+                controller_cluster_role=found.cluster_role or found.controller_cluster_role,
+                controller_member_status=found.controller_member_status,
+                ha_primary=found.primary_controller_machine if found.ha_primary is None else found.ha_primary,
+                lxd_profiles=found.lxd_profiles,
+            ),
         )
 
     def application(self, name: str, found: wire.Application) -> entities.Application:
         share = self.pool.share
         if error := error_in(found):
-            return entities.Application(model_uuid=self.ref.uuid, name=name, status=self.failed(error))
+            return entities.Application(
+                model_uuid=self.ref.uuid, name=name, status=self.failed(error), extras=self.extras(status_error=error)
+            )
         url = self._charm_url(found.charm)
         charm_name, revision = wire.parse_charm_url(url) if url else (found.charm or None, None)
         return entities.Application(
@@ -128,10 +174,20 @@ class Builder:
             subordinate=True if found.subordinate_to else False if found.units else None,
             subordinate_to=share(found.subordinate_to or ()),
             workload_version=share(found.workload_version or found.version),
-            base=self._base(found.base),
+            base=self._base(found),
             series=share(found.series or None),
             scale=found.scale or found.api_scale if self.is_kubernetes else None,
             public_address=found.public_address or found.address,
+            extras=self.extras(
+                os=found.os,
+                charm_origin=found.charm_origin,
+                charm_version=found.charm_version,
+                charm_profile=found.charm_profile,
+                provider_id=found.provider_id,
+                # Only the command prints an origin. Its lists say more than the relations that are joined from them.
+                relations=msgspec.json.decode(found.relations) if found.charm_origin and found.relations else None,
+                endpoint_bindings=found.endpoint_bindings,
+            ),
         )
 
     def unit(self, name: str, found: wire.Unit, facts: CharmFacts, principal: str, machine_id: str) -> entities.Unit:
@@ -191,19 +247,22 @@ class Builder:
 
     def remote_application(self, name: str, found: wire.RemoteApplication) -> entities.RemoteApplication:
         if error := error_in(found):
-            return entities.RemoteApplication(model_uuid=self.ref.uuid, name=name, status=self.failed(error))
+            return entities.RemoteApplication(
+                model_uuid=self.ref.uuid, name=name, status=self.failed(error), extras=self.extras(status_error=error)
+            )
         return entities.RemoteApplication(
             model_uuid=self.ref.uuid,
             name=name,
             offer_url=found.offer_url or found.url,
             life=found.life or "alive",
             status=self.status(found.status or found.application_status),
+            extras=self.extras(endpoints=_endpoints(found.endpoints), relations=found.relations if found.url else None),
         )
 
     def offer(self, name: str, found: wire.Offer) -> entities.Offer:
         if error := error_in(found):
             self.failed(error)
-            return entities.Offer(model_uuid=self.ref.uuid, offer_name=name)
+            return entities.Offer(model_uuid=self.ref.uuid, offer_name=name, extras=self.extras(status_error=error))
         return entities.Offer(
             model_uuid=self.ref.uuid,
             offer_name=name,
@@ -211,10 +270,13 @@ class Builder:
             charm_name=wire.parse_charm_url(found.charm)[0] or None,
             total_connected_count=found.total_connected_count,
             active_connected_count=found.active_connected_count,
+            extras=self.extras(charm=found.charm, endpoints=_endpoints(found.endpoints)),
         )
 
-    def _base(self, base: wire.Base | None) -> str | None:
-        return self.pool.share(f"{base.name}@{base.channel.removesuffix('/stable')}") if base and base.name else None
+    def _base(self, found: wire.Application | wire.Machine) -> str | None:
+        if (base := found.base) and base.name:
+            return self.pool.share(f"{base.name}@{base.channel.removesuffix('/stable')}")
+        return base_of(found.series or "")
 
     def _charm_url(self, charm: str) -> str | None:
         """The command shortens a Charmhub URL to the charm's name."""

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Raw
+from msgspec import UNSET, Raw, UnsetType
 
 from cachewatch.juju.api import ABSENT, Name, Time, Wire
 from cachewatch.juju.model import Constraints, Hardware, Port, PortRange
@@ -16,11 +16,13 @@ from cachewatch.juju.model import Constraints, Hardware, Port, PortRange
 Children = dict[str, Raw] | None
 
 T = TypeVar("T")
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
-_LOCAL_TIME = re.compile(rf"(\d\d?) ({'|'.join(_MONTHS)}) (\d{{4}}) (\S+)")
+MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_LOCAL_TIME = re.compile(rf"(\d\d?) ({'|'.join(MONTHS)}) (\d{{4}}) (\S+)")
 _PORTS = re.compile(r"(\d{1,5})(?:-(\d{1,5}))?/(\w+)")
 _MAX_PORTS = 3 * 65536
-_PAIR = re.compile(r'(?<!\S)([\w-]+)=("[^"]*"|(?:\\ |\S)*)')
+_QUOTED = r'"(?:[^"\\]|\\.)*+"'
+_PAIR = re.compile(rf"(?<!\S)([\w-]+)=((?:{_QUOTED}|\\ |\S)*+)")
+_ITEM = re.compile(rf"{_QUOTED}|[^,]+")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)([MGTP]?)")
 _decode_time = msgspec.json.Decoder(Time).decode
 
@@ -40,6 +42,7 @@ class Status(Fallible):
     since: str | None = None
     version: str = ""
     life: str = ""
+    reason: str = ""
     data: Raw = ABSENT
 
 
@@ -57,6 +60,26 @@ class Model(Wire):
     version: str | None = None
     model_status: Status | None = None
     sla: str | None = None
+    controller: str = ""
+    available_version: str = ""
+    upgrade_available: str = ""
+
+
+class NetworkInterface(Wire, omit_defaults=True, kw_only=True):
+    """What Juju always prints is UNSET by default, so that it is written back whatever its value."""
+
+    ip_addresses: tuple[str, ...] | UnsetType | None = UNSET
+    mac_address: str | UnsetType = UNSET
+    gateway: str = ""
+    dns_nameservers: tuple[str, ...] | None = None
+    space: str = ""
+    is_up: bool | UnsetType = UNSET
+
+
+class RemoteEndpoint(Wire):
+    name: str = ""
+    interface: str = ""
+    role: str = ""
 
 
 class Machine(Fallible):
@@ -76,6 +99,14 @@ class Machine(Fallible):
     jobs: tuple[str, ...] | None = None
     has_vote: bool | None = None
     wants_vote: bool | None = None
+    display_name: str = ""
+    network_interfaces: dict[str, NetworkInterface] | None = None
+    lxd_profiles: dict[str, Any] | None = None
+    controller_member_status: str = ""
+    primary_controller_machine: bool | None = None
+    ha_primary: bool | None = None
+    cluster_role: str | None = None
+    controller_cluster_role: str | None = None
     containers: Children = None
 
 
@@ -98,6 +129,12 @@ class Application(Fallible):
     api_scale: int = msgspec.field(default=0, name="int")
     public_address: str = ""
     address: str = ""
+    os: str = ""
+    charm_origin: str = ""
+    charm_version: str = ""
+    charm_profile: str = ""
+    provider_id: str = ""
+    endpoint_bindings: dict[str, str] | None = None
     relations: Raw = ABSENT
     units: Children = None
 
@@ -134,6 +171,8 @@ class RemoteApplication(Fallible):
     life: str = ""
     status: Status | None = None
     application_status: Status | None = None
+    endpoints: list[RemoteEndpoint] | dict[str, RemoteEndpoint] | None = None
+    relations: dict[str, list[str] | None] | None = None
 
 
 class Offer(Fallible):
@@ -142,6 +181,7 @@ class Offer(Fallible):
     charm: str = ""
     total_connected_count: int = 0
     active_connected_count: int = 0
+    endpoints: dict[str, RemoteEndpoint] | None = None
 
 
 class Endpoint(Wire):
@@ -204,7 +244,7 @@ def parse_time(text: str) -> datetime:
     """Take RFC 3339, or the command's `27 Mar 2024 07:57:06+01:00`. It is rounded just as a delta's time is."""
     stamp = text
     if text[4:5] != "-" and (found := _LOCAL_TIME.fullmatch(text)):
-        stamp = f"{found[3]}-{_MONTHS.index(found[2]) + 1:02}-{found[1]:0>2}T{found[4]}"
+        stamp = f"{found[3]}-{MONTHS.index(found[2]) + 1:02}-{found[1]:0>2}T{found[4]}"
     try:
         time: datetime = _decode_time(f'"{stamp}"')
         return time.astimezone(UTC)
@@ -227,7 +267,7 @@ def _parse_port_range(text: str) -> PortRange:
         return PortRange(-1, -1, "icmp")
     if not (found := _PORTS.fullmatch(text)) or int(found[2] or found[1]) < int(found[1]):
         raise ValueError(f"not a port or a range of ports: {text!r:.60}")
-    return PortRange(int(found[1]), int(found[2] or found[1]), found[3])
+    return PortRange(int(found[1]), int(found[2] or found[1]), found[3].lower())
 
 
 def parse_constraints(text: str) -> Constraints:
@@ -240,16 +280,23 @@ def parse_hardware(text: str) -> Hardware:
 
 def _parse_pairs(text: str, cls: type[T], renamed: dict[str, str]) -> T:
     fields: dict[str, Any] = {}
-    for key, quoted in _PAIR.findall(text):
-        value = quoted.strip('"').replace("\\ ", " ")
+    for key, value in _PAIR.findall(text):
         if key in ("tags", "spaces", "zones"):
-            value = value.split(",") if value else []
+            value = [_unquoted(item) for item in _ITEM.findall(value)]
         elif key in ("mem", "root-disk") and (size := _SIZE.fullmatch(value)):
             value = round(float(size[1]) * 1024 ** "MGTP".index(size[2] or "M"))
-        elif not value:
+        elif not (value := _unquoted(value)):
             continue
         fields[renamed.get(key, key.replace("-", "_"))] = value
     return msgspec.convert(fields, cls, strict=False)
+
+
+def _unquoted(text: str) -> str:
+    """Hardware quotes a value, or each of a list. Constraints put a backslash before a space."""
+    try:
+        return msgspec.json.decode(text, type=str)
+    except ValueError:
+        return text.replace("\\ ", " ")
 
 
 def parse_charm_url(url: str) -> tuple[str, int | None]:

@@ -249,11 +249,12 @@ class ModelData:
             return self.need(Unit, min(names)).workload_status
         return Status("unknown", since=application.status.since)
 
-    def controller_name(self) -> str:
+    def controller(self) -> Controller:
+        """An empty one if the source reports none."""
         table = self.source.tables.get("controller")
         partition = None if table is None else table.partitions.get("")
         row = None if partition is None else partition.rows.get(CONTROLLER_NAME)
-        return row.value.name if row is not None and isinstance(row.value, Controller) else ""
+        return row.value if row is not None and isinstance(row.value, Controller) else Controller()
 
     def feeds(self, state: State) -> list[FeedState]:
         """A feed that reports a model reports all that can be known of it."""

@@ -12,6 +12,7 @@ from cachewatch.pipeline import Engine
 from cachewatch.reading import Listing, listing
 
 from ._data import BY_ASSIGNED_UNIT, BY_HOST, ModelData, with_container, with_operator
+from ._status import juju_status
 from ._summaries import Summary, annotations_of, summarise
 from ._watcher import Tracker, Watcher
 
@@ -231,6 +232,10 @@ class ModelView:
 
     def summary(self) -> Summary:
         return self._read(lambda data: summarise(data, self.stale))
+
+    def juju_status(self, *, utc: bool = False, allow_stale: bool = False) -> dict[str, Any]:
+        """What `juju status --format=json` prints. Raises `Stale` if the model is stale or partly unknown."""
+        return self._read(lambda data: juju_status(self._state, data, utc=utc, allow_stale=allow_stale))
 
     def config(self, application: str | None = None) -> Config:
         """The model's config, or an application's own settings, without its charm's defaults."""

@@ -72,7 +72,7 @@ def summarise(data: ModelData, stale: bool) -> Summary:
         source=data.source.name,
         uuid=data.uuid,
         stale=stale,
-        controller=data.controller_name(),
+        controller=data.controller().name,
         owner=model.owner,
         name=model.name,
         admins=None if permissions is None else tuple(sorted(u for u, may in permissions.items() if may == "admin")),
