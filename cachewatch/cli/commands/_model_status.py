@@ -1,31 +1,70 @@
 """What `cachewatch status MODEL` shows. It needs a cache, which the status of a daemon's fleet does without."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 
 import attrs
 import msgspec
 
+from cachewatch.base import BadQuery, NotReady, Stale
 from cachewatch.cache import FeedState, describe_bad, natural_order
 from cachewatch.juju import COLUMNS
 from cachewatch.juju.model import Application, Machine, Unit
-from cachewatch.juju.views import ModelData, find_model, summarise
+from cachewatch.juju.views import ModelData, ModelView, find_model, summarise
+from cachewatch.reading import WaitTimeout
 
 from .._cells import Cell, model_colour, shown_cells
-from .._errors import BadUsage
+from .._client import Refused
+from .._errors import BadUsage, CommandError
 from .._local import LocalOrigin
+from .._origin import Document, Origin, in_plain_words
 from .._selector import Selector
-from .._terminal import Line, Styled, separated, stale_banner, trimmed_table
+from .._terminal import Line, Styled, note, separated, stale_banner, trimmed_table
 
 _MOST_UNDECODABLE = 3
+_PATIENCE = 5.0
+
+
+async def _find(origin: LocalOrigin, selector: Selector) -> ModelData:
+    assert selector.model is not None
+    if (data := find_model(origin.state, selector.model, selector.source)) is None:
+        doubts = origin.described_doubts(selector)
+        caveat = f" (but this is STALE: {doubts[0]})" if doubts else ""
+        raise BadUsage(await origin.no_such_model(selector.model) + caveat)
+    return data
+
+
+async def model_document(
+    origin: Origin, local: LocalOrigin, selector: Selector, *, utc: bool, allow_stale: bool
+) -> Document:
+    """What `juju status` prints."""
+    view = ModelView(local.engine, await _find(local, selector), fresh=False)
+    document = await _trusted_status(local, view, utc=utc, allow_stale=allow_stale)
+    if origin is not local:  # the copy of one model lacks its controller
+        with contextlib.suppress(Refused, NotReady, BadQuery):
+            for item in (await origin.page(Selector(kinds=("controller",), source=view.source)))["items"]:
+                document["model"]["controller"] = item["value"]["name"]
+    return document
+
+
+async def _trusted_status(origin: LocalOrigin, view: ModelView, *, utc: bool, allow_stale: bool) -> Document:
+    """What is unknown may only lack a reading of status, which is worth a short wait."""
+    with contextlib.suppress(Stale):
+        return view.juju_status(utc=utc)
+    if view.source not in origin.files and not view.stale:
+        with contextlib.suppress(WaitTimeout):
+            return await origin.cache.wait_for(lambda _: view.juju_status(utc=utc), timeout=_PATIENCE)
+    try:
+        return view.juju_status(utc=utc)
+    except Stale as error:
+        if not allow_stale:
+            raise CommandError(f"{in_plain_words(str(error))}; --allow-stale prints it anyway") from None
+        note(in_plain_words(str(error)))
+    return view.juju_status(utc=utc, allow_stale=True)
 
 
 async def model_lines(origin: LocalOrigin, selector: Selector) -> list[Line]:
-    assert selector.model is not None
-    data = find_model(origin.state, selector.model, selector.source)
-    doubts = origin.described_doubts(selector)
-    if data is None:
-        caveat = f" (but this is STALE: {doubts[0]})" if doubts else ""
-        raise BadUsage(await origin.no_such_model(selector.model) + caveat)
+    data, doubts = await _find(origin, selector), origin.described_doubts(selector)
     banners = []
     if doubts:
         since = min(feed.not_live_since for feed in origin.doubts(selector))

@@ -29,6 +29,7 @@ from .._terminal import (
     banner,
     run_command,
     separated,
+    show,
     stale_banner,
     styled_status,
     trimmed_table,
@@ -50,21 +51,57 @@ _COUNTS = {"apps": "application_count", "units": "unit_count", "machines": "mach
 @model_flag()
 @source_flag
 @click.option("--watch", "-w", is_flag=True, help="Keep redrawing it, until Ctrl-C.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(("table", "json", "yaml")),
+    default="table",
+    show_default=True,
+    help="json and yaml print one model as `juju status` does.",
+)
+@click.option("--utc", is_flag=True, help="With json or yaml: times in UTC.")
+@click.option("--allow-stale", is_flag=True, help="With json or yaml: print a stale or partly unknown model too.")
 @target_flags
-def status(named: str | None, model: str | None, source: str | None, watch: bool, target: Target) -> None:
+def status(
+    named: str | None,
+    model: str | None,
+    source: str | None,
+    watch: bool,
+    form: str,
+    utc: bool,
+    allow_stale: bool,
+    target: Target,
+) -> None:
     """Show the feeds and models, worst first, or one model in full.
 
     \b
     Examples:
       cachewatch status
       cachewatch status shop --watch
+      cachewatch status shop --format json
       cachewatch status shop --juju prod      (without a daemon)
     """
     if named is not None and model is not None:
         raise BadUsage("name the model once, with or without --model")
     model = model if named is None else named
+    if form != "table":
+        if model is None or watch:
+            raise BadUsage(f"--format {form} prints one model once: name a MODEL, and leave out --watch")
+        selector = select(",".join((*MODEL_KINDS, "offer", "remote-application")), model=model, source=source)
+        run_command(functools.partial(_juju_status, target, selector, form, utc=utc, allow_stale=allow_stale))
+        return
+    if utc or allow_stale:
+        raise BadUsage("--utc and --allow-stale need --format json or yaml")
     selector = select(None if model is None else ",".join(MODEL_KINDS), model=model, source=source)
     run_command(functools.partial(_status, target, selector, keep_drawing=watch), endless=watch)
+
+
+async def _juju_status(target: Target, selector: Selector, form: str, *, utc: bool, allow_stale: bool) -> None:
+    from .._local import open_synced  # these load the engine
+    from ._model_status import model_document
+
+    async with target.open(selector) as origin, open_synced(origin, selector) as local:
+        show(form, await model_document(origin, local, selector, utc=utc, allow_stale=allow_stale), ())
 
 
 async def _status(target: Target, selector: Selector, *, keep_drawing: bool) -> None:
