@@ -6,8 +6,8 @@ Each entry is written in Juju's order of keys. A key that is None there is fille
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from datetime import MAXYEAR, MINYEAR, UTC, datetime
 from typing import Any
 
 import msgspec
@@ -100,7 +100,7 @@ def _hardware(hardware: Hardware) -> str:
     return " ".join(f"{key}={value}" for key, value in pairs.items() if value is not None)
 
 
-def _grouped(entities: Iterable[Any], parent: Callable[[Any], str]) -> dict[str, list[Any]]:
+def _grouped(entities: Iterable[Any], parent: Callable[[Any], Hashable]) -> dict[Hashable, list[Any]]:
     groups = defaultdict(list)
     for entity in entities:
         groups[parent(entity)].append(entity)
@@ -115,8 +115,10 @@ class _Renderer:
         # These releases compare a subordinate's charm with its principal's, so each seems to be upgrading.
         self._misjudges_subordinates = bool(_UP_TO_2_9_31.fullmatch(controller.version or model.version or ""))
         self._is_kubernetes = model.type == "caas"
-        self._machines = _grouped(values(Machine), lambda machine: "/".join(machine.id.split("/")[:-2]))
-        self._units = _grouped(values(Unit), lambda unit: unit.principal or unit.application)
+        self._machines = _grouped(values(Machine), lambda machine: "/".join(machine.id.split("/")[:-2]) or None)
+        self._units = _grouped(
+            values(Unit), lambda unit: (Unit, unit.principal) if unit.principal else (Application, unit.application)
+        )
         self._relations = {each.id: each for each in values(Relation) if each.id is not None}
         self._related: dict[str, dict[str, dict[str, Entry]]] = defaultdict(lambda: defaultdict(dict))
         hidden = {each.name for each in values(RemoteApplication) if not _is_shown(each)}
@@ -139,7 +141,7 @@ class _Renderer:
         remotes = filter(_is_shown, self._values(RemoteApplication))
         keys = {
             "model": self._model_entry(),
-            "machines": self._machines_in(""),
+            "machines": self._machines_in(None),
             "applications": {name: self._application(each) for name, each in self._applications.items()},
             "application-endpoints": {each.name: self._remote_application(each) for each in remotes},
             "offers": {each.offer_name: self._offer(each) for each in self._values(Offer)},
@@ -161,7 +163,7 @@ class _Renderer:
         }
         return _entry(keys, model.extras, ("type", "controller", "cloud", "version"))
 
-    def _machines_in(self, host: str) -> Entry:
+    def _machines_in(self, host: str | None) -> Entry:
         return {machine.id: self._machine(machine) for machine in self._machines.get(host, ())}
 
     def _machine(self, machine: Machine) -> Entry:
@@ -207,14 +209,15 @@ class _Renderer:
             "application-status": self._status(application.status) or {"current": "unknown"},
             "relations": self._relations_of(application.name, in_full=self._major > 2),
             "subordinate-to": list(application.subordinate_to or ()),
-            "units": self._units_under(application.name),
+            "units": self._units_under(Application, application.name),
             "version": application.workload_version,
         }
         return _entry(keys, application.extras, ("charm", "series", "charm-name", "charm-rev", "exposed"))
 
-    def _units_under(self, parent: str) -> Entry:
+    def _units_under(self, cls: type, parent: str) -> Entry:
         return {
-            unit.name: self._unit(with_failed_relation(unit, self._relations)) for unit in self._units.get(parent, ())
+            unit.name: self._unit(with_failed_relation(unit, self._relations))
+            for unit in self._units.get((cls, parent), ())
         }
 
     def _unit(self, unit: Unit) -> Entry:
@@ -232,7 +235,7 @@ class _Renderer:
             "public-address": None if self._is_kubernetes else unit.public_address,
             "address": unit.private_address if self._is_kubernetes else None,
             "provider-id": unit.provider_id,
-            "subordinates": self._units_under(unit.name),
+            "subordinates": self._units_under(Unit, unit.name),
         }
         return _entry(keys)
 
@@ -295,7 +298,7 @@ class _Renderer:
         return {key: value for key, value in keys.items() if value}
 
     def _time(self, time: datetime) -> str:
-        if self._utc or time.year == 1:  # Go's zero time can't be moved west
+        if self._utc or time.year in (MINYEAR, MAXYEAR):  # such as Go's zero time: another zone may be out of range
             return f"{time.astimezone(UTC).replace(tzinfo=None).isoformat(' ', 'seconds')}Z"
         local = time.astimezone()
         clock = local.isoformat(timespec="seconds").partition("T")[2].replace("+00:00", "Z")

@@ -20,7 +20,7 @@ MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", 
 _LOCAL_TIME = re.compile(rf"(\d\d?) ({'|'.join(MONTHS)}) (\d{{4}}) (\S+)")
 _PORTS = re.compile(r"(\d{1,5})(?:-(\d{1,5}))?/(\w+)")
 _MAX_PORTS = 3 * 65536
-_QUOTED = r'"(?:[^"\\]|\\.)*+"'
+_QUOTED = r'"(?:[^"\\]|\\.)*+"?'
 _PAIR = re.compile(rf"(?<!\S)([\w-]+)=((?:{_QUOTED}|\\ |\S)*+)")
 _ITEM = re.compile(rf"{_QUOTED}|[^,]+")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)([MGTP]?)")
@@ -76,6 +76,12 @@ class NetworkInterface(Wire, omit_defaults=True, kw_only=True):
     is_up: bool | UnsetType = UNSET
 
 
+class LxdProfile(Wire):
+    config: dict[str, str] | None = None
+    description: str = ""
+    devices: dict[str, dict[str, str] | None] | None = None
+
+
 class RemoteEndpoint(Wire):
     name: str = ""
     interface: str = ""
@@ -101,7 +107,7 @@ class Machine(Fallible):
     wants_vote: bool | None = None
     display_name: str = ""
     network_interfaces: dict[str, NetworkInterface] | None = None
-    lxd_profiles: dict[str, Any] | None = None
+    lxd_profiles: dict[str, LxdProfile] | None = None
     controller_member_status: str = ""
     primary_controller_machine: bool | None = None
     ha_primary: bool | None = None
@@ -199,7 +205,7 @@ class Relation(Wire):
     status: Status | None = None
 
 
-class Related(Wire):
+class Related(Wire, omit_defaults=True):
     """The far end of a relation, in the output of Juju 3 and later. Earlier, it is just a name."""
 
     related_application: str
