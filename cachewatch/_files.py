@@ -9,7 +9,7 @@ from typing import Any
 from cachewatch import kubernetes
 from cachewatch.base import text_decoder
 from cachewatch.cache import Kind
-from cachewatch.juju import make_kinds
+from cachewatch.juju import Joiner, make_kinds
 from cachewatch.juju.files import FileSource, PipeFeed
 from cachewatch.pipeline import Feed, Input, Sink, Source, attempt_of
 
@@ -72,5 +72,5 @@ class _PipeFeed(PipeFeed):
         if _is_kubernetes(await source.peek(_SNIFF_SIZE, self.patience or math.inf)):
             await kubernetes.read_pipe(sink, source)
         else:
-            await attempt_of(sink).sighted([], make_kinds())
+            await attempt_of(sink).sighted([], make_kinds(Joiner()))
             await super().read(sink, source)

@@ -51,6 +51,8 @@ class Kind(Generic[V]):
     #: For the built-in kinds: the package that can rebuild this one from its name and `details` in another process.
     #: An older reader unpacks every kind of an origin that it knows, so a kind added later needs a new origin.
     origin: ClassVar[str] = ""
+    # For the built-in kinds: the `Deriver` that keeps the values of their source in step with each other.
+    __deriver__: Any = None
 
     def __init__(
         self,

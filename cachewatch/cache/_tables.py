@@ -9,10 +9,10 @@ from __future__ import annotations
 import bisect
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Sequence, Set
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence, Set
 from fnmatch import fnmatchcase
 from itertools import product
-from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias, TypeVar, cast
 
 import attrs
 import msgspec
@@ -143,6 +143,14 @@ class FeedState:
         return self.kinds is None or not self.kinds.isdisjoint(names)
 
 
+class Deriver(Protocol):
+    """Gives new values for the rows that follow from others. They are set before anyone hears of the cause."""
+
+    def after(self, source: SourceState, ops: Sequence[object]) -> Iterable[tuple[Row, Any]]: ...
+
+    def after_snapshot(self, source: SourceState, scope: str) -> Iterable[tuple[Row, Any]]: ...
+
+
 @attrs.define(eq=False, repr=False)
 class SourceState:
     name: str
@@ -163,6 +171,7 @@ class SourceState:
     ignored_kinds: set[str] = attrs.Factory(set)
     carrier: FeedState | None = None  # the feed that brings it, if its own run elsewhere
     stand_in: FeedState | None = None  # and what then owns its rows here
+    deriver: Deriver | None = None
     _feeds_by_scope: dict[str | None, list[FeedState]] | None = None
     _scopes_by_name: dict[str, dict[str, str]] | None = None
     _feeds_without: dict[str, list[FeedState]] = attrs.Factory(dict)
@@ -328,6 +337,7 @@ class Table:
 
     def describe(self, kind: Kind[Any]) -> None:
         self.kind = kind
+        self.source.deriver = kind.__deriver__
         self.needs_no_hooks = kind.trusted and not kind.owns_scope  # to add an entity
         self.add_index(LABEL_INDEX, lambda value: [f"{key}={text}" for key, text in kind.labels(value).items()])
         for name, index in kind.indexes.items():

@@ -74,6 +74,8 @@ class Writer:
                 yield from self._remove(feed, op, cascade)
             else:
                 assert_never(op)
+        if feed.source.deriver is not None and not feed.in_snapshot:
+            self._revise(feed.source.deriver.after(feed.source, ops))
         feed.received += len(ops)
         counters["applied"] += len(ops) - (counters["ignored"] + counters["undecodable"] - skipped)
         self._flush()
@@ -95,6 +97,14 @@ class Writer:
         feed.in_snapshot = False
         feed.source.counters["sweeps"] += 1
         feed.source.counters["evictions"] += self.state.revision - before
+
+    def derive(self, feed: FeedState) -> Steps:
+        """After a snapshot, work out what follows from it. A poll's has it all."""
+        if (deriver := feed.source.deriver) is not None and not feed.polled:
+            for scope in dict.fromkeys(scope for _, scope in feed.partitions):
+                self._revise(deriver.after_snapshot(feed.source, scope))
+                self._flush()
+                yield
 
     def release(self, feed: FeedState, partitions: Iterable[Partition], departure: Departure) -> Steps:
         """Remove all that the feed still owns in these partitions."""
@@ -185,6 +195,16 @@ class Writer:
             return
         if not same:
             self._set(partition, old.name, old, Row(partition, old.name, value, old.feed, old.generation, old.digest))
+
+    def _revise(self, values: Iterable[tuple[Row, Any]]) -> None:
+        for old, value in values:
+            if value is not old.value:
+                self._set(
+                    old.partition,
+                    old.name,
+                    old,
+                    Row(old.partition, old.name, value, old.feed, old.generation, old.digest),
+                )
 
     def _remove(self, feed: FeedState, op: Remove | Forget, cascade: bool) -> Steps:
         table = feed.source.tables.get(op.kind)

@@ -50,14 +50,12 @@ class _Table(Printer):
         self._selector, self._wide, self._in_order = selector, wide, in_order
         self._scope_heading = ""
         self._rows: list[tuple[str, str, str, dict[str, Cell]]] = []
-        self._has_unset = False
 
     def add(self, page: Document) -> None:
         layouts = {(each["source"], each["kind"]): each for each in page["tables"]}
         for item in page["items"]:
             layout = layouts[item["source"], item["kind"]]
             self._scope_heading = layout["scope"]
-            self._has_unset |= (item["kind"], item["row"]["status"]) == ("application", "unset")
             cells = shown_cells(layout["columns"], item["row"], wide=self._wide)
             self._rows.append((item["source"], item["scope_name"], item["name"], cells))
 
@@ -74,8 +72,6 @@ class _Table(Printer):
         headings = list(dict.fromkeys(heading for row in rows for heading in row[3]))  # sources may differ in theirs
         lines = ([*(row[:2][n] for n in places.values()), *(row[3].get(it, "") for it in headings)] for row in rows)
         self._output.print(table([*places, *headings], lines))
-        if self._has_unset:
-            note('"unset": the charm sets no status, so its units decide; `cachewatch status MODEL` shows the result')
 
 
 class _Names(Printer):

@@ -1,6 +1,7 @@
 """Juju as a source: a live controller, saved files, or deltas that a program pushes."""
 
 from ._columns import COLUMNS as COLUMNS
+from ._joining import Joiner as Joiner
 from ._kinds import make_kinds as make_kinds
 from .feeds import PushSource, Source
 from .files import FileSource

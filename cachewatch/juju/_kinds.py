@@ -14,6 +14,7 @@ from cachewatch.cache import FrozenDict, Hide, IndexFunction, Kind, freeze
 from . import model as entities, views
 from ._columns import COLUMNS
 from ._fields import check_word, untold_field
+from ._joining import Joiner
 from .model import NAMING, Config, ConfigChange, Packing
 
 V = TypeVar("V")
@@ -45,6 +46,10 @@ class JujuKind(Kind[V]):
         super().__init__(name, cls, indexes=indexes, parent=parent, aliases=[plural])
         self.columns = COLUMNS[name]
         self._packing = packing
+        self.joiner: Joiner | None = None
+
+    def merge(self, old: V, new: V) -> V:
+        return new if self.joiner is None else self.joiner.merge(old, new)
 
     @cached_property
     def _functions(self) -> tuple[Any, Any]:
@@ -133,24 +138,28 @@ def _related_applications(relation: entities.Relation) -> list[str]:
     return [end.application_name for end in relation.endpoints]
 
 
-def make_kinds(
-    unit_kind: type[JujuKind[entities.Unit]] = JujuKind, machine_kind: type[ConfiguredKind] = ConfiguredKind
-) -> tuple[Kind[Any], ...]:
-    """Return every Juju kind, for one source: they hold its pool. Later ones are swept first."""
+def make_kinds(joiner: Joiner | None = None) -> tuple[Kind[Any], ...]:
+    """Return every Juju kind, for one source: they hold its pool. Later ones are swept first.
+
+    A source of deltas gives a `joiner`. A replica has none, as it holds what it is sent.
+    """
     packing = Packing()
     placement = {"application": "application", "machine": "machine_id", "principal": "principal"}
-    return (
+    kinds: tuple[JujuKind[Any], ...] = (
         ControllerKind(entities.Controller, packing),
         ModelKind(entities.Model, packing),
         ConfiguredKind(entities.Charm, packing),
         ApplicationKind(entities.Application, packing, _by_status("status")),
         JujuKind(entities.RemoteApplication, packing),
         JujuKind(entities.Offer, packing),
-        machine_kind(entities.Machine, packing, _by_status("agent_status", "instance_status")),
-        unit_kind(entities.Unit, packing, placement | _by_status("workload_status", "agent_status")),
+        ConfiguredKind(entities.Machine, packing, _by_status("agent_status", "instance_status")),
+        JujuKind(entities.Unit, packing, placement | _by_status("workload_status", "agent_status")),
         RelationKind(entities.Relation, packing, {"application": _related_applications}),
         BranchKind(entities.Branch, packing, {"name": "name"}),
         JujuKind(entities.Annotation, packing),
         ActionKind(entities.Action, packing),
         JujuKind(entities.Block, packing),
     )
+    for kind in kinds:
+        kind.joiner = kind.__deriver__ = joiner
+    return kinds

@@ -178,6 +178,7 @@ class Controller:
             yield from self._writer.sweep(feed)
         else:
             self._writer.unmark(feed)
+        yield from self._writer.derive(feed)
         feed.version, feed.observed_at = end.version, end.asked_at
         feed.batches += 1
         yield from self._go_live(feed)

@@ -101,7 +101,7 @@ async def test_a_real_snapshot_keeps_its_details():
     kibana, machine = found["unit"][1], found["machine"][0]
     assert kibana.ports == (juju.Port("tcp", 80), juju.Port("tcp", 9200))
     assert kibana.workload_status == juju.Status("active", "ready", datetime(2018, 11, 28, 23, 10, 45, 176459, UTC))
-    assert (kibana.series, kibana.base, kibana.leader) == ("xenial", None, None)
+    assert (kibana.series, kibana.base, kibana.leader) == ("xenial", "ubuntu@16.04", None)
     assert machine.hardware_characteristics.availability_zone == "us-east1-b"
     assert machine.addresses[1] == juju.Address("10.142.0.2", "ipv4", "local-cloud")
     assert found["application"][1].config["port"] == 80

@@ -66,6 +66,10 @@ def _optional_map(found: dict[str, Any] | None) -> entities.Config | None:
     return None if found is None else frozen_config(found)
 
 
+def _base_of(series: str | None) -> str | None:
+    return entities.base_of(series) if series else None
+
+
 def _if_set(time: datetime | None) -> datetime | None:
     return None if time is None or time.year == 1 else time
 
@@ -94,7 +98,7 @@ def _unit(found: wire.Unit, pool: ValuePool) -> Put:
     unit.agent_status = _status(found.agent_status, pool)
     unit.life = (text := found.life) and share(text, text)
     unit.charm_url = (text := found.charm_url) and share(text, text)
-    unit.base = (text := found.base) and share(text, text)
+    unit.base = (text := found.base or _base_of(found.series)) and share(text, text)
     unit.series = (text := found.series) and share(text, text)
     unit.machine_id = (text := found.machine_id) and share(text, text)
     unit.principal = (text := found.principal) and share(text, text)
@@ -107,6 +111,8 @@ def _unit(found: wire.Unit, pool: ValuePool) -> Put:
     )
     unit.leader = unit.workload_version = unit.provider_id = None
     unit.container_status = found.container_status and _status(found.container_status, pool)
+    if unit.container_status:
+        unit.workload_status = entities.with_pod(unit.workload_status, unit.container_status)
     unit.annotations = None if found.annotations is None else FrozenDict(found.annotations)
     unit.open_port_ranges_by_endpoint = None
     if (by_endpoint := found.open_port_ranges_by_endpoint) is not None:
@@ -142,7 +148,7 @@ def _machine(found: wire.Machine, pool: ValuePool) -> Put:
     machine.life = (value := found.life) and share(value, value)
     machine.instance_id = value = found.instance_id
     machine.hostname = value if found.hostname == value else found.hostname
-    machine.base = (value := found.base) and share(value, value)
+    machine.base = (value := found.base or _base_of(found.series)) and share(value, value)
     machine.series = (value := found.series) and share(value, value)
     machine.container_type = (value := found.container_type) and share(value, value)
     lists = (found.supported_containers or (), found.charm_profiles or (), found.jobs)
@@ -169,13 +175,17 @@ def _put(cls: type, found: wire.InModel, pool: ValuePool, shared: str = "", **co
 
 
 def _model(found: wire.Model, pool: ValuePool) -> Put:
+    config = pool.config(found.config)
+    provider, version = config.get("type"), config.get("agent-version")
     return _put(
         entities.Model,
         found,
         pool,
         shared="owner life type cloud cloud_region version controller_uuid",
         status=_status(found.status, pool),
-        config=pool.config(found.config),
+        type=found.type or ("caas" if provider == "kubernetes" else "iaas" if provider else None),
+        version=found.version or (version if isinstance(version, str) else None),
+        config=config,
         constraints=pool.decoded(_constraints, found.constraints),
         sla=pool.decoded(_sla, found.sla),
         user_permissions=_optional_map(found.user_permissions),
@@ -190,10 +200,14 @@ def _application(found: wire.Application, pool: ValuePool) -> Put:
     application.name = name = share(found.name)
     application.charm_url = share(found.charm_url)
     application.life = share(found.life)
-    application.status = _status(found.status, pool)
+    if found.charm_url:
+        application.charm_name, application.charm_revision = pool.made(entities.parse_charm_url, found.charm_url)
+    application.own_status = own = _status(found.status, pool)
+    application.status = Status("unknown", since=own.since) if own.current == "unset" else own
     application.exposed = found.exposed
     application.subordinate = found.subordinate
-    application.workload_version = share(found.workload_version)
+    # A controller that has restarted sends none until the version next changes.
+    application.workload_version = share(found.workload_version or None)
     application.owner_tag = found.owner_tag
     application.min_units = found.min_units
     application.constraints = pool.decoded(_constraints, found.constraints)

@@ -1,19 +1,19 @@
-"""The feed that reads status beside the watchers, for what they never learn: leaders, and lost or down agents.
+"""What a reading of status changes in watched entities: the facts that watchers never learn.
 
 Juju keeps a silent agent's last status and shows "lost" or "down" over it, with the same `since`. We do likewise, so
-`since` tells which is newer: a status reply never covers a later status, and a later status ends the cover.
+`since` tells which is newer. Status doesn't tell of pods and operators apart, but where it shows something else than
+the watcher does, and Juju's rules let a pod or an operator say so, that is who did. An entity whose status has changed
+since the reading began is left as it is.
 
-Status is large, is read every minute and nearly always says nothing new. So it gets a glance at the two fields that
-matter. Only an application or machine in which an agent is or was silent, or whatever the glance fails on, is decoded
-in full, entry by entry.
-
-As with deltas, a reply is cut where an entry seems to begin, and the JSON parser checks the guess.
+Status is large and nearly always says nothing new, so a unit on a machine gets only a glance unless an agent is or was
+silent, and a machine whose text is as before is passed over. As with deltas, a reply is cut where an entry seems to
+begin, and the JSON parser checks the guess.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -21,120 +21,41 @@ import attrs
 import msgspec
 
 from cachewatch.cache import Patch, Row, SourceState
-from cachewatch.juju._kinds import ConfiguredKind, JujuKind
-from cachewatch.juju.api import ABSENT, Time, Wire, decode_response
-from cachewatch.juju.model import Machine, Status, Unit, decode_config, finish, redrafter_of
-from cachewatch.juju.status import STRICT, Children
+from cachewatch.juju._joining import OF_POD, TOLD_BY_STATUS, Joiner, changed, rows_of
+from cachewatch.juju._kinds import JujuKind
+from cachewatch.juju.api import Wire, decode_response
+from cachewatch.juju.model import (
+    NAMING,
+    Application,
+    Machine,
+    ModelRef,
+    Status,
+    Unit,
+    ValuePool,
+    finish,
+    redrafter_of,
+    with_pod,
+)
+from cachewatch.juju.status import STRICT, Builder, CharmFacts, Children, wire
 
 _redraft = redrafter_of(Unit)
 
 _HEAD = re.compile(rb'\{"request-id":\d+,"response":(?=\{)')
-_NEXT_ENTRY = re.compile(rb'\},(?="(?:\d+":\{"agent-status"|[\w-]+":\{"charm"))')
+_NEXT_ENTRY = re.compile(rb'\},(?="(?:\d+":\{"agent-status"|[\w-]+":\{"charm(?:-verion)?"))')
 _LOOK_BACK = 32 * 1024
+_NO_POD = Status("")
 # Closes a piece. The map in which this entry turns up is the one that was cut.
 _MARK = "?"
-_ENDING = b'"?":{"agent-status":{}}}}'
-
-
-class Shown(Wire):
-    status: str = ""
-    info: str = ""
-    since: Time | None = None
-    data: msgspec.Raw = ABSENT
-
-
-class ShownUnit(Wire):
-    agent_status: Shown
-    workload_status: Shown
-    leader: bool = False
-    subordinates: Children = None
-
-
-class ShownMachine(Wire):
-    agent_status: Shown
-    containers: Children = None
-
-
-def _is_newer(status: Status, shown: Shown) -> bool:
-    return status.since is not None and shown.since is not None and status.since > shown.since
-
-
-def _covered(status: Status, shown: Shown) -> Status:
-    return attrs.evolve(status, current=shown.status, message=shown.info)
-
-
-def _uncovered(status: Status, shown: Shown) -> Status:
-    data = shown.data and decode_config(bytes(shown.data))
-    return Status(shown.status, shown.info, shown.since, status.version, data or status.data)
-
-
-def _edited(unit: Unit, leader: bool, agent: Status, workload: Status) -> Unit:
-    draft = _redraft(unit)
-    draft.leader, draft.agent_status, draft.workload_status = leader, agent, workload
-    return finish(draft, Unit)
-
-
-def edit_unit(shown: ShownUnit, unit: Unit) -> Unit:
-    agent, workload = unit.agent_status, unit.workload_status
-    if shown.agent_status.status == "lost":
-        if not (_is_newer(agent, shown.agent_status) or _is_newer(workload, shown.workload_status)):
-            agent, workload = _covered(agent, shown.agent_status), _covered(workload, shown.workload_status)
-    elif agent.current == "lost" and shown.agent_status.status:
-        agent, workload = _uncovered(agent, shown.agent_status), _uncovered(workload, shown.workload_status)
-    if (shown.leader, agent, workload) == (unit.leader, unit.agent_status, unit.workload_status):
-        return unit
-    return _edited(unit, shown.leader, agent, workload)
-
-
-def make_follower(unit: Unit) -> Unit:
-    """What the first reading does to nearly every unit."""
-    if unit.leader is False:
-        return unit
-    draft = _redraft(unit)
-    draft.leader = False
-    return finish(draft, Unit)
-
-
-def make_leader(unit: Unit) -> Unit:
-    return unit if unit.leader else _edited(unit, True, unit.agent_status, unit.workload_status)
-
-
-def edit_machine(entry: ShownMachine, machine: Machine) -> Machine:
-    agent, shown = machine.agent_status, entry.agent_status
-    if shown.status == "down":
-        agent = agent if _is_newer(agent, shown) else _covered(agent, shown)
-    elif agent.current == "down" and shown.status:
-        agent = _uncovered(agent, shown)
-    return machine if agent == machine.agent_status else attrs.evolve(machine, agent_status=agent)
-
-
-class OverlaidUnitKind(JujuKind[Unit]):
-    def merge(self, old: Unit, new: Unit) -> Unit:
-        """Keep what status told us when a watcher, which leaves `leader` None, sends the unit again."""
-        if new.leader is not None or old.leader is None:
-            return new
-        times = (old.agent_status.since, old.workload_status.since)
-        if old.agent_status.current == "lost" and times == (new.agent_status.since, new.workload_status.since):
-            return _edited(new, old.leader, old.agent_status, old.workload_status)
-        return _edited(new, old.leader, new.agent_status, new.workload_status)
-
-
-class OverlaidMachineKind(ConfiguredKind):
-    def merge(self, old: Machine, new: Machine) -> Machine:
-        """As for units. A watcher leaves `dns_name` None."""
-        agent = old.agent_status
-        if agent.current == "down" and new.dns_name is None and agent.since == new.agent_status.since:
-            return attrs.evolve(new, agent_status=agent)
-        return new
+_ENDING = b'"?":{}}}'
 
 
 class _Entries(Wire):
+    model: msgspec.Raw = msgspec.Raw()
     machines: Children = None
     applications: Children = None
-
-
-class _Application(Wire):
-    units: Children = None
+    remote_applications: Children = None
+    offers: Children = None
+    relations: list[msgspec.Raw] | None = None
 
 
 class _AgentGlance(Wire):
@@ -144,6 +65,7 @@ class _AgentGlance(Wire):
 class _UnitGlance(Wire):
     agent_status: _AgentGlance
     leader: bool = False
+    workload_version: str = ""
     subordinates: dict[str, _UnitGlance] | None = None
 
 
@@ -151,24 +73,59 @@ class _ApplicationGlance(Wire):
     units: dict[str, _UnitGlance] | None = None
 
 
-class _MachineGlance(Wire):
-    agent_status: _AgentGlance
-    containers: dict[str, _MachineGlance] | None = None
+def _words(status: Status) -> tuple[str, str]:
+    return status.current, status.message
 
 
-class _Glance(Wire):
-    machines: dict[str, _MachineGlance] | None = None
-    applications: dict[str, _ApplicationGlance] | None = None
+def _is_newer(status: Status, shown: Status) -> bool:
+    return status.since is not None and shown.since is not None and status.since > shown.since
+
+
+def _covered(status: Status, shown: Status) -> Status:
+    return attrs.evolve(status, current=shown.current, message=shown.message)
+
+
+def _uncovered(status: Status, shown: Status) -> Status:
+    return attrs.evolve(shown, version=status.version, data=shown.data or status.data)
+
+
+def _told(shown: Any) -> dict[str, Any]:
+    return {name: getattr(shown, name) for name in TOLD_BY_STATUS[type(shown)]}
+
+
+def _edit_plainly(shown: Any, entity: Any) -> Any:
+    if getattr(shown, "id", None) != getattr(entity, "id", None):  # a relation that has been made again
+        return entity
+    return changed(entity, {name: value for name, value in _told(shown).items() if value is not None})
+
+
+def _edit_glanced(leader: bool, version: str, unit: Unit) -> Unit:
+    """What the first reading does to nearly every unit."""
+    if unit.leader is leader and unit.workload_version == version:
+        return unit
+    draft = _redraft(unit)
+    draft.leader, draft.workload_version, draft.provider_id = leader, version, ""
+    return finish(draft, Unit)
 
 
 class Comparison:
-    """One reading of one model. `unreadable` names the entries that were left out."""
+    """One reading of one model; make it just before asking. `unreadable` names the entries that were left out."""
 
-    def __init__(self, scope: str, source: SourceState) -> None:
+    def __init__(self, scope: str, source: SourceState, pool: ValuePool) -> None:
         self.patches: list[Patch] = []
         self.unreadable: list[str] = []
         self._scope = scope
         self._source = source
+        kind = source.tables["unit"].kind
+        assert isinstance(kind, JujuKind) and kind.joiner is not None
+        self._joiner: Joiner = kind.joiner
+        notes = self._joiner.notes[scope]
+        self._applied_before, self._applied = notes.applied, set[int]()
+        notes.applied = self._applied
+        model = next((row.value for row in self._held("model").values()), None)
+        self._builder = Builder(pool, ModelRef(scope, model.name if model else ""), False, True)
+        self._applications_before = dict(self._held("application"))
+        self._units_before = {} if model and model.type == "iaas" else dict(self._held("unit"))
 
     def take_patches(self) -> list[Patch]:
         patches, self.patches = self.patches, []
@@ -181,77 +138,171 @@ class Comparison:
         if not head or not cuts:
             return
         start, end = head.end(), cuts[-1].end()
-        piece = b"".join((memoryview(reply)[start:end], _ENDING))
-        found = _decode(_Glance, piece) or _decode(_Entries, piece)
+        found = _decode(_Entries, b"".join((memoryview(reply)[start:end], _ENDING)))
         for section in ("machines", "applications"):
             if _MARK in (entries := getattr(found, section, None) or {}):
                 del entries[_MARK]
-                self._compare(found, piece)
+                self._compare(found)
                 reply[start:end] = b'{"%b":{' % section.encode()
                 return
 
     def finish(self, rest: msgspec.Raw) -> None:
         """Compare the response that is left."""
-        self._compare(_decode(_Glance, rest) or decode_response("FullStatus", rest, _Entries), rest)
+        self._compare(decode_response("FullStatus", rest, _Entries))
 
-    def _compare(self, found: _Glance | _Entries, text: bytes | msgspec.Raw) -> None:
-        machines, applications = [*(found.machines or ())], [*(found.applications or ())]
-        if isinstance(found, _Glance):
-            held = self._held("machine")
-            machines = [name for name, each in (found.machines or {}).items() if not _is_up(name, each, held)]
-            applications = [name for name, each in (found.applications or {}).items() if not self._set_leaders(each)]
-            if not machines and not applications:
-                return
-            found = decode_response("FullStatus", text, _Entries)
-        for name, machine in self._walk(_only(machines, found.machines), ShownMachine, "containers"):
-            self.patches.append(Patch("machine", name, partial(edit_machine, machine), self._scope))
-        for _, application in self._walk(_only(applications, found.applications), _Application, None):
-            for name, unit in self._walk(application.units, ShownUnit, "subordinates"):
-                self.patches.append(Patch("unit", name, partial(edit_unit, unit), self._scope))
+    def _compare(self, found: _Entries) -> None:
+        self._builder.pool.trim()
+        if model := found.model and _decode(wire.Model, found.model):
+            self._builder = attrs.evolve(self._builder, is_kubernetes=model.type == "caas")
+            self._add_plainly({self._builder.ref.name: found.model}, wire.Model, lambda _, m: self._builder.model(m))
+        builder = self._builder
+        self._add_machines(found.machines)
+        for name, raw in (found.applications or {}).items():
+            self._add_application(name, raw)
+        self._add_plainly(found.remote_applications, wire.RemoteApplication, builder.remote_application)
+        self._add_plainly(found.offers, wire.Offer, builder.offer)
+        relations = {f"relation {place}": raw for place, raw in enumerate(found.relations or ())}
+        self._add_plainly(relations, wire.Relation, lambda _, relation: builder.relation(relation))
 
-    def _set_leaders(self, application: _ApplicationGlance) -> bool:
+    def _add_plainly(self, entries: Children, shape: type, build: Callable[[str, Any], Any]) -> None:
+        for name, raw in (entries or {}).items():
+            if shown := self._build(name, raw, shape, build)[1]:
+                self._add(shown, _edit_plainly)
+
+    def _add_machines(self, entries: Children) -> None:
+        held = self._held("machine")
+        for name, raw in (entries or {}).items():
+            digest, row = hash(bytes(raw)), held.get(name)
+            if digest in self._applied_before and row and row.value.dns_name is not None:
+                self._applied.add(digest)
+                self._add_machines(STRICT[wire.Parent](raw).containers)
+                continue
+            found, shown = self._build(name, raw, wire.Machine, self._builder.machine)
+            if shown:
+                self._add(shown, partial(self._edit_machine, digest))
+            if found and found.containers:
+                self._add_machines(found.containers)
+
+    def _add_application(self, name: str, raw: msgspec.Raw) -> None:
+        found, shown = self._build(name, raw, wire.Application, self._builder.application)
+        units: list[Unit] = []
+        if self._builder.is_kubernetes or not self._add_glanced(_decode(_ApplicationGlance, raw)):
+            units += self._units((found or _decode(wire.Parent, raw) or wire.Parent()).units)
+        for unit in units:
+            self._add(unit, self._edit_unit)
+        if shown:
+            self._add(shown, partial(self._edit_application, [unit.workload_status for unit in units]))
+
+    def _add_glanced(self, application: _ApplicationGlance | None) -> bool:
         """Do so and return True, unless an agent is lost, in status or in the cache."""
-        find, scope = self._held("unit").get, self._scope
+        if application is None:
+            return False
+        find, scope, share = self._held("unit").get, self._scope, self._builder.pool.share
         patches: list[Patch] = []
         levels = [application.units or {}]
         for units in levels:
             for name, glance in units.items():
-                row = find(name)
+                row, leader, version = find(name), glance.leader, glance.workload_version
                 if glance.agent_status.status == "lost" or (row and row.value.agent_status.current == "lost"):
                     return False
-                if row is None or row.value.leader is not glance.leader:  # it may arrive before the patch does
-                    patches.append(Patch("unit", name, make_leader if glance.leader else make_follower, scope))
+                # One that is not there may arrive before the patch does.
+                if row is None or row.value.leader is not leader or row.value.workload_version != version:
+                    patches.append(Patch("unit", name, partial(_edit_glanced, leader, share(version)), scope))
                 if glance.subordinates:
                     levels.append(glance.subordinates)
         self.patches += patches
         return True
 
-    def _held(self, kind: str) -> Mapping[str, Row]:
-        partition = self._source.tables[kind].partitions.get(self._scope)
-        return {} if partition is None else partition.rows
-
-    def _walk(self, entries: Children, shape: type, children: str | None) -> Iterator[tuple[str, Any]]:
+    def _units(self, entries: Children) -> Iterator[Unit]:
         pending = [entries]
-        while pending:
-            for name, raw in (pending.pop() or {}).items():
-                if (found := _decode(shape, raw)) is None:
-                    self.unreadable.append(name)
-                    continue
-                yield name, found
-                if children and (nested := getattr(found, children)):
-                    pending.append(nested)
+        for level in pending:
+            for name, raw in (level or {}).items():
+                build = partial(self._builder.unit, facts=CharmFacts(), principal="", machine_id="")
+                found, shown = self._build(name, raw, wire.Unit, build)
+                pending.append(found and found.subordinates)
+                if shown:
+                    yield shown
+
+    def _edit_machine(self, digest: int, shown: Machine, machine: Machine) -> Machine:
+        agent = machine.agent_status
+        if shown.agent_status.current == "down":
+            agent = agent if _is_newer(agent, shown.agent_status) else _covered(agent, shown.agent_status)
+        elif agent.current == "down":
+            agent = _uncovered(agent, shown.agent_status)
+        self._applied.add(digest)
+        return changed(machine, _told(shown) | {"agent_status": agent})
+
+    def _edit_unit(self, shown: Unit, unit: Unit) -> Unit:
+        agent, workload, pod = unit.agent_status, unit.workload_status, unit.container_status
+        sent = self._joiner.beneath(unit)
+        fields = _told(shown) | {"workload_version": shown.workload_version or ""}
+        if shown.agent_status.current == "lost":
+            if not (_is_newer(agent, shown.agent_status) or (not pod and _is_newer(sent, shown.workload_status))):
+                agent = _covered(agent, shown.agent_status)
+                workload = workload if workload.current == "error" else _covered(sent, shown.workload_status)
+        else:
+            if agent.current == "lost":
+                agent = _uncovered(agent, shown.agent_status)
+                if sent is workload and sent.current == "unknown":  # covered before a restart
+                    sent = _uncovered(sent, shown.workload_status)
+            before = self._units_before.get(unit.name)
+            if self._builder.is_kubernetes and before and before.value.workload_status == workload:
+                pod = _pod_behind(shown.workload_status, sent, pod)
+            workload = workload if sent.current == "error" else with_pod(sent, pod)
+        if self._builder.is_kubernetes:
+            fields |= {name: value for name in OF_POD if (value := getattr(shown, name)) or unit.provider_id}
+        fields |= {"agent_status": agent, "workload_status": workload, "container_status": pod}
+        return self._joiner.cover(changed(unit, fields), sent)
+
+    def _edit_application(self, of_units: list[Status], shown: Application, held: Application) -> Application:
+        before = self._applications_before.get(held.name)
+        was: Application = before.value if before else held
+        fields = _told(shown) if held.charm_url in (shown.charm_url, None) else {}
+        if was.workload_version != held.workload_version:
+            fields.pop("workload_version", None)
+        held = changed(held, fields)
+        if self._builder.is_kubernetes and held.own_status is not None:
+            if was.own_status == held.own_status:
+                held = changed(held, {"operator_status": self._operator_behind(shown.status, held, of_units)})
+            held = self._joiner.derived(self._source, held)
+        # Where no unit lends a time, Juju shows one that it sends to no watcher.
+        timeless = held.status.since is None or any(each.since is None for each in of_units)
+        if timeless and _words(held.status) == _words(shown.status):
+            held = changed(held, {"status": attrs.evolve(held.status, since=shown.status.since)})
+        return held
+
+    def _operator_behind(self, shown: Status, held: Application, of_units: list[Status]) -> Status | None:
+        if held.own_status and held.own_status.current == "unset" and _words(shown) in map(_words, of_units):
+            return None
+        alone = self._joiner.derived(self._source, changed(held, {"operator_status": None})).status
+        if _words(shown) == _words(alone) or shown.current in ("active", "maintenance", "unknown", "unset"):
+            return None
+        return held.operator_status if held.operator_status and _words(held.operator_status) == _words(shown) else shown
+
+    def _held(self, kind: str) -> Mapping[str, Row]:
+        return rows_of(self._source, kind, self._scope)
+
+    def _add(self, shown: Any, edit: Callable[[Any, Any], Any]) -> None:
+        kind, name_field = NAMING[type(shown)]
+        self.patches.append(Patch(kind, getattr(shown, name_field), partial(edit, shown), self._scope))
+
+    def _build(self, name: str, raw: msgspec.Raw, shape: type, build: Callable[[str, Any], Any]) -> tuple[Any, Any]:
+        """The entry and its entity, or None for what can't be read."""
+        found = None
+        try:
+            found = STRICT[shape](raw)
+            return found, build(name, found)
+        except (ValueError, RecursionError):
+            self.unreadable.append(name)
+            return found, None
 
 
-def _is_up(name: str, machine: _MachineGlance, held: Mapping[str, Row]) -> bool:
-    """Whether the machine and its containers are up, in status and in the cache."""
-    row = held.get(name)
-    if machine.agent_status.status == "down" or (row and row.value.agent_status.current == "down"):
-        return False
-    return not machine.containers or all(_is_up(*each, held) for each in machine.containers.items())
-
-
-def _only(names: list[str], entries: Children) -> Children:
-    return entries and {name: entries[name] for name in names}
+def _pod_behind(shown: Status, sent: Status, before: Status | None) -> Status | None:
+    if _words(shown) == _words(sent) and shown.since is None and sent.since is not None:
+        return _NO_POD
+    if _words(shown) == _words(sent) or _words(with_pod(sent, shown)) != _words(shown):
+        return None
+    return before if before and _words(before) == _words(shown) else shown
 
 
 def _decode(shape: type, text: bytes | msgspec.Raw) -> Any:

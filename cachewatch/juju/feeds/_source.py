@@ -33,12 +33,12 @@ from cachewatch.base import (
 )
 from cachewatch.cache import Bad, Coverage, Op, Put, Remove
 from cachewatch.juju import api, model
+from cachewatch.juju._joining import Joiner
 from cachewatch.juju._kinds import make_kinds
 
 from ._command import CommandDiscovery, JujuCommand
 from ._discovery import ApiDiscovery, controller_put
 from ._models import FeedSettings, Fleet
-from ._overlay import OverlaidMachineKind, OverlaidUnitKind
 
 log = logging.getLogger("cachewatch")
 
@@ -128,7 +128,7 @@ class Source(pipeline.Source):
             self._identity = f"juju api {known.uuid if known else place} {self._access.user} {plan.patterns}"
             self._access.password()
         overlaid = self._command is None and plan.status_interval is not None
-        self.kinds = make_kinds(OverlaidUnitKind, OverlaidMachineKind) if overlaid else make_kinds()
+        self.kinds = make_kinds(Joiner(overlaid=overlaid))
         self.visible_models: list[str] = []
 
     @classmethod
@@ -190,7 +190,7 @@ class PushSource(pipeline.PushSource):
         controller_config: Mapping[str, Any] | None = None,
         **options: Unpack[pipeline.SourceOptions],
     ) -> None:
-        super().__init__(name, make_kinds(), **options)
+        super().__init__(name, make_kinds(Joiner()), **options)
         self._kind_of = {kind.cls: kind for kind in self.kinds}
         self._translator = api.DeltaTranslator(model.ValuePool())
         self._config = None if controller_config is None else _checked_config(controller_config)

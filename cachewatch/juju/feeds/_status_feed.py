@@ -66,7 +66,7 @@ class StatusFeed(Feed):
                 await trio.sleep(self._interval)
 
     async def _patch(self, sink: Sink, uuid: str) -> None:
-        comparison = Comparison(uuid, attempt_of(sink).feed.source)
+        comparison = Comparison(uuid, attempt_of(sink).feed.source, self._fleet.pool)
 
         async def drain(reply: bytearray) -> None:
             comparison.drain(reply)

@@ -11,6 +11,7 @@ import trio
 from cachewatch import pipeline
 from cachewatch.base import ConfigError, FeedError, PathLike, check_path, checked, some_of
 from cachewatch.cache import Bad, Coverage, Op, Put
+from cachewatch.juju._joining import Joiner
 from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.feeds import rest, source_name
 from cachewatch.juju.model import ValuePool
@@ -44,7 +45,7 @@ class FileSource(pipeline.Source):
         default_name = "stdin" if self._path is None else source_name(self._path.stem)
         super().__init__(default_name if name is None else name, **options)
         self._follow = follow
-        self.kinds = make_kinds()
+        self.kinds = make_kinds(Joiner())
         self.coverage = Coverage(scopes=(), growing=follow)
         if self._path is not None:
             _check_path(self._path, follow)

@@ -44,4 +44,10 @@ from ._entities import (
     Status as Status,
     Unit as Unit,
 )
-from ._rules import base_of as base_of, series_of as series_of, with_failed_relation as with_failed_relation
+from ._rules import (
+    base_of as base_of,
+    parse_charm_url as parse_charm_url,
+    series_of as series_of,
+    with_failed_relation as with_failed_relation,
+)
+from ._statuses import derived_status as derived_status, with_operator as with_operator, with_pod as with_pod

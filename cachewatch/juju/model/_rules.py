@@ -33,3 +33,10 @@ def with_failed_relation(unit: Unit, relations: Mapping[int, Relation]) -> Unit:
     if far is None or status.message.endswith(suffix := f" for {far.application_name}:{far.relation.name}"):
         return unit
     return attrs.evolve(unit, workload_status=attrs.evolve(status, message=status.message + suffix))
+
+
+def parse_charm_url(url: str) -> tuple[str, int | None]:
+    """Return the name and revision in `ch:amd64/jammy/mysql-151`."""
+    last = url.rpartition(":")[2].rpartition("/")[2]
+    name, _, revision = last.rpartition("-")
+    return (name, int(revision)) if name and revision.isdecimal() and len(revision) < 10 else (last, None)

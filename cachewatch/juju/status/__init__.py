@@ -2,8 +2,8 @@
 
 from . import _wire as wire
 from ._changes import StatusReader
-from ._entities import Builder
+from ._entities import Builder, CharmFacts
 from ._render import render_status, unread_entities
 from ._wire import STRICT, Children
 
-__all__ = ["STRICT", "Builder", "Children", "StatusReader", "render_status", "unread_entities", "wire"]
+__all__ = ["STRICT", "Builder", "CharmFacts", "Children", "StatusReader", "render_status", "unread_entities", "wire"]

@@ -166,7 +166,7 @@ class Builder:
                 model_uuid=self.ref.uuid, name=name, status=self.failed(error), extras=self.extras(status_error=error)
             )
         url = self._charm_url(found.charm)
-        charm_name, revision = wire.parse_charm_url(url) if url else (found.charm or None, None)
+        charm_name, revision = entities.parse_charm_url(url) if url else (found.charm or None, None)
         return entities.Application(
             model_uuid=self.ref.uuid,
             name=share(name),
@@ -275,7 +275,7 @@ class Builder:
             model_uuid=self.ref.uuid,
             offer_name=name,
             application_name=found.application_name or found.application,
-            charm_name=wire.parse_charm_url(found.charm)[0] or None,
+            charm_name=entities.parse_charm_url(found.charm)[0] or None,
             total_connected_count=found.total_connected_count,
             active_connected_count=found.active_connected_count,
             extras=self.extras(charm=found.charm, endpoints=_endpoints(found.endpoints)),

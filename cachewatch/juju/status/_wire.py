@@ -303,10 +303,3 @@ def _unquoted(text: str) -> str:
         return msgspec.json.decode(text, type=str)
     except ValueError:
         return text.replace("\\ ", " ")
-
-
-def parse_charm_url(url: str) -> tuple[str, int | None]:
-    """Return the name and revision in `ch:amd64/jammy/mysql-151`."""
-    last = url.rpartition(":")[2].rpartition("/")[2]
-    name, _, revision = last.rpartition("-")
-    return (name, int(revision)) if name and revision.isdecimal() and len(revision) < 10 else (last, None)

@@ -67,32 +67,6 @@ def hosts_of(machine_id: str) -> list[str]:
     return ["/".join(parts[:end]) for end in range(1, len(parts), 2)]
 
 
-def with_operator(application: Application, status: Status) -> Status:
-    """An operator pod that is not running matters more than what its charm last said."""
-    operator = application.operator_status
-    if operator is None or operator.current in ("", "running", "active") or status.current == "terminated":
-        return status
-    return operator
-
-
-def with_container(unit: Unit, *, expects_workload: bool) -> Status:
-    """A charm can't see its pod, so it is believed to be active only once the pod runs."""
-    workload, container = unit.workload_status, unit.container_status
-    if container is None or workload.current == "terminated":
-        return workload
-    if container.current == "terminated":
-        return container
-    if workload.current not in ("active", "waiting", "running"):
-        return workload
-    if container.current in ("error", "blocked", "allocating"):
-        return container
-    if workload.current == "active" and container.current == "waiting":
-        return container
-    if workload.current == "active" and not container.current and expects_workload:
-        return attrs.evolve(container, current="waiting", message="waiting for container")
-    return workload
-
-
 @attrs.frozen
 class Index:
     kind: str

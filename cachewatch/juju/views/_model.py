@@ -7,11 +7,23 @@ from typing import Any, TypeVar
 
 from cachewatch.base import BadQuery, CachewatchError
 from cachewatch.cache import FeedState, FrozenDict, State, feed_doubt
-from cachewatch.juju.model import Application, Branch, Charm, Config, Machine, Model, Relation, Status, Unit
+from cachewatch.juju.model import (
+    Application,
+    Branch,
+    Charm,
+    Config,
+    Machine,
+    Model,
+    Relation,
+    Status,
+    Unit,
+    with_operator,
+    with_pod,
+)
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Listing, listing
 
-from ._data import BY_ASSIGNED_UNIT, BY_HOST, ModelData, with_container, with_operator
+from ._data import BY_ASSIGNED_UNIT, BY_HOST, ModelData
 from ._status import juju_status
 from ._summaries import Summary, annotations_of, summarise
 from ._watcher import Tracker, Watcher
@@ -265,10 +277,14 @@ class ModelView:
         def read(data: ModelData) -> Status:
             if "/" not in name:
                 application = data.need(Application, name)
-                return with_operator(application, data.application_status(application))
+                return with_operator(data.application_status(application), application.operator_status)
             unit = data.need(Unit, name)
             owner = data.get(Application, unit.application)
-            return with_container(unit, expects_workload=owner is not None and owner.pod_spec is not None)
+            return with_pod(
+                unit.workload_status,
+                unit.container_status,
+                expects_workload=owner is not None and owner.pod_spec is not None,
+            )
 
         return self._read(read)
 

@@ -6,6 +6,7 @@ import pytest
 from cachewatch import juju
 from cachewatch.juju.api import _rpc
 from cachewatch.juju.feeds._overlay import Comparison
+from cachewatch.juju.model import ValuePool
 from cachewatch.reading import engine_of
 from cachewatch.testing import FakeJuju, generate_fleet
 from tests.support.juju_cache import synced
@@ -48,20 +49,20 @@ async def test_wherever_a_status_is_cut_each_entry_is_seen_once(piece_size):
         },
         "applications": {
             "web": {"charm": "", "decoy": decoy, "units": {"web/0": IDLE | {"subordinates": {"ntp/0": LOST}}}},
-            "db": {"charm": "", "units": {"db/0": {"agent-status": None}, "db/1": IDLE}},
+            "db": {"charm": "", "units": {"db/0": {"agent-status": 5}, "db/1": IDLE}},
             "dns": {"charm": "", "units": {"dns/0": IDLE}},
         },
         "offers": decoy,
     }
     text, reply = msgspec.json.encode({"request-id": 1, "response": status}), bytearray()
-    async with FakeJuju() as fake, synced(fake) as cache:
+    async with FakeJuju() as fake, synced(fake, status_interval=60) as cache:
         (source,) = engine_of(cache).state.sources.values()
-        comparison = Comparison("uuid", source)
+        comparison = Comparison("uuid", source, ValuePool())
         for start in range(0, len(text), piece_size):
             reply += text[start : start + piece_size]
             comparison.drain(reply)
         comparison.finish(msgspec.json.decode(reply, type=dict[str, msgspec.Raw])["response"])
-    assert sorted(patch.name for patch in comparison.patches) == [
+    assert sorted(patch.name for patch in comparison.patches if patch.kind in ("unit", "machine")) == [
         "0",
         "3",
         "3/lxd/0",

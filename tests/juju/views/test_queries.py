@@ -108,7 +108,7 @@ async def test_the_most_severe_unit_status_wins():
         ("active", "waiting", "waiting"),
         ("active", "error", "error"),
         ("active", "", "waiting"),
-        ("blocked", "error", "blocked"),
+        ("blocked", "error", "error"),
         ("blocked", "terminated", "terminated"),
     ],
 )

@@ -1,0 +1,119 @@
+"""Histories recorded from real controllers, in every mode, against what `juju status` printed at each step."""
+
+import pytest
+import trio
+
+import cachewatch
+from cachewatch import juju
+from cachewatch.juju.model import base_of
+from tests.support.juju_fake import source_for
+from tests.support.juju_replay import Replay, replaying
+from tests.support.juju_status import differences
+
+WATCHABLE = ["2.9.52", "3.6.26"]
+MODES = {"all": {}, "each": {"models": ["*"]}, "poll": {"mode": "poll"}, "command": None}
+RUNS = [(version, mode) for version in WATCHABLE for mode in MODES] + [("4.0.14", "poll"), ("4.0.14", "command")]
+
+
+def words(status):
+    return (
+        (status.current, status.message)
+        if isinstance(status, juju.Status)
+        else (status["current"], status.get("message", ""))
+    )
+
+
+def nested(entries, children):
+    for name, entry in (entries or {}).items():
+        yield name, entry
+        yield from nested(entry.get(children), children)
+
+
+def printed_facts(document):
+    facts = {("model", "type"): document["model"]["type"], ("model", "version"): document["model"]["version"]}
+    for name, each in document["applications"].items():
+        base = each.get("base")
+        told = {
+            "status": words(each["application-status"]),
+            "charm_name": each["charm-name"],
+            "charm_revision": each["charm-rev"],
+            "charm_channel": each.get("charm-channel", ""),
+            "base": f"{base['name']}@{base['channel']}" if base else base_of(each["series"]),
+            "scale": each.get("scale"),
+            "exposed": each["exposed"],
+            "workload_version": each.get("version", ""),
+            "subordinate_to": tuple(each.get("subordinate-to", ())),
+        }
+        facts |= {(name, field): value for field, value in told.items()}
+        for unit_name, unit in nested(each.get("units"), "subordinates"):
+            facts[unit_name, "workload_status"] = words(unit["workload-status"])
+            facts[unit_name, "agent_status"] = words(unit["juju-status"])
+            facts[unit_name, "leader"] = unit.get("leader", False)
+            facts[unit_name, "provider_id"] = unit.get("provider-id", "")
+    for name, machine in nested(document["machines"], "containers"):
+        facts[name, "agent_status"] = words(machine["juju-status"])
+        facts[name, "instance_status"] = words(machine["machine-status"])
+        facts[name, "dns_name"] = machine.get("dns-name", "")
+    return facts
+
+
+def differing_facts(cache, uuid, document):
+    held = {"model": cache.list(juju.Model, scope=uuid)[0]}
+    held |= {each.name: each for cls in (juju.Application, juju.Unit) for each in cache.list(cls, scope=uuid)}
+    held |= {machine.id: machine for machine in cache.list(juju.Machine, scope=uuid)}
+    printed = printed_facts(document)
+    found = [(name, "is in only one") for name in held.keys() ^ {name for name, _ in printed}]
+    for (name, field), theirs in printed.items():
+        ours = getattr(held.get(name), field, None)
+        ours = words(ours) if isinstance(ours, juju.Status) else ours
+        lent = [
+            value for (unit, key), value in printed.items() if unit.startswith(f"{name}/") and key == "workload_status"
+        ]
+        tied = field == "status" and ours in lent and theirs in lent and ours[0] == theirs[0]
+        if ours != theirs and not tied:
+            found.append((name, field, ours, theirs))
+    return found
+
+
+def all_differences(cache, replay, step):
+    found = []
+    for name, uuid in replay.models.items():
+        if (model := juju.ControllerView(cache).model(uuid)) is None:
+            return [(name, "is missing")]
+        found += differing_facts(cache, uuid, step["status"][name])
+        found += differences(model.juju_status(utc=True, allow_stale=True), step["status"][name])
+    return found
+
+
+@pytest.mark.parametrize(("version", "mode"), RUNS)
+async def test_no_fact_differs_from_juju_status(version, mode, tmp_path):
+    async with replaying(version, tmp_path) as replay:
+        pace = {"poll_interval": 0.05, "status_interval": 0.05}
+        if mode == "command":
+            source = juju.Source("prod", **pace, **replay.install_command())
+        else:
+            source = source_for(replay, **pace, **MODES[mode])
+        async with cachewatch.open_cache(source) as cache:
+            await cache.ready(timeout=30)
+            for position, step in enumerate(replay.steps):
+                replay.go_to(position)
+                found = ["never ready"]
+                with trio.move_on_after(4):
+                    while found:
+                        await trio.sleep(0.02)
+                        try:
+                            found = all_differences(cache, replay, step)
+                        except cachewatch.NotReady as error:
+                            found = [error]
+                assert not found, f"{step['what']}: {found}"
+
+
+@pytest.mark.parametrize("version", WATCHABLE)
+async def test_deltas_alone_give_the_applications_of_a_machine_model(version, tmp_path):
+    replay, source = Replay(version, tmp_path), juju.PushSource("prod")
+    derivable = {"status", "charm_name", "charm_revision", "exposed", "type", "version"}
+    async with cachewatch.open_cache(source) as cache:
+        for position, step in enumerate(replay.steps):
+            await (source.push if position else source.snapshot)(replay.deltas(position))
+            found = differing_facts(cache, replay.models["admin/shop"], step["status"]["admin/shop"])
+            assert [each for each in found if each[1] in derivable] == [], step["what"]

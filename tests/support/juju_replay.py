@@ -1,0 +1,112 @@
+"""A controller on loopback that tells a recorded history, a step at a time."""
+
+import contextlib
+import json
+import ssl
+from functools import partial
+
+import trio
+import trustme
+from websockets.exceptions import ConnectionClosed
+from websockets.trio.server import serve
+
+from .data import capture
+
+
+def _lines(name):
+    return [json.loads(line) for line in capture(f"controllers/{name}.jsonl").read_text().splitlines()]
+
+
+class Replay:
+    password = "not-a-secret"
+
+    def __init__(self, version, directory):
+        self.version, self.directory = version, directory
+        self.steps = _lines(f"{version}/history")
+        self.position = 0
+        self._advanced = trio.Event()
+        calls = _lines(f"{version}/calls/juju-models")
+        self._logins = [self._response(calls, 0), self._response(_lines(f"{version}/calls/juju-status"), 0)]
+        self._listed = [each["result"] for each in self._response(calls, 1)["results"]]
+        uuids = {each["name"]: each["uuid"] for each in self._listed}
+        self.models = {name: uuids[name.partition("/")[2]] for name in self.steps[0]["fullstatus"]}
+
+    @staticmethod
+    def _response(calls, place):
+        return [each["reply"]["response"] for each in calls if "reply" in each][place]
+
+    def go_to(self, position):
+        self.position = position
+        for name, uuid in self.models.items():
+            (self.directory / "new").write_text(json.dumps(self.steps[position]["status"][name]))
+            (self.directory / "new").replace(self.directory / f"{uuid}.json")
+        self._advanced.set()
+        self._advanced = trio.Event()
+
+    def deltas(self, position, uuid=None):
+        found = [delta for reply in self.steps[position]["next"] or () for delta in reply["deltas"]]
+        return [delta for delta in found if uuid in (None, delta[2]["model-uuid"])]
+
+    def install_command(self):
+        """Write the client's files, and a `juju` that prints what the real one did."""
+        models = [{"name": name, "model-uuid": uuid, "life": "alive"} for name, uuid in self.models.items()]
+        name = next(iter(self.steps[0]["status"].values()))["model"]["controller"]
+        files = {
+            "models.json": {"models": models},
+            "controllers.yaml": {"controllers": {name: {"uuid": "c", "api-endpoints": self.endpoints}}},
+            "accounts.yaml": {"controllers": {name: {"user": "admin"}}},
+        }
+        for file, content in files.items():
+            (self.directory / file).write_text(json.dumps(content))
+        command = self.directory / "juju"
+        command.write_text('#!/bin/sh\n[ "$1" = status ] && set -- "${2##*:}"\nexec cat "$JUJU_DATA/$1.json"\n')
+        command.chmod(0o755)
+        return {"controller": name, "via": "cli", "juju_data": self.directory, "juju_binary": str(command)}
+
+    def _answer(self, method, uuid):
+        step = self.steps[self.position]
+        if method == "Login":
+            return self._logins[uuid is not None]
+        if method == "ControllerConfig":
+            return {"config": {"controller-name": next(iter(step["status"].values()))["model"]["controller"]}}
+        if method in ("AllModels", "ListModels"):
+            return {"user-models": [{"model": each} for each in self._listed if each["uuid"] in self.models.values()]}
+        if method == "FullStatus":
+            return next(step["fullstatus"][name] for name, each in self.models.items() if each == uuid)
+        return {"watcher-id": "1"} if method.startswith("WatchAll") else {}
+
+    async def session(self, socket):
+        uuid = socket.request.path.split("/")[2] if socket.request.path.startswith("/model/") else None
+        unsent = 0
+
+        async def reply(request):
+            nonlocal unsent
+            response = self._answer(request["request"], uuid)
+            while request["request"] == "Next" and not response.get("deltas"):
+                if unsent > self.position:
+                    await self._advanced.wait()
+                response = {"deltas": [d for at in range(unsent, self.position + 1) for d in self.deltas(at, uuid)]}
+                unsent = self.position + 1
+            with contextlib.suppress(ConnectionClosed):
+                message = {"request-id": request["request-id"], "response": response}
+                await socket.send(json.dumps(message, separators=(",", ":")))
+
+        async with trio.open_nursery() as nursery:
+            with contextlib.suppress(ConnectionClosed):
+                async for message in socket:
+                    nursery.start_soon(reply, json.loads(message))
+            nursery.cancel_scope.cancel()
+
+
+@contextlib.asynccontextmanager
+async def replaying(version, directory):
+    replay, authority, context = Replay(version, directory), trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("juju-apiserver").configure_cert(context)
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    replay.endpoints = [f"127.0.0.1:{listeners[0].socket.getsockname()[1]}"]
+    replay.ca_cert = authority.cert_pem.bytes().decode()
+    replay.go_to(0)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(partial(serve, replay.session, listeners=listeners, ssl=context, ping_interval=None))
+        yield replay
+        nursery.cancel_scope.cancel()
