@@ -102,6 +102,7 @@ def write_config(directory: Path, controller: dict, address: str, status: bool) 
         ca_cert_file = "ca.pem"
         user = "admin"
         password_file = "password"
+        watch_interval = 0  # or delays would show the pacing, and paced batches would cost less per change
         {"" if status else 'status_interval = "off"'}
     """)
     return config

@@ -13,7 +13,7 @@ UUID = "11111111-2222-4333-8444-555555555555"
 @contextlib.asynccontextmanager
 async def synced(fake, **options):
     """A cache of a fake controller in which every feed is live. Status is not read beside watchers unless asked."""
-    defaults = {"status_interval": "off", "poll_interval": 0.05, "restart_max": 0.05}
+    defaults = {"status_interval": "off", "poll_interval": 0.05, "watch_interval": 0, "restart_max": 0.05}
     async with cachewatch.open_cache(source_for(fake, **defaults | options)) as cache:
         await cache.ready(timeout=60)
         await until(lambda: all(feed.state == "live" for feed in feeds(cache).values()))

@@ -6,7 +6,8 @@ from ._access import (
     data_directory as data_directory,
     read_controller as read_controller,
 )
-from ._deltas import DeltaTranslator as DeltaTranslator, digest as digest
+from ._deltas import DeltaTranslator as DeltaTranslator, decode_constraints as decode_constraints, digest as digest
+from ._renewal import RenewedLogin as RenewedLogin
 from ._rpc import (
     Client as Client,
     Connection as Connection,

@@ -46,7 +46,7 @@ def _flat_decoder(cls: type[T]) -> Callable[[bytes], T | None]:
     return decode
 
 
-_constraints, _hardware = _flat_decoder(entities.Constraints), _flat_decoder(entities.Hardware)
+decode_constraints, _hardware = _flat_decoder(entities.Constraints), _flat_decoder(entities.Hardware)
 _sla, _charm_relation = _flat_decoder(entities.Sla), _flat_decoder(entities.CharmRelation)
 
 
@@ -186,7 +186,7 @@ def _model(found: wire.Model, pool: ValuePool) -> Put:
         type=found.type or ("caas" if provider == "kubernetes" else "iaas" if provider else None),
         version=found.version or (version if isinstance(version, str) else None),
         config=config,
-        constraints=pool.decoded(_constraints, found.constraints),
+        constraints=pool.decoded(decode_constraints, found.constraints),
         sla=pool.decoded(_sla, found.sla),
         user_permissions=_optional_map(found.user_permissions),
         annotations=_optional_map(found.annotations),
@@ -210,7 +210,7 @@ def _application(found: wire.Application, pool: ValuePool) -> Put:
     application.workload_version = share(found.workload_version or None)
     application.owner_tag = found.owner_tag
     application.min_units = found.min_units
-    application.constraints = pool.decoded(_constraints, found.constraints)
+    application.constraints = pool.decoded(decode_constraints, found.constraints)
     application.config = pool.config(found.config)
     application.operator_status = found.operator_status and _status(found.operator_status, pool)
     application.pod_spec = _optional_map(found.pod_spec)
@@ -303,7 +303,13 @@ class DeltaTranslator:
     model is back once it arrives alive with a status newer than the one it was removed with.
     """
 
-    def __init__(self, pool: ValuePool, on_return: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self,
+        pool: ValuePool,
+        on_return: Callable[[str], None] | None = None,
+        amend_model: Callable[[entities.Model], entities.Model] = lambda model: model,
+    ) -> None:
+        self._amend_model = amend_model
         self._pool = pool
         self._on_return = on_return
         self._tombstones: dict[str, datetime | None] = {}
@@ -320,6 +326,8 @@ class DeltaTranslator:
             op = BUILDERS[type(body)](body, self._pool)
         except (ValueError, RecursionError, OverflowError, OSError) as error:
             return self._translate_other(item, TOO_DEEP if isinstance(error, RecursionError) else str(error))
+        if op.kind == "model" and isinstance(op, Put):
+            op = Put("model", op.name, self._amend_model(op.value), op.scope)
         return self.screen(op) if op.scope in self._tombstones else op
 
     def screen(self, op: Put | Remove, since: datetime | None = None) -> Op:

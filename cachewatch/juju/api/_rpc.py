@@ -1,6 +1,7 @@
 """Juju's RPC: logging in, redirects included, and then calls, pings and the replies of a watcher.
 
 One task uses a connection, and makes one call at a time. Pings go out while that task waits for something.
+Juju's audit keeps or logs every call, so most pings are WebSocket frames, which it does not see.
 """
 
 import contextlib
@@ -31,12 +32,15 @@ KNOWN_VERSIONS = {
     "Controller": range(3, 15),
     "Client": range(1, 9),
     "ModelManager": range(2, 12),
+    "ModelConfig": range(1, 5),
+    "Application": range(9, 23),
 }
 
 _NEEDS_A_PERSON = {"unauthorized access", "no credentials provided", "login expired"}
 _PERSON_RETRY = NeedsAttention("").retry_after
-# Juju hangs up on a client that has not pinged for three minutes.
 _MAX_PING_INTERVAL = 30.0
+# Beside a watcher, a ping that is a call shows now and then that more than the socket is alive.
+_FRAMES_BETWEEN_CALLS = 7
 _HEAD_SIZE = 128
 _MAX_REDIRECTS = 3
 
@@ -98,8 +102,15 @@ class Connection:
         self._refused = refused
         self._ping_interval = min(idle_timeout / 3, _MAX_PING_INTERVAL)
         self._next_ping = math.inf
+        self._frames_sent = 0.0
+        self._ping_answered = True
+        self._in_call = False
         self._last_id = 0
         self._message = bytearray()
+
+    @property
+    def calls(self) -> int:
+        return self._last_id
 
     def close(self) -> None:
         self._socket.close()
@@ -140,6 +151,7 @@ class Connection:
     async def idle(self) -> NoReturn:
         """Keep the connection open, and notice when it is not. Cancel it to make the next call."""
         with self._explained():
+            self._frames_sent = -math.inf  # the next call will show what a frame can't
             while True:
                 await self._read_message(mind_pings=True)
                 self._take_reply("Ping")
@@ -179,6 +191,8 @@ class Connection:
         if facade not in self.versions:
             raise RpcError(method, f"the controller has no {facade} facade", "not implemented")
         self._last_id += 1
+        if self._next_ping < math.inf:
+            self._next_ping = trio.current_time() + self._ping_interval
         request = {"request-id": self._last_id, "type": facade, "version": self.versions[facade], "request": method}
         request |= {"params": params or {}} | ({"id": watcher} if watcher else {})
         await self._socket.send(msgspec.json.encode(request))
@@ -186,6 +200,7 @@ class Connection:
 
     async def _read_message(self, *, mind_pings: bool, enough: float = math.inf) -> bool:
         """Gather a message, or `enough` bytes of it. Return whether it is whole."""
+        self._in_call = not mind_pings
         while True:
             piece, last = await self._receive()
             self._message += piece
@@ -197,10 +212,27 @@ class Connection:
     async def _receive(self) -> tuple[bytes, bool]:
         while True:
             if trio.current_time() >= self._next_ping:
-                self._next_ping = trio.current_time() + self._ping_interval
-                await self._request("Pinger", "Ping", None)
+                await self._ping()
             with trio.move_on_at(self._next_ping):
-                return await self._socket.receive(self._max_message_size)
+                received = await self._socket.receive(self._max_message_size)
+                self._ping_answered = True
+                return received
+
+    async def _ping(self) -> None:
+        self._next_ping = trio.current_time() + self._ping_interval
+        answered, self._ping_answered = self._ping_answered, False
+        # A short idle_timeout asks that a hung controller be noticed soon, which takes a call.
+        if answered and self._frames_sent < _FRAMES_BETWEEN_CALLS and self._ping_interval == _MAX_PING_INTERVAL:
+            self._frames_sent += 1
+            await self._socket.ping(self._note_pong)
+        else:
+            self._frames_sent = min(self._frames_sent, 0)
+            await self._request("Pinger", "Ping", None)
+
+    def _note_pong(self) -> None:
+        self._ping_answered = True
+        if not self._in_call:
+            self._alive()
 
     def _take_reply(self, method: str) -> _Reply:
         message, self._message = self._message, bytearray()

@@ -16,11 +16,13 @@ from the stream here. TLS is driven through memory, so that one system call take
 import contextlib
 import re
 import ssl
+from collections.abc import Callable
 
 import msgspec
 import trio
 from websockets.client import ClientProtocol
 from websockets.exceptions import WebSocketException
+from websockets.frames import Opcode
 from websockets.protocol import State
 from websockets.uri import WebSocketURI
 
@@ -128,6 +130,7 @@ class WebSocket:
         self._frame_left: int | None = None
         self._frame_is_final = False
         self._message_size = 0
+        self._on_pong: Callable[[], None] = lambda: None
 
     async def handshake(self) -> None:
         while True:
@@ -152,6 +155,12 @@ class WebSocket:
 
     async def send(self, message: bytes) -> None:
         self._protocol.send_text(message)
+        await self._flush()
+
+    async def ping(self, on_pong: Callable[[], None]) -> None:
+        """Send a ping frame. A later `receive` notices the answer."""
+        self._on_pong = on_pong
+        self._protocol.send_ping(b"")
         await self._flush()
 
     async def receive(self, max_message_size: int) -> tuple[bytes, bool]:
@@ -200,6 +209,8 @@ class WebSocket:
             self._protocol.events_received()
             if self._protocol.state is not State.OPEN:
                 raise ConnectionError("the controller closed the connection")
+            if head[0] == _FINAL | Opcode.PONG:
+                self._on_pong()
             return True
         self._message_size += size
         if self._message_size > max_message_size:

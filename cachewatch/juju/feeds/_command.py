@@ -16,6 +16,7 @@ from cachewatch.juju.model import ModelRef
 from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import keep_tail, signal_group
 
+from ._details import ConfigReading
 from ._discovery import Discovery, controller_put
 from ._models import FeedSettings, Fleet, PollFeed, rest
 
@@ -117,6 +118,9 @@ class _CommandStatus:
         model = f"--model={self.command.controller.name}:{self.model.uuid}"
         return (await self.command.run(sink, "status", model, "--utc"))[0]
 
+    async def read_config(self, sink: Sink, reading: ConfigReading) -> None:
+        """It would take a process for each application."""
+
     async def idle(self, sink: Sink) -> None:
         await rest(sink)
 
@@ -134,8 +138,12 @@ class CommandDiscovery(Discovery):
         self._announced = None
         known = self._command.controller
         arguments = ["models", f"--controller={known.name}", *(["--all"] if known.is_superuser else [])]
+        allowance = self._fleet.budget.allowance("models", None, self._fleet.settings.poll_interval)
         while True:
-            output, complaint = await self._command.run(sink, *arguments)
+            with sink.resting():
+                await allowance.wait()
+            with allowance.spending():
+                output, complaint = await self._command.run(sink, *arguments)
             models = [model.ref() for model in decode_response("`juju models`", output, _CommandModelList).models or ()]
             kept = await self._left_out(sink, models) if complaint else []
             note = f"`juju models` left out {some_of(model.full_name for model in kept)}: {complaint}"

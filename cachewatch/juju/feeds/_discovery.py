@@ -3,16 +3,19 @@
 When the choice changes, as after an upgrade to Juju 4, the new feeds take over from the old ones' entities.
 """
 
+import contextlib
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgspec
 import trio
 
 from cachewatch.base import FeedError, NeedsAttention, some_of, suggest
-from cachewatch.cache import Put
-from cachewatch.juju.api import Client, Login, RpcError, Wire
+from cachewatch.cache import Patch, Put
+from cachewatch.juju.api import Client, Login, RenewedLogin, RpcError, Wire
 from cachewatch.juju.model import CONTROLLER_NAME, Config, Controller, ModelRef
 from cachewatch.pipeline import Feed, Sink
 
@@ -95,45 +98,71 @@ class ApiDiscovery(Discovery):
         super().__init__(fleet)
         self._client = client
         self._server_version = ""
+        self._list_at = -math.inf
 
     async def watch(self, sink: Sink) -> None:
         self._announced = None
         while True:
             self._fleet.login_outdated = False
             self._client.reload()
-            with await self._client.log_in(sink.alive) as session:
-                await self._follow(session, sink)
+            with contextlib.closing(RenewedLogin(self._client, None, self._fleet.settings.patience)) as login:
+                await self._follow(login, sink)
 
-    async def _follow(self, session: Login, sink: Sink) -> None:
-        """Return when it is time to log in again."""
+    async def _follow(self, login: RenewedLogin, sink: Sink) -> None:
+        """Return when what the login promised no longer holds."""
         fleet, settings = self._fleet, self._fleet.settings
-        if session.server_version != self._server_version:
-            self._server_version = session.server_version
-            fleet.refused.clear()
-        choice = self._choose(session)
-        list_at = trio.current_time()
-        while True:
-            reply = await session.connection.ask("Controller", "ControllerConfig", _ControllerConfig)
-            config = fleet.pool.config(reply.config)
-            # The watcher of all models needs no list; only the reading of status beside it does.
+        allowance = fleet.budget.allowance("models", None, settings.poll_interval)
+        self._list_at = config_at = trio.current_time()
+        while not fleet.login_outdated:
+            session = await login.get(sink.alive)
+            choice = self._choose(session)
+            if trio.current_time() >= config_at:
+                config_at = trio.current_time() + settings.config_interval
+                reply = await session.connection.ask("Controller", "ControllerConfig", _ControllerConfig)
+                config = fleet.pool.config(reply.config)
+            users = []
             if choice != "all":
-                self._set_models(sink, await _list_models(session))
-            elif settings.status_interval and trio.current_time() >= list_at:
-                list_at = trio.current_time() + settings.status_interval
-                try:
-                    self._set_models(sink, await _list_models(session))
-                except RpcError as error:
-                    sink.warn(f"leaders and lost agents may be unknown, as models can't be listed: {error}")
+                with allowance.spending():
+                    models = await _list_models(session)
+                self._set_models(sink, models)
+                users = await self._read_users(session)  # now, so that a model's feed starts with them
+            elif settings.status_interval:
+                await self._list_if_due(session, sink)
             controller = controller_put(config, session.controller_uuid, session.server_version or None)
-            await self._report(sink, controller, choice, lambda: self._feeds(choice))
-            with trio.move_on_after(min(settings.poll_interval, settings.status_interval or settings.poll_interval)):
+            await self._report(sink, controller, choice, partial(self._feeds, choice))
+            if choice == "all":
+                await self._list_if_due(session, sink)
+                users = await self._read_users(session)
+            if users:
+                await sink.send(users)
+            pause = min(settings.poll_interval, settings.status_interval or math.inf)
+            with trio.move_on_after(max(pause, allowance.period)):
                 await session.connection.idle()
-            if fleet.login_outdated:
-                return
+
+    async def _list_if_due(self, session: Login, sink: Sink) -> None:
+        """The watcher of all models needs no list; only the readings beside it do."""
+        settings = self._fleet.settings
+        if trio.current_time() >= self._list_at:
+            self._list_at = trio.current_time() + min(settings.config_interval, settings.status_interval or math.inf)
+            try:
+                self._set_models(sink, await _list_models(session))
+            except RpcError as error:
+                sink.warn(f"leaders, lost agents and users may be unknown, as models can't be listed: {error}")
+
+    async def _read_users(self, session: Login) -> list[Patch]:
+        fleet = self._fleet
+        allowance = fleet.budget.allowance("users", None, fleet.settings.config_interval)
+        if not (allowance.is_ready and (due := fleet.users.due(fleet.models, fleet.details_interval))):
+            return []
+        with allowance.spending():
+            return await fleet.users.read(session.connection, due, fleet.settings.patience)
 
     def _choose(self, session: Login) -> str:
         """Watch "all" models, watch "each", or "poll"."""
         settings, refused = self._fleet.settings, self._fleet.refused
+        if session.server_version != self._server_version:
+            self._server_version = session.server_version
+            refused.clear()
         if settings.mode != "poll" and "AllModelWatcher" in session.connection.versions:
             if session.is_superuser and settings.patterns is None and "WatchAllModels" not in refused:
                 return "all"
@@ -146,7 +175,9 @@ class ApiDiscovery(Discovery):
     def _feeds(self, choice: str) -> list[Feed]:
         client, fleet = self._client, self._fleet
         if choice == "poll":
-            return self._model_feeds(lambda model, name: PollFeed(fleet, model, name, ApiStatus(client, model)))
+            return self._model_feeds(
+                lambda model, name: PollFeed(fleet, model, name, ApiStatus(client, model, fleet.settings.patience))
+            )
         if choice == "all":
             feeds: list[Feed] = [WatchFeed(client, fleet, None, "models")]
         else:

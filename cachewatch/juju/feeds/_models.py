@@ -12,10 +12,13 @@ import trio
 
 from cachewatch.base import FeedError
 from cachewatch.juju._kinds import STATUS_KINDS, WATCHED_KINDS
-from cachewatch.juju.api import Client, Connection, DeltaTranslator, Item, Login, RpcError, Wire, digest
+from cachewatch.juju.api import Client, Connection, DeltaTranslator, Item, Login, RenewedLogin, RpcError, Wire, digest
 from cachewatch.juju.model import ModelRef, ValuePool
 from cachewatch.juju.status import StatusReader
 from cachewatch.pipeline import Feed, Sink
+
+from ._budget import Budget
+from ._details import ConfigReading, PolledDetails, Users
 
 #: Attempts a second by all the failing feeds of single models together, unless routine polls make more.
 _RETRY_RATE = 50
@@ -28,9 +31,17 @@ class FeedSettings:
     patterns: tuple[str, ...] | None
     poll_interval: float
     poll_concurrency: int
+    poll_share: float
+    config_interval: float
+    watch_interval: float
     status_interval: float | None
     max_message_size: int
     idle_timeout: float
+
+    @property
+    def patience(self) -> float:
+        """How long something that a feed can do without may hold it up."""
+        return min(self.idle_timeout / 3, 30)
 
 
 async def rest(sink: Sink) -> None:
@@ -44,6 +55,8 @@ class Fleet:
         self.settings = settings
         self._visible = visible
         self.pool = ValuePool()
+        self.budget = Budget(settings.poll_share)
+        self.users = Users()
         self.models: dict[str, ModelRef] = {}
         self.changed = trio.Event()
         """Set, and replaced, when `models` changes or a watcher has synced."""
@@ -64,8 +77,15 @@ class Fleet:
         if chosen != self.models:
             self.models = chosen
             self._synced &= {None, *chosen}
+            self.budget.keep_only(chosen)
+            self.users.keep_only(chosen)
             self._announce()
         return [pattern for pattern in patterns or () if not any(ref.matches(pattern) for ref in chosen.values())]
+
+    @property
+    def details_interval(self) -> float:
+        """Between a model's slow readings. They go in the audit log, so all together come once a second at most."""
+        return max(self.settings.config_interval, len(self.models))
 
     def note_synced(self, model_uuid: str | None) -> None:
         """Say that the watcher of a model, or of all, has delivered its snapshot."""
@@ -120,7 +140,7 @@ class WatchFeed(Feed):
         self.digest = digest
         self._client = client
         self._fleet = fleet
-        self._translator = DeltaTranslator(fleet.pool, self._resync)
+        self._translator = DeltaTranslator(fleet.pool, self._resync, fleet.users.amend)
         self.translate = self._translator.translate  # type: ignore[method-assign, assignment]
         self._following = trio.CancelScope()
         self._returned = ""
@@ -149,7 +169,11 @@ class WatchFeed(Feed):
         self._translator.reading_state = False
         self._fleet.note_synced(self.scope)
         while True:
+            # Counted from the call, not its answer, so after a quiet spell the next one goes out at once.
+            ask_again_at = trio.current_time() + self._fleet.settings.watch_interval
             await sink.send(await _next_batch(connection, facade, watcher))
+            with sink.resting():
+                await trio.sleep_until(ask_again_at)
 
     async def _start(self, connection: Connection) -> str:
         facade, method = ("Client", "WatchAll") if self.scope else ("Controller", "WatchAllModels")
@@ -183,6 +207,8 @@ class StatusChannel(Protocol):
 
     async def read(self, sink: Sink) -> bytes | msgspec.Raw: ...
 
+    async def read_config(self, sink: Sink, reading: ConfigReading) -> None: ...
+
     async def idle(self, sink: Sink) -> None:
         """Wait until cancelled, without running into the idle deadline unless the upstream is gone."""
 
@@ -192,23 +218,26 @@ class StatusChannel(Protocol):
 class ApiStatus:
     """Keeps its connection between polls: a login costs the controller more than most statuses."""
 
-    def __init__(self, client: Client, model: ModelRef) -> None:
+    def __init__(self, client: Client, model: ModelRef, patience: float) -> None:
         self._client = client
         self._model = model
-        self._session: Login | None = None
+        self._login = RenewedLogin(client, model.uuid, patience)
 
     async def read(self, sink: Sink) -> msgspec.Raw:
-        if self._session is None:
-            self._session = await self._client.log_in(sink.alive, self._model.uuid)
-        return await self._session.connection.call("Client", "FullStatus", {"patterns": []})
+        login = await self._login.get(sink.alive)
+        return await login.connection.call("Client", "FullStatus", {"patterns": []})
+
+    async def read_config(self, sink: Sink, reading: ConfigReading) -> None:
+        if self._login.current is not None:
+            await reading.read_unaudited(self._login.current.connection)
+        with contextlib.suppress(FeedError), await self._client.log_in(lambda: None, self._model.uuid) as login:
+            await reading.read_audited(login)
 
     async def idle(self, sink: Sink) -> None:
-        await (rest(sink) if self._session is None else self._session.connection.idle())
+        await (rest(sink) if self._login.current is None else self._login.current.connection.idle())
 
     def close(self) -> None:
-        if self._session is not None:
-            self._session.connection.close()
-            self._session = None
+        self._login.close()
 
 
 class PollFeed(Feed):
@@ -221,6 +250,9 @@ class PollFeed(Feed):
         self._model = model
         self._channel = channel
         self._reader = StatusReader(fleet.pool, live=True)
+        self._details = PolledDetails(fleet.pool, fleet.users.amend)
+        self._details_read_at = -math.inf
+        self._allowance = fleet.budget.allowance("poll", model.uuid, fleet.settings.poll_interval)
         self._failing = False
 
     async def watch(self, sink: Sink) -> None:
@@ -228,7 +260,7 @@ class PollFeed(Feed):
         try:
             await self._poll(sink, first=True)
             while True:
-                with trio.move_on_at(self._next_poll(interval)):
+                with trio.move_on_at(self._next_moment(interval, trio.current_time())):
                     await self._channel.idle(sink)
                 await self._poll(sink, first=False)
         except RpcError as error:
@@ -240,9 +272,12 @@ class PollFeed(Feed):
             self._channel.close()
 
     async def _poll(self, sink: Sink, *, first: bool) -> None:
+        while not self._allowance.is_ready:
+            with trio.move_on_at(self._allowance.look_again_at):
+                await self._channel.idle(sink)
         async with self._fleet.turn(retry=self._failing, meanwhile=lambda: self._channel.idle(sink)):
             await sink.begin_snapshot()
-            with self._fleet.paced():
+            with self._fleet.paced(), self._allowance.spending():
                 status = await self._channel.read(sink)
         self._model = self._fleet.models.get(self._model.uuid, self._model)
         try:
@@ -250,14 +285,28 @@ class PollFeed(Feed):
         except ValueError as error:
             raise FeedError(f"the status is not as expected: {error}", retry_after=1) from None
         del status
-        await sink.send(changes.ops)
+        others = self._details.note(changes.ops, complete=changes.complete)
+        await self._read_details_if_due(sink)
+        await sink.send(self._details.changes() + others)
         await sink.end_snapshot(sweep=changes.complete)
+        sink.warn(self._allowance.slowdown())
         self._failing = False
 
-    def _next_poll(self, interval: float) -> float:
+    async def _read_details_if_due(self, sink: Sink) -> None:
+        fleet = self._fleet
+        allowance = fleet.budget.allowance("config", self._model.uuid, fleet.settings.config_interval)
+        is_due = trio.current_time() >= self._next_moment(fleet.details_interval, self._details_read_at)
+        if not ((is_due or self._details.has_new_application) and allowance.is_ready):
+            return
+        self._details_read_at = -math.inf  # in case the connection fails
+        async with fleet.turn(retry=False, meanwhile=lambda: self._channel.idle(sink)):
+            with allowance.spending(), trio.move_on_after(fleet.settings.patience):
+                await self._channel.read_config(sink, self._details.new_reading())
+        self._details_read_at = trio.current_time()
+
+    def _next_moment(self, interval: float, after: float) -> float:
         """Each model has its own moment in the interval, which spreads the load on the controller."""
-        if math.isinf(interval):
-            return interval
+        if math.isinf(after) or math.isinf(interval):
+            return after if math.isinf(after) else interval
         moment = interval * zlib.crc32(self._model.uuid.encode()) / 2**32
-        now = trio.current_time()
-        return now + interval - (now - moment) % interval
+        return after + interval - (after - moment) % interval

@@ -16,6 +16,7 @@ from cachewatch.base import (
     Closed,
     ConfigError,
     Count,
+    Delay,
     Duration,
     NotReady,
     PathLike,
@@ -55,6 +56,11 @@ def _status_interval(value: object, setting: str = "status_interval") -> float |
         raise ConfigError(setting, f'expected "off" or a duration such as "1m", got {value!r:.80}') from None
 
 
+def _poll_share(value: object, setting: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ConfigError(setting, f"expected a number above 0, such as 0.25, got {value!r:.80}")
+
+
 class Source(pipeline.Source):
     """A Juju controller, 2.9 or later: watched where it can be, and polled where it can't.
 
@@ -79,6 +85,9 @@ class Source(pipeline.Source):
         models: Texts | None = None,
         poll_interval: Duration = 5,
         poll_concurrency: Count = 8,
+        poll_share: Annotated[float, Rule(check=_poll_share)] = 0.25,
+        config_interval: Duration | None = None,
+        watch_interval: Delay = 0.2,
         status_interval: Annotated[Duration, Rule(check=_status_interval)] = 60,
         max_message_size: Size = api.MAX_MESSAGE_SIZE,
         via: Literal["api", "cli"] | None = None,
@@ -95,6 +104,9 @@ class Source(pipeline.Source):
             patterns=None if models is None else tuple(models),
             poll_interval=parse_duration(poll_interval),
             poll_concurrency=poll_concurrency,
+            poll_share=poll_share,
+            config_interval=parse_duration(config_interval or 12 * parse_duration(poll_interval)),
+            watch_interval=parse_duration(watch_interval, allow_zero=True),
             status_interval=_status_interval(status_interval),
             max_message_size=check_size(max_message_size),
             idle_timeout=self.idle_timeout,

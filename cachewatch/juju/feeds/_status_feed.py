@@ -81,8 +81,14 @@ class StatusFeed(Feed):
 
     async def _read(self, uuid: str, drain: Callable[[bytearray], Awaitable[None]]) -> msgspec.Raw:
         limit = self._fleet.settings.idle_timeout
+        allowance = self._fleet.budget.allowance("status", uuid, self._interval)
+        await allowance.wait()
         async with self._fleet.turn(retry=uuid in self._problems, meanwhile=trio.sleep_forever):
-            with trio.move_on_after(limit), await self._client.log_in(lambda: None, uuid) as session:
+            with (
+                trio.move_on_after(limit),
+                allowance.spending(),
+                await self._client.log_in(lambda: None, uuid) as session,
+            ):
                 return await session.connection.call("Client", "FullStatus", {"patterns": []}, drain)
         raise FeedError(f"no status within {format_duration(limit)} (idle_timeout)")
 

@@ -106,8 +106,10 @@ def annotations_of(data: ModelData, entity: Model | Application | Unit | Machine
         return found.annotations
     if entity.annotations is not None:
         return entity.annotations
-    # Status, which has no annotations, is known by having no config either.
-    return None if data.model.config is None else EMPTY
+    # Status has no annotations. That of a file has no config either.
+    feeds = data.source.feeds.values()
+    polled = any(feed.scope == data.uuid and not feed.has_kind({"annotation"}) for feed in feeds)
+    return None if polled or data.model.config is None else EMPTY
 
 
 def may_see(user: str | None, model: Model) -> bool:

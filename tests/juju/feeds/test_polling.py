@@ -109,11 +109,11 @@ async def test_asking_to_watch_juju_4_is_refused_by_name():
 async def test_an_idle_model_makes_no_changes_whatever_its_timestamps():
     async with FakeJuju("3.6") as fake:
         model = shop(fake)
-        async with synced(fake, mode="poll", models=["shop"]) as cache:
-            revision = cache.revision
+        async with synced(fake, mode="poll", models=["shop"], config_interval="1h") as cache:
+            revision, logins = cache.revision, fake.calls["Login"]
             model.set_status("web/0", "active"), model.set_agent_status("0", "started")
             await more_reads(fake, 3)
-            assert fake.calls["Login"] == 2
+            assert fake.calls["Login"] == logins
             fake.faults.drop_connections()
             await more_reads(fake, 3)
             assert cache.revision == revision

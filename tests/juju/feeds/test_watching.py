@@ -121,7 +121,7 @@ async def test_a_stall_at_any_stage_ends_at_the_deadline(stage):
 
 async def test_a_quiet_controller_that_answers_pings_causes_no_new_snapshot(mock_clock):
     async with FakeJuju() as fake, synced(fake, poll_interval="1h") as cache:
-        for _ in range(20):  # ten minutes, where Juju hangs up after three without a ping
+        for _ in range(20):
             await fake.wait_for_watchers()
             seen = [feed.last_contact for feed in feeds(cache).values()]
             mock_clock.jump(30)
