@@ -68,6 +68,12 @@ source_flags = flag_group(
     "sources",
     _given_sources,
     **{name: _source_flag(name) for name in SOURCE_TYPES},
+    via=click.option(
+        "--via",
+        type=click.Choice(["api", "cli"]),
+        multiple=True,
+        help="How --juju reads: by its API, or by the juju command.",
+    ),
     kubeconfig=click.option("--kubeconfig", type=PATH, multiple=True, help="The kubeconfig file for --kube."),
     context=click.option("--context", metavar="NAME", multiple=True, help="The kubeconfig's context for --kube."),
 )

@@ -29,6 +29,8 @@ class Target:
         if flags and self.server.server is not None:
             flag = SOURCE_TYPES[first].flag if (first := next(iter(flags))) in SOURCE_TYPES else f"--{first}"
             raise BadUsage(f"give either --server or {flag}, which reads without a daemon")
+        if flags.keys() == {"via"}:
+            flags = {"juju": [_current_controller("--via is given without --juju", selector)], **flags}
         if flags and selector.kinds and SOURCE_TYPES.keys().isdisjoint(flags):  # `get pods --context prod`
             flags = {"kubernetes": selector.kinds, **flags}
         if not flags:
@@ -38,7 +40,7 @@ class Target:
                 except NoAnswer as error:
                     if client.named or not error.absent:
                         raise
-                    flags = {"juju": [_current_controller(client.url, selector)]}
+                    flags = {"juju": [_current_controller(f"no daemon listens on {client.url}", selector)]}
                 else:
                     yield DaemonOrigin(client)
                     return
@@ -63,10 +65,9 @@ class Target:
 target_flags = flag_group("target", Target, server=server_flags, sources=source_flags)
 
 
-def _current_controller(url: str, selector: Selector) -> str:
+def _current_controller(absent: str, selector: Selector) -> str:
     from cachewatch.juju.api import data_directory, read_controller
 
-    absent = f"no daemon listens on {url}"
     if selector.namespace or (selector.kinds and not selector.names_juju_kind and not selector.model):
         what = ",".join(selector.kinds) or "RESOURCE"
         advice = f"name one with --server, or read a cluster with --kube {what}"

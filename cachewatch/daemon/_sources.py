@@ -19,14 +19,14 @@ from ._setting import Setting, keys_of
 if TYPE_CHECKING:
     from cachewatch.pipeline import Source
 
-#: The values given, by source type and then by key of `CLUSTER_FLAGS`. Absent flags are left out.
+#: The values given, by source type and then by key of `KEY_FLAGS`. Absent flags are left out.
 SourceFlags: TypeAlias = Mapping[str, Sequence[str]]
 #: A source, or for an upstream that the daemon must run itself, a context manager of one.
 _Built: TypeAlias = "Source | contextlib.AbstractAsyncContextManager[Source]"
 _NamedTables: TypeAlias = Iterator[tuple[str, dict[str, object]]]
 
-#: The config keys that say which cluster `--kube` reads. Each has a flag of its name.
-CLUSTER_FLAGS = ("kubeconfig", "context")
+#: The config keys that have a flag of their name, with the type of source that each applies to.
+KEY_FLAGS = {"kubeconfig": "kubernetes", "context": "kubernetes", "via": "juju"}
 
 _STANDARD_INPUT = "-"
 _Input = Annotated[PathLike, Rule(from_file=lambda text, path: text if text == _STANDARD_INPUT else path(text))]
@@ -176,16 +176,17 @@ def sources_from_flags(
 ) -> list[ConfiguredSource]:
     """The sources that the flags stand for, under names not yet `taken`. `extra` adds config keys, by source type."""
     sources: list[ConfiguredSource] = []
-    cluster = {key: flags[key][-1] for key in CLUSTER_FLAGS if key in flags}
-    if cluster and "kubernetes" not in flags:
-        raise ConfigError(f"--{next(iter(cluster))}", "it says which cluster --kube reads, so give that too")
+    keys = {key: flags[key][-1] for key in KEY_FLAGS if key in flags}
+    for key in keys:
+        if KEY_FLAGS[key] not in flags:
+            raise ConfigError(f"--{key}", f"it applies to {SOURCE_TYPES[KEY_FLAGS[key]].flag}, so give that too")
     for type_name, values in flags.items():
-        if type_name in cluster:
+        if type_name in keys:
             continue
         for wanted, table in SOURCE_TYPES[type_name].from_flag(list(dict.fromkeys(values))):
             name = _free_name(wanted, {*taken, *(source.name for source in sources)})
             raw = {"type": type_name, **table, **(extra or {}).get(type_name, {})}
-            raw |= cluster if type_name == "kubernetes" else {}
+            raw |= {key: value for key, value in keys.items() if KEY_FLAGS[key] == type_name}
             sources.append(read_source(name, Setting(raw, SOURCE_TYPES[type_name].flag, Path.cwd())))
     return sources
 

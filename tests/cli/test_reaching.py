@@ -38,6 +38,17 @@ async def test_without_a_daemon_the_current_controller_is_used_and_named(tmp_pat
     assert "connection refused" in named.messages
 
 
+async def test_via_chooses_the_way_to_a_controller_and_needs_one(tmp_path):
+    async with open_shop(tmp_path) as it:
+        env = {**it.env, "PATH": str(tmp_path / "empty")}
+        refused = await cli("get", "applications", "--juju", "prod", "--via", "cli", env=env, code=2)
+        current = await cli("get", "applications", "-m", "shop", "-o", "name", "--via", "api", env=env)
+        stray = await cli("get", "applications", "--demo", "--via", "cli", code=2)
+    assert 'there is no command "juju"' in refused.messages
+    assert current.stdout == "mysql\nweb\n"
+    assert "it applies to --juju" in stray.messages
+
+
 async def test_with_neither_it_says_how_to_get_one(closed_port):
     assert "serve --demo" in (await cli("status", default_server=closed_port, code=4)).messages
 
