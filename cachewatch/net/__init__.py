@@ -4,7 +4,11 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
-from ._proxy import proxy_from_environment as proxy_from_environment
+from ._proxy import (
+    connect_tcp as connect_tcp,
+    host_and_port as host_and_port,
+    proxy_from_environment as proxy_from_environment,
+)
 from ._socket import (
     NetworkError as NetworkError,
     Socket as Socket,

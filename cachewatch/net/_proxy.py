@@ -1,8 +1,13 @@
-"""Which proxy the environment asks for."""
+"""Which proxy the environment asks for, and a TCP connection through one."""
 
+import base64
 import ipaddress
 import os
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
+
+import trio
+
+_MAX_ANSWER_SIZE = 16 * 1024
 
 
 def proxy_from_environment(url: str) -> str | None:
@@ -24,6 +29,38 @@ def proxy_from_environment(url: str) -> str | None:
         if exempt:
             return None
     return (proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+
+
+async def connect_tcp(host: str, port: int, proxy: str | None = None) -> trio.SocketStream:
+    """Connect directly or through an http:// proxy, for a protocol in which the client speaks first."""
+    if not proxy:
+        return await trio.open_tcp_stream(host, port)
+    try:
+        url = urlsplit(proxy)
+        proxy_port = url.port or 80
+    except ValueError:
+        raise ConnectionError("the proxy's address is malformed") from None
+    if url.scheme != "http" or not url.hostname:
+        raise ConnectionError("only an http:// proxy can be used here")
+    target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    lines = [f"CONNECT {target} HTTP/1.1", f"Host: {target}"]
+    if url.username is not None:
+        login = unquote(f"{url.username}:{url.password or ''}").encode()
+        lines.append(f"Proxy-Authorization: Basic {base64.b64encode(login).decode()}")
+    stream = await trio.open_tcp_stream(url.hostname, proxy_port)
+    try:
+        await stream.send_all("\r\n".join([*lines, "", ""]).encode())
+        answer = b""
+        while b"\r\n\r\n" not in answer and (data := await stream.receive_some(_MAX_ANSWER_SIZE)):
+            if len(answer := answer + data) > _MAX_ANSWER_SIZE:
+                break
+        status = answer.partition(b"\r\n")[0][:100].decode("ascii", "replace")
+        if status.split()[1:2] != ["200"]:
+            raise ConnectionError(f"the proxy answered {status!r}")
+    except BaseException:
+        await trio.aclose_forcefully(stream)
+        raise
+    return stream
 
 
 def host_and_port(url: str) -> str:

@@ -12,7 +12,8 @@ import msgspec
 
 from cachewatch.base import ConfigError, load_yaml, read_small_file, some_of, suggest
 
-from ._dialer import Dialer, parse_endpoint
+from ._dialer import Dialer, Place, parse_endpoint, usable_endpoints
+from ._tunnel import ProxyConfig
 from ._wire import Wire
 
 T = TypeVar("T")
@@ -23,10 +24,13 @@ class _Details(Wire):
     uuid: str | None = None
     api_endpoints: list[str] | None = None
     ca_cert: str | None = None
+    public_hostname: str | None = None
+    dns_cache: dict[str, list[str] | None] | None = None
+    proxy_config: ProxyConfig | None = None
 
 
 class _Controllers(Wire):
-    controllers: dict[str, _Details] | None = None
+    controllers: dict[str, _Details | None] | None = None
     current_controller: str | None = None
 
 
@@ -37,7 +41,7 @@ class _Account(Wire):
 
 
 class _Accounts(Wire):
-    controllers: dict[str, _Account] | None = None
+    controllers: dict[str, _Account | None] | None = None
 
 
 @attrs.frozen
@@ -45,8 +49,7 @@ class KnownController:
     name: str
     directory: Path
     uuid: str | None
-    endpoints: tuple[str, ...]
-    ca_cert: str | None
+    place: Place
     user: str | None
     password: str | None = attrs.field(repr=False)
     is_superuser: bool
@@ -55,7 +58,8 @@ class KnownController:
 def data_directory() -> Path:
     if directory := os.environ.get("JUJU_DATA"):
         return Path(directory)
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "juju"
+    home = os.environ.get("SNAP_REAL_HOME") or Path.home()  # inside a snap, HOME is a folder of the snap's own
+    return Path(os.environ.get("XDG_DATA_HOME") or Path(home, ".local", "share")) / "juju"
 
 
 def read_controller(name: str | None, directory: Path) -> KnownController:
@@ -70,18 +74,27 @@ def read_controller(name: str | None, directory: Path) -> KnownController:
         problem = f'there is no controller "{name}"' if name else "there is no current controller"
         hint = suggest(name or "", known) or f"; it has {some_of(sorted(known)) or 'none'}"
         raise ConfigError(_SETTING, f"{problem} in {path}{hint}")
-    details = known[name]
+    details = known[name] or _Details()
     accounts = _read(directory / "accounts.yaml", _Accounts) or _Accounts()
-    account = (accounts.controllers or {}).get(name, _Account())
-    endpoints, is_superuser = tuple(details.api_endpoints or ()), account.last_known_access == "superuser"
-    return KnownController(
-        name, directory, details.uuid, endpoints, details.ca_cert or None, account.user, account.password, is_superuser
+    account = (accounts.controllers or {}).get(name) or _Account()
+    is_superuser = account.last_known_access == "superuser"
+    return KnownController(name, directory, details.uuid, _place(details), account.user, account.password, is_superuser)
+
+
+def _place(details: _Details) -> Place:
+    endpoints = usable_endpoints(details.api_endpoints or ())
+    dns_cache = {host: sorted(addresses or ()) for host, addresses in (details.dns_cache or {}).items()}
+    return Place(
+        endpoints, details.ca_cert or None, details.public_hostname, dns_cache, details.proxy_config, learns=True
     )
 
 
 def _chosen_by_environment() -> str | None:
-    controller, colon, _ = os.environ.get("JUJU_MODEL", "").partition(":")
-    return os.environ.get("JUJU_CONTROLLER") or (controller if colon else None)
+    model, named = os.environ.get("JUJU_MODEL", ""), os.environ.get("JUJU_CONTROLLER")
+    of_model = model.partition(":")[0] if ":" in model else None
+    if of_model and named and of_model != named:
+        raise ConfigError(_SETTING, f'JUJU_MODEL names the controller "{of_model}", but JUJU_CONTROLLER is "{named}"')
+    return of_model or named
 
 
 def _read(path: Path, shape: type[T]) -> T | None:
@@ -160,22 +173,27 @@ class ControllerAccess:
     def _make_dialer(self) -> Dialer:
         """Keeps the present one, which knows the endpoint that works, unless something has changed."""
         known = self.known
-        try:
-            endpoints = tuple(map(parse_endpoint, self._endpoints or (known.endpoints if known else ())))
-            if not endpoints:
-                raise ValueError("the Juju client knows no address for it")
-        except ValueError as error:
-            raise ConfigError("endpoints" if self._endpoints else "controller", str(error)) from None
+        place = known.place if known else Place((), None)
+        if self._endpoints:
+            try:
+                endpoints = tuple(map(parse_endpoint, self._endpoints))
+            except ValueError as error:
+                raise ConfigError("endpoints", str(error)) from None
+            place = attrs.evolve(place, endpoints=endpoints, proxy_config=None, learns=False)
+        elif not place.endpoints:
+            raise ConfigError(_SETTING, "the Juju client knows no address for it; is its bootstrap still under way?")
         ca_cert: str | None
         if self._ca_cert_file is not None:
             setting, ca_cert = "ca_cert_file", read_small_file(self._ca_cert_file, "ca_cert_file")
         elif self._ca_cert is not None or known is None:
             setting, ca_cert = "ca_cert", self._ca_cert
         else:
-            setting, ca_cert = "controller", known.ca_cert
-        if self._dialer is not None and (self._dialer.endpoints, self._dialer.ca_cert) == (endpoints, ca_cert):
+            setting, ca_cert = "controller", place.ca_cert
+        # A CA that was set outright is the only one to trust.
+        place = place if setting == "controller" else attrs.evolve(place, ca_cert=ca_cert, public_hostname=None)
+        if self._dialer is not None and self._dialer.place == place:
             return self._dialer
         try:
-            return Dialer(endpoints, ca_cert)
+            return Dialer(place)
         except ValueError as error:
             raise ConfigError(setting, str(error)) from None

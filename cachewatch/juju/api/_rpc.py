@@ -17,7 +17,7 @@ from cachewatch.base import ConfigError, FeedError, NeedsAttention
 from cachewatch.net import describe_failure
 
 from ._access import ControllerAccess
-from ._dialer import Dialer
+from ._dialer import Dialer, Endpoint, Place, usable_endpoints
 from ._socket import CONNECTION_ERRORS, PIECE_SIZE, REPLY_HEAD, ArraySplitter, Item, MessageTooBigError, WebSocket
 from ._wire import ABSENT, Wire
 
@@ -43,6 +43,7 @@ _MAX_PING_INTERVAL = 30.0
 _FRAMES_BETWEEN_CALLS = 7
 _HEAD_SIZE = 128
 _MAX_REDIRECTS = 3
+_LOCAL_SCOPES = ("local-machine", "link-local")
 
 
 class RpcError(FeedError):
@@ -282,7 +283,14 @@ class _UserInfo(Wire):
     controller_access: str = ""
 
 
+class _Server(Wire):
+    value: str = ""
+    port: int = 0
+    scope: str = ""
+
+
 class _LoginResult(Wire):
+    servers: list[list[_Server] | None] | None = None
     server_version: str = ""
     controller_tag: str = ""
     user_info: _UserInfo | None = None
@@ -292,13 +300,8 @@ class _LoginResult(Wire):
     discharge_required_error: Any = None
 
 
-class _Server(Wire):
-    value: str
-    port: int
-
-
 class _Redirect(Wire):
-    servers: list[list[_Server]] | None = None
+    servers: list[list[_Server] | None] | None = None
     ca_cert: str = ""
 
 
@@ -333,6 +336,11 @@ class Client:
         except ConfigError as error:
             raise NeedsAttention(str(error)) from None
 
+    async def check_reachable(self) -> None:
+        self.reload()
+        socket, _ = await self._access.dialer.dial("/api")
+        socket.close()
+
     def note_refusal(self, error: RpcError) -> None:
         """Some releases accept any login, then refuse the calls of a client with another major version."""
         if "incompatible client" in (error.code, error.text) and self._server_version:
@@ -342,23 +350,23 @@ class Client:
         path = "/api" if model_uuid is None else f"/model/{model_uuid}/api"
         dialer = self._access.dialer
         for _ in range(_MAX_REDIRECTS + 1):
-            socket, endpoint = await dialer.dial(path)
+            socket, route = await dialer.dial(path)
             connection = Connection(socket, self._max_message_size, self._idle_timeout, alive, self.note_refusal)
             try:
-                outcome = await self._log_in(connection)
+                outcome = await self._log_in(connection, dialer)
             except BaseException:
                 # A node can accept connections and still be of no use, as during its upgrade.
-                dialer.avoid(endpoint)
+                dialer.avoid(route)
                 connection.close()
                 raise
             if isinstance(outcome, Login):
-                dialer.prefer(endpoint)
+                dialer.prefer(route)
                 return outcome
             connection.close()
             dialer = outcome
         raise NeedsAttention(f"the login was redirected more than {_MAX_REDIRECTS} times")
 
-    async def _log_in(self, connection: Connection) -> Login | Dialer:
+    async def _log_in(self, connection: Connection, dialer: Dialer) -> Login | Dialer:
         user = self._access.user
         try:
             password = self._access.password()
@@ -378,6 +386,7 @@ class Client:
                 f"cannot log in as {user}: the controller asks for a macaroon; "
                 'use an account with a password, or set via = "cli"'
             )
+        dialer.learn(_usable(result.servers))
         connection.negotiate({facade.name: facade.versions or [] for facade in result.facades or ()})
         self._server_version = result.server_version
         is_superuser = result.user_info is not None and result.user_info.controller_access == "superuser"
@@ -385,14 +394,19 @@ class Client:
         return Login(connection, user, result.server_version, uuid, is_superuser)
 
 
+def _usable(nodes: list[list[_Server] | None] | None) -> tuple[Endpoint, ...]:
+    """Leaves out the addresses that mean something only on the controller's own machine or link."""
+    servers = (server for node in nodes or () for server in node or ())
+    return usable_endpoints(str(Endpoint(it.value, it.port)) for it in servers if it.scope not in _LOCAL_SCOPES)
+
+
 async def _redirected(connection: Connection, info: msgspec.Raw) -> Dialer:
     target = decode_response("Login", info, _Redirect) if len(info) > len(b"null") else _Redirect()
     if not target.servers:
         target = await connection.ask("Admin", "RedirectInfo", _Redirect)
-    endpoints = [(server.value, server.port) for node in target.servers or () for server in node]
-    if not endpoints:
+    if not (endpoints := _usable(target.servers)):
         raise FeedError("the login was redirected, but to no address")
     try:
-        return Dialer(endpoints, target.ca_cert or None)
+        return Dialer(Place(endpoints, target.ca_cert or None))
     except ValueError as error:
         raise FeedError(f"the login was redirected with a bad CA certificate: {error}") from None

@@ -16,7 +16,8 @@ from the stream here. TLS is driven through memory, so that one system call take
 import contextlib
 import re
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Protocol, Self
 
 import msgspec
 import trio
@@ -24,6 +25,7 @@ from websockets.client import ClientProtocol
 from websockets.exceptions import WebSocketException
 from websockets.frames import Opcode
 from websockets.protocol import State
+from websockets.typing import Subprotocol
 from websockets.uri import WebSocketURI
 
 Item = msgspec.Raw | bytes
@@ -115,16 +117,35 @@ class MessageTooBigError(Exception):
     pass
 
 
+class Carrier(Protocol):
+    """What a WebSocket's TLS records travel over."""
+
+    async def send_all(self, data: bytes) -> None: ...
+    async def receive_some(self) -> bytes: ...
+    def close(self) -> None: ...
+
+
+class TcpCarrier:
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self._stream = stream
+
+    async def send_all(self, data: bytes) -> None:
+        await self._stream.send_all(data)
+
+    async def receive_some(self) -> bytes:
+        return await self._stream.receive_some(PIECE_SIZE)
+
+    def close(self) -> None:
+        self._stream.socket.close()
+
+
 class WebSocket:
     """For one task at a time. Cancelling a call loses nothing."""
 
-    def __init__(self, stream: trio.SocketStream, context: ssl.SSLContext, uri: WebSocketURI, name: str) -> None:
-        self._stream = stream
+    def __init__(self, carrier: Carrier, context: ssl.SSLContext, server_name: str) -> None:
+        self._carrier = carrier
+        self._context, self._server_name = context, server_name
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=name)
-        self._protocol = ClientProtocol(uri)
-        # Its debug log would show each frame sent, and the login holds the password.
-        self._protocol.debug = False
         self._buffer = b""
         self._position = 0
         self._frame_left: int | None = None
@@ -132,7 +153,23 @@ class WebSocket:
         self._message_size = 0
         self._on_pong: Callable[[], None] = lambda: None
 
-    async def handshake(self) -> None:
+    async def open(
+        self, host: str, port: int, path: str, headers: Mapping[str, str] | None = None, subprotocol: str = ""
+    ) -> Self:
+        """Shake hands, or close the carrier."""
+        offered = [Subprotocol(subprotocol)] if subprotocol else None
+        try:
+            self._tls = self._context.wrap_bio(self._incoming, self._outgoing, server_hostname=self._server_name)
+            self._protocol = ClientProtocol(WebSocketURI(True, host, port, path, ""), subprotocols=offered)
+            # Its debug log would show each frame sent, and the login holds the password.
+            self._protocol.debug = False
+            await self._handshake(headers or {})
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def _handshake(self, headers: Mapping[str, str]) -> None:
         while True:
             try:
                 self._tls.do_handshake()
@@ -141,7 +178,9 @@ class WebSocket:
                 pass
             await self._flush()
             await self._receive_records()
-        self._protocol.send_request(self._protocol.connect())
+        request = self._protocol.connect()
+        request.headers.update(headers)
+        self._protocol.send_request(request)
         await self._flush()
         while (end := self._buffer.find(b"\r\n\r\n")) < 0:
             if len(self._buffer) > _MAX_HANDSHAKE_SIZE:
@@ -153,8 +192,8 @@ class WebSocket:
             status = head.partition(b"\r\n")[0][:100].decode("ascii", "replace")
             raise ConnectionError(f"the server answered {status!r} instead of opening a WebSocket")
 
-    async def send(self, message: bytes) -> None:
-        self._protocol.send_text(message)
+    async def send(self, message: bytes, *, binary: bool = False) -> None:
+        (self._protocol.send_binary if binary else self._protocol.send_text)(message)
         await self._flush()
 
     async def ping(self, on_pong: Callable[[], None]) -> None:
@@ -184,12 +223,12 @@ class WebSocket:
             return None
         # A timer of the caller's must not leave half a record on the wire. We send too little to fill a buffer.
         with trio.move_on_after(_SEND_TIMEOUT, shield=True):
-            return await self._stream.send_all(self._outgoing.read())
+            return await self._carrier.send_all(self._outgoing.read())
         raise ConnectionError("the controller has stopped reading")
 
     def close(self) -> None:
         """Close at once. Juju stops a connection's watchers by itself."""
-        self._stream.socket.close()
+        self._carrier.close()
 
     def _read_header(self, max_message_size: int) -> bool:
         """Start a data frame or handle a control frame; False if too little has arrived."""
@@ -241,17 +280,6 @@ class WebSocket:
         self._buffer, self._position = b"".join((self._buffer[self._position :], *records)), 0
 
     async def _receive_records(self) -> None:
-        if self._incoming.eof or not (data := await self._stream.receive_some(PIECE_SIZE)):
+        if self._incoming.eof or not (data := await self._carrier.receive_some()):
             raise ConnectionError("the controller closed the connection")
         self._incoming.write(data)
-
-
-async def open_websocket(host: str, port: int, path: str, context: ssl.SSLContext, server_name: str) -> WebSocket:
-    stream = await trio.open_tcp_stream(host, port)
-    try:
-        socket = WebSocket(stream, context, WebSocketURI(True, host, port, path, ""), server_name)
-        await socket.handshake()
-    except BaseException:
-        await trio.aclose_forcefully(stream)
-        raise
-    return socket
