@@ -57,7 +57,8 @@ def cluster(port):
         for channel in (b"\0", b"\1"):
             websocket.send(channel + (17070).to_bytes(2, "little"))
         if state.failure:
-            return websocket.send(b"\1" + state.failure.encode())
+            websocket.send(b"\1" + state.failure.encode())
+            return
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as pod:
             threading.Thread(target=pass_on, args=(websocket, pod), daemon=True).start()
             with contextlib.suppress(ConnectionClosed):

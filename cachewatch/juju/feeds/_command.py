@@ -1,5 +1,6 @@
 """Polling with the user's own `juju` command, for a controller whose API we can't reach or log in to."""
 
+import logging
 import os
 import re
 import signal
@@ -11,14 +12,16 @@ import attrs
 import trio
 
 from cachewatch.base import FeedError, NeedsAttention, format_duration, some_of
-from cachewatch.juju.api import KnownController, Name, Wire, decode_response
+from cachewatch.juju.api import WAY_OUT, Client, KnownController, Name, Wire, decode_response
 from cachewatch.juju.model import ModelRef
 from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import keep_tail, signal_group
 
 from ._details import ConfigReading
-from ._discovery import Discovery, controller_put
+from ._discovery import ApiDiscovery, Discovery, controller_put
 from ._models import FeedSettings, Fleet, PollFeed, rest
+
+log = logging.getLogger("cachewatch")
 
 _NEEDS_LOGIN = re.compile(
     r"enter password|discharge|login expired|not logged in|no credentials|juju login|macaroon"
@@ -26,8 +29,22 @@ _NEEDS_LOGIN = re.compile(
     re.IGNORECASE,
 )
 _NO_SUCH_MODEL = re.compile(r"not found|unknown model|permission denied|has been (removed|migrated)", re.IGNORECASE)
+# What `juju status` says when the controller has turned its login to a model away.
+_MIGRATED = re.compile(r'has been migrated to (another controller|controller "[^"]*")')
+_DESTROYED = "has been removed from the controller"
+_DENIED = "unauthorized access"
+# Each `juju models` takes the lock on the user's files and rewrites models.yaml.
+_POLLS_PER_LISTING = 12
 _MAX_ERROR_SIZE = 16 * 1024
 _READ_SIZE = 256 * 1024
+
+
+class ModelAway(FeedError):
+    """The controller itself has said that a model is destroyed, or out of our sight."""
+
+    def __init__(self, reason: str, retry_after: float, *, destroyed: bool = False) -> None:
+        super().__init__(reason, retry_after=retry_after)
+        self.destroyed = destroyed
 
 
 @attrs.frozen
@@ -36,6 +53,8 @@ class JujuCommand:
     controller: KnownController
     data_directory: Path | None
     settings: FeedSettings
+    trouble: dict[str, FeedError] = attrs.field(factory=dict, init=False, eq=False)
+    """By UUID, why a model's status fails. `ModelAway` stays: once models.yaml lacks it, any model is "not found"."""
 
     async def run(self, sink: Sink, *arguments: str) -> tuple[bytes, str]:
         """Return the output of `juju ARGUMENTS --format=json`, and what it complained of while succeeding."""
@@ -47,14 +66,24 @@ class JujuCommand:
         if status == 0:
             sink.alive()
             return bytes(output), complaint[-500:]
+        # Starting a process costs too much to do at the pace of a reconnect.
+        pause = min(self.settings.poll_interval, 30)
+        if arguments[0] == "status":
+            self._check_model(complaint, pause)
         if _NEEDS_LOGIN.search(complaint):
             raise NeedsAttention(f"{name} is not logged in; run `juju login -c {self.controller.name}`")
         outcome = f"took more than {format_duration(limit)} (idle_timeout)" if status is None else "failed"
         detail = complaint[-500:] or (status and f"exit status {status}")
-        # Starting a process costs too much to do at the pace of a reconnect.
-        raise FeedError(
-            f"{name} {outcome}" + (f": {detail}" if detail else ""), retry_after=min(self.settings.poll_interval, 30)
-        )
+        raise FeedError(f"{name} {outcome}" + (f": {detail}" if detail else ""), retry_after=pause)
+
+    def _check_model(self, complaint: str, pause: float) -> None:
+        if migrated := _MIGRATED.search(complaint):
+            raise ModelAway(f"the model {migrated[0]}", pause)
+        if _DESTROYED in complaint:
+            raise ModelAway(f"the model {_DESTROYED}", pause, destroyed=True)
+        if _DENIED in complaint:
+            advice = f"our access was revoked, or it is time to run `juju login -c {self.controller.name}`"
+            raise ModelAway(f"the model refuses our login ({_DENIED}): {advice}", pause)
 
     async def _execute(self, arguments: list[str], output: bytearray, errors: bytearray) -> int:
         environment = {key: value for key, value in os.environ.items() if key not in ("JUJU_MODEL", "JUJU_CONTROLLER")}
@@ -116,7 +145,15 @@ class _CommandStatus:
     async def read(self, sink: Sink) -> bytes:
         # By UUID, since a name may pass to a new model between two listings.
         model = f"--model={self.command.controller.name}:{self.model.uuid}"
-        return (await self.command.run(sink, "status", model, "--utc"))[0]
+        trouble = self.command.trouble
+        try:
+            output, _ = await self.command.run(sink, "status", model, "--utc")
+        except FeedError as error:
+            if isinstance(error, ModelAway) or not isinstance(trouble.get(self.model.uuid), ModelAway):
+                trouble[self.model.uuid] = error
+            raise
+        trouble.pop(self.model.uuid, None)
+        return output
 
     async def read_config(self, sink: Sink, reading: ConfigReading) -> None:
         """It would take a process for each application."""
@@ -149,8 +186,16 @@ class CommandDiscovery(Discovery):
             note = f"`juju models` left out {some_of(model.full_name for model in kept)}: {complaint}"
             self._set_models(sink, models + kept, note if kept else self._note)
             await self._report(sink, controller_put(None, known.uuid, name=known.name), "poll", self._feeds)
+            await self._rest(sink)
+
+    async def _rest(self, sink: Sink) -> None:
+        """Until the next listing is due, or another model has begun to fail."""
+        failing = set(self._command.trouble)
+        for _ in range(_POLLS_PER_LISTING):
             with trio.move_on_after(self._fleet.settings.poll_interval):
                 await rest(sink)
+            if self._command.trouble.keys() - failing:
+                return
 
     async def _left_out(self, sink: Sink, listed: list[ModelRef]) -> list[ModelRef]:
         """The command skips a model that it can't describe, and still succeeds. Only status can say that it is gone."""
@@ -175,3 +220,33 @@ class CommandDiscovery(Discovery):
         return self._model_feeds(
             lambda model, name: PollFeed(self._fleet, model, name, _CommandStatus(self._command, model))
         )
+
+
+class TunnelDiscovery(Discovery):
+    """For a controller inside Kubernetes: the API, or else the command. The first to work stays."""
+
+    def __init__(self, fleet: Fleet, client: Client, command: JujuCommand) -> None:
+        super().__init__(fleet)
+        self._client = client
+        self._command = command
+        self._chosen: Discovery | None = None
+
+    async def watch(self, sink: Sink) -> None:
+        self._chosen = self._chosen or await self._choose(sink)
+        await self._chosen.watch(sink)
+
+    async def _choose(self, sink: Sink) -> Discovery:
+        try:
+            with sink.resting():
+                await self._client.check_reachable()
+        except FeedError as error:
+            reason = str(error).removesuffix(WAY_OUT)
+        else:
+            return ApiDiscovery(self._fleet, self._client)
+        try:
+            await self._command.run(sink, "models", f"--controller={self._command.controller.name}")
+        except FeedError as error:
+            raise FeedError(f"{reason}; {error}", retry_after=error.retry_after) from None
+        note = f"{reason}, so the controller is polled with the juju command"
+        log.warning("%s: %s", self._fleet.settings.source_name, note)
+        return CommandDiscovery(self._fleet, self._command, note)

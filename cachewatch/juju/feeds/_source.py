@@ -37,7 +37,7 @@ from cachewatch.juju import api, model
 from cachewatch.juju._joining import Joiner
 from cachewatch.juju._kinds import make_kinds
 
-from ._command import CommandDiscovery, JujuCommand
+from ._command import CommandDiscovery, JujuCommand, TunnelDiscovery
 from ._discovery import ApiDiscovery, controller_put
 from ._models import FeedSettings, Fleet
 
@@ -127,8 +127,9 @@ class Source(pipeline.Source):
         self.__secret_variables__ = (password_env,) if password_env else ()
         # The command would pass over these without a word.
         given = [setting for setting, value in api_only.items() if value is not None]
-        self._command, self._note = None, None
-        if known is not None and via is None and mode != "watch" and not given and not self._access.has_password:
+        self._command, self._note, self._fallback = None, None, None
+        may_choose = via is None and mode != "watch" and not given
+        if known is not None and may_choose and not self._access.has_password:
             self._note = f'no password is stored for controller "{known.name}", so it is polled with the juju command'
         if known is not None and (via == "cli" or self._note):
             if given or mode == "watch":
@@ -136,9 +137,11 @@ class Source(pipeline.Source):
             self._command = JujuCommand(_find_binary(juju_binary or "juju", self._note), known, directory, plan)
             self._identity = f"juju cli {known.uuid} {known.user} {plan.patterns}"
         else:
-            place = sorted(self._access.dialer.endpoints)
+            place = sorted(self._access.dialer.place.endpoints)
             self._identity = f"juju api {known.uuid if known else place} {self._access.user} {plan.patterns}"
             self._access.password()
+            if known and may_choose and known.place.proxy_config and (binary := _which(juju_binary or "juju")):
+                self._fallback = JujuCommand(binary, known, directory, plan)
         overlaid = self._command is None and plan.status_interval is not None
         self.kinds = make_kinds(Joiner(overlaid=overlaid))
         self.visible_models: list[str] = []
@@ -158,7 +161,8 @@ class Source(pipeline.Source):
     def feeds(self) -> Sequence[pipeline.Feed]:
         fleet = Fleet(self._plan, self.visible_models)
         if self._command is None:
-            return [ApiDiscovery(fleet, api.Client(self._access, self._plan.max_message_size, self.idle_timeout))]
+            client = api.Client(self._access, self._plan.max_message_size, self.idle_timeout)
+            return [TunnelDiscovery(fleet, client, self._fallback) if self._fallback else ApiDiscovery(fleet, client)]
         if self._note:
             log.warning("%s: %s", self.name, self._note)
         return [CommandDiscovery(fleet, self._command, self._note)]
@@ -168,10 +172,14 @@ def _optional_path(path: PathLike | None) -> Path | None:
     return None if path is None else check_path(path)
 
 
-def _find_binary(binary: PathLike, fallback_note: str | None) -> str:
+def _which(binary: PathLike) -> str | None:
     path = check_path(binary)
-    if found := shutil.which(path if "/" in str(binary) else binary):
-        return str(found)
+    return shutil.which(str(path if "/" in str(binary) else binary))
+
+
+def _find_binary(binary: PathLike, fallback_note: str | None) -> str:
+    if found := _which(binary):
+        return found
     if fallback_note:
         raise ConfigError(
             "juju_binary", f'{fallback_note}, but "{binary}" was not found; install it, or set password_file'

@@ -291,6 +291,22 @@ async def test_a_command_that_misbehaves_is_reported(tmp_path, body, problem):
             assert problem in await until(lambda: feeds(cache)["controller"].error)
 
 
+@pytest.mark.parametrize(
+    ("said", "reported"),
+    [
+        ("Model shop has been migrated to another controller. Run juju login HOST", "migrated to another controller"),
+        ("model shop has been removed from the controller, run juju models", "removed from the controller"),
+        ("invalid entity name or password (unauthorized access)", "our access was revoked, or"),
+    ],
+)
+async def test_a_model_that_turns_the_command_away_is_not_taken_for_a_logout(tmp_path, said, reported):
+    async with FakeJuju() as fake:
+        shop(fake)
+        body = f'[ $1 = status ] && echo "ERROR {said}" >&2 && exit 1; exec {fake.write_command(tmp_path)} "$@"'
+        async with cachewatch.open_cache(through_command(fake, tmp_path, juju_binary=script(tmp_path, body))) as cache:
+            assert reported in await until(lambda: getattr(feeds(cache).get("admin/shop"), "error", None))
+
+
 async def test_a_command_that_hangs_is_ended_at_the_time_limit(tmp_path):
     async with FakeJuju() as fake:
         binary = script(tmp_path, f"echo $$ >> {tmp_path}/pids; exec sleep 1000")
