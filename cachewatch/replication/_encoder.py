@@ -1,0 +1,101 @@
+"""Turns kinds, rows and log entries into the bytes of one reader's stream."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from cachewatch.base import describe_error
+from cachewatch.cache import (
+    Added,
+    Change,
+    Forgotten,
+    Removed,
+    Row,
+    Table,
+    Updated,
+)
+from cachewatch.pipeline import Engine
+from cachewatch.reading import Entry
+
+from . import _frames as frames
+from ._describe import Redactor, entity_frames, feed_frame, kind_frame
+from ._frames import Frame, to_json, to_msgpack
+
+_FRAMES: dict[type, type[frames.ChangeFrame]] = {
+    Added: frames.AddedFrame,
+    Updated: frames.UpdatedFrame,
+    Removed: frames.RemovedFrame,
+    Forgotten: frames.ForgottenFrame,
+}
+
+
+class Encoder:
+    def __init__(
+        self, engine: Engine, redactor: Redactor, *, binary: bool, packed: Collection[str], rows: bool
+    ) -> None:
+        self._engine = engine
+        self._redactor = redactor
+        self._packed = frozenset(packed if binary else ()) - {""}
+        self._with_rows = rows
+        self.binary = binary
+        self.frame = to_msgpack if binary else to_json
+
+    def kind(self, table: Table) -> bytes:
+        return self.frame(kind_frame(table, packed=table.kind.origin in self._packed, rows=self._with_rows))
+
+    def rows(self, rows: Sequence[Row], revision: int) -> Iterable[bytes]:
+        """Part of one partition in a snapshot."""
+        table = rows[0].partition.table
+        if self.binary:
+            parts = entity_frames(rows, self._redactor.redact, packed=table.kind.origin in self._packed)
+            return [self.frame(frame) if isinstance(frame, Frame) else frame for frame in parts]
+        scope = rows[0].partition.scope
+        scope_name = table.source.scope_name(scope) or scope
+        return [self.change(Added(row.key, row.value, revision), table, scope_name) for row in rows]
+
+    def entry(self, entry: Entry, change: Change[Any] | None = None) -> bytes:
+        """A log entry; for a change, as this reader's filter has made it."""
+        table = entry.table
+        form = (self.binary, table is not None and table.kind.origin in self._packed, self._with_rows, type(change))
+        if entry.encoded is None:
+            entry.encoded = {}
+        if (data := entry.encoded.get(form)) is None:
+            if change is not None and table is not None:
+                data = self.change(change, table, entry.scope_name)
+            else:
+                data = self.frame(self._news(entry))
+            entry.encoded[form] = data
+        return data
+
+    def _news(self, entry: Entry) -> Frame:
+        if entry.health is not None:
+            return feed_frame(entry.health, entry.at)
+        if entry.feed is not None:
+            return frames.FeedRemoved(source=entry.feed.source.name, feed=entry.feed.name)
+        return frames.Commit(revision=self._engine.revision_text(entry.revision))
+
+    def change(self, change: Change[Any], table: Table, scope_name: str) -> bytes:
+        kind, key = table.kind, change.key._asdict()
+        cls, revision = _FRAMES[type(change)], self._engine.revision_text(change.revision)
+        try:
+            value, prints = self._redactor.redact(table, change.value)
+            if self.binary:
+                data = kind.pack(value) if kind.origin in self._packed else kind.encode(value)
+            else:
+                data = msgspec.Raw(_on_one_line(kind.to_json(value)))
+            row = kind.columns.row(change.key.name, kind.encode(value)) if self._with_rows else None
+            return self.frame(
+                cls(**key, scope_name=scope_name, revision=revision, row=row, value=data, fingerprints=prints)
+            )
+        except Exception as error:
+            if isinstance(change, Added | Updated):
+                return self.frame(frames.Unsendable(**key, reason=describe_error(error)))
+            return self.frame(cls(**key, scope_name=scope_name, revision=revision, value=None))
+
+
+def _on_one_line(json: bytes) -> bytes:
+    """A kind may keep JSON as its upstream indented it."""
+    return msgspec.json.format(json, indent=-1) if b"\n" in json else json
