@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cachewatch import kubernetes
 from cachewatch.base import text_decoder
 from cachewatch.cache import Kind
 from cachewatch.juju import Joiner, make_kinds
@@ -27,6 +26,8 @@ def file_source(path: Path | str, name: str, **options: Any) -> Source:
     # Juju's files are never in subdirectories, so those that lie there count only if they are alone.
     files = _files(path)
     if any(map(_holds_kubernetes, [file for file in files if path in (file, file.parent)] or files)):
+        from cachewatch import kubernetes  # here and below, so that Juju's files never load it
+
         return kubernetes.FileSource(path, _files, name=name, **options)
     return FileSource(path, name=name, **options)
 
@@ -62,6 +63,8 @@ class _PipeSource(FileSource):
         return [_PipeFeed(*self._pipe)]
 
     def restore_kind(self, name: str, origin: str, details: Mapping[str, Any]) -> Kind[Any] | None:
+        from cachewatch import kubernetes
+
         if origin == kubernetes.ObjectKind.origin:
             return kubernetes.restore_kind(name, details)
         return next((kind for kind in make_kinds() if kind.name == name), None)
@@ -70,6 +73,8 @@ class _PipeSource(FileSource):
 class _PipeFeed(PipeFeed):
     async def read(self, sink: Sink, source: Input) -> None:
         if _is_kubernetes(await source.peek(_SNIFF_SIZE, self.patience or math.inf)):
+            from cachewatch import kubernetes
+
             await kubernetes.read_pipe(sink, source)
         else:
             await attempt_of(sink).sighted([], make_kinds(Joiner()))

@@ -41,7 +41,7 @@ from ._columns import (
     unix_time,
     usual_health,
 )
-from ._coverage import EVERYTHING, Coverage
+from ._coverage import EVERYTHING, FILTERED, Coverage
 from ._expression import Expression
 from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, freeze
 from ._paths import LazyView, Path, as_text, field_names, is_position, parse_path, texts_at, values_at

@@ -1,15 +1,17 @@
 """Whether the paths of a query's tests can exist: by the kind's class, its upstream's schema, or what is cached."""
 
+from __future__ import annotations
+
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from cachewatch.base import BadQuery, NotReady
 
 from ._clauses import Clause
 from ._expression import CelTest
-from ._paths import Path, field_names, texts_at, values_at
+from ._paths import Path, field_names, flat, texts_at, values_at
 from ._query import Query
 from ._schemas import Claim, Learnt
 from ._state import State
@@ -28,22 +30,37 @@ _SEARCH_REST = 5.0
 _MOST_REMEMBERED = 256
 
 
-def check_paths(state: State, tests: Sequence[Test], tables: Sequence[Table], *, patient: bool) -> list[str]:
-    """Refuse a test that makes sense in none of the tables, and return warnings about paths that may not.
+class PathChecks:
+    """Making one refuses a test that makes sense in none of the tables.
 
-    If `patient`, as a wait always is, raise NotReady while a schema that matters is being fetched.
+    If `patient`, as all that acts is, it raises NotReady while a schema that matters is being fetched.
     """
-    warnings: list[str] = []
-    for test in tests if tables else ():
-        checks = [_Check(state, table, test, patient) for table in tables]
+
+    def __init__(self, state: State, tests: Sequence[Test], tables: Sequence[Table], *, patient: bool) -> None:
+        #: About paths that may be misspelt.
+        self.warnings: list[str] = []
+        self.unvouched: dict[Table, list[_Check]] = {}
+        patient = patient or state.read_set is not None
+        for test in tests if tables else ():
+            checks = [_Check(state, table, test, patient) for table in tables]
+            self._review(test, checks)
+            for check in checks:
+                if patient and check.unvouched:
+                    self.unvouched.setdefault(check.table, []).append(check)
+
+    def slips(self, table: Table, test: Test, view: object) -> dict[tuple[str, ...], str]:
+        """The test's paths that look misspelt for this entity, with why. Nothing may act on their being absent."""
+        checks = (each for each in self.unvouched.get(table, ()) if each.test is test)
+        return {path: why for each in checks for path in each.unvouched if (why := each.slip(path, view))}
+
+    def _review(self, test: Test, checks: list[_Check]) -> None:
         if awaited := [f"{each.table.source.name}/{each.table.kind.name}" for each in checks if each.awaits_schema]:
             raise NotReady(f"the schema of {', '.join(awaited)} has yet to be fetched")
         if all(each.problem for each in checks):
             raise BadQuery(test.parameter, str(checks[0].problem))
         checks = [each for each in checks if not each.problem and len(each.table)]
-        if checks and all(each.doubt for each in checks) and checks[0].doubt not in warnings:
-            warnings.append(checks[0].warn())
-    return warnings
+        if checks and all(each.doubt for each in checks) and checks[0].doubt not in self.warnings:
+            self.warnings.append(checks[0].warn())
 
 
 def schemas_are_coming(state: State, query: Query) -> bool:
@@ -61,14 +78,29 @@ def _learnt(state: State, table: Table, before: float = -math.inf) -> Learnt:
     return state.schemas.renew(table.source.name, table.kind.name, before if table.kind.has_schema else -math.inf)
 
 
+def _is_slip(written: str, key: str) -> bool:
+    """Whether they differ only in case, by one letter, or by two that are swapped."""
+    if abs(len(written) - len(key)) > 1:
+        return False
+    one, other = written.lower(), key.lower()
+    for _ in ("start", "end"):
+        while one and one[0] == other[:1]:
+            one, other = one[1:], other[1:]
+        one, other = one[::-1], other[::-1]
+    is_near = max(len(one), len(other)) <= 1 or (len(one) == 2 and one == other[::-1])
+    return is_near and len(key) > 3 and not any(map(str.isdigit, one + other))
+
+
 class _Check:
     """One test against one table."""
 
     def __init__(self, state: State, table: Table, test: Test, patient: bool) -> None:
-        self.table, self._now = table, state.clock()
+        self.table, self.test, self._clock = table, test, state.clock
         self.problem: str | None = None
         self.doubt = ""
-        asked_at = state.read_set.began if state.read_set else self._now
+        #: The paths of which neither class nor schema says that they may be there.
+        self.unvouched: set[tuple[str, ...]] = set()
+        asked_at = state.read_set.began if state.read_set else state.clock()
         self._learnt = learnt = _learnt(state, table, asked_at - _SCHEMA_LIFE if any(test.paths) else -math.inf)
         claims = test.claims(self._has_field) if isinstance(test, Clause) else [(path, None) for path in test.paths]
         claims = [claim for claim in (*claims, *(test.texts if isinstance(test, CelTest) else ())) if claim[0]]
@@ -76,8 +108,7 @@ class _Check:
         if self.problem:  # the definition may have changed since
             _learnt(state, table, asked_at - JUST_FETCHED)
         outdated = learnt.tried_at < asked_at - _SCHEMA_LIFE if state.read_set else learnt.tried_at == -math.inf
-        waits = patient or state.read_set is not None
-        self.awaits_schema = bool(waits and claims and learnt.fetching and (self.problem or outdated))
+        self.awaits_schema = bool(patient and claims and learnt.fetching and (self.problem or outdated))
 
     def _has_field(self, path: tuple[str, ...]) -> bool:
         if (schema := self._learnt.schema) and (found := schema.check(path, None)):
@@ -91,6 +122,8 @@ class _Check:
                 found = kind.check_path(*claim) or (
                     schema.check(*claim) if schema else not (kind.has_schema or kind.cls is dict)
                 )
+                if found is False:
+                    self.unvouched.add(path)
                 # What is cached outranks a list of names, which a later release or definition may add to.
                 if found is not True and not self._is_seen(claim if found else (path, None)):
                     if found:
@@ -98,6 +131,17 @@ class _Check:
                         return
                     some = "no cached" if len(self.table) <= _MOST_SEARCHED else f"none of {_MOST_SEARCHED} cached"
                     self.doubt = f"{some} {kind.name} have {'.'.join(path)}, and no schema says that they may"
+
+    def slip(self, path: tuple[str, ...], view: object) -> str | None:
+        """A field may be optional, so being absent everywhere is not enough: one that is there must be nearly it."""
+        if self._is_seen((path, None)):
+            return None
+        for length, name in enumerate(path):
+            holders = flat(values_at(view, Path(path[:length])))
+            keys = [key for each in holders if isinstance(each, Mapping) for key in each]
+            if name not in keys and (meant := next((key for key in keys if _is_slip(name, str(key))), None)):
+                return f'no cached {self.table.kind.name} have {".".join(path)}; did you mean "{meant}"?'
+        return None
 
     def warn(self) -> str:
         logged = self._learnt.logged
@@ -111,12 +155,12 @@ class _Check:
     def _is_seen(self, claim: Claim) -> bool:
         memory = self._learnt.seen
         seen, when = memory.get(claim, (False, -math.inf))
-        if self._now >= when + _SEARCH_REST or (not seen and len(self.table) < _ROWS_WORTH_A_REST):
+        if self._clock() >= when + _SEARCH_REST or (not seen and len(self.table) < _ROWS_WORTH_A_REST):
             rows = (row for partition in self.table.partitions.values() for row in partition.rows.values())
             seen = any(self._has(row.value, Path(claim[0]), claim[1]) for row in islice(rows, _MOST_SEARCHED))
             if len(memory) >= _MOST_REMEMBERED:
                 memory.clear()
-            memory[claim] = seen, self._now
+            memory[claim] = seen, self._clock()
         return seen
 
     def _has(self, value: object, path: Path, text: str | None) -> bool:

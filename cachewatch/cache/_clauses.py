@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import combinations
 
 import attrs
 
@@ -177,8 +178,16 @@ def same_item_tests(clauses: Sequence[Clause]) -> list[Test]:
             if not is_position(names[length]) and clause.text != "null":
                 inner = Path(plain.steps[length:], ".".join(names[length:]))
                 groups[Path(names[:length], ".".join(names[:length]))].append((clause, Clause(inner, clause.written)))
-    # The same field twice can only mean two items.
-    return [SameItem(at, tuple(each)) for at, each in groups.items() if 1 < len({c.at for c, _ in each}) == len(each)]
+    tests: list[Test] = []
+    for at, each in groups.items():
+        # The same field twice can only mean two items, and either may be the one that another field is meant of.
+        sets = [tuple(each)] if _are_distinct(each) else filter(_are_distinct, combinations(each, 2))
+        tests += [SameItem(at, chosen) for chosen in sets if len(chosen) > 1]
+    return tests
+
+
+def _are_distinct(clauses: Sequence[tuple[Clause, Clause]]) -> bool:
+    return len({inner.at for _, inner in clauses}) == len(clauses)
 
 
 def parse_where(where: str | Iterable[str | Clause] | None) -> tuple[Clause, ...]:

@@ -28,6 +28,8 @@ class Coverage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 EVERYTHING = Coverage()
+#: Stands in `where` for filters that no clause can repeat.
+FILTERED = "a stream's filters"
 
 
 def admits(coverage: Coverage, scope: str, *, held: bool) -> bool:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Iterator
+from shlex import quote
 
 from cachewatch.base import BadQuery, some_of, suggest
 
 from ._clauses import parse_where
-from ._coverage import Coverage, admits
+from ._coverage import FILTERED, Coverage, admits
 from ._query import Query, Requirement, parse_labels
 from ._tables import Table
+
+log = logging.getLogger("cachewatch")
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -32,6 +36,7 @@ class Reach:
                 (self._unbound if feed.scope is None else self._bound.setdefault(feed.scope, {}))[coverage] = None
         self._all = [*dict.fromkeys(coverage for each in (self._unbound, *self._bound.values()) for coverage in each)]
         self._limits = self._scope_limits()
+        self._has_warned = False
         #: Whether its feeds leave out nothing on purpose.
         self.is_whole = self._limits is None and not any(any(_selectors(each)) for each in self._all)
 
@@ -73,15 +78,25 @@ class Reach:
     def hides(self, query: Query, scope: str | None) -> BadQuery | None:
         """Why entities that the query selects may have been filtered out on their way here."""
         start = f"{self._table.source.name} has only {self._table.kind.name}"
-        end = "so nothing is known of the others; select only those"
+        end = "so nothing is known of the others"
         for coverage in self.coverages(scope):
             if not all(any(_implies(own, each) for own in query.labels) for each in parse_labels(coverage.labels)):
-                return BadQuery("labels", f"{start} with the labels {coverage.labels}, {end}")
-            if not all(_has_clause(query, each) for each in coverage.where):
-                return BadQuery("where", f"{start} that pass {','.join(coverage.where)}, {end}")
-            if coverage.within and scope is None:
-                return BadQuery("scope", f"{start} in {coverage.within[-1]}, {end}")
-        return None
+                advice = f"-l {quote(coverage.labels)} (in Python, labels={coverage.labels!r})"
+                return BadQuery("labels", f"{start} with the labels {coverage.labels}, {end}; add {advice}")
+            if lacking := [each for each in coverage.where if not _has_clause(query, each)]:
+                flags = " ".join(f"--where {quote(each)}" for each in lacking)
+                advice = "ask its upstream" if FILTERED in lacking else f"add {flags} (in Python, where={lacking!r})"
+                return BadQuery("where", f"{start} that pass {','.join(coverage.where)}, {end}; {advice}")
+            if coverage.within and coverage.unscoped:
+                return BadQuery("scope", f"{start} in {coverage.within[-1]}, but they are in no scope")
+        named = query.name if self._table.kind.owns_scope and scope is None else None
+        return BadQuery("scope", self._only_in()) if named and self._limits and not self.covers(named) else None
+
+    def warn_of_miss(self, query: Query, scope: str | None) -> None:
+        """For an answer of None, which has no room to say that it is narrowed."""
+        if not self._has_warned and (refusal := self.hides(query, scope)):
+            self._has_warned = True
+            log.warning("get found no %s, but %s", query.describe(), refusal.problem.partition(";")[0])
 
     def _admits(self, coverage: Coverage, scope: str) -> bool:
         return admits(coverage, scope, held=self._holds(scope))
@@ -128,6 +143,8 @@ def _selectors(coverage: Coverage) -> Iterator[str]:
         yield f"with the labels {coverage.labels}"
     if coverage.where:
         yield f"that pass {','.join(coverage.where)}"
+    if coverage.within and coverage.unscoped:
+        yield f"in {coverage.within[-1]}, where there are none"
     if coverage.fields is not None:
         yield f"cut down to {', '.join(coverage.fields)}"
 

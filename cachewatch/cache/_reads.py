@@ -14,6 +14,7 @@ from ._certainty import Freshness, assess
 from ._changes import Key
 from ._fields import index_doubt, unindexed
 from ._query import Query
+from ._reach import reach_of
 from ._selection import Selection, Turn, describe_key
 from ._state import KindRef, State
 from ._tables import Partition, Row, not_ready
@@ -24,9 +25,9 @@ def get_row(state: State, kind: KindRef, name: str, scope: str | None, source: s
         tables = state.tables(kind, source)
         if len(tables) == 1 and (partition := tables[0].partitions.get(scope)) is not None:
             row = partition.rows.get(name)
-            if row is not None or not tables[0].source.has_bad_items():
+            if row is not None or (not tables[0].source.has_bad_items() and reach_of(tables[0]).is_whole):
                 return row
-    rows, freshness = list_rows(state, Query(kind, source, scope, name), fresh=fresh)
+    rows, freshness = list_rows(state, query := Query(kind, source, scope, name), fresh=fresh)
     if len(rows) > 1:
         places = (f"{row.key.source}:{row.feed.source.scope_name(row.key.scope) or row.key.scope}" for row in rows)
         raise BadQuery("name", f'"{name}" is ambiguous: give a scope or source, one of {some_of(places)}')
@@ -34,6 +35,9 @@ def get_row(state: State, kind: KindRef, name: str, scope: str | None, source: s
         raise not_ready(freshness.missing)  # it may be in what is missing
     if not rows and freshness.doubts:
         raise NotReady(f'it is not known whether there is a "{name}": {some_of(freshness.doubts)}')
+    if not rows and freshness.narrowed and state.read_set is None:
+        for table in (selection := Selection(state, query)).tables:
+            reach_of(table).warn_of_miss(query, selection.scope)
     return rows[0] if rows else None
 
 
@@ -56,7 +60,7 @@ def selected_rows(state: State, selection: Selection) -> tuple[list[Row], list[s
     return rows, unknown
 
 
-def count_rows(state: State, query: Query, index: str, *, fresh: bool = False) -> Counter[Hashable]:
+def count_rows(state: State, query: Query, index: str, *, fresh: bool = False) -> tuple[Counter[Hashable], Freshness]:
     """How many selected entities each key of an index has. Without filters on values, no entity is visited."""
     selection = Selection(state, query)
     freshness = assess(state, selection, fresh=fresh)
@@ -71,11 +75,10 @@ def count_rows(state: State, query: Query, index: str, *, fresh: bool = False) -
         else:
             for row in freshness.visible(selection.matching(partition, unknown)):
                 total.update(partition.table.index_keys(index, row.value))
-        if state.read_set is not None:
-            unknown += _uncounted(selection, partition, index)
+        unknown += _uncounted(selection, partition, index)
     if state.read_set is not None:
         state.read_set.doubt(unknown)
-    return total
+    return total, freshness.with_unknown(unknown)
 
 
 def _uncounted(selection: Selection, partition: Partition, index: str) -> Iterator[str]:

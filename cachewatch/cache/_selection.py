@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from cachewatch.base import BadQuery, CachewatchError, describe_error, some_of, suggest
 
 from ._changes import Key
-from ._checks import check_paths
+from ._checks import PathChecks
 from ._expression import CelTest
 from ._fields import index_doubt, redacted_path, unindexed
 from ._kind import LABEL_INDEX
@@ -58,7 +58,8 @@ class Selection:
             self.tables = [table for table in self.tables if table.source in self.sources]
         self._by_name = {(table.source.name, table.kind.name): table for table in self.tables}
         self._check_filters()
-        self.warnings = check_paths(state, self._tests, self.tables, patient=patient)
+        self._checks = PathChecks(state, self._tests, self.tables, patient=patient)
+        self.warnings = self._checks.warnings
         self._cut_down = {table for table in self.tables if self._tests and _kept_fields(table, self.scope)}
 
     def _find_tables(self, state: State, sources: list[SourceState]) -> list[Table]:
@@ -163,13 +164,16 @@ class Selection:
             if secret := redacted_path(table, value, shown, test.paths):
                 problem = f"{secret} of {kind.name} is redacted, in whole or part; to test it, name it in `reveal`"
                 return Unknown(problem, BadQuery(test.parameter, problem))
+            view = kind.view(shown)
             unknown = {path: why for path in test.paths if (why := kind.unknown_field(value, path))}
+            if self._checks.unvouched:
+                unknown |= self._checks.slips(table, test, view)
             for kept in _kept_fields(table, self.scope if scope is None else scope) if table in self._cut_down else ():
                 why = f"{table.source.name} keeps only its {', '.join(kept)}"
                 unknown |= {path: why for path in test.paths if not path or path[0] not in kept}
             if isinstance(test, CelTest):  # what it does know may decide it
-                return test.verdict(kind.view(shown), unknown)
-            return Unknown(next(iter(unknown.values()))) if unknown else bool(test.passes(kind.view(shown)))
+                return test.verdict(view, unknown)
+            return Unknown(next(iter(unknown.values()))) if unknown else bool(test.passes(view))
         except Exception as error:
             return _failed(error)
 
@@ -269,4 +273,6 @@ def _no_such_kind(kind: KindRef, sources: list[SourceState]) -> Exception:
     hint = suggest(name, {alias for each in kinds for alias in each.names})
     if kinds and not hint:
         hint = f"; the cache has {some_of(sorted({each.name for each in kinds}), most=20)}"
+    if not kinds and (warnings := [f.warning for source in sources for f in source.feeds.values() if f.warning]):
+        hint = f"; {warnings[0]}"
     return BadQuery("kind", f'unknown kind "{name}"{hint}')

@@ -16,6 +16,7 @@ from ._saved import Saved
 from .api import MAX_ANSWER_SIZE
 
 _TOO_LARGE = f"it is over the limit of {MAX_ANSWER_SIZE:,} bytes"
+_NO_KINDS = "the file holds an empty List, which doesn't say what kind was asked for"
 
 
 class FileSource(pipeline.Source):
@@ -89,5 +90,5 @@ async def _send(sink: Sink, saved: Saved, *, growing: bool) -> None:
         raise ValueError(f"an object has an impossible apiVersion or kind: {error.problem}") from None
     await sink.cover(Coverage(scopes=(), growing=growing))
     await attempt_of(sink).sighted([], kinds)
-    sink.warn(some_of(saved.problems, 3) or None)
+    sink.warn(some_of(saved.problems, 3) or (None if kinds else _NO_KINDS))
     await sink.snapshot(ops)

@@ -119,6 +119,14 @@ def listing(items: Iterable[V], freshness: Freshness, revision: int) -> Listing[
     return found
 
 
+class Counts(dict[Hashable, int]):
+    """A count for each key of an index, which says how far to trust it as a `Listing` does."""
+
+    stale: bool
+    incomplete: tuple[str, ...]
+    narrowed: tuple[str, ...]
+
+
 class Reader:
     """Reads of a cache, safe on any thread. A kind is a class or a name.
 
@@ -174,12 +182,13 @@ class Reader:
             rows, freshness = list_rows(self._state, Query(kind, **filters), fresh=fresh)
             return listing([(row.key, row.value) for row in rows], freshness, self._state.revision)
 
-    def count(
-        self, kind: type | str, *, by: str, fresh: bool = False, **filters: Unpack[Filters]
-    ) -> dict[Hashable, int]:
+    def count(self, kind: type | str, *, by: str, fresh: bool = False, **filters: Unpack[Filters]) -> Counts:
         """How many entities stand under each key of the index `by`. The counts are kept as changes arrive."""
         with self._state.lock:
-            return dict(count_rows(self._state, Query(kind, **filters), by, fresh=fresh))
+            total, freshness = count_rows(self._state, Query(kind, **filters), by, fresh=fresh)
+        counts = Counts(total)
+        counts.stale, counts.incomplete, counts.narrowed = freshness.stale, freshness.incomplete, freshness.narrowed
+        return counts
 
     def add_index(self, kind: type[V] | str, name: str, index: str | IndexFunction[V]) -> None:
         """Index a kind by a field path or a function, for `index={name: key}` and `count(by=name)`."""

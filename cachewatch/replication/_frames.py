@@ -37,6 +37,8 @@ class Hello(Frame, tag="hello"):
     heartbeat: float
     #: What the stream's own filters leave out.
     coverage: Coverage = EVERYTHING
+    #: About paths that may be misspelt.
+    warnings: tuple[str, ...] = ()
 
 
 class Resync(Frame, tag="resync"):

@@ -10,6 +10,7 @@ import trio
 
 from cachewatch.base import BadQuery, NotReady
 from cachewatch.cache import (
+    FILTERED,
     Added,
     Change,
     Coverage,
@@ -75,7 +76,14 @@ class Stream:
 
     async def run(self, send: Send, wait_for_news: Callable[[], Awaitable[object]]) -> None:
         self._send = send
-        self._say(frames.Hello(version=frames.STREAM_VERSION, heartbeat=self._heartbeat, coverage=self._coverage()))
+        self._say(
+            frames.Hello(
+                version=frames.STREAM_VERSION,
+                heartbeat=self._heartbeat,
+                coverage=self._coverage(),
+                warnings=tuple(self._selection.warnings),
+            )
+        )
         try:
             reason = None if self._since is None else self._resume(self._since)
             self._resumed = self._since is not None and reason is None
@@ -95,7 +103,7 @@ class Stream:
     def _coverage(self) -> Coverage:
         query = self._selection.query
         is_filtered = query.looks_at_values or query.name is not None
-        return Coverage(within=(query.scope,) if query.scope else (), where=("a stream's filters",) * is_filtered)
+        return Coverage(within=(query.scope,) if query.scope else (), where=(FILTERED,) * is_filtered)
 
     def _resume(self, since: str) -> str | None:
         """Go to the place after a revision, or say why that can't be done."""

@@ -72,6 +72,8 @@ def test_clauses_that_hold_of_different_items_give_no_verdict():
         holds("status.conditions.type=Ready", "status.conditions.status=True")
     with pytest.raises(ValueError, match="different items"):
         holds("status.conditions[*].type=Ready", ".status.conditions[].status=True")
+    with pytest.raises(ValueError, match="write condition=Ready=True"):
+        holds("status.conditions.type=Scheduled", "status.conditions.type=Ready", "status.conditions.status=True")
     with pytest.raises(ValueError, match="takes one value"):
         holds("jsonpath={.list[*].n}=1")
     assert holds("status.conditions.type=Ready", "status.conditions.status=False")

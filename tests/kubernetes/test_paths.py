@@ -117,6 +117,8 @@ async def test_an_open_schema_warns_and_a_changed_one_is_renewed(kube_lab, gadge
         assert "warnings" not in await ask("spec.size=4")
         assert "have spec.sise" in (await ask("spec.sise=3"))["warnings"][0]
         assert "have spec.sise" in caplog.text
+        async with client.stream("GET", "/v1/watch", params={"kind": gadgets, "where": "spec.sise=3"}) as stream:
+            assert "have spec.sise" in json.loads((await stream.receive()).splitlines()[0])["warnings"][0]
         declare("size")
         assert 'did you mean "size"' in (await until_answer("spec.sise=3", "error"))["error"]["message"]
         assert (await ask("condition=good"))["items"] == []

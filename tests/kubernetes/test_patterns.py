@@ -99,6 +99,18 @@ async def test_namespaces_are_followed_by_name_and_label_across_a_warm_start(kub
             assert set(await take(watch, 3)) == {f"Added {two}", f"Forgotten {two}", f"Added {one}"}
 
 
+async def test_what_a_deleted_namespace_held_is_removed_not_forgotten(kube_lab):
+    name = kube_lab.namespace()
+    kube_lab.create(f"/api/v1/namespaces/{name}/configmaps", config_map("a"))
+    async with synced(kube_lab, "cm", namespaces=[f"{name}*"]) as cache, cache.watch("cm") as watch:
+        assert await take(watch, 1) == ["Added a"]
+        kube_lab.delete(f"/api/v1/namespaces/{name}")
+        # No controller runs here, so the namespace goes while its objects stay.
+        emptied = kube_lab.get(f"/api/v1/namespaces/{name}") | {"spec": {"finalizers": []}}
+        kube_lab.request("PUT", f"/api/v1/namespaces/{name}/finalize", emptied)
+        assert await take(watch, 1) == ["Removed a"]
+
+
 async def test_a_forbidden_resource_or_a_silent_group_fails_alone(api):
     api.other_paths["/apis"] = {"groups": [{"name": "a.test", "versions": [{"version": "v1"}]}]}
     api.other_paths["/apis/a.test/v1"] = {"resources": [{"name": "pods", "kind": "PodMetrics", "namespaced": True}]}

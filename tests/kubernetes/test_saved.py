@@ -103,3 +103,10 @@ async def test_what_holds_no_objects_is_refused_with_the_cause(tmp_path, documen
     async with cachewatch.open_cache(file_source(path, "saved")) as cache:
         [feed] = engine_of(cache).state.feeds()
         assert message in await until(lambda: feed.error)
+
+
+async def test_an_empty_list_is_refused_since_it_names_no_kind(tmp_path):
+    (tmp_path / "pods.json").write_text(json.dumps(LIST | {"items": []}))
+    async with opened(tmp_path / "pods.json") as cache:
+        with pytest.raises(cachewatch.BadQuery, match="holds an empty List"):
+            cache.list("pods")

@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import trio
 
-from cachewatch import BadQuery, Coverage, NotReady, WaitTimeout, all_of, any_of, gone, open_cache
-from cachewatch.cache import Query
+from cachewatch import BadQuery, Coverage, Expression, Kind, NotReady, WaitTimeout, all_of, any_of, gone, open_cache
+from cachewatch.cache import Query, read_page
 from cachewatch.reading import Steady, Watch, engine_of
 from cachewatch.testing import ScriptedSource
 from tests.support.hosts import KINDS, Host, HostKind, drain, names, settle, story, upstream
@@ -146,6 +147,80 @@ async def test_a_replica_knows_only_its_scope(autojump_clock):
     async with publishing(source, links=[link]), open_cache(link) as replica:
         await replica.ready()
         assert await passes(replica, gone(Host, scope="shop"))
-        for condition in (gone(Host, scope="bank"), gone(Host)):
-            with pytest.raises(BadQuery, match="in shop"):
-                await replica.wait_for(condition)
+        assert await passes(replica, gone(Host))
+        assert replica.list(Host).narrowed == ("lab has host only in shop",)
+        with pytest.raises(BadQuery, match="in shop"):
+            await replica.wait_for(gone(Host, scope="bank"))
+
+
+async def test_a_replica_with_a_scope_knows_nothing_of_what_is_in_none(autojump_clock):
+    source, link = foggy(Coverage(unscoped=True)), MemoryLink(classes=KINDS, query=Query(scope="shop"))
+    source.put("host", "a", Host())
+    async with publishing(source, upstream("other"), links=[link]), open_cache(link) as replica:
+        await replica.ready()
+        assert replica.list(Host).narrowed
+        with pytest.raises(BadQuery, match="in no scope"):
+            await replica.wait_for(gone(Host))
+
+
+async def test_a_selector_is_named_by_a_miss_and_by_a_refusal(caplog):
+    source = foggy(Coverage(labels="app in (a,b)", where=("role!=db",)))
+    source.put("host", "a", Host(labels={"app": "a"}), "shop")
+    async with open_cache(source) as cache:
+        await cache.ready()
+        assert [cache.get(Host, name, scope="shop") for name in "bc"] == [None, None]
+        (warning,) = caplog.messages
+        assert 'no Host "b" in shop, but lab has only host with the labels' in warning
+        with pytest.raises(BadQuery, match=r"add -l 'app in \(a,b\)'"):
+            await cache.wait_for(gone(Host))
+        with pytest.raises(BadQuery, match="add --where 'role!=db'"):
+            await cache.wait_for(gone(Host, labels="app=b"))
+        assert await passes(cache, gone(Host, labels="app=b", where="role!=db"))
+
+
+async def test_a_count_says_what_it_could_not_place():
+    source = foggy()
+    source.put("host", "a", Host(role="?"))
+    source.put("host", "b", Host(role="web"))
+    async with open_cache(source) as cache:
+        await cache.ready()
+        counts = cache.count(Host, by="role")
+    assert (counts["web"], counts.stale, counts.incomplete) == (1, False, ("host a: its role is not reported",))
+
+
+@pytest.mark.parametrize(
+    ("condition", "meant"),
+    [
+        (all_of("thing", "status.phse!=Pending"), "phase"),
+        (all_of("thing", "status.phsae=null"), "phase"),
+        (all_of("thing", Expression("!has(status.Phase)")), "phase"),
+        (gone("thing", where="staus.phase=Pending"), "status"),
+        (gone("thing", where="status.parts[0].nam=a"), "name"),
+        (all_of("thing", "status.paused!=true"), None),
+        (gone("thing", where="status.maxReplicas=1"), None),
+    ],
+)
+async def test_without_a_schema_no_wait_passes_on_a_slip_of_the_finger(condition, meant, autojump_clock):
+    source = ScriptedSource("lab", [Kind("thing", dict)])
+    source.put("thing", "a", {"status": {"phase": "Pending", "minReplicas": 1, "parts": [{"name": "a"}]}})
+    async with open_cache(source) as cache:
+        await cache.ready()
+        with pytest.raises(WaitTimeout, match=f'did you mean "{meant}"') if meant else contextlib.nullcontext():
+            await cache.wait_for(condition, timeout=1)
+
+
+async def test_time_alone_ends_a_wait(autojump_clock, monkeypatch):
+    monkeypatch.setattr("cachewatch.cache._expression.wall_clock", trio.current_time)
+    async with open_cache(upstream(hosts="a")) as cache:
+        await cache.wait_for(all_of(Host, Expression("now > timestamp('1970-01-01T01:00:00Z')")), timeout=4000)
+        assert trio.current_time() == pytest.approx(3600, abs=2)
+
+
+async def test_a_costly_scan_yields_before_its_slice_is_full(monkeypatch):
+    ticks, asked, seen = itertools.count(), [], set()
+    monkeypatch.setattr("cachewatch.cache._selection.time", SimpleNamespace(perf_counter=lambda: next(ticks) / 1000))
+    async with open_cache(upstream(hosts="abcdefghijklmnopqrst")) as cache:
+        await cache.ready()
+        for _ in read_page(engine_of(cache).state, Query(Host, predicate=asked.append), None, 100, False):
+            seen.add(len(asked))
+    assert len(seen) >= 3
