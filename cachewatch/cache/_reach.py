@@ -38,7 +38,7 @@ class Reach:
         self._limits = self._scope_limits()
         self._has_warned = False
         #: Whether its feeds leave out nothing on purpose.
-        self.is_whole = self._limits is None and not any(any(_selectors(each)) for each in self._all)
+        self.is_whole = self._limits is None and not any(each.within or any(_selectors(each)) for each in self._all)
 
     def coverages(self, scope: str | None) -> list[Coverage]:
         """Of the feeds that report the kind in one scope, or in any."""
@@ -72,6 +72,8 @@ class Reach:
         if self._limits is not None and (scope is None or not self.covers(scope)):
             yield self._only_in()
         for coverage in self.coverages(scope):
+            if coverage.within and coverage.unscoped:
+                yield self._outside(coverage)
             for selector in _selectors(coverage):
                 yield f"{self._table.source.name} has only {self._table.kind.name} {selector}"
 
@@ -88,7 +90,7 @@ class Reach:
                 advice = "ask its upstream" if FILTERED in lacking else f"add {flags} (in Python, where={lacking!r})"
                 return BadQuery("where", f"{start} that pass {','.join(coverage.where)}, {end}; {advice}")
             if coverage.within and coverage.unscoped:
-                return BadQuery("scope", f"{start} in {coverage.within[-1]}, but they are in no scope")
+                return BadQuery("scope", self._outside(coverage))
         named = query.name if self._table.kind.owns_scope and scope is None else None
         return BadQuery("scope", self._only_in()) if named and self._limits and not self.covers(named) else None
 
@@ -123,6 +125,10 @@ class Reach:
             limits += each.within[-1:] or [*(each.scopes or ()), *filter(None, [each.rule])]
         return limits
 
+    def _outside(self, coverage: Coverage) -> str:
+        source, kind = self._table.source.name, self._table.kind.name
+        return f"only {coverage.within[-1]} of {source} is copied, so nothing is known of {kind}, which are in no scope"
+
     def _only_in(self) -> str:
         source = self._table.source
         held = [source.scope_name(scope) or scope for scope in (*self._bound, *self._table.partitions)]
@@ -143,8 +149,6 @@ def _selectors(coverage: Coverage) -> Iterator[str]:
         yield f"with the labels {coverage.labels}"
     if coverage.where:
         yield f"that pass {','.join(coverage.where)}"
-    if coverage.within and coverage.unscoped:
-        yield f"in {coverage.within[-1]}, where there are none"
     if coverage.fields is not None:
         yield f"cut down to {', '.join(coverage.fields)}"
 

@@ -15,9 +15,9 @@ from tests.fuzz.serving import open_filled, open_routes, run
 TARGETS = [
     "/v1/entities/unit?scope=admin/shop&where=workload_status.current=active&limit=1&fresh=true",
     "/v1/entities/unit?source=prod&name=web/0&where=port_ranges.0.from_port!=80&continue=WyJhIiwiYiIsImMiLCJkIl0",
-    "/v1/entities/application?where=config.port=80&where=status.since=null&scope=shop",
+    "/v1/entities/application?where=exposed=false&where=status.since=null&scope=shop",
     "/v1/entities/pods?labels=app+in+(web,db),tier>1,!gone&where=spec.containers.0.ports.containerPort=80",
-    "/v1/entities/secrets?where=metadata.labels.app=web&where=data.password=x",
+    "/v1/entities/secrets?where=metadata.labels.app=web&where=type=Opaque",
     "/v1/watch?kind=unit,machine&since=0123456789ab-7&heartbeat=1m30s&packed=juju&where=life=alive",
     "/v1/summaries?source=prod&scope=admin/shop",
     "/v1/report?scope=shop&fresh",

@@ -131,7 +131,7 @@ async def test_a_source_of_metadata_knows_nothing_else(kube_lab, kube_namespace,
     async with synced(kube_lab, "configmaps", namespaces=[kube_namespace], metadata_only=True) as cache:
         assert len(cache.list("configmaps", where="metadata.name=m")) == 1
         await until(lambda: not any(each.fetching for each in engine_of(cache).state.schemas.values()))
-        with pytest.raises(WaitTimeout, match="metadata_only"):
+        with pytest.raises(WaitTimeout, match="keeps only its apiVersion, kind, metadata"):
             await cache.wait_for(all_of("configmaps", "data.value!=1"), timeout=0.05)
 
 

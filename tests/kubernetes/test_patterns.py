@@ -10,6 +10,7 @@ from cachewatch.reading import engine_of
 from cachewatch.server import open_server
 from tests.support.commands import cli
 from tests.support.kube import config_map, kube_source, synced, take
+from tests.support.kube_lab import DEFINITIONS
 from tests.support.kube_scripted import reply, status
 from tests.support.waiting import until
 
@@ -134,6 +135,7 @@ async def test_what_cannot_be_watched_is_polled(api, lack):
     listed = {"name": "secrets", "kind": "Safe", "verbs": ["list"] if lack == "verb" else ["list", "watch"]}
     api.other_paths["/apis"] = {"groups": [{"name": "a.test", "versions": [{"version": "v1"}]}]}
     api.other_paths["/apis/a.test/v1"] = {"resources": [listed]}
+    api.other_paths[f"{DEFINITIONS}/secrets.a.test"] = {"spec": {"versions": [{"name": "v1"}]}}
     if lack == "version":
         api.script["list", "secrets"].append(reply(200, {"metadata": {}, "items": [api.objects["secrets"]["a"]]}))
     api.script["watch", "secrets"].append(reply(405, status(405, "MethodNotAllowed")))

@@ -1,6 +1,7 @@
 """What is watched, and what is kept of it, on a real server."""
 
 import base64
+import contextlib
 import json
 
 import msgspec
@@ -153,7 +154,8 @@ async def test_a_secrets_annotations_are_redacted_unless_harmless_or_revealed(ku
         assert "public" in everything
         assert {"shop", "blue"} < set(shown.metadata.annotations.values())
         assert metadata_only or real["data"]["password"] == encoded
-        assert cache.list("secrets", where=f"data.password={encoded}") == []
+        with contextlib.nullcontext() if metadata_only else pytest.raises(cachewatch.BadQuery, match="redacted"):
+            assert cache.list("secrets", where=f"data.password={encoded}") == []
 
 
 async def test_a_custom_resource_may_come_late_go_and_come_back(kube_lab, kube_namespace):

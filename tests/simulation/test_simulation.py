@@ -3,7 +3,6 @@ import pytest
 from cachewatch.base._errors import leaves
 from cachewatch.cache import SourceState, Writer
 from cachewatch.pipeline import Sink
-from cachewatch.pipeline._controller import Controller
 from cachewatch.pipeline._gate import Gatekeeper
 from cachewatch.reading import _watch
 from cachewatch.tasks import Backoff
@@ -19,14 +18,14 @@ def test_the_promises_hold(seed):
 
 
 def sweep_half_a_snapshot(monkeypatch):
-    fail = Controller._fail
+    interrupt = Writer.interrupt
 
-    def sweep_and_fail(self, feed, error):
+    def sweep_and_interrupt(self, feed):
         if feed.in_snapshot:
-            list(self._writer.sweep(feed))
-        fail(self, feed, error)
+            list(self.sweep(feed))
+        interrupt(self, feed)
 
-    monkeypatch.setattr(Controller, "_fail", sweep_and_fail)
+    monkeypatch.setattr(Writer, "interrupt", sweep_and_interrupt)
 
 
 def open_the_gate_early(monkeypatch):

@@ -190,7 +190,11 @@ def _own_logging():
     root = logging.getLogger()
     loggers = [root, *map(logging.getLogger, ("cachewatch", "cachewatch.testing", "websockets", "httpx2", "httpcore2"))]
     levels = [logger.level for logger in loggers]
-    with mock.patch.object(root, "handlers", [*root.handlers]), mock.patch.object(logging, "captureWarnings"):
+    with (
+        mock.patch.object(root, "handlers", [*root.handlers]),
+        mock.patch.object(logging.getLogger("cachewatch.paths"), "filters", []),
+        mock.patch.object(logging, "captureWarnings"),
+    ):
         yield
     for logger, level in zip(loggers, levels, strict=True):
         logger.setLevel(level)

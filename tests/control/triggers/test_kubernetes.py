@@ -24,7 +24,7 @@ async def test_a_misspelt_field_never_fires_and_shows_in_health(kube_lab, kube_n
         await until(lambda: cache.list("job-history") and feed_of(cache, "store").warning, cache.health)
         assert [record.labels["trigger"] for record in cache.list("occurrence")] == ["right"]
         warning = feed_of(cache, "store").warning
-        async with open_server(cache, "127.0.0.1:0") as server:
+        async with open_server(cache, listen="127.0.0.1:0") as server:
             shown = await cli("status", "--server", server.url)
     assert "trigger misspelt cannot match" in shown.stdout + shown.stderr
     assert warning.startswith("trigger misspelt cannot match")

@@ -36,6 +36,9 @@ class Bytes:
     def __init__(self, data):
         self._data, self.ended = data, False
 
+    async def peek(self, size, patience):
+        return self._data[:size]
+
     async def read(self, patience=None):
         data, self._data = self._data[:1000], self._data[1000:]
         self.ended = not data
