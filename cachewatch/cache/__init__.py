@@ -50,7 +50,7 @@ from ._reach import reach_of
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
 from ._schemas import Node, Schema
 from ._selection import Selection, Turn, describe_key
-from ._serving import layouts, served_row
+from ._serving import layouts, served_entity, served_row
 from ._state import ReadSet, State, resolve_scope
 from ._tables import SLICE, FeedState, Partition, Row, SourceState, Status, Table, describe_bad, keep_hashes, not_ready
 from ._templates import Template

@@ -123,10 +123,6 @@ class Selection:
             return None
         return self._by_name.get((key.source, key.kind))
 
-    def matches(self, table: Table, value: object) -> bool:
-        """Whether a value is known to pass the filters."""
-        return self.verdict(table, value) is True
-
     def verdict(self, table: Table, value: object, scope: str | None = None) -> Verdict:
         """No if any filter says no; otherwise unknown if any can't tell."""
         query = self.query

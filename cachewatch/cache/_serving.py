@@ -3,14 +3,33 @@
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
+
 from ._certainty import key_doubt
-from ._tables import Row
+from ._tables import Row, Table
+
+
+def served_entity(table: Table, scope: str, name: str, value: object, *, plain: bool = False) -> dict[str, Any]:
+    """Redacted. Unless `plain`, its value is JSON already."""
+    value = table.redacted(value)
+    try:
+        text = table.kind.to_json(value)
+        value = msgspec.json.decode(text) if plain else msgspec.Raw(text)
+    except UnicodeEncodeError:  # half a surrogate pair
+        value = table.kind.encode(value)
+    return {
+        "source": table.source.name,
+        "kind": table.kind.name,
+        "scope": scope,
+        "scope_name": table.source.scope_name(scope) or scope,
+        "name": name,
+        "value": value,
+    }
 
 
 def served_row(row: Row, *, with_cells: bool = False, plain: bool = False) -> dict[str, Any]:
-    """Redacted. Unless `plain`, its value is JSON already."""
     table, scope = row.partition.table, row.partition.scope
-    item = table.served(scope, row.name, row.value, plain=plain)
+    item = served_entity(table, scope, row.name, row.value, plain=plain)
     if with_cells:
         # What is held of an entity that can no longer be decoded says nothing of its health.
         feeds = (*table.source.feeds_of_scope(None), *table.source.feeds_of_scope(scope))

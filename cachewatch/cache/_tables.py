@@ -364,32 +364,6 @@ class Table:
         """The value as it may be served, printed or logged."""
         return self.kind.redact(value, self.source.hide)
 
-    def served(self, scope: str, name: str, value: object, *, plain: bool = False) -> dict[str, Any]:
-        """An entity as `/v1/entities` gives it, redacted. Unless `plain`, its value is JSON already."""
-        value = self.redacted(value)
-        try:
-            text = self.kind.to_json(value)
-            value = msgspec.json.decode(text) if plain else msgspec.Raw(text)
-        except UnicodeEncodeError:  # half a surrogate pair
-            value = self.kind.encode(value)
-        return {
-            "source": self.source.name,
-            "kind": self.kind.name,
-            "scope": scope,
-            "scope_name": self.source.scope_name(scope) or scope,
-            "name": name,
-            "value": value,
-        }
-
-    def depth(self) -> int:
-        """How many ancestors the kind has."""
-        ancestors: set[str] = set()
-        table: Table | None = self
-        while table is not None and (parent := table.kind.parent) and parent not in ancestors:
-            ancestors.add(parent)
-            table = self.source.tables.get(parent)
-        return len(ancestors)
-
 
 @attrs.define(eq=False, repr=False)
 class Partition:

@@ -330,7 +330,7 @@ def _children_first(partitions: Iterable[Partition]) -> list[Partition]:
     """Deepest kinds first; among equals, the one declared last."""
     listed = list(partitions)
     tables = {partition.table for partition in listed}
-    rank = {table: (table.depth(), list(table.source.tables).index(table.kind.name)) for table in tables}
+    rank = {table: (_depth(table), list(table.source.tables).index(table.kind.name)) for table in tables}
     return sorted(listed, key=lambda partition: rank[partition.table], reverse=True)
 
 
@@ -408,3 +408,13 @@ def drop_source(writer: Writer, source: SourceState) -> Steps:
         retire(writer, feed)
     del writer.state.sources[source.name]
     writer.state.catalog_changed()
+
+
+def _depth(table: Table) -> int:
+    """How many ancestors the kind has."""
+    ancestors: set[str] = set()
+    each: Table | None = table
+    while each is not None and (parent := each.kind.parent) and parent not in ancestors:
+        ancestors.add(parent)
+        each = table.source.tables.get(parent)
+    return len(ancestors)

@@ -30,6 +30,7 @@ from cachewatch.base import (
 from cachewatch.cache import (
     Key,
     Query,
+    served_entity,
 )
 from cachewatch.pipeline import Engine
 from cachewatch.store import AlreadyExists, NotFound, Record, StoreError
@@ -227,7 +228,7 @@ def _entity(key: Key, episode: Episode) -> object:
     assert episode.row is not None
     table, names = episode.row.partition.table, {**key._asdict(), "scope_name": episode.scope_name}
     try:
-        return check_input(table.served(key.scope, key.name, episode.row.value, plain=True) | names)
+        return check_input(served_entity(table, key.scope, key.name, episode.row.value, plain=True) | names)
     except Exception as error:  # a kind's own code, too
         log.warning("the job for %s gets no value: %s", key, describe_error(error))
         return {**names, "value": None}

@@ -13,7 +13,19 @@ import msgspec
 import trio
 
 from cachewatch.base import BadQuery, NotReady
-from cachewatch.cache import REDACTED, Added, Change, Columns, FeedState, Selection, Table, Updated, assess, cell_text
+from cachewatch.cache import (
+    REDACTED,
+    Added,
+    Change,
+    Columns,
+    FeedState,
+    Selection,
+    Table,
+    Updated,
+    assess,
+    cell_text,
+    served_entity,
+)
 from cachewatch.reading import Sieve
 from cachewatch.tasks import open_background
 
@@ -156,7 +168,7 @@ class _Reporter:
 
     def _tell(self, word: str, table: Table, change: Change[Any]) -> None:
         key = change.key
-        event = table.served(key.scope, key.name, change.value, plain=True)
+        event = served_entity(table, key.scope, key.name, change.value, plain=True)
         event["scope_name"] = self._scope_names.get((key.source, key.scope), event["scope_name"])
         event["stale"] = any(_concerns(feed, change) for feed in self._doubted)
         if isinstance(change, Updated):
@@ -223,7 +235,7 @@ def _changed_fields(table: Table, old: object, new: object) -> list[Document]:
         return msgspec.json.decode(table.kind.to_json(table.kind.redact(value, mark)))
 
     paths = _differences(marked(old), marked(new), ())
-    before, after = (table.served("", "", value, plain=True)["value"] for value in (old, new))
+    before, after = (served_entity(table, "", "", value, plain=True)["value"] for value in (old, new))
     return [{"path": ".".join(map(str, path)), "old": _at(before, path), "new": _at(after, path)} for path in paths]
 
 
