@@ -147,12 +147,13 @@ class Joiner:
         rows = rows_of(source, "unit", scope)
         for gone in self.notes.keys() - source.tables["model"].partitions.keys() - {scope}:
             del self.notes[gone]
-        yield from self._name_relations(
-            source, scope, [r for r in rows.values() if r.value.workload_status.current == "error"]
-        )
         units: defaultdict[str, list[Unit]] = defaultdict(list)
+        failed = []
         for row in rows.values():
-            units[row.value.application].append(row.value)
+            units[(unit := row.value).application].append(unit)
+            if unit.workload_status.current == "error":
+                failed.append(row)
+        yield from self._name_relations(source, scope, failed)
         for row in list(rows_of(source, "application", scope).values()):
             if not _is_from_status(row.value):
                 yield row, self.derived(source, row.value, units[row.name])
@@ -177,7 +178,7 @@ class Joiner:
         covers, expects = self.notes[application.model_uuid].covers, application.pod_spec is not None
         return [
             with_pod(self.beneath(unit), unit.container_status, expects_workload=expects)
-            if unit.container_status or unit.name in covers
+            if unit.container_status or (covers and unit.name in covers)
             else unit.workload_status
             for unit in units
         ]

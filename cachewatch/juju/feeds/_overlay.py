@@ -172,14 +172,15 @@ class Comparison:
     def _add_machines(self, entries: Children) -> None:
         held = self._held("machine")
         for name, raw in (entries or {}).items():
-            digest, row = hash(bytes(raw)), held.get(name)
+            digest, row = hash(text := b"" + raw), held.get(name)
             if digest in self._applied_before and row and row.value.dns_name is not None:
                 self._applied.add(digest)
-                self._add_machines(STRICT[wire.Parent](raw).containers)
+                if b'"containers":{"' in text:
+                    self._add_machines(STRICT[wire.Parent](raw).containers)
                 continue
-            found, shown = self._build(name, raw, wire.Machine, self._builder.machine)
-            if shown:
-                self._add(shown, partial(self._edit_machine, digest))
+            found, edit = self._build(name, raw, wire.Machine, self._machine_edit)
+            if edit:
+                self.patches.append(Patch("machine", name, partial(edit, digest), self._scope))
             if found and found.containers:
                 self._add_machines(found.containers)
 
@@ -214,23 +215,29 @@ class Comparison:
         return True
 
     def _units(self, entries: Children) -> Iterator[Unit]:
-        pending = [entries]
+        pending, build = [entries], partial(self._builder.unit, facts=CharmFacts(), principal="", machine_id="")
         for level in pending:
             for name, raw in (level or {}).items():
-                build = partial(self._builder.unit, facts=CharmFacts(), principal="", machine_id="")
                 found, shown = self._build(name, raw, wire.Unit, build)
                 pending.append(found and found.subordinates)
                 if shown:
                     yield shown
 
-    def _edit_machine(self, digest: int, shown: Machine, machine: Machine) -> Machine:
+    def _machine_edit(self, _: str, found: wire.Machine) -> Callable[[int, Machine], Machine]:
+        if found.agent_status is None or found.err is not None:
+            raise ValueError("Juju could not read it")
+        return partial(
+            self._edit_machine, self._builder.status(found.agent_status), self._builder.machine_details(found)
+        )
+
+    def _edit_machine(self, shown: Status, details: dict[str, Any], digest: int, machine: Machine) -> Machine:
         agent = machine.agent_status
-        if shown.agent_status.current == "down":
-            agent = agent if _is_newer(agent, shown.agent_status) else _covered(agent, shown.agent_status)
-        elif agent.current == "down":
-            agent = _uncovered(agent, shown.agent_status)
+        if shown.current == "down" and not _is_newer(agent, shown):
+            details["agent_status"] = _covered(agent, shown)
+        elif agent.current == "down" and shown.current != "down":
+            details["agent_status"] = _uncovered(agent, shown)
         self._applied.add(digest)
-        return changed(machine, _told(shown) | {"agent_status": agent})
+        return changed(machine, details)
 
     def _edit_unit(self, shown: Unit, unit: Unit) -> Unit:
         agent, workload, pod = unit.agent_status, unit.workload_status, unit.container_status

@@ -6,7 +6,7 @@ otherwise the far endpoint's name is None, and the key reads "wordpress:db mysql
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import msgspec
@@ -128,13 +128,11 @@ class Builder:
                 extras=self.extras(status_error=error),
             )
         agent = found.agent_status or found.juju_status or _NO_STATUS
-        modification = found.modification_status or _NO_STATUS  # Juju 4 sends an empty one
         return entities.Machine(
             model_uuid=self.ref.uuid,
             id=share(name),
             agent_status=self.status(agent),
             instance_status=self.status(found.instance_status or found.machine_status),
-            modification_status=self.status(modification) if modification.status or modification.current else None,
             life=share(agent.life or "alive"),
             instance_id="" if found.instance_id == "pending" else found.instance_id,
             hostname=found.hostname,
@@ -142,13 +140,21 @@ class Builder:
             series=share(found.series or None),
             container_type=share(name.split("/")[-2] if "/" in name else ""),
             hardware_characteristics=self.pool.made(wire.parse_hardware, found.hardware) if found.hardware else None,
-            constraints=self.pool.made(wire.parse_constraints, found.constraints),
             jobs=share(found.jobs),
             has_vote=found.has_vote,
             wants_vote=found.wants_vote,
-            dns_name=found.dns_name,
-            ip_addresses=found.ip_addresses or (),
-            extras=self.extras(
+            **self.machine_details(found),
+        )
+
+    def machine_details(self, found: wire.Machine) -> dict[str, Any]:
+        """The fields that only status tells."""
+        modification = found.modification_status or _NO_STATUS  # Juju 4 sends an empty one
+        return {
+            "modification_status": self.status(modification) if modification.status or modification.current else None,
+            "constraints": self.pool.made(wire.parse_constraints, found.constraints),
+            "dns_name": found.dns_name,
+            "ip_addresses": found.ip_addresses or (),
+            "extras": self.extras(
                 display_name=found.display_name,
                 network_interfaces=found.network_interfaces,
                 constraints=found.constraints,
@@ -157,7 +163,7 @@ class Builder:
                 ha_primary=found.primary_controller_machine if found.ha_primary is None else found.ha_primary,
                 lxd_profiles=found.lxd_profiles,
             ),
-        )
+        }
 
     def application(self, name: str, found: wire.Application) -> entities.Application:
         share = self.pool.share
