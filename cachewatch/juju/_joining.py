@@ -44,7 +44,6 @@ TOLD_BY_STATUS: dict[type, tuple[str, ...]] = {
     Offer: ("extras",),
     RemoteApplication: ("extras",),
 }
-_READ_APART: dict[type, tuple[str, ...]] = {Model: ("user_permissions",), Application: ("operator_status",)}
 _REDRAFT = {cls: redrafter_of(cls) for cls in TOLD_BY_STATUS}
 
 
@@ -99,12 +98,13 @@ class Joiner:
         cls = type(new)
         if new is old or cls not in TOLD_BY_STATUS or _is_from_status(new):
             return new
-        names = (*TOLD_BY_STATUS[cls], *_READ_APART.get(cls, ())) if self._overlaid else ()
+        names = TOLD_BY_STATUS[cls] if self._overlaid else ()
         kept = {name: getattr(old, name) for name in names if getattr(new, name) is None}
         if cls is Unit:
             merged = changed(new, kept | self._kept_of_unit(old, new))
             return self.cover(old if merged == old else merged, new.workload_status)
         if cls is Application:
+            kept |= {"operator_status": old.operator_status} if self._overlaid else {}
             kept = _kept_of_application(old, new, kept)
         elif cls is Machine and self._overlaid:
             kept = _kept_of_machine(old, new, kept)

@@ -81,8 +81,6 @@ async def test_one_history_watched_on_3_6_and_polled_on_4_0_ends_the_same():
     assert watched.keys() == polled.keys()
     assert {key[0] for key in watched} == STATUS_KINDS
     for key, value in watched.items():
-        if key[0] == "application" and value.status.current == "unset":
-            value = attrs.evolve(value, status=None)  # only status derives it
         found = [each for each in differences(value, polled[key], key[2]) if each[1:] != ("3.6.8", "4.0.1")]
         assert found == []
 
