@@ -4,7 +4,7 @@ It all runs inside the cache's writer, so an application changes in the same bat
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -57,6 +57,11 @@ def changed(entity: T, fields: Mapping[str, Any]) -> T:
     return entity if draft is None else finish(draft, type(entity))
 
 
+def joiner_of(source: SourceState) -> "Joiner":
+    assert isinstance(source.deriver, Joiner)
+    return source.deriver
+
+
 def rows_of(source: SourceState, kind: str, scope: str) -> Mapping[str, Row]:
     partition = source.tables[kind].partitions.get(scope)
     return {} if partition is None else partition.rows
@@ -70,6 +75,8 @@ class Notes:
     covers: dict[str, tuple[Status, Status]] = attrs.Factory(dict)
     #: Hashes of the entries of the last status that are in the cache.
     applied: set[int] = attrs.Factory(set)
+    #: Called when a delta hints that a pod or an operator has changed.
+    on_doubt: Callable[[], None] = lambda: None
 
 
 class Joiner:
@@ -102,13 +109,15 @@ class Joiner:
         kept = {name: getattr(old, name) for name in names if getattr(new, name) is None}
         if cls is Unit:
             merged = changed(new, kept | self._kept_of_unit(old, new))
-            return self.cover(old if merged == old else merged, new.workload_status)
-        if cls is Application:
+            merged = self.cover(old if merged == old else merged, new.workload_status)
+        elif cls is Application:
             kept |= {"operator_status": old.operator_status} if self._overlaid else {}
-            kept = _kept_of_application(old, new, kept)
-        elif cls is Machine and self._overlaid:
-            kept = _kept_of_machine(old, new, kept)
-        return changed(new, kept)
+            merged = changed(new, _kept_of_application(old, new, kept))
+        else:
+            merged = changed(new, _kept_of_machine(old, new, kept) if cls is Machine and self._overlaid else kept)
+        if self._overlaid and _hints_at_pods(old, merged):
+            self.notes[new.model_uuid].on_doubt()
+        return merged
 
     def _kept_of_unit(self, old: Unit, new: Unit) -> dict[str, Any]:
         kept: dict[str, Any] = {}
@@ -145,8 +154,11 @@ class Joiner:
     def after_snapshot(self, source: SourceState, scope: str) -> Iterator[tuple[Row, Any]]:
         """New values for all the rows of a model. It builds no index, as most models stay as they are."""
         rows = rows_of(source, "unit", scope)
-        for gone in self.notes.keys() - source.tables["model"].partitions.keys() - {scope}:
-            del self.notes[gone]
+        if len(self.notes) > len(models := source.tables["model"].partitions):
+            for gone in self.notes.keys() - models.keys():
+                del self.notes[gone]
+        notes = self.notes[scope]
+        notes.covers = {name: cover for name, cover in notes.covers.items() if name in rows}
         units: defaultdict[str, list[Unit]] = defaultdict(list)
         failed = []
         for row in rows.values():
@@ -220,6 +232,13 @@ def _is_legacy(source: SourceState, units: list[Unit]) -> bool:
     controller = rows_of(source, "controller", "").get(CONTROLLER_NAME)
     version = controller and controller.value.version
     return version.startswith("2.") if version else bool(units and units[0].series)
+
+
+def _hints_at_pods(old: Any, new: Any) -> bool:
+    """A watcher doesn't tell their statuses, but does send the entity again when one changes."""
+    if type(old) is Unit:
+        return not old.machine_id and (old.container_status is not None or new is old)
+    return type(old) is Application and old.scale is not None and (old.operator_status is not None or new == old)
 
 
 def _outlives(pod: Status, sent: Status, *, silent: bool) -> bool:

@@ -46,10 +46,9 @@ class JujuKind(Kind[V]):
         super().__init__(name, cls, indexes=indexes, parent=parent, aliases=[plural])
         self.columns = COLUMNS[name]
         self._packing = packing
-        self.joiner: Joiner | None = None
 
     def merge(self, old: V, new: V) -> V:
-        return new if self.joiner is None else self.joiner.merge(old, new)
+        return new if self.__deriver__ is None else self.__deriver__.merge(old, new)
 
     @cached_property
     def _functions(self) -> tuple[Any, Any]:
@@ -161,5 +160,5 @@ def make_kinds(joiner: Joiner | None = None) -> tuple[Kind[Any], ...]:
         JujuKind(entities.Block, packing),
     )
     for kind in kinds:
-        kind.joiner = kind.__deriver__ = joiner
+        kind.__deriver__ = joiner
     return kinds

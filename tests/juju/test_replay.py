@@ -1,14 +1,18 @@
 """Histories recorded from real controllers, in every mode, against what `juju status` printed at each step."""
 
+from functools import partial
+
 import pytest
 import trio
 
 import cachewatch
 from cachewatch import juju
+from cachewatch.juju.feeds import _status_feed
 from cachewatch.juju.model import base_of
 from tests.support.juju_fake import source_for
 from tests.support.juju_replay import Replay, replaying
 from tests.support.juju_status import differences
+from tests.support.waiting import until
 
 WATCHABLE = ["2.9.52", "3.6.26"]
 MODES = {"all": {}, "each": {"models": ["*"]}, "poll": {"mode": "poll"}, "command": None}
@@ -98,7 +102,7 @@ async def test_no_fact_differs_from_juju_status(version, mode, tmp_path):
             for position, step in enumerate(replay.steps):
                 replay.go_to(position)
                 found = ["never ready"]
-                with trio.move_on_after(4):
+                with trio.move_on_after(30):
                     while found:
                         await trio.sleep(0.02)
                         try:
@@ -117,3 +121,16 @@ async def test_deltas_alone_give_the_applications_of_a_machine_model(version, tm
             await (source.push if position else source.snapshot)(replay.deltas(position))
             found = differing_facts(cache, replay.models["admin/shop"], step["status"]["admin/shop"])
             assert [each for each in found if each[1] in derivable] == [], step["what"]
+
+
+async def test_a_pod_that_changes_is_read_without_waiting_for_the_interval(tmp_path, monkeypatch):
+    monkeypatch.setattr(_status_feed, "_SOON", 0.01)
+    async with replaying("3.6.26", tmp_path) as replay:
+        start = next(place for place, step in enumerate(replay.steps) if "cannot be scheduled" in step["what"]) - 1
+        replay.go_to(start)
+        async with cachewatch.open_cache(source_for(replay, status_interval="1h")) as cache:
+            await cache.ready(timeout=30)
+            await until(lambda: cache.list(juju.Application, name="front", where="scale=2"))
+            for position, shown in enumerate(("blocked", "error", "waiting", "error", "active"), start + 1):
+                replay.go_to(position)
+                await until(partial(cache.list, juju.Application, name="front", where=f"status.current={shown}"))

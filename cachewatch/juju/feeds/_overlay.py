@@ -21,8 +21,7 @@ import attrs
 import msgspec
 
 from cachewatch.cache import Patch, Row, SourceState
-from cachewatch.juju._joining import OF_POD, TOLD_BY_STATUS, Joiner, changed, rows_of
-from cachewatch.juju._kinds import JujuKind
+from cachewatch.juju._joining import OF_POD, TOLD_BY_STATUS, changed, joiner_of, rows_of
 from cachewatch.juju.api import Wire, decode_response
 from cachewatch.juju.model import (
     NAMING,
@@ -116,9 +115,7 @@ class Comparison:
         self.unreadable: list[str] = []
         self._scope = scope
         self._source = source
-        kind = source.tables["unit"].kind
-        assert isinstance(kind, JujuKind) and kind.joiner is not None
-        self._joiner: Joiner = kind.joiner
+        self._joiner = joiner_of(source)
         notes = self._joiner.notes[scope]
         self._applied_before, self._applied = notes.applied, set[int]()
         notes.applied = self._applied

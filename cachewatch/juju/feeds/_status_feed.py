@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import msgspec
 import trio
 
 from cachewatch.base import FeedError, describe_error, format_duration, some_of
+from cachewatch.juju._joining import joiner_of
 from cachewatch.juju.api import Client
 from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import FailureLog
@@ -18,6 +20,12 @@ from ._overlay import Comparison
 _MAX_GAP = 0.25
 # Fewer patches wait for the end of the reading, so that a change of leader is one batch.
 _LARGE_BATCH = 200
+# From a hint that a pod has changed to the reading. Changes come in bursts, and one reading serves them all.
+_SOON = 5.0
+
+
+def _end_within(pause: trio.CancelScope, seconds: float) -> None:
+    pause.deadline = min(pause.deadline, trio.current_time() + seconds)
 
 
 class StatusFeed(Feed):
@@ -57,13 +65,17 @@ class StatusFeed(Feed):
         with scope:
             await trio.sleep_until(start_at)
             while True:
+                pause = trio.CancelScope()
+                joiner_of(attempt_of(sink).feed.source).notes[uuid].on_doubt = partial(_end_within, pause, _SOON)
                 try:
                     await self._patch(sink, uuid)
                 except FeedError as error:
                     self._note(sink, uuid, error)
                 else:
                     self._note(sink, uuid, None)
-                await trio.sleep(self._interval)
+                _end_within(pause, self._interval)
+                with pause:
+                    await trio.sleep_forever()
 
     async def _patch(self, sink: Sink, uuid: str) -> None:
         comparison = Comparison(uuid, attempt_of(sink).feed.source, self._fleet.pool)
