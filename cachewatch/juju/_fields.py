@@ -63,4 +63,6 @@ def untold_field(value: object, path: tuple[str, ...]) -> str | None:
         return None
     if (part := getattr(value, path[0])) is None:
         return None if path[0] in _NONE_IS_NONE.get(type(value), ()) else path[0]
+    if isinstance(value, entities.Model) and path[0] == "user_permissions":
+        return None if entities.tells_of_user(value, *path[1:2]) else "the rest of user_permissions"
     return untold_field(part, path[1:])

@@ -103,6 +103,8 @@ class ModelKind(ConfiguredKind):
 class ApplicationKind(ConfiguredKind):
     def redact(self, value: Any, hide: Hide) -> Any:
         value = super().redact(value, hide)
+        if value.charm_defaults:
+            value = attrs.evolve(value, charm_defaults=_hidden(value.charm_defaults, hide))
         return attrs.evolve(value, pod_spec=_hidden(value.pod_spec, hide)) if value.pod_spec else value
 
 

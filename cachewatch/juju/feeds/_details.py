@@ -5,6 +5,7 @@ Whatever a reading fails to learn is unknown until the next one. It never fails 
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ import trio
 
 from cachewatch.cache import FrozenDict, Op, Patch, Put, Remove
 from cachewatch.juju.api import ABSENT, Connection, Login, RpcError, Wire, decode_constraints
-from cachewatch.juju.model import Config, Constraints, Model, ModelRef, ValuePool
+from cachewatch.juju.model import Model, ModelRef, ValuePool
 
 T = TypeVar("T")
 #: The kind and name of an entity; a model's name is left empty.
@@ -24,7 +25,8 @@ _MODELS_PER_CALL = 100
 
 
 class _Setting(Wire):
-    value: msgspec.Raw = ABSENT
+    value: Any = None
+    default: Any = None
     source: str = ""
 
 
@@ -76,56 +78,54 @@ def _tags(kind: str, names: list[str]) -> dict[str, Any]:
     return {"entities": [{"tag": f"{kind}-{name}"} for name in names]}
 
 
-@attrs.define
 class ConfigReading:
     """One reading of the config and constraints of a model and its applications, as a watcher would give them."""
 
-    pool: ValuePool
-    applications: list[str]
-    configs: dict[_Key, Config] = attrs.Factory(dict)
-    constraints: dict[_Key, Constraints | None] = attrs.Factory(dict)
+    def __init__(self, pool: ValuePool, applications: list[str]) -> None:
+        self.fields: dict[_Key, dict[str, Any]] = defaultdict(dict)
+        self._pool = pool
+        self._applications = applications
 
     async def read_unaudited(self, connection: Connection) -> None:
         """The calls that Juju's audit counts as read-only."""
-        self._keep_config(_MODEL, await _ask(connection, "ModelConfig.ModelGet", _Answer))
-        params = _tags("application", self.applications)
-        for name, answer in (
-            await _ask_each(connection, "Application.GetConstraints", self.applications, params)
-        ).items():
+        if (config := (await _ask(connection, "ModelConfig.ModelGet", _Answer)).config) is not None:
+            self._keep_config(_MODEL, "config", {key: each.value for key, each in config.items()})
+        names = self._applications
+        answers = await _ask_each(connection, "Application.GetConstraints", names, _tags("application", names))
+        for name, answer in answers.items():
             self._keep_constraints(("application", name), answer)
 
     async def read_audited(self, login: Login) -> None:
         """After either of these, Juju logs every call of the connection. So give them one of their own."""
-        self._keep_constraints(_MODEL, await _ask(login.connection, "ModelConfig.GetModelConstraints", _Answer))
+        connection, names = login.connection, self._applications
+        self._keep_constraints(_MODEL, await _ask(connection, "ModelConfig.GetModelConstraints", _Answer))
         branch = {"branch": "master"} if login.server_version.startswith(("2.", "3.")) else {}
-        params = {"args": [{"application": name, **branch} for name in self.applications]}
-        for name, answer in (
-            await _ask_each(login.connection, "Application.CharmConfig", self.applications, params)
-        ).items():
-            self._keep_config(("application", name), answer)
+        params = {"args": [{"application": name, **branch} for name in names]}
+        for name, answer in (await _ask_each(connection, "Application.CharmConfig", names, params)).items():
+            if answer.config is not None:
+                key, options = ("application", name), answer.config.items()
+                self._keep_config(key, "config", {option: it.value for option, it in options if it.source == "user"})
+                self._keep_config(key, "charm_defaults", {option: it.default for option, it in options})
 
-    def _keep_config(self, key: _Key, answer: _Answer) -> None:
-        if answer.config is not None:
-            settings = answer.config.items()
-            values = {
-                name: each.value for name, each in settings if each.value and (key == _MODEL or each.source == "user")
-            }
-            with contextlib.suppress(ValueError, RecursionError):
-                self.configs[key] = self.pool.config(msgspec.json.encode(values))
+    def _keep_config(self, key: _Key, field: str, values: dict[str, Any]) -> None:
+        with contextlib.suppress(ValueError, RecursionError):
+            self.fields[key][field] = self._pool.config(msgspec.json.encode(values))
 
     def _keep_constraints(self, key: _Key, answer: _Answer) -> None:
         with contextlib.suppress(ValueError, RecursionError):
-            self.constraints[key] = self.pool.decoded(decode_constraints, answer.constraints)
+            self.fields[key]["constraints"] = self._pool.decoded(decode_constraints, answer.constraints)
 
 
 class PolledDetails:
     """Adds the last reading to the model and applications that each poll finds."""
 
     def __init__(self, pool: ValuePool, with_users: Callable[[Model], Model]) -> None:
+        self._pool = pool
         self._with_users = with_users
-        self._reading = ConfigReading(pool, [])
+        self._fields: dict[_Key, dict[str, Any]] = {}
+        self._charms_read: dict[str, str | None] = {}
         self._bare: dict[_Key, Put] = {}
-        self._sent: dict[_Key, object] = {}
+        self._sent: dict[_Key, dict[str, Any]] = {}
 
     def note(self, ops: list[Op], *, complete: bool) -> list[Op]:
         """Take in a poll's changes. Return those that `changes` does not stand for."""
@@ -133,43 +133,40 @@ class PolledDetails:
             self._bare, self._sent = {}, {}
         others = []
         for op in ops:
-            if isinstance(op, Put | Remove) and op.kind in ("model", "application"):
+            if isinstance(op, Put) and op.kind in ("model", "application"):
                 key = _MODEL if op.kind == "model" else (op.kind, op.name)
+                self._bare[key] = op
                 self._sent.pop(key, None)
-                if isinstance(op, Put):
-                    self._bare[key] = op
-                    continue
-                if key != _MODEL:  # a model that is removed has been renamed
-                    self._forget(key)
+                continue
+            if isinstance(op, Remove) and op.kind == "application":
+                self._charms_read.pop(op.name, None)
+                for table in (self._bare, self._sent, self._fields):
+                    table.pop((op.kind, op.name), None)
             others.append(op)
         return others
 
-    def _forget(self, key: _Key) -> None:
-        reading = self._reading
-        reading.applications = [name for name in reading.applications if name != key[1]]
-        for table in (self._bare, reading.configs, reading.constraints):
-            table.pop(key, None)
-
     @property
-    def has_new_application(self) -> bool:
-        return not set(self._reading.applications).issuperset(self._applications())
+    def has_unread_charm(self) -> bool:
+        """An application has been deployed or refreshed since the last reading."""
+        return not self._charms().items() <= self._charms_read.items()
 
     def new_reading(self) -> ConfigReading:
-        self._reading = ConfigReading(self._reading.pool, self._applications())
-        return self._reading
+        self._charms_read = self._charms()
+        reading = ConfigReading(self._pool, [*self._charms_read])
+        self._fields = reading.fields
+        return reading
 
     def changes(self) -> list[Op]:
         ops: list[Op] = []
         for key, bare in self._bare.items():
-            details = config, constraints = self._reading.configs.get(key), self._reading.constraints.get(key)
-            if self._sent.get(key) != details:
-                self._sent[key] = details
-                value = attrs.evolve(bare.value, config=config, constraints=constraints)
+            if self._sent.get(key) != (fields := self._fields.get(key, {})):
+                self._sent[key] = fields
+                value = attrs.evolve(bare.value, **fields)
                 ops.append(Put(bare.kind, bare.name, self._with_users(value) if key == _MODEL else value, bare.scope))
         return ops
 
-    def _applications(self) -> list[str]:
-        return [name for kind, name in self._bare if kind == "application"]
+    def _charms(self) -> dict[str, str | None]:
+        return {name: put.value.charm_url for (kind, name), put in self._bare.items() if kind == "application"}
 
 
 class Users:

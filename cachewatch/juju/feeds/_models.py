@@ -296,7 +296,7 @@ class PollFeed(Feed):
         fleet = self._fleet
         allowance = fleet.budget.allowance("config", self._model.uuid, fleet.settings.config_interval)
         is_due = trio.current_time() >= self._next_moment(fleet.details_interval, self._details_read_at)
-        if not ((is_due or self._details.has_new_application) and allowance.is_ready):
+        if not ((is_due or self._details.has_unread_charm) and allowance.is_ready):
             return
         self._details_read_at = -math.inf  # in case the connection fails
         async with fleet.turn(retry=False, meanwhile=lambda: self._channel.idle(sink)):
@@ -309,4 +309,5 @@ class PollFeed(Feed):
         if math.isinf(after) or math.isinf(interval):
             return after if math.isinf(after) else interval
         moment = interval * zlib.crc32(self._model.uuid.encode()) / 2**32
+        after += 1e-6  # or rounding could give the moment that has just been
         return after + interval - (after - moment) % interval

@@ -43,6 +43,7 @@ from ._entities import (
     Sla as Sla,
     Status as Status,
     Unit as Unit,
+    tells_of_user as tells_of_user,
 )
 from ._rules import (
     base_of as base_of,

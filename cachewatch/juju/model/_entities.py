@@ -199,6 +199,7 @@ class Application:
     annotations: FrozenDict[str, str] | None = None
     own_status: Status | None = None
     extras: str | None = None
+    charm_defaults: Config | None = None
 
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
@@ -408,3 +409,13 @@ NAMING: dict[type, tuple[str, str]] = {
     Offer: ("offer", "offer_name"),
     RemoteApplication: ("remote-application", "name"),
 }
+
+
+def tells_of_user(model: Model, user: str | None = None) -> bool:
+    """Whether `user_permissions` is right about a user, or about all. Juju shows only admins who else has access."""
+    permissions = model.user_permissions
+    if permissions is None:
+        return False
+    if model.controller_uuid is None or len(permissions) != 1 or "admin" in permissions.values():
+        return True
+    return user is not None and user.lower() in map(str.lower, permissions)

@@ -43,8 +43,8 @@ def config_of(data: ModelData, application: str | None) -> Config:
     if config is None:
         whose = f"model {data.name}" if application is None else f"application {application} in {data.name}"
         raise ConfigUnavailable(
-            f"source {data.source.name} does not report the config of {whose}: Juju's status, whether polled or "
-            "saved, holds no config; only a watched controller (before Juju 4) gives it"
+            f"source {data.source.name} does not report the config of {whose}: a saved status and the juju "
+            "command hold none, and a polled controller may have refused it or not been asked yet"
         )
     return config
 
@@ -54,6 +54,9 @@ def unit_config(data: ModelData, name: str) -> Config:
     settings = with_branch(application_config(data, unit), unit, branch_of(data, unit))
     charm = data.get(Charm, charm_url(unit))
     if charm is None:
+        application = data.need(Application, unit.application)
+        if application.charm_defaults is not None and application.charm_url == unit.charm_url:
+            return FrozenDict({**application.charm_defaults, **settings})
         raise ConfigUnavailable(f"the charm {unit.charm_url} of unit {name} is not in the cache")
     return FrozenDict({**(charm.config or {}), **settings})
 

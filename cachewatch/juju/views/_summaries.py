@@ -9,9 +9,9 @@ from typing import Any, Literal
 import attrs
 import msgspec
 
-from cachewatch.base import BadQuery, NotReady, encode_json
+from cachewatch.base import BadQuery, NotReady, encode_json, some_of
 from cachewatch.cache import Change, FeedState, Freshness, FrozenDict, State, feed_doubt
-from cachewatch.juju.model import EMPTY, Annotation, Application, Machine, Model, Relation, Unit
+from cachewatch.juju.model import EMPTY, Annotation, Application, Machine, Model, Relation, Unit, tells_of_user
 from cachewatch.reading import Listing, listing
 
 from ._data import (
@@ -67,7 +67,7 @@ class Summary:
 def summarise(data: ModelData, stale: bool) -> Summary:
     model = data.model
     machines, units = data.tally(MACHINE_TROUBLES), data.tally(UNIT_TROUBLES)
-    containers, permissions = data.tally(CONTAINER_COUNT), model.user_permissions
+    containers, permissions = data.tally(CONTAINER_COUNT), model.user_permissions if tells_of_user(model) else None
     return Summary(
         source=data.source.name,
         uuid=data.uuid,
@@ -118,8 +118,8 @@ def may_see(user: str | None, model: Model) -> bool:
 
 def check_user(user: str | None, models: list[ModelData]) -> None:
     """Refuse to say that a user has no models, when no one's are known."""
-    if user is not None and models and all(data.model.user_permissions is None for data in models):
-        raise BadQuery("user", "no source tells who may see a model; Juju's client API does not")
+    if user is not None and models and not any(tells_of_user(data.model, user) for data in models):
+        raise BadQuery("user", f"no source tells whether {user} may see a model; Juju tells only the model's admins")
 
 
 def read_summaries(
@@ -130,14 +130,19 @@ def read_summaries(
     models = models_in(select_models(state, source, scope))
     check_user(user, models)
     summaries: list[Summary] = []
+    unknown: list[str] = []
 
     def read(data: ModelData, stale: bool) -> None:
         if may_see(user, data.model):
             summaries.append(summarise(data, stale))
+        elif not tells_of_user(data.model, user):
+            unknown.append(data.name)
 
     yield from walk(state, models, read)
     late = assess_models(state, source, scope, fresh=fresh)  # a feed may have failed between two slices
     found = listing(summaries, freshness, revision)
+    if unknown:
+        found.incomplete += (f"it is not known whether {user} may see {some_of(unknown)}",)
     found.stale |= late.stale or any(summary.stale for summary in summaries)
     return found
 
