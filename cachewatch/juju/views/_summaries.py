@@ -119,7 +119,7 @@ def may_see(user: str | None, model: Model) -> bool:
 def check_user(user: str | None, models: list[ModelData]) -> None:
     """Refuse to say that a user has no models, when no one's are known."""
     if user is not None and models and not any(tells_of_user(data.model, user) for data in models):
-        raise BadQuery("user", f"no source tells whether {user} may see a model; Juju tells only the model's admins")
+        raise BadQuery("user", "no source tells who may see a model; Juju tells only its admins about others")
 
 
 def read_summaries(
