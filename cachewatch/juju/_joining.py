@@ -5,6 +5,7 @@ It all runs inside the cache's writer, so an application changes in the same bat
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import attrs
@@ -168,7 +169,7 @@ class Joiner:
         yield from self._name_relations(source, scope, failed)
         for row in list(rows_of(source, "application", scope).values()):
             if not _is_from_status(row.value):
-                yield row, self.derived(source, row.value, units[row.name])
+                yield row, self.derived(source, row.value, sorted(units[row.name], key=attrgetter("name")))
 
     def derived(self, source: SourceState, application: Application, units: list[Unit] | None = None) -> Application:
         """The application with all that follows from its units and its operator."""
@@ -178,11 +179,13 @@ class Joiner:
         legacy = _is_legacy(source, units)
         status, before = own, application.status
         if own.current == "unset":
-            found = derived_status(self._workloads(application, units), before, legacy=legacy)
-            status = found or (before if before.current == "unknown" else Status("unknown", since=own.since))
-        fields = {"own_status": own, "status": with_operator(status, application.operator_status, legacy=legacy)}
-        if units and application.extras is None:
-            return changed(application, fields | {"base": units[-1].base, "series": units[-1].series})
+            found = derived_status(self._workloads(application, units), legacy=legacy)
+            status = found or Status("unknown", since=own.since)
+            if status.since is None and (status.current, status.message) == (before.current, before.message):
+                status = before  # with the time that status told
+        fields: dict[str, Any] = {"status": with_operator(status, application.operator_status, legacy=legacy)}
+        if application.extras is None:
+            fields |= {name: getattr(units[0], name) if units else None for name in ("base", "series")}
         return changed(application, fields)
 
     def _workloads(self, application: Application, units: list[Unit]) -> list[Status]:

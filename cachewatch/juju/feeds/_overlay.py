@@ -259,7 +259,7 @@ class Comparison:
         return self._joiner.cover(changed(unit, fields), sent)
 
     def _edit_application(self, of_units: list[Status], shown: Application, held: Application) -> Application:
-        before = self._applications_before.get(held.name)
+        old, before = held, self._applications_before.get(held.name)
         was: Application = before.value if before else held
         fields = _told(shown) if held.charm_url in (shown.charm_url, None) else {}
         if was.workload_version != held.workload_version:
@@ -270,10 +270,10 @@ class Comparison:
                 held = changed(held, {"operator_status": self._operator_behind(shown.status, held, of_units)})
             held = self._joiner.derived(self._source, held)
         # Where no unit lends a time, Juju shows one that it sends to no watcher.
-        timeless = held.status.since is None or any(each.since is None for each in of_units)
+        timeless = held.status.since is None or {each.since for each in of_units} == {None}
         if timeless and _words(held.status) == _words(shown.status):
             held = changed(held, {"status": attrs.evolve(held.status, since=shown.status.since)})
-        return held
+        return old if held == old else held
 
     def _operator_behind(self, shown: Status, held: Application, of_units: list[Status]) -> Status | None:
         if held.own_status and held.own_status.current == "unset" and _words(shown) in map(_words, of_units):

@@ -12,17 +12,14 @@ _NO_POD_YET = "waiting for container"
 _JUJUS_OWN_MESSAGES = (_NO_POD_YET, "agent initialising", "agent initializing", "installing agent")
 
 
-def derived_status(units: Collection[Status], before: Status, *, legacy: bool) -> Status | None:
+def derived_status(units: Collection[Status], *, legacy: bool) -> Status | None:
     """The most severe of the units' statuses, or None if none counts.
 
-    Juju picks at random among ties. Here `before` stays for as long as it is one of them.
+    Juju picks at random among ties. Here the first wins, so that equal states give equal answers.
     """
     ranks = _LEGACY_RANK if legacy else _RANK
     word = max(ranks.keys() & {status.current for status in units}, key=ranks.__getitem__, default=None)
-    tied = [status for status in units if status.current == word]
-    if word == before.current and any(status.message == before.message for status in tied):
-        return before
-    return tied[0] if tied else None
+    return next((status for status in units if status.current == word), None)
 
 
 def with_pod(workload: Status, pod: Status | None, *, expects_workload: bool = False) -> Status:

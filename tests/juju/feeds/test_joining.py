@@ -100,7 +100,7 @@ async def test_ties_and_repeated_deltas_make_no_noise():
     async with watched(units[1]) as model:
         await model.push(units[0])
         await model.read(said("active", "replica"), *units)
-        assert model.web().status.message == "primary"
+        assert model.web().status.message == "replica"
         revision = model.cache.revision
         await model.push(application(), *units)
         for message in ("primary", "replica"):

@@ -25,6 +25,7 @@ async def test_a_long_status_gives_every_leader_and_silent_agent_and_then_no_noi
             model.set_lost(name)
         async with synced(fake, status_interval=0.02) as cache:
             await until(lambda: all(unit.leader is not None for unit in cache.list(juju.Unit)))
+            await until(lambda: all(relation.status for relation in cache.list(juju.Relation)))  # they come last
             units, machines = cache.list(juju.Unit), cache.list(juju.Machine)
             assert {unit.name for unit in units if unit.leader} == {f"{name}/0" for name in model.names("application")}
             assert {unit.name for unit in units if unit.agent_status.current == "lost"} == lost
