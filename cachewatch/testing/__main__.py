@@ -14,7 +14,7 @@ from cachewatch.tasks import open_background
 
 from ._controller import FakeJuju
 from ._fleet import generate_fleet, keep_changing, run_demo
-from ._state import ID_FIELDS
+from .protocol import ID_FIELDS
 
 
 def _parser() -> argparse.ArgumentParser:

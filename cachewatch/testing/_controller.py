@@ -1,4 +1,4 @@
-"""A fake Juju controller that speaks the real protocol over TLS, with its scripted faults and its client files."""
+"""A fake Juju controller that speaks the real protocol over TLS, with its client files."""
 
 import contextlib
 import http
@@ -12,13 +12,12 @@ import shlex
 import ssl
 import sys
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
-import msgspec
 import trio
 import trustme
 import yaml
@@ -27,15 +26,13 @@ from websockets.trio.server import ServerConnection, serve
 
 from cachewatch.tasks import open_background
 
+from ._backend import FakeBackend
+from ._faults import Faults
+from ._links import Link, Listener, WebSocket
 from ._model import FakeModel
-from ._rpc import Link, Listener, RequestHandler, WebSocket
-from ._state import ActiveFault, AllWatcher, Fault, Json, ModelState, Refusal, Release, State
+from ._state import ModelState, State
+from .protocol import Json, Release
 
-_METHODS = frozenset(
-    {"Login", "RedirectInfo", "Ping", "WatchAllModels", "WatchAll", "Next", "Stop", "ControllerConfig"}
-    | {"AllModels", "ListModels", "ModelInfo", "ModelGet", "FullStatus"}
-)
-_STAGES = _METHODS | {"connect", "handshake"}
 _PATH = re.compile(r"(?:/model/([0-9a-f-]{36}))?/api")
 _LOG = logging.getLogger("cachewatch.testing")
 
@@ -194,112 +191,10 @@ class FakeJuju:
         return None
 
     async def _handle(self, connection: ServerConnection) -> None:
-        await RequestHandler(self._state, self, cast("WebSocket", connection)).run()
+        await FakeBackend(self._state, self, cast("WebSocket", connection).link.model).serve(connection)
 
     def _new_uuid(self) -> str:
         return str(uuid.UUID(int=self._random.getrandbits(128), version=4))
-
-
-class Faults:
-    """`FakeJuju.faults`. With `model`, a fault touches only connections to that model's URL."""
-
-    def __init__(self, juju: "FakeJuju", state: State, links: set[Link]) -> None:
-        self._juju, self._state, self._links, self._active = juju, state, links, state.faults
-
-    def outage(self, endpoint: str | None = None) -> Fault:
-        """Reset every connection, present and future, on one endpoint or all."""
-        if endpoint is not None and endpoint not in self._juju.endpoints:
-            raise ValueError(f"{endpoint!r} is not one of {self._juju.endpoints}")
-        for link in list(self._links):
-            if endpoint in (None, link.endpoint):
-                link.reset()
-        return ActiveFault(self._active, "outage", "connect", endpoint)
-
-    def drop_connections(self, model: FakeModel | None = None) -> None:
-        """Reset the present connections; new ones work."""
-        for link in list(self._links):
-            if model is None or link.model == model.uuid:
-                link.reset()
-
-    def silence_connections(self) -> None:
-        """The present connections carry no more bytes, for ever, but stay open; new ones work."""
-        for link in self._links:
-            link.silent = True
-
-    def stall(self, at: str, model: FakeModel | None = None) -> Fault:
-        """Withhold answers at "connect" (TLS), "handshake" (WebSocket) or a method such as "Login" or "Next"."""
-        return ActiveFault(self._active, "stall", _checked(at, _STAGES), _uuid(model))
-
-    def fail(
-        self, method: str, error: str, code: str = "", *, model: FakeModel | None = None, times: int | None = None
-    ) -> Fault:
-        """Answer calls of a method with an error."""
-        fault = ActiveFault(self._active, "fail", _checked(method, _METHODS), _uuid(model), Refusal(error, code))
-        fault.times = times
-        return fault
-
-    def upgrade_in_progress(self) -> Fault:
-        """Drop connections. Those made meanwhile can ping and read status but never watch, even afterwards."""
-        return self._restrict("upgrade in progress", None)
-
-    def migration_in_progress(self, model: FakeModel) -> Fault:
-        """Like `upgrade_in_progress`, for one model."""
-        return self._restrict("model migration in progress", model)
-
-    def redirect(self, to: "FakeJuju", model: FakeModel | None = None, *, inline: bool = True) -> Fault:
-        """Send logins to another controller, named in `error-info` if `inline` and else by `RedirectInfo`."""
-        other: Faults = to.faults
-        info = {"servers": other._state.servers(), "ca-cert": to.ca_cert}
-        details = info | {"controller-tag": f"controller-{to.uuid}", "controller-alias": to.name}
-        error = Refusal(
-            "redirection to alternative server required", "redirection required", details if inline else None
-        )
-        fault = ActiveFault(self._active, "fail", "Login", _uuid(model), error)
-        fault.redirect_info = info
-        self.drop_connections(model)
-        return fault
-
-    def stop_watchers(self, model: FakeModel | None = None) -> None:
-        """The pending or next `Next` fails with "watcher was stopped"."""
-        for watcher in self._watchers(model):
-            watcher.stop()
-
-    def forget_watchers(self, model: FakeModel | None = None) -> None:
-        """The pending or next `Next` fails with "unknown watcher id"."""
-        for watcher in self._watchers(model):
-            watcher.stop(Refusal("unknown watcher id", "not found"))
-
-    def send_deltas(self, *deltas: Any, model: FakeModel | None = None) -> None:
-        """Add anything to the present watchers' next batch, leaving the state alone. Bytes go out as they are."""
-        encoded = [delta if isinstance(delta, bytes) else msgspec.json.encode(delta) for delta in deltas]
-        for watcher in self._watchers(model):
-            watcher.inject(encoded)
-
-    def expire_logins(self) -> None:
-        """Invalidate the cookies of client files that were written without a password."""
-        self._state.cookies.clear()
-
-    def clear(self) -> None:
-        """End every lasting fault."""
-        for fault in list(self._active):
-            fault.clear()
-
-    def _restrict(self, reason: str, model: FakeModel | None) -> Fault:
-        self.drop_connections(model)
-        return ActiveFault(self._active, "restrict", "Login", _uuid(model), Refusal(reason, reason))
-
-    def _watchers(self, model: FakeModel | None) -> Iterator[AllWatcher]:
-        return (watcher for watcher in list(self._state.watchers) if model is None or watcher.model == model.uuid)
-
-
-def _uuid(model: FakeModel | None) -> str | None:
-    return model.uuid if model else None
-
-
-def _checked(name: str, known: frozenset[str]) -> str:
-    if name not in known:
-        raise ValueError(f"{name!r} is not one of {', '.join(sorted(known))}")
-    return name
 
 
 def _load_authority(state_dir: Path | None) -> trustme.CA:

@@ -14,7 +14,8 @@ from cachewatch.tasks import open_background
 
 from ._controller import FakeJuju
 from ._model import FakeModel
-from ._state import Json, timestamp, wire_status
+from ._state import timestamp, wire_status
+from .protocol import Json
 
 
 class _Charm(NamedTuple):

@@ -4,7 +4,8 @@ from collections import defaultdict
 
 import msgspec
 
-from ._state import Json, ModelState, Release, series_of
+from ._state import ModelState
+from .protocol import Json, Release, series_of
 
 _SEVERITY = ("error", "blocked", "maintenance", "waiting", "active", "terminated", "unknown")
 _SILENT = "agent is not communicating with the server"

@@ -7,18 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ._state import (
-    ID_FIELDS,
-    Json,
-    ModelState,
-    Row,
-    State,
-    default_fields,
-    timestamp,
-    wire_endpoint,
-    wire_ports,
-    wire_status,
-)
+from ._state import ModelState, State, default_fields, timestamp, wire_endpoint, wire_ports, wire_status
+from .protocol import ID_FIELDS, Json, Row
 
 _WIRE_KINDS = {"offer": "applicationOffer", "remote-application": "remoteApplication"}
 

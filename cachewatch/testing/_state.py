@@ -3,112 +3,18 @@
 Entities are kept encoded: a million fit in memory, and a snapshot is one join.
 """
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from operator import itemgetter
-from typing import Any, Self
+from typing import Self
 
-import attrs
 import msgspec
 import trio
 
-Json = dict[str, Any]
+from .protocol import ID_FIELDS, AllWatcher, Json, Refusal, Release, Row
 
-SERIES = {"18.04": "bionic", "20.04": "focal", "22.04": "jammy", "24.04": "noble"}
-
-_LATEST_PATCH = {(2, 9): 52, (3, 5): 7, (3, 6): 8, (4, 0): 1}
-_FACADES = ("AllModelWatcher", "AllWatcher", "Controller", "Client", "ModelManager", "ModelConfig")
-# The first release of each era, then the lowest and highest version of each facade above.
-_ERAS: tuple[tuple[tuple[int, ...], tuple[tuple[int, int] | None, ...]], ...] = (
-    ((4, 0, 0), (None, None, (12, 14), (8, 8), (10, 11), (3, 4))),
-    ((3, 6, 0), ((4, 4), (3, 3), (11, 12), (6, 8), (9, 10), (3, 3))),
-    ((3, 0, 0), ((4, 4), (3, 3), (11, 11), (6, 7), (9, 10), (3, 3))),
-    ((2, 9, 35), ((2, 4), (1, 3), (3, 11), (1, 6), (2, 9), (1, 3))),
-    ((2, 9, 0), ((2, 2), (1, 1), (3, 9), (1, 3), (2, 9), (1, 2))),
-)
 NEVER = "0001-01-01T00:00:00Z"
-ID_FIELDS = {
-    "model": "model-uuid",
-    "application": "name",
-    "unit": "name",
-    "machine": "id",
-    "relation": "key",
-    "charm": "charm-url",
-    "branch": "id",
-    "annotation": "tag",
-    "remoteApplication": "name",
-    "applicationOffer": "offer-name",
-    "action": "id",
-    "block": "id",
-}
-_OPENINGS = {
-    (kind, verb): b'["%b","%b",' % (kind.encode(), verb) for kind in ID_FIELDS for verb in (b"change", b"remove")
-}
-
-# Revision of the last modification, kind, and the entity as JSON.
-Row = tuple[int, str, bytes]
-
-
-@attrs.frozen
-class Release:
-    number: tuple[int, int, int]
-
-    @classmethod
-    def parse(cls, text: str) -> "Release":
-        match = re.fullmatch(r"(\d+)\.(\d+)(?:\.(\d+))?", text)
-        if not match or (int(match[1]), int(match[2])) < (2, 9):
-            raise ValueError(f"version must be 2.9 or later and look like 3.6 or 2.9.22, not {text!r}")
-        major, minor = int(match[1]), int(match[2])
-        return cls((major, minor, int(match[3] or _LATEST_PATCH.get((major, minor), 0))))
-
-    def __str__(self) -> str:
-        return ".".join(map(str, self.number))
-
-    @property
-    def major(self) -> int:
-        return self.number[0]
-
-    @property
-    def facades(self) -> dict[str, list[int]]:
-        spans = next(spans for first, spans in _ERAS if self.number >= first)
-        found = {name: list(range(span[0], span[1] + 1)) for name, span in zip(_FACADES, spans, strict=True) if span}
-        return found | {"Pinger": [1]}
-
-    @property
-    def checks_client_version(self) -> bool:
-        return self.number < ((2, 9, 47) if self.major == 2 else (3, 1, 8))
-
-    @property
-    def has_base(self) -> bool:
-        return self.number >= (2, 9, 35)
-
-    def kinds_to_adapt(self, oldest_facade: bool) -> set[str]:
-        """Kinds whose stored form is not what this release sends."""
-        kinds = set() if oldest_facade else {"action"}
-        if self.number < (3, 2, 0):
-            kinds |= {"model"}
-        if self.major == 2:
-            kinds |= {"unit", "machine", "remoteApplication"}
-        return kinds
-
-    def adapt(self, kind: str, entity: Json) -> Json:
-        dropped: tuple[str, ...] = ()
-        if kind == "action":
-            dropped = ("parameters", "results")
-        elif kind == "model":
-            dropped = ("type", "cloud", "cloud-region", "version")
-        elif kind == "remoteApplication":
-            entity = entity if self.has_base else entity | {"offer-uuid": ""}
-        else:
-            entity = entity | {"series": series_of(entity["base"])}
-            dropped = () if self.has_base else ("base",)
-        return {key: value for key, value in entity.items() if key not in dropped}
-
-
-def series_of(base: str) -> str:
-    return SERIES.get(base.partition("@")[2], "")
 
 
 def timestamp(moment: datetime, nanoseconds: int = 0) -> str:
@@ -179,14 +85,6 @@ def default_fields(kind: str, now: str) -> Json:
     if kind not in by_kind:
         raise ValueError(f"add() takes {', '.join(by_kind)}; a {kind} has an add_{kind}() method")
     return by_kind[kind]
-
-
-class Refusal(Exception):
-    """A refusal, as the client will see it."""
-
-    def __init__(self, message: str, code: str = "", info: Json | None = None) -> None:
-        super().__init__(message)
-        self.message, self.code, self.info = message, code, info
 
 
 class Fault:
@@ -288,6 +186,15 @@ class State:
     def servers(self) -> list[list[Json]]:
         return [[{"value": "127.0.0.1", "type": "ipv4", "scope": "public", "port": port}] for port in self.ports]
 
+    def snapshot(self, uuid: str | None) -> list[Row]:
+        rows: list[Row] = []
+        for model in self.models.values():
+            if uuid in (None, model.uuid):
+                for table in model.tables.values():
+                    rows += table.values()
+        rows.sort(key=itemgetter(0))
+        return rows
+
     def count(self, method: str) -> None:
         self.calls[method] += 1
         self.notify()
@@ -319,90 +226,3 @@ class State:
         self.revision += 1
         for watcher in self.watchers:
             watcher.note(model, kind, name, b"remove", encoded, True)
-
-
-class AllWatcher:
-    """An AllWatcher (one model) or AllModelWatcher (`model` is None)."""
-
-    def __init__(self, state: State, model: str | None, release: Release, *, oldest: bool, offers: bool) -> None:
-        self.model = model
-        self.started = False
-        self.error: Refusal | None = None
-        self._state = state
-        self._release = release
-        self._adapted = release.kinds_to_adapt(oldest)
-        self._hidden = "" if offers else "applicationOffer"
-        # Per entity: whether the client has seen it, the verb and the latest state.
-        self._pending: dict[tuple[str, str, str], tuple[bool, bytes, bytes]] = {}
-        self._injected: list[bytes] = []
-        self._wake = trio.Event()
-        self._waiting = 0
-        state.watchers.add(self)
-
-    @property
-    def idle(self) -> bool:
-        return self._waiting > 0 and not self._has_news()
-
-    def note(self, model: str, kind: str, name: str, verb: bytes, encoded: bytes, existed: bool) -> None:
-        if not self.started or self.model not in (None, model) or kind == self._hidden:
-            return
-        earlier = self._pending.pop((model, kind, name), None)
-        seen = earlier[0] if earlier else existed
-        if seen or verb == b"change":
-            self._pending[model, kind, name] = (seen, verb, encoded)
-            self._wake.set()
-
-    def inject(self, deltas: Iterable[bytes]) -> None:
-        self._injected.extend(deltas)
-        self._wake.set()
-
-    def stop(self, error: Refusal | None = None) -> None:
-        self.error = self.error or error or Refusal("watcher was stopped")
-        self._state.watchers.discard(self)
-        self._wake.set()
-
-    async def wait(self) -> None:
-        self._waiting += 1
-        try:
-            while not self._has_news():
-                if self._wake.is_set():
-                    self._wake = trio.Event()
-                await self._wake.wait()
-        finally:
-            self._waiting -= 1
-
-    def take(self) -> list[bytes]:
-        """The response to a `Next` call, in pieces, so that a snapshot is copied once."""
-        if self.error:
-            raise self.error
-        if self.started:
-            deltas = ((key[1], verb, encoded) for key, (_, verb, encoded) in self._pending.items())
-        else:
-            deltas = ((kind, b"change", encoded) for _, kind, encoded in self._snapshot())
-        pieces: list[bytes] = []
-        for kind, verb, encoded in deltas:
-            pieces += (b",", _OPENINGS[kind, verb], self._adapt(kind, encoded), b"]")
-        for delta in self._injected:
-            pieces += (b",", delta)
-        pieces[:1] = [b'{"deltas":[']
-        pieces.append(b"]}")
-        self.started, self._pending, self._injected = True, {}, []
-        return pieces
-
-    def _has_news(self) -> bool:
-        return bool(not self.started or self.error or self._pending or self._injected)
-
-    def _snapshot(self) -> list[Row]:
-        rows: list[Row] = []
-        for model in self._state.models.values():
-            if self.model in (None, model.uuid):
-                for kind, table in model.tables.items():
-                    if kind != self._hidden:
-                        rows += table.values()
-        rows.sort(key=itemgetter(0))
-        return rows
-
-    def _adapt(self, kind: str, encoded: bytes) -> bytes:
-        if kind in self._adapted:
-            return msgspec.json.encode(self._release.adapt(kind, msgspec.json.decode(encoded)))
-        return encoded

@@ -1,0 +1,154 @@
+"""What the fake controller answers on one connection, from its state and through its faults."""
+
+from typing import Any, Protocol
+
+import trio
+
+from ._fullstatus import full_status
+from ._state import ModelState, State, timestamp
+from .protocol import Account, AllWatcher, Connection, Json, Method, Refusal, Request, Session, denied, unimplemented
+
+
+class Settings(Protocol):
+    """The attributes of `FakeJuju` that a test may assign while it runs."""
+
+    uuid: str
+    config: Json
+    ping_timeout: float
+
+
+class FakeBackend:
+    def __init__(self, state: State, juju: Settings, model: str | None) -> None:
+        self._state, self._juju, self._model_uuid = state, juju, model
+        self._release = state.release
+        self._user = ""
+        self._redirect_info: Json = {}
+        self._ping_deadline = trio.CancelScope()
+        self.methods: dict[tuple[str, str], Method] = {
+            ("Admin", "RedirectInfo"): self._redirect,
+            ("Pinger", "Ping"): lambda _: self._ping(),
+            ("Controller", "ControllerConfig"): lambda _: {"config": juju.config},
+            ("Controller", "AllModels"): self._all_models,
+            ("ModelManager", "ListModels"): self._list_models,
+            ("ModelManager", "ModelInfo"): self._model_info,
+            ("ModelConfig", "ModelGet"): self._model_config,
+            ("Client", "FullStatus"): self._full_status,
+        }
+
+    async def serve(self, connection: Connection) -> None:
+        try:
+            with self._ping_deadline:
+                await Session(self, self._release, self._model_uuid).run(connection)
+        finally:
+            self._state.notify()
+
+    def received(self, request: Request) -> None:
+        self._state.count(request.request)
+
+    async def admit(self, request: Request) -> None:
+        await self._state.wait_out_stalls(request.request, self._model_uuid)
+        if fault := self._state.strike("fail", request.request, self._model_uuid):
+            self._redirect_info = fault.redirect_info
+            raise fault.error
+
+    async def await_news(self, watcher: AllWatcher) -> None:
+        self._state.notify()
+        await watcher.wait()
+        # A stall that began while the call was pending holds its answer too.
+        await self._state.wait_out_stalls("Next", self._model_uuid)
+
+    def log_in(self, user: str, password: str, macaroons: object) -> Account | None:
+        state = self._state
+        if password and state.passwords.get(user) != password:
+            raise Refusal("invalid entity name or password", "unauthorized access")
+        if not password and macaroons != [[{"identifier": state.cookies.get(user, "")}]]:
+            return None
+        self._user = user
+        access = self._model_access() if self._model_uuid else ""
+        self._ping()
+        fault = state.strike("restrict", "Login", self._model_uuid)
+        restriction = fault.error if fault else None
+        return Account(user, user in state.superusers, access, self._juju.uuid, state.servers(), restriction)
+
+    def watch(self) -> AllWatcher:
+        if not self._model_uuid:
+            self._require_superuser()
+        offers = not self._model_uuid or self._model_access() == "admin"
+        return AllWatcher(self._state.watchers, self._state.snapshot, self._model_uuid, self._release, offers=offers)
+
+    def _redirect(self, request: Request) -> Json:
+        if not self._redirect_info:
+            raise Refusal("not redirected")
+        return self._redirect_info
+
+    def _ping(self) -> Json:
+        self._ping_deadline.deadline = trio.current_time() + self._juju.ping_timeout
+        return {}
+
+    def _model(self) -> ModelState:
+        model = self._state.models.get(self._model_uuid or "")
+        if model is None:
+            raise Refusal(f'unknown model: "{self._model_uuid}"', "model not found")
+        return model
+
+    def _model_access(self) -> str:
+        access = self._state.access(self._user, self._model())
+        if not access:
+            raise denied()
+        return access
+
+    def _require_superuser(self) -> None:
+        if self._user not in self._state.superusers:
+            raise denied()
+
+    def _all_models(self, request: Request) -> Json:
+        self._require_superuser()
+        return self._models_of(self._user, qualified=request.version >= 13)
+
+    def _list_models(self, request: Request) -> Json:
+        tag = str(request.params.get("tag", ""))
+        if not tag.startswith("user-"):
+            raise Refusal(f'"{tag}" is not a valid user tag')
+        if tag != f"user-{self._user}":
+            self._require_superuser()
+        return self._models_of(tag.removeprefix("user-"), qualified=request.version >= 11)
+
+    def _models_of(self, user: str, *, qualified: bool) -> Json:
+        visible = self._state.visible_to(user)
+        listed = [{"model": _listed(model, qualified), "last-connection": None} for model in visible]
+        return {"user-models": listed or None}
+
+    def _model_info(self, request: Request) -> Json:
+        results: list[Json] = []
+        for entity in request.params.get("entities") or ():
+            model = self._state.models.get(entity["tag"].removeprefix("model-"))
+            if model is None or not self._state.access(self._user, model):
+                results.append({"error": {"message": "permission denied", "code": "unauthorized access"}})
+                continue
+            info = model.entity
+            copied = {key: info[key] for key in ("life", "controller-uuid", "is-controller", "cloud-region")}
+            details = {
+                "cloud-tag": f"cloud-{info['cloud']}",
+                "agent-version": info["version"],
+                "users": [],
+                "machines": [],
+            }
+            status = {"status": info["status"]["current"], "info": info["status"]["message"], "since": None}
+            results.append({"result": _listed(model, request.version >= 11) | copied | details | {"status": status}})
+        return {"results": results}
+
+    def _model_config(self, request: Request) -> Json:
+        self._model_access()
+        config: dict[str, Any] = self._model().entity.get("config", {})
+        return {"config": {key: {"value": value, "source": "model"} for key, value in config.items()}}
+
+    def _full_status(self, request: Request) -> list[bytes]:
+        if request.params.get("patterns"):
+            raise unimplemented("the fake controller does not filter status by patterns")
+        admin = self._model_access() == "admin"
+        return full_status(self._model(), self._release, admin=admin, now=timestamp(self._state.clock()))
+
+
+def _listed(model: ModelState, qualified: bool) -> Json:
+    owner = {"qualifier": model.owner} if qualified else {"owner-tag": f"user-{model.owner}"}
+    return {"name": model.name, "uuid": model.uuid, "type": model.type, **owner}
