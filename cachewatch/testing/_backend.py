@@ -1,12 +1,29 @@
 """What the fake controller answers on one connection, from its state and through its faults."""
 
-from typing import Any, Protocol
+from functools import partial
+from typing import Protocol
 
 import trio
 
+from . import _readings
 from ._fullstatus import full_status
 from ._state import ModelState, State, timestamp
-from .protocol import Account, AllWatcher, Connection, Json, Method, Refusal, Request, Session, denied, unimplemented
+from .protocol import (
+    Account,
+    AllWatcher,
+    Connection,
+    Json,
+    Method,
+    Refusal,
+    Request,
+    Session,
+    denied,
+    redirected,
+    unimplemented,
+)
+
+# Juju's own limit, to which it holds only agents.
+_AGENTS_PING_TIMEOUT = 180
 
 
 class Settings(Protocol):
@@ -22,6 +39,8 @@ class FakeBackend:
         self._state, self._juju, self._model_uuid = state, juju, model
         self._release = state.release
         self._user = ""
+        self._number = len(state.calls_by_connection)
+        state.calls_by_connection.append(0)
         self._redirect_info: Json = {}
         self._ping_deadline = trio.CancelScope()
         self.methods: dict[tuple[str, str], Method] = {
@@ -31,7 +50,12 @@ class FakeBackend:
             ("Controller", "AllModels"): self._all_models,
             ("ModelManager", "ListModels"): self._list_models,
             ("ModelManager", "ModelInfo"): self._model_info,
-            ("ModelConfig", "ModelGet"): self._model_config,
+            ("ModelConfig", "ModelGet"): lambda _: _readings.model_config(self._readable()),
+            ("ModelConfig", "GetModelConstraints"): lambda _: {"constraints": self._readable().entity["constraints"]},
+            ("Application", "Get"): self._application,
+            ("Application", "CharmConfig"): self._charm_config,
+            ("Application", "GetConfig"): self._charm_config,
+            ("Application", "GetConstraints"): self._constraints,
             ("Client", "FullStatus"): self._full_status,
         }
 
@@ -43,6 +67,7 @@ class FakeBackend:
             self._state.notify()
 
     def received(self, request: Request) -> None:
+        self._state.calls_by_connection[self._number] += 1
         self._state.count(request.request)
 
     async def admit(self, request: Request) -> None:
@@ -64,6 +89,9 @@ class FakeBackend:
         if not password and macaroons != [[{"identifier": state.cookies.get(user, "")}]]:
             return None
         self._user = user
+        uuid = self._model_uuid
+        if uuid in state.migrated and uuid not in state.models and user in state.migrated[uuid][0]:
+            raise redirected(state.migrated[uuid][1])
         access = self._model_access() if self._model_uuid else ""
         self._ping()
         fault = state.strike("restrict", "Login", self._model_uuid)
@@ -82,11 +110,13 @@ class FakeBackend:
         return self._redirect_info
 
     def _ping(self) -> Json:
-        self._ping_deadline.deadline = trio.current_time() + self._juju.ping_timeout
+        if self._juju.ping_timeout != _AGENTS_PING_TIMEOUT:
+            self._ping_deadline.deadline = trio.current_time() + self._juju.ping_timeout
         return {}
 
     def _model(self) -> ModelState:
-        model = self._state.models.get(self._model_uuid or "")
+        """On the controller's own URL, that is its first model."""
+        model = self._state.models.get(self._model_uuid or next(iter(self._state.models), ""))
         if model is None:
             raise Refusal(f'unknown model: "{self._model_uuid}"', "model not found")
         return model
@@ -96,6 +126,10 @@ class FakeBackend:
         if not access:
             raise denied()
         return access
+
+    def _readable(self) -> ModelState:
+        self._model_access()
+        return self._model()
 
     def _require_superuser(self) -> None:
         if self._user not in self._state.superusers:
@@ -115,32 +149,36 @@ class FakeBackend:
 
     def _models_of(self, user: str, *, qualified: bool) -> Json:
         visible = self._state.visible_to(user)
-        listed = [{"model": _listed(model, qualified), "last-connection": None} for model in visible]
+        listed = [
+            {"model": _readings.listing(model, qualified=qualified), "last-connection": None} for model in visible
+        ]
         return {"user-models": listed or None}
 
     def _model_info(self, request: Request) -> Json:
-        results: list[Json] = []
-        for entity in request.params.get("entities") or ():
-            model = self._state.models.get(entity["tag"].removeprefix("model-"))
-            if model is None or not self._state.access(self._user, model):
-                results.append({"error": {"message": "permission denied", "code": "unauthorized access"}})
-                continue
-            info = model.entity
-            copied = {key: info[key] for key in ("life", "controller-uuid", "is-controller", "cloud-region")}
-            details = {
-                "cloud-tag": f"cloud-{info['cloud']}",
-                "agent-version": info["version"],
-                "users": [],
-                "machines": [],
-            }
-            status = {"status": info["status"]["current"], "info": info["status"]["message"], "since": None}
-            results.append({"result": _listed(model, request.version >= 11) | copied | details | {"status": status}})
-        return {"results": results}
+        def read(uuid: str) -> Json:
+            model = self._state.models.get(uuid)
+            if model is None and self._release.major >= 4 and self._user in self._state.superusers:
+                raise Refusal("getting model read only information: model not found", "not found")
+            if model is None or not (access := self._state.access(self._user, model)):
+                raise denied()
+            listed = _readings.listing(model, qualified=request.version >= 11)
+            return {"result": listed | _readings.model_info(model, self._release, self._user, access)}
 
-    def _model_config(self, request: Request) -> Json:
-        self._model_access()
-        config: dict[str, Any] = self._model().entity.get("config", {})
-        return {"config": {key: {"value": value, "source": "model"} for key, value in config.items()}}
+        return {"results": _readings.each(_tagged(request, "model"), read)}
+
+    def _application(self, request: Request) -> Json:
+        return _readings.application_settings(self._readable(), self._release, request.params.get("application", ""))
+
+    def _charm_config(self, request: Request) -> Json:
+        names = _tagged(request, "application")
+        if request.request == "CharmConfig" and request.version > 8:
+            names = [each.get("application", "") for each in request.params.get("args") or ()]
+        # Juju's type for this answer has no JSON tag, hence the capital.
+        return {"Results": _readings.each(names, partial(_readings.charm_config, self._readable()))}
+
+    def _constraints(self, request: Request) -> Json:
+        read = partial(_readings.constraints, self._readable())
+        return {"results": _readings.each(_tagged(request, "application"), read)}
 
     def _full_status(self, request: Request) -> list[bytes]:
         if request.params.get("patterns"):
@@ -149,6 +187,5 @@ class FakeBackend:
         return full_status(self._model(), self._release, admin=admin, now=timestamp(self._state.clock()))
 
 
-def _listed(model: ModelState, qualified: bool) -> Json:
-    owner = {"qualifier": model.owner} if qualified else {"owner-tag": f"user-{model.owner}"}
-    return {"name": model.name, "uuid": model.uuid, "type": model.type, **owner}
+def _tagged(request: Request, kind: str) -> list[str]:
+    return [entity.get("tag", "").removeprefix(f"{kind}-") for entity in request.params.get("entities") or ()]

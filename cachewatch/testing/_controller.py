@@ -1,6 +1,7 @@
 """A fake Juju controller that speaks the real protocol over TLS, with its client files."""
 
 import contextlib
+import copy
 import http
 import json
 import logging
@@ -28,7 +29,7 @@ from cachewatch.tasks import open_background
 
 from ._backend import FakeBackend
 from ._faults import Faults
-from ._links import Link, Listener, WebSocket
+from ._links import Link, Listener, Pipe, WebSocket
 from ._model import FakeModel
 from ._state import ModelState, State
 from .protocol import Json, Release
@@ -63,7 +64,7 @@ class FakeJuju:
         self._random = random.Random(f"{name} {seed}")
         self._authority = _load_authority(None if state_dir is None else Path(state_dir))
         self._models: dict[str, FakeModel] = {}
-        self._links: set[Link] = set()
+        self._links: set[Link | Pipe] = set()
 
         self.name = name
         self.uuid = self._new_uuid()
@@ -72,6 +73,7 @@ class FakeJuju:
         self.ping_timeout = ping_timeout
         self.config: Json = {"controller-name": name, "controller-uuid": self.uuid, "api-port": 17070}
         self.calls = self._state.calls
+        self.calls_by_connection = self._state.calls_by_connection
         self.faults = Faults(self, self._state, self._links)
         self.add_model("controller", is_controller=True)
 
@@ -102,11 +104,7 @@ class FakeJuju:
     def add_model(
         self, name: str, /, *, owner: str = "admin", type: str = "iaas", uuid: str | None = None, **fields: Any
     ) -> FakeModel:
-        if uuid in self._models or any((model.owner, model.name) == (owner, name) for model in self.models):
-            raise ValueError(f"model {owner}/{name} already exists")
-        model = FakeModel(self._state, ModelState(uuid or self._new_uuid(), name, owner, type), self.uuid, fields)
-        self._models[model.uuid] = model
-        return model
+        return self._adopt(ModelState(uuid or self._new_uuid(), name, owner, type), fields)
 
     def remove_model(self, model: FakeModel, *, announce_children: bool = False) -> None:
         """Juju does not promise a `remove` delta for each child, so by default only the model gets one."""
@@ -117,17 +115,45 @@ class FakeJuju:
         del self._models[model.uuid], self._state.models[model.uuid]
         self.faults.stop_watchers(model)
 
+    def migrate_model(self, model: FakeModel, to: Self) -> FakeModel:
+        """Move a model to another controller, and return it as it is there. Its users' logins here are redirected."""
+        own = copy.deepcopy(self._state.models[model.uuid])
+        tables, own.tables = own.tables, {kind: {} for kind in own.tables}
+        moved = to._adopt(own, model.get("model", model.uuid) | {"controller-uuid": to.uuid})
+        for kind in list(tables)[1:]:
+            for name, (_, _, encoded) in tables[kind].items():
+                to._state.put_encoded(model.uuid, kind, name, encoded)
+        model.set_status(model.uuid, "busy", "migrating: successful, removing model from source controller")
+        self.remove_model(model, announce_children=True)
+        whereabouts = to._state.whereabouts(to.uuid, to.name, to.ca_cert)
+        self._state.migrated[model.uuid] = set(own.access), whereabouts
+        return moved
+
     def add_user(self, name: str, password: str, *, superuser: bool = False) -> None:
         """Add a user, or change one. Others than superusers see the models they own or are granted."""
         self._state.passwords[name] = password
         (self._state.superusers.add if superuser else self._state.superusers.discard)(name)
 
     def upgrade(self, version: str) -> None:
-        """Restart as another release: connections drop and every model reports the new version."""
+        """Restart as another release: connections drop, and watchers forget workload versions."""
         self._state.release = Release.parse(version)
         self.faults.drop_connections()
         for model in self.models:
             model.update("model", model.uuid, version=self.version)
+            for name in model.names("application"):
+                if known := model.get("application", name)["workload-version"]:
+                    model.set_workload_version(name, known, watched=False)
+
+    def connect(
+        self, model: str | None = None
+    ) -> tuple[trio.MemorySendChannel[bytes], trio.MemoryReceiveChannel[bytes]]:
+        """Connect in memory, to the controller or a model's UUID. The channels carry JSON requests and replies."""
+        self._state.count("connect")
+        if self._state.strike("outage", "connect", self.endpoints[0]):
+            raise ConnectionResetError("the controller has an outage")
+        pipe = Pipe(self._links, self.endpoints[0], model)
+        self._nursery.start_soon(self._handle_pipe, pipe)
+        return pipe.client_ends
 
     def write_client_files(
         self, directory: str | os.PathLike[str], *, user: str = "admin", password: bool = True
@@ -173,11 +199,11 @@ class FakeJuju:
                 listeners.append(await stack.enter_async_context(Listener(self._state, self._links, inner)))
             self.endpoints = [listener.endpoint for listener in listeners]
             self._state.ports = [listener.socket.getsockname()[1] for listener in listeners]
-            nursery = await stack.enter_async_context(open_background())
+            self._nursery = await stack.enter_async_context(open_background())
             off: Json = dict.fromkeys(("compression", "server_header", "open_timeout", "ping_interval"))
             hooks: Json = {"process_request": self._route, "create_connection": WebSocket, "logger": _LOG}
             sockets, tls = cast("list[trio.SocketListener]", listeners), _server_context(self._authority)
-            await nursery.start(partial(serve, self._handle, listeners=sockets, ssl=tls, **hooks, **off))
+            await self._nursery.start(partial(serve, self._handle, listeners=sockets, ssl=tls, **hooks, **off))
             stack.callback(self.faults.drop_connections)
             yield
 
@@ -192,6 +218,18 @@ class FakeJuju:
 
     async def _handle(self, connection: ServerConnection) -> None:
         await FakeBackend(self._state, self, cast("WebSocket", connection).link.model).serve(connection)
+
+    async def _handle_pipe(self, pipe: Pipe) -> None:
+        try:
+            await FakeBackend(self._state, self, pipe.model).serve(pipe)
+        finally:
+            pipe.reset()
+
+    def _adopt(self, own: ModelState, fields: Json) -> FakeModel:
+        if own.uuid in self._models or any((model.owner, model.name) == (own.owner, own.name) for model in self.models):
+            raise ValueError(f"model {own.owner}/{own.name} already exists")
+        self._models[own.uuid] = FakeModel(self._state, own, self.uuid, fields)
+        return self._models[own.uuid]
 
     def _new_uuid(self) -> str:
         return str(uuid.UUID(int=self._random.getrandbits(128), version=4))

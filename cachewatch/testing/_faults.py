@@ -5,14 +5,15 @@ from typing import Any, Protocol
 
 import msgspec
 
-from ._links import Link
+from ._links import Link, Pipe
 from ._model import FakeModel
 from ._state import ActiveFault, Fault, State
-from .protocol import AllWatcher, Refusal
+from .protocol import AllWatcher, Refusal, redirected
 
 _METHODS = frozenset(
     {"Login", "RedirectInfo", "Ping", "WatchAllModels", "WatchAll", "Next", "Stop", "ControllerConfig"}
     | {"AllModels", "ListModels", "ModelInfo", "ModelGet", "FullStatus"}
+    | {"GetModelConstraints", "Get", "CharmConfig", "GetConfig", "GetConstraints"}
 )
 _STAGES = _METHODS | {"connect", "handshake"}
 
@@ -30,7 +31,7 @@ class Controller(Protocol):
 class Faults:
     """`FakeJuju.faults`. With `model`, a fault touches only connections to that model's URL."""
 
-    def __init__(self, juju: "Controller", state: State, links: set[Link]) -> None:
+    def __init__(self, juju: "Controller", state: State, links: set[Link | Pipe]) -> None:
         self._juju, self._state, self._links, self._active = juju, state, links, state.faults
 
     def outage(self, endpoint: str | None = None) -> Fault:
@@ -76,13 +77,10 @@ class Faults:
     def redirect(self, to: "Controller", model: FakeModel | None = None, *, inline: bool = True) -> Fault:
         """Send logins to another controller, named in `error-info` if `inline` and else by `RedirectInfo`."""
         other: Faults = to.faults
-        info = {"servers": other._state.servers(), "ca-cert": to.ca_cert}
-        details = info | {"controller-tag": f"controller-{to.uuid}", "controller-alias": to.name}
-        error = Refusal(
-            "redirection to alternative server required", "redirection required", details if inline else None
-        )
+        details = other._state.whereabouts(to.uuid, to.name, to.ca_cert)
+        error = redirected(details if inline else None)
         fault = ActiveFault(self._active, "fail", "Login", _uuid(model), error)
-        fault.redirect_info = info
+        fault.redirect_info = {key: details[key] for key in ("servers", "ca-cert")}
         self.drop_connections(model)
         return fault
 

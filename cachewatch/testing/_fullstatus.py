@@ -5,33 +5,43 @@ from collections import defaultdict
 import msgspec
 
 from ._state import ModelState
+from ._statuses import SILENT, StatusRules
 from .protocol import Json, Release, series_of
 
-_SEVERITY = ("error", "blocked", "maintenance", "waiting", "active", "terminated", "unknown")
-_SILENT = "agent is not communicating with the server"
 _HARDWARE = {"cpu-cores": "cores"}
+_BLANK = {"current": "", "message": "", "version": ""}
+# Stands for an application's status until each call has chosen one. JSON never holds this byte.
+_GAP = b"\0"
 
 
 def full_status(model: ModelState, release: Release, *, admin: bool, now: str) -> list[bytes]:
     if admin not in model.rendered_status:
-        model.rendered_status[admin] = msgspec.json.encode(_Renderer(model, release).render(admin))[:-1]
-    return [model.rendered_status[admin], b',"controller-timestamp":"%b"}' % now.encode()]
+        renderer = _Renderer(model, release)
+        first, *rest = msgspec.json.encode(renderer.render(admin))[:-1].split(_GAP)
+        pieces = model.rendered_status[admin] = [[first]]
+        for statuses, text in zip(renderer.application_statuses, rest, strict=True):
+            pieces += (statuses, [text])
+    return [*map(model.ties.choice, model.rendered_status[admin]), b',"controller-timestamp":"%b"}' % now.encode()]
 
 
-def _status(status: Json, life: str = "alive", *, data: bool = False) -> Json:
+def base_fields(base: str, release: Release, *, risk: bool = True) -> Json:
+    name, _, channel = base.partition("@")
+    found: Json = {"series": series_of(base)} if release.major == 2 else {}
+    if release.has_base:
+        found["base"] = {"name": name, "channel": f"{channel}/stable" if risk else channel}
+    return found
+
+
+def _status(status: Json, life: str = "", *, all_data: bool = False) -> Json:
     return {
         "status": status["current"],
         "info": status["message"],
-        "data": status.get("data", {}) if data else {},
+        "data": {key: value for key, value in status.get("data", {}).items() if all_data or key == "relation-id"},
         "since": status.get("since"),
         "kind": "",
         "version": status["version"],
-        "life": _life(life),
+        "life": life,
     }
-
-
-def _life(life: str) -> str:
-    return "" if life == "alive" else life
 
 
 def _pairs(values: Json) -> str:
@@ -52,15 +62,12 @@ def _port(span: Json) -> str:
     return f"{first}/{protocol}" if first == last else f"{first}-{last}/{protocol}"
 
 
-def _derived(units: list[Json], fallback: Json) -> Json:
-    statuses: list[Json] = [unit["workload-status"] for unit in units]
-    ranked = [status for status in statuses if status["current"] in _SEVERITY]
-    return min(ranked, key=lambda status: _SEVERITY.index(status["current"]), default=fallback | {"current": "unknown"})
-
-
 class _Renderer:
     def __init__(self, model: ModelState, release: Release) -> None:
         self.model, self.release = model, release
+        self.rules = StatusRules(model, release)
+        self.before_4 = release.major < 4
+        self.application_statuses: list[list[bytes]] = []
         self.applications = model.all("application")
         self.relations = list(model.all("relation").values())
         self.units: dict[str, list[Json]] = defaultdict(list)
@@ -87,28 +94,27 @@ class _Renderer:
                 "name": info["name"],
                 "type": info["type"],
                 "cloud-tag": f"cloud-{info['cloud']}",
-                "region": info["cloud-region"],
+                **({"region": info["cloud-region"]} if info["cloud-region"] else {}),
                 "version": info["version"],
                 "available-version": "",
                 "model-status": _status(info["status"]),
-                **({"sla": info["sla"]["level"]} if self.release.major < 4 else {}),
+                **(
+                    {"meter-status": {"color": "", "message": ""}, "sla": info["sla"]["level"]} if self.before_4 else {}
+                ),
             },
             "machines": self.machines(),
             "applications": {name: self.application(value) for name, value in self.applications.items()},
             "remote-applications": {name: self.remote(value) for name, value in remotes.items()},
             "offers": {name: self.offer(value) for name, value in offers.items()},
-            "relations": [self.relation(value, info["status"].get("since")) for value in self.relations] or None,
+            "relations": [self.relation(value) for value in self.relations] or None,
+            "branches": {} if self.before_4 else None,
         }
 
     def is_subordinate(self, application: str) -> bool:
         return bool(self.applications.get(application, {}).get("subordinate"))
 
-    def base(self, base: str) -> Json:
-        name, _, channel = base.partition("@")
-        found: Json = {"series": series_of(base)} if self.release.major == 2 else {}
-        if self.release.has_base:
-            found["base"] = {"name": name, "channel": f"{channel}/stable"}
-        return found
+    def life(self, entity: Json) -> str:
+        return "" if entity["life"] == "alive" and self.before_4 else str(entity["life"])
 
     def machines(self) -> Json:
         rendered = {name: self.machine(value) for name, value in self.model.all("machine").items()}
@@ -119,19 +125,23 @@ class _Renderer:
         return top
 
     def machine(self, machine: Json) -> Json:
-        agent = _status(machine["agent-status"], machine["life"])
-        if machine["id"] in self.model.silent_agents:
-            agent |= {"status": "down", "info": _SILENT}
+        agent = _status(machine["agent-status"], self.life(machine))
+        if not self.before_4:
+            agent["version"] = ""
+        modification = _BLANK | {"current": "idle", "since": agent["since"]} if self.before_4 else _BLANK
+        if machine["id"] in self.model.silent_agents and agent["status"] not in ("pending", "stopped"):
+            agent |= {"status": "down", "info": SILENT}
         addresses = [address["value"] for address in machine["addresses"] or () if address["scope"] != "local-machine"]
         return {
             "agent-status": agent,
-            "instance-status": _status(machine["instance-status"]),
+            "instance-status": _status(machine["instance-status"], "" if self.before_4 else machine["life"]),
+            "modification-status": _status(modification),
             **({"hostname": machine["hostname"]} if machine.get("hostname") else {}),
             "dns-name": addresses[0] if addresses else "",
             **({"ip-addresses": addresses} if addresses else {}),
             "instance-id": machine["instance-id"] or "pending",
             "display-name": "",
-            **self.base(machine["base"]),
+            **base_fields(machine["base"], self.release, risk=self.before_4),
             "id": machine["id"],
             "containers": {},
             "constraints": "",
@@ -142,55 +152,64 @@ class _Renderer:
         }
 
     def application(self, application: Json) -> Json:
-        name, status = application["name"], application["status"]
+        name = application["name"]
         units = self.units[name]
+        statuses = self.rules.application(application, units)
+        self.application_statuses.append([msgspec.json.encode(_status(each, all_data=True)) for each in statuses])
         found = {
+            **({"charm-verion": ""} if self.release.major == 2 else {}),
             "charm": application["charm-url"],
             "charm-version": "",
             "charm-profile": "",
             "charm-channel": self.model.channels[name],
-            **self.base(self.model.bases[name]),
+            **base_fields(self.model.bases[name], self.release),
             "exposed": application["exposed"],
-            "life": _life(application["life"]),
+            "life": self.life(application),
             "relations": self.related[name],
             "can-upgrade-to": "",
             "subordinate-to": sorted(self.principals[name]),
             "units": None if application["subordinate"] else {unit["name"]: self.unit(unit) for unit in units},
-            "status": _status(_derived(units, status) if status["current"] == "unset" else status, data=True),
-            "workload-version": application["workload-version"],
+            **({"meter-statuses": None} if self.before_4 else {}),
+            "status": msgspec.Raw(_GAP),
+            "workload-version": self.workload_version(name),
             "endpoint-bindings": None,
             "public-address": "",
         }
         if self.model.type == "caas" and units:
             found["int"] = len(units)
+        revision = application["charm-url"].rpartition("-")[2]
+        if self.release.number >= (3, 6, 0) and revision.isdigit():
+            found["charm-rev"] = int(revision)
+        if application["exposed"]:
+            found["exposed-endpoints"] = {"": {"expose-to-cidrs": ["0.0.0.0/0", "::/0"]}}
         return found
+
+    def workload_version(self, name: str) -> str:
+        return self.applications.get(name, {}).get("workload-version") or self.model.workload_versions.get(name, "")
 
     def unit(self, unit: Json) -> Json:
         name = unit["name"]
         application = self.applications.get(unit["application"], {})
-        agent, workload = _status(unit["agent-status"], unit["life"]), _status(unit["workload-status"])
-        if name in self.model.silent_agents:
-            agent |= {"status": "lost", "info": _SILENT}
-            # A failed hook stays visible while the agent is away.
-            if workload["status"] != "error":
-                workload |= {"status": "unknown", "info": f"agent lost, see 'juju show-status-log {name}'"}
         found = {
-            "agent-status": agent,
-            "workload-status": workload,
-            "workload-version": application.get("workload-version", ""),
+            "agent-status": _status(self.rules.agent(unit), self.life(unit)),
+            "workload-status": _status(self.rules.workload(unit)),
+            "workload-version": self.workload_version(unit["application"]),
             "machine": "" if unit["principal"] else unit["machine-id"],
             "opened-ports": [_port(span) for span in unit["port-ranges"] or ()] or None,
             "public-address": unit["public-address"],
             "charm": "" if unit["charm-url"] == application.get("charm-url") else unit["charm-url"],
             "subordinates": {other["name"]: self.unit(other) for other in self.subordinates.get(name, ())} or None,
         }
-        if self.model.type == "caas":
-            found |= {"address": unit["private-address"], "provider-id": name.replace("/", "-")}
+        pod = self.model.pods.get(name)
+        if self.model.type == "caas" and (address := (pod and pod.address) or unit["private-address"]):
+            found |= {"address": address, "provider-id": name.replace("/", "-")}
+        if pod and pod.ports:
+            found["opened-ports"] = pod.ports
         if self.model.leaders.get(unit["application"]) == name:
             found["leader"] = True
         return found
 
-    def relation(self, relation: Json, since: str | None) -> Json:
+    def relation(self, relation: Json) -> Json:
         first = relation["endpoints"][0]["relation"]
         return {
             "id": relation["id"],
@@ -206,7 +225,7 @@ class _Renderer:
                 }
                 for end in relation["endpoints"]
             ],
-            "status": _status({"current": "joined", "message": "", "version": "", "since": since}),
+            "status": _status(self.model.relation_statuses[relation["key"]]),
         }
 
     def remote(self, remote: Json) -> Json:
@@ -214,7 +233,7 @@ class _Renderer:
             "offer-url": remote["offer-url"],
             "offer-name": remote["name"],
             "endpoints": None,
-            "life": _life(remote["life"]),
+            "life": self.life(remote),
             "relations": self.related[remote["name"]],
             "status": _status(remote["status"]),
         }
@@ -222,4 +241,11 @@ class _Renderer:
     def offer(self, offer: Json) -> Json:
         copied = ("offer-name", "application-name", "active-connected-count", "total-connected-count")
         charm = self.applications.get(offer["application-name"], {}).get("charm-url", "")
-        return {key: offer[key] for key in copied} | {"charm": charm, "endpoints": {}}
+        # The fake has no charm metadata, so it offers what the application is known to provide.
+        endpoints = {
+            end["relation"]["name"]: {key: end["relation"][key] for key in ("name", "role", "interface", "limit")}
+            for relation in self.relations
+            for end in relation["endpoints"]
+            if (end["application-name"], end["relation"]["role"]) == (offer["application-name"], "provider")
+        }
+        return {key: offer[key] for key in copied} | {"charm": charm, "endpoints": endpoints}

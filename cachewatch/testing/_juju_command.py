@@ -5,6 +5,7 @@ It runs as a script, reads the client files and asks the controller, as the real
 
 import argparse
 import contextlib
+import hashlib
 import itertools
 import json
 import os
@@ -24,7 +25,9 @@ Call = Callable[[str, str, Json], Json]
 
 
 class CommandError(Exception):
-    pass
+    def __init__(self, message: str, reply: Json | None = None) -> None:
+        super().__init__(message)
+        self.reply = reply or {}
 
 
 class Controller:
@@ -52,7 +55,8 @@ class Controller:
                 socket.send(json.dumps(request | {"params": params}))
                 reply = json.loads(socket.recv())
                 if reply.get("error"):
-                    raise CommandError(reply["error"] + (f" ({reply['error-code']})" if "error-code" in reply else ""))
+                    code = f" ({reply['error-code']})" if "error-code" in reply else ""
+                    raise CommandError(reply["error"] + code, reply)
                 return dict(reply["response"])
 
             login = call("Admin", "Login", self.credentials())
@@ -77,7 +81,25 @@ class Controller:
     def models(self) -> list[Json]:
         with self.open("/api") as call:
             listed = call("ModelManager", "ListModels", {"tag": f"user-{self.account['user']}"})["user-models"]
-        return [self.model(entry["model"]) for entry in listed or ()]
+        models = [self.model(entry["model"]) for entry in listed or ()]
+        self.remember({model["name"]: {"uuid": model["model-uuid"], "type": model["model-type"]} for model in models})
+        return models
+
+    def remember(self, models: Json) -> None:
+        """Like the real command, keep the list of models in the client files."""
+        known = self.read("models.yaml")
+        if known["controllers"][self.name]["models"] != models:
+            known["controllers"][self.name]["models"] = models
+            draft = self.directory / f"models.yaml.{os.getpid()}"
+            draft.touch(0o600)
+            draft.write_text(yaml.safe_dump(known))
+            draft.replace(self.directory / "models.yaml")
+
+    def remembered(self, name: str) -> str | None:
+        for full, model in self.read("models.yaml")["controllers"][self.name]["models"].items():
+            if full in (name, f"{self.account['user']}/{name}") or model["uuid"] == name:
+                return str(model["uuid"])
+        return None
 
     def model(self, model: Json) -> Json:
         owner = model.get("qualifier") or model["owner-tag"].removeprefix("user-")
@@ -95,11 +117,30 @@ class Controller:
 
     def full_status(self, name: str) -> Json:
         name = name or self.read("models.yaml")["controllers"][self.name].get("current-model", "")
-        for model in self.models():
-            if model["name"] in (name, f"{self.account['user']}/{name}") or model["model-uuid"] == name:
-                with self.open(f"/model/{model['model-uuid']}/api") as call:
-                    return call("Client", "FullStatus", {"patterns": []})
-        raise CommandError(f"model {self.name}:{name} not found")
+        missing = CommandError(f"model {self.name}:{name} not found")
+        if not self.remembered(name):
+            self.models()
+        if not (uuid := self.remembered(name)):
+            raise missing
+        try:
+            with self.open(f"/model/{uuid}/api") as call:
+                return call("Client", "FullStatus", {"patterns": []})
+        except CommandError as error:
+            if error.reply.get("error-code") == "model not found":
+                raise missing from None
+            if target := error.reply.get("error-info"):
+                raise CommandError(migrated(name, target)) from None
+            raise
+
+
+def migrated(name: str, target: Json) -> str:
+    alias = target["controller-alias"]
+    logins = [f"  'juju login {node['value']}:{node['port']} -c {alias}'" for (node,) in target["servers"]]
+    fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(target["ca-cert"])).digest().hex(":").upper()
+    opening = f'Model "{name}" has been migrated to another controller.'
+    advice = "To access it run one of the following commands"
+    aside = "(you can replace the -c argument with your own preferred controller name):"
+    return "\n".join([opening, f"{advice} {aside}", *logins, "", f"New controller fingerprint [{fingerprint}]"])
 
 
 def present(fields: Json) -> Json:
@@ -124,7 +165,7 @@ class StatusFormatter:
             for name, remote in full["remote-applications"].items()
         }
         offers = {
-            name: {"application": offer["application-name"], "endpoints": {}}
+            name: {"application": offer["application-name"], "endpoints": self.endpoints(offer)}
             | present({key: offer[key] for key in ("charm", "total-connected-count", "active-connected-count")})
             for name, offer in full["offers"].items()
         }
@@ -139,6 +180,9 @@ class StatusFormatter:
             "controller": {"timestamp": self.time(full["controller-timestamp"]).split()[-1]},
         }
 
+    def endpoints(self, offer: Json) -> Json:
+        return {name: {"interface": end["interface"], "role": end["role"]} for name, end in offer["endpoints"].items()}
+
     def time(self, text: str) -> str:
         return datetime.fromisoformat(text).strftime("%Y-%m-%d %H:%M:%SZ" if self.utc else "%d %b %Y %H:%M:%SZ")
 
@@ -149,7 +193,8 @@ class StatusFormatter:
 
     def base(self, entity: Json) -> Json:
         if self.old:
-            return {"series": entity["series"]}
+            system = entity.get("base", {}).get("name", "ubuntu")
+            return {"series": entity["series"], **({"os": system} if "charm" in entity else {})}
         return {"base": entity["base"] | {"channel": entity["base"]["channel"].removesuffix("/stable")}}
 
     def machine(self, machine: Json) -> Json:
@@ -162,7 +207,7 @@ class StatusFormatter:
                 "machine-status": self.status(machine["instance-status"]),
                 "containers": {name: self.machine(inner) for name, inner in machine["containers"].items()},
             }
-        )
+        ) | {"modification-status": self.status(machine["modification-status"])}
 
     def application(self, name: str, application: Json) -> Json:
         schema, _, path = application["charm"].partition(":")
@@ -174,7 +219,7 @@ class StatusFormatter:
         optional = {key: application[key] for key in ("charm-channel", "life", "subordinate-to")} | {
             "scale": application.get("int"),
             "relations": relations,
-            "units": {name: self.unit(unit) for name, unit in (application["units"] or {}).items()},
+            "units": {key: self.unit(name, unit) for key, unit in (application["units"] or {}).items()},
             "version": application["workload-version"],
         }
         return {
@@ -192,15 +237,28 @@ class StatusFormatter:
         relation = self.links[application, endpoint, other]
         return {"related-application": other, "interface": relation["interface"], "scope": relation["scope"]}
 
-    def unit(self, unit: Json) -> Json:
+    def workload(self, application: str, status: Json) -> Json:
+        """The message of a failed relation hook names the end that is not `application`: for a subordinate, its own."""
+        others = [
+            f" for {end['application']}:{end['name']}"
+            for relation in self.full["relations"] or ()
+            if status["status"] == "error" and relation["id"] == (status["data"] or {}).get("relation-id")
+            for end in relation["endpoints"]
+            if end["application"] != application
+        ]
+        return self.status(status | {"info": "".join([status["info"], *others])})
+
+    def unit(self, application: str, unit: Json) -> Json:
         return present(
             {key: unit.get(key) for key in ("leader", "machine", "public-address", "address", "provider-id")}
             | {
-                "workload-status": self.status(unit["workload-status"]),
+                "workload-status": self.workload(application, unit["workload-status"]),
                 "juju-status": self.status(unit["agent-status"]),
                 "upgrading-from": unit["charm"],
                 "open-ports": unit["opened-ports"],
-                "subordinates": {name: self.unit(inner) for name, inner in (unit["subordinates"] or {}).items()},
+                "subordinates": {
+                    name: self.unit(application, inner) for name, inner in (unit["subordinates"] or {}).items()
+                },
             }
         )
 

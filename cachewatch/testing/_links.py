@@ -1,11 +1,13 @@
 """The ways into the fake controller, on which its faults act."""
 
 import contextlib
+import math
 import socket
 import struct
 from typing import Any
 
 import trio
+from websockets.exceptions import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
 from ._state import State
@@ -16,7 +18,7 @@ _SLICE = 256 * 1024
 class Link(trio.abc.Stream):
     """One TCP connection, below TLS."""
 
-    def __init__(self, state: State, links: set["Link"], stream: trio.SocketStream, endpoint: str) -> None:
+    def __init__(self, state: State, links: set["Link | Pipe"], stream: trio.SocketStream, endpoint: str) -> None:
         self.endpoint = endpoint
         self.model: str | None = None
         self.silent = False
@@ -61,6 +63,36 @@ class Link(trio.abc.Stream):
             raise trio.BrokenResourceError
 
 
+class Pipe:
+    """One connection in memory, which carries whole messages."""
+
+    def __init__(self, links: set["Link | Pipe"], endpoint: str, model: str | None) -> None:
+        self.endpoint, self.model = endpoint, model
+        self.silent = False
+        requests, self._requests = trio.open_memory_channel[bytes](math.inf)
+        self._replies, replies = trio.open_memory_channel[bytes](math.inf)
+        self.client_ends = requests, replies
+        self._links = links
+        links.add(self)
+
+    def reset(self) -> None:
+        self._requests.close()
+        self._replies.close()
+        self._links.discard(self)
+
+    async def recv(self) -> str:
+        with contextlib.suppress(trio.ClosedResourceError):
+            async for message in self._requests:
+                if not self.silent:
+                    return message.decode()
+        raise ConnectionClosed(None, None)
+
+    async def send(self, message: bytes, /, *, text: bool) -> None:
+        if not self.silent:
+            with contextlib.suppress(trio.ClosedResourceError, trio.BrokenResourceError):
+                self._replies.send_nowait(message)
+
+
 class _Sliced(trio.abc.Stream):
     """Encrypts a large message a slice at a time, so that it starts to flow at once and is not copied whole."""
 
@@ -89,7 +121,7 @@ class WebSocket(ServerConnection):
 
 
 class Listener(trio.abc.Listener[Link]):
-    def __init__(self, state: State, links: set[Link], inner: trio.SocketListener) -> None:
+    def __init__(self, state: State, links: set[Link | Pipe], inner: trio.SocketListener) -> None:
         self.socket = inner.socket
         self.endpoint = "{}:{}".format(*inner.socket.getsockname())
         self._state, self._links = state, links

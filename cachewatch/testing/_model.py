@@ -1,13 +1,12 @@
 """One model of the fake controller, and the ways to change it."""
 
 import random
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
-from ._state import ModelState, State, default_fields, timestamp, wire_endpoint, wire_ports, wire_status
+from ._state import ModelState, Pod, State, default_fields, timestamp, wire_endpoint, wire_ports, wire_status
 from .protocol import ID_FIELDS, Json, Row
 
 _WIRE_KINDS = {"offer": "applicationOffer", "remote-application": "remoteApplication"}
@@ -24,7 +23,6 @@ class FakeModel:
         self._state, self._own, self._tables = state, own, own.tables
         self._random = random.Random(uuid)
         self._subnet = self._random.randrange(256)
-        self._sequences: Counter[str] = Counter()
         state.models[uuid] = own
         entity = {
             "name": name,
@@ -73,6 +71,8 @@ class FakeModel:
         url = charm if charm and ":" in charm else f"ch:amd64/{charm or name}-1"
         if defaults or url not in self._tables["charm"]:
             self.add("charm", url, **({"config": defaults} if defaults else {}))
+        self._own.operators.pop(name, None)
+        self._own.workload_versions.pop(name, None)
         self._own.bases[name], self._own.channels[name] = base, channel
         application = {
             "exposed": False,
@@ -172,6 +172,7 @@ class FakeModel:
         interface = interface or requirer.partition(":")[2]
         endpoints = [wire_endpoint(end, role, interface, scope) for end, role in ends.items()]
         key = " ".join(ends)
+        self._own.relation_statuses[key] = wire_status("joined", "", timestamp(self._state.clock()))
         self._put("relation", key, {"id": self._next("relation"), "endpoints": endpoints})
         return key
 
@@ -223,6 +224,37 @@ class FakeModel:
         failed = self._status("error", f'hook failed: "{hook}"') | {"data": {"hook": hook}}
         self.update("unit", unit, workload_status=failed, agent_status=self._status("idle", version=self._version))
 
+    def set_pod_status(
+        self, unit: str, status: str, message: str = "", *, address: str = "", ports: Iterable[str] = ()
+    ) -> None:
+        """Only status shows a unit's Pod. Watchers hear only of an `error`, which takes the workload's place."""
+        self._require_kubernetes()
+        workload = self.get("unit", unit)["workload-status"]
+        shown = self._status(status, message)
+        old = self._own.pods.get(unit) or Pod(shown, "", [], None)
+        if old.hidden and workload == old.status:
+            workload = old.hidden
+        crashed = status == "error"
+        self._own.pods[unit] = Pod(shown, address or old.address, [*ports] or old.ports, workload if crashed else None)
+        self.update("unit", unit, workload_status=shown if crashed else workload)
+
+    def set_operator_status(self, application: str, status: str, message: str = "") -> None:
+        """Only status shows this, and not on Juju 4. Watchers get the application again, unchanged."""
+        self._require_kubernetes()
+        self.update("application", application)
+        self._own.operators[application] = self._status(status, message)
+
+    def set_relation_status(self, key: str, status: str, message: str = "") -> None:
+        """Only status shows this; watchers hear nothing."""
+        self.get("relation", key)
+        self._own.relation_statuses[key] = self._status(status, message)
+        self._own.rendered_status.clear()
+
+    def set_workload_version(self, application: str, version: str, *, watched: bool = True) -> None:
+        """Unless `watched`, only status shows it, as after a restart of the controller."""
+        self.update("application", application, workload_version=version if watched else "")
+        self._own.workload_versions[application] = version
+
     def set_leader(self, unit: str) -> None:
         """Only status shows this; watchers hear nothing."""
         self._own.leaders[self.get("unit", unit)["application"]] = unit
@@ -241,6 +273,10 @@ class FakeModel:
 
     def revoke(self, user: str) -> None:
         del self._own.access[user]
+
+    def _require_kubernetes(self) -> None:
+        if self.type != "caas":
+            raise ValueError(f"model {self.name} has no Pods or operators: its type is {self.type!r}, not 'caas'")
 
     def _table(self, kind: str) -> dict[str, Row]:
         table = self._tables.get(_WIRE_KINDS.get(kind, kind))
@@ -271,8 +307,8 @@ class FakeModel:
         return [unit for unit in self._tables["unit"] if unit.startswith(f"{application}/")]
 
     def _next(self, sequence: str) -> int:
-        self._sequences[sequence] += 1
-        return self._sequences[sequence] - 1
+        self._own.sequences[sequence] += 1
+        return self._own.sequences[sequence] - 1
 
     def _next_name(self, prefix: str) -> str:
         return f"{prefix}{self._next(prefix)}"

@@ -3,12 +3,14 @@
 Entities are kept encoded: a million fit in memory, and a snapshot is one join.
 """
 
+import random
 from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Self
 
+import attrs
 import msgspec
 import trio
 
@@ -142,17 +144,33 @@ class ActiveFault(Fault):
         await self._cleared.wait()
 
 
+@attrs.frozen
+class Pod:
+    status: Json
+    address: str
+    ports: list[str]
+    # The workload's status, while a crash loop hides it.
+    hidden: Json | None
+
+
 class ModelState:
     def __init__(self, uuid: str, name: str, owner: str, type: str) -> None:
         self.uuid, self.name, self.owner, self.type = uuid, name, owner, type
         self.tables: dict[str, dict[str, Row]] = {kind: {} for kind in ID_FIELDS}
         self.access = {owner: "admin"}
+        self.sequences: Counter[str] = Counter()
+        self.ties = random.Random(uuid)
         # What only FullStatus tells.
         self.bases: dict[str, str] = {}
         self.channels: dict[str, str] = {}
         self.leaders: dict[str, str] = {}
         self.silent_agents: set[str] = set()
-        self.rendered_status: dict[bool, bytes] = {}
+        self.pods: dict[str, Pod] = {}
+        self.operators: dict[str, Json] = {}
+        self.relation_statuses: dict[str, Json] = {}
+        self.workload_versions: dict[str, str] = {}
+        # For admins and for others: the pieces of the answer, each a list of what it may be.
+        self.rendered_status: dict[bool, list[list[bytes]]] = {}
 
     @property
     def entity(self) -> Json:
@@ -175,6 +193,9 @@ class State:
         self.superusers = {"admin"}
         self.cookies: dict[str, str] = {}
         self.calls: Counter[str] = Counter()
+        self.calls_by_connection: list[int] = []
+        # For each model that has migrated away: the users that it had, and where it went.
+        self.migrated: dict[str, tuple[set[str], Json]] = {}
         self.activity = trio.Event()
 
     def access(self, user: str, model: ModelState) -> str:
@@ -185,6 +206,11 @@ class State:
 
     def servers(self) -> list[list[Json]]:
         return [[{"value": "127.0.0.1", "type": "ipv4", "scope": "public", "port": port}] for port in self.ports]
+
+    def whereabouts(self, uuid: str, name: str, ca_cert: str) -> Json:
+        """What a redirect to this controller says."""
+        names = {"controller-tag": f"controller-{uuid}", "controller-alias": name}
+        return {"servers": self.servers(), "ca-cert": ca_cert, **names}
 
     def snapshot(self, uuid: str | None) -> list[Row]:
         rows: list[Row] = []

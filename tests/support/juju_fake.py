@@ -23,6 +23,22 @@ def source_for(fake, name="prod", **options):
     return juju.Source(name, **login | options)
 
 
+def dial_in_memory(fake, monkeypatch):
+    """Make sources reach `fake` without sockets or TLS, so that a test can run on virtual time."""
+
+    async def open_websocket(host, port, path, *arguments, **options):
+        requests, replies = fake.connect(path.removeprefix("/model/").removesuffix("/api") or None)
+
+        async def receive(max_message_size):
+            async for reply in replies:
+                return reply, True
+            raise ConnectionError("the controller closed the connection")
+
+        return SimpleNamespace(send=requests.send, receive=receive, close=requests.close)
+
+    monkeypatch.setattr("cachewatch.juju.api._access.open_websocket", open_websocket)
+
+
 @contextlib.contextmanager
 def fake_process(*arguments):
     """Run `python -m cachewatch.testing`; gives `process`, `endpoints`, `ca_cert`, `password` and `models`."""

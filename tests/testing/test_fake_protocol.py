@@ -88,6 +88,10 @@ async def test_a_user_sees_only_what_was_granted(fake, shop):
 
 async def test_a_connection_without_pings_is_closed_even_while_it_watches(fake, mock_clock):
     async with raw_client(fake) as client:
+        mock_clock.jump(86400)
+        assert await client.call("Pinger.Ping") == {}, "users have no timer, unless a test sets one"
+    fake.ping_timeout = 175
+    async with raw_client(fake) as client:
         await client.watch()
         await client.next()
         pending = await client.send_next()

@@ -30,6 +30,7 @@ def add_subordinate(model):
 
 
 async def test_an_idle_model_differs_only_in_the_controllers_timestamp(fake, shop):
+    shop.set_status("mysql", "active")
     first, second = await full_status(fake, shop), await full_status(fake, shop)
     assert first.pop("controller-timestamp") != second.pop("controller-timestamp")
     assert first == second

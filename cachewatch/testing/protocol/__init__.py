@@ -5,6 +5,7 @@ from ._envelope import (
     Request as Request,
     Response as Response,
     denied as denied,
+    redirected as redirected,
     unimplemented as unimplemented,
 )
 from ._release import SERIES as SERIES, Json as Json, Release as Release, series_of as series_of

@@ -29,6 +29,10 @@ def denied() -> Refusal:
     return Refusal("permission denied", "unauthorized access")
 
 
+def redirected(whereabouts: Json | None) -> Refusal:
+    return Refusal("redirection to alternative server required", "redirection required", whereabouts)
+
+
 def unimplemented(message: str) -> Refusal:
     return Refusal(message, "not implemented")
 

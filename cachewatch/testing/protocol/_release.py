@@ -9,15 +9,15 @@ Json = dict[str, Any]
 
 SERIES = {"18.04": "bionic", "20.04": "focal", "22.04": "jammy", "24.04": "noble"}
 
-_LATEST_PATCH = {(2, 9): 52, (3, 5): 7, (3, 6): 8, (4, 0): 1}
-_FACADES = ("AllModelWatcher", "AllWatcher", "Controller", "Client", "ModelManager", "ModelConfig")
+_LATEST_PATCH = {(2, 9): 52, (3, 5): 7, (3, 6): 26, (4, 0): 14}
+_FACADES = ("AllModelWatcher", "AllWatcher", "Controller", "Client", "ModelManager", "ModelConfig", "Application")
 # The first release of each era, then the lowest and highest version of each facade above.
 _ERAS: tuple[tuple[tuple[int, ...], tuple[tuple[int, int] | None, ...]], ...] = (
-    ((4, 0, 0), (None, None, (12, 14), (8, 8), (10, 11), (3, 4))),
-    ((3, 6, 0), ((4, 4), (3, 3), (11, 12), (6, 8), (9, 10), (3, 3))),
-    ((3, 0, 0), ((4, 4), (3, 3), (11, 11), (6, 7), (9, 10), (3, 3))),
-    ((2, 9, 35), ((2, 4), (1, 3), (3, 11), (1, 6), (2, 9), (1, 3))),
-    ((2, 9, 0), ((2, 2), (1, 1), (3, 9), (1, 3), (2, 9), (1, 2))),
+    ((4, 0, 0), (None, None, (12, 14), (8, 8), (10, 11), (3, 4), (19, 22))),
+    ((3, 6, 0), ((4, 4), (3, 3), (11, 12), (6, 8), (9, 10), (3, 3), (15, 22))),
+    ((3, 0, 0), ((4, 4), (3, 3), (11, 11), (6, 7), (9, 10), (3, 3), (15, 19))),
+    ((2, 9, 35), ((2, 4), (1, 3), (3, 11), (1, 6), (2, 9), (1, 3), (1, 15))),
+    ((2, 9, 0), ((2, 2), (1, 1), (3, 9), (1, 3), (2, 9), (1, 2), (1, 13))),
 )
 
 

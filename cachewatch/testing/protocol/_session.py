@@ -12,8 +12,8 @@ from ._envelope import Refusal, Request, Response, decode_request, encode_reply,
 from ._release import Json, Release
 from ._watcher import AllWatcher
 
-_CONTROLLER_FACADES = {"Controller", "AllModelWatcher", "ModelManager", "Pinger"}
-_MODEL_FACADES = {"Client", "AllWatcher", "ModelConfig", "Pinger"}
+_CONTROLLER_FACADES = {"Controller", "AllModelWatcher", "ModelConfig", "ModelManager", "Pinger"}
+_MODEL_FACADES = {"Application", "Client", "AllWatcher", "ModelConfig", "Pinger"}
 
 Method = Callable[[Request], Response]
 
@@ -121,7 +121,7 @@ class Session:
             where = "model" if self._model else "controller"
             raise Refusal(f'facade "{facade}" not supported for {where} API connection', "not supported")
         method = self._methods.get((facade, name))
-        if method is None or (name.startswith("WatchAll") and self._release.major >= 4):
+        if method is None:
             raise unimplemented(f"no such request - method {facade}({request.version}).{name} is not implemented")
         if request.id and not facade.endswith("Watcher"):
             raise Refusal("id not found", "not found")
@@ -145,7 +145,7 @@ class Session:
             **({"model-tag": f"model-{self._model}"} if self._model else {}),
             "controller-tag": f"controller-{account.controller_uuid}",
             "user-info": {
-                "display-name": account.user,
+                "display-name": "",
                 "identity": f"user-{account.user}",
                 "controller-access": "superuser" if account.superuser else "login",
                 "model-access": account.model_access,
@@ -171,6 +171,9 @@ class Session:
 
     def _watch(self, request: Request) -> Json:
         watcher = self._backend.watch()
+        if "AllWatcher" not in self._versions:
+            watcher.stop()
+            raise unimplemented(f"{request.request} not implemented")
         self._watchers_made += 1
         self._watchers[str(self._watchers_made)] = watcher
         return {"watcher-id": str(self._watchers_made)}
