@@ -27,7 +27,8 @@ class StatusRules:
             return shown
         if self._major < 4:
             return shown | {"current": "unknown", "message": f"agent lost, see 'juju show-status-log {unit['name']}'"}
-        if shown is not unit["workload-status"]:
+        own: Json = unit["workload-status"]
+        if shown is not own:
             return shown
         advice = "`juju debug-logs` or `juju show-status-log` for more information"
         return shown | {"current": "unknown", "message": f"agent lost, see {advice}"}

@@ -26,7 +26,7 @@ def source_for(fake, name="prod", **options):
 def dial_in_memory(fake, monkeypatch):
     """Make sources reach `fake` without sockets or TLS, so that a test can run on virtual time."""
 
-    async def open_websocket(host, port, path, *arguments, **options):
+    async def open_in_memory(dialer, route, path):
         requests, replies = fake.connect(path.removeprefix("/model/").removesuffix("/api") or None)
 
         async def receive(max_message_size):
@@ -34,9 +34,12 @@ def dial_in_memory(fake, monkeypatch):
                 return reply, True
             raise ConnectionError("the controller closed the connection")
 
-        return SimpleNamespace(send=requests.send, receive=receive, close=requests.close)
+        async def ping(on_pong):
+            on_pong()
 
-    monkeypatch.setattr("cachewatch.juju.api._access.open_websocket", open_websocket)
+        return SimpleNamespace(send=requests.send, receive=receive, ping=ping, close=requests.close)
+
+    monkeypatch.setattr("cachewatch.juju.api._dialer.Dialer._open", open_in_memory)
 
 
 @contextlib.contextmanager
