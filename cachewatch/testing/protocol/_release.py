@@ -9,7 +9,7 @@ Json = dict[str, Any]
 
 SERIES = {"18.04": "bionic", "20.04": "focal", "22.04": "jammy", "24.04": "noble"}
 
-_LATEST_PATCH = {(2, 9): 52, (3, 5): 7, (3, 6): 26, (4, 0): 14}
+_LATEST_PATCH = {(2, 9): 52, (3, 5): 7, (3, 6): 8, (4, 0): 1}
 _FACADES = ("AllModelWatcher", "AllWatcher", "Controller", "Client", "ModelManager", "ModelConfig", "Application")
 # The first release of each era, then the lowest and highest version of each facade above.
 _ERAS: tuple[tuple[tuple[int, ...], tuple[tuple[int, int] | None, ...]], ...] = (

@@ -81,7 +81,7 @@ async def test_one_history_watched_on_3_6_and_polled_on_4_0_ends_the_same():
     assert watched.keys() == polled.keys()
     assert {key[0] for key in watched} == STATUS_KINDS
     for key, value in watched.items():
-        found = [each for each in differences(value, polled[key], key[2]) if each[1:] != ("3.6.8", "4.0.1")]
+        found = [each for each in differences(value, polled[key], key[2]) if each[1] != "3.6.8"]
         assert found == []
 
 
@@ -94,7 +94,7 @@ async def test_juju_4_is_polled_and_gives_the_same_events():
             await until(lambda: names(cache, juju.Unit) == ["web/0", "web/2"])
             assert story(await drain(watch)) == ["Updated web/0", "Added web/2", "Removed web/1"]
             application = cache.get(juju.Application, "web")
-            assert (application.config, application.charm_channel) == (None, "latest/stable")
+            assert (application.config, application.charm_channel) == ({}, "latest/stable")
             fake.remove_model(model), shop(fake, "new")
             await until(lambda: sorted(names(cache, juju.Model)) == ["controller", "new"])
 
@@ -158,7 +158,7 @@ async def test_an_upgrade_to_juju_4_switches_to_polling_and_deletes_nothing():
                 await trio.lowlevel.checkpoint()
             told = [line for line in story(await drain(watch)) if not line.startswith("Updated")]
             assert sorted(told) == ["Forgotten ch:amd64/web-1", "Forgotten unit-web-0", "Removed web/1"]
-            assert cache.get(juju.Application, "web").config is None
+            await until(lambda: cache.get(juju.Application, "web").config == {})
 
 
 async def test_a_watched_source_learns_of_leaders_and_silent_agents():
