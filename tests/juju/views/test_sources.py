@@ -49,8 +49,9 @@ async def test_down_or_lost_makes_a_model_red(version, agent, status):
             await cache.wait_for(lambda _: view.summary().status == "green", timeout=60)
 
 
-async def test_asking_a_polled_feed_for_config_is_a_clear_error():
+async def test_asking_for_config_that_was_refused_is_a_clear_error():
     async with FakeJuju("4.0") as fake:
+        fake.faults.fail("ModelGet", "no"), fake.faults.fail("CharmConfig", "no")
         shop_in(fake)
         async with synced(fake) as cache:
             view = juju.ControllerView(cache).model("shop")
@@ -62,7 +63,7 @@ async def test_asking_a_polled_feed_for_config_is_a_clear_error():
             assert view.annotations() is view.summary().annotations is None
 
 
-async def test_after_an_upgrade_to_polling_config_watchers_fail_and_others_go_on():
+async def test_after_an_upgrade_to_polling_watchers_go_on():
     async with FakeJuju("3.6") as fake:
         shop = shop_in(fake, config={"port": 80}, defaults={"debug": False})
         async with synced(fake) as cache:
@@ -71,8 +72,11 @@ async def test_after_an_upgrade_to_polling_config_watchers_fail_and_others_go_on
             async with view.watch_config(application="web") as config, view.watch_machines() as machines:
                 assert (await anext(config), await anext(machines)) == ({"port": 80}, {"0", "1"})
                 fake.upgrade("4.0")
-                with pytest.raises(juju.ConfigUnavailable):
-                    await anext(config)
+                await fake.wait_for_calls("CharmConfig")
+                shop.update("application", "web", config={"port": 81})
+                assert await anext(config) == {"port": 81}
+                assert view.unit_config("web/0") == {"debug": False, "port": 81}
+                assert view.annotations() is None
                 shop.add_machine()
                 assert await anext(machines) == {"2"}
                 fake.remove_model(shop)
