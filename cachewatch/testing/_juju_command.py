@@ -253,7 +253,7 @@ class StatusFormatter:
             {key: unit.get(key) for key in ("leader", "machine", "public-address", "address", "provider-id")}
             | {
                 "workload-status": self.workload(application, unit["workload-status"]),
-                "juju-status": self.status(unit["agent-status"]),
+                "juju-status": self.status(unit["agent-status"] | {"life": ""}),
                 "upgrading-from": unit["charm"],
                 "open-ports": unit["opened-ports"],
                 "subordinates": {

@@ -82,7 +82,9 @@ async def test_one_history_watched_on_3_6_and_polled_on_4_0_ends_the_same():
     assert {key[0] for key in watched} == STATUS_KINDS
     for key, value in watched.items():
         found = [each for each in differences(value, polled[key], key[2]) if each[1] != "3.6.8"]
-        assert found == []
+        found = [each for each in found if not all(str(side).startswith("agent lost, see") for side in each[1:])]
+        # Juju 4 words a lost agent differently, and all take an application's status from any tied unit.
+        assert [each for each in found if key[0] != "application" or each[0] != f"{key[2]}.status.since"] == []
 
 
 async def test_juju_4_is_polled_and_gives_the_same_events():
