@@ -7,8 +7,8 @@ from __future__ import annotations
 import math
 import re
 import ssl
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict, Unpack
 from urllib.parse import urlencode, urlsplit
@@ -17,19 +17,18 @@ import httpx2
 import msgspec
 import trio
 
-from ._exchanges import Exchanges
 from ._proxy import host_and_port
 from ._socket import NetworkError, TooLarge, client_context, network_error
-from ._transport import POOL_ERRORS, DirectTransport
+from ._transport import DirectTransport, Origin, header_lines
 
 MAX_BODY_SIZE = 64 * 2**20
 MAX_REDIRECTS = 10
 
 _PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[A-Za-z0-9._~:%-]*)+")
 _DEFAULT_HEADERS = {"User-Agent": "cachewatch", "Accept": "*/*", "Accept-Encoding": "gzip"}
-_HEADER_NAME = re.compile(rb"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
-_FAILURES = (httpx2.RequestError, *POOL_ERRORS, OSError, trio.BrokenResourceError, trio.ClosedResourceError)
-_LIMITS: dict[str, Any] = {"max_connections": None, "max_keepalive_connections": 32, "keepalive_expiry": 30}
+_TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_FAILURES = (httpx2.RequestError, OSError, trio.BrokenResourceError, trio.ClosedResourceError)
+_PROXY_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=30)
 
 
 class RequestOptions(TypedDict, total=False):
@@ -54,11 +53,12 @@ class StreamedResponse:
         self.headers: Mapping[str, str] = response.headers
         self._response = response
         self._peer = peer
-        self._chunks = response.aiter_bytes()
+        body: Any = response.aiter_bytes() if "content-encoding" in self.headers else response.stream
+        self._chunks: AsyncGenerator[bytes] = aiter(body)
         self._partial_line = bytearray()
 
     async def receive(self) -> bytes:
-        """The next piece of the body, decompressed; empty at its proper end. A cut body raises `NetworkError`."""
+        """What has arrived of the body, decompressed; empty at its proper end. A cut body raises `NetworkError`."""
         try:
             async for chunk in self._chunks:
                 if chunk:
@@ -87,12 +87,7 @@ class StreamedResponse:
 
     async def read(self, max_size: int = MAX_BODY_SIZE) -> bytes:
         """The rest of the body. Raises `TooLarge` past `max_size` bytes, counted after decompression."""
-        chunks, size = [], 0
-        while chunk := await self.receive():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > max_size:
-                raise TooLarge(f"{self._peer} sent more than {max_size} bytes")
-        return b"".join(chunks)
+        return await _read_all(self._chunks, max_size, self._peer)
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
@@ -131,10 +126,11 @@ class HTTPClient(trio.abc.AsyncResource):
         self._extensions = {"sni_hostname": server_name} if server_name else {}
         self._headers = httpx2.Headers(_DEFAULT_HEADERS, encoding="utf-8")
         self._headers.update(httpx2.Headers(headers, encoding="utf-8"))
-        self._transports: dict[str, httpx2.AsyncBaseTransport] = {}
-        self._origin = check_url(self._base_url) if base_url and not (proxy or self._socket_path) else None
-        self._exchanges: Exchanges | None = None
-        self._path_prefix = ""
+        self._transports: dict[bool, httpx2.AsyncBaseTransport] = {}
+        base = check_url(self._base_url) if base_url and not proxy else None
+        self._origin = Origin.of(base) if base else None
+        self._path_prefix = base.raw_path.decode().rstrip("/") if base else ""
+        self._base_peer = self._peer("") if base_url else ""
         self._heads: dict[tuple[tuple[str, str], ...], bytes] = {}
 
     async def request(
@@ -165,23 +161,20 @@ class HTTPClient(trio.abc.AsyncResource):
 
         The deadline is the caller's, and the answer's headers go by their lower-case names.
         """
-        if (origin := self._origin) is None or method == "HEAD" or not _PLAIN_PATH.fullmatch(path):
+        if (origin := self._origin) is None or not method.isalpha() or not _PLAIN_PATH.fullmatch(path):
             options: RequestOptions = {"params": params, "headers": headers, "content": content}
             return await self.request(method, path, timeout=math.inf, max_size=max_size, **options)
-        if self._exchanges is None:
-            tls = (self._tls or client_context()) if origin.scheme == "https" else None
-            address = (origin.raw_host.decode(), origin.port or (443 if tls else 80))
-            self._exchanges = Exchanges(*address, tls, self._extensions.get("sni_hostname"), self._peer(path))
-            self._path_prefix = origin.raw_path.decode().rstrip("/")
         query = _query(tuple(params.items()))
         start = f"{method} {self._path_prefix}{path}{query} HTTP/1.1\r\nContent-Length: {len(content or b'')}\r\n"
         message = b"".join((start.encode(), self._head(headers), content or b""))
+        transport = self._transport(origin.secure)
+        assert isinstance(transport, DirectTransport)
         try:
-            return Response(*await self._exchanges.exchange(message, max_size))
-        except TooLarge:
-            raise
+            answer = await transport.send(origin, message)
         except _FAILURES as error:
-            raise network_error(error, self._peer(path)) from error
+            raise network_error(error, self._base_peer) from error
+        with closing(answer):
+            return Response(answer.status, answer.headers, await _read_all(answer, max_size, self._base_peer))
 
     @asynccontextmanager
     async def stream(
@@ -205,14 +198,11 @@ class HTTPClient(trio.abc.AsyncResource):
     async def aclose(self) -> None:
         """Close every connection. A later request opens a new one."""
         with trio.CancelScope(shield=True):
-            exchanges, self._exchanges = self._exchanges, None
-            if exchanges is not None:
-                exchanges.close()
             while self._transports:
                 await self._transports.popitem()[1].aclose()
 
     async def _send(self, request: httpx2.Request) -> httpx2.Response:
-        transport = self._transport(request.url.scheme)
+        transport = self._transport(request.url.scheme == "https")
         answer = await transport.handle_async_request(request)
         for _ in range(self._redirects):
             if (target := _redirected(request, answer)) is None:
@@ -232,7 +222,13 @@ class HTTPClient(trio.abc.AsyncResource):
         if options.get("json") is not None:
             headers["Content-Type"], content = "application/json", msgspec.json.encode(options["json"])
         headers.update(options.get("headers"))
+        for name in ("Content-Length", "Transfer-Encoding"):  # the content alone decides them
+            headers.pop(name, None)
+        if not _TOKEN.fullmatch(method):
+            raise ValueError(f"{method!r:.80} cannot be a method")
         for name, value in headers.items():
+            if not _TOKEN.fullmatch(name):
+                raise ValueError(f"{name!r:.80} cannot be the name of a header")
             if not value.isprintable() or value != value.strip():  # the library's own error would quote the value
                 raise ValueError(f"the header {name} has a control character, or a space at one end")
         request = httpx2.Request(method, target, headers=headers, content=content, extensions=self._extensions)
@@ -246,22 +242,19 @@ class HTTPClient(trio.abc.AsyncResource):
             if len(self._heads) >= 32:  # credentials rotate
                 self._heads.clear()
             request = self._build("GET", "/", {"headers": {**headers, "Accept-Encoding": "identity"}})
-            for name, _ in request.headers.raw:
-                if not _HEADER_NAME.fullmatch(name):
-                    raise ValueError(f"{name!r:.80} cannot be the name of a header")
-            head = self._heads[key] = b"".join(b"%s: %s\r\n" % pair for pair in request.headers.raw) + b"\r\n"
+            head = self._heads[key] = header_lines(request)
         return head
 
-    def _transport(self, scheme: str) -> httpx2.AsyncBaseTransport:
-        if scheme not in self._transports:
+    def _transport(self, secure: bool) -> httpx2.AsyncBaseTransport:
+        if secure not in self._transports:
             # Loading the system's roots is slow, so plain HTTP gets a context that trusts nothing.
-            tls = self._tls or (client_context() if scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-            self._transports[scheme] = (
+            tls = self._tls or (client_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+            self._transports[secure] = (
                 _through_proxy(self._proxy, self._proxy_ca_cert, tls)
                 if self._proxy
-                else DirectTransport(tls, self._socket_path, **_LIMITS)
+                else DirectTransport(tls, self._extensions.get("sni_hostname"), self._socket_path)
             )
-        return self._transports[scheme]
+        return self._transports[secure]
 
     def _peer(self, url: str) -> str:
         """Who is asked, for messages. Paths and user names may be secrets, so they are left out."""
@@ -279,6 +272,20 @@ def check_url(url: str, schemes: Sequence[str] = ("http", "https")) -> httpx2.UR
     if parsed is None or parsed.scheme not in schemes or not parsed.host or not 0 <= (parsed.port or 0) < 2**16:
         raise ValueError(f"expected a URL such as https://HOST:PORT, whose scheme is {' or '.join(schemes)}")
     return parsed
+
+
+async def _read_all(body: AsyncIterator[bytes], max_size: int, peer: str) -> bytes:
+    chunks, size = [], 0
+    try:
+        async for chunk in body:
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > max_size:
+                break
+        else:
+            return b"".join(chunks)
+    except _FAILURES as error:
+        raise network_error(error, peer) from error
+    raise TooLarge(f"{peer} sent more than {max_size} bytes")
 
 
 def _redirected(request: httpx2.Request, answer: httpx2.Response) -> httpx2.URL | None:
@@ -299,7 +306,7 @@ def _through_proxy(url: str, ca_cert: str, tls: ssl.SSLContext) -> httpx2.AsyncB
         proxy_tls.load_default_certs()
     try:
         proxy = httpx2.Proxy(url, ssl_context=proxy_tls)
-        return httpx2.AsyncHTTPTransport(verify=tls, trust_env=False, limits=httpx2.Limits(**_LIMITS), proxy=proxy)
+        return httpx2.AsyncHTTPTransport(verify=tls, trust_env=False, limits=_PROXY_LIMITS, proxy=proxy)
     except ImportError as error:
         raise NetworkError("a SOCKS proxy needs the package socksio: pip install socksio") from error
 

@@ -71,8 +71,12 @@ async def test_a_cancelled_request_s_connection_is_never_used_again():
         (b"SSH-2.0\r\n\r\n", NetworkError),
         (CHUNKED + b"2\r\nok\r\n", NetworkError),
         (CHUNKED + b"-2\r\n", NetworkError),
+        (CHUNKED + b"1\r\nok\r\n0\r\n\r\n", NetworkError),
+        (CHUNKED + b"2\r\nok\r\n0\r\n", NetworkError),
+        (CHUNKED.replace(b"chunked", b"gzip") + b"0\r\n\r\n", NetworkError),
+        (OK.replace(b"Retry-After", b"Content-Length"), NetworkError),
         (OK.replace(b": 2", b": -2"), NetworkError),
-        (OK.replace(b": 2", b": 11"), TooLarge),
+        (OK.replace(b": 2", b": 11") + b"123456789", TooLarge),
         (CHUNKED + b"6\r\n123456\r\n" * 2, TooLarge),
     ],
 )

@@ -64,7 +64,7 @@ async def test_lines_are_whole_however_they_are_cut():
 
 async def test_a_cut_body_is_an_error_not_an_end():
     async with answering(chunked(b"a\n")) as (url, _), HTTPClient(url) as client:
-        with pytest.raises(NetworkError, match="without sending complete"):
+        with pytest.raises(NetworkError, match="before its answer was whole"):
             await client.request("GET", "/")
 
 
@@ -139,3 +139,27 @@ async def test_large_bodies_pass_both_ways_over_tls_and_a_closed_connection_is_r
                 assert (await client.request("POST", "/", content=payload)).body == payload
                 await closed.acquire()
         nursery.cancel_scope.cancel()
+
+
+async def test_a_read_takes_every_chunk_that_has_arrived_and_a_fault_comes_after_them():
+    events = [b"%d\n" % number for number in range(500)]
+    async with answering(chunked(*events) + b"oops\r\n") as (url, _), HTTPClient(url) as client:  # noqa: SIM117
+        async with client.stream("GET", "/") as response:
+            assert await response.receive() == b"".join(events)
+            with pytest.raises(NetworkError, match="chunks are malformed"):
+                await response.receive()
+
+
+async def test_an_answer_to_head_has_no_body_and_bare_line_feeds_end_a_head():
+    async with answering(b"HTTP/1.1 200 OK\nContent-Length: 5\nVary: a\nVary: b\n\n") as (url, _):  # noqa: SIM117
+        async with HTTPClient(url) as client:
+            answer = await client.request("HEAD", "/")
+    assert (answer.body, answer.headers["Vary"]) == (b"", "a, b")
+
+
+async def test_a_request_cannot_be_framed_by_its_method_or_headers():
+    async with answering(whole(b"")) as (url, requests), HTTPClient(url) as client:
+        with pytest.raises(ValueError, match="cannot be a method"):
+            await client.request("GET / HTTP/1.1\r\n", "/")
+        await client.request("PUT", "/", headers={"Content-Length": "1", "Transfer-Encoding": "chunked"}, content=b"ab")
+    assert b"Content-Length: 2\r\n" in requests[0] and b"chunked" not in requests[0]
