@@ -47,7 +47,7 @@ class Resumed:
     pass
 
 
-@attrs.frozen
+@attrs.define
 class Deltas:
     """One upstream batch."""
 
@@ -55,7 +55,7 @@ class Deltas:
     version: str | None
 
 
-@attrs.frozen
+@attrs.define
 class Ops:
     """A slice of one upstream batch, translated."""
 

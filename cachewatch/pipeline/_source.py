@@ -281,13 +281,13 @@ class Sink:
             self._snapshot_asked_at = None
 
     async def _post(self, message: ToTranslator) -> None:
+        """It gives up its turn only once the channel is full, which spares a lone event a round of the scheduler."""
+        await trio.lowlevel.checkpoint_if_cancelled()
         try:
             self._channel.send_nowait(message)
         except trio.WouldBlock:
             with self.resting():  # it is we who are slow, not the upstream
                 await self._channel.send(message)
-        else:
-            await trio.lowlevel.checkpoint()
 
 
 class _OnlyFeed(Feed):

@@ -36,15 +36,15 @@ class Translator:
             await self._handle(await inbox.receive())  # no variable here may keep a huge batch alive
 
     async def _handle(self, message: ToTranslator) -> None:
+        if isinstance(message, Deltas):
+            if not self._broken:
+                await self._translate_batch(message)
+            return
         if isinstance(message, SnapshotStart | SnapshotEnd | Failed):
             self._in_snapshot, self._known = isinstance(message, SnapshotStart), None
         if isinstance(message, Failed):
             self._broken = False
-        if self._broken:
-            return  # above all, the end of a snapshot that we could not read whole
-        if isinstance(message, Deltas):
-            await self._translate_batch(message)
-        else:
+        if not self._broken:  # above all, not the end of a snapshot that we could not read whole
             await self._controller.send((self._run, message))
 
     async def _translate_batch(self, batch: Deltas) -> None:
@@ -56,9 +56,14 @@ class Translator:
             while True:
                 ops, digests = self._translate(chunk)
                 chunk = list(islice(deltas, SLICE))
-                await self._controller.send((self._run, Ops(ops, digests, not chunk, batch.version)))
+                envelope = (self._run, Ops(ops, digests, not chunk, batch.version))
+                try:
+                    self._controller.send_nowait(envelope)
+                except trio.WouldBlock:
+                    await self._controller.send(envelope)
                 if not chunk:
-                    return
+                    return  # to the inbox, which is a checkpoint
+                await trio.lowlevel.checkpoint()
         except Exception as error:
             self._broken = True
             self._run.broken_batch = error if not isinstance(inner := most_telling(error), Exception) else inner
