@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
+from ._packed import is_packed as is_packed, pack_large as pack_large, packed_class as packed_class, plain as plain
 from ._record import (
     AlreadyExists,
     Conflict,
@@ -18,6 +19,7 @@ from ._record import (
     checked_data as checked_data,
     checked_finalizers as checked_finalizers,
     checked_labels as checked_labels,
+    held_spec as held_spec,
 )
 from ._sqlite import SQLiteStore
 from ._store import (

@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 
 from cachewatch.base import CachewatchError, ConfigError
-from cachewatch.cache import FrozenDict, FrozenList, IndexFunction, Kind, freeze
+from cachewatch.cache import FrozenDict, FrozenList, IndexFunction, Kind, LazyView
 
 from ._columns import record_columns
+from ._packed import is_packed, pack_large, packed_class, plain
 
 MAX_NAME_LENGTH = 1024
 #: Bytes of JSON. etcd takes half as much again, which leaves room for what Kubernetes adds.
@@ -190,6 +191,23 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         return Owner(self.kind, self.name, self.uid, controller)
 
 
+_PackedRecord = packed_class(Record, "spec", "status")
+
+
+class _PackedView(LazyView):
+    def __init__(self, record: Record) -> None:
+        self._fields = msgspec.structs.asdict(record)
+
+    def along(self, path: tuple[str, ...]) -> object:
+        fields = self._fields.copy()
+        for name in ("spec", "status"):
+            part = fields[name] if path[:1] in ((), (name,)) else EMPTY
+            if path[1:] and isinstance(part, dict):
+                part = {key: item for key, item in part.items() if key == path[1] or not is_packed(item)}
+            fields[name] = plain(part)
+        return fields
+
+
 class RecordKind(Kind[Record]):
     """A kind of record for a store's source to cache. Each has the index `owner`, by the owners' uids."""
 
@@ -216,18 +234,32 @@ class RecordKind(Kind[Record]):
     def identity(self, value: Record) -> Hashable:
         return value.uid
 
+    def encode(self, value: Record) -> Any:
+        return plain(value)
+
     def decode(self, data: Any) -> Record:
         return frozen(msgspec.convert(data, Record))
 
+    def to_json(self, value: Record) -> bytes:
+        return msgspec.json.encode(value) if type(self).encode is RecordKind.encode else super().to_json(value)
+
+    def view(self, value: Record) -> object:
+        return _PackedView(value) if isinstance(value, _PackedRecord) else value
+
 
 def frozen(record: Record) -> Record:
-    """A freshly decoded record, made immutable."""
-    return msgspec.structs.replace(
-        record,
-        labels=FrozenDict(record.labels) if record.labels else EMPTY,
-        spec=freeze(record.spec) if record.spec else EMPTY,
-        status=freeze(record.status) if record.status else EMPTY,
-    )
+    """A record as it is kept: immutable, and with its large parts packed."""
+    fields = msgspec.structs.asdict(record)
+    fields["labels"] = FrozenDict(record.labels) if record.labels else EMPTY
+    for name in ("spec", "status"):
+        fields[name] = pack_large(fields[name]) if fields[name] else EMPTY
+    return (_PackedRecord if is_packed(fields["spec"]) or is_packed(fields["status"]) else Record)(**fields)
+
+
+def held_spec(record: Record) -> Mapping[str, Any]:
+    """The spec, with its large values left packed."""
+    spec = vars(Record)["spec"].__get__(record)
+    return spec if isinstance(spec, dict) else record.spec
 
 
 def _owner_uids(record: Record) -> list[str]:

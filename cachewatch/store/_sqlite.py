@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import math
 import os
 import sqlite3
 import threading
@@ -15,7 +16,7 @@ import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import msgspec
@@ -31,9 +32,9 @@ from ._sqlite_file import (
     Batch,
     connect,
     is_busy,
-    op_of,
     prepare,
     read_changes,
+    read_head,
     read_record,
     read_records,
     read_snapshot,
@@ -41,8 +42,12 @@ from ._sqlite_file import (
     transaction,
 )
 from ._store import Store
+from ._witness import INTERVAL, Witness
 
 _MAX_BATCH = 256
+#: Bytes of JSON at which a commit is full, and that a feed keeps of commits before it reads the file instead.
+_MAX_BATCH_SIZE = 4 * 2**20
+_KEPT_SIZE = 8 * 2**20
 #: SQLite's own waits grow to 100 ms, in which a busier process would take the lock again and again.
 _LOCK_POLL_MS = 3
 
@@ -68,11 +73,20 @@ class _Write:
         return trio.lowlevel.Abort.SUCCEEDED
 
 
+class Commit(NamedTuple):
+    #: The versions before and after it.
+    after: int
+    head: int
+    ops: list[Op]
+    size: int
+
+
 class Committer:
     def __init__(
-        self, db: sqlite3.Connection, path: Path, timeout: float, committed: Callable[[int, int, list[Op]], None]
+        self, db: sqlite3.Connection, path: Path, witness: Witness, timeout: float, committed: Callable[[Commit], None]
     ) -> None:
-        """`committed` gets the versions before and after each transaction, and its ops, on the event loop."""
+        """`committed` is called on the event loop."""
+        self._witness = witness
         self._db = db
         self._path = path
         self._timeout = timeout
@@ -112,11 +126,13 @@ class Committer:
                     self._commit()
                 elif not self._closing:
                     self._wake.wait()
+            self._witness.mark()
 
     def _commit(self) -> None:
         writes: list[_Write] = []
         batch = None
         try:
+            self._witness.check()
             with transaction(self._db, "BEGIN IMMEDIATE"):
                 if writes := self._take(lambda write: True):
                     batch = self._apply(writes)
@@ -127,16 +143,20 @@ class Committer:
                 writes = self._take(lambda write: not waits_on or write.deadline <= time.monotonic())
             for write in writes:
                 write.outcome = store_error(error, self._path)
+        if batch is not None:
+            self._witness.committed(batch.head)
         if writes:
             self._token.run_sync_soon(self._report, writes, batch)
 
     def _take(self, is_due: Callable[[_Write], bool]) -> list[_Write]:
         writes: list[_Write] = []
-        while self._waiting and len(writes) < _MAX_BATCH:
+        size = 0
+        while self._waiting and len(writes) < _MAX_BATCH and size < _MAX_BATCH_SIZE:
             if (write := self._waiting[0]).task is not None:
                 if not is_due(write):
                     break
                 writes.append(write)
+                size += len(write.argument) if isinstance(write.argument, bytes) else 0
             self._waiting.popleft()
         return writes
 
@@ -152,7 +172,7 @@ class Committer:
 
     def _report(self, writes: list[_Write], batch: Batch | None) -> None:
         if batch is not None:
-            self._committed(batch.after, batch.head, batch.ops)
+            self._committed(Commit(batch.after, batch.head, batch.ops, batch.size))
         for write in writes:
             if write.task is not None:
                 trio.lowlevel.reschedule(write.task)
@@ -162,16 +182,27 @@ class SQLiteFeed(Feed):
     #: Seconds between two looks for other processes' writes: just after one, and when all is quiet.
     pauses = (0.002, 0.05)
 
-    def __init__(self, kinds: frozenset[str], read: Callable[..., Awaitable[Any]], running: set[SQLiteFeed]) -> None:
+    def __init__(
+        self,
+        kinds: frozenset[str],
+        read: Callable[..., Awaitable[Any]],
+        running: set[SQLiteFeed],
+        problem: Callable[[], str | None],
+    ) -> None:
         """The store tells the feeds that are in `running` of its commits."""
         self._read = read
         self._running = running
         self._kinds = kinds
-        self._commits: deque[tuple[int, int, list[Op]]] = deque(maxlen=_COMMITS_KEPT)
+        self._problem = problem
+        self._warning: str | None = None
+        self._looked_at = -math.inf
+        self._commits: deque[Commit] = deque(maxlen=_COMMITS_KEPT)
         self._pause = trio.CancelScope()
 
-    def committed(self, after: int, head: int, ops: list[Op]) -> None:
-        self._commits.append((after, head, ops))
+    def committed(self, commit: Commit) -> None:
+        if self._commits and sum(each.size for each in self._commits) + commit.size > _KEPT_SIZE:
+            self._commits.clear()
+        self._commits.append(commit)
         self._pause.cancel()
 
     async def watch(self, sink: Sink) -> None:
@@ -185,8 +216,9 @@ class SQLiteFeed(Feed):
 
     async def _snapshot(self, sink: Sink) -> int:
         await sink.begin_snapshot()
-        version, rows = await self._read(read_snapshot, self._kinds)
-        await sink.send(map(op_of, rows))
+        await self._look_at_file(sink)
+        version, ops = await self._read(read_snapshot, self._kinds)
+        await sink.send(ops)
         await sink.end_snapshot(version=str(version))
         return int(version)
 
@@ -202,20 +234,29 @@ class SQLiteFeed(Feed):
                 if head != version:
                     await sink.send(ops, version=str(head))
             else:
-                head, rows = await self._read(read_changes, self._kinds, version)
-                if rows is None:
+                await self._look_at_file(sink)
+                head, changes = await self._read(read_changes, self._kinds, version)
+                if changes is None:
                     return
                 if head != version:
                     pauses.reset()
-                    await sink.send(map(op_of, rows), version=str(head))
+                    await sink.send(changes, version=str(head))
+                    await sink.flush()  # so that no two reads, which have no limit but the file, are held at once
                 sink.alive()
             version = head
+
+    async def _look_at_file(self, sink: Sink) -> None:
+        if (now := time.monotonic()) >= self._looked_at + INTERVAL:
+            self._looked_at = now
+            if (problem := await self._read(lambda db: self._problem())) != self._warning:
+                self._warning = problem
+                sink.warn(problem)
 
     def _take_commits(self, version: int) -> tuple[int, list[Op]] | None:
         """Our own commits, if there are any and nobody else wrote in between."""
         commits, ops = list(self._commits), list[Op]()
         self._commits.clear()
-        for after, head, committed in commits:
+        for after, head, committed, _ in commits:
             if after == version:
                 version = head
                 ops += [op for op in committed if isinstance(op, Put | Remove) and op.kind in self._kinds]
@@ -236,6 +277,7 @@ class SQLiteStore(Store):
         self._path = Path(path).absolute()
         self._timeout = min(parse_duration(timeout, "timeout"), 86400)
         self._committer: Committer | None = None
+        self._witness: Witness | None = None
         self._idle_readers: builtins.list[sqlite3.Connection] = []
         self._reader_slots = trio.CapacityLimiter(_READERS)
         self._feeds: set[SQLiteFeed] = set()
@@ -244,11 +286,19 @@ class SQLiteStore(Store):
         return f"<SQLiteStore {self._path}>"
 
     async def _open(self) -> None:
+        def open_file() -> tuple[sqlite3.Connection, Witness]:
+            witness = Witness(self._path)
+            with contextlib.ExitStack() as on_error:
+                db = on_error.enter_context(contextlib.closing(prepare(self._path, self._timeout)))
+                witness.opened(read_head(db))
+                on_error.pop_all()
+            return db, witness
+
         try:
-            db = await trio.to_thread.run_sync(prepare, self._path, self._timeout)
+            db, self._witness = await trio.to_thread.run_sync(open_file)
         except (sqlite3.Error, OSError) as error:
             raise store_error(error, self._path) from error
-        self._committer = Committer(db, self._path, self._timeout, self._committed)
+        self._committer = Committer(db, self._path, self._witness, self._timeout, self._committed)
 
     async def _close(self) -> None:
         committer, self._committer = self._committer, None
@@ -275,7 +325,7 @@ class SQLiteStore(Store):
         return await self._writer().write(Batch.delete, record, any_version)
 
     def _feed(self, kinds: frozenset[str]) -> Feed:
-        return SQLiteFeed(kinds, self._read, self._feeds)
+        return SQLiteFeed(kinds, self._read, self._feeds, lambda: self._witness.problem() if self._witness else None)
 
     def _identity(self) -> str:
         return f"sqlite {self._path}"
@@ -285,9 +335,9 @@ class SQLiteStore(Store):
         assert self._committer is not None
         return self._committer
 
-    def _committed(self, after: int, head: int, ops: builtins.list[Op]) -> None:
+    def _committed(self, commit: Commit) -> None:
         for feed in self._feeds:
-            feed.committed(after, head, ops)
+            feed.committed(commit)
 
     async def _read(self, read: Callable[..., T], *arguments: object) -> T:
         def in_thread() -> T:

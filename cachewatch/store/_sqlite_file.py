@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from cachewatch.cache import Bad, Op, Put, Remove
 
+from ._packed import UNPACKED_SIZE
 from ._record import Record, StoreError, Unavailable, already_exists, conflict, frozen, not_found
 
 SCHEMA_VERSION = 1
@@ -68,7 +69,6 @@ def connect(path: Path, timeout: float) -> sqlite3.Connection:
 
 def prepare(path: Path, timeout: float) -> sqlite3.Connection:
     """Connect, having made the file if it is new. One that is not ours to write is left untouched."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not path.exists():  # closing any descriptor of the file would drop this process's locks on it
         os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
     db, deadline = connect(path, timeout), time.monotonic() + timeout
@@ -161,19 +161,24 @@ def read_record(db: sqlite3.Connection, kind: str, name: str) -> Record | None:
 
 def read_records(db: sqlite3.Connection, kind: str, containing: str) -> list[Record]:
     rows = db.execute(f"SELECT {COLUMNS} FROM records WHERE kind = ? AND instr(body, ?)", (kind, containing))
-    return [record_of(row) for row in rows.fetchall()]
+    return [record_of(row) for row in rows]
 
 
-def read_snapshot(db: sqlite3.Connection, kinds: Collection[str]) -> tuple[int, list[Row]]:
+def read_head(db: sqlite3.Connection) -> int:
+    return int(db.execute("SELECT head FROM log").fetchall()[0][0])
+
+
+def read_snapshot(db: sqlite3.Connection, kinds: Collection[str]) -> tuple[int, list[Op]]:
+    """Rows are decoded one by one, so a read holds only what the cache is about to."""
     with transaction(db):
-        (head,) = db.execute("SELECT head FROM log").fetchone()
+        head = read_head(db)
         query = f"SELECT {COLUMNS} FROM records WHERE kind IN ({marks(len(kinds))}) ORDER BY +version"
-        return head, db.execute(query, tuple(kinds)).fetchall()
+        return head, list(map(op_of, db.execute(query, tuple(kinds))))
 
 
-def read_changes(db: sqlite3.Connection, kinds: Collection[str], after: int) -> tuple[int, list[Row] | None]:
+def read_changes(db: sqlite3.Connection, kinds: Collection[str], after: int) -> tuple[int, list[Op] | None]:
     """The newest version, and the changes that lead to it; None if they are no longer all known."""
-    if db.execute("SELECT head FROM log").fetchall() == [(after,)]:
+    if read_head(db) == after:
         return after, []
     with transaction(db):
         head, tail = db.execute("SELECT head, tail FROM log").fetchone()
@@ -184,7 +189,7 @@ def read_changes(db: sqlite3.Connection, kinds: Collection[str], after: int) -> 
             f"SELECT {COLUMNS} FROM records WHERE {wanted}"
             f" UNION ALL SELECT version, kind, name, NULL, NULL FROM deletions WHERE {wanted} ORDER BY 1"
         )
-        return head, db.execute(query, (after, *kinds) * 2).fetchall()
+        return head, list(map(op_of, db.execute(query, (after, *kinds) * 2)))
 
 
 def marks(count: int, each: str = "?") -> str:
@@ -207,6 +212,8 @@ class Batch:
         self.head: int = self.after
         #: What a cache that is at `after` needs to reach `head`.
         self.ops: list[Op] = []
+        #: Their bytes, as JSON.
+        self.size = 0
         self._current = {(kind, name): (uid, version) for kind, name, uid, version in _decode_found(found)}
         self._written: dict[_Key, tuple[Record, bytes] | None] = {}
         self._deletions: list[tuple[int, str, str]] = []
@@ -262,7 +269,8 @@ class Batch:
         self.head += 1
         record, key = replace(record, version=self.head), (record.kind, record.name)
         self._current[key], self._written[key] = (record.uid, self.head), (record, body)
-        self.ops.append(Put(record.kind, record.name, record))
+        self.ops.append(Put(record.kind, record.name, frozen(record) if len(body) > UNPACKED_SIZE else record))
+        self.size += len(body)
         if record.owners:
             self._maybe_orphans.append(key)
         return record

@@ -10,6 +10,7 @@ import trio
 import yaml
 
 from cachewatch.store import KubernetesStore, SQLiteStore, _sqlite_file
+from cachewatch.store._sqlite import Commit
 from cachewatch.store._sqlite_file import Batch
 
 from .waiting import PATIENCE
@@ -74,13 +75,13 @@ class InlineStore(SQLiteStore):
                 self._tell_late, batch, trio.current_time() + self.delay + batch.head * 1e-9
             )
         else:
-            self._committed(batch.after, batch.head, batch.ops)
+            self._committed(Commit(batch.after, batch.head, batch.ops, batch.size))
         await trio.lowlevel.cancel_shielded_checkpoint()
         return result
 
     async def _tell_late(self, batch, when):
         await trio.sleep_until(when)
-        self._committed(batch.after, batch.head, batch.ops)
+        self._committed(Commit(batch.after, batch.head, batch.ops, batch.size))
 
 
 @pytest.fixture(params=["sqlite", pytest.param("kubernetes", marks=pytest.mark.xdist_group("kube_lab"))])

@@ -23,7 +23,19 @@ from msgspec.structs import replace as changed
 from cachewatch.base import CachewatchError, ConfigError
 from cachewatch.cache import FrozenDict
 from cachewatch.control.pools import Grant, Ledger, Tree
-from cachewatch.store import AlreadyExists, Conflict, NotFound, Record, Store, StoreError
+from cachewatch.store import (
+    AlreadyExists,
+    Conflict,
+    NotFound,
+    Record,
+    Store,
+    StoreError,
+    held_spec,
+    is_packed,
+    pack_large,
+    packed_class,
+    plain,
+)
 
 State: TypeAlias = Literal["pending", "working", "success", "warning", "error", "cancelled"]
 
@@ -90,6 +102,26 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     @property
     def finished(self) -> bool:
         return self.state in FINAL_STATES
+
+
+_PackedJob = packed_class(Job, "input")
+
+
+def archived(record: Record) -> Job:
+    """The job that a record of the history holds."""
+    fields = _only_input_packed(held_spec(record))
+    try:
+        return msgspec.convert(fields, _PackedJob if is_packed(fields) else Job)
+    except msgspec.ValidationError as error:
+        raise _damaged(record, error) from error
+
+
+def _only_input_packed(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {key: plain(item) if key != "input" and is_packed(item) else item for key, item in fields.items()}
+
+
+def _damaged(record: Record, error: Exception) -> StoreError:
+    return StoreError(f'the record {record.kind} "{record.name}" is damaged: {error}')
 
 
 def job_name(subject: str, group: str) -> str:
@@ -198,7 +230,7 @@ class Entry(NamedTuple):
 
 
 def _job(name: str, request: Submission, status: Status, tree: Tree, after: str | None = None) -> Job:
-    return Job(
+    return (_PackedJob if is_packed(request.input) else Job)(
         id=request.id,
         name=name,
         action=request.action,
@@ -232,10 +264,16 @@ def spec_of(request: Submission, following: tuple[Submission, ...] = (), receipt
 
 
 def decode(record: Record) -> Entry:
+    """Large inputs stay packed, and the first is shared with the record."""
+    fields = held_spec(record)
     try:
-        return Entry(record, msgspec.convert(record.spec, Spec), msgspec.convert(record.status, Status))
+        if not is_packed(fields):
+            return Entry(record, msgspec.convert(fields, Spec), msgspec.convert(record.status, Status))
+        spec = msgspec.convert(_only_input_packed(fields), Spec)
+        following = tuple(changed(each, **pack_large({"input": each.input})) for each in spec.following)
+        return Entry(record, changed(spec, following=following), msgspec.convert(record.status, Status))
     except msgspec.ValidationError as error:
-        raise StoreError(f'the record {JOB_KIND} "{record.name}" is damaged: {error}') from error
+        raise _damaged(record, error) from error
 
 
 async def read(store: Store, name: str) -> Entry | None:
@@ -244,7 +282,7 @@ async def read(store: Store, name: str) -> Entry | None:
 
 
 async def create(store: Store, name: str, spec: Spec, status: Status = NEW) -> Entry:
-    record = await store.create(JOB_KIND, name, spec=msgspec.to_builtins(spec), status=msgspec.to_builtins(status))
+    record = await store.create(JOB_KIND, name, spec=plain(spec), status=plain(status))
     return Entry(record, spec, status)
 
 
@@ -254,8 +292,7 @@ async def update(store: Store, entry: Entry, spec: Spec | None = None, **changes
 
 
 async def replace(store: Store, entry: Entry, spec: Spec | None, status: Status) -> Entry:
-    plain = None if spec is None else msgspec.to_builtins(spec)
-    record = await store.update(entry.record, spec=plain, status=msgspec.to_builtins(status))
+    record = await store.update(entry.record, spec=plain(spec), status=plain(status))
     return Entry(record, entry.spec if spec is None else spec, status)
 
 
@@ -323,7 +360,7 @@ class Records:
     async def _archive_one(self, entry: Entry) -> Entry | None:
         job = entry.job(self.ledger.state.tree)
         with contextlib.suppress(AlreadyExists):
-            spec, status, labels = msgspec.to_builtins(job), {"state": job.state}, {"job": job.name}
+            spec, status, labels = plain(job), {"state": job.state}, {"job": job.name}
             await self.store.create(HISTORY_KIND, history_name(job), spec=spec, status=status, labels=labels)
             self.archived[job.action, job.state] += 1
         await self._acknowledge(entry.spec.receipt)

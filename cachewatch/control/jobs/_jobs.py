@@ -9,7 +9,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 import trio
 from msgspec.structs import replace as changed
 
@@ -25,10 +24,22 @@ from cachewatch.base import (
 )
 from cachewatch.control.pools import Ledger
 from cachewatch.reading import WaitTimeout
-from cachewatch.store import Conflict, NotFound, Record, StoreError
+from cachewatch.store import Conflict, NotFound, StoreError, held_spec
 
 from ._handlers import Handler
-from ._job import FINAL_STATES, HISTORY_KIND, JOB_KIND, Entry, Job, JobError, Submission, history_name, read, update
+from ._job import (
+    FINAL_STATES,
+    HISTORY_KIND,
+    JOB_KIND,
+    Entry,
+    Job,
+    JobError,
+    Submission,
+    archived,
+    history_name,
+    read,
+    update,
+)
 from ._queue import View, order
 
 
@@ -74,7 +85,7 @@ class Jobs:
                 if key in (found.id, found.name):
                     return found
         if key in view.history:
-            return _archived(view.history[key])
+            return archived(view.history[key])
         return next(iter(await self.history(name=key, limit=1)), None)
 
     async def list(
@@ -124,11 +135,11 @@ class Jobs:
         records = builtins.list(self._view.history.values())
         for field, wanted in {"action": action, "subject": subject, "state": state, "name": name}.items():
             if wanted is not None:
-                records = [record for record in records if record.spec.get(field) == wanted]
+                records = [record for record in records if held_spec(record).get(field) == wanted]
         jobs = []
         for record in heapq.nlargest(limit or len(records), records, key=lambda record: record.version):
             with contextlib.suppress(StoreError):
-                jobs.append(_archived(record))
+                jobs.append(archived(record))
         return jobs
 
     async def cancel(self, job: Job | str) -> Job:
@@ -173,7 +184,7 @@ class Jobs:
                     del awaited[known.id]
         if known.id not in history:
             raise WaitTimeout(seconds, [f'the job "{known.name}" has not finished'])
-        return _archived(history[known.id])
+        return archived(history[known.id])
 
     async def _cancel(self, entry: Entry, ids: set[str]) -> Entry:
         following = (changed(each, cancelled=True) if each.id in ids else each for each in entry.spec.following)
@@ -222,10 +233,3 @@ def _check_filters(state: str | None, states: tuple[str, ...], limit: int | None
         check_choice(state, "state", states)
     if limit is not None:
         check_integer(limit, "limit", 1)
-
-
-def _archived(record: Record) -> Job:
-    try:
-        return msgspec.convert(record.spec, Job)
-    except msgspec.ValidationError as error:
-        raise StoreError(f'the record {record.kind} "{record.name}" is damaged: {error}') from error

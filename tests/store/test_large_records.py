@@ -1,0 +1,94 @@
+"""Records and jobs with large, nested bodies cost about their JSON, and read as any others."""
+
+import copy
+import gc
+import json
+import tracemalloc
+
+import msgspec
+import pytest
+import trio
+
+import cachewatch
+from cachewatch.control import Control, open_control
+from cachewatch.store import RecordKind, SQLiteStore, _packed, _sqlite
+
+ROWS = [{"n": [number]} for number in range(400)]
+
+
+@pytest.mark.parametrize(
+    "spec", [{"size": 2, "rows": ROWS}, {"size": 2, "rows": ROWS, **{f"k{n}": {} for n in range(99)}}]
+)
+async def test_a_large_record_reads_as_it_was_written(make_store, spec):
+    async with make_store() as store, cachewatch.open_cache(store.source(["note"])) as cache:
+        await cache.ready()
+        written = await store.create("note", "a", spec=spec, status={"rows": ROWS})
+        await store.wait_until_cached(cache, written)
+        kind = RecordKind("note")
+        for record in (cache.get("note", "a"), await store.get("note", "a"), kind.unpack(kind.pack(written))):
+            assert written == record == copy.deepcopy(record)
+            assert hash(record) == hash(written)
+            assert json.loads(json.dumps(record.spec)) == spec
+            assert json.loads(kind.to_json(record))["spec"] == kind.encode(record)["spec"] == spec
+            with pytest.raises(TypeError):
+                record.status["rows"][0]["n"].append(1)
+        for size, count in ((2, 1), (3, 0)):
+            assert len(cache.list("note", where=[f"spec.size={size}", "status.rows[7].n[0]=7", "name=a"])) == count
+            assert (
+                len(cache.list("note", expr=f"spec.size == {size} && spec.rows[7].n[0] == 7 && name == 'a'")) == count
+            )
+        updated = await store.update(cache.get("note", "a"), status={"done": True})
+        assert updated == await store.get("note", "a")
+        assert (updated.spec, updated.status, updated.generation) == (spec, {"done": True}, 1)
+
+
+@pytest.mark.parametrize("workers", [0, 4], ids=["waiting", "finished"])
+async def test_jobs_cost_about_their_json(tmp_path, workers):
+    control, count, size = Control(workers=workers), 20, len(msgspec.json.encode(ROWS))
+    control.handler("count")(lambda job, context: str(len(job.input)))
+    async with open_control(control, store=tmp_path / "store.db") as cache:
+        await cache.ready()
+        tracemalloc.start()
+        try:
+            for number in range(count):
+                job = await control.jobs.submit("count", f"s{number}", ROWS)
+                if workers:
+                    assert (await control.jobs.wait(job)).message == "400"
+            jobs = await (control.jobs.history() if workers else control.jobs.list())
+            _packed._recent.clear()
+            gc.collect()
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        assert held < 8 * count * size  # unpacked, it is over 25 times
+        assert [job.input for job in jobs] == [ROWS] * count
+
+
+async def test_large_inputs_of_namesakes_are_replaced_and_handed_on(tmp_path):
+    control, go_on, inputs = Control(), trio.Event(), []
+
+    @control.handler("note")
+    async def note(job, context):
+        inputs.append(job.input)
+        await go_on.wait()
+
+    async with open_control(control, store=tmp_path / "store.db") as cache:
+        await control.jobs.submit("note", "a", ROWS)
+        await cache.wait_for(lambda reader: reader.list("job", where="status.state=working"))
+        second = await control.jobs.submit("note", "a", ROWS[1:], again=True)
+        assert (await control.jobs.submit("note", "a", ROWS[2:], again=True)).id == second.id
+        go_on.set()
+        assert (await control.jobs.wait(second)).input == ROWS[2:]
+    assert inputs == [ROWS, ROWS[2:]]
+
+
+async def test_commits_are_limited_in_bytes_and_the_cache_still_gets_all(tmp_path, monkeypatch):
+    sizes, apply = [], _sqlite.Committer._apply
+    monkeypatch.setattr(_sqlite.Committer, "_apply", lambda self, w: sizes.append(len(w)) or apply(self, w))
+    async with SQLiteStore(tmp_path / "store.db") as store, cachewatch.open_cache(store.source(["note"])) as cache:
+        await cache.ready()
+        async with trio.open_nursery() as nursery:
+            for number in range(30):
+                nursery.start_soon(lambda name: store.create("note", name, spec={"text": "x" * 10**6}), str(number))
+        await cache.wait_for(lambda reader: len(reader.list("note")) == 30)
+    assert max(sizes) <= 5
