@@ -43,16 +43,17 @@ from ._columns import (
 )
 from ._coverage import EVERYTHING, FILTERED, Coverage
 from ._expression import Expression
-from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, freeze
+from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, Sampling, freeze
 from ._paths import LazyView, Path, as_text, field_names, is_position, parse_path, texts_at, values_at
 from ._query import Filters, Query, Requirement, check_function, parse_labels
 from ._reach import reach_of
 from ._reads import Page, count_rows, get_row, list_rows, read_page, selected_rows
+from ._sampling import ask_for_poll, ask_for_reading, note_sampled, note_tested, reading_doubt
 from ._schemas import Node, Schema
 from ._selection import Selection, Turn, describe_key
 from ._serving import layouts, served_entity, served_row
 from ._state import ReadSet, State, resolve_scope
-from ._tables import SLICE, FeedState, Partition, Row, SourceState, Status, Table, describe_bad, keep_hashes, not_ready
+from ._tables import SLICE, FeedState, Partition, Reading, Row, SourceState, Status, Table, describe_bad, keep_hashes, not_ready
 from ._templates import Template
 from ._verdict import Test, Unknown, Verdict
 from ._writer import Steps, Writer, drop_kind, drop_source, hand_over, retire

@@ -25,6 +25,8 @@ class Coverage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     fields: tuple[str, ...] | None = None
     #: The scope that each stream on its way here was narrowed to.
     within: tuple[str, ...] = ()
+    #: Its scopes are polled, or their sampled fields read, when a wait asks.
+    on_request: bool = False
 
 
 EVERYTHING = Coverage()

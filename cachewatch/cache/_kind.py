@@ -32,6 +32,17 @@ K = TypeVar("K")
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 
 
+@attrs.frozen
+class Sampling:
+    """The top-level fields of a kind that the watching feeds which `found_by` discovers don't keep current."""
+
+    fields: frozenset[str]
+    found_by: str
+    #: For messages: what a reading is called, and what goes unchecked where none can be asked for.
+    reading: str
+    when_off: str
+
+
 class Kind(Generic[V]):
     """A name for a frozen class of entities, with its indexes. Subclass it to override the hooks.
 
@@ -51,6 +62,8 @@ class Kind(Generic[V]):
     #: For the built-in kinds: the package that can rebuild this one from its name and `details` in another process.
     #: An older reader unpacks every kind of an origin that it knows, so a kind added later needs a new origin.
     origin: ClassVar[str] = ""
+    # For the built-in kinds: what a wait must have read afresh.
+    __sampling__: Sampling | None = None
     # For the built-in kinds: the `Deriver` that keeps the values of their source in step with each other.
     __deriver__: Any = None
 

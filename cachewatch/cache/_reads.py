@@ -15,6 +15,7 @@ from ._changes import Key
 from ._fields import index_doubt, unindexed
 from ._query import Query
 from ._reach import reach_of
+from ._sampling import note_tested
 from ._selection import Selection, Turn, describe_key
 from ._state import KindRef, State
 from ._tables import Partition, Row, not_ready
@@ -46,6 +47,7 @@ def list_rows(state: State, query: Query, *, fresh: bool = False) -> tuple[list[
     selection = Selection(state, query)
     freshness = assess(state, selection, fresh=fresh)
     rows, unknown = selected_rows(state, selection)
+    note_tested(state, selection, selection.partitions())
     if state.read_set is not None:
         state.read_set.doubt(unknown)
     return freshness.visible(rows), freshness.with_unknown(unknown)
@@ -67,6 +69,7 @@ def count_rows(state: State, query: Query, index: str, *, fresh: bool = False) -
     for table in selection.tables:
         if index not in table.indexes:
             raise BadQuery("by", f'{table.kind.name} has no index "{index}"{suggest(index, table.indexes)}')
+    note_tested(state, selection, selection.partitions(), index)
     total: Counter[Hashable] = Counter()
     unknown: list[str] = []
     for partition in selection.partitions():

@@ -14,7 +14,7 @@ from ._changes import Change
 from ._coverage import Coverage
 from ._kind import IndexFunction, Kind
 from ._schemas import Schemas
-from ._tables import FeedState, SourceState, Status, Table, not_ready
+from ._tables import FeedState, Reading, SourceState, Status, Table, not_ready
 
 #: A kind, given by its class or by any of its names.
 KindRef: TypeAlias = type | str
@@ -36,6 +36,10 @@ class ReadSet:
     uses_time: bool = False
     #: The quiet period and the result of each steady condition that it found to hold.
     steady: list[tuple[float, object]] = attrs.Factory(list)
+    #: The scopes whose sampled fields it rests on, each with what its readings are called.
+    sampled: dict[tuple[SourceState, str], str] = attrs.Factory(dict)
+    #: What it rests on that no one reads.
+    unchecked: dict[str, None] = attrs.Factory(dict)
 
     def doubt(self, doubts: Iterable[str]) -> None:
         self.doubts |= dict.fromkeys(doubts)
@@ -56,6 +60,7 @@ class State:
         self._applying: set[FeedState] = set()
         self.observers: dict[Observer, None] = {}
         self.read_set: ReadSet | None = None  # set while a wait evaluates its condition
+        self.last_reading: Reading | None = None
         self._user_indexes: list[tuple[KindRef, str, str | IndexFunction[Any]]] = []
         self._tables: dict[tuple[KindRef | None, str | None], list[Table]] = {}
 
@@ -87,6 +92,10 @@ class State:
             feed.coverage = coverage
             feed.source.feeds_changed()
             self.layout += 1
+
+    def note_reading(self, reading: Reading) -> None:
+        if reading.source.scope_name(reading.scope):
+            self.last_reading = reading.source.readings[reading.scope] = reading
 
     def begin_batch(self, feed: FeedState) -> None:
         feed.in_batch = True

@@ -151,6 +151,16 @@ class Deriver(Protocol):
     def after_snapshot(self, source: SourceState, scope: str) -> Iterable[tuple[Row, Any]]: ...
 
 
+@attrs.frozen(eq=False)
+class Reading:
+    """One look at a scope's sampled fields. It began `at`, on the cache's clock."""
+
+    source: SourceState
+    scope: str
+    at: float
+    problem: str | None = None
+
+
 @attrs.define(eq=False, repr=False)
 class SourceState:
     name: str
@@ -172,6 +182,8 @@ class SourceState:
     carrier: FeedState | None = None  # the feed that brings it, if its own run elsewhere
     stand_in: FeedState | None = None  # and what then owns its rows here
     deriver: Deriver | None = None
+    readings: dict[str, Reading] = attrs.Factory(dict)  # the last of each scope
+    on_request: Callable[[str, str], None] | None = None  # takes the source and scope that a wait wants read
     _feeds_by_scope: dict[str | None, list[FeedState]] | None = None
     _scopes_by_name: dict[str, dict[str, str]] | None = None
     _feeds_without: dict[str, list[FeedState]] = attrs.Factory(dict)
@@ -235,6 +247,7 @@ class SourceState:
     def name_scope(self, scope: str, name: str | None) -> None:
         if name is None:
             del self.scope_names[scope]
+            self.readings.pop(scope, None)
         else:
             self.scope_names[scope] = name
         self._scopes_by_name = None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from cachewatch.base import suggest
-from cachewatch.cache import field_names, is_position
+from cachewatch.cache import Sampling, field_names, is_position
 
 from . import model as entities
 
@@ -37,6 +37,24 @@ _NONE_IS_NONE: dict[type, Iterable[str]] = {
     entities.Branch: ("created", "completed", "completed_by"),
     entities.Action: ("enqueued", "started", "completed", "parameters", "results"),
 }
+
+#: Watchers don't tell these, or not as `juju status` shows them.
+_FROM_STATUS = {
+    entities.Unit: "agent_status workload_status container_status leader provider_id private_address port_ranges",
+    entities.Application: "status operator_status scale workload_version charm_channel can_upgrade_to base series"
+    " subordinate_to public_address extras",
+    entities.Machine: "agent_status modification_status dns_name ip_addresses extras",
+    entities.Relation: "status",
+}
+_STATUS_IS_OFF = (
+    "the wait could not check pods, operators, lost agents or leaders, as status is not read on request "
+    '(status_interval is "off", or this is a recording or follows an older cachewatch)'
+)
+
+
+def sampling_of(cls: type) -> Sampling | None:
+    fields = frozenset(_FROM_STATUS.get(cls, "").split())
+    return Sampling(fields, "controller", "the status", _STATUS_IS_OFF) if fields else None
 
 
 def check_word(cls: type, path: tuple[str, ...], text: str | None) -> str | None:

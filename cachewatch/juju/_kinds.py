@@ -13,7 +13,7 @@ from cachewatch.cache import FrozenDict, Hide, IndexFunction, Kind, freeze
 
 from . import model as entities, views
 from ._columns import COLUMNS
-from ._fields import check_word, untold_field
+from ._fields import check_word, sampling_of, untold_field
 from ._joining import Joiner
 from .model import NAMING, Config, ConfigChange, Packing
 
@@ -45,6 +45,7 @@ class JujuKind(Kind[V]):
         plural = "branches" if name == "branch" else f"{name}s"
         super().__init__(name, cls, indexes=indexes, parent=parent, aliases=[plural])
         self.columns = COLUMNS[name]
+        self.__sampling__ = sampling_of(cls)
         self._packing = packing
 
     def merge(self, old: V, new: V) -> V:

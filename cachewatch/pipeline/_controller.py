@@ -12,6 +12,8 @@ import trio
 
 from cachewatch.cache import FeedState, Op, Row, Steps, Writer, hand_over
 
+from ._requests import Requests
+
 log = logging.getLogger("cachewatch")
 
 
@@ -20,6 +22,7 @@ class FeedRun:
     """One feed in service: what its watcher, its translator and the controller share."""
 
     state: FeedState
+    requests: Requests = attrs.Factory(Requests)  # those of its source
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     attempt: trio.CancelScope = attrs.Factory(trio.CancelScope)
     broken_batch: Exception | None = None  # why the translator ended the attempt

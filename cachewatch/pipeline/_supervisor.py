@@ -12,6 +12,7 @@ import trio
 from cachewatch.cache import FeedState, SourceState, Steps, Writer, drop_kind, drop_source, hand_over, retire
 
 from ._controller import Envelope, FeedRun, ToTranslator
+from ._requests import Requests
 from ._source import Feed, Source
 from ._translator import Translator
 from ._watcher import run_watcher
@@ -28,6 +29,7 @@ class _SourceRun:
     runs: dict[str, tuple[Feed, FeedRun]] = attrs.Factory(dict)
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     nursery: trio.Nursery | None = None
+    requests: Requests = attrs.Factory(Requests)
 
 
 class Supervisor:
@@ -52,6 +54,7 @@ class Supervisor:
         for source, feeds in wanted.items():
             if source.name not in self._running:
                 running = self._running[source.name] = _SourceRun(source, self._state_for(source))
+                running.state.on_request = running.requests.add
                 yield from self._set_feeds(running, None, feeds or ())
                 yield from self._drop_unwanted_kinds(running)
                 nursery.start_soon(self._run_source, running, name=f"cachewatch source {source.name}")
@@ -121,7 +124,7 @@ class Supervisor:
         self._state.set_coverage(state, feed.coverage or running.source.coverage)
         running.state.feeds_changed()
         state.required = running.source.required and (parent is None if feed.required is None else feed.required)
-        running.runs[feed.name] = feed, (run := FeedRun(state))
+        running.runs[feed.name] = feed, (run := FeedRun(state, running.requests))
         if running.nursery is not None:
             running.nursery.start_soon(self._run_feed, running, feed, run, name=f"cachewatch feed {state}")
 

@@ -1,15 +1,18 @@
 """The watcher actor: runs a feed's `watch`, and again with backoff whenever it fails."""
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import trio
 
 from cachewatch.base import FeedError, SourceStopped, describe_error, drop_tracebacks, format_duration, most_telling
-from cachewatch.cache import FeedState, Kind, Steps, Writer, drop_kind
+from cachewatch.cache import FeedState, Kind, Reading, Steps, Writer, drop_kind
 from cachewatch.tasks import Backoff, FailureLog
 
 from ._controller import Call, Failed, FeedRun, Flush, ToTranslator
+from ._requests import Requests
 from ._source import Feed, Sink, Source
 
 
@@ -25,6 +28,10 @@ class Attempt(Sink):
         return self._writer
 
     @property
+    def requests(self) -> Requests:
+        return self._run.requests
+
+    @property
     def broken_batch(self) -> Exception | None:
         """What reading one of its batches raised, which ended it."""
         return self._run.broken_batch
@@ -32,6 +39,30 @@ class Attempt(Sink):
     async def call(self, work: Callable[[], Steps | None], concerns: Sequence[FeedState] | None = None) -> None:
         """Have the controller do some work, in order with what is sent."""
         await self._post(Call(work, concerns))
+
+    async def until_asked(self, scope: str) -> None:
+        """Return when a wait wants the scope read again, and that would not be too soon."""
+        await self.requests.until_due(self.feed.source.name, scope)
+
+    async def begin_snapshot(self) -> None:
+        await super().begin_snapshot()
+        if self.feed.polled and self.feed.scope is not None:
+            self.requests.discard(self.feed.source.name, self.feed.scope)
+
+    @contextlib.asynccontextmanager
+    async def reading(self, scope: str) -> AsyncIterator[None]:
+        """Read the scope's sampled fields and send the patches within. A FeedError says that it was not read."""
+        self.requests.discard(self.feed.source.name, scope)
+        reading = partial(Reading, self.feed.source, scope, trio.current_time())
+        try:
+            yield
+        except FeedError as error:
+            await self.note_reading(reading(describe_error(error)))
+            raise
+        await self.note_reading(reading())
+
+    async def note_reading(self, reading: Reading) -> None:
+        await self.call(partial(self._writer.state.note_reading, reading), [self.feed])
 
     async def sighted(
         self, feeds: Sequence[Feed], kinds: Sequence[Kind[Any]], deleted_scopes: Collection[str] = ()

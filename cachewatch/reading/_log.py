@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 import trio
 
-from cachewatch.cache import Added, Change, FeedState, Table, Updated
+from cachewatch.cache import Added, Change, FeedState, Reading, Table, Updated
 from cachewatch.pipeline import Engine
 from cachewatch.tasks import Signal
 
@@ -22,12 +22,13 @@ class Entry(msgspec.Struct, eq=False):
     revision: int
     at: float
     #: `health` and `gone` are about a feed. `commit` says that the changes so far are whole upstream batches.
-    type: Literal["change", "health", "gone", "commit"]
+    type: Literal["change", "health", "gone", "commit", "reading"]
     change: Change[Any] | None = None
     table: Table | None = None
     scope_name: str = ""
     feed: FeedState | None = None
     health: FeedState | None = None  # a copy of the feed as it then stood
+    reading: Reading | None = None
     routine: bool = False  # it says only that a poll has ended
     encoded: dict[object, bytes] | None = None  # by form: each is made once, for all readers
 
@@ -42,6 +43,7 @@ class ChangeLog:
         self._health: dict[FeedState, tuple[object, ...]] = {}
         self._reveal: dict[str, tuple[str, ...]] = {}
         self._tables: set[Table] = set()
+        self._reading: Reading | None = None
         self._committed = 0
         self._resumable_from = 0
         self._layout = -1
@@ -137,6 +139,9 @@ class ChangeLog:
         if (state.revision != self._committed or self.end != before) and state.at_boundary():
             self._committed = state.revision
             self._entries.append(Entry(state.revision, state.clock(), "commit"))
+        if self._reading is not state.last_reading:
+            self._reading = state.last_reading
+            self._entries.append(Entry(state.revision, state.clock(), "reading", reading=self._reading))
         if self.end != before:
             self._appended()
 

@@ -6,6 +6,7 @@ batch half applied. The feeds that the condition reads are noted, and its verdic
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -24,6 +25,8 @@ from cachewatch.cache import (
     ReadSet,
     Row,
     Selection,
+    ask_for_poll,
+    ask_for_reading,
     assess,
     check_covered,
     describe_key,
@@ -32,7 +35,9 @@ from cachewatch.cache import (
     is_seen_since,
     key_doubt,
     list_rows,
+    note_tested,
     parse_goal,
+    reading_doubt,
     selected_rows,
     selection_doubts,
     unseen,
@@ -41,6 +46,8 @@ from cachewatch.pipeline import Engine
 
 from ._reader import Reader, engine_of
 from ._sieve import RECHECK_INTERVAL
+
+log = logging.getLogger("cachewatch")
 
 T = TypeVar("T")
 
@@ -51,6 +58,9 @@ _CHEAP_ROWS = 5000
 _REST_PER_ROW = 10e-6
 _CHEAP_SECONDS = 0.05
 _REST_PER_SECOND = 4
+# A request may be lost, and an old reading may be all that blocks a wait. Only a wait on few scopes asks while blocked.
+_ASK_AGAIN = 10.0
+_FEW_SCOPES = 10
 
 
 class Blocked:
@@ -119,6 +129,7 @@ class Wait:
     _blockers: tuple[str, ...] = ()
     _depends_on: set[FeedState] = attrs.Factory(set)
     _needs: set[FeedState] = attrs.Factory(set)  # without those that the condition can do without
+    _asked: dict[object, float] = attrs.Factory(dict)  # when each poll or reading was last asked for
     _layout: int = -1
     _rest_until: float = -math.inf
     _alarm: trio.CancelScope = attrs.Factory(trio.CancelScope)
@@ -175,6 +186,8 @@ class Wait:
         self._pace(read_set, time.thread_time() - started)
         blockers = [*(result.blockers if isinstance(result, Blocked) else ()), *read_set.doubts]
         doubts = {doubt for feed in read_set.feeds if (doubt := feed_doubt(feed, self._began))}
+        if doubts or blockers or not holds:
+            self._ask_while_blocked(read_set)
         if lasting := sorted(doubts - {MID_BATCH}):
             return self._block([*lasting, *blockers])
         if doubts:
@@ -200,12 +213,45 @@ class Wait:
             self._held_since, self._held = now, read_set.steady
         quiet_for = max([self._quiet_for, *(period for period, _ in read_set.steady)])
         quiet_at = self._held_since + quiet_for
-        unpolled = quiet_for > 0 and not all(is_seen_since(feed, quiet_at) for feed in read_set.feeds)
-        if now >= quiet_at and not unpolled:
-            return self._finish(result, None)
+        unpolled = [feed for feed in read_set.feeds if quiet_for > 0 and not is_seen_since(feed, quiet_at)]
         if now < quiet_at:
             self._wake_at(quiet_at)
+        else:
+            unread = self._unread(read_set, quiet_at)
+            for feed in unpolled:
+                self._ask(quiet_at, ask_for_poll, feed)
+            if unread:
+                return self._report(unread)
+            if not unpolled:
+                for unchecked in read_set.unchecked:
+                    log.warning("%s", unchecked)
+                return self._finish(result, None)
         return self._report((f"it holds, but has yet to stay so for {format_duration(quiet_for)}",))
+
+    def _unread(self, read_set: ReadSet, moment: float) -> tuple[str, ...]:
+        """Ask for the readings that would show the sampled fields as of a moment, and say which are lacking."""
+        doubts = []
+        for (source, scope), what in read_set.sampled.items():
+            if doubt := reading_doubt(source, scope, what, moment):
+                self._ask(moment, ask_for_reading, source, scope)
+                doubts.append(doubt)
+        return tuple(doubts)
+
+    def _ask_while_blocked(self, read_set: ReadSet) -> None:
+        if len(read_set.sampled) <= _FEW_SCOPES:
+            self._unread(read_set, max(self._began, trio.current_time() - _ASK_AGAIN))
+            if read_set.sampled:
+                self._wake_at(trio.current_time() + _ASK_AGAIN)
+        for feed in read_set.feeds:
+            if feed.status == "live" and not is_seen_since(feed, self._began):
+                self._ask(self._began, ask_for_poll, feed)
+
+    def _ask(self, moment: float, ask: Callable[..., None], *what: object) -> None:
+        now, asked = trio.current_time(), self._asked.get(what, -math.inf)
+        if asked < moment or now >= asked + _ASK_AGAIN:
+            asked = self._asked[what] = now
+            ask(*what)
+        self._wake_at(asked + _ASK_AGAIN)
 
     def _block(self, blockers: Iterable[str]) -> None:
         self._held_since = None
@@ -238,11 +284,12 @@ def all_of(kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> C
     def condition(reader: Reader) -> list[Any] | Blocked:
         rows, doubts = _all_rows(reader, query)
         passed, blockers = _judge(reader, goal, rows, doubts)
+        _note_tested(reader, [goal], rows)
         if not rows and not doubts:
             blockers = [f"there is no {query.describe()}"]
         if (read_set := engine_of(reader).state.read_set) is not None:
             read_set.doubt(doubts)
-        return Blocked(doubts + blockers) if doubts or blockers else passed
+        return Blocked(doubts + blockers) if doubts or blockers else [row.value for row in passed]
 
     return ReadyMade(condition)
 
@@ -276,8 +323,9 @@ def at_least(count: int, kind: type | str, test: Test = None, **filters: Unpack[
         if read_set is not None:
             # A feed in the middle of a batch puts the verdict off, but only if it has a part in it.
             read_set.feeds.update(f for each in behind.values() for f in each if len(passed) >= count or f.in_batch)
+        _note_tested(reader, [query, goal], _witnesses(passed, count) if len(passed) >= count else None)
         if len(passed) >= count:
-            return passed
+            return [row.value for row in passed]
         if read_set is not None:  # "too few" is not known either, should the condition be negated
             read_set.doubt([*doubts, *unseen(selection.feeds_without_kind()), *hidden(selection, refuse=False)])
         return Blocked([f"{len(passed)} of {count} wanted: {query.describe()}", *doubts, *blockers])
@@ -318,20 +366,39 @@ def _goal(kind: type | str, test: Test) -> Query:
     return Query(kind, where=clauses, expr=[each for each in tests if isinstance(each, Expression)])
 
 
-def _judge(reader: Reader, goal: Query, rows: list[Row], unknown: list[str]) -> tuple[list[Any], list[str]]:
-    """The values that pass, and what is wrong with each that fails. `unknown` is told of the others."""
+def _judge(reader: Reader, goal: Query, rows: list[Row], unknown: list[str]) -> tuple[list[Row], list[str]]:
+    """The rows that pass, and what is wrong with each that fails. `unknown` is told of the others."""
     state = engine_of(reader).state
     selection = Selection(state, goal)
     passed, blockers = [], []
     for row in rows:
         doubts = len(unknown)
         if selection.takes(row, unknown):
-            passed.append(row.value)
+            passed.append(row)
         elif len(unknown) == doubts:
             blockers.append(f"{_label(row)}: {selection.explain(row.partition.table, row.value, row.partition.scope)}")
     if state.read_set is not None:
         state.read_set.uses_time |= goal.uses_time
     return passed, blockers
+
+
+def _witnesses(passed: list[Row], count: int) -> list[Row]:
+    """So many of the rows, from scopes that can be read if there are enough."""
+
+    def is_unreadable(row: Row) -> bool:
+        reading = row.partition.table.source.readings.get(row.partition.scope)
+        return reading is not None and reading.problem is not None
+
+    return sorted(passed, key=is_unreadable)[:count]
+
+
+def _note_tested(reader: Reader, queries: list[Query], rows: list[Row] | None) -> None:
+    """The verdict rests on these rows' passing the queries; with None, on all that the first query looks at."""
+    state = engine_of(reader).state
+    selections = [Selection(state, query) for query in queries]
+    partitions = set(selections[0].partitions() if rows is None else (row.partition for row in rows))
+    for selection in selections:
+        note_tested(state, selection, partitions)
 
 
 def _label(row: Row) -> str:

@@ -29,6 +29,7 @@ from cachewatch.cache import (
     Kind,
     Op,
     Partition,
+    Reading,
     Remove,
     SourceState,
     State,
@@ -409,6 +410,8 @@ class Follower:
             case frames.Heartbeat() if self.synced:
                 await self._drop_removed_feeds()
                 await link.call(partial(self._take_verdict, frame), concerns=())
+            case frames.ReadingFrame() if source := link.feed.carries.get(self._prefix + frame.source):
+                await link.note_reading(Reading(source, frame.scope, self._state.clock() - frame.ago, frame.problem))
             case frames.Error():
                 raise FeedError(f"the upstream ended the stream: {frame.message}")
 

@@ -149,6 +149,15 @@ class FeedRemoved(Frame, tag="feed_removed"):
     feed: str
 
 
+class ReadingFrame(Frame, tag="reading"):
+    """In msgpack: the scope's sampled fields were read, unless there is a `problem`. The reading began `ago`."""
+
+    source: str
+    scope: str
+    ago: Seconds
+    problem: str | None = None
+
+
 class Verdict(Frame, kw_only=True):
     revision: str
     ready: bool
@@ -181,7 +190,7 @@ class Error(Frame, tag="error"):
 
 STREAM_FRAMES: tuple[type[Frame], ...] = (
     *(Hello, Resync, Snapshot, KindFrame, Entities, Synced, Commit, Heartbeat, FeedFrame, FeedRemoved, Error),
-    *(AddedFrame, UpdatedFrame, RemovedFrame, ForgottenFrame, Unsendable),
+    *(AddedFrame, UpdatedFrame, RemovedFrame, ForgottenFrame, Unsendable, ReadingFrame),
 )
 
 

@@ -252,6 +252,9 @@ class Stream:
         if entry.type == "commit":
             self._revision = entry.revision
             wanted, self._uncommitted = self._uncommitted, False
+        elif (reading := entry.reading) is not None:
+            selected = reading.source in self._selection.sources and self._selection.scope in (None, reading.scope)
+            wanted = selected and self._encoder.binary
         elif entry.type == "gone":
             wanted = entry.feed in self._feeds
             self._feeds.discard(entry.feed)

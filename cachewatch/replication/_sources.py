@@ -27,8 +27,9 @@ from cachewatch.base import (
     read_tokens,
     some_of,
 )
-from cachewatch.cache import Coverage, Kind, Schema
-from cachewatch.pipeline import Feed, Sink, Source, SourceOptions, is_source_name
+from cachewatch.cache import Coverage, Kind, Reading, Schema
+from cachewatch.pipeline import Feed, Sink, Source, SourceOptions, attempt_of, is_source_name
+from cachewatch.tasks import open_background
 
 from ._follower import LINK_NAME, Catalog, Follower, Rebuild
 from ._frames import (
@@ -144,9 +145,11 @@ class Upstream(Source):
             async with (
                 self._client(url) as client,
                 client.stream("GET", "/v1/watch", params=parameters, timeout=timeout) as response,
+                open_background() as nursery,
             ):
                 if response.status != 200:
                     raise _refusal(url, response.status, await response.read(65536))
+                nursery.start_soon(self._pass_on_requests, url, sink)
                 asked = Coverage(within=(self._scope,) if self._scope else ())
                 reader, follower = MsgpackReader(_TYPES), Follower(sink, self._catalog, self._prefix, asked)
                 while data := await response.receive():
@@ -159,6 +162,22 @@ class Upstream(Source):
         except FormatError as error:
             raise FeedError(f"{url} does not send a cachewatch stream: {error}") from error
         raise FeedError(f"{url} ended the stream")
+
+    async def _pass_on_requests(self, url: str, sink: Sink) -> None:
+        """The readings come back in the stream, after the changes that they made."""
+        link = attempt_of(sink)
+        while True:
+            asked = await link.requests.take_all()
+            wanted = [(source.removeprefix(self._prefix), scope) for source, scope in asked]
+            try:
+                async with self._client(url) as client:
+                    answer = await client.request("POST", "/v1/readings", json=wanted, timeout=_CONNECT_TIMEOUT)
+                if answer.status != 202:
+                    raise _refusal(url, answer.status, answer.body)
+            except (ConfigError, FeedError, net.NetworkError) as error:
+                for name, scope in asked:
+                    if (source := link.feed.carries.get(name)) is not None:
+                        await link.note_reading(Reading(source, scope, trio.current_time(), str(error)))
 
 
 def _checked_prefix(prefix: str) -> str:
@@ -294,8 +313,8 @@ def _frames(file: TextIO, bad_lines: list[int]) -> Iterator[Frame]:
         except FormatError:
             bad_lines.append(number)
             continue
-        # A wait acts only on polls that were made after it began, and none will be.
+        # A wait acts only on polls and readings that were made after it began, and none will be.
         for feed in frame.feeds if isinstance(frame, Synced) else [frame] if isinstance(frame, FeedFrame) else ():
-            feed.polled = False
+            feed.polled, feed.coverage = False, msgspec.structs.replace(feed.coverage, on_request=False)
         if frame is not None and not isinstance(frame, Error):  # that only says why the recorder stopped
             yield frame

@@ -16,6 +16,7 @@ from cachewatch.cache import (
     Query,
     Row,
     State,
+    ask_for_reading,
     is_reachable,
     layouts,
     reach_of,
@@ -23,7 +24,7 @@ from cachewatch.cache import (
 )
 from cachewatch.replication import JSON_LINES, MSGPACK, Publisher
 
-from ._routing import HTTPError, Parameters, Request, Response, Route, Send, Served
+from ._routing import HTTPError, Parameters, Permission, Request, Response, Route, Send, Served
 
 FILTERS = ("source", "scope", "name", "labels", "where", "expr")
 
@@ -81,7 +82,21 @@ def entity_routes(served: Served) -> list[Route]:
             raise HTTPError(404, "not_found", f"the upstream gave no schema for {kind!r:.80}")
         return Response(msgspec.json.encode(learnt.schema))
 
+    async def readings(request: Request) -> Response:
+        if not request.header("content-type").startswith("application/json"):  # which no foreign web page can send
+            raise HTTPError(415, "bad_body", "expected the type application/json")
+        try:
+            wanted = msgspec.convert(await request.read_json(), list[tuple[str, str]])
+        except msgspec.ValidationError as error:
+            raise HTTPError(400, "bad_body", f"expected a list of [source, scope]: {error}") from None
+        with engine.state.lock:
+            for name, scope in wanted:
+                if (source := engine.state.sources.get(name)) is not None:
+                    ask_for_reading(source, scope)
+        return Response(b"{}\n", 202)
+
     return [
+        Route("POST", "/v1/readings", readings, access=Permission.READ),
         Route("GET", "/v1/schemas/{kind}", schema, parameters=("source",)),
         Route("GET", "/v1/entities/{kind}", entities, parameters=(*FILTERS, "limit", "continue", "fresh", "rows")),
     ]

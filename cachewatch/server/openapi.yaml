@@ -188,6 +188,26 @@ paths:
               schema: {type: object}
         default: {$ref: "#/components/responses/Error"}
 
+  /v1/readings:
+    post:
+      operationId: askForReadings
+      summary: Have Juju's status read soon, as replicas do for their waits. A token that may only read is enough.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              description: Pairs of a source and a model's UUID. Those that the cache doesn't hold are passed over.
+              type: array
+              items: {type: array, items: {type: string}, minItems: 2, maxItems: 2}
+      responses:
+        "202":
+          description: The readings will be made, at the source's pace.
+          content:
+            application/json:
+              schema: {type: object}
+        default: {$ref: "#/components/responses/Error"}
+
   /v1/summaries:
     get:
       operationId: listSummaries

@@ -15,7 +15,8 @@ from cachewatch.juju._kinds import STATUS_KINDS, WATCHED_KINDS
 from cachewatch.juju.api import Client, Connection, DeltaTranslator, Item, Login, RenewedLogin, RpcError, Wire, digest
 from cachewatch.juju.model import ModelRef, ValuePool
 from cachewatch.juju.status import StatusReader
-from cachewatch.pipeline import Feed, Sink
+from cachewatch.pipeline import Feed, Sink, attempt_of
+from cachewatch.tasks import open_background
 
 from ._budget import Budget
 from ._details import ConfigReading, PolledDetails, Users
@@ -261,7 +262,7 @@ class PollFeed(Feed):
             await self._poll(sink, first=True)
             while True:
                 with trio.move_on_at(self._next_moment(interval, trio.current_time())):
-                    await self._channel.idle(sink)
+                    await self._idle_until_asked(sink)
                 await self._poll(sink, first=False)
         except RpcError as error:
             # The controller is there and says no; asking faster than usual would not change its mind.
@@ -270,6 +271,11 @@ class PollFeed(Feed):
         finally:
             self._failing = True
             self._channel.close()
+
+    async def _idle_until_asked(self, sink: Sink) -> None:
+        async with open_background() as nursery:
+            nursery.start_soon(self._channel.idle, sink)
+            await attempt_of(sink).until_asked(self._model.uuid)
 
     async def _poll(self, sink: Sink, *, first: bool) -> None:
         while not self._allowance.is_ready:

@@ -111,7 +111,7 @@ class Source(pipeline.Source):
             max_message_size=check_size(max_message_size),
             idle_timeout=self.idle_timeout,
         )
-        self.coverage = Coverage(scopes=plan.patterns)
+        self.coverage = Coverage(scopes=plan.patterns, on_request=plan.status_interval is not None)
         check_at_most_one(ca_cert=ca_cert, ca_cert_file=ca_cert_file)
         check_at_most_one(password=password, password_file=password_file, password_env=password_env)
         directory = _optional_path(juju_data)

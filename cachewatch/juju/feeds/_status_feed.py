@@ -63,19 +63,22 @@ class StatusFeed(Feed):
 
     async def _keep_reading(self, sink: Sink, uuid: str, start_at: float, scope: trio.CancelScope) -> None:
         with scope:
-            await trio.sleep_until(start_at)
+            attempt = attempt_of(sink)
+            with trio.move_on_at(start_at):
+                await attempt.until_asked(uuid)
             while True:
                 pause = trio.CancelScope()
-                joiner_of(attempt_of(sink).feed.source).notes[uuid].on_doubt = partial(_end_within, pause, _SOON)
+                joiner_of(attempt.feed.source).notes[uuid].on_doubt = partial(_end_within, pause, _SOON)
                 try:
-                    await self._patch(sink, uuid)
+                    async with attempt.reading(uuid):
+                        await self._patch(sink, uuid)
                 except FeedError as error:
                     self._note(sink, uuid, error)
                 else:
                     self._note(sink, uuid, None)
                 _end_within(pause, self._interval)
                 with pause:
-                    await trio.sleep_forever()
+                    await attempt.until_asked(uuid)
 
     async def _patch(self, sink: Sink, uuid: str) -> None:
         comparison = Comparison(uuid, attempt_of(sink).feed.source, self._fleet.pool)

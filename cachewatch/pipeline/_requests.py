@@ -1,0 +1,55 @@
+"""The readings that waits have asked one source for. Many requests make one reading, and the readings are paced."""
+
+import math
+
+import trio
+
+from cachewatch.tasks import Signal
+
+#: Seconds between two requested readings of one scope, and of any two.
+_SCOPE_GAP = 1.0
+_SOURCE_GAP = 0.05
+
+
+class Requests:
+    def __init__(self) -> None:
+        self._asked: dict[tuple[str, str], None] = {}  # by source and scope: a link takes those of what it carries
+        self._waiting: dict[tuple[str, str], trio.Event] = {}
+        self._any = Signal()
+        self._served: dict[tuple[str, str], float] = {}  # those of the last moments, oldest first
+        self._turn = trio.Lock()
+        self._next_turn = -math.inf
+
+    def add(self, source: str, scope: str) -> None:
+        self._asked[source, scope] = None
+        self._any.set()
+        if (event := self._waiting.get((source, scope))) is not None:
+            event.set()
+
+    def discard(self, source: str, scope: str) -> None:
+        """A reading begins, which answers every request so far."""
+        self._asked.pop((source, scope), None)
+
+    async def until_due(self, source: str, scope: str) -> None:
+        key = source, scope
+        if key not in self._asked:
+            event = self._waiting[key] = trio.Event()
+            try:
+                await event.wait()
+            finally:
+                if self._waiting.get(key) is event:
+                    del self._waiting[key]
+        await trio.sleep_until(self._served.get(key, -math.inf) + _SCOPE_GAP)
+        async with self._turn:
+            await trio.sleep_until(self._next_turn)
+            now = trio.current_time()
+            self._next_turn = now + _SOURCE_GAP
+            self._served = {each: at for each, at in self._served.items() if at + _SCOPE_GAP > now} | {key: now}
+
+    async def take_all(self) -> list[tuple[str, str]]:
+        """For a link, which passes them on."""
+        await trio.sleep(_SOURCE_GAP)
+        while not self._asked:
+            await self._any.wait()
+        asked, self._asked = list(self._asked), {}
+        return asked
