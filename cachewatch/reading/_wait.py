@@ -38,6 +38,7 @@ from cachewatch.cache import (
     note_tested,
     parse_goal,
     reading_doubt,
+    same_item_tests,
     selected_rows,
     selection_doubts,
     unseen,
@@ -279,7 +280,8 @@ Condition: TypeAlias = Callable[[Reader], list[Any] | Blocked]
 
 def all_of(kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> Condition:
     """Every selected entity passes the test, and there is at least one. The wait returns their values."""
-    query, goal = Query(kind, **filters), _goal(kind, test)
+    query = Query(kind, **filters)
+    goal = _goal(query, test)
 
     def condition(reader: Reader) -> list[Any] | Blocked:
         rows, doubts = _all_rows(reader, query)
@@ -298,7 +300,8 @@ def at_least(count: int, kind: type | str, test: Test = None, **filters: Unpack[
     """So many selected entities pass the test. Only live feeds count, and the others don't hold it up."""
     if not isinstance(count, int) or count < 1:
         raise BadQuery("count", f"expected 1 or more, got {count!r}")
-    query, goal = Query(kind, **filters), _goal(kind, test)
+    query = Query(kind, **filters)
+    goal = _goal(query, test)
 
     def condition(reader: Reader) -> list[Any] | Blocked:
         state = engine_of(reader).state
@@ -358,12 +361,15 @@ def _all_rows(reader: Reader, query: Query) -> tuple[list[Row], list[str]]:
     return rows, missing + freshness.doubts + hidden(Selection(state, query), refuse=True)
 
 
-def _goal(kind: type | str, test: Test) -> Query:
+def _goal(query: Query, test: Test) -> Query:
     if callable(test):
-        return Query(kind, predicate=test)
+        return Query(query.kinds, predicate=test)
     tests = [] if test is None else list(test) if isinstance(test, Iterable) and not isinstance(test, str) else [test]
     clauses = parse_goal([each for each in tests if not isinstance(each, Expression)])
-    return Query(kind, where=clauses, expr=[each for each in tests if isinstance(each, Expression)])
+    expressions = [each for each in tests if isinstance(each, Expression)]
+    # A filter and a test may enter the same list.
+    same_item = tuple(same_item_tests((*query.where, *clauses))) if query.where else ()
+    return Query(query.kinds, where=clauses, expr=expressions, more_tests=same_item)
 
 
 def _judge(reader: Reader, goal: Query, rows: list[Row], unknown: list[str]) -> tuple[list[Row], list[str]]:

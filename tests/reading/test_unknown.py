@@ -209,6 +209,21 @@ async def test_without_a_schema_no_wait_passes_on_a_slip_of_the_finger(condition
             await cache.wait_for(condition, timeout=1)
 
 
+@pytest.mark.parametrize("wait", [all_of, any_of])
+async def test_a_filter_and_a_test_do_not_pass_on_different_items(wait, autojump_clock):
+    source = ScriptedSource("lab", [Kind("thing", dict)])
+    conditions = [{"type": "Ready", "status": "False"}, {"type": "Initialized", "status": "True"}]
+    source.put("thing", "a", {"status": {"conditions": conditions}})
+    async with open_cache(source) as cache:
+        await cache.ready()
+        assert await passes(
+            cache, wait("thing", "status.conditions.status=False", where="status.conditions.type=Ready")
+        )
+        with pytest.raises(WaitTimeout, match="write condition=Ready=True"):
+            condition = wait("thing", "status.conditions.status=True", where="status.conditions.type=Ready")
+            await cache.wait_for(condition, timeout=1)
+
+
 async def test_time_alone_ends_a_wait(autojump_clock, monkeypatch):
     monkeypatch.setattr("cachewatch.cache._expression.wall_clock", trio.current_time)
     async with open_cache(upstream(hosts="a")) as cache:
