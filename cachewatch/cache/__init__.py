@@ -53,7 +53,19 @@ from ._schemas import Node, Schema
 from ._selection import Selection, Turn, describe_key
 from ._serving import layouts, served_entity, served_row
 from ._state import ReadSet, State, resolve_scope
-from ._tables import SLICE, FeedState, Partition, Reading, Row, SourceState, Status, Table, describe_bad, keep_hashes, not_ready
+from ._tables import (
+    SLICE,
+    FeedState,
+    Partition,
+    Reading,
+    Row,
+    SourceState,
+    Status,
+    Table,
+    describe_bad,
+    keep_hashes,
+    not_ready,
+)
 from ._templates import Template
 from ._verdict import Test, Unknown, Verdict
 from ._writer import Steps, Writer, drop_kind, drop_source, hand_over, retire

@@ -291,9 +291,9 @@ def run_command(command: Callable[[], Awaitable[object]], *, endless: bool = Fal
     exit code `is_verdict` does not succeed by a closed pipe.
     """
     set_up_logging("error")  # commands report failing feeds in their own words
-    doubts = logging.getLogger("cachewatch.paths")
-    doubts.setLevel(logging.WARNING)
-    doubts.addFilter(_warn_instead)
+    for doubts in map(logging.getLogger, ("cachewatch.paths", "cachewatch.waits")):
+        doubts.setLevel(logging.WARNING)
+        doubts.addFilter(_warn_instead)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     code = 0

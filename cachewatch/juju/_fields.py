@@ -40,6 +40,7 @@ _NONE_IS_NONE: dict[type, Iterable[str]] = {
 
 #: Watchers don't tell these, or not as `juju status` shows them.
 _FROM_STATUS = {
+    entities.Model: "extras",
     entities.Unit: "agent_status workload_status container_status leader provider_id private_address port_ranges",
     entities.Application: "status operator_status scale workload_version charm_channel can_upgrade_to base series"
     " subordinate_to public_address extras",

@@ -48,7 +48,7 @@ from cachewatch.pipeline import Engine
 from ._reader import Reader, engine_of
 from ._sieve import RECHECK_INTERVAL
 
-log = logging.getLogger("cachewatch")
+log = logging.getLogger("cachewatch.waits")
 
 T = TypeVar("T")
 

@@ -71,6 +71,11 @@ class Encoder:
         return data
 
     def _news(self, entry: Entry) -> Frame:
+        if (reading := entry.reading) is not None:
+            ago = entry.at - reading.at
+            return frames.ReadingFrame(
+                source=reading.source.name, scope=reading.scope, ago=ago, problem=reading.problem
+            )
         if entry.health is not None:
             return feed_frame(entry.health, entry.at)
         if entry.feed is not None:

@@ -26,6 +26,7 @@ from cachewatch.cache import (
     assess,
     list_rows,
     not_ready,
+    note_sampled,
     selection_doubts,
 )
 from cachewatch.juju.model import CONTROLLER_NAME, NAMING, Application, Controller, Machine, Model, Status, Unit
@@ -82,7 +83,7 @@ class Tally(Generic[T]):
 
 @attrs.frozen(weakref_slot=False)
 class SummaryMessage:
-    """Why a unit or machine, the `agent`, keeps its model from being green."""
+    """Why an application, unit or machine, the `agent`, keeps its model from being green."""
 
     agent: str
     status: str
@@ -101,8 +102,26 @@ class UnitCounts:
     by_application: dict[str, Counter[str]]  # then by workload status
 
 
-def colour(machines: Troubles, units: Troubles) -> Literal["red", "yellow", "green"]:
-    return "red" if machines.red or units.red else "yellow" if units.messages else "green"
+def colour(data: "ModelData") -> Literal["red", "yellow", "green"]:
+    troubles = [data.tally(each) for each in (MACHINE_TROUBLES, APPLICATION_TROUBLES, UNIT_TROUBLES)]
+    return "red" if any(each.red for each in troubles) else "yellow" if any(t.messages for t in troubles) else "green"
+
+
+def messages(data: "ModelData") -> tuple[SummaryMessage, ...]:
+    """In order of agent. An application that only repeats one of its units is left out."""
+    units, applications = data.tally(UNIT_TROUBLES).messages, data.tally(APPLICATION_TROUBLES).messages
+    if applications:
+        said = {(each.agent.partition("/")[0], each.status) for each in units}
+        own = [each for each in applications if (each.agent, each.status) not in said]
+        units = tuple(sorted((*own, *units), key=_AGENT))
+    return data.tally(MACHINE_TROUBLES).messages + units  # only a machine's name starts with a digit
+
+
+def _application_message(application: Application) -> list[SummaryMessage] | None:
+    status = application.status
+    if status.current not in ("error", "blocked"):
+        return None
+    return [SummaryMessage(application.name, status.current, status.message)]
 
 
 def _unit_message(unit: Unit) -> list[SummaryMessage] | None:
@@ -143,6 +162,7 @@ def _machine_state(machine: Machine) -> list[tuple[str, ...]]:
 
 # The underscore keeps these apart from the indexes that programs add.
 UNIT_TROUBLES = Tally(Index("unit", "_trouble", _unit_message), _troubles)
+APPLICATION_TROUBLES = Tally(Index("application", "_trouble", _application_message), _troubles)
 MACHINE_TROUBLES = Tally(Index("machine", "_trouble", _machine_message), _troubles)
 UNIT_COUNTS = Tally(Index("unit", "_state", _unit_state), _unit_counts)
 MACHINE_COUNTS: Tally[Counter[tuple[str, ...]]] = Tally(Index("machine", "_state", _machine_state), Counter)
@@ -242,6 +262,11 @@ class ModelData:
         if state.read_set is not None:
             state.read_set.doubt(unknown)
         return freshness.with_unknown([each for each in unknown if each not in freshness.unknown])
+
+    def rest_on_status(self, state: State) -> None:
+        """Have the wait under way, if any, read the model's status before it succeeds."""
+        if state.read_set is not None and (partition := self._partition("model")) is not None:
+            note_sampled(state, partition)
 
     def _selection(self, state: State) -> Selection:
         return Selection(state, Query(Model, self.source.name, self.uuid))

@@ -11,9 +11,7 @@ from cachewatch.reading import Reader, engine_of
 
 from ._data import (
     MACHINE_COUNTS,
-    MACHINE_TROUBLES,
     UNIT_COUNTS,
-    UNIT_TROUBLES,
     ModelData,
     colour,
     in_slices,
@@ -91,7 +89,7 @@ class _Scrape:
 
     def _read_model(self, data: ModelData, model: Model, place: Labels) -> None:
         self.series["juju_cache_models"][model.life or "unknown", model.status.current] += 1
-        current = colour(data.tally(MACHINE_TROUBLES), data.tally(UNIT_TROUBLES))
+        current = colour(data)
         for each in ("green", "yellow", "red"):
             self.series["cachewatch_juju_model_status"][*place, each] = each == current
         if data.source.name in self._detailed:

@@ -246,11 +246,11 @@ class ModelView:
         return self._read(lambda data: None if data.row is None else data.model)
 
     def summary(self) -> Summary:
-        return self._read(lambda data: summarise(data, self.stale))
+        return self._read_status(lambda data: summarise(data, self.stale))
 
     def juju_status(self, *, utc: bool = False, allow_stale: bool = False) -> dict[str, Any]:
         """What `juju status --format=json` prints. Raises `Stale` if the model is stale or partly unknown."""
-        return self._read(lambda data: juju_status(self._state, data, utc=utc, allow_stale=allow_stale))
+        return self._read_status(lambda data: juju_status(self._state, data, utc=utc, allow_stale=allow_stale))
 
     def config(self, application: str | None = None) -> Config:
         """The model's config, or an application's own settings, without its charm's defaults."""
@@ -272,7 +272,7 @@ class ModelView:
 
     def application_status(self, name: str) -> Status:
         """The status that the charm set; where it set none, the most severe among its units."""
-        return self._read(lambda data: data.application_status(data.need(Application, name)))
+        return self._read_status(lambda data: data.application_status(data.need(Application, name)))
 
     def display_status(self, name: str) -> Status:
         """An application's or a unit's workload status, blended with that of its pod where the source gives it."""
@@ -289,7 +289,7 @@ class ModelView:
                 expects_workload=owner is not None and owner.pod_spec is not None,
             )
 
-        return self._read(read)
+        return self._read_status(read)
 
     def unit(self, name: str) -> Unit | None:
         return self._read(lambda data: data.get(Unit, name))
@@ -359,6 +359,11 @@ class ModelView:
         with self._state.lock:
             self._data.freshness(self._state, fresh=self._fresh)
             return read(self._data)
+
+    def _read_status(self, read: Callable[[ModelData], T]) -> T:
+        with self._state.lock:
+            self._data.rest_on_status(self._state)
+            return self._read(read)
 
     def _list(self, read: Callable[[ModelData], list[T]]) -> Listing[T]:
         with self._state.lock:

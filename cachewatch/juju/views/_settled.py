@@ -205,6 +205,7 @@ def settled(
             data = find_model(state, model, source)
             if data is None:
                 return Blocked(f'there is no model "{model}"')
+            data.rest_on_status(state)
             bad = [(kind, name) for kind, _, name in bad_items(data.source, data.feeds(state), data.uuid)]
             # A watcher of all models ends a batch for every change in the fleet, and few concern this model.
             inputs, known = (data, data.revisions(Model, Application, Unit, Machine, Relation), bad), last

@@ -16,14 +16,13 @@ from cachewatch.reading import Listing, listing
 
 from ._data import (
     CONTAINER_COUNT,
-    MACHINE_TROUBLES,
     SLICE_SECONDS,
-    UNIT_TROUBLES,
     ModelData,
     SummaryMessage,
     assess_models,
     colour,
     is_juju,
+    messages,
     models_in,
     select_models,
     walk,
@@ -66,7 +65,6 @@ class Summary:
 
 def summarise(data: ModelData, stale: bool) -> Summary:
     model = data.model
-    machines, units = data.tally(MACHINE_TROUBLES), data.tally(UNIT_TROUBLES)
     containers, permissions = data.tally(CONTAINER_COUNT), model.user_permissions if tells_of_user(model) else None
     return Summary(
         source=data.source.name,
@@ -76,8 +74,8 @@ def summarise(data: ModelData, stale: bool) -> Summary:
         owner=model.owner,
         name=model.name,
         admins=None if permissions is None else tuple(sorted(u for u, may in permissions.items() if may == "admin")),
-        status=colour(machines, units),
-        messages=machines.messages + units.messages,  # still sorted, since only a machine's name starts with a digit
+        status=colour(data),
+        messages=messages(data),
         annotations=annotations_of(data, model),
         cloud=model.cloud,
         region=model.cloud_region,
@@ -134,6 +132,7 @@ def read_summaries(
 
     def read(data: ModelData, stale: bool) -> None:
         if may_see(user, data.model):
+            data.rest_on_status(state)
             summaries.append(summarise(data, stale))
         elif not tells_of_user(data.model, user):
             unknown.append(data.name)
