@@ -8,7 +8,7 @@ from typing import Any
 import trio
 
 from cachewatch.base import FeedError, SourceStopped, describe_error, drop_tracebacks, format_duration, most_telling
-from cachewatch.cache import FeedState, Kind, Reading, Steps, Writer, drop_kind
+from cachewatch.cache import FeedState, Forgotten, Kind, Reading, Steps, Writer, drop_kind
 from cachewatch.tasks import Backoff, FailureLog
 
 from ._controller import Call, Failed, FeedRun, Flush, ToTranslator
@@ -82,6 +82,21 @@ class Attempt(Sink):
             for table in [table for table in source.tables.values() if table not in kept]:
                 if not any(each.has_kind(table.kind.names) for each in source.feeds.values()):
                     yield from drop_kind(self._writer, table)
+
+        await self.call(work)
+
+    async def lose_sight(self, feeds: Sequence[Feed], blind: Sequence[Feed]) -> None:
+        """`discovered`, with feeds that will never sync: what the source holds in their scopes is forgotten."""
+        source = self.feed.source
+
+        def work() -> Steps:
+            yield from self._set_feeds([*feeds, *blind])
+            for each in blind:
+                state = source.feeds[each.name]
+                state.readable, state.status = False, "starting"  # it inherits nothing
+                partitions = source.partitions_in(each.scope or "")
+                for owner in {owner for partition in partitions for owner in partition.feeds}:
+                    yield from self._writer.release(owner, partitions, Forgotten)
 
         await self.call(work)
 

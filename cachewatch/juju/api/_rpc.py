@@ -346,14 +346,16 @@ class Client:
         if "incompatible client" in (error.code, error.text) and self._server_version:
             self._client_version = self._server_version
 
-    async def log_in(self, alive: Callable[[], None], model_uuid: str | None = None) -> Login:
+    async def log_in(
+        self, alive: Callable[[], None], model_uuid: str | None = None, *, follow_redirects: bool = True
+    ) -> Login:
         path = "/api" if model_uuid is None else f"/model/{model_uuid}/api"
         dialer = self._access.dialer
         for _ in range(_MAX_REDIRECTS + 1):
             socket, route = await dialer.dial(path)
             connection = Connection(socket, self._max_message_size, self._idle_timeout, alive, self.note_refusal)
             try:
-                outcome = await self._log_in(connection, dialer)
+                outcome = await self._log_in(connection, dialer, follow_redirects)
             except BaseException:
                 # A node can accept connections and still be of no use, as during its upgrade.
                 dialer.avoid(route)
@@ -366,7 +368,7 @@ class Client:
             dialer = outcome
         raise NeedsAttention(f"the login was redirected more than {_MAX_REDIRECTS} times")
 
-    async def _log_in(self, connection: Connection, dialer: Dialer) -> Login | Dialer:
+    async def _log_in(self, connection: Connection, dialer: Dialer, follow_redirects: bool) -> Login | Dialer:
         user = self._access.user
         try:
             password = self._access.password()
@@ -376,7 +378,7 @@ class Client:
         try:
             result = await connection.ask("Admin", "Login", _LoginResult, params)
         except RpcError as error:
-            if error.code == "redirection required":
+            if error.code == "redirection required" and follow_redirects:
                 return await _redirected(connection, error.info)
             if error.is_denial:
                 raise RpcError(f"cannot log in as {user}", error.text, error.code) from None

@@ -6,17 +6,19 @@ import re
 import signal
 import subprocess
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import attrs
 import trio
 
-from cachewatch.base import FeedError, NeedsAttention, format_duration, some_of
+from cachewatch.base import FeedError, NeedsAttention, format_duration
 from cachewatch.juju.api import WAY_OUT, Client, KnownController, Name, Wire, decode_response
 from cachewatch.juju.model import ModelRef
 from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import keep_tail, signal_group
 
+from ._departures import StillThereError, held_model
 from ._details import ConfigReading
 from ._discovery import ApiDiscovery, Discovery, controller_put
 from ._models import FeedSettings, Fleet, PollFeed, rest
@@ -28,7 +30,7 @@ _NEEDS_LOGIN = re.compile(
     r"|invalid entity name or password|please visit|authorization",
     re.IGNORECASE,
 )
-_NO_SUCH_MODEL = re.compile(r"not found|unknown model|permission denied|has been (removed|migrated)", re.IGNORECASE)
+_NO_SUCH_MODEL = re.compile(r"not found|unknown model|permission denied", re.IGNORECASE)
 # What `juju status` says when the controller has turned its login to a model away.
 _MIGRATED = re.compile(r'has been migrated to (another controller|controller "[^"]*")')
 _DESTROYED = "has been removed from the controller"
@@ -165,9 +167,25 @@ class _CommandStatus:
         pass
 
 
+async def _probe(command: JujuCommand, sink: Sink, model: ModelRef) -> str | None:
+    """Once `juju models` has dropped a model from the user's files, "not found" is only their word."""
+    try:
+        await _CommandStatus(command, model).read(sink)
+    except FeedError as error:
+        if isinstance(away := command.trouble[model.uuid], ModelAway):
+            return None if away.destroyed else str(away)
+        if not _NO_SUCH_MODEL.search(str(error)):
+            raise
+        last = held_model(attempt_of(sink).feed.source, model.uuid)
+        if last is not None and (last.life in ("dying", "dead") or last.status.current == "destroying"):
+            return None
+        return "the juju command no longer lists it, and can't tell whether it was destroyed"
+    raise StillThereError("its status can still be read")
+
+
 class CommandDiscovery(Discovery):
     def __init__(self, fleet: Fleet, command: JujuCommand, note: str | None) -> None:
-        super().__init__(fleet)
+        super().__init__(fleet, partial(_probe, command))
         self._command = command
         self._note = note
 
@@ -180,11 +198,9 @@ class CommandDiscovery(Discovery):
             with sink.resting():
                 await allowance.wait()
             with allowance.spending():
-                output, complaint = await self._command.run(sink, *arguments)
+                output, _ = await self._command.run(sink, *arguments)
             models = [model.ref() for model in decode_response("`juju models`", output, _CommandModelList).models or ()]
-            kept = await self._left_out(sink, models) if complaint else []
-            note = f"`juju models` left out {some_of(model.full_name for model in kept)}: {complaint}"
-            self._set_models(sink, models + kept, note if kept else self._note)
+            await self._take_list(sink, models, self._note)
             await self._report(sink, controller_put(None, known.uuid, name=known.name), "poll", self._feeds)
             await self._rest(sink)
 
@@ -197,25 +213,6 @@ class CommandDiscovery(Discovery):
             if self._command.trouble.keys() - failing:
                 return
 
-    async def _left_out(self, sink: Sink, listed: list[ModelRef]) -> list[ModelRef]:
-        """The command skips a model that it can't describe, and still succeeds. Only status can say that it is gone."""
-        uuids, kept = {model.uuid for model in listed}, []
-        known = self._fleet.models.values() or self._inherited(sink)
-        for model in [model for model in known if model.uuid not in uuids]:
-            try:
-                await _CommandStatus(self._command, model).read(sink)
-            except FeedError as error:
-                if _NO_SUCH_MODEL.search(str(error)):
-                    continue
-            kept.append(model)
-        return kept
-
-    def _inherited(self, sink: Sink) -> list[ModelRef]:
-        """The models whose feeds a warm start or a reload has left."""
-        feeds = attempt_of(sink).feed.source.feeds.values()
-        names = {feed.scope: (feed.scope_name or feed.name).rpartition("/") for feed in feeds if feed.scope}
-        return [ModelRef(uuid, name, owner or None) for uuid, (owner, _, name) in names.items()]
-
     def _feeds(self) -> Sequence[Feed]:
         return self._model_feeds(
             lambda model, name: PollFeed(self._fleet, model, name, _CommandStatus(self._command, model))
@@ -226,7 +223,7 @@ class TunnelDiscovery(Discovery):
     """For a controller inside Kubernetes: the API, or else the command. The first to work stays."""
 
     def __init__(self, fleet: Fleet, client: Client, command: JujuCommand) -> None:
-        super().__init__(fleet)
+        super().__init__(fleet, partial(_probe, command))
         self._client = client
         self._command = command
         self._chosen: Discovery | None = None

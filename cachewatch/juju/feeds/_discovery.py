@@ -17,8 +17,9 @@ from cachewatch.base import FeedError, NeedsAttention, some_of, suggest
 from cachewatch.cache import Patch, Put
 from cachewatch.juju.api import Client, Login, RenewedLogin, RpcError, Wire
 from cachewatch.juju.model import CONTROLLER_NAME, Config, Controller, ModelRef
-from cachewatch.pipeline import Feed, Sink
+from cachewatch.pipeline import Feed, Sink, attempt_of
 
+from ._departures import Departures, Probe, probe_by_login
 from ._models import ApiStatus, Fleet, PollFeed, WatchFeed
 from ._status_feed import StatusFeed
 
@@ -59,22 +60,30 @@ class Discovery(Feed):
     kinds = ("controller",)
     discovers = True
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, probe: Probe) -> None:
         self._fleet = fleet
+        self._departures = Departures(probe, fleet.settings.poll_interval)
         self._announced: object = None
 
     async def _report(self, sink: Sink, controller: Put, choice: str, feeds: Callable[[], Sequence[Feed]]) -> None:
         """Send what has changed since the last call. Reset `_announced` at the start of an attempt."""
-        found = (controller, choice, self._fleet.models)
+        found = (controller, choice, self._fleet.models, [*self._departures.lost])
         if found == self._announced:
             return
         if first := self._announced is None:
             await sink.begin_snapshot()
         await sink.send([controller])
-        await sink.discovered(feeds())
+        await self._departures.announce(sink, feeds())
         if first:
             await sink.end_snapshot()
         self._announced = found
+
+    async def _take_list(self, sink: Sink, listed: list[ModelRef], note: str | None = None) -> None:
+        """A model that the list leaves out stays until it is known what became of it."""
+        if kept := await self._departures.review_list(sink, listed):
+            note = f"the list of models left out {some_of(f'{ref.full_name} ({why})' for ref, why in kept.items())}"
+        listed = [model for model in listed if model.uuid not in self._departures.lost]
+        self._set_models(sink, [*listed, *(self._fleet.models.get(ref.uuid, ref) for ref in kept)], note)
 
     def _set_models(self, sink: Sink, models: list[ModelRef], note: str | None = None) -> None:
         unmatched = self._fleet.set_models(models)
@@ -95,10 +104,11 @@ class Discovery(Feed):
 
 class ApiDiscovery(Discovery):
     def __init__(self, fleet: Fleet, client: Client) -> None:
-        super().__init__(fleet)
+        super().__init__(fleet, partial(probe_by_login, client, fleet.settings.patience))
         self._client = client
         self._server_version = ""
         self._list_at = -math.inf
+        self._unlisted: set[str] = set()
 
     async def watch(self, sink: Sink) -> None:
         self._announced = None
@@ -124,10 +134,12 @@ class ApiDiscovery(Discovery):
             if choice != "all":
                 with allowance.spending():
                     models = await _list_models(session)
-                self._set_models(sink, models)
+                await self._take_list(sink, models)
                 users = await self._read_users(session)  # now, so that a model's feed starts with them
-            elif settings.status_interval:
-                await self._list_if_due(session, sink)
+            else:
+                await self._departures.review_lost(sink)
+                if settings.status_interval:
+                    await self._list_if_due(session, sink)
             controller = controller_put(config, session.controller_uuid, session.server_version or None)
             await self._report(sink, controller, choice, partial(self._feeds, choice))
             if choice == "all":
@@ -142,7 +154,10 @@ class ApiDiscovery(Discovery):
     async def _list_if_due(self, session: Login, sink: Sink) -> None:
         """The watcher of all models needs no list; only the readings beside it do."""
         settings = self._fleet.settings
-        if trio.current_time() >= self._list_at:
+        # A wait on a new model needs its status at once.
+        unlisted = attempt_of(sink).feed.source.scope_names.keys() - self._fleet.models.keys()
+        is_new, self._unlisted = bool(unlisted - self._unlisted), unlisted
+        if trio.current_time() >= self._list_at or (is_new and settings.status_interval):
             self._list_at = trio.current_time() + min(settings.config_interval, settings.status_interval or math.inf)
             try:
                 self._set_models(sink, await _list_models(session))
@@ -179,9 +194,9 @@ class ApiDiscovery(Discovery):
                 lambda model, name: PollFeed(fleet, model, name, ApiStatus(client, model, fleet.settings.patience))
             )
         if choice == "all":
-            feeds: list[Feed] = [WatchFeed(client, fleet, None, "models")]
+            feeds: list[Feed] = [WatchFeed(client, fleet, self._departures, None, "models")]
         else:
-            feeds = self._model_feeds(lambda model, name: WatchFeed(client, fleet, model, name))
+            feeds = self._model_feeds(lambda model, name: WatchFeed(client, fleet, self._departures, model, name))
         if interval := fleet.settings.status_interval:
             feeds.append(StatusFeed(client, fleet, interval))
         return feeds

@@ -19,6 +19,7 @@ from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import open_background
 
 from ._budget import Budget
+from ._departures import Departures
 from ._details import ConfigReading, PolledDetails, Users
 
 #: Attempts a second by all the failing feeds of single models together, unless routine polls make more.
@@ -134,13 +135,14 @@ class _WatcherId(Wire):
 class WatchFeed(Feed):
     kinds = WATCHED_KINDS
 
-    def __init__(self, client: Client, fleet: Fleet, model: ModelRef | None, name: str) -> None:
+    def __init__(self, client: Client, fleet: Fleet, departures: Departures, model: ModelRef | None, name: str) -> None:
         self.name = name
         self.required = model is None
         self.scope, self.scope_name = (model.uuid, model.full_name) if model else (None, None)
         self.digest = digest
         self._client = client
         self._fleet = fleet
+        self._departures = departures
         self._translator = DeltaTranslator(fleet.pool, self._resync, fleet.users.amend)
         self.translate = self._translator.translate  # type: ignore[method-assign, assignment]
         self._following = trio.CancelScope()
@@ -166,13 +168,18 @@ class WatchFeed(Feed):
         self._translator.reading_state = True
         await sink.begin_snapshot()
         await connection.next_deltas(facade, watcher, sink.send)
+        if self.scope is None:
+            await self._departures.check_snapshot(sink)
         await sink.end_snapshot()
         self._translator.reading_state = False
         self._fleet.note_synced(self.scope)
         while True:
             # Counted from the call, not its answer, so after a quiet spell the next one goes out at once.
             ask_again_at = trio.current_time() + self._fleet.settings.watch_interval
-            await sink.send(await _next_batch(connection, facade, watcher))
+            batch = await _next_batch(connection, facade, watcher)
+            await self._departures.screen(sink, batch)
+            await sink.send(batch)
+            del batch
             with sink.resting():
                 await trio.sleep_until(ask_again_at)
 
