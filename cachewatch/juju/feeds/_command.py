@@ -198,9 +198,9 @@ class CommandDiscovery(Discovery):
             with sink.resting():
                 await allowance.wait()
             with allowance.spending():
-                output, _ = await self._command.run(sink, *arguments)
+                output, complaint = await self._command.run(sink, *arguments)
             models = [model.ref() for model in decode_response("`juju models`", output, _CommandModelList).models or ()]
-            await self._take_list(sink, models, self._note)
+            await self._take_list(sink, models, self._note, complaint)
             await self._report(sink, controller_put(None, known.uuid, name=known.name), "poll", self._feeds)
             await self._rest(sink)
 

@@ -78,10 +78,11 @@ class Discovery(Feed):
             await sink.end_snapshot()
         self._announced = found
 
-    async def _take_list(self, sink: Sink, listed: list[ModelRef], note: str | None = None) -> None:
+    async def _take_list(self, sink: Sink, listed: list[ModelRef], note: str | None = None, said: str = "") -> None:
         """A model that the list leaves out stays until it is known what became of it."""
         if kept := await self._departures.review_list(sink, listed):
-            note = f"the list of models left out {some_of(f'{ref.full_name} ({why})' for ref, why in kept.items())}"
+            names = some_of(f"{model.full_name} ({said or why})" for model, why in kept.items())
+            note = f"the list of models left out {names}"
         listed = [model for model in listed if model.uuid not in self._departures.lost]
         self._set_models(sink, [*listed, *(self._fleet.models.get(ref.uuid, ref) for ref in kept)], note)
 
