@@ -36,7 +36,7 @@ def routes_in_source():
     """Every `Route("METHOD", "/path", ...)`, so that those which only an extension adds count too."""
     for file in Path(cachewatch.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Route":
+            if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Route" and len(node.args) > 1:
                 method, path = node.args[:2]
                 if isinstance(method, ast.Constant) and isinstance(path, ast.Constant):
                     yield method.value, path.value.replace("...}", "}")
