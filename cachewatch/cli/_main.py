@@ -1,5 +1,6 @@
 """The entry point. It loads only the command that is run."""
 
+import gc
 import os
 import sys
 from typing import Any
@@ -20,7 +21,11 @@ class _Root(click.Group):
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         name, _, rest = super().resolve_command(ctx, args)
-        return name, name and load_command(name), rest
+        command = name and load_command(name)
+        if not gc.isenabled():  # see `main`
+            gc.freeze()
+            gc.enable()
+        return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

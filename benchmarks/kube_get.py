@@ -1,0 +1,44 @@
+"""`cachewatch get pods -n NS` from a daemon, beside `kubectl get pods -n NS` from the API server.
+
+Both are whole commands, timed from launch to exit, in turns, and must list the same Pods: a twentieth of 10,000. A first
+round, which is not counted, lets kubectl cache its discovery and Python its bytecode, as an installation does.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from tests.support.kube_lab import SEEDED_NAMESPACES, KubeLab, make_pod
+from tests.support.tools import find_tool
+
+from ._harness import Child, free_port, ratio, wait_until_ready
+from .pod_serving import SERVE, write_config
+
+
+def run(quick: bool) -> None:
+    pods, rounds = (500, 3) if quick else (10_000, 15)
+    with tempfile.TemporaryDirectory() as name, KubeLab(name) as lab:
+        lab.seed(pods)
+        address, get = f"127.0.0.1:{free_port()}", ["get", "pods", "-n", "ns-00"]
+        ours = [sys.executable, "-m", "cachewatch", *get, "--server", address]
+        theirs = [find_tool("kubectl"), *get, "--kubeconfig", lab.kubeconfig, "--cache-dir", f"{name}/discovery"]
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{name}/bytecode"}
+        wanted = sorted(make_pod(number)["metadata"]["name"] for number in range(0, pods, SEEDED_NAMESPACES))
+        with Child([*SERVE, write_config(lab, ""), "--listen", address]) as daemon:
+            wait_until_ready(f"http://{address}", daemon)
+            daemon.settle()
+            times = [(timed(ours, env, wanted), timed(theirs, env, wanted)) for _ in range(1 + rounds)]
+        medians = map(statistics.median, zip(*times[1:], strict=True))
+        ratio(f"get of {len(wanted):,} Pods in a namespace, to kubectl", *medians, "s", at_most=1.5)
+
+
+def timed(command: list[object], env: dict[str, str], wanted: list[str]) -> float:
+    began = time.perf_counter()
+    printed = subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, env=env).stdout
+    took = time.perf_counter() - began
+    if sorted(line.split()[0] for line in printed.splitlines()[1:]) != wanted:
+        raise RuntimeError(f"{command} printed other Pods: {printed:.200}")
+    return took
