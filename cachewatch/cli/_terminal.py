@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, TextIO, TypeAlias
 
 import msgspec
 import trio
-from rich.cells import cell_len
 
 from cachewatch.base import format_duration, printable, some_of
 from cachewatch.cache import level_of
@@ -96,7 +95,11 @@ def _aligned(row: Sequence[str | Styled], widths: list[int]) -> Line:
 @functools.lru_cache(maxsize=4096)
 def _width(cell: str | Styled) -> int:
     text = printable(cell if isinstance(cell, str) else cell.text)
-    return (len(text) if text.isascii() else cell_len(text)) or 1
+    if text.isascii():
+        return len(text) or 1
+    from rich.cells import cell_len
+
+    return cell_len(text) or 1
 
 
 _BEYOND_ASCII = re.compile(r"[^\n -~]")

@@ -10,7 +10,7 @@ import trustme
 from cachewatch import ConfigError, NotReady
 from cachewatch.cli._client import DaemonClient, ServerFlags
 from cachewatch.cli._origin import DaemonOrigin, SyncFailed
-from tests.support.commands import cli
+from tests.support.commands import Process, cli
 from tests.support.daemon import Daemon
 from tests.support.served import put, served
 from tests.support.shop import open_shop
@@ -27,6 +27,19 @@ def closed_port():
 async def test_the_default_daemon_is_used_if_it_listens():
     async with served([put("a")]) as it:
         assert (await cli("get", "item", "-o", "name", default_server=it.url)).stdout == "a\n"
+
+
+@pytest.mark.parametrize("command", [("get", "item"), ("status",)])
+async def test_a_command_that_only_asks_a_daemon_loads_no_more_than_it_needs(command):
+    async with served([put("a")]) as it:
+        with Process(*command, "--server", it.url, env={"PYTHONPROFILEIMPORTTIME": "1"}) as process:
+            assert await process.end() == 0
+    loaded = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+    packages = {".".join(name.split(".")[: 2 if name.startswith("cachewatch.") else 1]) for name in loaded}
+    assert "cachewatch.net" in packages
+    ours = ("control", "juju", "kubernetes", "pipeline", "reading", "replication", "server", "store")
+    others = ("anyio", "cel_expr_python", "h11", "httpcore2", "msgpack", "prometheus_client", "rich", "yaml")
+    assert packages & {*(f"cachewatch.{name}" for name in ours), *others} == set()
 
 
 async def test_without_a_daemon_the_current_controller_is_used_and_named(tmp_path, closed_port):
