@@ -43,8 +43,11 @@ def embedded(controller: dict) -> None:
 
     async def main() -> None:
         login = {key: controller[key] for key in ("endpoints", "ca_cert", "user", "password")}
-        async with cachewatch.open_cache(juju.Source("fleet", status_interval="off", **login)) as cache:
+        model = list(controller["models"].values())[-1]
+        async with cachewatch.open_cache(juju.Source("fleet", **login)) as cache:
             await cache.ready()
+            while (unit := cache.get(juju.Unit, "postgresql/0", scope=model)) and not unit.leader:
+                await trio.sleep(0.5)
             await trio.to_thread.run_sync(answer, lambda: len(trio.from_thread.run_sync(cache.list, juju.Unit)))
 
     trio.run(main)

@@ -1,8 +1,8 @@
 """First sync of 100,000 Juju units: the daemon and the embedded cache against python-libjuju.
 
 All the units are in one model, because python-libjuju follows one model per connection. Each client also runs against
-an empty model, and that run is subtracted, so imports and login count for nobody. By default the daemon also reads
-status, for leaders and lost agents, which python-libjuju never learns. The targets apply with that reading and without.
+an empty model, and that run is subtracted, so imports and login count for nobody. By default we also read status, for
+leaders, lost agents and more that python-libjuju never learns. The targets include that reading.
 """
 
 import json
@@ -32,12 +32,12 @@ CLIENTS = Path(__file__).with_name("_juju_sync_clients.py")
 
 
 def run(quick: bool) -> None:
-    units, rounds = (5_000, 1) if quick else (100_000, 5)
+    units, rounds = (5_000, 1) if quick else (100_000, 3)
     clients: dict[str, Callable[[dict, int], Usage]] = {
         "libjuju": partial(library, peer_python("libjuju", "juju>=3.6,<3.7"), "libjuju"),
         "daemon": partial(daemon, status=True),
         "daemon, status off": partial(daemon, status=False),
-        "embedded, status off": partial(library, Path(sys.executable), "embedded"),
+        "embedded": partial(library, Path(sys.executable), "embedded"),
     }
     with fake_controller("--units", 0) as empty, fake_controller("--units", units) as fleet:
         print(f"  {units:,} units among {fleet['entities']:,} entities; median of {rounds}", flush=True)
@@ -48,9 +48,8 @@ def run(quick: bool) -> None:
     growth = {name: whole[name].since(idle[name]) for name in clients}
     peer = growth.pop("libjuju")
     for name, ours in growth.items():
-        targeted = name.startswith("daemon")
-        ratio(f"{name}: CPU", ours.cpu, peer.cpu, "s", at_most=1 / 3 if targeted else None)
-        ratio(f"{name}: memory growth", ours.rss / MB, peer.rss / MB, "MB", at_most=0.4 if targeted else None)
+        ratio(f"{name}: CPU", ours.cpu, peer.cpu, "s", at_most={"daemon": 1 / 5, "embedded": 1 / 4}.get(name))
+        ratio(f"{name}: memory growth", ours.rss / MB, peer.rss / MB, "MB", at_most=1 / 4)
         ratio(f"{name}: peak memory growth", ours.peak / MB, peer.peak / MB, "MB")
     ratio("daemon: CPU with start-up", whole["daemon"].cpu, whole["libjuju"].cpu, "s")
     figure("daemon: memory per entity", growth["daemon"].rss / fleet["entities"], "bytes")

@@ -66,7 +66,7 @@ class Forgotten(Generic[V]):
 Change: TypeAlias = Added[V] | Updated[V] | Removed[V] | Forgotten[V]
 
 
-class Put(msgspec.Struct, frozen=True):
+class Put(msgspec.Struct, frozen=True, gc=False):
     """Add the entity, or replace its value."""
 
     kind: str

@@ -103,7 +103,7 @@ def _unit(found: wire.Unit, pool: ValuePool) -> Put:
     unit.machine_id = (text := found.machine_id) and share(text, text)
     unit.principal = (text := found.principal) and share(text, text)
     unit.subordinate = found.subordinate
-    unit.public_address = text = found.public_address
+    unit.public_address = text = (text := found.public_address) and share(text, text)
     unit.private_address = text if found.private_address == text else found.private_address
     key = hash(b" ".join((found.port_ranges, found.ports)))
     unit.port_ranges, unit.ports = pool.values.get(key) or pool.keep(
@@ -129,7 +129,7 @@ def _address(found: wire.Address, pool: ValuePool) -> entities.Address:
         return pool.made(_loopback, msgspec.structs.astuple(found))
     share = pool.intern
     address = _AddressDraft()
-    address.value = found.value
+    address.value = share(text := found.value, text)
     address.type = share(text := found.type, text)
     address.scope = share(text := found.scope, text)
     address.space_name = (text := found.space_name) and share(text, text)
@@ -320,7 +320,7 @@ class DeltaTranslator:
         self._tombstones.clear()
 
     def translate(self, item: Item) -> Op:
-        self._pool.trim()
+        self._pool.trim(self.reading_state)
         try:
             body = decode_change(item).body
             op = BUILDERS[type(body)](body, self._pool)

@@ -172,6 +172,7 @@ class WatchFeed(Feed):
             await self._departures.check_snapshot(sink)
         await sink.end_snapshot()
         self._translator.reading_state = False
+        self._fleet.pool.trim()
         self._fleet.note_synced(self.scope)
         while True:
             # Counted from the call, not its answer, so after a quiet spell the next one goes out at once.

@@ -13,8 +13,9 @@ begin, and the JSON parser checks the guess.
 from __future__ import annotations
 
 import re
+from array import array
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import attrs
@@ -68,8 +69,8 @@ class _UnitGlance(Wire):
     subordinates: dict[str, _UnitGlance] | None = None
 
 
-class _ApplicationGlance(Wire):
-    units: dict[str, _UnitGlance] | None = None
+class _ApplicationGlance(wire.Application):
+    units: dict[str, _UnitGlance] | None = None  # type: ignore[assignment]
 
 
 def _words(status: Status) -> tuple[str, str]:
@@ -98,13 +99,18 @@ def _edit_plainly(shown: Any, entity: Any) -> Any:
     return changed(entity, {name: value for name, value in _told(shown).items() if value is not None})
 
 
-def _edit_glanced(leader: bool, version: str, unit: Unit) -> Unit:
+@lru_cache(maxsize=256)
+def _glanced_edit(leader: bool, version: str) -> Callable[[Unit], Unit]:
     """What the first reading does to nearly every unit."""
-    if unit.leader is leader and unit.workload_version == version:
-        return unit
-    draft = _redraft(unit)
-    draft.leader, draft.workload_version, draft.provider_id = leader, version, ""
-    return finish(draft, Unit)
+
+    def edit(unit: Unit) -> Unit:
+        if unit.leader is leader and unit.workload_version == version:
+            return unit
+        draft = _redraft(unit)
+        draft.leader, draft.workload_version, draft.provider_id = leader, version, ""
+        return finish(draft, Unit)
+
+    return edit
 
 
 class Comparison:
@@ -117,7 +123,7 @@ class Comparison:
         self._source = source
         self._joiner = joiner_of(source)
         notes = self._joiner.notes[scope]
-        self._applied_before, self._applied = notes.applied, set[int]()
+        self._applied_before, self._applied = set(notes.applied), array("q")
         notes.applied = self._applied
         model = next((row.value for row in self._held("model").values()), None)
         self._builder = Builder(pool, ModelRef(scope, model.name if model else ""), False, True)
@@ -171,7 +177,7 @@ class Comparison:
         for name, raw in (entries or {}).items():
             digest, row = hash(text := b"" + raw), held.get(name)
             if digest in self._applied_before and row and row.value.dns_name is not None:
-                self._applied.add(digest)
+                self._applied.append(digest)
                 if b'"containers":{"' in text:
                     self._add_machines(STRICT[wire.Parent](raw).containers)
                 continue
@@ -182,20 +188,19 @@ class Comparison:
                 self._add_machines(found.containers)
 
     def _add_application(self, name: str, raw: msgspec.Raw) -> None:
-        found, shown = self._build(name, raw, wire.Application, self._builder.application)
+        glance = None if self._builder.is_kubernetes else _decode(_ApplicationGlance, raw)
+        shown = self._build(name, raw, wire.Application, self._builder.application, glance)[1]
         units: list[Unit] = []
-        if self._builder.is_kubernetes or not self._add_glanced(_decode(_ApplicationGlance, raw)):
-            units += self._units((found or _decode(wire.Parent, raw) or wire.Parent()).units)
+        if glance is None or not self._add_glanced(glance):
+            units += self._units((_decode(wire.Parent, raw) or wire.Parent()).units)
         for unit in units:
             self._add(unit, self._edit_unit)
         if shown:
             self._add(shown, partial(self._edit_application, [unit.workload_status for unit in units]))
 
-    def _add_glanced(self, application: _ApplicationGlance | None) -> bool:
+    def _add_glanced(self, application: _ApplicationGlance) -> bool:
         """Do so and return True, unless an agent is lost, in status or in the cache."""
-        if application is None:
-            return False
-        find, scope, share = self._held("unit").get, self._scope, self._builder.pool.share
+        find, scope = self._held("unit").get, self._scope
         patches: list[Patch] = []
         levels = [application.units or {}]
         for units in levels:
@@ -205,7 +210,7 @@ class Comparison:
                     return False
                 # One that is not there may arrive before the patch does.
                 if row is None or row.value.leader is not leader or row.value.workload_version != version:
-                    patches.append(Patch("unit", name, partial(_edit_glanced, leader, share(version)), scope))
+                    patches.append(Patch("unit", name, _glanced_edit(leader, version), scope))
                 if glance.subordinates:
                     levels.append(glance.subordinates)
         self.patches += patches
@@ -233,7 +238,10 @@ class Comparison:
             details["agent_status"] = _covered(agent, shown)
         elif agent.current == "down" and shown.current != "down":
             details["agent_status"] = _uncovered(agent, shown)
-        self._applied.add(digest)
+        known = {address.value: address.value for address in machine.addresses or ()}  # so that each is held once
+        details["dns_name"] = known.get(details["dns_name"], details["dns_name"])
+        details["ip_addresses"] = tuple([known.get(each, each) for each in details["ip_addresses"]])
+        self._applied.append(digest)
         return changed(machine, details)
 
     def _edit_unit(self, shown: Unit, unit: Unit) -> Unit:
@@ -290,11 +298,12 @@ class Comparison:
         kind, name_field = NAMING[type(shown)]
         self.patches.append(Patch(kind, getattr(shown, name_field), partial(edit, shown), self._scope))
 
-    def _build(self, name: str, raw: msgspec.Raw, shape: type, build: Callable[[str, Any], Any]) -> tuple[Any, Any]:
-        """The entry and its entity, or None for what can't be read."""
-        found = None
+    def _build(
+        self, name: str, raw: msgspec.Raw, shape: type, build: Callable[[str, Any], Any], found: Any = None
+    ) -> tuple[Any, Any]:
+        """The entry, unless it is `found` already, and its entity; or None for what can't be read."""
         try:
-            found = STRICT[shape](raw)
+            found = found or STRICT[shape](raw)
             return found, build(name, found)
         except (ValueError, RecursionError):
             self.unreadable.append(name)

@@ -28,6 +28,7 @@ T = TypeVar("T")
 MAX_NESTING = 64
 TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 _MAX_STRINGS = 5_000
+_MAX_SNAPSHOT_STRINGS = 80_000  # a unit may come long after the machine whose name and address it shares
 _MAX_VALUES = 2_048
 _CONTAINERS = frozenset({dict, list})
 _decode_map = msgspec.json.Decoder(dict[str, Any] | None).decode
@@ -72,8 +73,8 @@ class ValuePool:
         self.intern = self.strings.setdefault  # called as `intern(text, text)`
         self.values: dict[Hashable, Any] = {}
 
-    def trim(self) -> None:
-        if len(self.strings) > _MAX_STRINGS:
+    def trim(self, in_snapshot: bool = False) -> None:
+        if len(self.strings) > (_MAX_SNAPSHOT_STRINGS if in_snapshot else _MAX_STRINGS):
             self.strings.clear()
             keep_hashes(self.strings)
 
