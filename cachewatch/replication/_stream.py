@@ -1,0 +1,323 @@
+"""One reader's stream: the current state or a resumption, then the log."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+import trio
+
+from cachewatch.base import BadQuery, NotReady
+from cachewatch.cache import (
+    FILTERED,
+    Added,
+    Change,
+    Coverage,
+    FeedState,
+    Kind,
+    Query,
+    Row,
+    Selection,
+    Table,
+    Turn,
+    Updated,
+    assess,
+    narrowing,
+)
+from cachewatch.pipeline import Engine
+from cachewatch.reading import ChangeLog, Entry, Sieve
+
+from . import _frames as frames
+from ._describe import ROWS_PER_FRAME, feed_frame
+from ._encoder import Encoder
+from ._frames import Frame
+
+Send: TypeAlias = Callable[[bytes], Awaitable[None]]
+
+_ENTRIES_PER_WRITE = 2500
+_BYTES_PER_WRITE = 256 * 1024
+
+
+class _MustResync(Exception):
+    pass
+
+
+class Stream:
+    """Making one raises NotReady or BadQuery, so that a server can answer with an error before it starts."""
+
+    def __init__(
+        self, engine: Engine, log: ChangeLog, encoder: Encoder, query: Query, since: str | None, heartbeat: float
+    ) -> None:
+        self._engine = engine
+        self._state = engine.state
+        self._log = log
+        self._encoder = encoder
+        self._since = since
+        self._heartbeat = heartbeat
+        self._selection = Selection(self._state, query)
+        assess(self._state, self._selection)
+        _try_filters(self._selection)
+        self._sieve, self._resumed = Sieve(timed=query.uses_time), False
+        self._recheck_at = math.inf
+        self._former: Selection | None = None  # for changes in the log to tables that have gone since
+        self._described: dict[Table, Kind[Any]] = {}
+        self._feeds: set[FeedState] = set()
+        self._output: list[bytes] = []
+        self._synced = self._uncommitted = False
+        self._next_heartbeat = 0.0
+        self._revision = 0
+        self.position = log.end
+        self.resyncs = 0
+
+    async def run(self, send: Send, wait_for_news: Callable[[], Awaitable[object]]) -> None:
+        self._send = send
+        self._say(
+            frames.Hello(
+                version=frames.STREAM_VERSION,
+                heartbeat=self._heartbeat,
+                coverage=self._coverage(),
+                warnings=tuple(self._selection.warnings),
+            )
+        )
+        try:
+            reason = None if self._since is None else self._resume(self._since)
+            self._resumed = self._since is not None and reason is None
+            while True:
+                try:
+                    if not self._resumed:
+                        await self._snapshot(reason)
+                    await self._follow(wait_for_news)
+                except _MustResync as error:
+                    reason, self._resumed = str(error), False
+        except BadQuery as error:  # a name has become ambiguous, or its source has gone
+            self._say(frames.Error(message=str(error)))
+            await self._flush()
+        finally:
+            self._log.allowances.pop(self, None)
+
+    def _coverage(self) -> Coverage:
+        query = self._selection.query
+        is_filtered = query.looks_at_values or query.name is not None
+        return Coverage(within=(query.scope,) if query.scope else (), where=(FILTERED,) * is_filtered)
+
+    def _resume(self, since: str) -> str | None:
+        """Go to the place after a revision, or say why that can't be done."""
+        run, _, number = since.rpartition("-")
+        if run != self._engine.run_id or not (number.isascii() and number.isdigit() and len(number) < 20):
+            return "the revision is from another run"
+        if (position := self._log.position_after(int(number))) is None:
+            return "the revision is no longer in the log"
+        if self._selection.query.uses_time:
+            return "the filter depends on the time"
+        scope = self._selection.query.scope
+        if scope and any(_moves_name(entry, scope) for entry in self._log.read(position, self._log.end)):
+            return "the scope's name may have meant another scope then"
+        self.position, self._revision = position, int(number)
+        self._reselect()
+        return None
+
+    async def _snapshot(self, reason: str | None) -> None:
+        if reason is not None:
+            self.resyncs += 1
+            self._say(frames.Resync(reason=reason))
+        restored = any(feed.readable and not feed.confirmed for feed in self._state.not_live)
+        self._say(frames.Snapshot(restored=restored))
+        self._described.clear()
+        self._reselect()
+        self._synced, self._former = False, None
+        # Rows never change, so these lists are the state at one revision, however slowly they are sent.
+        selection = self._selection
+        with self._state.lock:
+            narrow = selection.query.name is not None
+            parts = [selection.candidates(p) if narrow else list(p.rows.values()) for p in selection.partitions()]
+        self.position, self._revision = self._log.end, self._state.revision
+        self._log.allowances[self] = sum(map(len, parts))
+        parts.reverse()
+        self._sieve, turn = Sieve(timed=selection.query.uses_time), Turn(selection)
+        while parts:
+            rows = parts.pop()
+            for start in range(0, len(rows), ROWS_PER_FRAME):
+                chunk = rows[start : start + ROWS_PER_FRAME]
+                if matching := await self._sifted(selection, chunk, turn) if selection.filters_values else chunk:
+                    self._output += self._encoder.rows(matching, self._revision)
+                if turn.is_over(len(matching) + 10) or sum(map(len, self._output)) > _BYTES_PER_WRITE:
+                    await self._flush()
+        if selection.query.uses_time:
+            self._recheck_at = trio.current_time() + self._sieve.interval
+
+    async def _sifted(self, selection: Selection, rows: list[Row], turn: Turn) -> list[Row]:
+        matching = []
+        for row in rows:
+            if self._sieve.admits(selection, Added(row.key, row.value, self._revision)):
+                matching.append(row)
+            if turn.is_over():
+                await self._flush()
+        return matching
+
+    async def _look_again(self) -> None:
+        """Tell of the entities that time alone has brought into the filter, or taken out of it."""
+        selection, turn, told = self._selection, Turn(self._selection), False
+        for change in self._sieve.look_again(selection, lambda: self._revision):
+            if change is not None and (table := selection.table_of(change.key)) is not None:
+                scope_name = table.source.scope_name(change.key.scope) or change.key.scope
+                self._output.append(self._encoder.change(change, table, scope_name))
+                told = True
+            if turn.is_over():
+                await self._flush()
+        if told:
+            self._say(frames.Commit(revision=self._engine.revision_text(self._revision)))
+        self._recheck_at = trio.current_time() + self._sieve.interval
+
+    async def _follow(self, wait_for_news: Callable[[], Awaitable[object]]) -> None:
+        log = self._log
+        while True:
+            reason = self._reselect() if self._selection.layout != self._state.layout else None
+            self._take_entries()
+            if reason is not None:
+                while self.position < log.end:
+                    self._take_entries()
+                raise _MustResync(reason)
+            caught_up = self.position == log.end
+            if caught_up:
+                self._former = None
+            if caught_up and not self._synced and self._state.at_boundary():
+                self._say_synced()
+            elif trio.current_time() >= self._next_heartbeat:
+                self._say_alive()
+            if self._may_recheck and trio.current_time() >= self._recheck_at:
+                await self._look_again()
+            if self._output or not caught_up:
+                await self._flush()
+            if self.position == log.end:
+                with trio.move_on_at(min(self._next_heartbeat, self._recheck_at if self._may_recheck else math.inf)):
+                    await wait_for_news()
+
+    @property
+    def _may_recheck(self) -> bool:
+        return self._synced and not self._uncommitted
+
+    def _reselect(self) -> str | None:
+        """Follow the cache's layout. If what the reader holds can't be continued in it, say why."""
+        before = self._selection
+        try:
+            self._selection = Selection(self._state, before.query)
+        except NotReady:
+            self._selection = before  # a kind or source is being learnt anew
+        if not set(before.tables) <= set(self._selection.tables) or self._selection.scope != before.scope:
+            self._former = before
+        for table in self._selection.tables:
+            if self._described.get(table) is not table.kind and not table.dropped:
+                self._described[table] = table.kind
+                self._output.append(self._encoder.kind(table))
+        if dropped := [table for table in self._described if table.dropped]:
+            return f"{dropped[0].source.name} no longer brings the kind {dropped[0].kind.name}"
+        return None if self._selection.scope == before.scope else "the scope's name now means another scope"
+
+    def _take_entries(self) -> None:
+        if self.position < self._log.first:
+            raise _MustResync("the reader fell behind the log")
+        entries = self._log.read(self.position, _ENTRIES_PER_WRITE)
+        # What is this late would be old data passing for fresh.
+        if self._synced and entries and self._state.clock() - entries[0].at > max(3 * self._heartbeat, 5):
+            raise _MustResync("the reader fell too far behind")
+        selection = self._selection
+        turn = Turn(selection) if selection.filters_values else None
+        for entry in entries:
+            if entry.change is not None:
+                self._take_change(entry, entry.change)
+            elif self._synced:
+                self._take_news(entry)
+            self.position += 1
+            if turn is not None and turn.is_over():
+                return
+
+    def _take_change(self, entry: Entry, change: Change[Any]) -> None:
+        selection = self._selection
+        if self._former is not None and self._former.table_of(change.key) is not None:
+            selection = self._former
+        elif self._former is not None and self._former.scope != selection.scope:
+            return  # it comes with the snapshot
+        if self._resumed and selection.filters_values and self._sieve.is_in_doubt(selection, change):
+            raise _MustResync("the filter could not tell whether the reader holds an entity")
+        if (selected := self._sieve.sift(selection, change)) is not None:
+            self._output.append(self._encoder.entry(entry, selected))
+            self._uncommitted = True
+
+    def _take_news(self, entry: Entry) -> None:
+        if entry.type == "commit":
+            self._revision = entry.revision
+            wanted, self._uncommitted = self._uncommitted, False
+        elif (reading := entry.reading) is not None:
+            selected = reading.source in self._selection.sources and self._selection.scope in (None, reading.scope)
+            wanted = selected and self._encoder.binary
+        elif entry.type == "gone":
+            wanted = entry.feed in self._feeds
+            self._feeds.discard(entry.feed)
+        else:
+            assert entry.feed is not None
+            wanted = self._selection.concerns(entry.feed) and (self._encoder.binary or not entry.routine)
+            if wanted:
+                self._feeds.add(entry.feed)
+        if wanted:
+            self._output.append(self._encoder.entry(entry))
+            if entry.feed is not None and not entry.routine:
+                self._next_heartbeat = 0.0  # the verdict may have changed
+
+    def _say(self, frame: Frame) -> None:
+        self._output.append(self._encoder.frame(frame))
+
+    def _say_synced(self) -> None:
+        self._synced, self._uncommitted, self._revision = True, False, self._state.revision
+        self._log.allowances.pop(self, None)
+        self._feeds = {feed for feed in self._state.feeds() if self._selection.concerns(feed) and not feed.carries}
+        feeds = tuple(feed_frame(feed, self._state.clock()) for feed in sorted(self._feeds, key=str))
+        self._say(frames.Synced(**self._verdict(), feeds=feeds))
+
+    def _say_alive(self) -> None:
+        contact: dict[str, float] = {}
+        for feed in self._feeds:
+            contact[feed.source.name] = max(contact.get(feed.source.name, 0.0), feed.last_contact or 0.0)
+        self._say(frames.Heartbeat(**self._verdict(), last_contact=contact))
+
+    def _verdict(self) -> dict[str, Any]:
+        self._next_heartbeat = trio.current_time() + self._heartbeat
+        feeds = self._selection.feeds() if self._state.not_live else []
+        return {
+            "revision": self._engine.revision_text(self._revision),
+            "ready": self._engine.is_ready(),
+            "stale": not self._synced or any(feed.readable and feed.status != "live" for feed in feeds),
+            "incomplete": self._sieve.incomplete(self._selection),
+            "narrowed": narrowing(self._selection),
+        }
+
+    async def _flush(self) -> None:
+        if not self._output and trio.current_time() >= self._next_heartbeat:
+            self._say_alive()  # a filter may go through a whole fleet without finding anything
+        data, self._output = b"".join(self._output), []
+        if data:
+            await self._send(data)
+        else:
+            await trio.lowlevel.checkpoint()
+
+
+def _try_filters(selection: Selection) -> None:
+    """A test on a secret shows only on an entity. Try a few, so that it can be refused before the stream starts."""
+    turn = Turn(selection)
+    for partition in selection.partitions() if selection.query.tests else ():
+        for row in partition.rows.values():
+            if selection.table_of(row.key) is not None:
+                selection.takes(row, [])
+            if turn.is_over():
+                return
+
+
+def _moves_name(entry: Entry, scope: str) -> bool:
+    """Whether the entry gives a scope the name by which the reader selects, or takes it away."""
+    change, table = entry.change, entry.table
+    if change is None or table is None or not table.kind.owns_scope or change.key.scope == scope:
+        return False
+    names = {entry.scope_name}
+    if isinstance(change, Updated):
+        names ^= {table.kind.scope_name(change.old) or change.key.scope}
+    return any(scope.endswith(name.rpartition("/")[2]) for name in names)
