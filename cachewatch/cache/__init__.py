@@ -68,4 +68,5 @@ from ._tables import (
 )
 from ._templates import Template
 from ._verdict import Test, Unknown, Verdict
+from ._weight import CHANGE_SIZE, weigh, weigh_change
 from ._writer import Steps, Writer, drop_kind, drop_source, hand_over, retire

@@ -19,7 +19,7 @@ from ._state import KindRef, State, resolve_scope
 from ._tables import SLICE, FeedState, Partition, Row, SourceState, Table, describe_bad, not_ready
 from ._verdict import Test, Unknown, Verdict
 
-_TURN_SECONDS = 0.005
+_TURN_SECONDS = 0.002
 
 
 class Turn:

@@ -26,6 +26,7 @@ from cachewatch.cache import (
     read_page,
     schemas_are_coming,
 )
+from cachewatch.tasks import Turns
 
 from ._controller import Call, Controller, Envelope, Flush
 from ._gate import Gate, Gatekeeper, ReadinessRule
@@ -36,6 +37,9 @@ from ._supervisor import Supervisor
 log = logging.getLogger("cachewatch")
 
 T = TypeVar("T")
+
+#: Each holds lists as long as what it scans, and none waits for a client.
+_SCANS_AT_ONCE = 8
 
 
 @attrs.frozen
@@ -64,6 +68,9 @@ class Engine:
         self._unread: dict[Callable[[], int], None] = {}
         #: Each gives more Prometheus metric families to a scrape, on any thread.
         self.collectors: list[Callable[[], Iterable[Any]]] = []
+        #: A long read takes one before each slice, so that the feeds and probes never wait for many.
+        self.turns = Turns()
+        self._scans = trio.Semaphore(_SCANS_AT_ONCE)
         self._on_batch = on_batch
         self._send, self._receive = trio.open_memory_channel[Envelope](2)
         self._supervisor = Supervisor(self.writer, self._send)
@@ -192,18 +199,33 @@ class Engine:
     async def page(self, query: Query, *, after: Key | None = None, limit: int, fresh: bool = False) -> Page:
         """One page of a list, without holding up the event loop however much must be filtered."""
         await self.learn(query)
-        return await self.in_slices(read_page(self.state, query, after, limit, fresh))
+        read = partial(read_page, self.state, query, after, limit, fresh)
+        if self._scans.value:
+            self._scans.acquire_nowait()
+        elif (page := self._step(read())) is not None:  # a short one need not queue
+            return page
+        else:
+            await self._scans.acquire()
+        try:
+            return await self.in_slices(read())
+        finally:
+            self._scans.release()
 
     async def in_slices(self, steps: Generator[None, None, T]) -> T:
         self._expect_resume()  # from the revision at which the read began
-        while True:
-            try:
-                with self.state.lock:
-                    next(steps)
-            except StopIteration as stop:
-                result: T = stop.value
-                return result
+        while (result := self._step(steps)) is None:
             await trio.lowlevel.checkpoint()
+            await self.turns.take()
+        return result
+
+    def _step(self, steps: Generator[None, None, T]) -> T | None:
+        """The result, if this slice was the last."""
+        try:
+            with self.state.lock:
+                return next(steps)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
 
     def revision_text(self, revision: int) -> str:
         """A revision as other processes get it. It names the run, since the count starts again with each."""

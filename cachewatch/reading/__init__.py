@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from cachewatch.base import load_on_use
 
 from ._cache import Cache
-from ._log import ChangeLog, Entry
+from ._log import LOG_SIZE, ChangeLog, Entry
 from ._reader import FeedHealth, Listing, Reader, Readiness, SourceHealth, engine_of, listing
 from ._sieve import Sieve
 from ._wait import Blocked, Steady, WaitFailed, WaitTimeout, all_of, any_of, at_least, gone

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import bisect
 import copy
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate, takewhile
 from typing import Any, Literal
 
 import msgspec
 import trio
 
-from cachewatch.cache import Added, Change, FeedState, Reading, Table, Updated
+from cachewatch.cache import CHANGE_SIZE, Added, Change, FeedState, Reading, Table, Updated, weigh, weigh_change
 from cachewatch.pipeline import Engine
 from cachewatch.tasks import Signal
 
+LOG_SIZE = 64 * 2**20
 CAPACITY = 10_000
 MAX_AGE = 300.0
+_HEALTH_SIZE = 1000
 
 
 class Entry(msgspec.Struct, eq=False):
@@ -30,15 +34,16 @@ class Entry(msgspec.Struct, eq=False):
     health: FeedState | None = None  # a copy of the feed as it then stood
     reading: Reading | None = None
     routine: bool = False  # it says only that a poll has ended
-    encoded: dict[object, bytes] | None = None  # by form: each is made once, for all readers
+    size: int = CHANGE_SIZE  # the bytes that only this entry keeps alive
 
 
 class ChangeLog:
     """Positions count every entry there has ever been. The writer only appends; it never waits for a reader."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, max_size: int = LOG_SIZE) -> None:
         self._engine = engine
         self._state = engine.state
+        self._max_size = max_size
         self._entries: list[Entry] = []
         self._health: dict[FeedState, tuple[object, ...]] = {}
         self._reveal: dict[str, tuple[str, ...]] = {}
@@ -50,9 +55,8 @@ class ChangeLog:
         self._readers = self._wanted_at = 0
         self._listening = ExitStack()
         self._started = False
-        self.first = 0
-        #: Extra entries to keep, by reader: a large snapshot must not outlast the changes that follow it.
-        self.allowances: dict[object, int] = {}
+        self._holds: dict[Callable[[], object], int] = {}  # positions, lowest first
+        self.first = self.size = 0
         self.news = Signal()
 
     @property
@@ -82,6 +86,20 @@ class ChangeLog:
         self._readers -= 1
         self._wanted_at = self._state.revision
 
+    @contextmanager
+    def hold(self, passed: Callable[[], object]) -> Iterator[None]:
+        """Keep all that follows, however many entries and however old, so that it outlasts a slow snapshot.
+
+        Only the limit in bytes still applies. If that takes one of them, `passed` is called.
+        """
+        self.join()
+        self._holds[passed] = self.end
+        try:
+            yield
+        finally:
+            self._holds.pop(passed, None)
+            self.leave()
+
     def read(self, position: int, most: int) -> list[Entry]:
         return self._entries[position - self.first : position - self.first + most]
 
@@ -99,9 +117,8 @@ class ChangeLog:
                 self.start()
                 while True:
                     await trio.sleep(MAX_AGE / 5)
-                    if not self.allowances:
-                        oldest = self._state.clock() - MAX_AGE
-                        self._drop(bisect.bisect_left(self._entries, oldest, key=lambda entry: entry.at))
+                    oldest = self._state.clock() - MAX_AGE
+                    self._drop_unheld(bisect.bisect_left(self._entries, oldest, key=lambda entry: entry.at))
         finally:
             self.stop()
 
@@ -113,7 +130,7 @@ class ChangeLog:
             name = table.source.scope_name(scope)
             if table.kind.owns_scope and not isinstance(change, Added | Updated):
                 name = table.kind.scope_name(change.value)
-            self._entries.append(Entry(change.revision, now, "change", change, table, name or scope))
+            self._append(Entry(change.revision, now, "change", change, table, name or scope, size=weigh_change(change)))
         self._appended()
         if not self._readers and self._resumable_from > self._wanted_at:
             self.stop()  # no one holds a revision that it could go on from
@@ -125,7 +142,7 @@ class ChangeLog:
             self._check_sources()
             for gone in [known for known in self._health if not _is_reported(known)]:
                 del self._health[gone]
-                self._entries.append(Entry(state.revision, state.clock(), "gone", feed=gone))
+                self._append(Entry(state.revision, state.clock(), "gone", feed=gone))
             feed = None
         if feed is None:
             concerned = list(state.feeds())
@@ -138,10 +155,10 @@ class ChangeLog:
             self._check_health(each)
         if (state.revision != self._committed or self.end != before) and state.at_boundary():
             self._committed = state.revision
-            self._entries.append(Entry(state.revision, state.clock(), "commit"))
+            self._append(Entry(state.revision, state.clock(), "commit"))
         if self._reading is not state.last_reading:
             self._reading = state.last_reading
-            self._entries.append(Entry(state.revision, state.clock(), "reading", reading=self._reading))
+            self._append(Entry(state.revision, state.clock(), "reading", reading=self._reading))
         if self.end != before:
             self._appended()
 
@@ -149,8 +166,8 @@ class ChangeLog:
         reveal = {name: source.reveal for name, source in self._state.sources.items()}
         tables = set(self._state.tables(None, None))
         if any(reveal.get(name, patterns) != patterns for name, patterns in self._reveal.items()):
-            self._drop(len(self._entries))
-            self.first += 1  # even a reader that is up to date holds values redacted by the old patterns
+            self._append(Entry(self._state.revision, self._state.clock(), "commit"))
+            self._drop(len(self._entries))  # even a reader that is up to date holds values redacted by the old patterns
             self._resumable_from = self._state.revision + 1
         elif not tables >= self._tables:
             # A new reader could not tell whose changes those were.
@@ -169,19 +186,35 @@ class ChangeLog:
             routine, then = known is not None and known[:-1] == standing, copy.copy(feed)
             then.bad = dict.fromkeys(bad, "")
             revision, now = self._state.revision, self._state.clock()
-            self._entries.append(Entry(revision, now, "health", feed=feed, health=then, routine=routine))
+            size = _HEALTH_SIZE + weigh((feed.error, feed.warning, then.bad))
+            self._append(Entry(revision, now, "health", feed=feed, health=then, routine=routine, size=size))
+
+    def _append(self, entry: Entry) -> None:
+        self._entries.append(entry)
+        self.size += entry.size
 
     def _appended(self) -> None:
-        capacity = CAPACITY + max(self.allowances.values(), default=0)
-        if len(self._entries) > capacity * 1.25:
-            self._drop(len(self._entries) - capacity)
-        self.news.set()
+        if len(self._entries) > CAPACITY * 1.25:
+            self._drop_unheld(len(self._entries) - CAPACITY)
+        if self.size > self._max_size:
+            sizes = accumulate(entry.size for entry in self._entries)
+            excess = self.size - self._max_size * 0.9
+            self._drop(next(count for count, size in enumerate(sizes, 1) if size >= excess))
+        if self._readers:
+            self.news.set()
+
+    def _drop_unheld(self, count: int) -> None:
+        self._drop(min(count, next(iter(self._holds.values()), self.end) - self.first))
 
     def _drop(self, count: int) -> None:
         if count:
             self._resumable_from = max(self._resumable_from, self._entries[count - 1].revision)
             self.first += count
+            self.size -= sum(entry.size for entry in self._entries[:count])
             del self._entries[:count]
+            for passed in list(takewhile(lambda each: self._holds[each] < self.first, self._holds)):
+                del self._holds[passed]
+                passed()
 
 
 def _is_reported(feed: FeedState) -> bool:

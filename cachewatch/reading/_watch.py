@@ -27,13 +27,15 @@ from cachewatch.cache import (
     Updated,
     assess,
     schemas_are_coming,
+    weigh_change,
 )
 from cachewatch.pipeline import Engine
 
 from ._sieve import Sieve
 
-#: How far a reader may fall behind before its changes are merged.
+#: How far a reader may fall behind before its changes are merged: in changes, and in bytes.
 BUFFER = 1000
+BUFFER_SIZE = 2**20
 
 V = TypeVar("V")
 T = TypeVar("T")
@@ -43,15 +45,18 @@ class Backlog:
     """Unread changes. Merging bounds them by the entities that exist, plus those that the reader believes to."""
 
     def __init__(self) -> None:
-        self._exact: deque[Change[Any]] = deque()
+        self._exact: deque[tuple[Change[Any], int]] = deque()  # each with its size
+        self._size = 0
         self._merged: OrderedDict[Key, list[Change[Any]]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._exact) + len(self._merged)
 
     def add(self, change: Change[Any]) -> None:
-        if len(self._exact) < BUFFER and not self._merged:
-            self._exact.append(change)
+        if len(self._exact) < BUFFER and self._size < BUFFER_SIZE and not self._merged:
+            size = weigh_change(change) if self._exact else 0  # a reader that keeps up pays for no weighing
+            self._exact.append((change, size))
+            self._size += size
             return
         unread = self._merged.setdefault(change.key, [])
         previous = unread.pop() if unread and isinstance(unread[-1], Added | Updated) else None
@@ -68,8 +73,12 @@ class Backlog:
 
     def pop(self) -> Change[Any] | None:
         if not self._exact and self._merged:
-            self._exact.extend(self._merged.popitem(last=False)[1])
-        return self._exact.popleft() if self._exact else None
+            self._exact.extend((change, 0) for change in self._merged.popitem(last=False)[1])
+        if not self._exact:
+            return None
+        change, size = self._exact.popleft()
+        self._size -= size
+        return change
 
 
 def _only_in(selection: Selection, other: Selection) -> list[Row]:

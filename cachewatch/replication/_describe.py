@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 from cachewatch.base import describe_error
 from cachewatch.cache import REDACTED, Bad, FeedState, Kind, Put, Row, Table
 
-from ._frames import Entities, FeedFrame, Fingerprints, FormatError, KindFrame, Unsendable, to_msgpack
+from ._frames import (
+    Entities,
+    FeedFrame,
+    Fingerprints,
+    FormatError,
+    KindFrame,
+    Unsendable,
+    entities_to_msgpack,
+    new_packer,
+)
 
 Redact: TypeAlias = Callable[[Table, Any], tuple[Any, Fingerprints]]
 
 ROWS_PER_FRAME = 250
-_LARGE_FRAME = 8 * 1024 * 1024
+#: A piece of a snapshot ends with the entity that takes it past this many bytes.
+PIECE_SIZE = 256 * 1024
 
 
 class Withheld(str):
@@ -139,32 +149,32 @@ def set_coverage(feed: FeedState, frame: FeedFrame) -> bool:
     return changed
 
 
-def entity_frames(
+def entity_frame(
     rows: Sequence[Row], redact: Redact, *, packed: bool, owner: int = -1
-) -> Iterator[bytes | Unsendable]:
-    """Rows of one partition, in msgpack. A value that can't be encoded costs itself alone."""
+) -> tuple[int, bytes | Unsendable]:
+    """As many rows of one partition as make a piece, and their msgpack. A value that can't be encoded comes alone."""
     table, scope = rows[0].partition.table, rows[0].partition.scope
     where = {"source": table.source.name, "kind": table.kind.name, "scope": scope}
-    try:
-        values = [row.value for row in rows]
-        fingerprints = {}
-        if type(table.kind).redact is not Kind.redact:  # it may have secrets
-            shown = [redact(table, value) for value in values]
-            values = [value for value, _ in shown]
-            fingerprints = {row.name: prints for row, (_, prints) in zip(rows, shown, strict=True) if prints}
-        plain = tuple(map(table.kind.pack if packed else table.kind.encode, values))
-        names = tuple([row.name for row in rows])
-        data = to_msgpack(Entities(**where, names=names, values=plain, fingerprints=fingerprints, owner=owner))
-        if len(data) < _LARGE_FRAME or len(rows) == 1:
-            yield data
-            return
-    except Exception as error:
-        if len(rows) == 1:
-            yield Unsendable(**where, name=rows[0].name, reason=describe_error(error))
-            return
-    middle = len(rows) // 2
-    yield from entity_frames(rows[:middle], redact, packed=packed, owner=owner)
-    yield from entity_frames(rows[middle:], redact, packed=packed, owner=owner)
+    plain, pack = table.kind.pack if packed else table.kind.encode, new_packer().pack
+    may_have_secrets = type(table.kind).redact is not Kind.redact
+    values: list[bytes] = []
+    fingerprints, size = {}, 0
+    for row in rows:
+        try:
+            value, prints = redact(table, row.value) if may_have_secrets else (row.value, None)
+            data = pack(plain(value))
+        except Exception as error:
+            if values:
+                break
+            return 1, Unsendable(**where, name=row.name, reason=describe_error(error))
+        values.append(data)
+        if prints:
+            fingerprints[row.name] = prints
+        if (size := size + len(data)) >= PIECE_SIZE:
+            break
+    names = tuple([row.name for row in rows[: len(values)]])
+    frame = Entities(**where, names=names, values=tuple(values), fingerprints=fingerprints, owner=owner)
+    return len(values), entities_to_msgpack(frame)
 
 
 class Decoder:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import msgspec
@@ -21,8 +21,9 @@ from cachewatch.pipeline import Engine
 from cachewatch.reading import Entry
 
 from . import _frames as frames
-from ._describe import Redactor, entity_frames, feed_frame, kind_frame
+from ._describe import PIECE_SIZE, Redactor, entity_frame, feed_frame, kind_frame
 from ._frames import Frame, to_json, to_msgpack
+from ._sharing import Encodings
 
 _FRAMES: dict[type, type[frames.ChangeFrame]] = {
     Added: frames.AddedFrame,
@@ -34,10 +35,18 @@ _FRAMES: dict[type, type[frames.ChangeFrame]] = {
 
 class Encoder:
     def __init__(
-        self, engine: Engine, redactor: Redactor, *, binary: bool, packed: Collection[str], rows: bool
+        self,
+        engine: Engine,
+        redactor: Redactor,
+        shared: Encodings,
+        *,
+        binary: bool,
+        packed: Collection[str],
+        rows: bool,
     ) -> None:
         self._engine = engine
         self._redactor = redactor
+        self._shared = shared
         self._packed = frozenset(packed if binary else ()) - {""}
         self._with_rows = rows
         self.binary = binary
@@ -46,28 +55,35 @@ class Encoder:
     def kind(self, table: Table) -> bytes:
         return self.frame(kind_frame(table, packed=table.kind.origin in self._packed, rows=self._with_rows))
 
-    def rows(self, rows: Sequence[Row], revision: int) -> Iterable[bytes]:
-        """Part of one partition in a snapshot."""
+    def rows(self, rows: Sequence[Row], revision: int) -> tuple[int, bytes]:
+        """As many of one partition's rows as make a piece of a snapshot, and the piece."""
         table = rows[0].partition.table
         if self.binary:
-            parts = entity_frames(rows, self._redactor.redact, packed=table.kind.origin in self._packed)
-            return [self.frame(frame) if isinstance(frame, Frame) else frame for frame in parts]
+            count, frame = entity_frame(rows, self._redactor.redact, packed=table.kind.origin in self._packed)
+            return count, self.frame(frame) if isinstance(frame, Frame) else frame
         scope = rows[0].partition.scope
         scope_name = table.source.scope_name(scope) or scope
-        return [self.change(Added(row.key, row.value, revision), table, scope_name) for row in rows]
+        lines, size = [], 0
+        for row in rows:
+            lines.append(self.change(Added(row.key, row.value, revision), table, scope_name))
+            if (size := size + len(lines[-1])) >= PIECE_SIZE:
+                break
+        return len(lines), b"".join(lines)
 
-    def entry(self, entry: Entry, change: Change[Any] | None = None) -> bytes:
+    def form(self, table: Table | None) -> Hashable:
+        """Encoders that agree on this give the same bytes for the table."""
+        return self.binary, table is not None and table.kind.origin in self._packed, self._with_rows
+
+    def entry(self, position: int, entry: Entry, change: Change[Any] | None = None) -> bytes:
         """A log entry; for a change, as this reader's filter has made it."""
-        table = entry.table
-        form = (self.binary, table is not None and table.kind.origin in self._packed, self._with_rows, type(change))
-        if entry.encoded is None:
-            entry.encoded = {}
-        if (data := entry.encoded.get(form)) is None:
-            if change is not None and table is not None:
-                data = self.change(change, table, entry.scope_name)
-            else:
-                data = self.frame(self._news(entry))
-            entry.encoded[form] = data
+        key = position, self.form(entry.table), type(change).__name__
+        if (known := self._shared.get(key)) is not None:
+            return known[1]
+        if change is not None and entry.table is not None:
+            data = self.change(change, entry.table, entry.scope_name)
+        else:
+            data = self.frame(self._news(entry))
+        self._shared.keep(key, 1, data)
         return data
 
     def _news(self, entry: Entry) -> Frame:

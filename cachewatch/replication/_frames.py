@@ -202,15 +202,33 @@ def to_json(frame: Frame) -> bytes:
     return encode_json(frame) + b"\n"
 
 
+def new_packer() -> Any:
+    return msgpack.Packer(default=_plain, unicode_errors="surrogatepass")
+
+
 def to_msgpack(frame: Frame) -> bytes:
-    data: bytes = msgpack.packb(frame, default=_plain, unicode_errors="surrogatepass")
+    data: bytes = new_packer().pack(frame)
     return data
+
+
+def entities_to_msgpack(frame: Entities) -> bytes:
+    """For a frame whose values are msgpack already."""
+    packer, fields = new_packer(), _fields(frame)
+    parts = [packer.pack_map_header(len(fields))]
+    for key, item in fields.items():
+        parts.append(packer.pack(key))
+        parts += [packer.pack_array_header(len(item)), *item] if key == "values" else [packer.pack(item)]
+    return b"".join(parts)
+
+
+def _fields(frame: Frame) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(frame)
+    return {"type": frame.__struct_config__.tag, **{key: item for key, item in fields.items() if item is not None}}
 
 
 def _plain(value: object) -> object:
     if isinstance(value, Frame):
-        fields = msgspec.structs.asdict(value)
-        return {"type": value.__struct_config__.tag, **{key: item for key, item in fields.items() if item is not None}}
+        return _fields(value)
     if isinstance(value, Coverage):
         return msgspec.to_builtins(value)
     if isinstance(value, int):

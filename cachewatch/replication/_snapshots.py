@@ -20,7 +20,16 @@ from cachewatch.cache import Bad, FeedState, Put, Row, SourceState, State, Write
 from cachewatch.pipeline import Engine, Source
 from cachewatch.tasks import FailureLog, open_background
 
-from ._describe import ROWS_PER_FRAME, Decoder, entity_frames, feed_frame, keep_secrets, kind_frame, set_coverage
+from ._describe import (
+    PIECE_SIZE,
+    ROWS_PER_FRAME,
+    Decoder,
+    entity_frame,
+    feed_frame,
+    keep_secrets,
+    kind_frame,
+    set_coverage,
+)
 from ._follower import Mirror, carry, stand_in_of
 from ._frames import Entities, FeedFrame, FormatError, Frame, FrameTypes, KindFrame, MsgpackReader, UnixTime, to_msgpack
 
@@ -178,18 +187,21 @@ class Capture:
     def _encode(self) -> Iterator[bytes]:
         yield b"".join(map(to_msgpack, [self._header, *self._kinds]))
         batch: list[bytes] = []
-        count = 0
+        work = 0
         for owner, rows in self._parts:
-            for start in range(0, len(rows), ROWS_PER_FRAME):
-                chunk = rows[start : start + ROWS_PER_FRAME]
-                for frame in entity_frames(chunk, keep_secrets, packed=True, owner=owner):
-                    if isinstance(frame, bytes):
-                        batch.append(frame)
-                    elif owner >= 0:
-                        self._feeds[owner].version = None  # resuming would never bring the entity back
-                if (count := count + len(chunk) + 10) >= ROWS_PER_FRAME:
+            start = 0
+            while start < len(rows):
+                count, frame = entity_frame(
+                    rows[start : start + ROWS_PER_FRAME], keep_secrets, packed=True, owner=owner
+                )
+                start += count
+                if isinstance(frame, bytes):
+                    batch.append(frame)
+                elif owner >= 0:
+                    self._feeds[owner].version = None  # resuming would never bring the entity back
+                if (work := work + count + 10) >= ROWS_PER_FRAME or sum(map(len, batch)) >= PIECE_SIZE:
                     yield b"".join(batch)
-                    batch, count = [], 0
+                    batch, work = [], 0
         yield b"".join([*batch, *map(to_msgpack, self._feeds)])
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import trio
@@ -32,11 +33,12 @@ from . import _frames as frames
 from ._describe import ROWS_PER_FRAME, feed_frame
 from ._encoder import Encoder
 from ._frames import Frame
+from ._sharing import Snapshot, Snapshots
 
 Send: TypeAlias = Callable[[bytes], Awaitable[None]]
 
 _ENTRIES_PER_WRITE = 2500
-_BYTES_PER_WRITE = 256 * 1024
+_BYTES_PER_WRITE = 64 * 1024
 
 
 class _MustResync(Exception):
@@ -47,11 +49,19 @@ class Stream:
     """Making one raises NotReady or BadQuery, so that a server can answer with an error before it starts."""
 
     def __init__(
-        self, engine: Engine, log: ChangeLog, encoder: Encoder, query: Query, since: str | None, heartbeat: float
+        self,
+        engine: Engine,
+        log: ChangeLog,
+        snapshots: Snapshots,
+        encoder: Encoder,
+        query: Query,
+        since: str | None,
+        heartbeat: float,
     ) -> None:
         self._engine = engine
         self._state = engine.state
         self._log = log
+        self._snapshots = snapshots
         self._encoder = encoder
         self._since = since
         self._heartbeat = heartbeat
@@ -64,14 +74,15 @@ class Stream:
         self._described: dict[Table, Kind[Any]] = {}
         self._feeds: set[FeedState] = set()
         self._output: list[bytes] = []
+        self._output_size = 0
         self._synced = self._uncommitted = False
         self._next_heartbeat = 0.0
         self._revision = 0
         self.position = log.end
         self.resyncs = 0
 
-    async def run(self, send: Send, wait_for_news: Callable[[], Awaitable[object]]) -> None:
-        self._send = send
+    async def run(self, send: Send, wait_for_news: Callable[[float], Awaitable[None]]) -> None:
+        self._send, self._wait_for_news = send, wait_for_news
         self._say(
             frames.Hello(
                 version=frames.STREAM_VERSION,
@@ -86,15 +97,15 @@ class Stream:
             while True:
                 try:
                     if not self._resumed:
-                        await self._snapshot(reason)
-                    await self._follow(wait_for_news)
+                        async with self._snapshots.admit(self._select) as snapshot:
+                            await self._send_snapshot(snapshot, reason)
+                            await self._follow(until_synced=True)
+                    await self._follow()
                 except _MustResync as error:
                     reason, self._resumed = str(error), False
         except BadQuery as error:  # a name has become ambiguous, or its source has gone
             self._say(frames.Error(message=str(error)))
             await self._flush()
-        finally:
-            self._log.allowances.pop(self, None)
 
     def _coverage(self) -> Coverage:
         query = self._selection.query
@@ -117,43 +128,50 @@ class Stream:
         self._reselect()
         return None
 
-    async def _snapshot(self, reason: str | None) -> None:
+    async def _send_snapshot(self, snapshot: Snapshot, reason: str | None) -> None:
         if reason is not None:
             self.resyncs += 1
             self._say(frames.Resync(reason=reason))
-        restored = any(feed.readable and not feed.confirmed for feed in self._state.not_live)
-        self._say(frames.Snapshot(restored=restored))
+        self._say(frames.Snapshot(restored=snapshot.restored))
         self._described.clear()
         self._reselect()
         self._synced, self._former = False, None
-        # Rows never change, so these lists are the state at one revision, however slowly they are sent.
+        self.position, self._revision = snapshot.position, snapshot.revision
         selection = self._selection
-        with self._state.lock:
-            narrow = selection.query.name is not None
-            parts = [selection.candidates(p) if narrow else list(p.rows.values()) for p in selection.partitions()]
-        self.position, self._revision = self._log.end, self._state.revision
-        self._log.allowances[self] = sum(map(len, parts))
-        parts.reverse()
         self._sieve, turn = Sieve(timed=selection.query.uses_time), Turn(selection)
-        while parts:
-            rows = parts.pop()
+        for rows in snapshot.parts:
             for start in range(0, len(rows), ROWS_PER_FRAME):
-                chunk = rows[start : start + ROWS_PER_FRAME]
-                if matching := await self._sifted(selection, chunk, turn) if selection.filters_values else chunk:
-                    self._output += self._encoder.rows(matching, self._revision)
-                if turn.is_over(len(matching) + 10) or sum(map(len, self._output)) > _BYTES_PER_WRITE:
-                    await self._flush()
+                places: Sequence[int] = range(start, min(start + ROWS_PER_FRAME, len(rows)))
+                if selection.filters_values:
+                    places = await self._sifted(rows, places, turn)
+                await self._send_rows(snapshot, rows, places)
+                if turn.is_over(len(places) + 10):
+                    await self._pause()
+            self._check_position()
         if selection.query.uses_time:
             self._recheck_at = trio.current_time() + self._sieve.interval
 
-    async def _sifted(self, selection: Selection, rows: list[Row], turn: Turn) -> list[Row]:
+    async def _sifted(self, rows: list[Row], places: Sequence[int], turn: Turn) -> list[int]:
         matching = []
-        for row in rows:
-            if self._sieve.admits(selection, Added(row.key, row.value, self._revision)):
-                matching.append(row)
+        for place in places:
+            self._check_position()
+            if self._sieve.admits(self._selection, Added(rows[place].key, rows[place].value, self._revision)):
+                matching.append(place)
             if turn.is_over():
-                await self._flush()
+                await self._pause()
         return matching
+
+    async def _send_rows(self, snapshot: Snapshot, rows: list[Row], places: Sequence[int]) -> None:
+        """It holds places and not rows, which the snapshot may have to let go while the reader stalls."""
+        while places:
+            await self._engine.turns.take()
+            self._check_position()
+            form = self._encoder.form(rows[0].partition.table)
+            count, piece = snapshot.encode([rows[place] for place in places], form, self._encoder.rows)
+            places = places[count:]
+            await self._make_room(len(piece))
+            self._write(piece)
+            await self._make_room()
 
     async def _look_again(self) -> None:
         """Tell of the entities that time alone has brought into the filter, or taken out of it."""
@@ -161,21 +179,23 @@ class Stream:
         for change in self._sieve.look_again(selection, lambda: self._revision):
             if change is not None and (table := selection.table_of(change.key)) is not None:
                 scope_name = table.source.scope_name(change.key.scope) or change.key.scope
-                self._output.append(self._encoder.change(change, table, scope_name))
+                self._write(self._encoder.change(change, table, scope_name))
                 told = True
-            if turn.is_over():
-                await self._flush()
+            if turn.is_over() or self._output_size >= _BYTES_PER_WRITE:
+                await self._pause()
         if told:
             self._say(frames.Commit(revision=self._engine.revision_text(self._revision)))
         self._recheck_at = trio.current_time() + self._sieve.interval
 
-    async def _follow(self, wait_for_news: Callable[[], Awaitable[object]]) -> None:
+    async def _follow(self, *, until_synced: bool = False) -> None:
         log = self._log
         while True:
             reason = self._reselect() if self._selection.layout != self._state.layout else None
             self._take_entries()
             if reason is not None:
-                while self.position < log.end:
+                end = log.end
+                while self.position < end:
+                    await self._make_room()
                     self._take_entries()
                 raise _MustResync(reason)
             caught_up = self.position == log.end
@@ -189,34 +209,44 @@ class Stream:
                 await self._look_again()
             if self._output or not caught_up:
                 await self._flush()
+            if until_synced and self._synced:
+                return
             if self.position == log.end:
-                with trio.move_on_at(min(self._next_heartbeat, self._recheck_at if self._may_recheck else math.inf)):
-                    await wait_for_news()
+                await self._wait_for_news(
+                    min(self._next_heartbeat, self._recheck_at if self._may_recheck else math.inf)
+                )
+            elif not caught_up:
+                await self._engine.turns.take()
 
     @property
     def _may_recheck(self) -> bool:
         return self._synced and not self._uncommitted
 
+    def _select(self) -> Selection:
+        with suppress(NotReady):  # a kind or source is being learnt anew
+            self._selection = Selection(self._state, self._selection.query)
+        return self._selection
+
     def _reselect(self) -> str | None:
         """Follow the cache's layout. If what the reader holds can't be continued in it, say why."""
         before = self._selection
-        try:
-            self._selection = Selection(self._state, before.query)
-        except NotReady:
-            self._selection = before  # a kind or source is being learnt anew
+        self._select()
         if not set(before.tables) <= set(self._selection.tables) or self._selection.scope != before.scope:
             self._former = before
         for table in self._selection.tables:
             if self._described.get(table) is not table.kind and not table.dropped:
                 self._described[table] = table.kind
-                self._output.append(self._encoder.kind(table))
+                self._write(self._encoder.kind(table))
         if dropped := [table for table in self._described if table.dropped]:
             return f"{dropped[0].source.name} no longer brings the kind {dropped[0].kind.name}"
         return None if self._selection.scope == before.scope else "the scope's name now means another scope"
 
-    def _take_entries(self) -> None:
+    def _check_position(self) -> None:
         if self.position < self._log.first:
             raise _MustResync("the reader fell behind the log")
+
+    def _take_entries(self) -> None:
+        self._check_position()
         entries = self._log.read(self.position, _ENTRIES_PER_WRITE)
         # What is this late would be old data passing for fresh.
         if self._synced and entries and self._state.clock() - entries[0].at > max(3 * self._heartbeat, 5):
@@ -229,7 +259,7 @@ class Stream:
             elif self._synced:
                 self._take_news(entry)
             self.position += 1
-            if turn is not None and turn.is_over():
+            if self._output_size >= _BYTES_PER_WRITE or (turn is not None and turn.is_over()):
                 return
 
     def _take_change(self, entry: Entry, change: Change[Any]) -> None:
@@ -241,7 +271,7 @@ class Stream:
         if self._resumed and selection.filters_values and self._sieve.is_in_doubt(selection, change):
             raise _MustResync("the filter could not tell whether the reader holds an entity")
         if (selected := self._sieve.sift(selection, change)) is not None:
-            self._output.append(self._encoder.entry(entry, selected))
+            self._write(self._encoder.entry(self.position, entry, selected))
             self._uncommitted = True
 
     def _take_news(self, entry: Entry) -> None:
@@ -260,16 +290,19 @@ class Stream:
             if wanted:
                 self._feeds.add(entry.feed)
         if wanted:
-            self._output.append(self._encoder.entry(entry))
+            self._write(self._encoder.entry(self.position, entry))
             if entry.feed is not None and not entry.routine:
                 self._next_heartbeat = 0.0  # the verdict may have changed
 
+    def _write(self, data: bytes) -> None:
+        self._output.append(data)
+        self._output_size += len(data)
+
     def _say(self, frame: Frame) -> None:
-        self._output.append(self._encoder.frame(frame))
+        self._write(self._encoder.frame(frame))
 
     def _say_synced(self) -> None:
         self._synced, self._uncommitted, self._revision = True, False, self._state.revision
-        self._log.allowances.pop(self, None)
         self._feeds = {feed for feed in self._state.feeds() if self._selection.concerns(feed) and not feed.carries}
         feeds = tuple(feed_frame(feed, self._state.clock()) for feed in sorted(self._feeds, key=str))
         self._say(frames.Synced(**self._verdict(), feeds=feeds))
@@ -291,10 +324,19 @@ class Stream:
             "narrowed": narrowing(self._selection),
         }
 
+    async def _make_room(self, size: int = 0) -> None:
+        """A large piece is sent by itself, so that it stays the one copy that readers share."""
+        if self._output and self._output_size + size >= _BYTES_PER_WRITE:
+            await self._flush()
+
+    async def _pause(self) -> None:
+        await self._flush()
+        await self._engine.turns.take()
+
     async def _flush(self) -> None:
         if not self._output and trio.current_time() >= self._next_heartbeat:
             self._say_alive()  # a filter may go through a whole fleet without finding anything
-        data, self._output = b"".join(self._output), []
+        data, self._output, self._output_size = b"".join(self._output), [], 0
         if data:
             await self._send(data)
         else:

@@ -51,9 +51,10 @@ SEND_TIME = 30
 class ClientStream(trio.abc.HalfCloseableStream):
     """Unlike with Trio's streams, a send that need not wait is no checkpoint. The first receive shakes hands."""
 
-    def __init__(self, accepted: trio.SocketStream, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, accepted: socket.socket, tls: ssl.SSLContext | None) -> None:
         """Takes the socket over. Raises `OSError` if the client has left already."""
-        self._socket = Socket(accepted)
+        # Trio sets the options, of which one keeps the kernel from queueing megabytes for a client that has stalled.
+        self._socket = Socket(trio.SocketStream(trio.socket.from_stdlib_socket(accepted)))
         if tls is not None:
             self._socket.secure(tls, server_side=True)
 
@@ -302,7 +303,10 @@ class Connection:
             self._deadline = math.inf
 
         async def send(data: bytes) -> None:
-            if data:
+            if chunked and len(data) > _PIECE:  # other readers may share it, so make no copy
+                for part in (b"%x\r\n" % len(data), data, b"\r\n"):
+                    await write(part)
+            elif data:
                 await write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
             await trio.lowlevel.checkpoint()
 

@@ -14,7 +14,6 @@ from cachewatch.cache import (
     Key,
     Page,
     Query,
-    Row,
     State,
     ask_for_reading,
     is_reachable,
@@ -22,15 +21,15 @@ from cachewatch.cache import (
     reach_of,
     served_row,
 )
-from cachewatch.replication import JSON_LINES, MSGPACK, Publisher
+from cachewatch.replication import JSON_LINES, MSGPACK
 
-from ._routing import HTTPError, Parameters, Permission, Request, Response, Route, Send, Served
+from ._pages import rows_response
+from ._routing import HTTPError, Parameters, Permission, Request, Response, Route, Served
 
 FILTERS = ("source", "scope", "name", "labels", "where", "expr")
 
 _DEFAULT_LIMIT = 1000
 _LARGEST_PAGE = 100_000
-_ROWS_PER_SLICE = 100
 _FRESH = Freshness()
 
 _SHORTEST_HEARTBEAT = 0.05
@@ -66,9 +65,7 @@ def entity_routes(served: Served) -> list[Route]:
             "continue": _encode_position(page.rows[-1].key) if page.more else None,
         }
         start = encode_json(envelope)[:-1] + b',"items":['
-        if len(page.rows) <= _ROWS_PER_SLICE:
-            return Response(start + _encode_items(page.rows, with_rows) + b"]}\n")
-        return Response(stream=functools.partial(_stream_page, start, page.rows, with_rows), finite=True)
+        return rows_response(served, start, page.rows, lambda row: encode_json(served_row(row, with_cells=with_rows)))
 
     async def schema(request: Request) -> Response:
         state, kind = engine.state, request.arguments["kind"]
@@ -117,17 +114,6 @@ def _look_up(state: State, kind: str, parameters: Parameters) -> Page | None:
         return Page(rows, total=len(rows), more=False, revision=state.revision, freshness=_FRESH)
 
 
-async def _stream_page(start: bytes, rows: list[Row], with_rows: bool, send: Send) -> None:
-    """Rows never change, so the page stays consistent however slowly it is read."""
-    for first in range(0, len(rows), _ROWS_PER_SLICE):
-        await send((b"," if first else start) + _encode_items(rows[first : first + _ROWS_PER_SLICE], with_rows))
-    await send(b"]}\n")
-
-
-def _encode_items(rows: list[Row], with_rows: bool) -> bytes:
-    return b",".join([encode_json(served_row(row, with_cells=with_rows)) for row in rows])
-
-
 def _encode_position(key: Key) -> str:
     """The last key given out. It needs no state here, so it never expires and works on a replica too."""
     return base64.urlsafe_b64encode(json.dumps(key, separators=(",", ":")).encode()).decode().rstrip("=")
@@ -144,8 +130,7 @@ def _decode_position(text: str | None) -> Key | None:
 
 
 def watch_routes(served: Served) -> list[Route]:
-    publisher = Publisher(served.engine)
-    served.nursery.start_soon(publisher.run)
+    publisher = served.publisher
 
     async def watch(request: Request) -> Response:
         parameters = request.query

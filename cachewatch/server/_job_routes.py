@@ -7,11 +7,13 @@ from typing import Any
 
 import msgspec
 
-from cachewatch.base import BadQuery, ConfigError, suggest
+from cachewatch.base import BadQuery, ConfigError, encode_json, suggest
 from cachewatch.control.jobs import Job, JobError, Jobs, not_found
 from cachewatch.control.pools import PoolError, Pools
 from cachewatch.store import InvalidRecord, StoreError
+from cachewatch.tasks import Turns
 
+from ._pages import list_response
 from ._routing import RETRY, Handler, HTTPError, Request, Response, Route, json_response
 
 _FILTERS = ("action", "subject", "state")
@@ -53,13 +55,15 @@ async def read_fields(request: Request, required: Collection[str], optional: Col
 
 
 def job_routes(jobs: Jobs) -> list[Route]:
+    turns = Turns()
+
     async def unfinished(request: Request) -> Response:
         limit = request.query.integer("limit", _DEFAULT_LIMIT, least=1)
-        return _page(await jobs.list(**_filters(request, "pool"), limit=limit + 1), limit)
+        return _page(turns, await jobs.list(**_filters(request, "pool"), limit=limit + 1), limit)
 
     async def history(request: Request) -> Response:
         limit = request.query.integer("limit", _DEFAULT_LIMIT, least=1)
-        return _page(await jobs.history(**_filters(request, "name"), limit=limit + 1), limit)
+        return _page(turns, await jobs.history(**_filters(request, "name"), limit=limit + 1), limit)
 
     async def show(request: Request) -> Response:
         if (job := await jobs.get(request.arguments["job"])) is None:
@@ -87,8 +91,9 @@ def _filters(request: Request, another: str) -> dict[str, Any]:
     return {name: request.query.one(name) for name in (*_FILTERS, another)}
 
 
-def _page(jobs: list[Job], limit: int) -> Response:
-    return json_response({"more": len(jobs) > limit, "items": [_item(job) for job in jobs[:limit]]})
+def _page(turns: Turns, jobs: list[Job], limit: int) -> Response:
+    start = b'{"more":%b,"items":[' % encode_json(len(jobs) > limit)
+    return list_response(turns, start, jobs[:limit], lambda job: encode_json(_item(job)))
 
 
 def _item(job: Job) -> dict[str, Any]:

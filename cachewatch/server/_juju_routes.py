@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterable, Iterator
 
 import attrs
-import trio
 
 from cachewatch.base import encode_json
 from cachewatch.cache import Freshness
@@ -16,13 +15,14 @@ from cachewatch.reading import Listing
 from ._routing import Request, Response, Send
 
 _ROWS_PER_SLICE = 200
+_PIECE_SIZE = 128 * 1024
 _BYTES_PER_SEND = 32 * 1024
 
 
 async def summaries(engine: Engine, request: Request) -> Response:
     one = request.query.one
     steps = views.read_summaries(engine.state, one("source"), one("scope"), one("user"), request.query.flag("fresh"))
-    return _streamed(_summary_pieces(engine, await engine.in_slices(steps)))
+    return _streamed(engine, _summary_pieces(engine, await engine.in_slices(steps)))
 
 
 async def report(engine: Engine, request: Request) -> Response:
@@ -33,7 +33,7 @@ async def report(engine: Engine, request: Request) -> Response:
         # A replica may lack a kind. Once the answer has begun, it is too late to say so.
         for data in {data.source.name: data for data in models if data.row is not None}.values():
             views.draft(data, stale=False)
-        return _streamed(_report_pieces(engine, models, freshness, state.revision))
+        return _streamed(engine, _report_pieces(engine, models, freshness, state.revision))
 
 
 def _summary_pieces(engine: Engine, summaries: Listing[Summary]) -> Iterator[bytes]:
@@ -61,9 +61,12 @@ def _report_pieces(engine: Engine, models: list[ModelData], freshness: Freshness
         keys.add(key)
         for section, rows in model.sections.items():
             yield b',"%b":{' % section.encode()
-            for first in range(0, len(rows), _ROWS_PER_SLICE):
-                piece = encode_json(views.entries(section, rows[first : first + _ROWS_PER_SLICE]))
+            first, count = 0, 1
+            while first < len(rows):
+                piece = encode_json(views.entries(section, rows[first : first + count]))
                 yield (b"," if first else b"") + piece[1:-1]
+                first += count
+                count = min(4 * count, _ROWS_PER_SLICE, count * _PIECE_SIZE // len(piece) + 1)
             yield b"}"
         yield b"}"
     yield b"}," + _flags(engine, revision, any_stale, freshness.incomplete)
@@ -75,16 +78,16 @@ def _flags(engine: Engine, revision: int, stale: bool, incomplete: tuple[str, ..
     return encode_json(flags)[1:] + b"\n"
 
 
-def _streamed(pieces: Iterable[bytes]) -> Response:
-    return Response(stream=functools.partial(_send_pieces, pieces), finite=True)
+def _streamed(engine: Engine, pieces: Iterable[bytes]) -> Response:
+    return Response(stream=functools.partial(_send_pieces, engine, pieces), finite=True)
 
 
-async def _send_pieces(pieces: Iterable[bytes], send: Send) -> None:
+async def _send_pieces(engine: Engine, pieces: Iterable[bytes], send: Send) -> None:
     buffer = bytearray()
     for piece in pieces:
+        buffer += piece
         if len(buffer) >= _BYTES_PER_SEND:
             await send(bytes(buffer))
-            await trio.lowlevel.checkpoint()
             buffer.clear()
-        buffer += piece
+        await engine.turns.take()
     await send(bytes(buffer))

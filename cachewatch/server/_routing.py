@@ -16,6 +16,8 @@ from prometheus_client import CollectorRegistry
 from cachewatch.base import BadQuery, Closed, NotReady, Stale, encode_json, suggest
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Reader, engine_of
+from cachewatch.replication import Publisher
+from cachewatch.tasks import Turns
 
 from ._settings import Address, Settings, TCPAddress, TokenFile, is_loopback, parse_ip
 
@@ -159,6 +161,14 @@ class Served:
     settings: Settings
     nursery: trio.Nursery
     """For tasks that live as long as the server."""
+    publisher: Publisher = attrs.field(init=False)
+    """The one log of changes, with the snapshots and encodings that its readers share."""
+
+    @publisher.default
+    def _start_publisher(self) -> Publisher:
+        publisher = Publisher(self.engine, self.settings.change_log_size)
+        self.nursery.start_soon(publisher.run)
+        return publisher
 
     @property
     def engine(self) -> Engine:
@@ -310,6 +320,7 @@ class Application:
     def __init__(self, routes: Iterable[Route], guard: Guard) -> None:
         self._router = Router(routes)
         self._guard = guard
+        self._turns = Turns(0.005)
 
     async def __call__(self, request: Request) -> Response:
         try:
@@ -337,6 +348,8 @@ class Application:
         self._guard.admit(request, route.access)
         if route.parameters is not None:
             request.query.allow_only(route.parameters)
+        if route.access is not Permission.OPEN:  # so a probe never queues
+            await self._turns.take()
         response = await route.handler(request)
         if response.stream is not None:
             response.stream = self._while_admitted(response.stream, request, route.access)

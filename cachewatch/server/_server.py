@@ -1,29 +1,32 @@
 """Serving routes on the configured addresses, with a limit on connections."""
 
 import contextlib
-import errno
 import logging
+import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Unpack
 
 import attrs
 import trio
 from prometheus_client import CollectorRegistry
 
+from cachewatch.base import CachewatchError
 from cachewatch.reading import Reader
-from cachewatch.tasks import open_background
+from cachewatch.tasks import FailureLog, open_background
 
-from ._connection import ClientStream, Connection, encode_head
+from ._connection import ClientStream, Connection
 from ._entity_routes import entity_routes, juju_routes, watch_routes
 from ._health_routes import health_routes, metrics_routes
+from ._lobby import PROBES, Lobby
 from ._page_routes import openapi_routes, page_routes
-from ._routing import RETRY, Application, Guard, Handler, HTTPError, Route, Served
+from ._routing import RETRY, Application, Guard, Handler, HTTPError, Request, Response, Route, Served
 from ._settings import Address, Credentials, ServerOptions, Settings, TCPAddress, addresses, listen
 
 log = logging.getLogger("cachewatch.server")
 
-_OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
+#: Beyond `max_connections`: for probes, and for clients that are being turned away.
+SPARE_CONNECTIONS = 200
 
 #: The routes of every server. Each is described in `openapi.yaml`.
 ROUTES: list[Callable[[Served], Iterable[Route]]] = [
@@ -36,51 +39,55 @@ ROUTES: list[Callable[[Served], Iterable[Route]]] = [
     page_routes,
 ]
 
-_PROBE_PATHS = frozenset({"/livez", "/readyz", "/metrics"})
+_PROBE_PATHS = frozenset({*PROBES, "/metrics"})
 
 
 @attrs.frozen
 class Acceptor:
     """Serves the connections of one address.
 
-    At the limit, a newcomer takes the place of the connection that has waited longest for a request,
-    so idle and dawdling clients cannot lock a probe out. It is turned away only if all are being answered.
+    While `max_connections` are being answered, any request but a probe is turned away. A few more may be open, and
+    past those a newcomer takes the place of the one that has waited longest for a request, so idle and dawdling
+    clients cannot lock a probe out.
     """
 
     _handler: Handler
     _max_connections: int
     _tls: Callable[[], ssl.SSLContext] | None
     _connections: set[Connection] = attrs.Factory(set)
+    _refusals: FailureLog = attrs.Factory(lambda: FailureLog("admitting a client"))
 
     async def run(self, listener: trio.SocketListener) -> None:
         async with trio.open_nursery() as nursery:
-            while True:
-                try:
-                    nursery.start_soon(self._serve, await listener.accept())
-                except OSError as error:
-                    if error.errno not in _OUT_OF_RESOURCES:
-                        raise
-                    log.error("cannot accept a connection: %s", error.strerror)
-                    self._drop_longest_waiting()
-                    await trio.sleep(0.1)
+            await Lobby(lambda client: nursery.start_soon(self._serve, client), self._drop_longest_waiting).run(
+                listener
+            )
 
-    async def _serve(self, accepted: trio.SocketStream) -> None:
+    async def _serve(self, accepted: socket.socket) -> None:
         try:
             stream = ClientStream(accepted, self._tls() if self._tls else None)
         except OSError:
+            accepted.close()
             return
-        connection = Connection(stream, self._handler)
+        connection = Connection(stream, self._answer)
         try:
-            if len(self._connections) < self._max_connections or self._drop_longest_waiting():
+            if len(self._connections) < self._max_connections + SPARE_CONNECTIONS or self._drop_longest_waiting():
                 self._connections.add(connection)
                 await connection.serve()
-            else:
-                await self._turn_away(stream)
         except Exception:
             log.exception("a connection failed")
         finally:
             self._connections.discard(connection)
             stream.abort()
+
+    def _answer(self, request: Request) -> Awaitable[Response]:
+        most = self._max_connections
+        may_be_full = len(self._connections) > most and request.path not in PROBES
+        if may_be_full and sum(each.waiting_since is None for each in self._connections) > most:
+            message = f"all {most} connections are in use (max_connections)"
+            self._refusals.record(CachewatchError(message))
+            raise HTTPError(503, "busy", message, RETRY)  # which closes the connection
+        return self._handler(request)
 
     def _drop_longest_waiting(self) -> bool:
         waiting = {each: each.waiting_since for each in self._connections if each.waiting_since is not None}
@@ -90,14 +97,6 @@ class Acceptor:
         self._connections.remove(longest)
         longest.drop()
         return True
-
-    async def _turn_away(self, stream: ClientStream) -> None:
-        message = f"all {self._max_connections} connections are in use (max_connections)"
-        log.warning("turned a client away: %s", message)
-        response = HTTPError(503, "busy", message, RETRY).response()
-        with trio.move_on_after(1), contextlib.suppress(trio.BrokenResourceError):
-            await stream.receive_some()
-            await stream.send_all(encode_head(response, keep_alive=False) + response.body)
 
 
 @attrs.frozen
@@ -143,12 +142,12 @@ class Sockets:
         async with open_background() as nursery:
             served = Served(cache, registry, self._settings, nursery)
             routes = [*(route for make_routes in ROUTES for route in make_routes(served)), *extra_routes]
-            yield Server(*[self._start(nursery, socket, routes) for socket in self._sockets])
+            yield Server(*[self._start(nursery, each, routes) for each in self._sockets])
 
-    def _start(self, nursery: trio.Nursery, socket: _Socket, routes: Sequence[Route]) -> str:
+    def _start(self, nursery: trio.Nursery, bound: _Socket, routes: Sequence[Route]) -> str:
         """Start answering at one address, and return its URL."""
-        settings, credentials, address = self._settings, self._credentials, socket.address
-        if socket.probes_only:
+        settings, credentials, address = self._settings, self._credentials, bound.address
+        if bound.probes_only:
             routes = [route for route in routes if route.path in _PROBE_PATHS]
         guard = Guard(
             address,
@@ -160,9 +159,9 @@ class Sockets:
         is_tcp = isinstance(address, TCPAddress)
         tls = credentials.certificate.context if credentials.certificate and is_tcp else None
         acceptor = Acceptor(Application(routes, guard), settings.max_connections, tls)
-        for listener in socket.listeners:
+        for listener in bound.listeners:
             nursery.start_soon(acceptor.run, listener)
-        if credentials.tokens and not (tls or address.is_local or socket.probes_only):
+        if credentials.tokens and not (tls or address.is_local or bound.probes_only):
             log.warning("%s has no TLS, so tokens cross the network in the clear; set tls_cert_file", address)
         return f"{'https' if tls else 'http'}://{address}" if is_tcp else str(address)
 

@@ -18,7 +18,8 @@ from typing import Annotated, Self, TypedDict, Unpack
 import attrs
 import trio
 
-from cachewatch.base import ConfigError, Count, PathLike, Rule, checked, read_tokens
+from cachewatch.base import ConfigError, Count, PathLike, Rule, Size, check_size, checked, read_tokens
+from cachewatch.reading import LOG_SIZE
 
 UNIX_PREFIX = "unix:"
 
@@ -243,6 +244,7 @@ class ServerOptions(TypedDict, total=False):
     anonymous_metrics: _Consent
     allowed_hosts: str | Iterable[str]
     max_connections: Count
+    change_log_size: Size
 
 
 def _path(value: PathLike | None) -> Path | None:
@@ -265,6 +267,7 @@ class Settings:
         hosts = options.get("allowed_hosts", ())
         self.allowed_hosts = (hosts,) if isinstance(hosts, str) else tuple(hosts)
         self.max_connections = options.get("max_connections", 1000)
+        self.change_log_size = check_size(options.get("change_log_size", LOG_SIZE))
         self._check_together()
 
     def with_write_token(self, path: Path | None) -> Self:

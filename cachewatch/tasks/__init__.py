@@ -1,7 +1,8 @@
-"""What long-running Trio code shares: background tasks, wake-ups, retries and child processes."""
+"""What long-running Trio code shares: background tasks, wake-ups, turns, retries and child processes."""
 
 from ._background import Signal, keep_tail, open_background, signal_group
 from ._retry import LOG_WINDOW, Backoff, FailureLog, LogQuota, jittered, retry
+from ._turns import Turns
 
 __all__ = [
     "LOG_WINDOW",
@@ -9,6 +10,7 @@ __all__ = [
     "FailureLog",
     "LogQuota",
     "Signal",
+    "Turns",
     "jittered",
     "keep_tail",
     "open_background",

@@ -125,7 +125,7 @@ async def test_a_reader_that_stops_delays_nobody_shows_its_lag_and_is_told_to_re
                 await trio.sleep(0.01)
             assert quick.copy == {"a": 29_999}
             assert registry.get_sample_value("cachewatch_stream_lag") > 28_000
-            assert len(cache.publisher._log.read(cache.publisher._log.first, 10**6)) <= _log.CAPACITY * 1.25
+            assert len(cache.publisher.log.read(cache.publisher.log.first, 10**6)) <= _log.CAPACITY * 1.25
             stopped.reading.set()
             await settle()
             assert "resync" in stopped.take()

@@ -7,7 +7,7 @@ import trio
 from prometheus_client import CollectorRegistry, Gauge
 
 import cachewatch
-from cachewatch.server import open_server
+from cachewatch.server import _server, open_server
 from cachewatch.server._routing import Response, Route, json_response
 from tests.support.daemon import fetch_async
 from tests.support.served import item_source, put, served
@@ -175,10 +175,11 @@ async def test_prometheus_finds_no_fault_in_the_metrics():
         subprocess.run([promtool, "check", "metrics"], input=(await server.get("/metrics")).body, check=True)
 
 
-async def test_at_the_limit_an_idle_connection_makes_room_and_busy_ones_do_not():
+async def test_at_the_limit_probes_are_answered_and_an_idle_connection_makes_room(monkeypatch):
     async def endless(request):
         return Response(stream=lambda send: trio.Event().wait())
 
+    monkeypatch.setattr(_server, "SPARE_CONNECTIONS", 1)
     routes = [Route("GET", "/endless", endless)]
     async with served([], routes=routes, max_connections=1) as server, await connect(server) as idle:
         await idle.send_all(b"GET /livez HTTP/1.1\r\nHost: localhost\r\n\r\n")
@@ -186,8 +187,9 @@ async def test_at_the_limit_an_idle_connection_makes_room_and_busy_ones_do_not()
         async with await connect(server) as busy:
             await busy.send_all(b"GET /endless HTTP/1.1\r\nHost: localhost\r\n\r\n")
             assert b"200 OK" in await busy.receive_some()
+            assert [(await server.get(path)).status for path in ("/livez", "/readyz")] == [200, 200]
             assert await idle.receive_some() == b""
-            answer = await server.get("/livez")
+            answer = await server.get(ITEMS)
     assert answer.status == 503
     assert "max_connections" in answer.text
 

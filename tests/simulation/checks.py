@@ -115,7 +115,7 @@ def check_bounded(cache):
         partitions = [partition for table in source.tables.values() for partition in table.partitions.values()]
         require(all(partition.rows for partition in partitions), "bounded", "empty partitions", source.name)
     if publisher := getattr(cache, "publisher", None):
-        entries = publisher._log.end - publisher._log.first
+        entries = publisher.log.end - publisher.log.first
         require(entries <= _log.CAPACITY * 1.25 + 1, "bounded", "the log", entries)
 
 

@@ -1,0 +1,124 @@
+"""What the readers of one cache share, so that a herd costs little more than one: snapshots, and encodings."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from typing import TypeAlias
+
+import trio
+
+from cachewatch.cache import Row, Selection, State
+from cachewatch.pipeline import Engine
+from cachewatch.reading import ChangeLog
+
+#: Encodes as many of the rows as make one piece, and says how many.
+EncodeRows: TypeAlias = Callable[[Sequence[Row], int], tuple[int, bytes]]
+
+_SNAPSHOT_ENCODINGS = 32 * 2**20
+_KEY_SIZE = 300
+# While more readers than this are at their snapshots, newcomers gather for the next one: a while for each reader.
+_FEW_READERS = 8
+_GATHER_PER_READER = 0.01
+_LONGEST_GATHERING = 1.0
+
+
+class Encodings:
+    """The latest encodings, up to a size. A key must keep no value alive."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._kept: OrderedDict[Hashable, tuple[int, bytes]] = OrderedDict()
+        self.size = 0
+        self.get = self._kept.get
+
+    def keep(self, key: Hashable, count: int, data: bytes) -> None:
+        """`count` is how many items are in `data`."""
+        self._kept[key] = count, data
+        self.size += len(data) + _KEY_SIZE
+        while self.size > self._limit and len(self._kept) > 1:
+            self.size -= len(self._kept.popitem(last=False)[1][1]) + _KEY_SIZE
+
+
+class Snapshot:
+    """A selection's rows at one position of the log, before filters on values.
+
+    Whatever values of it have been replaced since are in the log too. When the log lets them go, so does this.
+    """
+
+    def __init__(self, state: State, log: ChangeLog, selection: Selection, encodings: Encodings) -> None:
+        narrow = selection.query.name is not None
+        with state.lock:
+            partitions = selection.partitions()
+            #: A list for each partition. Keep no slice of one while waiting for a client.
+            self.parts = [selection.candidates(p) if narrow else list(p.rows.values()) for p in partitions]
+        self.position, self.revision, self.layout = log.end, state.revision, state.layout
+        self.restored = any(feed.readable and not feed.confirmed for feed in state.not_live)
+        self.taken_at = trio.current_time()
+        self.readers = 0
+        self._encodings = encodings
+        self._name = object()
+        self.holding = ExitStack()
+        self.holding.enter_context(log.hold(self._let_go))
+
+    def _let_go(self) -> None:
+        for rows in self.parts:
+            rows.clear()
+
+    def encode(self, rows: Sequence[Row], form: Hashable, encode: EncodeRows) -> tuple[int, bytes]:
+        """`encode(rows, revision)`, once for all who want these rows in this form."""
+        if self.readers == 1 and not self._encodings.size:
+            return encode(rows, self.revision)
+        key = self._name, form, id(rows[0]), len(rows), hash(tuple(rows))
+        if (piece := self._encodings.get(key)) is None:
+            piece = encode(rows, self.revision)
+            self._encodings.keep(key, *piece)
+        return piece
+
+
+class Snapshots:
+    """Admits readers in rounds. Each gets a snapshot that is at least as new as the cache was when it came."""
+
+    def __init__(self, engine: Engine, log: ChangeLog) -> None:
+        self._engine = engine
+        self._log = log
+        self._latest: dict[Hashable, Snapshot] = {}
+        self._readers = 0
+        self.encodings = Encodings(_SNAPSHOT_ENCODINGS)
+
+    @asynccontextmanager
+    async def admit(self, select: Callable[[], Selection]) -> AsyncIterator[Snapshot]:
+        """Hold a snapshot, and the log from there on. `select` gives the selection as the cache then stands."""
+        key, snapshot = await self._next_round(select)
+        self._latest[key] = snapshot
+        snapshot.readers += 1
+        self._readers += 1
+        try:
+            yield snapshot
+        finally:
+            snapshot.readers -= 1
+            self._readers -= 1
+            if not snapshot.readers:
+                snapshot.holding.close()
+                snapshot.parts.clear()
+                if self._latest.get(key) is snapshot:
+                    del self._latest[key]
+            if not self._readers:
+                self.encodings = Encodings(_SNAPSHOT_ENCODINGS)
+
+    async def _next_round(self, select: Callable[[], Selection]) -> tuple[Hashable, Snapshot]:
+        state, log, came_at = self._engine.state, self._log, self._log.end
+        while True:
+            await self._engine.turns.take()
+            selection = select()
+            key = tuple(selection.tables), selection.scope, selection.query.name
+            if (latest := self._latest.get(key)) is None:
+                break
+            if latest.position >= max(came_at, log.first) and latest.layout == state.layout:
+                return key, latest
+            due = latest.taken_at + min((self._readers - _FEW_READERS) * _GATHER_PER_READER, _LONGEST_GATHERING)
+            if trio.current_time() >= due:
+                break
+            await trio.sleep_until(due)
+        return key, Snapshot(state, log, selection, self.encodings)

@@ -1,0 +1,32 @@
+"""Keeps the event loop quick however many tasks have work to do."""
+
+import math
+
+import trio
+
+
+class Turns:
+    """Trio runs every task that is ready before it looks at the sockets again, so a thousand short slices of work add
+    up to one long pause. Tasks that take a turn before each slice share `share` seconds of a pass, and the rest queue.
+
+    A turn is not given back, so a task that goes on to wait for a slow client holds up no other.
+    """
+
+    def __init__(self, share: float = 0.002) -> None:
+        self._share = share
+        self._open_until = -math.inf
+        self._one_is_next = False
+        self._queue = trio.lowlevel.ParkingLot()
+
+    async def take(self) -> None:
+        """It is no checkpoint while the share lasts."""
+        if trio.current_time() < self._open_until:
+            return
+        if self._one_is_next:
+            await self._queue.park()
+        else:
+            self._one_is_next = True
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        self._one_is_next = bool(self._queue.unpark())
+        if (now := trio.current_time()) >= self._open_until:
+            self._open_until = now + self._share
