@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import http.client
 import json
 import os
@@ -68,6 +69,14 @@ def peer_python(name: str, *requirements: str) -> Path:
     return python
 
 
+@functools.cache
+def go_informer() -> Path:
+    """The client-go peer. Its first build takes minutes, and Go keeps the work."""
+    program = ROOT / ".tools" / "peers" / "informer"
+    subprocess.run(["go", "build", "-o", program, "."], cwd=ROOT / "benchmarks" / "informer", check=True)
+    return program
+
+
 class Usage(NamedTuple):
     """CPU seconds (user and system, all threads), and resident memory now and at its peak in bytes."""
 
@@ -99,8 +108,7 @@ class Child:
     def usage(self) -> Usage:
         if self.process.poll() is not None:
             raise RuntimeError(f"{self.process.args} ended with status {self.process.returncode}")
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        cpu = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        cpu = time.clock_gettime(~self.pid << 3 | 2)  # Linux's clock_getcpuclockid; /proc counts only in 10 ms
         status = _proc_fields(f"/proc/{self.pid}/status")
         return Usage(cpu, _bytes(status["VmRSS"]), _bytes(status["VmHWM"]))
 

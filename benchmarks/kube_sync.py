@@ -1,13 +1,15 @@
-"""10,000 Pods on a real API server: cachewatch against the official informer and a lightkube list+watch.
+"""10,000 Pods on a real API server: cachewatch against client-go's informer, the official Python one and lightkube.
 
 Each client is measured from the moment when it has been imported and set up; the daemon waits there for its token.
-Live events come one at a time, which is the worst case for a cache that works in batches; the libraries each hand
-every event to a counter. The relist follows a restart of the API server.
+Lone events come one at a time, which is the worst case for a cache that works in batches. A backlog is made while the
+clients are stopped, and each then takes it alone. The libraries hand every event to a counter. The relist follows a
+restart of the API server.
 """
 
 import contextlib
 import json
 import os
+import signal
 import statistics
 import sys
 import tempfile
@@ -17,9 +19,11 @@ from pathlib import Path
 
 from tests.support.kube_lab import KubeLab, make_pod
 
-from ._harness import MB, Child, Usage, figure, free_port, http_get, peer_python, ratio, wait_until_ready
+from ._harness import MB, Child, Usage, figure, free_port, go_informer, http_get, peer_python, ratio, wait_until_ready
 
 CLIENTS = Path(__file__).with_name("_kube_clients.py")
+OURS = ("embedded", "daemon")
+BACKLOG = 1_000
 
 
 class Library:
@@ -61,27 +65,36 @@ class Daemon:
 def run(quick: bool) -> None:
     pods, events, rounds = (1_000, 300, 1) if quick else (10_000, 2_000, 3)
     with tempfile.TemporaryDirectory() as directory, KubeLab(directory) as lab:
-        names = ("official", "lightkube", "embedded", "daemon")
+        names = ("official", "lightkube", "client-go", *OURS)
         lab.seed(pods)
-        print(f"  {pods:,} Pods, median of {rounds}; {events:,} live events", flush=True)
+        print(f"  {pods:,} Pods, median of {rounds}; {events:,} lone events", flush=True)
         # Taking turns spreads any drift of the machine over all clients.
         results = [{name: sync(name, lab, pods) for name in names} for _ in range(rounds)]
         whole = {name: median([result[name][1] for result in results]) for name in names}
         growth = {name: median([result[name][1].since(result[name][0]) for result in results]) for name in names}
         with contextlib.ExitStack() as stack:
-            clients = {name: stack.enter_context(start(name, lab, "--count")) for name in names[2:]}
-            with start("official", lab) as official, start("lightkube", lab) as lightkube:
-                per_event = follow({"official": official, "lightkube": lightkube, **clients}, lab, events)
-            for name in clients:
-                ours, peer = growth[name], growth["official"]
-                ratio(f"{name}: CPU", ours.cpu, peer.cpu, "s", at_most=1 / 8)
-                ratio(f"{name}: memory growth", ours.rss / MB, peer.rss / MB, "MB", at_most=1 / 6)
-                ratio(f"{name}: CPU per event", per_event[name], per_event["official"], "µs", at_most=2 / 3)
-                ratio(f"{name}: CPU with start-up", whole[name].cpu, whole["official"].cpu, "s")
-            ours, peer = growth["embedded"], growth["lightkube"]
-            ratio("embedded to lightkube: CPU", ours.cpu, peer.cpu, "s")
-            ratio("embedded to lightkube: memory growth", ours.rss / MB, peer.rss / MB, "MB")
-            ratio("embedded to lightkube: CPU per event", per_event["embedded"], per_event["lightkube"], "µs")
+            clients = {name: stack.enter_context(start(name, lab, "--count")) for name in OURS}
+            with start("client-go", lab) as go:
+                with start("official", lab) as official, start("lightkube", lab) as lightkube:
+                    lone = follow(
+                        {"official": official, "lightkube": lightkube, "client-go": go, **clients}, lab, events
+                    )
+                backlogs = [catch_up({"client-go": go, **clients}, lab) for _ in range(rounds)]
+            backlog = {name: statistics.median(each[name] for each in backlogs) for name in backlogs[0]}
+
+            def compare(name: str, peer: str, cpu: float | None, memory: float | None, event: float | None) -> None:
+                label = f"{name} to {peer}"
+                ratio(f"{label}: CPU", growth[name].cpu, growth[peer].cpu, "s", at_most=cpu)
+                ratio(f"{label}: CPU with start-up", whole[name].cpu, whole[peer].cpu, "s")
+                ratio(f"{label}: memory growth", growth[name].rss / MB, growth[peer].rss / MB, "MB", at_most=memory)
+                ratio(f"{label}: CPU per lone event", lone[name], lone[peer], "µs", at_most=event)
+
+            for name in OURS:
+                compare(name, "client-go", 0.5, 0.16, 1.25)
+                label = f"{name} to client-go: CPU per event of a backlog"
+                ratio(label, backlog[name], backlog["client-go"], "µs", at_most=0.8)
+                compare(name, "official", 1 / 8, 1 / 6, 2 / 3)
+            compare("embedded", "lightkube", None, None, None)
             figure("daemon: memory per Pod", growth["daemon"].rss / pods, "bytes")
             relist(clients, lab)
 
@@ -98,8 +111,12 @@ def start(name: str, lab: KubeLab, *flags: str) -> Iterator[Library | Daemon]:
             yield Daemon(child, f"http://{address}", pipe, lab.tokens["admin"])
         return
     peers = {"official": ("kubernetes", "kubernetes>=37,<38"), "lightkube": ("lightkube", "lightkube")}
-    python = peer_python(*peers[name]) if name in peers else sys.executable
-    with Child([python, "-P", CLIENTS, name, lab.kubeconfig, *flags]) as child:
+    if name == "client-go":
+        command = [go_informer(), "-kubeconfig", lab.kubeconfig]
+    else:
+        python = peer_python(*peers[name]) if name in peers else sys.executable
+        command = [python, "-P", CLIENTS, name, lab.kubeconfig, *flags]
+    with Child(command) as child:
         yield Library(child)
 
 
@@ -118,16 +135,44 @@ def median(usages: list[Usage]) -> Usage:
 
 def follow(clients: dict[str, Library | Daemon], lab: KubeLab, events: int) -> dict[str, float]:
     """Microseconds of CPU per event. All clients see the same events at the same time."""
-    before = {name: client.child.settle().cpu for name, client in clients.items()}
-    for number in range(events):
+    with cpu_per_event(clients, events) as costs:
+        touch(lab, events)
+    return costs
+
+
+def catch_up(clients: dict[str, Library | Daemon], lab: KubeLab) -> dict[str, float]:
+    with cpu_per_event(clients, BACKLOG) as costs, contextlib.ExitStack() as stopped:
+        for client in clients.values():
+            os.kill(client.child.pid, signal.SIGSTOP)
+            stopped.callback(client.child.settle, quiet=0.5)
+            stopped.callback(os.kill, client.child.pid, signal.SIGCONT)
+        touch(lab, BACKLOG)
+    return costs
+
+
+@contextlib.contextmanager
+def cpu_per_event(clients: dict[str, Library | Daemon], events: int) -> Iterator[dict[str, float]]:
+    """Give microseconds by client, filled in at the end of the block."""
+    seen = {name: client.look()["changes"] for name, client in clients.items()}
+    before = {name: client.child.settle(quiet=0.3).cpu for name, client in clients.items()}
+    costs: dict[str, float] = {}
+    yield costs
+    for name, client in clients.items():
+        for _ in range(100):  # TCP can take seconds to notice that a stopped client reads again
+            after = client.child.settle(quiet=0.3).cpu
+            if (changes := client.look()["changes"] - seen[name]) == events:
+                break
+            before[name] += client.child.usage().cpu - after  # looking is not part of the cost
+        else:
+            raise RuntimeError(f"{name} saw {changes} changes, not {events}")
+        costs[name] = (after - before[name]) / events * 1e6
+
+
+def touch(lab: KubeLab, pods: int) -> None:
+    for number in range(pods):
         metadata = make_pod(number)["metadata"]
         path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
         lab.patch(path, {"metadata": {"annotations": {"touched": str(time.time())}}})
-    after = {name: client.child.settle().cpu for name, client in clients.items()}
-    for name, client in clients.items():
-        if (seen := client.look()["changes"]) != events:
-            raise RuntimeError(f"{name} saw {seen} changes, not {events}")
-    return {name: (after[name] - before[name]) / events * 1e6 for name in clients}
 
 
 def relist(clients: dict[str, Library | Daemon], lab: KubeLab) -> None:

@@ -34,7 +34,7 @@ def run(quick: bool) -> None:
             starts.append((time_to_serve(config, pods), time_to_serve(config, pods)))
         cold, warm = map(statistics.median, zip(*starts, strict=True))
         ratio(f"warm start of {pods:,} Pods against a cold one", warm, cold, "s", at_most=0.5)
-        ratio("GET of one Pod", *requests_per_second(lab, seconds), "/s", at_least=2)
+        ratio("GET of one Pod", *requests_per_second(lab, seconds), "/s", at_least=8)
 
 
 def write_config(lab: KubeLab, top: str) -> Path:
