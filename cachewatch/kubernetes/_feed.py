@@ -41,6 +41,8 @@ MIN_IDLE_TIMEOUT = 2.0
 _BRIEF = 0.9
 _MAX_FRUITLESS_WATCHES = 3
 _SIGN_IN_PATIENCE = 10
+#: Pages of large objects are made shorter, to be about this many bytes.
+_PAGE_BYTES = 16 * 2**20
 _MOVED = "the kubeconfig now names another server for this context; restart to follow it"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
 
@@ -275,14 +277,17 @@ class _Attempt:
 
     async def _list(self) -> None:
         sink, token = self._sink, None
+        limit = most = self._feed.watched.page_size
         await sink.begin_snapshot()
         await self._feed.before_list(sink)
         while True:
             # No resourceVersion: with one, the answer may come from a server that lags, and go back in time.
-            params = {**self._selectors, "limit": self._feed.watched.page_size, "continue": token}
+            params = {**self._selectors, "limit": limit, "continue": token}
             page = await self._page(params, self._accept("List"))
             await self._feed.deliver(sink, map(self._translation.put, page.items))
             version, token = page.version, page.token
+            if page.items:
+                limit = max(1, min(most, len(page.items) * _PAGE_BYTES // page.size))
             del page
             if not token:
                 break

@@ -30,6 +30,7 @@ _HARMLESS = frozenset(
 _HEAD = {"apiVersion", "kind", "metadata"}
 #: Distinct namespaces and sets of labels that are remembered for sharing.
 _POOL_SIZE = 8192
+_MAX_POOLED_BYTES = 2048
 _NO_LABELS: FrozenDict[str, str] = FrozenDict()
 _decode_labels = msgspec.json.Decoder(dict[str, str] | None).decode
 _encode = msgspec.json.Encoder().encode
@@ -304,7 +305,8 @@ class ObjectKind(Kind[Object]):
         labels = (
             FrozenDict({self.shared(k): self.shared(text) for k, text in decoded.items()}) if decoded else _NO_LABELS
         )
-        self._label_sets[json] = labels
+        if len(json) <= _MAX_POOLED_BYTES:
+            self._label_sets[json] = labels
         return labels
 
 

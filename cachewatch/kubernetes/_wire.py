@@ -117,6 +117,7 @@ class Page(NamedTuple):
     items: Sequence[Item]
     version: str | None
     token: str | None
+    size: int  # in bytes
 
 
 class Event(NamedTuple):
@@ -130,7 +131,7 @@ def read_page(body: bytes | bytearray) -> Page:
         page = _decode_page(body)
     except (ValueError, RecursionError):
         page = _decode_leniently(_decode_any_page, body)
-    return Page(page.items or [], page.metadata.resource_version or None, page.metadata.token)
+    return Page(page.items or [], page.metadata.resource_version or None, page.metadata.token, len(body))
 
 
 def read_event(line: bytes) -> Event:

@@ -69,6 +69,15 @@ async def test_each_form_of_410_leads_to_a_relist_and_a_sweep(api, form):
     assert all(request.query.get("continue") != "mixed" for request in api.requests)
 
 
+async def test_pages_of_large_objects_are_made_shorter(api, monkeypatch):
+    monkeypatch.setattr("cachewatch.kubernetes._feed._PAGE_BYTES", 25_000)
+    for number in range(8):
+        api.put(f"p{number}", spec={"filler": "x" * 10_000})
+    async with synced(api, page_size=4) as cache:
+        assert len(cache.list("pods")) == 8
+    assert [request.query["limit"] for request in api.seen("list")] == ["4", "2", "2"]
+
+
 async def test_a_resumed_watch_is_not_live_until_it_has_caught_up(api):
     api.put("a")
     async with synced(api) as cache:
