@@ -17,6 +17,8 @@ MAX_NAME_LENGTH = 1024
 #: Bytes of JSON. etcd takes half as much again, which leaves room for what Kubernetes adds.
 MAX_SIZE = 2**20
 _MAX_DEPTH = 64
+_SEQUENCES = (list, tuple)
+_CONTAINERS = (dict, *_SEQUENCES)
 
 _KIND = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
 _WORD = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
@@ -124,24 +126,25 @@ def checked_data(field: str, data: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _plain(value: Any, depth: int) -> Any:
-    if value is None or type(value) is str or type(value) is bool:
-        return value
-    if isinstance(value, int):
-        if not -(2**63) <= value < 2**63:
-            raise InvalidRecord("", "expected a whole number that fits 64 bits")
-        return int(value)
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise InvalidRecord("", f"expected a finite number, got {value}")
-        return float(value)
-    if isinstance(value, str):
-        return str.__str__(value)
+    if not isinstance(value, _CONTAINERS):
+        if value is None or type(value) is bool:
+            return value
+        if isinstance(value, int):
+            if not -(2**63) <= value < 2**63:
+                raise InvalidRecord("", "expected a whole number that fits 64 bits")
+            return int(value)
+        if isinstance(value, float):
+            if not math.isfinite(value):
+                raise InvalidRecord("", f"expected a finite number, got {value}")
+            return float(value)
+        if isinstance(value, str):
+            return str.__str__(value)
+        if not isinstance(value, Mapping):
+            raise InvalidRecord("", f"expected what JSON can hold, got a {type(value).__name__}")
     if not depth:
         raise InvalidRecord("", f"expected at most {_MAX_DEPTH} levels")
-    if isinstance(value, list | tuple):
-        return FrozenList([_plain(item, depth - 1) for item in value])
-    if not isinstance(value, dict | Mapping):
-        raise InvalidRecord("", f"expected what JSON can hold, got a {type(value).__name__}")
+    if isinstance(value, _SEQUENCES):
+        return FrozenList([_plain(item, depth - 1) for item in value] if value else ())
     copy = {}
     for key, item in value.items():
         if not isinstance(key, str):

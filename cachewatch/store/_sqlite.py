@@ -25,7 +25,7 @@ import trio
 from cachewatch.base import ConfigError, Duration, parse_duration
 from cachewatch.cache import Op, Put, Remove, Requirement
 from cachewatch.pipeline import Feed, Sink
-from cachewatch.tasks import Backoff
+from cachewatch.tasks import Backoff, Signal
 
 from ._record import Record, StoreError
 from ._sqlite_file import (
@@ -95,6 +95,8 @@ class Committer:
         self._waiting: deque[_Write] = deque()
         self._wake = threading.Event()
         self._closing = False
+        #: From a commit until those whom it wakes have run, so that their next writes share the next one.
+        self._gathering = False
         self._thread = threading.Thread(target=self._run, name="cachewatch store", daemon=True)
         self._thread.start()
 
@@ -102,7 +104,7 @@ class Committer:
         await trio.lowlevel.checkpoint_if_cancelled()
         write = _Write(method, record, argument, time.monotonic() + self._timeout, trio.lowlevel.current_task())
         self._waiting.append(write)
-        if not self._wake.is_set():
+        if not self._gathering and not self._wake.is_set():
             self._wake.set()
         await trio.lowlevel.wait_task_rescheduled(write.abort)
         if isinstance(write.outcome, Record):
@@ -122,7 +124,7 @@ class Committer:
             self._db.execute(f"PRAGMA busy_timeout = {_LOCK_POLL_MS}")
             while self._waiting or not self._closing:
                 self._wake.clear()
-                if self._waiting:
+                if self._waiting and (self._closing or not self._gathering):
                     self._commit()
                 elif not self._closing:
                     self._wake.wait()
@@ -146,6 +148,7 @@ class Committer:
         if batch is not None:
             self._witness.committed(batch.head)
         if writes:
+            self._gathering = True
             self._token.run_sync_soon(self._report, writes, batch)
 
     def _take(self, is_due: Callable[[_Write], bool]) -> list[_Write]:
@@ -176,6 +179,14 @@ class Committer:
         for write in writes:
             if write.task is not None:
                 trio.lowlevel.reschedule(write.task)
+        with contextlib.suppress(RuntimeError):  # Trio is ending
+            trio.lowlevel.spawn_system_task(self._go_on)
+
+    async def _go_on(self) -> None:
+        await trio.lowlevel.cancel_shielded_checkpoint()  # tasks of one round run in any order
+        self._gathering = False
+        if self._waiting:
+            self._wake.set()
 
 
 class SQLiteFeed(Feed):
@@ -197,13 +208,13 @@ class SQLiteFeed(Feed):
         self._warning: str | None = None
         self._looked_at = -math.inf
         self._commits: deque[Commit] = deque(maxlen=_COMMITS_KEPT)
-        self._pause = trio.CancelScope()
+        self._news = Signal()
 
     def committed(self, commit: Commit) -> None:
         if self._commits and sum(each.size for each in self._commits) + commit.size > _KEPT_SIZE:
             self._commits.clear()
         self._commits.append(commit)
-        self._pause.cancel()
+        self._news.set()
 
     async def watch(self, sink: Sink) -> None:
         self._running.add(self)
@@ -227,8 +238,8 @@ class SQLiteFeed(Feed):
         pauses = Backoff(*self.pauses)
         while True:
             if not self._commits:
-                with trio.move_on_after(pauses.next_delay()) as self._pause, sink.resting():
-                    await trio.sleep_forever()
+                with sink.resting():
+                    await self._news.wait(trio.current_time() + pauses.next_delay())
             if (handed := self._take_commits(version)) is not None:
                 head, ops = handed
                 if head != version:

@@ -210,9 +210,8 @@ def check_input(input: object) -> Any:
     if input is None:
         return None
     try:
-        plain = checked_data("", {"input": input})["input"]
         # As deep as it will lie in the record of a namesake.
-        checked_data("", {"following": [{"input": plain}]})
+        plain = checked_data("", {"following": [{"input": input}]})["following"][0]["input"]
         size = len(msgspec.json.encode(plain))
     except InvalidRecord as error:
         raise ConfigError("input", error.problem) from None
