@@ -24,6 +24,7 @@ Departure: TypeAlias = type[Removed[Any]] | type[Forgotten[Any]]
 
 _MAX_LOGGED = 20  # ignored kinds per source, and bad items per feed
 _MAX_HEARD = 10_000  # keys per feed; those that are dropped are merely in doubt again
+_MAX_REASON = 1000  # characters; an error may quote the whole item
 _NOT_TEXT = "kind, name and scope must be text"
 
 
@@ -288,10 +289,10 @@ class Writer:
     def _report(self, feed: FeedState, bad: Bad) -> None:
         feed.source.counters["undecodable"] += 1
         kind, scope, name = (None if part is None else str(part) for part in (bad.kind, bad.scope, bad.name))
-        key = (kind, scope, name)
-        if feed.bad.get(key) != bad.reason and len(feed.bad) < _MAX_LOGGED:
-            log.warning("%s: cannot decode %s: %s", feed, describe_bad(key), bad.reason)
-        feed.bad[key] = bad.reason
+        key, reason = (kind, scope, name), str(bad.reason)[:_MAX_REASON]
+        if feed.bad.get(key) != reason and len(feed.bad) < _MAX_LOGGED:
+            log.warning("%s: cannot decode %s: %s", feed, describe_bad(key), reason)
+        feed.bad[key] = reason
         feed.source.troubled.add(feed)
         if kind is None or scope is None or name is None:
             feed.heard_since_bad.clear()

@@ -15,6 +15,7 @@ import typing
 from collections.abc import Callable, Hashable
 from datetime import datetime
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NoReturn, TypeVar
 
 import attrs
@@ -30,6 +31,8 @@ TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 _MAX_STRINGS = 5_000
 _MAX_SNAPSHOT_STRINGS = 80_000  # a unit may come long after the machine whose name and address it shares
 _MAX_VALUES = 2_048
+_MAX_TEXT_SIZE = 4 * 2**20  # of the strings, and of what the values were made from
+_WEIGHED_AT_ONCE = 16
 _CONTAINERS = frozenset({dict, list})
 _decode_map = msgspec.json.Decoder(dict[str, Any] | None).decode
 # Values that are seldom seen twice, and would only crowd the pool.
@@ -72,11 +75,18 @@ class ValuePool:
         self.strings: dict[str, str] = keep_hashes({})
         self.intern = self.strings.setdefault  # called as `intern(text, text)`
         self.values: dict[Hashable, Any] = {}
+        self._weighed = self._strings_size = self._values_size = 0
 
     def trim(self, in_snapshot: bool = False) -> None:
-        if len(self.strings) > (_MAX_SNAPSHOT_STRINGS if in_snapshot else _MAX_STRINGS):
+        """Call it between entities. Strings are weighed here, so that `intern` can stay one call into C."""
+        count = len(self.strings)
+        if (new := count - self._weighed) >= _WEIGHED_AT_ONCE:
+            self._strings_size += sum(map(len, islice(reversed(self.strings), new)))
+            self._weighed = count
+        if count > (_MAX_SNAPSHOT_STRINGS if in_snapshot else _MAX_STRINGS) or self._strings_size > _MAX_TEXT_SIZE:
             self.strings.clear()
             keep_hashes(self.strings)
+            self._weighed = self._strings_size = 0
 
     def share(self, value: T) -> T:
         """For a string, or a small frozen value that holds no numbers."""
@@ -97,15 +107,17 @@ class ValuePool:
         text = b"" + raw
         key = (decode, hash(text))
         value: T | None = self.values.get(key)
-        return self.keep(key, decode(text)) if value is None else value
+        return self.keep(key, decode(text), len(text)) if value is None else value
 
     def config(self, raw: msgspec.Raw | bytes) -> Config:
         """Juju leaves out a map that is empty."""
         return self.decoded(decode_config, raw) or EMPTY
 
-    def keep(self, key: Hashable, value: T) -> T:
-        if len(self.values) >= _MAX_VALUES:
+    def keep(self, key: Hashable, value: T, size: int = 0) -> T:
+        if len(self.values) >= _MAX_VALUES or self._values_size > _MAX_TEXT_SIZE:
             self.values.clear()
+            self._values_size = 0
+        self._values_size += size
         self.values[key] = value
         return value
 
