@@ -20,6 +20,7 @@ from cachewatch.cache import Bad, FeedState, Put, Row, SourceState, State, Write
 from cachewatch.pipeline import Engine, Source
 from cachewatch.tasks import FailureLog, open_background
 
+from ._carried import Mirror, carry, stand_in_of
 from ._describe import (
     PIECE_SIZE,
     ROWS_PER_FRAME,
@@ -30,7 +31,6 @@ from ._describe import (
     kind_frame,
     set_coverage,
 )
-from ._follower import Mirror, carry, stand_in_of
 from ._frames import Entities, FeedFrame, FormatError, Frame, FrameTypes, KindFrame, MsgpackReader, UnixTime, to_msgpack
 
 log = logging.getLogger("cachewatch")

@@ -31,7 +31,8 @@ from cachewatch.cache import Coverage, Kind, Reading, Schema
 from cachewatch.pipeline import Feed, Sink, Source, SourceOptions, attempt_of, is_source_name
 from cachewatch.tasks import open_background
 
-from ._follower import LINK_NAME, Catalog, Follower, Rebuild
+from ._carried import LINK_NAME
+from ._follower import Catalog, Follower, Rebuild
 from ._frames import (
     MAX_FRAME_SIZE,
     MSGPACK,

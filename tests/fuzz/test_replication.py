@@ -13,7 +13,8 @@ import trio
 
 from cachewatch import Feed, FeedError, Source, open_cache
 from cachewatch._replicas import RecordingSource, UpstreamSource
-from cachewatch.replication._follower import LINK_NAME, Catalog, Follower
+from cachewatch.replication._carried import LINK_NAME
+from cachewatch.replication._follower import Catalog, Follower
 from cachewatch.replication._frames import STREAM_FRAMES, FormatError, FrameTypes, MsgpackReader, to_msgpack
 from tests.fuzz.mutation import damage_bytes, damage_data, damage_json, fuzzed
 from tests.fuzz.serving import check_serving, open_filled, record, run, sources

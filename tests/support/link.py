@@ -8,7 +8,8 @@ from cachewatch import Feed, FeedError, NotReady, Source, open_cache
 from cachewatch.cache import Query
 from cachewatch.reading import engine_of
 from cachewatch.replication import Publisher
-from cachewatch.replication._follower import LINK_NAME, Catalog, Follower
+from cachewatch.replication._carried import LINK_NAME
+from cachewatch.replication._follower import Catalog, Follower
 from cachewatch.replication._frames import STREAM_FRAMES, FrameTypes, MsgpackReader
 from cachewatch.tasks import open_background
 
