@@ -52,6 +52,7 @@ from ._sampling import ask_for_poll, ask_for_reading, note_sampled, note_tested,
 from ._schemas import Node, Schema
 from ._selection import Selection, Turn, describe_key
 from ._serving import layouts, served_entity, served_row
+from ._shards import Shard, ShardSetting, parse_shard
 from ._state import ReadSet, State, resolve_scope
 from ._tables import (
     SLICE,

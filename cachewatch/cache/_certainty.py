@@ -98,7 +98,7 @@ def check_covered(selection: Selection) -> list[str]:
     by_source = {table.source: reach for table, reach in zip(selection.tables, reaches, strict=True)}
     covered = "; ".join(reach.describe(scope) for reach in by_source.values())
     problem = f'"{selection.query.scope}" is not watched, so nothing is known of it: {covered}'
-    if any(reach.is_growing for reach in reaches):
+    if any(reach.may_grow_to(scope) for reach in reaches):
         return [problem]
     raise BadQuery("scope", problem)
 
@@ -194,7 +194,7 @@ def bad_items(source: SourceState, feeds: Iterable[FeedState], scope: str | None
 
 def _decoders(source: SourceState, feeds: Iterable[FeedState]) -> list[FeedState]:
     """Those with bad items. The rows of a source that another feed carries are decoded once more, here."""
-    return [feed for feed in (*feeds, source.stand_in) if feed is not None and feed.bad and feed.source is source]
+    return [feed for feed in (*feeds, *source.stand_ins.values()) if feed.bad and feed.source is source]
 
 
 def _undecodable(source: SourceState, key: PartialKey) -> str:

@@ -4,6 +4,8 @@ from fnmatch import fnmatchcase
 
 import msgspec
 
+from ._shards import Shard
+
 
 class Coverage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The limits of a feed, besides its `kinds` and `scope`. It is part of the stream and of snapshots."""
@@ -27,6 +29,9 @@ class Coverage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     within: tuple[str, ...] = ()
     #: Its scopes are polled, or their sampled fields read, when a wait asks.
     on_request: bool = False
+    #: The share of the source's scopes that it belongs to, and the kinds that it leaves to the first shard.
+    shard: Shard | None = None
+    left_to_first: tuple[str, ...] = ()
 
 
 EVERYTHING = Coverage()

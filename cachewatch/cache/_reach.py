@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Iterator
 from shlex import quote
 
@@ -12,11 +11,9 @@ from cachewatch.base import BadQuery, some_of, suggest
 from ._clauses import parse_where
 from ._coverage import FILTERED, Coverage, admits
 from ._query import Query, Requirement, parse_labels
-from ._tables import Table
+from ._tables import UUID, Table
 
 log = logging.getLogger("cachewatch")
-
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Reach:
@@ -35,10 +32,14 @@ class Reach:
             if feed.has_kind(names) and not feed.carries:
                 (self._unbound if feed.scope is None else self._bound.setdefault(feed.scope, {}))[coverage] = None
         self._all = [*dict.fromkeys(coverage for each in (self._unbound, *self._bound.values()) for coverage in each)]
+        shards = {each.shard for each in self._finders if each.shard}
+        #: The shards that it has, unless that is all of them.
+        self._shards = sorted(shards) if any(len(shards) < each.of for each in shards) else []
         self._limits = self._scope_limits()
         self._has_warned = False
         #: Whether its feeds leave out nothing on purpose.
-        self.is_whole = self._limits is None and not any(each.within or any(_selectors(each)) for each in self._all)
+        self.is_whole = self._limits is None and not self._shards
+        self.is_whole &= not any(each.within or any(_selectors(each)) for each in self._all)
 
     def coverages(self, scope: str | None) -> list[Coverage]:
         """Of the feeds that report the kind in one scope, or in any."""
@@ -49,19 +50,20 @@ class Reach:
 
     def covers(self, scope: str) -> bool:
         """Whether the scope would be reported if it had any of the kind."""
-        if self._lacks_names() and not (self._holds(scope) or _UUID.fullmatch(scope)):
+        if self._lacks_names() and not (self._holds(scope) or UUID.fullmatch(scope)):
             return False
         return bool(self.coverages(scope)) or any(self._admits(each, scope) for each in self._finders)
 
-    @property
-    def is_growing(self) -> bool:
-        return any(each.growing for each in (*self._unbound, *self._finders))
+    def may_grow_to(self, scope: str) -> bool:
+        return self._is_in_share(scope) and any(each.growing for each in (*self._unbound, *self._finders))
 
     def describe(self, asked: str) -> str:
         """What it does cover, for one who asked for a scope that it does not."""
         source, kind = self._table.source, self._table.kind
         if any(each.unscoped for each in self._all):
             return f"{kind.name} of {source.name} belong to no scope or namespace"
+        if not self._is_in_share(asked):
+            return self._only_shard()
         if self._lacks_names():
             return f'{source.name} is copied without the kind "{kind.parent}", which gives scopes their names'
         known = [name.rpartition("/")[2] for name in (*source.named_scopes().values(), *self._bound)]
@@ -71,6 +73,8 @@ class Reach:
         """How an answer about one scope, or about all, is narrowed."""
         if self._limits is not None and (scope is None or not self.covers(scope)):
             yield self._only_in()
+        if self._shards and not (scope or any(each.unscoped for each in self._all)):
+            yield self._only_shard()
         for coverage in self.coverages(scope):
             if coverage.within and coverage.unscoped:
                 yield self._outside(coverage)
@@ -81,6 +85,8 @@ class Reach:
         """Why entities that the query selects may have been filtered out on their way here."""
         start = f"{self._table.source.name} has only {self._table.kind.name}"
         end = "so nothing is known of the others"
+        if self._shards and any(self._table.kind.name in each.left_to_first for each in self._finders):
+            return BadQuery("kind", f"{self._only_shard()}, and the first shard holds {self._table.kind.name}")
         for coverage in self.coverages(scope):
             if not all(any(_implies(own, each) for own in query.labels) for each in parse_labels(coverage.labels)):
                 advice = f"-l {quote(coverage.labels)} (in Python, labels={coverage.labels!r})"
@@ -92,6 +98,8 @@ class Reach:
             if coverage.within and coverage.unscoped:
                 return BadQuery("scope", self._outside(coverage))
         named = query.name if self._table.kind.owns_scope and scope is None else None
+        if named and not self._is_in_share(named):
+            return BadQuery("scope", self._only_shard())
         return BadQuery("scope", self._only_in()) if named and self._limits and not self.covers(named) else None
 
     def warn_of_miss(self, query: Query, scope: str | None) -> None:
@@ -101,7 +109,19 @@ class Reach:
             log.warning("get found no %s, but %s", query.describe(), refusal.problem.partition(";")[0])
 
     def _admits(self, coverage: Coverage, scope: str) -> bool:
-        return admits(coverage, scope, held=self._holds(scope))
+        return admits(coverage, scope, held=self._holds(scope)) and self._is_in_share(scope)
+
+    def _is_in_share(self, scope: str) -> bool:
+        """Shards go by name, so nothing tells where an identifier that was never seen belongs."""
+        if not self._shards or self._holds(scope):
+            return True
+        kind = self._table.kind
+        if (kind.parent or kind.owns_scope) and UUID.fullmatch(scope):
+            return False
+        return any(shard.takes(scope) for shard in self._shards)
+
+    def _only_shard(self) -> str:
+        return f"only shard {some_of(map(str, self._shards))} of {self._table.source.name} is here"
 
     def _holds(self, scope: str) -> bool:
         table, source = self._table, self._table.source

@@ -90,6 +90,8 @@ class Selection:
         """The feeds that the answer depends on."""
         feeds = [feed for source in self.sources for feed in self._feeds_in(source)]
         carriers = {source.carrier for source in self.sources if source.carrier}
+        if carriers:
+            carriers.update(feed.link for feed in feeds if feed.link)
         return [*feeds, *carriers.difference(feeds)] if carriers else feeds
 
     def feeds_without_kind(self) -> tuple[FeedState, ...]:
@@ -107,11 +109,19 @@ class Selection:
         feeds = [feed for feed in nearby if self._wants(feed)]
         # A feed that finds others matters until one that it found answers for the whole selection.
         answered = bound or any(feed.parent and feed.scope is None for feed in feeds)
-        return feeds if answered else feeds + [feed for feed in unbound if feed.discovers and feed not in feeds]
+        if self.scope is None and any(feed.coverage.shard for feed in unbound):  # no shard answers for another
+            answered = answered and bool(self.query.kinds) and all(self._is_unscoped(each) for each in self.tables)
+        finders = () if answered else (feed for feed in unbound if feed.discovers and feed not in feeds)
+        return feeds + [feed for feed in finders if self.scope is None or feed.may_share(self.scope)]
+
+    def _is_unscoped(self, table: Table) -> bool:
+        return any(each.unscoped for each in reach_of(table).coverages(None))
 
     def _wants(self, feed: FeedState) -> bool:
         has_kind = feed.has_kind(self._names) if self.query.kinds else not feed.only_patches
-        return has_kind and (self.scope is None or feed.scope in (None, self.scope))
+        if not has_kind or self.scope is None:
+            return has_kind
+        return feed.may_share(self.scope) if feed.scope is None else feed.scope == self.scope
 
     def concerns(self, feed: FeedState) -> bool:
         """Whether the answer may depend on the feed, now or as others come and go."""

@@ -116,7 +116,7 @@ class State:
             self.not_live.add(feed)
         if status != "live":  # even if it was syncing: what it carries goes live just before it does
             for other in [other for source in feed.carries.values() for other in source.feeds.values()]:
-                if other.status == "live" and not other.runs_here:
+                if other.status == "live" and other.link is feed:
                     self.set_status(other, "stale")
                     other.error = f"{feed} is not live"
         feed.status = status

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence, Set
 from fnmatch import fnmatchcase
@@ -22,10 +23,13 @@ from cachewatch.base import NotReady, some_of
 from ._changes import Key
 from ._coverage import EVERYTHING, Coverage
 from ._kind import LABEL_INDEX, REDACTED, IndexFunction, Kind
+from ._shards import Shard
 
 Status: TypeAlias = Literal["starting", "syncing", "live", "stale"]
 #: Kind, scope and name of an undecodable item; None where that part is unknown.
 PartialKey: TypeAlias = tuple[str | None, str | None, str | None]
+
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 _MAX_BAD_KEYS = 100
 _MAX_FORMER_SCOPES = 3000
@@ -81,6 +85,7 @@ class FeedState:
     #: Keys put or removed since the last bad item whose key was partial. Whatever that was, these are known.
     heard_since_bad: dict[tuple[str, str, str], None] = attrs.Factory(dict)
     carries: dict[str, SourceState] = attrs.Factory(dict)  # whole sources that it brings, as from another cache
+    link: FeedState | None = None  # the feed that brings this one, if it runs elsewhere
 
     def __str__(self) -> str:
         return f"{self.source.name}/{self.name}"
@@ -96,7 +101,7 @@ class FeedState:
 
     def undecodable(self) -> dict[PartialKey, str]:
         """Its bad items, or those of the sources that it carries."""
-        owners = [source.stand_in for source in self.carries.values() if source.stand_in is not None]
+        owners = [source.stand_ins[self] for source in self.carries.values() if self in source.stand_ins]
         return {key: why for owner in owners for key, why in owner.bad.items()} if owners else self.bad
 
     def bad_keys(self) -> tuple[PartialKey, ...]:
@@ -118,7 +123,10 @@ class FeedState:
 
     def covers(self, partition: Partition) -> bool:
         """Whether this feed reports, or may yet find a feed that reports, what is in the partition."""
-        return (self.discovers and not self.confirmed) or self.reports(partition)
+        return (self.discovers and not self.confirmed and self.may_share(partition.scope)) or self.reports(partition)
+
+    def may_share(self, scope: str) -> bool:
+        return self.coverage.shard is None or self.source.may_be_in(self.coverage.shard, scope)
 
     def reports(self, partition: Partition) -> bool:
         return self.scope in (None, partition.scope) and self.has_kind(partition.table.kind.names)
@@ -180,7 +188,7 @@ class SourceState:
     apply_seconds: float = 0.0
     ignored_kinds: set[str] = attrs.Factory(set)
     carrier: FeedState | None = None  # the feed that brings it, if its own run elsewhere
-    stand_in: FeedState | None = None  # and what then owns its rows here
+    stand_ins: dict[FeedState, FeedState] = attrs.Factory(dict)  # and, by link, what then owns its rows here
     deriver: Deriver | None = None
     readings: dict[str, Reading] = attrs.Factory(dict)  # the last of each scope
     on_request: Callable[[str, str], None] | None = None  # takes the source and scope that a wait wants read
@@ -197,7 +205,17 @@ class SourceState:
 
     def owners(self) -> list[FeedState]:
         """Every feed that may own rows of it."""
-        return [*self.feeds.values(), *self.retired, *filter(None, [self.stand_in])]
+        return [*self.feeds.values(), *self.retired, *self.stand_ins.values()]
+
+    def may_be_in(self, shard: Shard, scope: str) -> bool:
+        """An identifier that has no name here may be in any shard."""
+        name = self.scope_name(scope) or scope
+        return shard.takes(name) or bool(UUID.fullmatch(name))
+
+    def only_shard(self) -> Shard | None:
+        """The one shard that all it holds belongs to. While feeds from before a change of shard remain, none is."""
+        shards = {feed.coverage.shard for feed in (*self.feeds.values(), *self.retired) if not feed.carries}
+        return shards.pop() if len(shards) == 1 else None
 
     def hide(self, name: str, secret: Any) -> Any:
         revealed = any(fnmatchcase(name, pattern) for pattern in self.reveal)
@@ -205,7 +223,8 @@ class SourceState:
 
     def carried(self) -> list[SourceState]:
         """The other sources that its feeds carry."""
-        return [other for feed in self.feeds_of_scope(None) for other in feed.carries.values() if other is not self]
+        others = (other for feed in self.feeds_of_scope(None) for other in feed.carries.values() if other is not self)
+        return list(dict.fromkeys(others))
 
     def feeds_changed(self) -> None:
         self._feeds_by_scope = self._scopes_by_name = None

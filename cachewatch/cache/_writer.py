@@ -401,8 +401,8 @@ def drop_source(writer: Writer, source: SourceState) -> Steps:
         writer.state.set_status(feed, "stale")
     for carried in source.carried():
         yield from drop_source(writer, carried)
-    if source.carrier is not None:
-        del source.carrier.carries[source.name]
+    for link in filter(None, {source.carrier, *source.stand_ins}):
+        del link.carries[source.name]
     for feed in source.owners():
         yield from writer.release(feed, feed.partitions.values(), Forgotten)
     for feed in list(source.feeds.values()):

@@ -60,9 +60,9 @@ class LocalOrigin(Origin):
         sources = list(msgspec.to_builtins(self.cache.health(), enc_hook=dict))
         feeds = dict(each_feed(sources))
         for source in self.state.sources.values():  # what a link could not decode belongs to none of the feeds
-            if source.stand_in is not None and source.carrier is not None:
-                bad = {describe_bad(key): why for key, why in source.stand_in.bad.items()}
-                feeds[str(source.carrier)]["undecodable"] |= bad
+            for link, stand_in in source.stand_ins.items():
+                bad = {describe_bad(key): why for key, why in stand_in.bad.items()}
+                feeds[str(link)]["undecodable"] |= bad
         return sources
 
     async def summaries(self, source: str | None) -> Document:

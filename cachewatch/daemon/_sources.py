@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import re
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
 
-from cachewatch.base import REQUIRED, ConfigError, Declared, PathLike, Rule
+from cachewatch.base import REQUIRED, ConfigError, Declared, PathLike, Rule, Text
 
 from ._setting import Setting, keys_of
 
@@ -41,12 +42,24 @@ def _options(table: Setting, *classes: type, without: Collection[str] = (), **ow
     return table.typed_options(keys_of(*classes, without=("name", *without)) | own)
 
 
+def _shardable(table: Setting, cls: type) -> dict[str, Any]:
+    """With `shard_env`, the processes of a set can share one file."""
+    options = _options(table, cls, shard_env=Declared(Text))
+    if (variable := options.pop("shard_env", None)) is None:
+        return options
+    if "shard" in options:
+        raise ConfigError("shard_env", "expected either shard or shard_env")
+    if variable not in os.environ:
+        raise ConfigError("shard_env", f"the environment variable {variable} is not set")
+    return options | {"shard": os.environ[variable]}
+
+
 def _juju(name: str, table: Setting) -> _Built:
     from cachewatch import juju
 
     if (password := table.children().get("password")) is not None:
         password.fail("a password does not belong in the config; use password_file or password_env")
-    return juju.Source(name, **_options(table, juju.Source))
+    return juju.Source(name, **_shardable(table, juju.Source))
 
 
 def _demo(name: str, table: Setting) -> _Built:
@@ -67,7 +80,7 @@ def _demo(name: str, table: Setting) -> _Built:
 def _kubernetes(name: str, table: Setting) -> _Built:
     from cachewatch import kubernetes
 
-    return kubernetes.Source(name, **_options(table, kubernetes.Source))
+    return kubernetes.Source(name, **_shardable(table, kubernetes.Source))
 
 
 def _file(name: str, table: Setting) -> _Built:
@@ -89,7 +102,9 @@ def _file(name: str, table: Setting) -> _Built:
 def _upstream(name: str, table: Setting) -> _Built:
     from cachewatch._replicas import UpstreamSource
 
-    url = keys_of(UpstreamSource)["url"]._replace(default=REQUIRED)  # the default would be this daemon itself
+    url = keys_of(UpstreamSource)["url"]
+    if not (shards := table.children().get("shards")) or not shards.raw:
+        url = url._replace(default=REQUIRED)  # the default would be this daemon itself
     return UpstreamSource(name=name, **_options(table, UpstreamSource, url=url))
 
 

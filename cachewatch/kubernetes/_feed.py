@@ -14,7 +14,7 @@ import msgspec
 import trio
 
 from cachewatch.base import BadQuery, ConfigError, Count, Duration, FeedError, NeedsAttention, Rule, parse_duration
-from cachewatch.cache import Coverage, Op, parse_labels
+from cachewatch.cache import Coverage, Op, Shard, parse_labels
 from cachewatch.net import StreamedResponse
 from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import Backoff, jittered
@@ -87,10 +87,10 @@ class Watched:
     def follows_namespaces(self) -> bool:
         return bool(self.namespace_selector) or any(map(_is_pattern, self.namespaces))
 
-    def coverage(self, *, unscoped: bool = False) -> Coverage:
+    def coverage(self, shard: Shard | None = None, *, unscoped: bool = False) -> Coverage:
         terms = tuple(term.strip().replace("==", "=", 1) for term in re.findall(_FIELD_TERM, self.field_selector))
         fields = ("apiVersion", "kind", "metadata") if self.metadata_only else None
-        return Coverage(labels=self.label_selector, where=terms, fields=fields, unscoped=unscoped)
+        return Coverage(labels=self.label_selector, where=terms, fields=fields, unscoped=unscoped, shard=shard)
 
     def identity(self) -> list[object]:
         """The settings that decide which data it gives."""

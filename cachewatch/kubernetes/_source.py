@@ -9,7 +9,7 @@ import trio
 
 from cachewatch import pipeline
 from cachewatch.base import Count, Duration, FeedError, NeedsAttention, checked, some_of
-from cachewatch.cache import Coverage, Kind, Op, Put, Remove, Schema
+from cachewatch.cache import Coverage, Kind, Op, Put, Remove, Schema, Shard, ShardSetting, parse_shard
 from cachewatch.pipeline import Feed, Sink, SourceOptions, attempt_of
 
 from ._feed import (
@@ -36,14 +36,27 @@ _SURVEY_INTERVAL = 2.0
 class Shared:
     """What the feeds of one source have in common. Reconcilers write through its client."""
 
-    def __init__(self, client: Client, watched: Sequence[Watched], restart_delays: tuple[float, float]) -> None:
+    def __init__(
+        self, client: Client, watched: Sequence[Watched], restart_delays: tuple[float, float], shard: Shard | None
+    ) -> None:
         self.client = client
+        self.shard = shard
         self.configured = watched
         self.watched = watched  # with an entry for each resource that a pattern has matched
         self.spellings: dict[str, set[str]] = {}  # of those resources
         self.restart_delays = restart_delays
         self.kinds: dict[str, ObjectKind] = {}
         self.claims: dict[str, dict[str | None, str]] = {}  # the feed of each resource and namespace
+
+    def needs_finding(self, entry: Watched) -> bool:
+        return entry.is_pattern or entry.follows_namespaces or self.shard is not None
+
+    def follows_namespaces(self, entry: Watched) -> bool:
+        """A shard never watches a resource across the cluster, so it must learn which namespaces there are."""
+        return entry.follows_namespaces or (self.shard is not None and not entry.namespaces)
+
+    def takes(self, namespace: str | None) -> bool:
+        return self.shard is None or self.shard.takes(namespace or "")
 
     def kind_for(self, resource: Resource, configured_name: str, columns: tuple[PrinterColumn, ...] = ()) -> ObjectKind:
         """The one kind that all of a resource's feeds share."""
@@ -95,6 +108,7 @@ class Source(pipeline.Source):
         page_size: Count = 500,
         transform: Transform | None = None,
         poll_interval: Duration = 10,
+        shard: ShardSetting = None,
         **options: Unpack[SourceOptions],
     ) -> None:
         super().__init__(name, **options)
@@ -111,16 +125,19 @@ class Source(pipeline.Source):
             "poll_interval": poll_interval,
         }
         watched = read_resources(resources, defaults)
-        self.shared = Shared(Client(kubeconfig, context), watched, (self.restart_min, self.restart_max))
+        self.shared = Shared(
+            Client(kubeconfig, context), watched, (self.restart_min, self.restart_max), parse_shard(shard)
+        )
 
     def feeds(self) -> Sequence[Feed]:
-        fixed = [each for each in self.shared.configured if not _needs_finding(each)]
+        fixed = [each for each in self.shared.configured if not self.shared.needs_finding(each)]
         feeds = [_Feed(self.shared, each, namespace) for each in fixed for namespace in each.namespaces or (None,)]
         return [*feeds, _Finder(self.shared)] if len(fixed) < len(self.shared.configured) else feeds
 
     def identity(self) -> str:
         resources = sorted(msgspec.json.encode(each.identity()).decode() for each in self.shared.configured)
-        return " ".join(["kubernetes", self.shared.client.session.cluster_id, *resources])
+        shard = [f"shard {self.shared.shard}"] if self.shared.shard else []
+        return " ".join(["kubernetes", self.shared.client.session.cluster_id, *resources, *shard])
 
     def restore_kind(self, name: str, origin: str, details: Mapping[str, Any]) -> Kind[Any] | None:
         if origin != ObjectKind.origin:
@@ -142,11 +159,11 @@ class _Feed(ListWatchFeed):
     def __init__(self, shared: Shared, watched: Watched, namespace: str | None) -> None:
         super().__init__(shared.client, watched, namespace)
         self.shared = shared
-        self.coverage = watched.coverage()
+        self.coverage = watched.coverage(shared.shard)
         self.restart_delays = shared.restart_delays
 
     async def declare(self, sink: Sink, resource: Resource) -> ObjectKind:
-        await sink.cover(self.watched.coverage(unscoped=not resource.namespaced))
+        await sink.cover(self.watched.coverage(self.shared.shard, unscoped=not resource.namespaced))
         if self.scope is not None and not resource.namespaced:
             await self._stand_aside(sink)
         self.shared.claim(resource, self)
@@ -165,19 +182,17 @@ class _Feed(ListWatchFeed):
             await trio.sleep_forever()
 
 
-def _needs_finding(entry: Watched) -> bool:
-    return entry.is_pattern or entry.follows_namespaces
-
-
-def _reach(entries: Sequence[Watched]) -> Coverage:
+def _reach(entries: Sequence[Watched], shard: Shard | None) -> Coverage:
     """Where names alone choose the namespaces, one that matches and has no feed is absent. Any other is unknown."""
     choices = {(each.namespaces, each.namespace_selector) for each in entries if not each.name.startswith("!")}
     (patterns, selector), *others = choices
     growing = any(each.follows_namespaces for each in entries)
     if others or selector or any(pattern.startswith("!") for pattern in patterns):
         rules = [" ".join([*names, *(["labelled", labels] if labels else [])]) for names, labels in choices]
-        return Coverage(scopes=(), rule=f"namespaces {'; '.join(sorted(filter(None, rules)))}", growing=growing)
-    return Coverage(scopes=patterns)
+        return Coverage(
+            scopes=(), rule=f"namespaces {'; '.join(sorted(filter(None, rules)))}", growing=growing, shard=shard
+        )
+    return Coverage(scopes=None if shard and not patterns else patterns, shard=shard)
 
 
 class _Finder(ListWatchFeed):
@@ -188,11 +203,13 @@ class _Finder(ListWatchFeed):
     def __init__(self, shared: Shared) -> None:
         super().__init__(shared.client, Watched("namespaces", metadata_only=True))
         self._shared = shared
-        self._entries = [each for each in shared.configured if _needs_finding(each) and not each.name.startswith("!")]
+        self._entries = [
+            each for each in shared.configured if shared.needs_finding(each) and not each.name.startswith("!")
+        ]
         self.name, self.restart_delays = "discovery", shared.restart_delays
         self.kinds = ("*",)  # never declared, so until this feed has synced any kind is "not ready", not unknown
         self.required = any(each.required for each in self._entries)
-        self.coverage = _reach(shared.configured)
+        self.coverage = self._reach = _reach(shared.configured, shared.shard)
         self._served: list[Resource] = []
         self._chosen: list[tuple[Watched, Resource]] = []
         self._namespaces: dict[str, Mapping[str, str]] | None = None  # with their labels
@@ -202,7 +219,7 @@ class _Finder(ListWatchFeed):
     async def watch(self, sink: Sink) -> None:
         await self.sign_in(sink)
         await self._survey(sink)
-        if any(each.follows_namespaces for each in self._entries):
+        if any(map(self._shared.follows_namespaces, self._entries)):
             if self._namespaces is None:
                 sink.version = None  # a warm start restores no namespaces
             await self._publish(sink)
@@ -235,7 +252,7 @@ class _Finder(ListWatchFeed):
         served += [each for each in self._served if each.group in silent and each not in served]
         if changed := served != self._served:
             chosen = choose_resources(self._shared.configured, served)
-            fixed = [each for each in self._shared.configured if not _needs_finding(each)]
+            fixed = [each for each in self._shared.configured if not self._shared.needs_finding(each)]
             self._served, self._chosen = served, [pair for pair in chosen if pair[0] not in fixed]
             self._shared.spellings = own_spellings(served)
             self._shared.watched = [*fixed, *(entry for entry, _ in self._chosen)]
@@ -250,14 +267,18 @@ class _Finder(ListWatchFeed):
             return
         shared, before, self._feeds = self._shared, self._feeds, {}
         for entry, resource in self._chosen:
-            places = choose_namespaces(entry, namespaces) if entry.follows_namespaces else entry.namespaces or [None]
-            for namespace in places if resource.namespaced else [None]:
+            follows = shared.follows_namespaces(entry)
+            places = choose_namespaces(entry, namespaces) if follows else entry.namespaces or [None]
+            for namespace in filter(shared.takes, places if resource.namespaced else [None]):
                 feed = _Feed(shared, attrs.evolve(entry, required=False, namespaces=()), namespace)
                 self._feeds[feed.name] = before.get(feed.name, feed)
         gone = before.keys() - self._feeds.keys()
         for name, claims in shared.claims.items():
             shared.claims[name] = {scope: feed for scope, feed in claims.items() if feed not in gone}
         kinds = [shared.kind_for(resource, entry.name) for entry, resource in self._chosen]
+        if not shared.takes(None):
+            unscoped = tuple(resource.name for _, resource in self._chosen if not resource.namespaced)
+            await sink.cover(msgspec.structs.replace(self._reach, left_to_first=unscoped))
         # Where no namespace is followed, none is known, and so none is known to be deleted.
         deleted = {scope for name in gone if (scope := before[name].scope) and namespaces and scope not in namespaces}
         await attempt_of(sink).sighted(list(self._feeds.values()), kinds, deleted)

@@ -1,21 +1,24 @@
 """The sources of another cache, as they stand in this one.
 
 Each keeps its name, its tables and a mirror of each feed. The feed that reads a stream, and so carries them, is a link.
-One nominal feed, the link's stand-in, owns all the rows that it brings.
+One nominal feed, the link's stand-in, owns all the rows that it brings. A source in shards has a link and a stand-in
+for each, and a mirror that never syncs in the place of each that is missing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
 
 from cachewatch.cache import (
+    Coverage,
     FeedState,
     Forgotten,
     Kind,
     Partition,
+    Shard,
     SourceState,
     State,
     Steps,
@@ -46,39 +49,58 @@ class StandIn(FeedState):
     """Owns the rows of a carried source, since the stream does not say which of its feeds each came from."""
 
     link: FeedState
+    shard: Shard | None = None
+    #: The kinds that its stream has described.
+    described: set[str] = attrs.Factory(set)
     #: The snapshot under way is from a warm start, and so may be older than what is held here.
     may_rewind: bool = False
 
     def behind(self, partition: Partition) -> list[FeedState]:
         near = self.source.feeds_near(partition.scope)
-        return [self.link, *(feed for feed in near if not feed.runs_here and feed.reports(partition))]
+        mirrors = [feed for feed in near if not feed.runs_here]
+        absent = [feed for feed in mirrors if feed.coverage.shard and not feed.readable and feed.covers(partition)]
+        return [self.link, *absent, *(feed for feed in mirrors if feed.reports(partition))]
+
+    def outside_shard(self, ops: Iterable[object]) -> set[str]:
+        """The scopes among these that another link answers for."""
+        if self.shard is None:
+            return set()
+        scopes = {getattr(op, "scope", None) or "" for op in ops}
+        return {scope for scope in scopes if not self.source.may_be_in(self.shard, scope)}
 
     def proves_deletion(self) -> bool:
         return not self.may_rewind
 
 
+def _carrier_for(link: FeedState) -> FeedState:
+    """The link itself, unless it is one of several to shards."""
+    return link.source.feeds.get(LINK_NAME, link)
+
+
 def _can_carry(state: State, link: FeedState, name: str) -> bool:
     source = state.sources.get(name)
-    return source is None or source is link.source or source.carrier is link
+    return source is None or source is link.source or source.carrier is _carrier_for(link)
 
 
 def carry(state: State, link: FeedState, name: str) -> SourceState:
     """The carried source of this name. One that is named as the link's own source shares its place."""
-    if (source := link.carries.get(name)) is not None:
-        return source
-    source = link.source
-    if name != source.name:
-        source = SourceState(name, required=source.required, reveal=source.reveal)
-    source.carrier = link
-    source.stand_in = StandIn(source=source, link=link, name=link.name, readable=True, in_snapshot=link.in_snapshot)
+    carrier = _carrier_for(link)
+    if (source := carrier.carries.get(name)) is None:
+        source = link.source
+        if name != source.name:
+            source = SourceState(name, required=source.required, reveal=source.reveal)
+        source.carrier, carrier.carries[name] = carrier, source
+        state.add_source(source)
     link.carries[name] = source
-    state.add_source(source)
     return source
 
 
-def stand_in_of(source: SourceState) -> StandIn:
-    assert isinstance(source.stand_in, StandIn)
-    return source.stand_in
+def stand_in_of(source: SourceState, link: FeedState) -> StandIn:
+    if (stand_in := source.stand_ins.get(link)) is None:
+        stand_in = StandIn(source=source, link=link, name=link.name, readable=True, in_snapshot=link.in_snapshot)
+        source.stand_ins[link] = stand_in
+    assert isinstance(stand_in, StandIn)
+    return stand_in
 
 
 class CarriedSources:
@@ -98,20 +120,71 @@ class CarriedSources:
         source = carry(self._state, self._link, name)
         for kind in self._kinds.get(name, {}).values():  # it was let go while it had no feeds
             self._state.declare(source, kind)
+        stand_in_of(source, self._link).described.update(self._kinds.get(name, ()))
         if self._link.status != "live":
-            self._state.add_feed(Mirror(source=source, name=UNKNOWN_FEEDS, required=False))
+            self._state.add_feed(Mirror(source=source, name=UNKNOWN_FEEDS, link=self._link, required=False))
+
+    def claim_shards(self, shards: Mapping[str, Shard]) -> Steps:
+        """Bring exactly these shards from now on, and forget what is held under shards that they contradict."""
+        link, carrier = self._link, _carrier_for(self._link)
+        for source in list(carrier.carries.values()):
+            shard = shards.get(source.name)
+            for other in list(source.stand_ins):
+                held = stand_in_of(source, other).shard
+                fits = held == shard if other is link else shard is None or shard.fits_beside(held)
+                if not fits or other.retired or other is carrier:
+                    yield from self._forget(source, other, successor=shard)
+        for name, shard in shards.items():
+            if _can_carry(self._state, link, name) and link not in (source := carry(self._state, link, name)).stand_ins:
+                stand_in_of(source, link).shard, link.version = shard, None
+                self._mark_missing(source, shard)
+        for source in [source for source in carrier.carries.values() if not source.stand_ins]:
+            if source is not link.source:
+                yield from drop_source(self._writer, source)
+
+    def _forget(self, source: SourceState, link: FeedState, successor: Shard | None = None) -> Steps:
+        stand_in = stand_in_of(source, link)
+        for mirror in _mirrors_of(source, link):
+            self._state.drop_feed(mirror)
+        if shard := successor or stand_in.shard:
+            self._mark_missing(source, shard)
+        yield from self._writer.release(stand_in, stand_in.partitions.values(), Forgotten)
+        del source.stand_ins[link]
+        if link is not source.carrier:
+            del link.carries[source.name]
+            link.version, link.readable = None, False
+
+    def _mark_missing(self, source: SourceState, one: Shard) -> None:
+        """Keep a mirror that never syncs for each shard that has none. Further replicas learn of it as of any feed."""
+        assert source.carrier is not None
+        present = {feed.coverage.shard for feed in source.feeds.values() if feed.link is not source.carrier}
+        shards = (Shard(number, one.of) for number in range(1, one.of + 1))
+        missing = {f"(shard {shard})": shard for shard in shards if shard not in present}
+        for feed in _mirrors_of(source, source.carrier):
+            if feed.name not in missing:
+                self._state.drop_feed(feed)
+        for name in sorted(missing.keys() - source.feeds.keys()):
+            mirror = Mirror(source=source, name=name, link=source.carrier, kinds=frozenset(), discovers=True)
+            mirror.coverage, mirror.required = Coverage(scopes=(), shard=missing[name]), False
+            mirror.error = "none of the addresses in `shards` has delivered this shard"
+            self._state.add_feed(mirror)
 
     def declare(self, name: str, kind: Kind[Any]) -> None:
         self._kinds.setdefault(name, {})[kind.name] = kind
         self.claim(name)
         if name in self._link.carries:
             self._state.declare(self._link.carries[name], kind)
+            stand_in_of(self._link.carries[name], self._link).described.add(kind.name)
 
-    def mark(self, *, restored: bool) -> None:
+    def mark(self, *, restored: bool) -> Steps:
         self._kinds.clear()
         for source in self._link.carries.values():
-            self._writer.mark(stand_in_of(source))
-            stand_in_of(source).may_rewind = restored
+            if source.carrier is self._link:  # it may have been gathered from shards before a reload
+                for link in [link for link in source.stand_ins if link is not self._link]:
+                    yield from self._forget(source, link)
+            self._writer.mark(stand_in := stand_in_of(source, self._link))
+            stand_in.may_rewind = restored
+            stand_in.described.clear()
 
     def synced(self, frames: Sequence[FeedFrame], *, after_snapshot: bool) -> Steps:
         """Take these as all the feeds there are, and remove what the snapshot has shown to be gone."""
@@ -121,14 +194,17 @@ class CarriedSources:
         known_sources = {source for source, name in reported if name != UNKNOWN_FEEDS}
         self._unmentioned.clear()
         for source in list(self._link.carries.values()):
-            for feed in [feed for feed in _mirrors_of(source) if (source.name, feed.name) not in reported]:
+            for feed in [feed for feed in _mirrors_of(source, self._link) if (source.name, feed.name) not in reported]:
                 if in_doubt and feed.readable and source.name not in known_sources:
                     self._keep_in_doubt(feed)
                 else:
                     self._state.drop_feed(feed)
-            stand_in_of(source).may_rewind = False
+            stand_in = stand_in_of(source, self._link)
+            stand_in.may_rewind = False
+            if stand_in.shard:
+                self._mark_missing(source, stand_in.shard)
             yield from self._drop_undescribed_kinds(source)
-            yield from self._tidy(source, stand_in_of(source).partitions.values(), after_snapshot=after_snapshot)
+            yield from self._tidy(source, stand_in.partitions.values(), after_snapshot=after_snapshot)
         for mirror, frame in mirrors:
             self._set_health(mirror, frame)
 
@@ -166,9 +242,12 @@ class CarriedSources:
     def _mirror(self, frame: FeedFrame) -> FeedState:
         self.claim(frame.source)
         source = carry(self._state, self._link, frame.source)
+        if frame.discovers and all(frame.coverage.shard != each.coverage.shard for each in _finders_of(source)):
+            stand_in = stand_in_of(source, self._link)  # it may be resharded, and then silence proves no deletion
+            stand_in.reconfigured_at = stand_in.generation - 1
         mirror = source.feeds.get(frame.feed)
         if mirror is None:
-            mirror = Mirror(source=source, name=frame.feed)
+            mirror = Mirror(source=source, name=frame.feed, link=self._link)
             self._state.add_feed(mirror)
         mirror.readable &= mirror.scope == frame.scope  # else it is another feed under the old one's name
         if set_coverage(mirror, frame):
@@ -193,22 +272,23 @@ class CarriedSources:
 
     def _drop_undescribed_kinds(self, source: SourceState) -> Steps:
         """A feed that has yet to sync may not know its kind yet."""
-        unconfirmed = [feed for feed in _mirrors_of(source) if not feed.confirmed]
+        unconfirmed = [feed for feed in source.feeds.values() if not feed.runs_here and not feed.confirmed]
+        described = {name for link in source.stand_ins for name in stand_in_of(source, link).described}
         for name, table in list(source.tables.items()):
-            if name not in self._kinds.get(source.name, ()) and not any(f.may_bring(table) for f in unconfirmed):
+            if name not in described and not any(f.may_bring(table) for f in unconfirmed):
                 yield from drop_kind(self._writer, table)
 
     def _tidy(self, source: SourceState, partitions: Iterable[Partition], *, after_snapshot: bool = False) -> Steps:
         """Remove what the last snapshot left out, except where the upstream itself has yet to sync: it may have
         restarted cold, and its silence about an entity proves nothing until then.
         """
-        if not _mirrors_of(source):
+        if not _mirrors_of(source, self._link):
             yield from self._let_go(source)
             return
-        stand_in, certain, unseen = stand_in_of(source), [], []
+        stand_in, certain, unseen = stand_in_of(source, self._link), [], []
         for partition in partitions:
             near = source.feeds_near(partition.scope)
-            feeds = [feed for feed in near if not feed.runs_here and feed.covers(partition)]
+            feeds = [feed for feed in near if feed.link is self._link and feed.covers(partition)]
             if not feeds and source.feeds_of_scope(partition.scope):
                 unseen.append(partition)
             elif all(feed.confirmed for feed in feeds):
@@ -218,17 +298,25 @@ class CarriedSources:
         yield from self._writer.sweep(stand_in, certain)
 
     def _let_go(self, source: SourceState) -> Steps:
-        if source is not self._link.source:
+        if source.carrier is not self._link:
+            yield from self._forget(source, self._link)
+        elif source is not self._link.source:
             yield from drop_source(self._writer, source)
         else:
-            yield from self._writer.release(stand_in_of(source), stand_in_of(source).partitions.values(), Forgotten)
+            yield from self._writer.release(
+                stand_in_of(source, self._link), stand_in_of(source, self._link).partitions.values(), Forgotten
+            )
 
 
-def _mirrors_of(source: SourceState) -> list[FeedState]:
-    return [feed for feed in source.feeds.values() if not feed.runs_here]
+def _mirrors_of(source: SourceState, link: FeedState) -> list[FeedState]:
+    return [feed for feed in source.feeds.values() if feed.link is link]
+
+
+def _finders_of(source: SourceState) -> list[FeedState]:
+    return [feed for feed in source.feeds_of_scope(None) if feed.discovers]
 
 
 def _partitions_of(mirror: FeedState) -> list[Partition]:
-    if mirror.scope is None or mirror.discovers:
-        return list(stand_in_of(mirror.source).partitions.values())
-    return mirror.source.partitions_in(mirror.scope)
+    if mirror.link is not None and (mirror.scope is None or mirror.discovers):
+        return list(stand_in_of(mirror.source, mirror.link).partitions.values())
+    return mirror.source.partitions_in(mirror.scope or "")

@@ -24,6 +24,7 @@ from cachewatch.cache import (
     Op,
     Reading,
     Remove,
+    Shard,
     Steps,
     freeze,
 )
@@ -101,8 +102,20 @@ class Catalog:
 class Follower:
     """What stands between two commits is one batch of the link's, so waits here never see half of one."""
 
-    def __init__(self, sink: Sink, catalog: Catalog, prefix: str = "", asked: Coverage = EVERYTHING) -> None:
-        """`asked` is how the stream was asked to be narrowed, which older upstreams don't repeat."""
+    def __init__(
+        self,
+        sink: Sink,
+        catalog: Catalog,
+        prefix: str = "",
+        asked: Coverage = EVERYTHING,
+        admit: Callable[[Mapping[str, Shard]], None] | None = None,
+    ) -> None:
+        """`asked` is how the stream was asked to be narrowed, which older upstreams don't repeat.
+
+        With `admit`, which may refuse them, only the stream's shards are copied.
+        """
+        self._admit = admit
+        self._shards: Mapping[str, Shard] = {}
         self._narrowing = asked
         self._link = attempt_of(sink)
         self._state = self._link.writer.state
@@ -121,7 +134,9 @@ class Follower:
         self._link.alive()
         for frame in received:
             if not self._greeted:
-                self._greet(frame)
+                await self._greet(frame)
+            elif self._admit and not self._is_of_shard(frame):
+                continue
             elif isinstance(frame, frames.Entities | frames.ChangeFrame | frames.Unsendable):
                 await self._gather(frame)
             else:
@@ -129,7 +144,7 @@ class Follower:
                 await self._handle(frame)
         await self._apply_gathered()
 
-    def _greet(self, frame: frames.Frame) -> None:
+    async def _greet(self, frame: frames.Frame) -> None:
         if not isinstance(frame, frames.Hello):
             raise FormatError("expected the stream to start with hello")
         if frame.version != frames.STREAM_VERSION:
@@ -137,6 +152,20 @@ class Follower:
         self._greeted = True
         if frame.coverage != EVERYTHING:
             self._narrowing = frame.coverage
+        if self._admit:
+            self._admit(frame.shards)
+            await self._claim_shards(frame.shards)
+
+    async def _claim_shards(self, shards: Mapping[str, Shard]) -> None:
+        self._shards, link = shards, self._link
+        await link.call(partial(self._carried.claim_shards, {self._prefix + name: shards[name] for name in shards}))
+        await link.flush()
+        if link.version is not None and link.feed.version is None:
+            raise FeedError("its shard has changed, so the stream can't be resumed")
+
+    def _is_of_shard(self, frame: frames.Frame) -> bool:
+        source = getattr(frame, "source", None)
+        return source is None or source in self._shards
 
     async def _gather(self, frame: frames.Entities | frames.ChangeFrame | frames.Unsendable) -> None:
         decoder = self._decoders.get((frame.source, frame.kind))
@@ -165,8 +194,11 @@ class Follower:
         self._state.begin_batch(link)
         link.received += len(ops)
         if source in link.carries:
+            stand_in = stand_in_of(link.carries[source], link)
+            if foreign := stand_in.outside_shard(ops):  # it was resharded just after its hello
+                ops = [op for op in ops if getattr(op, "scope", None) not in foreign]
             # The stream names each child that goes, and only the far end knows which of them do.
-            yield from self._link.writer.apply(stand_in_of(link.carries[source]), ops, cascade=False)
+            yield from self._link.writer.apply(stand_in, ops, cascade=False)
 
     async def _handle(self, frame: frames.Frame) -> None:
         link = self._link
@@ -188,7 +220,7 @@ class Follower:
                 await link.call(partial(self._carried.update, renamed, concerned), concerned)
                 self._removed_feeds = [key for key in self._removed_feeds if key != (renamed.source, renamed.feed)]
             case frames.FeedRemoved() if self.synced:
-                self._removed_feeds.append((self._prefix + frame.source, _mirror_name(frame.feed)))
+                self._removed_feeds.append((self._prefix + frame.source, self._mirror_name(frame)))
             case frames.Heartbeat() if self.synced:
                 await self._drop_removed_feeds()
                 await link.call(partial(self._take_verdict, frame), concerns=())
@@ -214,7 +246,10 @@ class Follower:
         return name
 
     async def _renamed(self, frame: frames.FeedFrame) -> frames.FeedFrame:
-        frame.source, frame.feed = await self._claimed_name(frame.source), _mirror_name(frame.feed)
+        if self._admit and frame.coverage.shard != self._shards[frame.source]:
+            raise FeedError("its shard is changing")
+        frame.feed = self._mirror_name(frame)
+        frame.source = await self._claimed_name(frame.source)
         own, stream = frame.coverage, self._narrowing
         frame.coverage = msgspec.structs.replace(own, within=own.within + stream.within, where=own.where + stream.where)
         return frame
@@ -222,7 +257,7 @@ class Follower:
     async def _say_synced(self, frame: frames.Synced) -> None:
         if not self._in_snapshot and self._link.version is None:
             raise FormatError("expected a snapshot before synced")
-        feeds = [await self._renamed(feed) for feed in frame.feeds]
+        feeds = [await self._renamed(feed) for feed in frame.feeds if not self._admit or self._is_of_shard(feed)]
         await self._link.call(partial(self._carried.synced, feeds, after_snapshot=self._in_snapshot))
         await self._link.call(partial(self._take_verdict, frame), concerns=())
         if self._in_snapshot:
@@ -249,10 +284,11 @@ class Follower:
         for name, when in contact.items():
             if (source := link.carries.get(self._prefix + name)) is not None:
                 for mirror in source.feeds.values():
-                    if not mirror.runs_here and mirror.status == "live" and not mirror.polled and when:
+                    if mirror.link is link and mirror.status == "live" and not mirror.polled and when:
                         mirror.last_contact = when
 
-
-def _mirror_name(feed: str) -> str:
-    """The upstream reports a link of its own for as long as that brings nothing."""
-    return UNKNOWN_FEEDS if feed == LINK_NAME else feed
+    def _mirror_name(self, frame: frames.FeedFrame | frames.FeedRemoved) -> str:
+        """The upstream reports a link of its own for as long as that brings nothing."""
+        if shard := self._shards.get(frame.source):
+            return f"{frame.feed} (shard {shard})"
+        return UNKNOWN_FEEDS if frame.feed == LINK_NAME else frame.feed

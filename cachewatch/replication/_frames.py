@@ -12,7 +12,7 @@ import msgpack
 import msgspec
 
 from cachewatch.base import CachewatchError, encode_json
-from cachewatch.cache import EVERYTHING, Coverage, Status
+from cachewatch.cache import EVERYTHING, Coverage, Shard, Status
 
 STREAM_VERSION = 1
 JSON_LINES = "application/x-ndjson"
@@ -39,6 +39,8 @@ class Hello(Frame, tag="hello"):
     coverage: Coverage = EVERYTHING
     #: About paths that may be misspelt.
     warnings: tuple[str, ...] = ()
+    #: The selected sources that are one shard each.
+    shards: dict[str, Shard] = {}
 
 
 class Resync(Frame, tag="resync"):

@@ -61,6 +61,8 @@ class SavedFeed(Frame, tag="saved-feed"):
     mirror: bool = False
     retired: bool = False
     link: bool = False
+    #: For the mirror of a shard's feed: the name of its link.
+    through: str | None = None
 
 
 _TYPES = FrameTypes([Header, SavedFeed, KindFrame, Entities])
@@ -158,7 +160,11 @@ class Capture:
         self._kinds = [kind_frame(table, packed=True) for each in sources for table in each.tables.values()]
         self._feeds = [_saved_feed(state, feed) for feed in feeds]
         self._parts: list[tuple[int, list[Row]]] = []
-        stand_ins = [(-1, each.stand_in) for each in sources if each.stand_in is not None]
+        stand_ins = [
+            (-1 if link is each.carrier else feeds.index(link), stand_in)
+            for each in sources
+            for link, stand_in in each.stand_ins.items()
+        ]
         for number, feed in [*enumerate(feeds), *stand_ins]:
             for partition in feed.partitions.values():
                 rows = list(partition.rows.values())
@@ -211,7 +217,12 @@ def _saved_feed(state: State, feed: FeedState) -> SavedFeed:
     frame = feed_frame(feed, state.clock())
     frame.error = frame.warning = None
     return SavedFeed(
-        feed=frame, version=version, mirror=not feed.runs_here, retired=feed.retired, link=bool(feed.carries)
+        feed=frame,
+        version=version,
+        mirror=not feed.runs_here,
+        retired=feed.retired,
+        link=bool(feed.carries),
+        through=feed.link.name if feed.link and feed.link is not feed.source.carrier else None,
     )
 
 
@@ -268,13 +279,15 @@ class Restoration:
 
     def _check_structure(self, taken_names: Collection[str]) -> None:
         own = self._source.name
-        links = [saved for saved in self._feeds if saved.link and saved.feed.source == own]
+        links = {n: saved.feed for n, saved in enumerate(self._feeds) if saved.link and saved.feed.source == own}
         names = {source for source, _ in self._decoders} | {saved.feed.source for saved in self._feeds}
         serving = [(saved.feed.source, saved.feed.feed) for saved in self._feeds if not saved.retired]
         owners = {(saved.feed.source, number) for number, saved in enumerate(self._feeds)}
-        owners |= {(name, -1) for name in names if links}
+        owners |= {(name, number) for name in names for number in (-1, *links) if links}
+        carriers = [link for link in links.values() if link.kinds is None]
         if (
-            len(links) != (names != {own} or any(saved.mirror or saved.link for saved in self._feeds))
+            not {saved.through for saved in self._feeds} <= {None, *(link.feed for link in links.values())}
+            or len(carriers) != (names != {own} or any(saved.mirror or saved.link for saved in self._feeds))
             or len(set(serving)) != len(serving)
             or any((source, owner) not in owners for source, owner, _ in self._parts)
         ):
@@ -286,21 +299,30 @@ class Restoration:
         state = writer.state
         own = SourceState(self._source.name, self._source.identity(), self._source.required, self._source.reveal)
         state.add_source(own)
-        link = next((self._add_feed(writer, own, saved) for saved in self._feeds if saved.link), None)
+        links = {saved.feed.feed: self._add_feed(writer, own, saved) for saved in self._feeds if saved.link}
+        carrier = next((link for link in links.values() if link.kinds is None), None)
 
         def source_named(name: str) -> SourceState:
-            return own if link is None else carry(state, link, name)
+            return own if carrier is None else carry(state, carrier, name)
 
-        feeds = [
-            link if saved.link and link else self._add_feed(writer, source_named(saved.feed.source), saved)
-            for saved in self._feeds
-        ]
+        def restore_feed(saved: SavedFeed) -> FeedState:
+            feed = self._add_feed(writer, source_named(saved.feed.source), saved)
+            if saved.through is not None:
+                feed.link = links[saved.through]
+                stand_in_of(carry(state, feed.link, feed.source.name), feed.link).shard = feed.coverage.shard
+            elif saved.mirror:
+                feed.link = carrier
+            return feed
+
+        feeds = [links[saved.feed.feed] if saved.link else restore_feed(saved) for saved in self._feeds]
         for (name, _), decoder in self._decoders.items():
             state.declare(source_named(name), decoder.kind)
         self._parts.reverse()
         while self._parts:
             name, owner, puts = self._parts.pop()
-            for _ in writer.apply(feeds[owner] if owner >= 0 else stand_in_of(source_named(name)), puts):
+            feed = feeds[owner] if owner >= 0 else carrier
+            assert feed is not None
+            for _ in writer.apply(stand_in_of(carry(state, feed, name), feed) if feed.name in links else feed, puts):
                 pass
             if len(self._parts) % 20 == 0:
                 await trio.lowlevel.checkpoint()

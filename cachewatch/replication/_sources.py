@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, TextIO, Unpack
@@ -27,7 +28,7 @@ from cachewatch.base import (
     read_tokens,
     some_of,
 )
-from cachewatch.cache import Coverage, Kind, Reading, Schema
+from cachewatch.cache import Coverage, FeedState, Kind, Reading, Schema
 from cachewatch.pipeline import Feed, Sink, Source, SourceOptions, attempt_of, is_source_name
 from cachewatch.tasks import open_background
 
@@ -45,7 +46,9 @@ from ._frames import (
     MsgpackReader,
     Synced,
 )
+from ._gathering import Gathering
 
+_DEFAULT_URL = "http://127.0.0.1:9470"
 _TYPES = FrameTypes(STREAM_FRAMES)
 _LONGEST_HEARTBEAT = 5.0
 _CONNECT_TIMEOUT = 10.0
@@ -61,6 +64,7 @@ class Upstream(Source):
 
     `kinds` and `scope` narrow what is copied. `classes` lists your own `Kind`s, whose entities otherwise arrive as
     plain data. `prefix` is put before the names of the upstream's sources, where they would clash with others.
+    `shards`, in place of `url`, has the address (or addresses) of each shard, and makes one source of them again.
     """
 
     #: The built-in kinds, by origin. The top-level package fills it in.
@@ -69,7 +73,7 @@ class Upstream(Source):
     @checked
     def __init__(
         self,
-        url: Text | Texts = "http://127.0.0.1:9470",
+        url: Text | Texts = _DEFAULT_URL,
         *,
         name: str = "upstream",
         kinds: Iterable[Text] = (),
@@ -79,12 +83,18 @@ class Upstream(Source):
         token: Secret | None = None,
         token_file: PathLike | None = None,
         ca_cert_file: PathLike | None = None,
+        shards: Iterable[Text | Texts] = (),
         **options: Unpack[SourceOptions],
     ) -> None:
         options.setdefault("idle_timeout", 30)
         options.setdefault("reveal", ["*"])  # the upstream has decided what may be seen
         super().__init__(name, **options)
-        self.urls = [url] if isinstance(url, str) else list(url)
+        self._shards = [_listed(each) for each in shards]
+        self.urls = [address for each in self._shards for address in each] or _listed(url)
+        if self._shards and url != _DEFAULT_URL:
+            raise ConfigError("shards", "expected either url or shards")
+        if self._shards and scope is not None:
+            raise ConfigError("scope", "one scope is in one shard; give that shard as url")
         self._kind_names = list(kinds)
         self._scope = scope
         self._prefix = _checked_prefix(prefix)
@@ -104,13 +114,20 @@ class Upstream(Source):
         self._followed = ""
 
     def identity(self) -> str:
-        return repr(("upstream", sorted(self.urls), sorted(self._kind_names), self._scope, self._prefix))
+        urls = sorted(self.urls)
+        return repr(("upstream", self._shards or urls, sorted(self._kind_names), self._scope, self._prefix))
 
     def restore_kind(self, name: str, origin: str, details: Mapping[str, Any]) -> Kind[Any]:
         return self._catalog.rebuild(name, origin, details)
 
     def feeds(self) -> Sequence[Feed]:
-        return [_LinkFeed(self.urls, self._follow)]
+        if not self._shards:
+            return [_LinkFeed(self.urls, self._follow)]
+        gathering = Gathering(len(self._shards))
+        links = [_LinkFeed(urls, partial(self._follow, gathering=gathering)) for urls in self._shards]
+        for number, link in enumerate(links, 1):
+            link.name, link.kinds, link.required = f"(link {number})", (), False  # reads depend on its mirrors
+        return [gathering, *links]
 
     async def fetch_schema(self, source: str, kind: Kind[Any]) -> Schema | None:
         parameters = {"source": source.removeprefix(self._prefix)}
@@ -132,8 +149,10 @@ class Upstream(Source):
         except ValueError as error:
             raise ConfigError("url", str(error)) from error
 
-    async def _follow(self, url: str, sink: Sink) -> None:
-        self._followed = url
+    async def _follow(self, url: str, sink: Sink, gathering: Gathering | None = None) -> None:
+        admit = partial(gathering.admit, sink, url) if gathering else None
+        if gathering:
+            gathering.begin(sink)
         parameters = {
             "kind": self._kind_names,
             "scope": self._scope,
@@ -152,9 +171,12 @@ class Upstream(Source):
                     raise _refusal(url, response.status, await response.read(65536))
                 nursery.start_soon(self._pass_on_requests, url, sink)
                 asked = Coverage(within=(self._scope,) if self._scope else ())
-                reader, follower = MsgpackReader(_TYPES), Follower(sink, self._catalog, self._prefix, asked)
+                reader, follower = MsgpackReader(_TYPES), Follower(sink, self._catalog, self._prefix, asked, admit)
                 while data := await response.receive():
+                    self._followed = url
                     await follower.take(reader.feed(data))
+                    if gathering and follower.synced:
+                        gathering.note(sink, live=True)
                     await trio.lowlevel.checkpoint()
         except ConfigError as error:
             raise NeedsAttention(str(error)) from error
@@ -162,13 +184,16 @@ class Upstream(Source):
             raise (NeedsAttention if error.untrusted else FeedError)(str(error)) from error
         except FormatError as error:
             raise FeedError(f"{url} does not send a cachewatch stream: {error}") from error
+        finally:
+            if gathering:
+                gathering.note(sink, live=False)
         raise FeedError(f"{url} ended the stream")
 
     async def _pass_on_requests(self, url: str, sink: Sink) -> None:
         """The readings come back in the stream, after the changes that they made."""
         link = attempt_of(sink)
         while True:
-            asked = await link.requests.take_all()
+            asked = await link.requests.take_all(partial(_brings, link.feed))
             wanted = [(source.removeprefix(self._prefix), scope) for source, scope in asked]
             try:
                 async with self._client(url) as client:
@@ -179,6 +204,15 @@ class Upstream(Source):
                 for name, scope in asked:
                     if (source := link.feed.carries.get(name)) is not None:
                         await link.note_reading(Reading(source, scope, trio.current_time(), str(error)))
+
+
+def _brings(link: FeedState, name: str, scope: str) -> bool:
+    source = link.carries.get(name)
+    return source is not None and any(feed.link is link and feed.may_share(scope) for feed in source.feeds_near(scope))
+
+
+def _listed(url: str | Iterable[str]) -> list[str]:
+    return [url] if isinstance(url, str) else list(url)
 
 
 def _checked_prefix(prefix: str) -> str:

@@ -89,6 +89,7 @@ class Stream:
                 heartbeat=self._heartbeat,
                 coverage=self._coverage(),
                 warnings=tuple(self._selection.warnings),
+                shards={each.name: shard for each in self._selection.sources if (shard := each.only_shard())},
             )
         )
         try:

@@ -57,13 +57,15 @@ def controller_put(config: Config | None, uuid: str | None = None, version: str 
 
 class Discovery(Feed):
     name = "controller"
-    kinds = ("controller",)
+    kinds: tuple[str, ...] = ("controller",)
     discovers = True
 
     def __init__(self, fleet: Fleet, probe: Probe) -> None:
         self._fleet = fleet
         self._departures = Departures(probe, fleet.settings.poll_interval)
         self._announced: object = None
+        if (shard := fleet.settings.shard) and not shard.takes(""):
+            self.kinds = ()
 
     async def _report(self, sink: Sink, controller: Put, choice: str, feeds: Callable[[], Sequence[Feed]]) -> None:
         """Send what has changed since the last call. Reset `_announced` at the start of an attempt."""
@@ -72,7 +74,7 @@ class Discovery(Feed):
             return
         if first := self._announced is None:
             await sink.begin_snapshot()
-        await sink.send([controller])
+        await sink.send([controller] if self.kinds else [])
         await self._departures.announce(sink, feeds())
         if first:
             await sink.end_snapshot()
@@ -180,7 +182,8 @@ class ApiDiscovery(Discovery):
             self._server_version = session.server_version
             refused.clear()
         if settings.mode != "poll" and "AllModelWatcher" in session.connection.versions:
-            if session.is_superuser and settings.patterns is None and "WatchAllModels" not in refused:
+            wants_all = settings.patterns is None and settings.shard is None
+            if session.is_superuser and wants_all and "WatchAllModels" not in refused:
                 return "all"
             if "WatchAll" not in refused:
                 return "each"

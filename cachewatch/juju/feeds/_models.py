@@ -11,6 +11,7 @@ import msgspec
 import trio
 
 from cachewatch.base import FeedError
+from cachewatch.cache import Shard
 from cachewatch.juju._kinds import STATUS_KINDS, WATCHED_KINDS
 from cachewatch.juju.api import Client, Connection, DeltaTranslator, Item, Login, RenewedLogin, RpcError, Wire, digest
 from cachewatch.juju.model import ModelRef, ValuePool
@@ -39,6 +40,7 @@ class FeedSettings:
     status_interval: float | None
     max_message_size: int
     idle_timeout: float
+    shard: Shard | None = None
 
     @property
     def patience(self) -> float:
@@ -72,17 +74,18 @@ class Fleet:
         self._retry_turns = trio.Semaphore(max(1, settings.poll_concurrency // 2))
 
     def set_models(self, models: Sequence[ModelRef]) -> list[str]:
-        """Keep those that the patterns ask for, and return the patterns that matched none."""
+        """Keep those of the shard that the patterns ask for, and return the patterns that matched none."""
         self._visible[:] = [ref.full_name for ref in models]
-        patterns = self.settings.patterns
-        chosen = {ref.uuid: ref for ref in models if patterns is None or any(map(ref.matches, patterns))}
+        patterns, shard = self.settings.patterns, self.settings.shard
+        wanted = [ref for ref in models if patterns is None or any(map(ref.matches, patterns))]
+        chosen = {ref.uuid: ref for ref in wanted if shard is None or shard.takes(ref.name)}
         if chosen != self.models:
             self.models = chosen
             self._synced &= {None, *chosen}
             self.budget.keep_only(chosen)
             self.users.keep_only(chosen)
             self._announce()
-        return [pattern for pattern in patterns or () if not any(ref.matches(pattern) for ref in chosen.values())]
+        return [pattern for pattern in patterns or () if not any(ref.matches(pattern) for ref in wanted)]
 
     @property
     def details_interval(self) -> float:

@@ -32,7 +32,7 @@ from cachewatch.base import (
     checked,
     parse_duration,
 )
-from cachewatch.cache import Bad, Coverage, Op, Put, Remove
+from cachewatch.cache import Bad, Coverage, Op, Put, Remove, ShardSetting, parse_shard
 from cachewatch.juju import api, model
 from cachewatch.juju._joining import Joiner
 from cachewatch.juju._kinds import make_kinds
@@ -94,6 +94,7 @@ class Source(pipeline.Source):
         juju_binary: Program = "juju",
         juju_data: PathLike | None = None,
         machine_metrics: bool = False,
+        shard: ShardSetting = None,
         **options: Unpack[pipeline.SourceOptions],
     ) -> None:
         super().__init__(name, **options)
@@ -110,8 +111,12 @@ class Source(pipeline.Source):
             status_interval=_status_interval(status_interval),
             max_message_size=check_size(max_message_size),
             idle_timeout=self.idle_timeout,
+            shard=parse_shard(shard),
         )
-        self.coverage = Coverage(scopes=plan.patterns, on_request=plan.status_interval is not None)
+        left = ("controller",) if plan.shard and not plan.shard.takes("") else ()
+        self.coverage = Coverage(
+            scopes=plan.patterns, shard=plan.shard, left_to_first=left, on_request=plan.status_interval is not None
+        )
         check_at_most_one(ca_cert=ca_cert, ca_cert_file=ca_cert_file)
         check_at_most_one(password=password, password_file=password_file, password_env=password_env)
         directory = _optional_path(juju_data)
@@ -156,7 +161,7 @@ class Source(pipeline.Source):
         return cls(source_name(known.name) if name is None else name, controller=known.name, **settings)
 
     def identity(self) -> str:
-        return self._identity
+        return self._identity + (f" shard {self._plan.shard}" if self._plan.shard else "")
 
     def feeds(self) -> Sequence[pipeline.Feed]:
         fleet = Fleet(self._plan, self.visible_models)
