@@ -69,6 +69,16 @@ class Commands:
             made = due
             await trio.sleep(0.001)
 
+    async def inflate(self, units: int, size: int, rounds: int) -> None:
+        """Give some units a new message of this size, again and again, and let the watchers take each."""
+        model = self.juju.models[1]
+        chosen = [(name, with_message(row[2])) for name, row in list(model._own.tables["unit"].items())[:units]]
+        for _ in range(rounds):
+            for name, around in chosen:
+                message = (b"%d" % next(self.numbers)).ljust(size, b"x")
+                self.juju._state.put_encoded(model.uuid, "unit", name, message.join(around))
+                await self.juju.wait_for_watchers()
+
     async def churn(self, changes: int) -> None:
         """Add, change and remove models, applications and units whose names are never used again."""
         juju, state = self.juju, self.juju._state
