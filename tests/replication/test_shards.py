@@ -124,6 +124,7 @@ async def test_a_shard_that_is_not_configured_is_named_all_down_a_chain(fake):
             assert not cache.list(juju.Unit).stale
             await cache.wait_for(lambda now: now.list(juju.Unit, scope=share(3, 3)[0]), timeout=30)
             await never(cache, lambda now: not now.list(juju.Unit, where="name=db/0"))
+            await never(cache, juju.settled(share(2, 3)[0], quiet_for=0))
             with pytest.raises(cachewatch.NotReady, match="shard 2/3"):
                 cache.list(juju.Unit, scope=share(2, 3)[0])
         for question in (["gone", "unit", "db/0"], ["all", "units", "--for", "application=web"]):
@@ -262,3 +263,9 @@ async def test_namespaces_are_shared_out_and_what_has_none_is_held_once(kube_lab
             other.list("configmaps", scope=kube_namespace)
         with pytest.raises(cachewatch.BadQuery, match="the first shard holds namespaces"):
             await second.wait_for(lambda now: not now.list("namespaces"), timeout=30)
+
+        [port] = free_ports(1)
+        async with cachewatch.open_cache(over(f"http://127.0.0.1:{port}", two)) as without_first:
+            await without_first.ready(timeout=60)
+            assert "cluster/(shard 1/2)" in without_first.list("namespaces").incomplete
+            await never(without_first, lambda now: not now.list("namespaces"))
