@@ -55,6 +55,7 @@ _CONNECT_TIMEOUT = 10.0
 # It finds a damaged one too, or the file would be refused as if it were Juju's.
 _HELLO = re.compile(r'[\s\[]*+(?:\{[^{\[]*)?"type"\s*:\s*"hello"')
 _LINES_PER_SLICE = 500
+_SLICE_SIZE = 1024 * 1024
 _LONGEST_HELLO = 1000
 _LINES_SEARCHED = 5  # one that is copied from a bug report may start with a remark or a Markdown fence
 
@@ -329,7 +330,7 @@ class _Playback(Feed):
         try:
             with open_text(self._path) as file:
                 frames = _frames(file, bad_lines)
-                while chunk := await trio.to_thread.run_sync(lambda: list(islice(frames, _LINES_PER_SLICE))):
+                while chunk := await trio.to_thread.run_sync(_slice, frames):
                     await follower.take(chunk)
             if not follower.synced:
                 raise FormatError("the recording ends before its snapshot does")
@@ -341,7 +342,17 @@ class _Playback(Feed):
         await sink.flush()
 
 
-def _frames(file: TextIO, bad_lines: list[int]) -> Iterator[Frame]:
+def _slice(frames: Iterator[tuple[Frame, int]]) -> list[Frame]:
+    taken, total = [], 0
+    for frame, size in islice(frames, _LINES_PER_SLICE):
+        taken.append(frame)
+        if (total := total + size) >= _SLICE_SIZE:
+            break
+    return taken
+
+
+def _frames(file: TextIO, bad_lines: list[int]) -> Iterator[tuple[Frame, int]]:
+    """Each with the length of its line."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_FRAME_SIZE), ""), 1):
         try:
             frame = None if line.isspace() else _TYPES.from_json(line)
@@ -352,4 +363,4 @@ def _frames(file: TextIO, bad_lines: list[int]) -> Iterator[Frame]:
         for feed in frame.feeds if isinstance(frame, Synced) else [frame] if isinstance(frame, FeedFrame) else ():
             feed.polled, feed.coverage = False, msgspec.structs.replace(feed.coverage, on_request=False)
         if frame is not None and not isinstance(frame, Error):  # that only says why the recorder stopped
-            yield frame
+            yield frame, len(line)
