@@ -2,7 +2,7 @@
 
 Each load has a new daemon, whose data is capped at 1 GiB by an rlimit. Memory is the growth from just before the load
 to its peak. During a herd, 100 units change each second, and another process asks the main address for `/livez` on a
-new connection every 20 ms.
+new connection every 20 ms. The herd comes from another loopback address than the probes, as Pods do beside a kubelet.
 """
 
 import contextlib
@@ -73,9 +73,9 @@ def request(target: str) -> bytes:
     return f"GET {target} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode()
 
 
-def connect(port: int, tls: bool) -> socket.socket:
+def connect(port: int, tls: bool, origin: str = "127.0.0.1") -> socket.socket:
     """The first write shakes hands. The peer is our own child, so its certificate is not checked."""
-    client = socket.create_connection(("127.0.0.1", port), timeout=60)
+    client = socket.create_connection(("127.0.0.1", port), timeout=60, source_address=(origin, 0))
     return _TLS.wrap_socket(client, do_handshake_on_connect=False) if tls else client
 
 
@@ -127,14 +127,14 @@ def herd(controller: Controller, name: str, target: str, seconds: float, *, tls:
             prober.read_json()
             with growth(daemon, f"1,100 {name}", 256):
                 began, cpu = time.monotonic(), daemon.usage().cpu
-                clients = [stack.enter_context(connect(port, tls)) for _ in range(1100)]
+                clients = [stack.enter_context(connect(port, tls, "127.0.0.2")) for _ in range(1100)]
                 outcomes = drain(clients, target, began + seconds, controller)
                 took, cpu = time.monotonic() - began, daemon.usage().cpu - cpu
             prober.send_line()
             delays, work, failures = prober.read_json()
     if failures or outcomes["cut"]:
         raise RuntimeError(f"{failures} probes failed, and {outcomes['cut']} clients were cut off")
-    ratio("  slowest probe, against its limit", max(delays) * 1e3, 100, "ms", at_most=None if tls else 1)
+    ratio("  slowest probe, against its limit", max(delays) * 1e3, 100, "ms", at_most=1)
     figure("  most CPU that the daemon used during a probe", max(work) * 1e3, "ms")
     figure("  median probe", sorted(delays)[len(delays) // 2] * 1e3, "ms")
     figure(f"  {outcomes['served']} served and {outcomes['refused']} turned away in", took, "s")

@@ -4,7 +4,7 @@ import errno
 import selectors
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import trio
 
@@ -23,20 +23,34 @@ _CLIENT_GONE = {
 }
 _CAPACITY = 2000
 _ACCEPTS_PER_PASS = 500
-_STARTS_PER_PASS = 4
+
+
+def host_of(client: socket.socket) -> str:
+    """Empty on a Unix socket, and if the client has left."""
+    try:
+        return "" if client.family == socket.AF_UNIX else str(client.getpeername()[0])
+    except OSError:
+        return ""
 
 
 class Lobby:
     """Calls `start` with each connection that has sent something: a probe at once, and others a few in each pass of
     the event loop. `make_room` is asked to close a connection when the system has no room for another.
+
+    Under TLS a probe looks like any client. But it is likely to come from one of `probers`, the hosts that have probed
+    before, or else to be the newest, so those go first.
     """
 
-    def __init__(self, start: Callable[[socket.socket], None], make_room: Callable[[], object]) -> None:
+    def __init__(
+        self, start: Callable[[socket.socket], None], make_room: Callable[[], object], probers: Container[str]
+    ) -> None:
+        self._probers = probers
         self._start = start
         self._make_room = make_room
         self._selector = selectors.DefaultSelector()
         self._silent: dict[socket.socket, float] = {}  # with their deadlines, oldest first
         self._spoken: deque[socket.socket] = deque()
+        self._favoured: deque[socket.socket] = deque()
         self._failures = FailureLog("accepting a connection")
 
     async def run(self, listener: trio.SocketListener) -> None:
@@ -54,13 +68,13 @@ class Lobby:
                             self._sort(self._take_silent(key.data))
                     self._start_some()
             finally:
-                for client in (*self._silent, *self._spoken):
+                for client in (*self._silent, *self._spoken, *self._favoured):
                     client.close()
 
     async def _wait(self) -> None:
         while self._silent and next(iter(self._silent.values())) <= trio.current_time():
             self._close_oldest_silent()
-        if self._spoken:
+        if self._spoken or self._favoured:
             await trio.lowlevel.checkpoint()
         else:
             with trio.move_on_at(next(iter(self._silent.values()), float("inf"))):
@@ -68,7 +82,8 @@ class Lobby:
 
     async def _accept(self, door: socket.socket) -> None:
         for _ in range(_ACCEPTS_PER_PASS):
-            if len(self._silent) + len(self._spoken) >= _CAPACITY and not self._close_oldest_silent():
+            waiting = len(self._silent) + len(self._spoken) + len(self._favoured)
+            if waiting >= _CAPACITY and not self._close_oldest_silent():
                 return
             try:
                 client, _ = door.accept()
@@ -101,12 +116,13 @@ class Lobby:
         elif start.startswith(_PROBE_STARTS):
             self._start(client)
         else:
-            self._spoken.append(client)
+            (self._favoured if host_of(client) in self._probers else self._spoken).append(client)
 
     def _start_some(self) -> None:
-        """From both ends: under TLS a probe looks like any client, but it is likely to be the newest."""
-        for count in range(min(len(self._spoken), _STARTS_PER_PASS)):
-            self._start(self._spoken.pop() if count % 2 else self._spoken.popleft())
+        for queue in (self._favoured, self._spoken):
+            for take in (queue.popleft, queue.pop):
+                if queue:
+                    self._start(take())
 
     def _take_silent(self, client: socket.socket) -> socket.socket:
         del self._silent[client]

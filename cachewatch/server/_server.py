@@ -1,9 +1,11 @@
 """Serving routes on the configured addresses, with a limit on connections."""
 
 import contextlib
+import functools
 import logging
 import socket
 import ssl
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Unpack
 
@@ -18,7 +20,7 @@ from cachewatch.tasks import FailureLog, open_background
 from ._connection import ClientStream, Connection
 from ._entity_routes import entity_routes, juju_routes, watch_routes
 from ._health_routes import health_routes, metrics_routes
-from ._lobby import PROBES, Lobby
+from ._lobby import PROBES, Lobby, host_of
 from ._page_routes import openapi_routes, page_routes
 from ._routing import RETRY, Application, Guard, Handler, HTTPError, Request, Response, Route, Served
 from ._settings import Address, Credentials, ServerOptions, Settings, TCPAddress, addresses, listen
@@ -27,6 +29,7 @@ log = logging.getLogger("cachewatch.server")
 
 #: Beyond `max_connections`: for probes, and for clients that are being turned away.
 SPARE_CONNECTIONS = 200
+_PROBERS_KEPT = 16
 
 #: The routes of every server. Each is described in `openapi.yaml`.
 ROUTES: list[Callable[[Served], Iterable[Route]]] = [
@@ -55,21 +58,25 @@ class Acceptor:
     _max_connections: int
     _tls: Callable[[], ssl.SSLContext] | None
     _connections: set[Connection] = attrs.Factory(set)
+    _probers: deque[str] = attrs.Factory(lambda: deque(maxlen=_PROBERS_KEPT))
     _refusals: FailureLog = attrs.Factory(lambda: FailureLog("admitting a client"))
 
     async def run(self, listener: trio.SocketListener) -> None:
         async with trio.open_nursery() as nursery:
-            await Lobby(lambda client: nursery.start_soon(self._serve, client), self._drop_longest_waiting).run(
-                listener
-            )
+
+            def start(client: socket.socket) -> None:
+                nursery.start_soon(self._serve, client)
+
+            await Lobby(start, self._drop_longest_waiting, self._probers).run(listener)
 
     async def _serve(self, accepted: socket.socket) -> None:
+        answer = functools.partial(self._answer, host_of(accepted))
         try:
             stream = ClientStream(accepted, self._tls() if self._tls else None)
         except OSError:
             accepted.close()
             return
-        connection = Connection(stream, self._answer)
+        connection = Connection(stream, answer)
         try:
             if len(self._connections) < self._max_connections + SPARE_CONNECTIONS or self._drop_longest_waiting():
                 self._connections.add(connection)
@@ -80,10 +87,12 @@ class Acceptor:
             self._connections.discard(connection)
             stream.abort()
 
-    def _answer(self, request: Request) -> Awaitable[Response]:
-        most = self._max_connections
-        may_be_full = len(self._connections) > most and request.path not in PROBES
-        if may_be_full and sum(each.waiting_since is None for each in self._connections) > most:
+    def _answer(self, host: str, request: Request) -> Awaitable[Response]:
+        most, connections = self._max_connections, self._connections
+        if request.path in PROBES:
+            if host not in self._probers:
+                self._probers.append(host)
+        elif len(connections) > most and sum(each.waiting_since is None for each in connections) > most:
             message = f"all {most} connections are in use (max_connections)"
             self._refusals.record(CachewatchError(message))
             raise HTTPError(503, "busy", message, RETRY)  # which closes the connection

@@ -119,8 +119,12 @@ async def test_few_scans_run_at_once_and_a_short_read_passes_them():
     assert max(under_way) <= 8
 
 
-@pytest.mark.parametrize(("last", "place"), [(b"GET /livez HTTP/1.1", 0), (b"\x16\x03\x01", 1)])
-async def test_a_probe_or_the_newest_handshake_goes_ahead_of_a_herd(last, place):
+@pytest.mark.parametrize(
+    ("first_bytes", "host", "arrives", "starts"),
+    [(b"GET /livez", "127.0.0.1", 50, 0), (b"hello", "127.0.0.1", 100, 1), (b"hello", "127.0.0.2", 50, 0)],
+    ids=["a probe", "the newest", "from a host that probes"],
+)
+async def test_what_may_be_a_probe_goes_ahead_of_a_herd(first_bytes, host, arrives, starts):
     [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
     started, all_started = [], trio.Event()
 
@@ -131,12 +135,14 @@ async def test_a_probe_or_the_newest_handshake_goes_ahead_of_a_herd(last, place)
             all_started.set()
 
     with listener.socket, contextlib.ExitStack() as stack:
-        for first_bytes in [b"GET /v1/watch HTTP/1.1"] * 100 + [last]:
-            stack.enter_context(socket.create_connection(listener.socket.getsockname())).sendall(first_bytes)
+        for number in range(101):
+            data, origin = (first_bytes, host) if number == arrives else (b"GET /v1/watch", "127.0.0.1")
+            client = socket.create_connection(listener.socket.getsockname(), source_address=(origin, 0))
+            stack.enter_context(client).sendall(data)
         async with open_background() as nursery:
-            nursery.start_soon(_lobby.Lobby(start, lambda: None).run, listener)
+            nursery.start_soon(_lobby.Lobby(start, lambda: None, ["127.0.0.2"]).run, listener)
             await all_started.wait()
-    assert started.index(last) == place
+    assert started.index(first_bytes) == starts
 
 
 async def test_silent_connections_make_room_and_time_out(monkeypatch, mock_clock):
