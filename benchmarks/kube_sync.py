@@ -90,7 +90,9 @@ def run(quick: bool) -> None:
                 ratio(f"{label}: CPU per lone event", lone[name], lone[peer], "µs", at_most=event)
 
             for name in OURS:
-                compare(name, "client-go", 0.5, 0.16, 1.25)
+                compare(name, "client-go", 0.5, None, 1.25)
+                peaks = growth[name].peak / MB, growth["client-go"].peak / MB  # Go keeps its peak unless told not to
+                ratio(f"{name} to client-go: peak memory growth", *peaks, "MB", at_most=0.16)
                 label = f"{name} to client-go: CPU per event of a backlog"
                 ratio(label, backlog[name], backlog["client-go"], "µs", at_most=0.8)
                 compare(name, "official", 1 / 8, 1 / 6, 2 / 3)
