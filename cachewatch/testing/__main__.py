@@ -10,11 +10,11 @@ from pathlib import Path
 
 import trio
 
+from cachewatch.juju.protocol import ID_FIELDS
 from cachewatch.tasks import open_background
 
 from ._controller import FakeJuju
 from ._fleet import generate_fleet, keep_changing, run_demo
-from .protocol import ID_FIELDS
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -5,10 +5,7 @@ from typing import Protocol
 
 import trio
 
-from . import _readings
-from ._fullstatus import full_status
-from ._state import ModelState, State, timestamp
-from .protocol import (
+from cachewatch.juju.protocol import (
     Account,
     AllWatcher,
     Connection,
@@ -21,6 +18,10 @@ from .protocol import (
     redirected,
     unimplemented,
 )
+
+from . import _readings
+from ._fullstatus import full_status
+from ._state import ModelState, State, timestamp
 
 # Juju's own limit, to which it holds only agents.
 _AGENTS_PING_TIMEOUT = 180

@@ -25,6 +25,7 @@ import yaml
 from websockets.http11 import Request, Response
 from websockets.trio.server import ServerConnection, serve
 
+from cachewatch.juju.protocol import Json, Release
 from cachewatch.tasks import open_background
 
 from ._backend import FakeBackend
@@ -32,7 +33,6 @@ from ._faults import Faults
 from ._links import Link, Listener, Pipe, WebSocket
 from ._model import FakeModel
 from ._state import ModelState, State
-from .protocol import Json, Release
 
 _PATH = re.compile(r"(?:/model/([0-9a-f-]{36}))?/api")
 _LOG = logging.getLogger("cachewatch.testing")

@@ -5,10 +5,11 @@ from typing import Any, Protocol
 
 import msgspec
 
+from cachewatch.juju.protocol import AllWatcher, Refusal, redirected
+
 from ._links import Link, Pipe
 from ._model import FakeModel
 from ._state import ActiveFault, Fault, State
-from .protocol import AllWatcher, Refusal, redirected
 
 _METHODS = frozenset(
     {"Login", "RedirectInfo", "Ping", "WatchAllModels", "WatchAll", "Next", "Stop", "ControllerConfig"}

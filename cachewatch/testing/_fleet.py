@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import trio
 
+from cachewatch.juju.protocol import Json
 from cachewatch.tasks import open_background
 
 from ._controller import FakeJuju
 from ._model import FakeModel
 from ._state import timestamp, wire_status
-from .protocol import Json
 
 
 class _Charm(NamedTuple):

@@ -4,9 +4,10 @@ from collections import defaultdict
 
 import msgspec
 
+from cachewatch.juju.protocol import Json, Release, series_of
+
 from ._state import ModelState
 from ._statuses import SILENT, StatusRules
-from .protocol import Json, Release, series_of
 
 _HARDWARE = {"cpu-cores": "cores"}
 _BLANK = {"current": "", "message": "", "version": ""}

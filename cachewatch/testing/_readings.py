@@ -5,9 +5,10 @@ from typing import Any
 
 import msgspec
 
+from cachewatch.juju.protocol import Json, Refusal, Release
+
 from ._fullstatus import base_fields
 from ._state import ModelState
-from .protocol import Json, Refusal, Release
 
 _OPTION_TYPES = {bool: "boolean", int: "int", float: "float"}
 _TRUST = "Does this application have access to trusted credentials"

@@ -14,7 +14,7 @@ import attrs
 import msgspec
 import trio
 
-from .protocol import ID_FIELDS, AllWatcher, Json, Refusal, Release, Row
+from cachewatch.juju.protocol import ID_FIELDS, AllWatcher, Json, Refusal, Release, Row
 
 NEVER = "0001-01-01T00:00:00Z"
 

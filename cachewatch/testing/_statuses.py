@@ -1,7 +1,8 @@
 """How each release arrives at the statuses that `FullStatus` shows, from those that it stores."""
 
+from cachewatch.juju.protocol import Json, Release
+
 from ._state import ModelState
-from .protocol import Json, Release
 
 SILENT = "agent is not communicating with the server"
 _STARTING = ("waiting for container", "agent initialising", "installing agent")

@@ -1,4 +1,4 @@
-"""The server's side of Juju's API. It knows nothing of the fake's state or faults: a `Backend` has the answers."""
+"""The server's side of Juju's API. A `Backend` has the answers: the fake's, or a cache's."""
 
 from ._envelope import (
     Refusal as Refusal,
