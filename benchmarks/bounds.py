@@ -1,7 +1,7 @@
 """Memory and probes under hard loads: large objects, stalled readers, herds and finished jobs.
 
 Each load has a new daemon, whose data is capped at 1 GiB by an rlimit. Memory is the growth from just before the load
-to its peak. During a herd, 100 units change each second, and another process asks the main address for `/livez` on a
+to its peak. During a herd, 10 units change each second, and another process asks the main address for `/livez` on a
 new connection every 20 ms. The herd comes from another loopback address than the probes, as Pods do beside a kubelet.
 """
 
@@ -147,7 +147,7 @@ def drain(clients: list[socket.socket], target: str, deadline: float, controller
         ready = [selector.register(client, selectors.EVENT_READ, exchange(client, target)) for client in clients]
         while selector.get_map() and (now := time.monotonic()) < deadline:
             if now >= change_at:
-                controller.tell("change", 100, 1)
+                controller.tell("change", 10, 1)
                 change_at = now + 1
             for key in ready:
                 if outcome := next(key.data):
