@@ -97,6 +97,9 @@ class Replay(cachewatch.Source):
             patterns=None,
             poll_interval=0.01,
             poll_concurrency=1,
+            poll_share=1,
+            config_interval=3600,
+            watch_interval=0,
             status_interval=None,
             max_message_size=1 << 30,
             idle_timeout=self.idle_timeout,
@@ -105,6 +108,9 @@ class Replay(cachewatch.Source):
 
     async def read(self, sink: cachewatch.Sink) -> bytes:
         return await self._receive.receive()
+
+    async def read_config(self, sink: cachewatch.Sink, reading: object) -> None:
+        """The capture holds no config."""
 
     async def idle(self, sink: cachewatch.Sink) -> None:
         await rest(sink)
