@@ -10,10 +10,11 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.juju.api import Connection
 from cachewatch.testing import FakeJuju
+from tests.support.idle_day import add_tied_models, is_undisturbed, stay_idle
 from tests.support.juju_cache import feeds
 from tests.support.juju_fake import dial_in_memory, source_for
 
-DAY = 24 * 3600
+RARELY = {"config_interval": "12h", "status_interval": "6h"}
 
 
 @pytest.fixture
@@ -28,42 +29,24 @@ def following(monkeypatch):
     return following
 
 
-def add_tied_models(fake, count):
-    for number in range(count):
-        model = fake.add_model(f"shop-{number}")
-        model.add_application("web", units=2)
-        model.set_status("web/0", "active", "one"), model.set_status("web/1", "active", "other")
-    return model
-
-
-def is_undisturbed(cache):
-    return all((feed.state, feed.restarts) == ("live", 0) for feed in feeds(cache).values())
-
-
-async def idle_day(following, version, count, **options):
-    async with FakeJuju(version) as fake:
-        add_tied_models(fake, count - 1)
-        async with following(fake, config_interval="12h", status_interval="6h", **options) as cache:
-            revision = cache.revision
-            await trio.sleep(DAY)
-            assert cache.revision == revision
-            assert len(cache.list(juju.Model)) == count
-            assert is_undisturbed(cache)
-    assert max(fake.calls_by_connection) <= 500
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["3.6", "4.0"])
+async def test_an_idle_hour_at_the_defaults_changes_nothing(autojump_clock, version):
+    await stay_idle(version, 3, hours=1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("count", "interval"), [(100, 1200), (4, 60)], ids=["many models", "many polls"])
-async def test_an_idle_day_of_polls_changes_nothing(following, autojump_clock, monkeypatch, count, interval):
+async def test_an_idle_day_of_polls_changes_nothing(autojump_clock, monkeypatch, count, interval):
     # Ping frames between polls would take most of the test's time.
     monkeypatch.setattr("cachewatch.juju.api._rpc._MAX_PING_INTERVAL", 1500)
-    await idle_day(following, "4.0", count, poll_interval=interval, idle_timeout=4500)
+    await stay_idle("4.0", count, poll_interval=interval, idle_timeout=4500, **RARELY)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("count", "patterns"), [(100, None), (5, ["*"])], ids=["one watcher", "a watcher each"])
-async def test_an_idle_day_of_watching_changes_nothing(following, autojump_clock, count, patterns):
-    await idle_day(following, "3.6", count, poll_interval=60, models=patterns)
+async def test_an_idle_day_of_watching_changes_nothing(autojump_clock, count, patterns):
+    await stay_idle("3.6", count, poll_interval=60, models=patterns, **RARELY)
 
 
 async def test_polled_logins_are_renewed_in_turn_and_send_no_pings(following, autojump_clock):
@@ -97,6 +80,16 @@ async def test_a_controller_that_answers_only_frames_is_found_out(following, aut
         fake.faults.stall("Ping")
         await trio.sleep(400)
         assert feeds(cache)["models"].restarts
+
+
+async def test_it_shows_when_every_call_hangs_though_frames_are_answered(following, autojump_clock):
+    async with FakeJuju() as fake, following(fake) as cache:
+        for method in ("Login", "Ping", "AllModels", "ControllerConfig", "ModelInfo"):
+            fake.faults.stall(method)
+        await trio.sleep(60 + 90)  # until the next listing, and idle_timeout
+        assert feeds(cache)["controller"].state != "live"
+        await trio.sleep(150)
+        assert cache.list(juju.Model).stale
 
 
 async def test_next_is_paced_but_a_lone_change_is_not(following, autojump_clock):
