@@ -123,6 +123,7 @@ async def test_a_quiet_controller_that_answers_pings_causes_no_new_snapshot(mock
     async with FakeJuju() as fake, synced(fake, poll_interval="1h") as cache:
         for _ in range(20):
             await fake.wait_for_watchers()
+            await trio.testing.wait_all_tasks_blocked()  # a jump during a write would pass its deadline
             seen = [feed.last_contact for feed in feeds(cache).values()]
             mock_clock.jump(30)
             while any(feed.last_contact in seen for feed in feeds(cache).values()):
