@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import trio
 import trio.testing
@@ -136,3 +138,35 @@ async def test_a_redirect_names_the_other_controller(fake, shop, inline):
 async def test_a_misspelt_method_is_an_error_rather_than_a_fault_that_never_strikes(fake):
     with pytest.raises(ValueError, match=r"'next' is not one of .*Next"):
         fake.faults.stall("next")
+
+
+async def test_a_migrated_model_is_whole_there_and_only_its_users_are_redirected(fake, shop):
+    fake.add_user("eve", "secret")
+    async with FakeJuju() as other:
+        moved = fake.migrate_model(shop, other)
+        assert (moved.uuid, other.model("shop"), len(fake.models)) == (shop.uuid, moved, 1)
+        assert moved.get("model", moved.uuid)["controller-uuid"] == other.uuid
+        assert moved.add_unit("mysql") == "mysql/2"
+        units = {entity["name"] for kind, _, entity in await snapshot(other, moved) if kind == "unit"}
+        assert units == {"mysql/0", "mysql/1", "mysql/2"}
+        for login, code in (({}, "redirection required"), ({"user": "eve", "password": "secret"}, "model not found")):
+            with pytest.raises(Refused) as refusal:
+                await snapshot(fake, shop, **login)
+            assert refusal.value.code == code
+
+
+async def test_connections_in_memory_are_answered_counted_and_cut(fake, shop):
+    async def call(ends, facade, version, method, params):
+        request = {"request-id": 1, "type": facade, "version": version, "request": method, "params": params}
+        await ends[0].send(json.dumps(request).encode())
+        return json.loads(await ends[1].receive())["response"]
+
+    first, second = fake.connect(), fake.connect(shop.uuid)
+    for ends in (first, second):
+        await call(ends, "Admin", 3, "Login", {"auth-tag": "user-admin", "credentials": fake.password})
+    assert list((await call(second, "Client", 6, "FullStatus", {}))["applications"]) == ["mysql"]
+    with fake.faults.outage():
+        assert [reply async for reply in second[1]] == []
+        with pytest.raises(ConnectionResetError):
+            fake.connect()
+    assert sorted(fake.calls_by_connection) == [1, 2]
