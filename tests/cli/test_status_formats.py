@@ -6,9 +6,11 @@ import jubilant
 import pytest
 import yaml
 
+from cachewatch.server import open_server
+from cachewatch.testing import FakeJuju
 from tests.support.commands import cli, invoke
 from tests.support.data import capture
-from tests.support.juju_cache import model_delta, unit_delta
+from tests.support.juju_cache import model_delta, synced, unit_delta
 from tests.support.juju_status import differences
 from tests.support.shop import open_shop
 from tests.support.waiting import until
@@ -25,6 +27,24 @@ async def test_jubilant_reads_it(tmp_path, way, version):
         "mysql/1": False,
     }
     assert jubilant.all_active(status)
+
+
+@pytest.mark.parametrize("version", ["3.6", "4.0"])
+async def test_a_daemon_reads_status_afresh_and_a_failed_reading_is_not_passed_over(version):
+    async with FakeJuju(version) as fake:
+        model = fake.add_model("shop")
+        model.add_application("web", units=1)
+        async with (
+            synced(fake, status_interval="1h", poll_interval="1h") as cache,
+            open_server(cache, listen="127.0.0.1:0") as server,
+        ):
+            command = ("status", "shop", "--format=json", "--server", server.url)
+            await cli(*command)
+            model.set_lost("web/0")
+            unit = json.loads((await cli(*command)).stdout)["applications"]["web"]["units"]["web/0"]
+            assert unit["juju-status"]["current"] == "lost"
+            fake.faults.fail("FullStatus", "boom")
+            assert "boom" in (await cli(*command, code=1)).stderr
 
 
 def test_yaml_from_a_file():

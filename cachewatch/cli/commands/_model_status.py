@@ -39,7 +39,9 @@ async def model_document(
 ) -> Document:
     """What `juju status` prints."""
     view = ModelView(local.engine, await _find(local, selector), fresh=False)
-    document = await _trusted_status(local, view, utc=utc, allow_stale=allow_stale)
+    if view.source not in local.files and not view.stale:
+        await _read_afresh(local, view, is_copy=origin is not local)
+    document = _trusted_status(view, utc=utc, allow_stale=allow_stale)
     if origin is not local:  # the copy of one model lacks its controller
         with contextlib.suppress(Refused, NotReady, BadQuery):
             for item in (await origin.page(Selector(kinds=("controller",), source=view.source)))["items"]:
@@ -47,13 +49,19 @@ async def model_document(
     return document
 
 
-async def _trusted_status(origin: LocalOrigin, view: ModelView, *, utc: bool, allow_stale: bool) -> Document:
-    """What is unknown may only lack a reading of status, which is worth a short wait."""
-    with contextlib.suppress(Stale):
-        return view.juju_status(utc=utc)
-    if view.source not in origin.files and not view.stale:
-        with contextlib.suppress(WaitTimeout):
-            return await origin.cache.wait_for(lambda _: view.juju_status(utc=utc), timeout=_PATIENCE)
+async def _read_afresh(local: LocalOrigin, view: ModelView, *, is_copy: bool) -> None:
+    """A daemon's reading of status may be a minute old, and our own first one may be yet to come."""
+    if not is_copy:
+        with contextlib.suppress(Stale):
+            view.juju_status()
+            return
+    try:
+        await local.cache.wait_for(lambda _: view.juju_status(), timeout=_PATIENCE)
+    except WaitTimeout:
+        note(f"no new reading of status came within {_PATIENCE:g}s")
+
+
+def _trusted_status(view: ModelView, *, utc: bool, allow_stale: bool) -> Document:
     try:
         return view.juju_status(utc=utc)
     except Stale as error:

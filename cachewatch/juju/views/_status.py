@@ -23,4 +23,6 @@ def status_doubt(state: State, data: ModelData) -> str | None:
     reasons = list(freshness.incomplete)
     if unread := some_of(unread_entities(data.model, data.values), 3):
         reasons.append(f"Juju's status has not been read for {unread}")
+    if (reading := data.source.readings.get(data.uuid)) and reading.problem:
+        reasons.append(f"its status could not be read: {reading.problem}")
     return f"{data.name} is partly unknown: {some_of(reasons, 3)}" if reasons else None
