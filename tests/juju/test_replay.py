@@ -1,5 +1,6 @@
 """Histories recorded from real controllers, in every mode, against what `juju status` printed at each step."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -134,3 +135,15 @@ async def test_a_pod_that_changes_is_read_without_waiting_for_the_interval(tmp_p
             for position, shown in enumerate(("blocked", "error", "waiting", "error", "active"), start + 1):
                 replay.go_to(position)
                 await until(partial(cache.list, juju.Application, name="front", where=f"status.current={shown}"))
+
+
+@pytest.mark.parametrize("version", WATCHABLE)
+async def test_a_unit_s_charm_and_base_are_the_same_watched_and_polled_or_unknown(version, tmp_path):
+    async with replaying(version, tmp_path) as replay:
+        replay.go_to(len(replay.steps) // 2)
+        sources = [source_for(replay, mode, mode=mode) for mode in ("watch", "poll")]
+        async with cachewatch.open_cache(*sources) as cache:
+            for mode, name in itertools.product(("watch", "poll"), ("front/0", "logs/0")):
+                await cache.wait_for(cachewatch.any_of(juju.Unit, source=mode, name=name), timeout=30)
+            for name, field in itertools.product(("front/0", "logs/0"), ("charm_url", "base", "series")):
+                assert len({getattr(unit, field) for unit in cache.list(juju.Unit, name=name)} - {None}) <= 1

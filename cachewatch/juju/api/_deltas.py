@@ -97,7 +97,7 @@ def _unit(found: wire.Unit, pool: ValuePool) -> Put:
     unit.workload_status = _status(found.workload_status, pool)
     unit.agent_status = _status(found.agent_status, pool)
     unit.life = (text := found.life) and share(text, text)
-    unit.charm_url = (text := found.charm_url) and share(text, text)
+    unit.charm_url = share(text, text) if (text := found.charm_url) else None  # empty until its agent has one
     unit.base = (text := found.base or _base_of(found.series)) and share(text, text)
     unit.series = (text := found.series) and share(text, text)
     unit.machine_id = (text := found.machine_id) and share(text, text)

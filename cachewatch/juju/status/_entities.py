@@ -228,7 +228,8 @@ class Builder:
         unit.agent_status = self.status(agent)
         unit.life = share(agent.life or "alive")
         unit.charm_url = self._charm_url(own_charm) if own_charm else facts.charm_url
-        unit.base, unit.series = facts.base, facts.series
+        # Juju 2.9 shows "kubernetes" in place of what a pod runs on.
+        unit.base, unit.series = (None, None) if facts.series == "kubernetes" else (facts.base, facts.series)
         unit.machine_id = share(machine_id)
         unit.principal = principal
         unit.subordinate = bool(principal)
