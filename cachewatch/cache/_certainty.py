@@ -93,7 +93,9 @@ def check_covered(selection: Selection) -> list[str]:
     if (scope := selection.scope) is None:
         return []
     reaches = [reach_of(table) for table in selection.tables]
-    if not reaches or any(reach.covers(scope) for reach in reaches) or not all(f.readable for f in selection.feeds()):
+    if not reaches or any(reach.covers(scope) for reach in reaches):
+        return sorted({reason for reach in reaches if (reason := reach.blind_spot(scope))})
+    if not all(feed.readable for feed in selection.feeds()):
         return []
     by_source = {table.source: reach for table, reach in zip(selection.tables, reaches, strict=True)}
     covered = "; ".join(reach.describe(scope) for reach in by_source.values())

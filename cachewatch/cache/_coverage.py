@@ -32,6 +32,8 @@ class Coverage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: The share of the source's scopes that it belongs to, and the kinds that it leaves to the first shard.
     shard: Shard | None = None
     left_to_first: tuple[str, ...] = ()
+    #: For a feed that finds others: why a scope that it has not found may exist all the same.
+    blind_spot: str = ""
 
 
 EVERYTHING = Coverage()

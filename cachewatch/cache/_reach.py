@@ -57,6 +57,13 @@ class Reach:
     def may_grow_to(self, scope: str) -> bool:
         return self._is_in_share(scope) and any(each.growing for each in (*self._unbound, *self._finders))
 
+    def blind_spot(self, scope: str) -> str | None:
+        """Why the scope may exist though the source has never reported it."""
+        reasons = (each.blind_spot for each in self._finders if each.blind_spot and self._admits(each, scope))
+        if (reason := next(reasons, None)) is None or self._holds(scope):
+            return None
+        return f'nothing is known of "{scope}": {reason}'
+
     def describe(self, asked: str) -> str:
         """What it does cover, for one who asked for a scope that it does not."""
         source, kind = self._table.source, self._table.kind
@@ -100,7 +107,9 @@ class Reach:
         named = query.name if self._table.kind.owns_scope and scope is None else None
         if named and not self._is_in_share(named):
             return BadQuery("scope", self._only_shard())
-        return BadQuery("scope", self._only_in()) if named and self._limits and not self.covers(named) else None
+        if named and self._limits and not self.covers(named):
+            return BadQuery("scope", self._only_in())
+        return BadQuery("scope", reason) if named and (reason := self.blind_spot(named)) else None
 
     def warn_of_miss(self, query: Query, scope: str | None) -> None:
         """For an answer of None, which has no room to say that it is narrowed."""

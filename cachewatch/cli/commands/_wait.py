@@ -322,7 +322,8 @@ def _explained(local: LocalOrigin, selector: Selector, blockers: Sequence[str], 
     """A model that does not exist is the reason for all else."""
     if not selector.model or local.has_model(selector.model):
         return blockers
-    return [absence or f'there is no model "{selector.model}"', *local.described_doubts(selector)]
+    unknown = [each for each in blockers if "nothing is known of" in each]
+    return unknown or [absence or f'there is no model "{selector.model}"', *local.described_doubts(selector)]
 
 
 def _report_timeout(goal: Goal, timeout: float, blockers: Sequence[str]) -> None:

@@ -194,6 +194,7 @@ class CommandDiscovery(Discovery):
         known = self._command.controller
         arguments = ["models", f"--controller={known.name}", *(["--all"] if known.is_superuser else [])]
         allowance = self._fleet.budget.allowance("models", None, self._fleet.settings.poll_interval)
+        await self._note_user(sink, is_superuser=known.is_superuser)
         while True:
             with sink.resting():
                 await allowance.wait()

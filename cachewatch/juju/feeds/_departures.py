@@ -24,6 +24,7 @@ Probe = Callable[[Sink, ModelRef], Awaitable[str | None]]
 
 MIGRATED = "it has migrated to another controller"
 _SUFFIX = " (out of sight)"
+_WAY_OUT = "ask about another model by name, or give this one up by leaving it out of the source's `models`"
 _REMOVAL = re.compile(rb'\s*\[\s*"\w+"\s*,\s*"remove"')
 # Until its migration has ended, a model that has left may look destroyed.
 _SHORTEST_AFTER_MIGRATION = 60.0
@@ -86,7 +87,7 @@ class _OutOfSightFeed(Feed):
         self._reason = lost.reason
 
     async def watch(self, sink: Sink) -> None:
-        raise FeedError(f"nothing is known of this model: {self._reason}", retry_after=math.inf)
+        raise FeedError(f"nothing is known of this model: {self._reason}; {_WAY_OUT}", retry_after=math.inf)
 
 
 class Departures:

@@ -24,6 +24,7 @@ from ._models import ApiStatus, Fleet, PollFeed, WatchFeed
 from ._status_feed import StatusFeed
 
 _UUID = re.compile(r"[0-9A-Za-z-]+")
+_NOT_ALL_LISTED = "Juju lists only the models that this user may see, so ask as one who may see it, or as a superuser"
 
 
 class _ControllerConfig(Wire):
@@ -80,6 +81,11 @@ class Discovery(Feed):
             await sink.end_snapshot()
         self._announced = found
 
+    async def _note_user(self, sink: Sink, *, is_superuser: bool) -> None:
+        coverage = attempt_of(sink).feed.coverage
+        if coverage.blind_spot != (blind_spot := "" if is_superuser else _NOT_ALL_LISTED):
+            await sink.cover(msgspec.structs.replace(coverage, blind_spot=blind_spot))
+
     async def _take_list(self, sink: Sink, listed: list[ModelRef], note: str | None = None, said: str = "") -> None:
         """A model that the list leaves out stays until it is known what became of it."""
         if kept := await self._departures.review_list(sink, listed):
@@ -129,6 +135,7 @@ class ApiDiscovery(Discovery):
         while not fleet.login_outdated:
             session = await login.get(sink.alive)
             choice = self._choose(session)
+            await self._note_user(sink, is_superuser=session.is_superuser)
             if trio.current_time() >= config_at:
                 config_at = trio.current_time() + settings.config_interval
                 reply = await session.connection.ask("Controller", "ControllerConfig", _ControllerConfig)
