@@ -37,7 +37,7 @@ _OF_CHARM = ("charm_channel", "can_upgrade_to", "base", "series", "extras")
 _OF_NETWORK = ("dns_name", "ip_addresses", "extras")
 #: The fields that deltas leave None, or may, and that status tells.
 TOLD_BY_STATUS: dict[type, tuple[str, ...]] = {
-    Model: ("type", "cloud", "cloud_region", "extras"),
+    Model: ("type", "cloud", "cloud_region", "version", "extras"),
     Application: (*_OF_CHARM, "scale", "subordinate_to", "public_address", "workload_version"),
     Unit: ("leader", "workload_version", "provider_id"),
     Machine: (*_OF_NETWORK, "constraints", "modification_status"),

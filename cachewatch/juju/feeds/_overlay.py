@@ -248,17 +248,24 @@ class Comparison:
         agent, workload, pod = unit.agent_status, unit.workload_status, unit.container_status
         sent = self._joiner.beneath(unit)
         fields = _told(shown) | {"workload_version": shown.workload_version or ""}
+        before = self._units_before.get(unit.name)
+        # Then status is the newer, whatever its `since` says, which may be a pod's.
+        is_as_before = self._builder.is_kubernetes and before and before.value.workload_status == workload
         if shown.agent_status.current == "lost":
-            if not (_is_newer(agent, shown.agent_status) or (not pod and _is_newer(sent, shown.workload_status))):
+            overtaken = not (pod or is_as_before) and _is_newer(sent, shown.workload_status)
+            if not (overtaken or _is_newer(agent, shown.agent_status)):
                 agent = _covered(agent, shown.agent_status)
+                # An error is the one trouble of a pod that shows while the agent is lost.
+                if is_as_before and "error" in {workload.current, shown.workload_status.current} - {sent.current}:
+                    pod = _pod_behind(shown.workload_status, sent, pod)
+                    workload = with_pod(sent, pod)
                 workload = workload if workload.current == "error" else _covered(sent, shown.workload_status)
         else:
             if agent.current == "lost":
                 agent = _uncovered(agent, shown.agent_status)
                 if sent is workload and sent.current == "unknown":  # covered before a restart
                     sent = _uncovered(sent, shown.workload_status)
-            before = self._units_before.get(unit.name)
-            if self._builder.is_kubernetes and before and before.value.workload_status == workload:
+            if is_as_before:
                 pod = _pod_behind(shown.workload_status, sent, pod)
             workload = workload if sent.current == "error" else with_pod(sent, pod)
         if self._builder.is_kubernetes:
