@@ -23,4 +23,4 @@ from ._socket import (
     ArraySplitter as ArraySplitter,
     Item as Item,
 )
-from ._wire import ABSENT as ABSENT, Name as Name, Time as Time, Wire as Wire
+from ._wire import ABSENT as ABSENT, KINDS as KINDS, Name as Name, Time as Time, Wire as Wire

@@ -3,7 +3,33 @@
 from . import _wire as wire
 from ._changes import StatusReader
 from ._entities import Builder, CharmFacts
-from ._render import render_status, unread_entities
+from ._render import (
+    grouped,
+    hardware_text,
+    host_of,
+    is_shown,
+    parent_of,
+    ports_of,
+    render_status,
+    shown_relations,
+    unread_entities,
+)
 from ._wire import STRICT, Children
 
-__all__ = ["STRICT", "Builder", "CharmFacts", "Children", "StatusReader", "render_status", "unread_entities", "wire"]
+__all__ = [
+    "STRICT",
+    "Builder",
+    "CharmFacts",
+    "Children",
+    "StatusReader",
+    "grouped",
+    "hardware_text",
+    "host_of",
+    "is_shown",
+    "parent_of",
+    "ports_of",
+    "render_status",
+    "shown_relations",
+    "unread_entities",
+    "wire",
+]

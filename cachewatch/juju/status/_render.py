@@ -51,13 +51,18 @@ def unread_entities(model: Model, values: Values) -> Iterator[str]:
         yield "the model"
     for cls in (Application, Machine, Offer, RemoteApplication):
         kind, name = NAMING[cls]
-        yield from (f"{kind} {getattr(each, name)}" for each in values(cls) if each.extras is None and _is_shown(each))
+        yield from (f"{kind} {getattr(each, name)}" for each in values(cls) if each.extras is None and is_shown(each))
     yield from (f"unit {unit.name}" for unit in values(Unit) if unit.leader is None and not _failed(unit.agent_status))
 
 
-def _is_shown(entity: object) -> bool:
+def is_shown(entity: object) -> bool:
     """A watcher also reports the stand-ins of those who consume an offer, which have no URL."""
     return not isinstance(entity, RemoteApplication) or bool(entity.offer_url or entity.extras)
+
+
+def shown_relations(values: Values) -> list[Relation]:
+    hidden = {each.name for each in values(RemoteApplication) if not is_shown(each)}
+    return [each for each in values(Relation) if hidden.isdisjoint(end.application_name for end in each.endpoints)]
 
 
 def _failed(status: Status) -> bool:
@@ -82,7 +87,7 @@ def _major_version(model: Model, controller: Controller, placed: Sequence[Applic
     return 4 if model.sla is None and not (model.version or "").startswith(("2.", "3.")) else 3
 
 
-def _hardware(hardware: Hardware) -> str:
+def hardware_text(hardware: Hardware) -> str:
     def quoted(text: str | None) -> str | None:
         return json.dumps(text, ensure_ascii=False) if text and _NEEDS_QUOTES.search(text) else text
 
@@ -100,7 +105,28 @@ def _hardware(hardware: Hardware) -> str:
     return " ".join(f"{key}={value}" for key, value in pairs.items() if value is not None)
 
 
-def _grouped(entities: Iterable[Any], parent: Callable[[Any], Hashable]) -> dict[Hashable, list[Any]]:
+def ports_of(unit: Unit, *, of_pod: bool) -> list[str]:
+    """Before Juju 4, those of a unit on Kubernetes are its Pod's own, as Kubernetes spells them."""
+
+    def text(ports: PortRange) -> str:
+        if ports.protocol == "icmp":
+            return "icmp"
+        numbers = ports.from_port if ports.from_port == ports.to_port else f"{ports.from_port}-{ports.to_port}"
+        return f"{numbers}/{ports.protocol.upper() if of_pod else ports.protocol}"
+
+    return list(map(text, unit.port_ranges or ()))
+
+
+def host_of(machine: Machine) -> str | None:
+    return "/".join(machine.id.split("/")[:-2]) or None
+
+
+def parent_of(unit: Unit) -> tuple[type, str]:
+    """What status lists a unit under."""
+    return (Unit, unit.principal) if unit.principal else (Application, unit.application)
+
+
+def grouped(entities: Iterable[Any], parent: Callable[[Any], Hashable]) -> dict[Hashable, list[Any]]:
     groups = defaultdict(list)
     for entity in entities:
         groups[parent(entity)].append(entity)
@@ -115,16 +141,12 @@ class _Renderer:
         # These releases compare a subordinate's charm with its principal's, so each seems to be upgrading.
         self._misjudges_subordinates = bool(_UP_TO_2_9_31.fullmatch(controller.version or model.version or ""))
         self._is_kubernetes = model.type == "caas"
-        self._machines = _grouped(values(Machine), lambda machine: "/".join(machine.id.split("/")[:-2]) or None)
-        self._units = _grouped(
-            values(Unit), lambda unit: (Unit, unit.principal) if unit.principal else (Application, unit.application)
-        )
+        self._machines = grouped(values(Machine), host_of)
+        self._units = grouped(values(Unit), parent_of)
         self._relations = {each.id: each for each in values(Relation) if each.id is not None}
         self._related: dict[str, dict[str, dict[str, Entry]]] = defaultdict(lambda: defaultdict(dict))
-        hidden = {each.name for each in values(RemoteApplication) if not _is_shown(each)}
-        for relation in values(Relation):
-            if hidden.isdisjoint(end.application_name for end in relation.endpoints):
-                self._relate(relation)
+        for relation in shown_relations(values):
+            self._relate(relation)
 
     def _relate(self, relation: Relation) -> None:
         scopes = {end.relation.scope for end in relation.endpoints}
@@ -138,7 +160,7 @@ class _Renderer:
                 self._related[near.application_name][near.relation.name][far.application_name] = _entry(link)
 
     def document(self) -> Entry:
-        remotes = filter(_is_shown, self._values(RemoteApplication))
+        remotes = filter(is_shown, self._values(RemoteApplication))
         keys = {
             "model": self._model_entry(),
             "machines": self._machines_in(None),
@@ -182,7 +204,7 @@ class _Renderer:
             "network-interfaces": None,
             "containers": self._machines_in(machine.id),
             "constraints": None,
-            "hardware": hardware and _hardware(hardware),
+            "hardware": hardware and hardware_text(hardware),
             "controller-member-status": votes if "JobManageModel" in (machine.jobs or ()) else None,
         }
         return _entry(keys, machine.extras, ("modification-status", "series", *["ha-primary"] * (self._major >= 4)))
@@ -231,7 +253,7 @@ class _Renderer:
             "leader": unit.leader,
             "upgrading-from": unit.charm_url if application and unit.charm_url != application.charm_url else None,
             "machine": None if unit.principal else unit.machine_id,
-            "open-ports": [self._ports(each) for each in unit.port_ranges or ()],
+            "open-ports": ports_of(unit, of_pod=self._is_kubernetes and self._major < 4),
             "public-address": None if self._is_kubernetes else unit.public_address,
             "address": unit.private_address if self._is_kubernetes else None,
             "provider-id": unit.provider_id,
@@ -273,13 +295,6 @@ class _Renderer:
 
     def _life(self, life: str | None) -> str | None:
         return None if life == "alive" and self._major < 4 else life
-
-    def _ports(self, ports: PortRange) -> str:
-        if ports.protocol == "icmp":
-            return "icmp"
-        numbers = ports.from_port if ports.from_port == ports.to_port else f"{ports.from_port}-{ports.to_port}"
-        # Before Juju 4 these are the Pod's own, as Kubernetes spells them.
-        return f"{numbers}/{ports.protocol.upper() if self._is_kubernetes and self._major < 4 else ports.protocol}"
 
     def _status(self, status: Status | None, life: str | None = None, *, with_reason: bool = False) -> Entry:
         if status is not None and _failed(status):
