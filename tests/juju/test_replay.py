@@ -11,12 +11,11 @@ from cachewatch import juju
 from cachewatch.juju.feeds import _status_feed
 from cachewatch.juju.model import base_of
 from tests.support.juju_fake import source_for
-from tests.support.juju_replay import Replay, replaying
+from tests.support.juju_replay import MODES, Replay, cache_of, replaying
 from tests.support.juju_status import differences
 from tests.support.waiting import until
 
 WATCHABLE = ["2.9.52", "3.6.26"]
-MODES = {"all": {}, "each": {"models": ["*"]}, "poll": {"mode": "poll"}, "command": None}
 RUNS = [(version, mode) for version in WATCHABLE for mode in MODES] + [("4.0.14", "poll"), ("4.0.14", "command")]
 
 
@@ -92,25 +91,18 @@ def all_differences(cache, replay, step):
 
 @pytest.mark.parametrize(("version", "mode"), RUNS)
 async def test_no_fact_differs_from_juju_status(version, mode, tmp_path):
-    async with replaying(version, tmp_path) as replay:
-        pace = {"poll_interval": 0.05, "status_interval": 0.05}
-        if mode == "command":
-            source = juju.Source("prod", **pace, **replay.install_command())
-        else:
-            source = source_for(replay, **pace, **MODES[mode])
-        async with cachewatch.open_cache(source) as cache:
-            await cache.ready(timeout=30)
-            for position, step in enumerate(replay.steps):
-                replay.go_to(position)
-                found = ["never ready"]
-                with trio.move_on_after(30):
-                    while found:
-                        await trio.sleep(0.02)
-                        try:
-                            found = all_differences(cache, replay, step)
-                        except cachewatch.NotReady as error:
-                            found = [error]
-                assert not found, f"{step['what']}: {found}"
+    async with cache_of(version, mode, tmp_path) as (replay, cache):
+        for position, step in enumerate(replay.steps):
+            replay.go_to(position)
+            found = ["never ready"]
+            with trio.move_on_after(30):
+                while found:
+                    await trio.sleep(0.02)
+                    try:
+                        found = all_differences(cache, replay, step)
+                    except cachewatch.NotReady as error:
+                        found = [error]
+            assert not found, f"{step['what']}: {found}"
 
 
 @pytest.mark.parametrize("version", WATCHABLE)

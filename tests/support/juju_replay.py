@@ -10,11 +10,26 @@ import trustme
 from websockets.exceptions import ConnectionClosed
 from websockets.trio.server import serve
 
+import cachewatch
+from cachewatch import juju
+
 from .data import capture
+from .juju_fake import source_for
+
+MODES = {"all": {}, "each": {"models": ["*"]}, "poll": {"mode": "poll"}, "command": None}
 
 
 def _lines(name):
     return [json.loads(line) for line in capture(f"controllers/{name}.jsonl").read_text().splitlines()]
+
+
+def recorded_calls(name, version="3.6.26"):
+    """Each request of a real client, in order, as (connection, path, request, reply). The reply may be None."""
+    lines = _lines(f"{version}/calls/{name}")
+    paths = {each["connection"]: each["path"] for each in lines if "path" in each}
+    replies = {(each["connection"], each["reply"]["request-id"]): each["reply"] for each in lines if "reply" in each}
+    asked = [(each["connection"], each["request"]) for each in lines if "request" in each]
+    return [(at, paths[at], request, replies.get((at, request["request-id"]))) for at, request in asked]
 
 
 class Replay:
@@ -110,3 +125,44 @@ async def replaying(version, directory):
         nursery.start_soon(partial(serve, replay.session, listeners=listeners, ssl=context, ping_interval=None))
         yield replay
         nursery.cancel_scope.cancel()
+
+
+@contextlib.asynccontextmanager
+async def cache_of(version, mode, directory, status_interval=0.05, *, at_end=False):
+    async with replaying(version, directory) as replay:
+        replay.go_to(len(replay.steps) - 1 if at_end else 0)
+        pace = {"poll_interval": 0.05, "status_interval": status_interval}
+        if mode == "command":
+            source = juju.Source("prod", **pace, **replay.install_command())
+        else:
+            source = source_for(replay, **pace, **MODES[mode])
+        async with cachewatch.open_cache(source) as cache:
+            await cache.ready(timeout=30)
+            yield replay, cache
+
+
+# Juju leaves these out when they are empty, or they tell of what a cache does not hold.
+_OPTIONAL = {
+    *("since", "data", "config", "leader", "charm-channel", "hardware-characteristics", "hardware", "ip-addresses"),
+    *("exposed-endpoints", "provider-type", "cloud-credential-tag", "supported-features"),
+}
+_MAPS = {
+    *("machines", "containers", "applications", "units", "subordinates", "offers", "relations", "endpoints"),
+    *("endpoint-bindings", "config", "constraints", "hardware", "hardware-characteristics", "data"),
+}
+
+
+def misshapen(ours, theirs, path=()):
+    """Where an answer lacks a key that the real one has, or has a value of another type. Go writes nil as null."""
+    if None in (ours, theirs) and not isinstance(ours if theirs is None else theirs, bool | int):
+        return
+    if type(ours) is not type(theirs):
+        yield path, ours, theirs
+    elif isinstance(ours, list):
+        for pair in zip(ours, theirs, strict=False):
+            yield from misshapen(*pair, (*path, 0))
+    elif isinstance(ours, dict):
+        if not (path and path[-1] in _MAPS):
+            yield from ((path, key, "is missing") for key in theirs.keys() - ours.keys() - _OPTIONAL)
+        for key in ours.keys() & theirs.keys():
+            yield from misshapen(ours[key], theirs[key], (*path, key))

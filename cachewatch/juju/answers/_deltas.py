@@ -107,6 +107,12 @@ def extras_of(entity: Any) -> Json:
     return found
 
 
+def settings_of(model: entities.Model) -> Json:
+    """Those that repeat what is known of a model anyway are there in every mode, and never redacted."""
+    known = {"name": model.name, "uuid": model.model_uuid, "agent-version": model.version}
+    return {**(model.config or {}), **only_set(known | {"type": model.type == "caas" and "kubernetes"})}
+
+
 def charm_url_of(application: Application) -> str:
     """The command shortens a Charmhub URL to a name, and clients parse the name and revision out of a URL."""
     if application.charm_url or not application.charm_name:
@@ -162,6 +168,7 @@ def _branch(branch: entities.Branch) -> Json:
 
 
 _AMENDMENTS: dict[type, Callable[[Any], Json]] = {
+    entities.Model: lambda model: {"config": settings_of(model)},
     Application: _application,
     Machine: lambda machine: {"addresses": plain(addresses_of(machine)), **duties_of(machine)},
     Relation: lambda relation: {"id": id_of(relation)},

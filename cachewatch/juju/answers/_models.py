@@ -1,11 +1,11 @@
 """What the controller's facades tell of a model. Whoever asks has read access."""
 
 from cachewatch.cache import REDACTED
-from cachewatch.juju.model import EMPTY, Machine, Model, Unit
+from cachewatch.juju.model import Machine, Model, Unit
 from cachewatch.juju.views import ModelData
 from cachewatch.reading import Reader, engine_of
 
-from ._deltas import Json, only_set, plain
+from ._deltas import Json, only_set, plain, settings_of
 
 # Clients refuse a tag with no name in it.
 _UNTOLD = "unknown"
@@ -46,24 +46,17 @@ def model_info(reader: Reader, source: str, model: Model, user: str) -> Json:
 
 
 def model_config(model: Model) -> Json:
-    """The settings that repeat what is known of a model anyway are there in every mode, and never redacted."""
-    known = {"name": model.name, "uuid": model.model_uuid, "type": _provider(model), "agent-version": model.version}
-    config = {**(model.config or {}), **only_set(known)}
-    return {"config": {key: {"value": value, "source": "model"} for key, value in config.items()}}
-
-
-def _provider(model: Model) -> str | None:
-    provider = "kubernetes" if model.type == "caas" else (model.config or EMPTY).get("type")
-    return None if provider == REDACTED else provider
+    return {"config": {key: {"value": value, "source": "model"} for key, value in settings_of(model).items()}}
 
 
 def _described(data: ModelData, model: Model) -> Json:
+    provider = settings_of(model).get("type")
     return {
         **model_listing(model),
         "controller-uuid": model.controller_uuid or data.controller().uuid or "",
         "is-controller": bool(model.is_controller),
         "cloud-tag": cloud_tag(model),
-        **only_set({"provider-type": _provider(model), "cloud-region": model.cloud_region}),
+        **only_set({"provider-type": provider != REDACTED and provider, "cloud-region": model.cloud_region}),
         "life": model.life or "alive",
         "status": {"status": model.status.current, "info": model.status.message, "since": model.status.since},
         "sla": plain(model.sla) or {"level": "", "owner": ""},
