@@ -1,8 +1,8 @@
 """Memory and probes under hard loads: large objects, stalled readers, herds and finished jobs.
 
 Each load has a new daemon, whose data is capped at 1 GiB by an rlimit. Memory is the growth from just before the load
-to its peak. During a herd, 10 units change each second, and another process asks the main address for `/livez` on a
-new connection every 20 ms. The herd comes from another loopback address than the probes, as Pods do beside a kubelet.
+to its peak. During a herd, 100 units change each second, and another process asks the main address for `/livez` on a
+new connection every 20 ms. The herd and the probes come from the same address.
 """
 
 import contextlib
@@ -45,8 +45,9 @@ def run(quick: bool) -> None:
     stalled_readers("watchers", _WATCH)
     stalled_readers("lists", _LIST)
     with Controller(models=2 if quick else 20, units_per_model=1000) as controller:
-        herd(controller, "watchers", _WATCH, seconds=600)
-        seconds = 2 if quick else 5
+        herd(controller, "watchers", _WATCH, seconds=60)
+        seconds = 2 if quick else 4
+        herd(controller, "watchers that read nothing", _WATCH, seconds, reads=False)
         herd(controller, "lists", _LIST, seconds)
         herd(controller, "expressions", f"{_LIST}&expr={quote(_COSTLY)}", seconds)
         herd(controller, "TLS clients", "/v1/entities/unit?limit=1", seconds=60, tls=True)
@@ -73,9 +74,9 @@ def request(target: str) -> bytes:
     return f"GET {target} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode()
 
 
-def connect(port: int, tls: bool, origin: str = "127.0.0.1") -> socket.socket:
+def connect(port: int, tls: bool) -> socket.socket:
     """The first write shakes hands. The peer is our own child, so its certificate is not checked."""
-    client = socket.create_connection(("127.0.0.1", port), timeout=60, source_address=(origin, 0))
+    client = socket.create_connection(("127.0.0.1", port), timeout=60)
     return _TLS.wrap_socket(client, do_handshake_on_connect=False) if tls else client
 
 
@@ -116,7 +117,7 @@ def stalled_readers(name: str, target: str) -> None:
             daemon.settle(0.3)
 
 
-def herd(controller: Controller, name: str, target: str, seconds: float, *, tls: bool = False) -> None:
+def herd(controller: Controller, name: str, target: str, seconds: float, *, tls: bool = False, reads: bool = True) -> None:
     """1,100 clients come at once, and read until they have all that they asked for, or for so many seconds."""
     with capped_daemon(controller, tls=tls) as (daemon, port):
         assert is_answered(port, target + "&name=none", tls)  # it loads what the route needs
@@ -127,8 +128,8 @@ def herd(controller: Controller, name: str, target: str, seconds: float, *, tls:
             prober.read_json()
             with growth(daemon, f"1,100 {name}", 256):
                 began, cpu = time.monotonic(), daemon.usage().cpu
-                clients = [stack.enter_context(connect(port, tls, "127.0.0.2")) for _ in range(1100)]
-                outcomes = drain(clients, target, began + seconds, controller)
+                clients = [stack.enter_context(connect(port, tls)) for _ in range(1100)]
+                outcomes = drain(clients, target, began + seconds, controller, reads)
                 took, cpu = time.monotonic() - began, daemon.usage().cpu - cpu
             prober.send_line()
             delays, work, failures = prober.read_json()
@@ -141,19 +142,21 @@ def herd(controller: Controller, name: str, target: str, seconds: float, *, tls:
     figure("  the daemon's CPU", cpu, "s")
 
 
-def drain(clients: list[socket.socket], target: str, deadline: float, controller: Controller) -> Counter[str]:
+def drain(clients: list[socket.socket], target: str, deadline: float, controller: Controller, reads: bool) -> Counter[str]:
     outcomes, change_at = Counter[str](), 0.0
     with selectors.DefaultSelector() as selector:
-        ready = [selector.register(client, selectors.EVENT_READ, exchange(client, target)) for client in clients]
+        ready = [selector.register(each, selectors.EVENT_READ, exchange(each, target)) for each in clients]
         while selector.get_map() and (now := time.monotonic()) < deadline:
             if now >= change_at:
-                controller.tell("change", 10, 1)
+                controller.tell("change", 100, 1)
                 change_at = now + 1
             for key in ready:
                 if outcome := next(key.data):
                     outcomes[outcome] += 1
                     selector.unregister(key.fileobj)
-            ready = [key for key, _ in selector.select(0.1)]
+            ready = [key for key, _ in selector.select(0.1)] if reads else []
+            if not reads:
+                time.sleep(0.1)
     return outcomes
 
 

@@ -12,6 +12,7 @@ import trio
 from cachewatch.cache import Row, Selection, State
 from cachewatch.pipeline import Engine
 from cachewatch.reading import ChangeLog
+from cachewatch.tasks import Turns
 
 #: Encodes as many of the rows as make one piece, and says how many.
 EncodeRows: TypeAlias = Callable[[Sequence[Row], int], tuple[int, bytes]]
@@ -22,6 +23,9 @@ _KEY_SIZE = 300
 _FEW_READERS = 8
 _GATHER_PER_READER = 0.01
 _LONGEST_GATHERING = 1.0
+# So many readers go through a snapshot side by side, and so share even an encoding that is too large to keep whole.
+_CONVOY = 32
+_FEW_ROWS = 250
 
 
 class Encodings:
@@ -84,8 +88,17 @@ class Snapshots:
         self._engine = engine
         self._log = log
         self._latest: dict[Hashable, Snapshot] = {}
-        self._readers = 0
+        self._readers = self._ranked = 0
         self.encodings = Encodings(_SNAPSHOT_ENCODINGS)
+        #: Take one before each piece, with the reader's `rank`.
+        self.turns = Turns(0.001)
+
+    def rank(self, snapshot: Snapshot) -> int:
+        """A new reader's place in the line: behind all who came before, unless it wants little."""
+        if sum(map(len, snapshot.parts)) <= _FEW_ROWS:
+            return -1
+        self._ranked += 1
+        return self._ranked // _CONVOY
 
     @asynccontextmanager
     async def admit(self, select: Callable[[], Selection]) -> AsyncIterator[Snapshot]:

@@ -140,14 +140,13 @@ class Stream:
         self.position, self._revision = snapshot.position, snapshot.revision
         selection = self._selection
         self._sieve, turn = Sieve(timed=selection.query.uses_time), Turn(selection)
+        rank = self._snapshots.rank(snapshot)
         for rows in snapshot.parts:
             for start in range(0, len(rows), ROWS_PER_FRAME):
                 places: Sequence[int] = range(start, min(start + ROWS_PER_FRAME, len(rows)))
                 if selection.filters_values:
                     places = await self._sifted(rows, places, turn)
-                await self._send_rows(snapshot, rows, places)
-                if turn.is_over(len(places) + 10):
-                    await self._pause()
+                await self._send_rows(snapshot, rows, places, rank)
             self._check_position()
         if selection.query.uses_time:
             self._recheck_at = trio.current_time() + self._sieve.interval
@@ -162,10 +161,10 @@ class Stream:
                 await self._pause()
         return matching
 
-    async def _send_rows(self, snapshot: Snapshot, rows: list[Row], places: Sequence[int]) -> None:
+    async def _send_rows(self, snapshot: Snapshot, rows: list[Row], places: Sequence[int], rank: int) -> None:
         """It holds places and not rows, which the snapshot may have to let go while the reader stalls."""
         while places:
-            await self._engine.turns.take()
+            await self._wait_in_line(rank)
             self._check_position()
             form = self._encoder.form(rows[0].partition.table)
             count, piece = snapshot.encode([rows[place] for place in places], form, self._encoder.rows)
@@ -173,6 +172,13 @@ class Stream:
             await self._make_room(len(piece))
             self._write(piece)
             await self._make_room()
+
+    async def _wait_in_line(self, rank: int) -> None:
+        while True:
+            with trio.move_on_after(self._heartbeat):
+                return await self._snapshots.turns.take(rank)
+            self._say_alive()  # or the client would give up, and lose its place
+            await self._flush()
 
     async def _look_again(self) -> None:
         """Tell of the entities that time alone has brought into the filter, or taken out of it."""

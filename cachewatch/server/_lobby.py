@@ -1,9 +1,9 @@
 """Where new connections wait their turn. One costs little here, so a probe gets past a thousand of them."""
 
+import bisect
 import errno
 import selectors
 import socket
-from collections import deque
 from collections.abc import Callable, Container
 
 import trio
@@ -49,8 +49,8 @@ class Lobby:
         self._make_room = make_room
         self._selector = selectors.DefaultSelector()
         self._silent: dict[socket.socket, float] = {}  # with their deadlines, oldest first
-        self._spoken: deque[socket.socket] = deque()
-        self._favoured: deque[socket.socket] = deque()
+        self._spoken: list[tuple[float, socket.socket]] = []  # likewise
+        self._favoured: list[tuple[float, socket.socket]] = []
         self._failures = FailureLog("accepting a connection")
 
     async def run(self, listener: trio.SocketListener) -> None:
@@ -65,10 +65,10 @@ class Lobby:
                         if key.data is door:
                             await self._accept(door)
                         elif key.data in self._silent:
-                            self._sort(self._take_silent(key.data))
+                            self._sort(self._silent[key.data], self._take_silent(key.data))
                     self._start_some()
             finally:
-                for client in (*self._silent, *self._spoken, *self._favoured):
+                for client in (*self._silent, *(client for _, client in self._spoken + self._favoured)):
                     client.close()
 
     async def _wait(self) -> None:
@@ -100,13 +100,13 @@ class Lobby:
                     await trio.sleep(0.01)
                 return
             client.setblocking(False)
-            self._sort(client)
+            self._sort(trio.current_time() + REQUEST_TIME, client)
 
-    def _sort(self, client: socket.socket) -> None:
+    def _sort(self, deadline: float, client: socket.socket) -> None:
         try:
             start = client.recv(16, socket.MSG_PEEK)
         except BlockingIOError:
-            self._silent[client] = trio.current_time() + REQUEST_TIME
+            self._silent[client] = deadline
             self._selector.register(client, selectors.EVENT_READ, client)
             return
         except OSError:
@@ -116,13 +116,14 @@ class Lobby:
         elif start.startswith(_PROBE_STARTS):
             self._start(client)
         else:
-            (self._favoured if host_of(client) in self._probers else self._spoken).append(client)
+            queue = self._favoured if host_of(client) in self._probers else self._spoken
+            bisect.insort(queue, (deadline, client), key=lambda each: each[0])
 
     def _start_some(self) -> None:
         for queue in (self._favoured, self._spoken):
-            for take in (queue.popleft, queue.pop):
+            for end in (0, -1):
                 if queue:
-                    self._start(take())
+                    self._start(queue.pop(end)[1])
 
     def _take_silent(self, client: socket.socket) -> socket.socket:
         del self._silent[client]

@@ -1,6 +1,7 @@
 """Keeps the event loop quick however many tasks have work to do."""
 
 import math
+from collections import defaultdict
 
 import trio
 
@@ -16,17 +17,24 @@ class Turns:
         self._share = share
         self._open_until = -math.inf
         self._one_is_next = False
-        self._queue = trio.lowlevel.ParkingLot()
+        self._queues = defaultdict[int, trio.lowlevel.ParkingLot](trio.lowlevel.ParkingLot)
 
-    async def take(self) -> None:
-        """It is no checkpoint while the share lasts."""
+    async def take(self, rank: int = 0) -> None:
+        """Of those that queue, the lowest rank goes first. It is no checkpoint while the share lasts."""
         if trio.current_time() < self._open_until:
             return
         if self._one_is_next:
-            await self._queue.park()
+            await self._queues[rank].park()
         else:
             self._one_is_next = True
             await trio.lowlevel.cancel_shielded_checkpoint()
-        self._one_is_next = bool(self._queue.unpark())
+        self._one_is_next = self._wake_next()
         if (now := trio.current_time()) >= self._open_until:
             self._open_until = now + self._share
+
+    def _wake_next(self) -> bool:
+        for rank in sorted(self._queues):
+            if self._queues[rank].unpark():
+                return True
+            del self._queues[rank]
+        return False
