@@ -47,6 +47,10 @@ _MOVED = "the kubeconfig now names another server for this context; restart to f
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
 
 
+class _PageTooLong(Exception):
+    pass
+
+
 def _check_labels(selector: object, setting: str) -> None:
     if not isinstance(selector, str):
         raise ConfigError(setting, 'expected a selector such as "app=web,tier!=cache"')
@@ -283,7 +287,11 @@ class _Attempt:
         while True:
             # No resourceVersion: with one, the answer may come from a server that lags, and go back in time.
             params = {**self._selectors, "limit": limit, "continue": token}
-            page = await self._page(params, self._accept("List"))
+            try:
+                page = await self._page(params, self._accept("List"), may_shorten=limit > 1)
+            except _PageTooLong:
+                limit = max(1, limit // 10)
+                continue
             await self._feed.deliver(sink, map(self._translation.put, page.items))
             version, token = page.version, page.token
             if page.items:
@@ -303,14 +311,16 @@ class _Attempt:
         attempt.writer.state.layout += not attempt.feed.polled
         self._feed.polled = attempt.feed.polled = True
 
-    async def _page(self, params: Params, headers: Mapping[str, str]) -> Page:
+    async def _page(self, params: Params, headers: Mapping[str, str], *, may_shorten: bool = False) -> Page:
         action, body = self._action("list"), bytearray()
         async with self._feed.client.stream(action, self._path, headers, params=params) as response:
             while chunk := await response.receive():
                 self._sink.alive()
                 body += chunk
+                if may_shorten and len(body) > 4 * _PAGE_BYTES:
+                    raise _PageTooLong
                 if len(body) > MAX_ANSWER_SIZE:
-                    raise NeedsAttention(f"cannot {action}: a page is over {MAX_ANSWER_SIZE} bytes; lower page_size")
+                    raise NeedsAttention(f"cannot {action}: a page is over {MAX_ANSWER_SIZE} bytes")
         try:
             return read_page(body)
         except Unreadable as error:

@@ -78,6 +78,15 @@ async def test_pages_of_large_objects_are_made_shorter(api, monkeypatch):
     assert [request.query["limit"] for request in api.seen("list")] == ["4", "2", "2"]
 
 
+async def test_a_first_page_that_is_far_too_long_is_asked_for_again(api, monkeypatch):
+    monkeypatch.setattr("cachewatch.kubernetes._feed._PAGE_BYTES", 25_000)
+    for number in range(12):
+        api.put(f"p{number}", spec={"filler": "x" * 10_000})
+    async with synced(api, page_size=30) as cache:
+        assert len(cache.list("pods")) == 12
+    assert [request.query["limit"] for request in api.seen("list")][:3] == ["30", "3", "2"]
+
+
 async def test_a_resumed_watch_is_not_live_until_it_has_caught_up(api):
     api.put("a")
     async with synced(api) as cache:
