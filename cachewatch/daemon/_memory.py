@@ -152,8 +152,12 @@ class MemoryKeeper:
         return added > _BULK or (changed > _BULK and revision < 2 * entities)
 
     def _collect_young(self) -> None:
-        self._young_time += _timed_collection(0)
-        if self._young_time > 2 * _SLOW_COLLECTION:
+        took = _timed_collection(0)
+        self._young_time += took
+        if took > _SLOW_COLLECTION / 2:  # a herd has come, and a second walk over it would hold up the probes
+            self._young_time = 0
+            gc.freeze()
+        elif self._young_time > _SLOW_COLLECTION:
             self._collect_unfrozen()
 
     def _collect_unfrozen(self) -> None:
