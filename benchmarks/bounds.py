@@ -3,6 +3,7 @@
 Each load has a new daemon, whose data is capped at 1 GiB by an rlimit. Memory is the growth from just before the load
 to its peak. During a herd, 100 units change each second, and another process asks the main address for `/livez` on a
 new connection every 20 ms. The herd and the probes come from the same address.
+Probes go on while the herd hangs up.
 """
 
 import contextlib
@@ -117,7 +118,9 @@ def stalled_readers(name: str, target: str) -> None:
             daemon.settle(0.3)
 
 
-def herd(controller: Controller, name: str, target: str, seconds: float, *, tls: bool = False, reads: bool = True) -> None:
+def herd(
+    controller: Controller, name: str, target: str, seconds: float, *, tls: bool = False, reads: bool = True
+) -> None:
     """1,100 clients come at once, and read until they have all that they asked for, or for so many seconds."""
     with capped_daemon(controller, tls=tls) as (daemon, port):
         assert is_answered(port, target + "&name=none", tls)  # it loads what the route needs
@@ -131,6 +134,8 @@ def herd(controller: Controller, name: str, target: str, seconds: float, *, tls:
                 clients = [stack.enter_context(connect(port, tls)) for _ in range(1100)]
                 outcomes = drain(clients, target, began + seconds, controller, reads)
                 took, cpu = time.monotonic() - began, daemon.usage().cpu - cpu
+            stack.close()
+            time.sleep(0.5)
             prober.send_line()
             delays, work, failures = prober.read_json()
     if failures or outcomes["cut"]:
@@ -142,7 +147,9 @@ def herd(controller: Controller, name: str, target: str, seconds: float, *, tls:
     figure("  the daemon's CPU", cpu, "s")
 
 
-def drain(clients: list[socket.socket], target: str, deadline: float, controller: Controller, reads: bool) -> Counter[str]:
+def drain(
+    clients: list[socket.socket], target: str, deadline: float, controller: Controller, reads: bool
+) -> Counter[str]:
     outcomes, change_at = Counter[str](), 0.0
     with selectors.DefaultSelector() as selector:
         ready = [selector.register(each, selectors.EVENT_READ, exchange(each, target)) for each in clients]

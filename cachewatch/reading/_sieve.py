@@ -43,6 +43,11 @@ class Sieve:
         """How long to rest after `look_again`."""
         return max(RECHECK_INTERVAL, len(self._values) * _REST_PER_ENTITY)
 
+    @property
+    def size(self) -> int:
+        """About how many bytes its notes take. The keys and values are the cache's own."""
+        return 50 * (len(self._values) + len(self._held)) + 250 * len(self._unknown)
+
     def incomplete(self, selection: Selection) -> tuple[str, ...]:
         missing = tuple(feed for feed in selection.feeds() if not feed.readable)
         unknown = (*selection_doubts(selection), *self._unknown.values())

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import trio
 
+from cachewatch.base import BadQuery
 from cachewatch.cache import Row, Selection, State
 from cachewatch.pipeline import Engine
 from cachewatch.reading import ChangeLog
@@ -26,6 +27,8 @@ _LONGEST_GATHERING = 1.0
 # So many readers go through a snapshot side by side, and so share even an encoding that is too large to keep whole.
 _CONVOY = 32
 _FEW_ROWS = 250
+_NOTES = 128 * 2**20
+_FEW_NOTES = 128 * 1024
 
 
 class Encodings:
@@ -43,6 +46,20 @@ class Encodings:
         self.size += len(data) + _KEY_SIZE
         while self.size > self._limit and len(self._kept) > 1:
             self.size -= len(self._kept.popitem(last=False)[1][1]) + _KEY_SIZE
+
+
+class Notes:
+    """Counts the bytes that readers' filters remember of entities. A lone reader may have as many as it needs."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def resize(self, old: int, new: int) -> None:
+        """Raises BadQuery, having counted it, for a reader that grows past the limit."""
+        self._size += new - old
+        if new > max(old, _FEW_NOTES) and self._size > max(new, _NOTES):
+            problem = "too many watches have filters that use the time, or that cannot judge many entities"
+            raise BadQuery("filter", f"{problem}; narrow this one, or use a replica")
 
 
 class Snapshot:
@@ -89,6 +106,7 @@ class Snapshots:
         self._log = log
         self._latest: dict[Hashable, Snapshot] = {}
         self._readers = self._ranked = 0
+        self.notes = Notes()
         self.encodings = Encodings(_SNAPSHOT_ENCODINGS)
         #: Take one before each piece, with the reader's `rank`.
         self.turns = Turns(0.001)

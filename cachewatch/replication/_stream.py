@@ -74,7 +74,7 @@ class Stream:
         self._described: dict[Table, Kind[Any]] = {}
         self._feeds: set[FeedState] = set()
         self._output: list[bytes] = []
-        self._output_size = 0
+        self._output_size = self._noted = 0
         self._synced = self._uncommitted = False
         self._next_heartbeat = 0.0
         self._revision = 0
@@ -106,7 +106,10 @@ class Stream:
                     reason, self._resumed = str(error), False
         except BadQuery as error:  # a name has become ambiguous, or its source has gone
             self._say(frames.Error(message=str(error)))
+            self._sieve = Sieve(timed=False)
             await self._flush()
+        finally:
+            self._snapshots.notes.resize(self._noted, 0)
 
     def _coverage(self) -> Coverage:
         query = self._selection.query
@@ -341,6 +344,8 @@ class Stream:
         await self._engine.turns.take()
 
     async def _flush(self) -> None:
+        noted, self._noted = self._noted, self._sieve.size
+        self._snapshots.notes.resize(noted, self._noted)
         if not self._output and trio.current_time() >= self._next_heartbeat:
             self._say_alive()  # a filter may go through a whole fleet without finding anything
         data, self._output, self._output_size = b"".join(self._output), [], 0

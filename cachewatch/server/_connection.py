@@ -14,7 +14,7 @@ import re
 import socket
 import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from email.utils import formatdate
 from http import HTTPStatus
 from typing import NamedTuple
@@ -24,6 +24,7 @@ import h11
 import trio
 
 from cachewatch.net import Socket
+from cachewatch.tasks import Turns
 
 from ._routing import Handler, HTTPError, Parameters, Request, Response, Stream
 
@@ -38,6 +39,8 @@ MAX_BODY_SIZE = 1024 * 1024
 
 _PIECE = 64 * 1024
 _LINGER = 1.0
+_LARGE_BODY = 2**20
+_LARGE_BODIES = 64 * 2**20
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 
 #: For the TLS handshake and first byte, for the rest of a head, and for a body. The shortest of the three.
@@ -195,8 +198,30 @@ def _head_too_large() -> HTTPError:
     return HTTPError(431, "too_large", f"the request line and headers exceed {MAX_HEAD_SIZE} bytes")
 
 
+class Crowd:
+    """What the connections of one address share."""
+
+    def __init__(self) -> None:
+        self.leaving = Turns(0.001)
+        self._bodies: dict[Callable[[], None], int] = {}
+
+    @contextlib.contextmanager
+    def holding(self, size: int, drop: Callable[[], None]) -> Iterator[None]:
+        """While a large body is sent. To make room for it, the clients that have been at theirs longest are dropped."""
+        while self._bodies and size + sum(self._bodies.values()) > _LARGE_BODIES:
+            oldest = next(iter(self._bodies))
+            del self._bodies[oldest]
+            oldest()
+        self._bodies[drop] = size
+        try:
+            yield
+        finally:
+            self._bodies.pop(drop, None)
+
+
 class Connection:
-    def __init__(self, stream: trio.abc.Stream, handler: Handler) -> None:
+    def __init__(self, stream: trio.abc.Stream, handler: Handler, crowd: Crowd | None = None) -> None:
+        self._crowd = crowd or Crowd()
         self._stream = stream
         self._handler = handler
         self._now = trio.lowlevel.current_clock().current_time
@@ -281,7 +306,12 @@ class Connection:
     ) -> bool:
         """Send the response, and say whether it went out whole."""
         head = encode_head(response, keep_alive=keep_alive, chunked=chunked)
-        await self._send(head if head_only else head + response.body)
+        if head_only or len(response.body) <= _LARGE_BODY:
+            await self._send(head if head_only else head + response.body)
+        else:
+            with self._crowd.holding(len(response.body), self.drop):
+                await self._send(head)
+                await self._send(response.body)
         if response.stream is None or head_only:
             return True
         finished = False
@@ -298,7 +328,7 @@ class Connection:
                 await self._send(data)
             except trio.BrokenResourceError:
                 # A client that left is no error of the handler's: it is cancelled.
-                self.drop()
+                await self._leave()
                 await trio.lowlevel.checkpoint()
             self._deadline = math.inf
 
@@ -329,6 +359,10 @@ class Connection:
                 self._unparsed += data
                 if len(self._unparsed) > MAX_HEAD_SIZE:
                     break
+        await self._leave()
+
+    async def _leave(self) -> None:
+        await self._crowd.leaving.take()  # a herd may hang up all at once
         self.drop()
 
     async def _send(self, data: bytes) -> None:

@@ -22,7 +22,7 @@ _CLIENT_GONE = {
     *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
 }
 _CAPACITY = 2000
-_ACCEPTS_PER_PASS = 500
+_ACCEPTS_PER_PASS = 200
 
 
 def host_of(client: socket.socket) -> str:
@@ -51,6 +51,7 @@ class Lobby:
         self._silent: dict[socket.socket, float] = {}  # with their deadlines, oldest first
         self._spoken: list[tuple[float, socket.socket]] = []  # likewise
         self._favoured: list[tuple[float, socket.socket]] = []
+        self._end = -1  # the newest and the oldest, by turns
         self._failures = FailureLog("accepting a connection")
 
     async def run(self, listener: trio.SocketListener) -> None:
@@ -121,9 +122,9 @@ class Lobby:
 
     def _start_some(self) -> None:
         for queue in (self._favoured, self._spoken):
-            for end in (0, -1):
-                if queue:
-                    self._start(queue.pop(end)[1])
+            if queue:
+                self._start(queue.pop(self._end)[1])
+        self._end = -1 - self._end
 
     def _take_silent(self, client: socket.socket) -> socket.socket:
         del self._silent[client]

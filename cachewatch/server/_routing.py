@@ -320,7 +320,7 @@ class Application:
     def __init__(self, routes: Iterable[Route], guard: Guard) -> None:
         self._router = Router(routes)
         self._guard = guard
-        self._turns = Turns(0.005)
+        self._turns = Turns(0.002)
 
     async def __call__(self, request: Request) -> Response:
         try:

@@ -17,7 +17,7 @@ from cachewatch.base import CachewatchError
 from cachewatch.reading import Reader
 from cachewatch.tasks import FailureLog, open_background
 
-from ._connection import ClientStream, Connection
+from ._connection import ClientStream, Connection, Crowd
 from ._entity_routes import entity_routes, juju_routes, watch_routes
 from ._health_routes import health_routes, metrics_routes
 from ._lobby import PROBES, Lobby, host_of
@@ -58,6 +58,7 @@ class Acceptor:
     _max_connections: int
     _tls: Callable[[], ssl.SSLContext] | None
     _connections: set[Connection] = attrs.Factory(set)
+    _crowd: Crowd = attrs.Factory(Crowd)
     _probers: deque[str] = attrs.Factory(lambda: deque(maxlen=_PROBERS_KEPT))
     _refusals: FailureLog = attrs.Factory(lambda: FailureLog("admitting a client"))
 
@@ -76,7 +77,7 @@ class Acceptor:
         except OSError:
             accepted.close()
             return
-        connection = Connection(stream, answer)
+        connection = Connection(stream, answer, self._crowd)
         try:
             if len(self._connections) < self._max_connections + SPARE_CONNECTIONS or self._drop_longest_waiting():
                 self._connections.add(connection)

@@ -6,12 +6,14 @@ import socket
 
 import pytest
 import trio
+import trio.testing
 
 from cachewatch.cache import Query
 from cachewatch.reading import engine_of
-from cachewatch.server import _lobby
+from cachewatch.replication import Publisher, _sharing
+from cachewatch.server import _connection, _lobby
 from cachewatch.server._entity_routes import entity_routes
-from cachewatch.server._routing import HTTPError, Parameters, Request, Router, Served
+from cachewatch.server._routing import HTTPError, Parameters, Request, Response, Router, Served
 from cachewatch.server._settings import Settings
 from cachewatch.tasks import Turns, open_background
 from tests.support.hosts import settle
@@ -95,6 +97,83 @@ async def test_a_cancelled_task_does_not_take_the_turn_with_it(mock_clock):
     assert trio.current_time() >= 1
 
 
+class Herd:
+    """Watchers whose every write takes 2 ms."""
+
+    def __init__(self, server, nursery, clock):
+        self.publisher, self.nursery, self.clock = Publisher(engine_of(server.cache)), nursery, clock
+        self.writes = []
+        nursery.start_soon(self.publisher.run)
+
+    async def join(self, who, *, stalls=False, heartbeat=300, **filters):
+        async def send(data):
+            self.clock.jump(0.002)
+            self.writes.append((who, json.loads(data.splitlines()[-1])["type"]))
+            await (trio.sleep_forever() if stalls else trio.lowlevel.checkpoint())
+
+        stream = self.publisher.open(Query("item", **filters), heartbeat=heartbeat)
+        self.nursery.start_soon(self.publisher.serve, stream, send)
+        for _ in range(3):
+            await trio.lowlevel.checkpoint()
+
+    async def until(self, name, frame):
+        for _ in range(10_000):
+            if (name, frame) in self.writes:
+                return self.writes[: self.writes.index((name, frame))]
+            await trio.lowlevel.checkpoint()
+        raise AssertionError(f"{name} got no {frame}")
+
+
+async def test_snapshots_go_to_the_oldest_first_but_not_to_the_stalled(monkeypatch, mock_clock):
+    monkeypatch.setattr(_sharing, "_CONVOY", 4)
+    items = [put(str(number), "a" * 300) for number in range(5000)]
+    async with served(items) as server, open_background() as nursery:
+        herd = Herd(server, nursery, mock_clock)
+        for name in range(16):
+            await herd.join(name, stalls=name < 3, heartbeat=0.05 if name == 15 else 300)
+        await herd.join("small", name="7")
+        before = await herd.until(7, "synced")
+        assert ("small", "synced") in before
+        assert (15, "heartbeat") in before
+        assert before.count((14, "added")) <= 3
+        await herd.until(14, "synced")
+
+
+async def test_the_notes_of_timed_filters_are_limited_and_given_back(monkeypatch, mock_clock):
+    monkeypatch.setattr(_sharing, "_NOTES", 1000)
+    timed = {"expr": ["now > timestamp('2000-01-01T00:00:00Z')"]}
+    async with served([put(str(number)) for number in range(2000)]) as server, open_background() as nursery:
+        herd = Herd(server, nursery, mock_clock)
+        async with open_background() as herd.nursery:
+            await herd.join("first", **timed)
+            await herd.until("first", "synced")
+            await herd.join("second", **timed)
+            await herd.until("second", "error")
+        herd.nursery = nursery
+        await herd.join("third", **timed)
+        await herd.until("third", "synced")
+
+
+async def test_the_oldest_stalled_large_answer_is_cut_to_make_room(monkeypatch):
+    monkeypatch.setattr(_connection, "_LARGE_BODIES", 5 * 2**20)
+    crowd, cut = _connection.Crowd(), []
+
+    async def answer(request):
+        return Response(bytes(2 * 2**20))
+
+    async def serve(name, stream):
+        await _connection.Connection(stream, answer, crowd).serve()
+        cut.append(name)
+
+    async with open_background() as nursery:
+        for name in range(4):
+            client, stream = trio.testing.lockstep_stream_pair()
+            nursery.start_soon(serve, name, stream)
+            await client.send_all(b"GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n")
+            await settle()
+        assert cut == [0, 1]
+
+
 async def test_few_scans_run_at_once_and_a_short_read_passes_them():
     progress, under_way = {}, []
 
@@ -121,7 +200,7 @@ async def test_few_scans_run_at_once_and_a_short_read_passes_them():
 
 @pytest.mark.parametrize(
     ("first_bytes", "host", "arrives", "starts"),
-    [(b"GET /livez", "127.0.0.1", 50, 0), (b"hello", "127.0.0.1", 100, 1), (b"hello", "127.0.0.2", 50, 0)],
+    [(b"GET /livez", "127.0.0.1", 50, 0), (b"hello", "127.0.0.1", 100, 0), (b"hello", "127.0.0.2", 50, 0)],
     ids=["a probe", "the newest", "from a host that probes"],
 )
 async def test_what_may_be_a_probe_goes_ahead_of_a_herd(first_bytes, host, arrives, starts):
