@@ -57,6 +57,7 @@ from ._state import ReadSet, State, resolve_scope
 from ._tables import (
     SLICE,
     FeedState,
+    PartialKey,
     Partition,
     Reading,
     Row,

@@ -52,6 +52,8 @@ class Removed(Generic[V]):
     key: Key
     value: V
     revision: int
+    #: The upstream's version of the deletion, if it gave one.
+    version: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
 
 
 @attrs.frozen
@@ -81,6 +83,8 @@ class Remove(msgspec.Struct, frozen=True):
     kind: str
     name: str
     scope: str = ""
+    #: The upstream's version of the deletion, if it has one.
+    version: str = ""
 
 
 class Forget(msgspec.Struct, frozen=True):

@@ -89,6 +89,10 @@ class Kind(Generic[V]):
     def __repr__(self) -> str:
         return f"Kind({self.name!r}, {self.cls.__name__})"
 
+    def version(self, value: V) -> str:
+        """For a kind that is `versioned`: the upstream's version of the value."""
+        return ""
+
     def details(self) -> dict[str, Any]:
         """Plain data from which a kind that was learnt at run time can be rebuilt."""
         return {}

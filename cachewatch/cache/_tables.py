@@ -357,6 +357,14 @@ class Table:
         del self.partitions[scope]
         self._scopes = None
 
+    def reporters(self, scope: str | None) -> list[FeedState]:
+        """The feeds that report the kind in a scope; with None, those that report it in every scope."""
+        near = self.source.feeds_of_scope(None) if scope is None else self.source.feeds_near(scope)
+        feeds = [feed for feed in near if not (feed.discovers or feed.carries) and feed.has_kind(self.kind.names)]
+        # Another kind may go by one of this one's aliases.
+        others = self.kind.names - {self.kind.name}
+        return [feed for feed in feeds if not any(n in others and n in self.source.tables for n in feed.kinds or ())]
+
     def sorted_scopes(self) -> list[str]:
         if self._scopes is None:
             self._scopes = sorted(self.partitions)

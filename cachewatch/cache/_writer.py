@@ -226,6 +226,8 @@ class Writer:
                 del feed.bad[key]
         if (row := _find(feed, op)) is not None and ours([row]):
             self._delete(row, departure)
+            if isinstance(op, Remove) and op.version and self._changes:
+                self._changes[-1] = Removed(row.key, row.value, self.state.revision, version=op.version)
 
     def _evict(
         self, partitions: Iterable[Partition], choose: Callable[[list[Row]], list[Row]], how: Departure

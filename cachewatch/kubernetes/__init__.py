@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 from cachewatch.base import load_on_use
 
 from ._names import may_be_same_resource as may_be_same_resource
-from ._object import Metadata, Object, ObjectKind as ObjectKind, OwnerReference, restore_kind as restore_kind
+from ._object import (
+    Metadata,
+    Object,
+    ObjectKind as ObjectKind,
+    OwnerReference,
+    Serving as Serving,
+    restore_kind as restore_kind,
+)
 
 if TYPE_CHECKING:
     from ._feed import MIN_IDLE_TIMEOUT as MIN_IDLE_TIMEOUT, ListWatchFeed as ListWatchFeed, Watched as Watched

@@ -205,6 +205,21 @@ def _narrowed(path: tuple[str, ...], levels: int) -> Any:
     return msgspec.defstruct("Part", fields, rename={f"key{length}": ".".join(path[:length]) for length in lengths})
 
 
+class Serving(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How the server lists a resource, and what the source does to it: all that is needed to serve it again."""
+
+    namespaced: bool = True
+    singular: str = ""
+    short_names: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    #: The `selectableFields` of its definition; None if that could not be read.
+    selectable: tuple[str, ...] | None = None
+    transformed: bool = False
+    has_managed_fields: bool = False
+    #: The server's answer to `/version`, as JSON.
+    server_version: str = ""
+
+
 class ObjectKind(Kind[Object]):
     trusted = True
     versioned = True
@@ -220,6 +235,7 @@ class ObjectKind(Kind[Object]):
         *,
         metadata_only: bool = False,
         printer_columns: tuple[PrinterColumn, ...] = (),
+        serving: Serving | None = None,
     ) -> None:
         indexes = {"namespace": lambda value: value.namespace or None, "owner": _owner_uids}
         super().__init__(name, Object, indexes=indexes, aliases=aliases)
@@ -227,13 +243,16 @@ class ObjectKind(Kind[Object]):
         self.api_kind = kind
         self.metadata_only = metadata_only
         self.printer_columns = printer_columns
+        self.serving = serving
         self.columns = columns_of(name, printer_columns, metadata_only=metadata_only)
         self._texts: dict[str, str] = {}
         self._label_sets: dict[bytes, Mapping[str, str]] = {}
 
     def details(self) -> dict[str, Any]:
-        details = {"api_version": self.api_version, "kind": self.api_kind, "aliases": sorted(self.names - {self.name})}
+        details: dict[str, Any] = {"api_version": self.api_version, "kind": self.api_kind}
+        details["aliases"] = sorted(self.names - {self.name})
         rare = {"metadata_only": self.metadata_only, "printer_columns": [list(each) for each in self.printer_columns]}
+        details |= {} if self.serving is None else {"serving": msgspec.json.decode(_encode(self.serving))}
         return details | {key: value for key, value in rare.items() if value}
 
     def labels(self, value: Object) -> Mapping[str, str]:
@@ -241,6 +260,9 @@ class ObjectKind(Kind[Object]):
 
     def identity(self, value: Object) -> Hashable:
         return value.uid
+
+    def version(self, value: Object) -> str:
+        return value.resource_version
 
     def redact(self, value: Object, hide: Hide) -> Object:
         if self.name != "secrets":
@@ -272,7 +294,7 @@ class ObjectKind(Kind[Object]):
             raise ValueError("expected a packed Kubernetes object")
         return Object(name, self.shared(namespace), uid, version, self.shared_labels(labels), json)
 
-    def view(self, value: Object) -> object:
+    def view(self, value: Object) -> ObjectView:
         return ObjectView(value)
 
     def check_path(self, path: tuple[str, ...], text: str | None = None) -> str | None:
@@ -320,6 +342,7 @@ def restore_kind(name: str, details: Mapping[str, Any]) -> ObjectKind:
         known.aliases,
         metadata_only=known.metadata_only,
         printer_columns=known.printer_columns,
+        serving=known.serving,
     )
 
 
@@ -329,6 +352,7 @@ class _Details(msgspec.Struct):
     aliases: tuple[str, ...] = ()
     metadata_only: bool = False
     printer_columns: tuple[PrinterColumn, ...] = ()
+    serving: Serving | None = None
 
 
 def _owner_uids(value: Object) -> list[str]:

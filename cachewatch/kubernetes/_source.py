@@ -1,5 +1,7 @@
 """The Kubernetes source: a feed per resource and namespace."""
 
+import contextlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -22,15 +24,17 @@ from ._feed import (
     Watched,
     read_resources,
 )
-from ._object import ObjectKind, restore_kind
+from ._object import ObjectKind, Serving, restore_kind
 from ._patterns import choose_namespaces, choose_resources, own_spellings
 from ._schema import fetch_schema
 from ._wire import Transform
 from .api import Client, Paths, Resource
-from .columns import PrinterColumn, learn_columns
+from .columns import Definition, learn_definition
 
 #: Seconds between two looks at what the server serves. Since 1.30, each is one request, answered with 304.
 _SURVEY_INTERVAL = 2.0
+#: Seconds for which the server's version is taken as known, and for which a feed waits for it.
+_VERSION_INTERVAL, _VERSION_PATIENCE = 60, 2
 
 
 class Shared:
@@ -47,6 +51,7 @@ class Shared:
         self.restart_delays = restart_delays
         self.kinds: dict[str, ObjectKind] = {}
         self.claims: dict[str, dict[str | None, str]] = {}  # the feed of each resource and namespace
+        self._version, self._version_asked_at, self._asking = "", -math.inf, trio.Lock()
 
     def needs_finding(self, entry: Watched) -> bool:
         return entry.is_pattern or entry.follows_namespaces or self.shard is not None
@@ -58,7 +63,16 @@ class Shared:
     def takes(self, namespace: str | None) -> bool:
         return self.shard is None or self.shard.takes(namespace or "")
 
-    def kind_for(self, resource: Resource, configured_name: str, columns: tuple[PrinterColumn, ...] = ()) -> ObjectKind:
+    async def learn_version(self) -> None:
+        """It is only passed on, so doing without it is no failure."""
+        async with self._asking:
+            if trio.current_time() >= self._version_asked_at + _VERSION_INTERVAL:
+                with contextlib.suppress(FeedError, ValueError):
+                    answer = await self.client.fetch("read the version", "/version", {}, timeout=_VERSION_PATIENCE)
+                    self._version = msgspec.json.encode(msgspec.json.decode(answer.body, type=dict[str, str])).decode()
+                self._version_asked_at = trio.current_time()
+
+    def kind_for(self, resource: Resource, configured_name: str, learnt: Definition | None = None) -> ObjectKind:
         """The one kind that all of a resource's feeds share."""
         known = self.kinds.get(resource.name)
         names = {
@@ -66,10 +80,28 @@ class Shared:
             *self.spellings.get(resource.name, resource.spellings()),
             *(known.names if known else ()),
         }
-        partial = any(each.metadata_only and each.name in names for each in self.watched)
-        columns = columns or (known.printer_columns if known else ())
+        entries = [each for each in self.watched if each.name in names]
+        before = (known and known.serving) or Serving()
+        if learnt is None or not learnt.columns:
+            learnt = Definition(known.printer_columns if known else (), before.selectable)
+        serving = Serving(
+            namespaced=resource.namespaced,
+            singular=resource.singular,
+            short_names=resource.short_names,
+            categories=resource.categories,
+            selectable=learnt.selectable,
+            transformed=any(each.transform for each in entries),
+            has_managed_fields=all(each.keep_managed_fields for each in entries),
+            server_version=self._version or before.server_version,
+        )
         kind = ObjectKind(
-            resource.name, resource.api_version, resource.kind, names, metadata_only=partial, printer_columns=columns
+            resource.name,
+            resource.api_version,
+            resource.kind,
+            names,
+            metadata_only=any(each.metadata_only for each in entries),
+            printer_columns=learnt.columns,
+            serving=serving,
         )
         if known is None or known.details() != kind.details():
             self.kinds[resource.name] = kind
@@ -168,8 +200,9 @@ class _Feed(ListWatchFeed):
             await self._stand_aside(sink)
         self.shared.claim(resource, self)
         with sink.resting():
-            columns = await learn_columns(self.client, resource, self.scope)
-        kind = self.shared.kind_for(resource, self.watched.name, columns)
+            await self.shared.learn_version()
+            learnt = await learn_definition(self.client, resource, self.scope)
+        kind = self.shared.kind_for(resource, self.watched.name, learnt)
         await sink.declare(kind)
         return kind
 

@@ -162,7 +162,7 @@ class Translation:
         name, namespace = _key(event.item)
         if name is None or namespace is None:
             raise Unreadable("an event names no object")
-        return Remove(self._kind.name, name, namespace) if event.type == "DELETED" else op
+        return Remove(self._kind.name, name, namespace, event.version or "") if event.type == "DELETED" else op
 
     def put(self, item: Item) -> Put | Bad:
         try:

@@ -178,7 +178,8 @@ class ChangeLog:
         if not _is_reported(feed):
             return
         bad = feed.bad_keys()
-        standing = (feed.status, feed.readable, feed.required, feed.error, feed.warning, bad, feed.coverage)
+        condition = (feed.status, feed.readable, feed.version is None)
+        standing = (*condition, feed.required, feed.error, feed.warning, bad, feed.coverage)
         health = (*standing, feed.observed_at)
         known = self._health.get(feed)
         if health != known:

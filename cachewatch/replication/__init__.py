@@ -6,5 +6,6 @@ Programs use `cachewatch.UpstreamSource` and `open_cache(state_dir=...)`.
 from ._follower import Rebuild
 from ._frames import JSON_LINES, MSGPACK
 from ._publisher import Publisher
+from ._sharing import Encodings
 from ._snapshots import WarmStart
 from ._sources import Recording, Upstream, is_recording

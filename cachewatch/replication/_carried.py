@@ -17,7 +17,10 @@ from cachewatch.cache import (
     FeedState,
     Forgotten,
     Kind,
+    Op,
     Partition,
+    Put,
+    Remove,
     Shard,
     SourceState,
     State,
@@ -103,6 +106,16 @@ def stand_in_of(source: SourceState, link: FeedState) -> StandIn:
     return stand_in
 
 
+def advance_versions(source: SourceState, ops: Sequence[Op]) -> None:
+    """Keep each mirror's version that of its last change."""
+    for op in ops if any(table.kind.versioned for table in source.tables.values()) else ():
+        if isinstance(op, Put | Remove) and (table := source.tables.get(op.kind)) is not None:
+            for feed in table.reporters(op.scope):
+                if feed.version is not None:
+                    version = op.version if isinstance(op, Remove) else table.kind.version(op.value)
+                    feed.version = version or None
+
+
 class CarriedSources:
     """The sources, kinds and mirrors that a link has brought. Its methods run in the controller's turn."""
 
@@ -175,6 +188,12 @@ class CarriedSources:
         if name in self._link.carries:
             self._state.declare(self._link.carries[name], kind)
             stand_in_of(self._link.carries[name], self._link).described.add(kind.name)
+
+    def forget_versions(self) -> None:
+        for source in self._link.carries.values():
+            for feed in source.feeds.values():
+                if not feed.runs_here:
+                    feed.version = None
 
     def mark(self, *, restored: bool) -> Steps:
         self._kinds.clear()
@@ -263,6 +282,7 @@ class CarriedSources:
         self._state.set_status(mirror, "stale" if frame.state == "starting" and mirror.readable else frame.state)
         mirror.required = frame.required and self._link.required
         mirror.error, mirror.warning, mirror.restarts = frame.error, frame.warning, frame.restarts
+        mirror.version = frame.version
         mirror.attempted = frame.confirmed or frame.error is not None
         mirror.last_contact = frame.last_contact or mirror.last_contact
         if frame.state != "live":

@@ -136,8 +136,15 @@ def feed_frame(feed: FeedState, now: float) -> FeedFrame:
         discovers=feed.discovers,
         polled=feed.polled,
         coverage=feed.coverage,
+        version=feed.version if _has_exact_version(feed) else None,
         polled_ago=now - feed.observed_at if feed.polled and feed.confirmed else None,
     )
+
+
+def _has_exact_version(feed: FeedState) -> bool:
+    """Only where values have versions too, from which a replica can keep it current."""
+    is_versioned = any(table.kind.versioned for table in feed.source.tables.values())
+    return is_versioned and (feed.status == "live" or not feed.in_batch)
 
 
 def set_coverage(feed: FeedState, frame: FeedFrame) -> bool:

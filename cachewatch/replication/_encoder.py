@@ -108,9 +108,10 @@ class Encoder:
             else:
                 data = msgspec.Raw(_on_one_line(kind.to_json(value)))
             row = kind.columns.row(change.key.name, kind.encode(value)) if self._with_rows else None
-            return self.frame(
-                cls(**key, scope_name=scope_name, revision=revision, row=row, value=data, fingerprints=prints)
-            )
+            frame = cls(**key, scope_name=scope_name, revision=revision, row=row, value=data, fingerprints=prints)
+            if isinstance(frame, frames.RemovedFrame) and isinstance(change, Removed):
+                frame.version = change.version
+            return self.frame(frame)
         except Exception as error:
             if isinstance(change, Added | Updated):
                 return self.frame(frames.Unsendable(**key, reason=describe_error(error)))

@@ -31,7 +31,7 @@ from cachewatch.cache import (
 from cachewatch.pipeline import Sink, attempt_of
 
 from . import _frames as frames
-from ._carried import LINK_NAME, UNKNOWN_FEEDS, CarriedSources, stand_in_of
+from ._carried import LINK_NAME, UNKNOWN_FEEDS, CarriedSources, advance_versions, stand_in_of
 from ._describe import Decoder
 from ._frames import FormatError, KindFrame
 
@@ -150,6 +150,7 @@ class Follower:
         if frame.version != frames.STREAM_VERSION:
             raise NeedsAttention(f"the stream has version {frame.version}, which needs a newer cachewatch")
         self._greeted = True
+        await self._link.call(self._carried.forget_versions)  # a resumed stream does not replay the feeds' relists
         if frame.coverage != EVERYTHING:
             self._narrowing = frame.coverage
         if self._admit:
@@ -180,9 +181,10 @@ class Follower:
             self._ops.append(Bad(frame.reason, frame.kind, frame.name, frame.scope))
         elif isinstance(frame, frames.AddedFrame | frames.UpdatedFrame):
             self._ops.append(decoder.put(frame.scope, frame.name, frame.value, frame.fingerprints))
+        elif isinstance(frame, frames.RemovedFrame):
+            self._ops.append(Remove(frame.kind, frame.name, frame.scope, frame.version))
         else:
-            departure = Remove if isinstance(frame, frames.RemovedFrame) else Forget
-            self._ops.append(departure(frame.kind, frame.name, frame.scope))
+            self._ops.append(Forget(frame.kind, frame.name, frame.scope))
 
     async def _apply_gathered(self) -> None:
         if self._ops:
@@ -199,6 +201,7 @@ class Follower:
                 ops = [op for op in ops if getattr(op, "scope", None) not in foreign]
             # The stream names each child that goes, and only the far end knows which of them do.
             yield from self._link.writer.apply(stand_in, ops, cascade=False)
+            advance_versions(stand_in.source, ops)
 
     async def _handle(self, frame: frames.Frame) -> None:
         link = self._link
@@ -208,6 +211,7 @@ class Follower:
             case frames.Snapshot():
                 self._in_snapshot, self.synced = True, False
                 await link.begin_snapshot()
+                await link.call(self._carried.forget_versions)
                 await link.call(partial(self._carried.mark, restored=frame.restored), concerns=())
             case frames.Synced():
                 await self._say_synced(frame)

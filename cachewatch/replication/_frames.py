@@ -104,7 +104,8 @@ class UpdatedFrame(ChangeFrame, tag="updated"):
 
 
 class RemovedFrame(ChangeFrame, tag="removed"):
-    pass
+    #: The upstream's version of the deletion.
+    version: str = ""
 
 
 class ForgottenFrame(ChangeFrame, tag="forgotten"):
@@ -142,6 +143,8 @@ class FeedFrame(Frame, tag="feed"):
     discovers: bool = False
     polled: bool = False
     coverage: Coverage = EVERYTHING
+    #: The upstream's version of what the feed holds. The changes that follow are in the order of their versions.
+    version: str | None = None
     #: Seconds since the last complete poll was begun.
     polled_ago: Annotated[float, msgspec.Meta(ge=-1e12)] | None = None
 

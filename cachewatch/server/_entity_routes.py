@@ -1,4 +1,4 @@
-"""The routes that read the cache: `/v1/entities/KIND`, `/v1/watch` and the way to Juju's views."""
+"""The routes that read the cache: `/v1/entities/KIND`, `/v1/watch` and the ways to Juju's views and Kubernetes' API."""
 
 import base64
 import functools
@@ -24,7 +24,7 @@ from cachewatch.cache import (
 from cachewatch.replication import JSON_LINES, MSGPACK
 
 from ._pages import rows_response
-from ._routing import HTTPError, Parameters, Permission, Request, Response, Route, Served
+from ._routing import Handler, HTTPError, Parameters, Permission, Request, Response, Route, Served
 
 FILTERS = ("source", "scope", "name", "labels", "where", "expr")
 
@@ -163,6 +163,19 @@ def _heartbeat(text: str) -> float:
     if not _SHORTEST_HEARTBEAT <= seconds <= _LONGEST_HEARTBEAT:
         raise BadQuery("heartbeat", f"expected 50ms to 5m, got {text!r:.80}")
     return seconds
+
+
+def kubernetes_routes(served: Served) -> list[Route]:
+    @functools.cache
+    def handler() -> Handler:
+        from .kubernetes import KubernetesAPI  # so that a daemon which is not asked never loads it
+
+        return KubernetesAPI(served).handle
+
+    async def answer(request: Request) -> Response:
+        return await handler()(request)
+
+    return [Route("*", "/k8s/{source}/{path...}", answer, parameters=None, access=Permission.OWN)]
 
 
 def juju_routes(served: Served) -> list[Route]:

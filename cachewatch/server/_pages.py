@@ -39,7 +39,7 @@ def list_response(
 
 def rows_response(served: Served, start: bytes, rows: list[Row], encode: Callable[[Row], bytes]) -> Response:
     """Rows never change, so the list stays consistent however slowly it is read."""
-    return list_response(served.engine.turns, start, rows, encode, lambda: _refuse_to_hoard(served, rows))
+    return list_response(served.engine.turns, start, rows, encode, lambda: refuse_to_hoard(served, rows))
 
 
 def _take_piece(items: list[T], encode: Callable[[T], bytes]) -> bytes:
@@ -52,7 +52,7 @@ def _take_piece(items: list[T], encode: Callable[[T], bytes]) -> bytes:
     return b",".join(encoded) + (b"," if items else b"]}\n")
 
 
-async def _refuse_to_hoard(served: Served, rows: list[Row]) -> None:
+async def refuse_to_hoard(served: Served, rows: list[Row]) -> None:
     """Values that have been replaced cost nothing while the log has them too. After that, they are this reader's."""
     log, passed = served.publisher.log, Signal()
     while True:

@@ -72,9 +72,10 @@ def json_response(data: object, status: int = 200, headers: Headers = ()) -> Res
 class Parameters:
     """A decoded query string. Every refusal names the parameter."""
 
-    __slots__ = ("_values",)
+    __slots__ = ("_values", "text")
 
     def __init__(self, text: str) -> None:
+        self.text = text
         self._values: dict[str, list[str]] = {}
         for pair in text.split("&"):
             if pair:
@@ -136,6 +137,8 @@ class Request:
     """The `{placeholders}` of the route's path, decoded."""
     trusted: bool = False
     """Whether the client may see names. Only a route that needs no token ever sees False."""
+    admit: Callable[[], None] = lambda: None
+    """For a route that guards itself: raises `HTTPError` unless the client may read."""
 
     def header(self, name: str) -> str:
         """The value of the header with this lower-case name, or an empty string."""
@@ -182,11 +185,14 @@ class Permission(enum.Enum):
     """Needs a token if the server has any."""
     WRITE = enum.auto()
     """Always needs a token."""
+    OWN = enum.auto()
+    """The handler decides, with `Request.admit` or otherwise, and again while it streams."""
 
 
 @attrs.frozen
 class Route:
     method: str
+    """`*` takes any."""
     path: str
     """May hold placeholders: `{name}` takes one segment, and `{name...}` the rest of the path."""
     handler: Handler
@@ -216,7 +222,7 @@ class Router:
     def find(self, request: Request) -> Route:
         """Return the request's route, and fill in its `arguments`."""
         methods = self._fixed.get(request.path) or self._match(request)
-        route = methods.get(request.method)
+        route = methods.get(request.method) or methods.get("*")
         if route is None:
             allowed = ", ".join(methods)
             message = f"{request.path} takes {allowed}, not {request.method}"
@@ -345,13 +351,16 @@ class Application:
 
     async def _dispatch(self, request: Request) -> Response:
         route = self._router.find(request)
-        self._guard.admit(request, route.access)
+        if route.access is Permission.OWN:
+            request.admit = functools.partial(self._guard.admit, attrs.evolve(request), Permission.READ)
+        else:
+            self._guard.admit(request, route.access)
         if route.parameters is not None:
             request.query.allow_only(route.parameters)
         if route.access is not Permission.OPEN:  # so a probe never queues
             await self._turns.take()
         response = await route.handler(request)
-        if response.stream is not None:
+        if response.stream is not None and route.access is not Permission.OWN:
             response.stream = self._while_admitted(response.stream, request, route.access)
         return response
 

@@ -18,7 +18,7 @@ from cachewatch.reading import Reader
 from cachewatch.tasks import FailureLog, open_background
 
 from ._connection import ClientStream, Connection, Crowd
-from ._entity_routes import entity_routes, juju_routes, watch_routes
+from ._entity_routes import entity_routes, juju_routes, kubernetes_routes, watch_routes
 from ._health_routes import health_routes, metrics_routes
 from ._lobby import PROBES, Lobby, host_of
 from ._page_routes import openapi_routes, page_routes
@@ -38,6 +38,7 @@ ROUTES: list[Callable[[Served], Iterable[Route]]] = [
     entity_routes,
     watch_routes,
     juju_routes,
+    kubernetes_routes,
     openapi_routes,
     page_routes,
 ]

@@ -69,6 +69,17 @@ paths:
         "200": {$ref: "#/components/responses/Text"}
         default: {$ref: "#/components/responses/Error"}
 
+  /k8s/{source}/{path}:
+    get:
+      summary: The Kubernetes API, answered from the cache
+      description: Discovery, get, list and watch, with the parameters and answers of the API server.
+      parameters:
+        - {name: source, in: path, required: true, schema: {type: string}}
+        - {name: path, in: path, required: true, schema: {type: string}, description: "Such as `api/v1/pods`."}
+      responses:
+        "200": {description: What the API server would answer.}
+        default: {description: A Kubernetes `Status` that says why not.}
+
   /openapi.json:
     get:
       operationId: openapi

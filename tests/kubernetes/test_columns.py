@@ -11,7 +11,7 @@ import trio
 from cachewatch.cache import cell_text, rough_duration
 from cachewatch.kubernetes import restore_kind
 from cachewatch.kubernetes.api import Client
-from cachewatch.kubernetes.columns import learn_columns
+from cachewatch.kubernetes.columns import learn_definition
 from cachewatch.kubernetes.columns._built_in import BUILT_IN
 from tests.support.commands import cli
 from tests.support.daemon import Daemon
@@ -269,7 +269,7 @@ async def test_columns_and_cells_are_those_of_the_server(kube_lab, kube_namespac
             expected[kind, await create(client, await client.resource(kind), kube_namespace, name, body)] = level
         for kind in (*BUILT_IN, gadgets):
             resource = await client.resource(kind)
-            learnt = await learn_columns(client, resource, kube_namespace)
+            learnt = (await learn_definition(client, resource, kube_namespace)).columns
             columns = restore_kind(resource.name, {"printer_columns": learnt}).columns
             table = await server_table(client, resource, kube_namespace)
             for side, definitions in ((theirs, table["columnDefinitions"]), (ours, columns.describe()["columns"])):

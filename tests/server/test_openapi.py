@@ -39,14 +39,15 @@ def routes_in_source():
             if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Route" and len(node.args) > 1:
                 method, path = node.args[:2]
                 if isinstance(method, ast.Constant) and isinstance(path, ast.Constant):
-                    yield method.value, path.value.replace("...}", "}")
+                    yield method.value.replace("*", "GET"), path.value.replace("...}", "}")
 
 
 @pytest.fixture
 async def built_in(nursery):
     async with cachewatch.open_cache(item_source()) as cache:
         context = Served(cache, None, Settings(), nursery)
-        yield {(r.method, r.path.replace("...}", "}")): r for make in ROUTES for r in make(context)}
+        routes = [route for make in ROUTES for route in make(context)]
+        yield {(r.method.replace("*", "GET"), r.path.replace("...}", "}")): r for r in routes}
 
 
 async def test_the_served_description_is_valid_openapi():

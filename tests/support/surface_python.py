@@ -34,7 +34,7 @@ HANDED_OUT = {
 INTERNAL = {
     "Kind": {
         *("admit", "check_index", "check_path", "details", "index_function", "merge", "metrics", "origin"),
-        *("has_schema", "to_json", "trusted", "versioned", "view"),
+        *("has_schema", "to_json", "trusted", "version", "versioned", "view"),
     },
     "Source": {"fetch_schema", "shared"},
     "UpstreamSource": {"origins", "urls"},

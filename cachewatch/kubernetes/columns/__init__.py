@@ -1,3 +1,8 @@
 """The columns that kubectl shows for each resource, and the health of its objects."""
 
-from ._custom import PrinterColumn as PrinterColumn, columns_of as columns_of, learn_columns as learn_columns
+from ._custom import (
+    Definition as Definition,
+    PrinterColumn as PrinterColumn,
+    columns_of as columns_of,
+    learn_definition as learn_definition,
+)

@@ -31,6 +31,12 @@ class PrinterColumn(NamedTuple):
     priority: int = 0
 
 
+class Definition(NamedTuple):
+    columns: tuple[PrinterColumn, ...] = ()
+    #: The fields that a selector may name; None if they could not be learnt.
+    selectable: tuple[str, ...] | None = None
+
+
 def columns_of(name: str, printer_columns: Sequence[PrinterColumn], *, metadata_only: bool) -> Columns:
     if metadata_only:
         return table(AGE)
@@ -57,27 +63,29 @@ def _cell(kind: str, found: list[Any]) -> Cell:
     return None if type(value) not in _CLASSES.get(kind, ()) else int(value) if kind == "integer" else value
 
 
-async def learn_columns(client: Client, resource: Resource, namespace: str | None) -> tuple[PrinterColumn, ...]:
-    """Empty if it has no printer columns, or they can't be had: that is no reason to do without its objects."""
+async def learn_definition(client: Client, resource: Resource, namespace: str | None) -> Definition:
+    """Empty if it has none, or that can't be had: that is no reason to do without its objects."""
     if "." not in resource.group or resource.name in BUILT_IN:
-        return ()
+        return Definition()
     with trio.move_on_after(_PATIENCE):
         try:
             try:
                 return _defined(await client.call("get", _DEFINITIONS, name=resource.name), resource.version)
             except NotFound:
-                return ()
+                return Definition()
             except (APIError, NeedsAttention):  # few readers may read definitions
-                return await _described(client, resource, namespace)
+                return Definition(await _described(client, resource, namespace))
         except (FeedError, ValueError, LookupError, TypeError, AttributeError):
-            return ()
-    return ()
+            return Definition()
+    return Definition()
 
 
-def _defined(definition: Any, version: str) -> tuple[PrinterColumn, ...]:
-    listed = {each["name"]: each for each in definition["spec"]["versions"]}[version].get("additionalPrinterColumns")
+def _defined(definition: Any, version: str) -> Definition:
+    served = {each["name"]: each for each in definition["spec"]["versions"]}[version]
+    listed = served.get("additionalPrinterColumns")
     found = (PrinterColumn(it["name"], it["type"], it["jsonPath"], it.get("priority", 0)) for it in listed or ())
-    return tuple(found) or (PrinterColumn("Age", "date", f".{CREATED}"),)
+    selectable = tuple(str(each["jsonPath"]).removeprefix(".") for each in served.get("selectableFields", ()))
+    return Definition(tuple(found) or (PrinterColumn("Age", "date", f".{CREATED}"),), selectable)
 
 
 async def _described(client: Client, resource: Resource, namespace: str | None) -> tuple[PrinterColumn, ...]:

@@ -1,0 +1,228 @@
+"""A request as the API server reads it, with its selectors, and the refusals that become a `Status`."""
+
+import base64
+import re
+from typing import Any, Literal, NamedTuple
+from urllib.parse import unquote
+
+import attrs
+import msgspec
+
+from cachewatch.base import BadQuery
+from cachewatch.cache import Requirement, parse_labels
+
+from .._routing import RETRY, Headers, Parameters, Request, Response, json_response
+
+_VERBS = {"GET": "get", "HEAD": "get", "POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
+_REASONS = {
+    400: "BadRequest",
+    401: "Unauthorized",
+    403: "Forbidden",
+    404: "NotFound",
+    405: "MethodNotAllowed",
+    406: "NotAcceptable",
+    410: "Expired",
+    413: "RequestEntityTooLarge",
+    422: "Invalid",
+    429: "TooManyRequests",
+    500: "InternalError",
+    503: "ServiceUnavailable",
+    504: "Timeout",
+}
+_TERMS = re.compile(r"(?:[^,\\]|\\.|\\$)+", re.DOTALL)
+_TERM = re.compile(r"(.*?)(!=|==|=)((?:[^=\\]|\\[\\,=])*)", re.DOTALL)
+_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+
+
+class StatusError(Exception):
+    """A refusal that the API server would give too, or that is the daemon's own to give."""
+
+    def __init__(self, code: int, message: str, headers: Headers = (), **details: object) -> None:
+        super().__init__(message)
+        self.code = code
+        self.headers = headers or (RETRY if code in (503, 504) else ())
+        self.details = details
+
+    def status(self) -> dict[str, Any]:
+        head = {"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure", "message": str(self)}
+        details = {"details": self.details} if self.details else {}
+        return {**head, "reason": _REASONS.get(self.code, ""), **details, "code": self.code}
+
+    def response(self) -> Response:
+        return json_response(self.status(), self.code, self.headers)
+
+
+class Unanswerable(StatusError):
+    """The cache can't answer this, though the API server may."""
+
+
+class FieldTerm(NamedTuple):
+    field: str
+    value: str
+    negated: bool
+
+
+def parse_fields(selector: str) -> tuple[FieldTerm, ...]:
+    terms = []
+    for text in _TERMS.findall(selector):
+        if not (match := _TERM.fullmatch(text)):
+            raise StatusError(400, f"invalid selector: '{selector}'; can't understand '{text}'")
+        terms.append(FieldTerm(match[1], re.sub(r"\\(.)", r"\1", match[3]), match[2] == "!="))
+    return tuple(terms)
+
+
+@attrs.frozen(kw_only=True)
+class Call:
+    """What is asked, in the terms of RBAC. For a path that names no resource, the verb is the method in lower case."""
+
+    source: str
+    #: What follows the source's name, as it was sent.
+    path: str
+    verb: str
+    parameters: Parameters
+    group: str = ""
+    version: str = ""
+    resource: str = ""
+    subresource: str = ""
+    #: For a Namespace, its own name.
+    namespace: str = ""
+    #: For a list or watch, the one name that its field selector allows.
+    name: str = ""
+    label_selector: str = ""
+    field_selector: str = ""
+
+    @property
+    def segments(self) -> list[str]:
+        return unquote(self.path).strip("/").split("/")
+
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/{self.version}" if self.group else self.version
+
+    @property
+    def kind_name(self) -> str:
+        """The cache's name for the resource."""
+        return f"{self.resource}.{self.group}" if self.group else self.resource
+
+    def option(self, name: str) -> str:
+        return next(iter(self.parameters.all(name)), "")
+
+    def flag(self, name: str) -> bool | None:
+        given = self.parameters.all(name)
+        return given[0].lower() not in ("0", "false") if given else None
+
+    def integer(self, name: str) -> int:
+        if (text := self.option(name)) and not _INTEGER.fullmatch(text):
+            raise StatusError(400, f'strconv.ParseInt: parsing "{text}": invalid syntax')
+        return int(text or 0)
+
+    def labels(self) -> tuple[Requirement, ...]:
+        try:
+            return parse_labels(self.label_selector)
+        except BadQuery as error:
+            raise StatusError(400, f"unable to parse requirement: {error.problem}") from None
+
+
+def read_call(request: Request) -> Call:
+    source, _, rest = request.path.removeprefix("/k8s/").partition("/")
+    call = Call(source=unquote(source), path=f"/{rest}", verb=request.method.lower(), parameters=request.query)
+    match call.segments:
+        case ["api", version, *parts] if parts:
+            group = ""
+        case ["apis", group, version, *parts] if parts:
+            pass
+        case _:
+            return call
+    verb, namespace = _VERBS.get(request.method, ""), ""
+    if parts[0] in ("watch", "proxy") and len(parts) > 1:  # the old form, with the verb in the path
+        verb, *parts = parts
+        verb = verb if request.method in ("GET", "HEAD") else "proxy"
+    if parts[0] == "namespaces" and len(parts) > 1:
+        namespace = parts[1]
+        parts = parts[2:] if len(parts) > 2 and parts[2] not in ("status", "finalize") else parts
+    resource, name, subresource, *_ = (*parts, "", "")
+    if not name and verb in ("get", "delete"):
+        verb = "deletecollection" if verb == "delete" else "watch" if call.flag("watch") else "list"
+    labels = fields = ""
+    if verb in ("list", "watch", "deletecollection"):
+        labels, fields = call.option("labelSelector"), call.option("fieldSelector")
+    if not name and verb in ("list", "watch"):
+        names = (term.value for term in parse_fields(fields) if term.field == "metadata.name" and not term.negated)
+        name = next((each for each in names if each not in (".", "..") and not {"/", "%"} & set(each)), "")
+    where: dict[str, Any] = {"group": group, "version": version, "resource": resource, "subresource": subresource}
+    return attrs.evolve(
+        call, verb=verb, namespace=namespace, name=name, label_selector=labels, field_selector=fields, **where
+    )
+
+
+class Start(NamedTuple):
+    """Where a read starts, by the API's table of versions."""
+
+    version: int = 0
+    match: Literal["any", "not older", "exact"] = "any"
+    #: For a later page of a list: the last key that was given.
+    after: tuple[str, str] | None = None
+    #: For a watch: it begins with the objects that there are.
+    initial: bool = False
+
+
+def read_start(call: Call) -> Start:
+    text, match, token = map(call.option, ("resourceVersion", "resourceVersionMatch", "continue"))
+    if call.verb != "get":
+        _check_options(call, text, match, token)
+    if token and call.verb == "list":
+        if text not in ("", "0"):
+            raise StatusError(400, "specifying resource version is not allowed when using continue")
+        return _read_token(token)
+    if (version := number(text or "0")) is None:
+        raise StatusError(400, f'invalid resource version: resourceVersion: Invalid value: "{text}"')
+    if call.verb == "watch":
+        initial = call.flag("sendInitialEvents")
+        initial = not version if initial is None else initial
+        return Start(version, "any" if not version else "not older" if initial else "exact", initial=initial)
+    is_exact = call.verb == "list" and (match == "Exact" or (not match and call.integer("limit") > 0))
+    return Start(version, "any" if not version else "exact" if is_exact else "not older")
+
+
+def _check_options(call: Call, version: str, match: str, token: str) -> None:
+    streams = call.flag("sendInitialEvents") is not None
+    if call.verb == "watch":
+        rules: dict[str, object] = {
+            "sendInitialEvents requires setting resourceVersionMatch to NotOlderThan": streams
+            and match != "NotOlderThan",
+            "resourceVersionMatch is forbidden for watch unless sendInitialEvents is provided": match and not streams,
+        }
+    else:
+        rules = {
+            "resourceVersionMatch is forbidden unless resourceVersion is provided": match and not version,
+            'resourceVersionMatch must be "Exact" or "NotOlderThan"': match not in ("", "Exact", "NotOlderThan"),
+            'resourceVersionMatch "exact" is forbidden for resourceVersion "0"': (match, version) == ("Exact", "0"),
+            "sendInitialEvents is forbidden for list": streams,
+        }
+    rules["resourceVersionMatch is forbidden when continue is provided"] = match and token
+    for rule, is_broken in rules.items():
+        if is_broken:
+            field = "resourceVersionMatch" if "resourceVersionMatch" in rule else "sendInitialEvents"
+            message = f'ListOptions.meta.k8s.io "" is invalid: {field}: Forbidden: {rule}'
+            cause = {"reason": "FieldValueForbidden", "message": f"Forbidden: {rule}", "field": field}
+            raise StatusError(422, message, group="meta.k8s.io", kind="ListOptions", causes=[cause])
+
+
+def make_token(version: int, last: tuple[str, str]) -> str:
+    """It needs no state here, so another replica can go on from it."""
+    return base64.urlsafe_b64encode(msgspec.json.encode([version, *last])).decode().rstrip("=")
+
+
+def _read_token(token: str) -> Start:
+    try:
+        version, namespace, name = msgspec.json.decode(
+            base64.urlsafe_b64decode(token + "=="), type=tuple[int, str, str]
+        )
+    except ValueError:  # it may be the API server's
+        raise Unanswerable(400, "invalid continue token: it is not one that this cache gave") from None
+    return Start(version, "exact", (namespace, name))
+
+
+def number(version: str | None) -> int | None:
+    """Versions are etcd's revisions, except in some extension servers."""
+    return int(version) if version and version.isascii() and version.isdigit() and len(version) < 21 else None

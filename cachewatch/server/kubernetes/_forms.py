@@ -1,0 +1,178 @@
+"""The forms of an answer: whole objects, their metadata or a Table, as JSON, and gzip around a long one."""
+
+import time
+import zlib
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import attrs
+import msgspec
+
+from cachewatch.base import encode_json
+from cachewatch.cache import Cell, cell_text
+from cachewatch.kubernetes import Object, ObjectKind
+
+from .._routing import JSON, Request, Response, Send
+from ._call import Call, StatusError, Unanswerable
+
+#: Below this many bytes, the API server does not compress either.
+_GZIP_FROM = 128 * 1024
+_BUILT_IN_GROUPS = frozenset(
+    f"{name}.k8s.io"
+    for name in (
+        *("admissionregistration", "apiextensions", "apiregistration", "certificates", "coordination", "discovery"),
+        *("events", "flowcontrol.apiserver", "internal.apiserver", "networking", "node", "rbac.authorization"),
+        *("resource", "scheduling", "storage", "storagemigration"),
+    )
+)
+
+
+class _Metadata(msgspec.Struct):
+    metadata: msgspec.Raw
+
+
+_decode_metadata = msgspec.json.Decoder(_Metadata).decode
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def is_built_in(kind: ObjectKind) -> bool:
+    group = kind.name.partition(".")[2]
+    return "." not in group or group in _BUILT_IN_GROUPS
+
+
+class Form(NamedTuple):
+    shape: Literal["object", "metadata", "table"] = "object"
+    #: The `apiVersion` of a Table or of metadata.
+    api_version: str = ""
+    #: How much of its object a row of a Table has.
+    include: str = "Metadata"
+
+    def list_start(self, kind: ObjectKind, metadata: dict[str, Any]) -> bytes:
+        """All that comes before the first item."""
+        if self.shape == "table":
+            return self._table_start(kind, metadata, headings=True)
+        if self.shape == "metadata":
+            head = {"kind": "PartialObjectMetadataList", "apiVersion": self.api_version}
+        else:
+            head = {"kind": f"{kind.api_kind}List", "apiVersion": kind.api_version}
+            metadata = metadata if is_built_in(kind) else {"continue": "", **metadata}
+        return encode_json({**head, "metadata": metadata})[:-1] + b',"items":['
+
+    def items(self, kind: ObjectKind) -> Callable[[Object], bytes]:
+        """What encodes an item of a list. A built-in resource's don't repeat their type."""
+        if self.shape != "object":
+            return self._metadata if self.shape == "metadata" else lambda value: self._row(kind, value)
+        if not is_built_in(kind):
+            return lambda value: value.json
+        head = encode_json({"apiVersion": kind.api_version, "kind": kind.api_kind})[:-1] + b","
+        return lambda value: value.json.replace(head, b"{", 1)
+
+    def one(self, kind: ObjectKind, value: Object, *, headings: bool = True) -> bytes:
+        if self.shape != "table":
+            return self._metadata(value) if self.shape == "metadata" else value.json
+        start = self._table_start(kind, {"resourceVersion": value.resource_version}, headings=headings)
+        return start + self._row(kind, value) + b"]}"
+
+    def event(self, kind: ObjectKind, type: str, value: Object, *, headings: bool = False) -> bytes:
+        json = self.one(kind, value, headings=headings)
+        return _event(type, msgspec.json.format(json, indent=-1) if b"\n" in json else json)
+
+    def bookmark(self, kind: ObjectKind, version: int, *, ends_initial: bool = False) -> bytes:
+        metadata: dict[str, Any] = {"resourceVersion": str(version)}
+        if self.shape == "table":
+            return _event("BOOKMARK", self._table_start(kind, metadata, headings=False) + b"]}")
+        if ends_initial:
+            metadata["annotations"] = {"k8s.io/initial-events-end": "true"}
+        name = kind.api_kind if self.shape == "object" else "PartialObjectMetadata"
+        api_version = self.api_version or kind.api_version
+        return _event("BOOKMARK", encode_json({"kind": name, "apiVersion": api_version, "metadata": metadata}))
+
+    def variant(self) -> object:
+        """Events that agree on this have the same bytes. A Table shows ages."""
+        return (self, int(time.time())) if self.shape == "table" else self
+
+    def _metadata(self, value: Object) -> bytes:
+        parts = self.api_version.encode(), _decode_metadata(value.json).metadata
+        return b'{"kind":"PartialObjectMetadata","apiVersion":"%b","metadata":%b}' % parts
+
+    def _table_start(self, kind: ObjectKind, metadata: dict[str, Any], *, headings: bool) -> bytes:
+        described = [each.describe() for each in kind.columns.columns] if headings else []
+        columns = [{**each, "format": "name" * (each["format"] == "name"), "description": ""} for each in described]
+        head = {"kind": "Table", "apiVersion": self.api_version, "metadata": metadata}
+        return encode_json({**head, "columnDefinitions": columns or None})[:-1] + b',"rows":['
+
+    def _row(self, kind: ObjectKind, value: Object) -> bytes:
+        try:
+            data = value.decode()
+        except RecursionError:
+            data = None
+        cells = encode_json(list(map(_cell, kind.columns.row(value.name, data)["cells"])))
+        shown = b"null" if self.include == "None" else value.json if self.include == "Object" else self._metadata(value)
+        return b'{"cells":%b,"object":%b}' % (cells, shown)
+
+
+def _cell(cell: Cell) -> Cell:
+    return cell_text(cell) if isinstance(cell, dict) else cell
+
+
+def _event(type: str, json: bytes) -> bytes:
+    return b'{"type":"%b","object":%b}\n' % (type.encode(), json)
+
+
+def error_event(error: StatusError) -> bytes:
+    return _event("ERROR", encode_json(error.status()))
+
+
+def at_version(value: Object, version: int) -> Object:
+    """A deletion's event has the last value under the deletion's own version."""
+    parts = _split(value.json)
+    metadata = _split(parts["metadata"]) | {"resourceVersion": str(version)}
+    json = msgspec.json.encode(parts | {"metadata": metadata})
+    return msgspec.structs.replace(value, resource_version=str(version), json=json)
+
+
+def choose_form(request: Request, call: Call) -> Form:
+    """The best that the client accepts in JSON."""
+    metadata = "PartialObjectMetadataList" if call.verb == "list" else "PartialObjectMetadata"
+    for options in _accepted(request.header("accept") or JSON):
+        if options[""] not in (JSON, "application/*", "*/*"):
+            continue
+        if "as" not in options:
+            return Form()
+        if options.get("g") == "meta.k8s.io" and options.get("v") in ("v1", "v1beta1"):
+            api_version, include = f"meta.k8s.io/{options['v']}", call.option("includeObject") or "Metadata"
+            if options["as"] == metadata:
+                return Form("metadata", api_version)
+            if options["as"] == "Table" and include not in ("None", "Metadata", "Object"):
+                raise StatusError(400, "includeObject must be 'Metadata', 'Object', 'None', or empty")
+            if options["as"] == "Table":
+                return Form("table", api_version, include)
+    raise Unanswerable(406, f"only the following media types are accepted: {JSON}")
+
+
+def _accepted(header: str) -> list[dict[str, str]]:
+    """The parameters of each choice, best first, with the choice itself under the empty name."""
+    choices = []
+    for choice in header.split(","):
+        name, *options = (part.strip() for part in choice.split(";"))
+        choices.append({key: value for key, _, value in (each.partition("=") for each in options)} | {"": name})
+    wanted = [each for each in choices if each.get("q", "1").strip("0.")]
+    return sorted(wanted, key=lambda each: each.get("q", "1").rstrip("0."), reverse=True)
+
+
+def compressed(request: Request, response: Response) -> Response:
+    """In gzip, if the client takes it and the answer is long."""
+    stream = response.stream
+    is_long = response.finite if stream is not None else len(response.body) >= _GZIP_FROM
+    if not is_long or all(each[""] != "gzip" for each in _accepted(request.header("accept-encoding"))):
+        return response
+    response = attrs.evolve(response, headers=[*response.headers, ("Content-Encoding", "gzip")])
+    if stream is None:
+        return attrs.evolve(response, body=zlib.compress(response.body, 1, 31))
+
+    async def zipped(send: Send) -> None:
+        zipper = zlib.compressobj(1, wbits=31)
+        await stream(lambda data: send(zipper.compress(data)))
+        await send(zipper.flush())
+
+    return attrs.evolve(response, stream=zipped)
