@@ -12,6 +12,7 @@ import cachewatch
 from cachewatch.base import ConfigError, Declared
 from cachewatch.server import Credentials, ServerOptions, Settings
 
+from ._juju_apis import api_addresses
 from ._logging import set_up_logging
 from ._setting import Setting, SettingError, keys_of, read_file
 from ._sources import SOURCE_TYPES, ConfiguredSource, SourceFlags, read_source, sources_from_flags
@@ -40,6 +41,8 @@ class Config:
     log: Mapping[str, Any]
     """The arguments of `set_up_logging`."""
     sources: tuple[ConfiguredSource, ...]
+    juju_apis: Mapping[str, Setting]
+    """The address of each source that is served as a Juju controller."""
     control: "ConfiguredControl | None"
 
 
@@ -76,12 +79,15 @@ def load_config(
         if (state_dir := cache["state_dir"]) and state_dir.exists() and not state_dir.is_dir():
             raise ConfigError("state_dir", f"{state_dir} is not a directory")
         sources = _read_sources(settings, flags or {})
+        juju_apis = api_addresses(sources, server)
         control = _read_control(settings, sources, state_dir, demo="demo" in (flags or {}))
     if not sources and not control:
         flag_names = ", ".join(source_type.flag for source_type in SOURCE_TYPES.values())
         advice = "add a [sources.NAME] table" if path else f"give a config file or one of {flag_names}"
         root.fail(f"there is no source to watch; {advice}")
-    return Config(settings=settings, server=server, cache=cache, log=log, sources=sources, control=control)
+    return Config(
+        settings=settings, server=server, cache=cache, log=log, sources=sources, juju_apis=juju_apis, control=control
+    )
 
 
 def _with_defaults(settings: Mapping[str, Setting], keys: Mapping[str, Declared]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from cachewatch.server import Route, Settings, bind
 from cachewatch.tasks import Signal, open_background
 
 from ._config import Config, blame_origin
+from ._juju_apis import JujuAPIs
 from ._logging import set_up_logging
 from ._memory import MemoryKeeper, count_entities, manual_collection
 from ._sources import ConfiguredSource
@@ -131,7 +132,8 @@ class Daemon:
             enter = stack.enter_async_context
             if state_dir := config.cache["state_dir"]:
                 make_state_dir(state_dir)
-            sockets = await enter(bind(with_write_token(config)))
+            settings = with_write_token(config)
+            sockets = await enter(bind(settings))
             own_sources: list[Source] = []
             if config.control:
                 store, source = await enter(config.control.open_store())
@@ -140,7 +142,9 @@ class Daemon:
             started = await sources.start(config.sources)
             cache = await enter(cachewatch.open_cache(*started, registry=self._registry, **config.cache))
             routes: Sequence[Route] = await enter(config.control.run(cache, store)) if config.control else ()
-            server = await enter(sockets.serve(cache, self._registry, routes))
+            apis = JujuAPIs(await enter(open_background()), cache, settings, state_dir)
+            await apis.serve(config.juju_apis)
+            server = await enter(sockets.serve(cache, self._registry, [*routes, apis.route]))
             if server.probe_url:
                 log.info("probes and metrics are on %s", server.probe_url)
             log.info("cachewatch %s is listening on %s", cachewatch.__version__, server.url)
@@ -150,7 +154,7 @@ class Daemon:
             nursery.start_soon(self._report_readiness, cache)
             while True:
                 await self._reload_wanted.wait()
-                await self._reload(cache, sources)
+                await self._reload(cache, sources, apis)
 
     async def _report_readiness(self, cache: Cache) -> None:
         engine = engine_of(cache)
@@ -173,13 +177,14 @@ class Daemon:
             with trio.move_on_after(1):
                 await (trio.Event() if engine.gate.opened.is_set() else engine.gate.opened).wait()
 
-    async def _reload(self, cache: Cache, sources: RunningSources) -> None:
+    async def _reload(self, cache: Cache, sources: RunningSources, apis: JujuAPIs) -> None:
         self._log_handler.end_window()  # The answer to a person's request must not be taken for a flood.
         if self._has_been_ready:
             self._systemd.reloading()
         try:
             config = self._load_config()
-            summary = await sources.replace(cache, config.sources)
+            async with apis.changing_to(config.juju_apis):
+                summary = await sources.replace(cache, config.sources)
         except ConfigError as error:
             log.error("the new config is refused, and the old one stays: %s", error)
         except Exception:

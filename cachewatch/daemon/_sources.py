@@ -6,6 +6,7 @@ A table's keys are the parameters of its source's constructor. Each type's packa
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import re
@@ -31,6 +32,9 @@ KEY_FLAGS = {"kubeconfig": "kubernetes", "context": "kubernetes", "via": "juju"}
 
 _STANDARD_INPUT = "-"
 _Input = Annotated[PathLike, Rule(from_file=lambda text, path: text if text == _STANDARD_INPUT else path(text))]
+_API_LISTEN = Declared(Text | None, None)
+#: One that brings other sources can give each an address.
+_APIS_LISTEN = Declared(Text | Mapping[str, Text] | None, None)
 #: The keys of a Juju source that say where its controller is, and how to get in.
 _JUJU_ACCESS = (
     *("controller", "endpoints", "ca_cert_file", "user", "password_file", "password_env"),
@@ -39,12 +43,14 @@ _JUJU_ACCESS = (
 
 
 def _options(table: Setting, *classes: type, without: Collection[str] = (), **own: Declared) -> dict[str, Any]:
-    return table.typed_options(keys_of(*classes, without=("name", *without)) | own)
+    options = table.typed_options(keys_of(*classes, without=("name", *without)) | own)
+    options.pop("api_listen", None)  # it is the daemon's, not the source's
+    return options
 
 
-def _shardable(table: Setting, cls: type) -> dict[str, Any]:
+def _shardable(table: Setting, cls: type, **own: Declared) -> dict[str, Any]:
     """With `shard_env`, the processes of a set can share one file."""
-    options = _options(table, cls, shard_env=Declared(Text))
+    options = _options(table, cls, shard_env=Declared(Text), **own)
     if (variable := options.pop("shard_env", None)) is None:
         return options
     if "shard" in options:
@@ -59,7 +65,7 @@ def _juju(name: str, table: Setting) -> _Built:
 
     if (password := table.children().get("password")) is not None:
         password.fail("a password does not belong in the config; use password_file or password_env")
-    return juju.Source(name, **_shardable(table, juju.Source))
+    return juju.Source(name, **_shardable(table, juju.Source, api_listen=_API_LISTEN))
 
 
 def _demo(name: str, table: Setting) -> _Built:
@@ -71,7 +77,10 @@ def _demo(name: str, table: Setting) -> _Built:
         async with open_demo() as fake:
             yield juju.Source(name, endpoints=fake.endpoints, ca_cert=fake.ca_cert, password=fake.password, **options)
 
-    options: dict[str, Any] = {"user": "admin", **_options(table, juju.Source, without=_JUJU_ACCESS)}
+    options: dict[str, Any] = {
+        "user": "admin",
+        **_options(table, juju.Source, without=_JUJU_ACCESS, api_listen=_API_LISTEN),
+    }
     # Made only to check the options now: the controller has no address yet.
     juju.Source(name, endpoints=["127.0.0.1:1"], password="unused", **options)
     return run()
@@ -89,7 +98,7 @@ def _file(name: str, table: Setting) -> _Built:
     from cachewatch.juju.files import FileSource
     from cachewatch.replication import is_recording
 
-    options = _options(table, FileSource, RecordingSource, path=Declared(_Input, REQUIRED))
+    options = _options(table, FileSource, RecordingSource, path=Declared(_Input, REQUIRED), api_listen=_APIS_LISTEN)
     if isinstance(options["path"], Path) and is_recording(options["path"]):
         if options.pop("follow", False):
             table.children()["follow"].fail("a recording is played once, and can't be followed")
@@ -105,7 +114,7 @@ def _upstream(name: str, table: Setting) -> _Built:
     url = keys_of(UpstreamSource)["url"]
     if not (shards := table.children().get("shards")) or not shards.raw:
         url = url._replace(default=REQUIRED)  # the default would be this daemon itself
-    return UpstreamSource(name=name, **_options(table, UpstreamSource, url=url))
+    return UpstreamSource(name=name, **_options(table, UpstreamSource, url=url, api_listen=_APIS_LISTEN))
 
 
 def _demo_flag(values: Sequence[str]) -> _NamedTables:
@@ -173,6 +182,8 @@ class ConfiguredSource(NamedTuple):
     type: str
     setting: Setting
     built: _Built
+    api_listen: Mapping[str, Setting]
+    """Where to serve it, or the sources that it brings, as Juju controllers. It is no part of `setting`."""
 
     def open(self) -> contextlib.AbstractAsyncContextManager[Source]:
         """Give the source, and run whatever it needs while it is in use."""
@@ -183,7 +194,12 @@ class ConfiguredSource(NamedTuple):
 def read_source(name: str, table: Setting) -> ConfiguredSource:
     type_name = table.type_among(SOURCE_TYPES)
     with table.blamed():
-        return ConfiguredSource(name, type_name, table, SOURCE_TYPES[type_name].build(name, table))
+        built = SOURCE_TYPES[type_name].build(name, table)
+    addresses = {}
+    if (given := table.children().get("api_listen")) is not None:
+        addresses = given.children() if isinstance(given.raw, dict) else {name: given}
+        table = dataclasses.replace(table, raw={key: raw for key, raw in table.raw.items() if key != "api_listen"})
+    return ConfiguredSource(name, type_name, table, built, addresses)
 
 
 def sources_from_flags(

@@ -283,12 +283,26 @@ class Settings:
         for setting, address in addresses(self).items():
             # The probe address has nothing to hide but the metrics.
             consent = "anonymous_metrics" if setting == "probe_listen" else "allow_anonymous"
-            if not (address.is_local or self.token_file or self.allow_anonymous or getattr(self, consent)):
-                raise ConfigError(
-                    setting,
-                    f"{address} is not a loopback address, so anyone who reaches it could read it; "
-                    f"set token_file, or {consent} if that is what you want",
-                )
+            self.check_exposure(address, setting, consent)
+
+    def check_exposure(self, address: Address, setting: str, consent: str = "allow_anonymous") -> None:
+        if not (address.is_local or self.token_file or self.allow_anonymous or getattr(self, consent)):
+            raise ConfigError(
+                setting,
+                f"{address} is not a loopback address, so anyone who reaches it could read it; "
+                f"set token_file, or {consent} if that is what you want",
+            )
+
+
+def juju_address(text: str, setting: str, settings: Settings) -> TCPAddress:
+    """The address of a read-only controller, if it is valid and safe."""
+    address = None
+    with contextlib.suppress(ConfigError):
+        address = parse_address(text, setting)
+    if not isinstance(address, TCPAddress):
+        raise ConfigError(setting, f"expected HOST:PORT, such as 127.0.0.1:17070, got {text!r:.80}")
+    settings.check_exposure(address, setting)
+    return address
 
 
 def addresses(settings: Settings) -> dict[str, Address]:

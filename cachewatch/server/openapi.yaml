@@ -219,6 +219,28 @@ paths:
               schema: {type: object}
         default: {$ref: "#/components/responses/Error"}
 
+  /v1/sources/{source}/juju-api:
+    get:
+      operationId: getJujuAPI
+      summary: How Juju's clients reach a source that has `api_listen`.
+      parameters:
+        - {name: source, in: path, required: true, description: The source's name., schema: {type: string}}
+      responses:
+        "200":
+          description: What `cachewatch juju-data` writes into client files.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [name, uuid, endpoint, ca_cert, models]
+                properties:
+                  name: {type: string}
+                  uuid: {type: string}
+                  endpoint: {type: string}
+                  ca_cert: {type: string}
+                  models: {type: array, items: {type: object}}
+        default: {$ref: "#/components/responses/Error"}
+
   /v1/summaries:
     get:
       operationId: listSummaries

@@ -8,7 +8,6 @@ import trio
 from cachewatch.juju.protocol import (
     Account,
     AllWatcher,
-    Connection,
     Json,
     Method,
     Refusal,
@@ -17,14 +16,22 @@ from cachewatch.juju.protocol import (
     denied,
     redirected,
     unimplemented,
+    unknown_model,
+    wrong_password,
 )
 
 from . import _readings
 from ._fullstatus import full_status
-from ._state import ModelState, State, timestamp
+from ._state import FakeWatcher, ModelState, State, timestamp
 
 # Juju's own limit, to which it holds only agents.
 _AGENTS_PING_TIMEOUT = 180
+
+
+class Connection(Protocol):
+    async def recv(self) -> str | bytes: ...
+
+    async def send(self, message: bytes, /, *, text: bool) -> None: ...
 
 
 class Settings(Protocol):
@@ -63,7 +70,8 @@ class FakeBackend:
     async def serve(self, connection: Connection) -> None:
         try:
             with self._ping_deadline:
-                await Session(self, self._release, self._model_uuid).run(connection)
+                session = Session(self, self._release, self._model_uuid)
+                await session.run(connection.recv, lambda pieces: connection.send(b"".join(pieces), text=True))
         finally:
             self._state.notify()
 
@@ -77,7 +85,7 @@ class FakeBackend:
             self._redirect_info = fault.redirect_info
             raise fault.error
 
-    async def await_news(self, watcher: AllWatcher) -> None:
+    async def await_news(self, watcher: AllWatcher[bytes]) -> None:
         self._state.notify()
         await watcher.wait()
         # A stall that began while the call was pending holds its answer too.
@@ -86,7 +94,7 @@ class FakeBackend:
     def log_in(self, user: str, password: str, macaroons: object) -> Account | None:
         state = self._state
         if password and state.passwords.get(user) != password:
-            raise Refusal("invalid entity name or password", "unauthorized access")
+            raise wrong_password()
         if not password and macaroons != [[{"identifier": state.cookies.get(user, "")}]]:
             return None
         self._user = user
@@ -99,11 +107,11 @@ class FakeBackend:
         restriction = fault.error if fault else None
         return Account(user, user in state.superusers, access, self._juju.uuid, state.servers(), restriction)
 
-    def watch(self) -> AllWatcher:
+    def watch(self) -> FakeWatcher:
         if not self._model_uuid:
             self._require_superuser()
         offers = not self._model_uuid or self._model_access() == "admin"
-        return AllWatcher(self._state.watchers, self._state.snapshot, self._model_uuid, self._release, offers=offers)
+        return FakeWatcher(self._state, self._model_uuid, offers=offers)
 
     def _redirect(self, request: Request) -> Json:
         if not self._redirect_info:
@@ -119,7 +127,7 @@ class FakeBackend:
         """On the controller's own URL, that is its first model."""
         model = self._state.models.get(self._model_uuid or next(iter(self._state.models), ""))
         if model is None:
-            raise Refusal(f'unknown model: "{self._model_uuid}"', "model not found")
+            raise unknown_model(self._model_uuid)
         return model
 
     def _model_access(self) -> str:
@@ -165,13 +173,13 @@ class FakeBackend:
             listed = _readings.listing(model, qualified=request.version >= 11)
             return {"result": listed | _readings.model_info(model, self._release, self._user, access)}
 
-        return {"results": _readings.each(_tagged(request, "model"), read)}
+        return {"results": _readings.each(request.tagged("model"), read)}
 
     def _application(self, request: Request) -> Json:
         return _readings.application_settings(self._readable(), self._release, request.params.get("application", ""))
 
     def _charm_config(self, request: Request) -> Json:
-        names = _tagged(request, "application")
+        names = request.tagged("application")
         if request.request == "CharmConfig" and request.version > 8:
             names = [each.get("application", "") for each in request.params.get("args") or ()]
         # Juju's type for this answer has no JSON tag, hence the capital.
@@ -179,14 +187,10 @@ class FakeBackend:
 
     def _constraints(self, request: Request) -> Json:
         read = partial(_readings.constraints, self._readable())
-        return {"results": _readings.each(_tagged(request, "application"), read)}
+        return {"results": _readings.each(request.tagged("application"), read)}
 
     def _full_status(self, request: Request) -> list[bytes]:
         if request.params.get("patterns"):
             raise unimplemented("the fake controller does not filter status by patterns")
         admin = self._model_access() == "admin"
         return full_status(self._model(), self._release, admin=admin, now=timestamp(self._state.clock()))
-
-
-def _tagged(request: Request, kind: str) -> list[str]:
-    return [entity.get("tag", "").removeprefix(f"{kind}-") for entity in request.params.get("entities") or ()]

@@ -3,14 +3,11 @@
 import contextlib
 import copy
 import http
-import json
 import logging
 import os
 import random
-import re
 import secrets
 import shlex
-import ssl
 import sys
 import uuid
 from collections.abc import AsyncIterator, Callable
@@ -20,12 +17,10 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 import trio
-import trustme
-import yaml
 from websockets.http11 import Request, Response
 from websockets.trio.server import ServerConnection, serve
 
-from cachewatch.juju.protocol import Json, Release
+from cachewatch.juju.protocol import API_PATH, Authority, Json, Release, add_controller, write_private
 from cachewatch.tasks import open_background
 
 from ._backend import FakeBackend
@@ -34,7 +29,6 @@ from ._links import Link, Listener, Pipe, WebSocket
 from ._model import FakeModel
 from ._state import ModelState, State
 
-_PATH = re.compile(r"(?:/model/([0-9a-f-]{36}))?/api")
 _LOG = logging.getLogger("cachewatch.testing")
 
 
@@ -62,13 +56,13 @@ class FakeJuju:
         ports = [port and port + node for node in range(nodes)]
         self._state = State(Release.parse(version), clock or partial(datetime.now, UTC), password, ports)
         self._random = random.Random(f"{name} {seed}")
-        self._authority = _load_authority(None if state_dir is None else Path(state_dir))
+        self._authority = Authority(None if state_dir is None else Path(state_dir))
         self._models: dict[str, FakeModel] = {}
         self._links: set[Link | Pipe] = set()
 
         self.name = name
         self.uuid = self._new_uuid()
-        self.ca_cert = self._authority.cert_pem.bytes().decode()
+        self.ca_cert = self._authority.ca_cert
         self.endpoints: list[str] = []
         self.ping_timeout = ping_timeout
         self.config: Json = {"controller-name": name, "controller-uuid": self.uuid, "api-port": 17070}
@@ -167,7 +161,7 @@ class FakeJuju:
         command = shlex.join([sys.executable, "-P", str(Path(__file__).with_name("_juju_command.py"))])
         default = f'[ -n "$JUJU_DATA" ] || export JUJU_DATA={shlex.quote(str(Path(directory).resolve()))}'
         path = Path(directory, "juju")
-        _write_private(path, f'#!/bin/sh\n{default}\nexec {command} "$@"\n')
+        write_private(path, f'#!/bin/sh\n{default}\nexec {command} "$@"\n')
         path.chmod(0o700)
         return path
 
@@ -202,14 +196,14 @@ class FakeJuju:
             self._nursery = await stack.enter_async_context(open_background())
             off: Json = dict.fromkeys(("compression", "server_header", "open_timeout", "ping_interval"))
             hooks: Json = {"process_request": self._route, "create_connection": WebSocket, "logger": _LOG}
-            sockets, tls = cast("list[trio.SocketListener]", listeners), _server_context(self._authority)
+            sockets, tls = cast("list[trio.SocketListener]", listeners), self._authority.context
             await self._nursery.start(partial(serve, self._handle, listeners=sockets, ssl=tls, **hooks, **off))
             stack.callback(self.faults.drop_connections)
             yield
 
     async def _route(self, connection: ServerConnection, request: Request) -> Response | None:
         self._state.count("handshake")
-        match = _PATH.fullmatch(request.path)
+        match = API_PATH.fullmatch(request.path)
         if not match:
             return connection.respond(http.HTTPStatus.NOT_FOUND, "404 page not found\n")
         cast("WebSocket", connection).link.model = match[1]
@@ -235,28 +229,6 @@ class FakeJuju:
         return str(uuid.UUID(int=self._random.getrandbits(128), version=4))
 
 
-def _load_authority(state_dir: Path | None) -> trustme.CA:
-    """A new CA, or the one that an earlier run left in `state_dir`."""
-    if state_dir is None:
-        return trustme.CA()
-    certificate, key = state_dir / "ca.pem", state_dir / "ca.key"
-    if certificate.exists() and key.exists():
-        return trustme.CA.from_pem(certificate.read_bytes(), key.read_bytes())
-    authority = trustme.CA()
-    state_dir.mkdir(parents=True, exist_ok=True)
-    key.touch(0o600)
-    key.write_bytes(authority.private_key_pem.bytes())
-    certificate.write_bytes(authority.cert_pem.bytes())
-    return authority
-
-
-def _server_context(authority: trustme.CA) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    # No address among the names, so a client that verifies the address fails as it would against Juju.
-    authority.issue_cert("juju-apiserver", "juju-mongodb", "anything").configure_cert(context)
-    return context
-
-
 def _write_client_files(juju: FakeJuju, state: State, directory: Path, user: str, password: bool) -> Path:
     if not juju.endpoints:
         raise RuntimeError("the controller has no endpoints before `async with`")
@@ -267,7 +239,6 @@ def _write_client_files(juju: FakeJuju, state: State, directory: Path, user: str
     else:
         cookie = state.cookies.setdefault(user, secrets.token_hex(8))
         cookies.append({"Name": "macaroon-login", "Value": cookie, "Domain": "127.0.0.1", "Path": "/"})
-    _write_private(directory / "cookies" / f"{juju.name}.json", json.dumps(cookies))
     controller = {
         "uuid": juju.uuid,
         "api-endpoints": juju.endpoints,
@@ -281,19 +252,7 @@ def _write_client_files(juju: FakeJuju, state: State, directory: Path, user: str
     models: Json = {"models": {f"{m.owner}/{m.name}": {"uuid": m.uuid, "type": m.type} for m in visible}}
     if visible:
         models["current-model"] = f"{visible[-1].owner}/{visible[-1].name}"
-    _add_entry(directory / "controllers.yaml", juju.name, controller, {"current-controller": juju.name})
-    _add_entry(directory / "accounts.yaml", juju.name, account, {})
-    _add_entry(directory / "models.yaml", juju.name, models, {})
+    add_controller(
+        directory, juju.name, controller=controller, account=account, models=models, cookies=cookies, switch=True
+    )
     return directory
-
-
-def _add_entry(path: Path, name: str, entry: Json, top: Json) -> None:
-    document = yaml.safe_load(path.read_bytes()) if path.exists() else {"controllers": {}}
-    document["controllers"][name] = entry
-    _write_private(path, yaml.safe_dump(document | top))
-
-
-def _write_private(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.touch(0o600)
-    path.write_text(text)

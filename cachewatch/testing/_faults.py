@@ -5,11 +5,11 @@ from typing import Any, Protocol
 
 import msgspec
 
-from cachewatch.juju.protocol import AllWatcher, Refusal, redirected
+from cachewatch.juju.protocol import Refusal, redirected
 
 from ._links import Link, Pipe
 from ._model import FakeModel
-from ._state import ActiveFault, Fault, State
+from ._state import ActiveFault, FakeWatcher, Fault, State
 
 _METHODS = frozenset(
     {"Login", "RedirectInfo", "Ping", "WatchAllModels", "WatchAll", "Next", "Stop", "ControllerConfig"}
@@ -114,7 +114,7 @@ class Faults:
         self.drop_connections(model)
         return ActiveFault(self._active, "restrict", "Login", _uuid(model), Refusal(reason, reason))
 
-    def _watchers(self, model: FakeModel | None) -> Iterator[AllWatcher]:
+    def _watchers(self, model: FakeModel | None) -> Iterator[FakeWatcher]:
         return (watcher for watcher in list(self._state.watchers) if model is None or watcher.model == model.uuid)
 
 

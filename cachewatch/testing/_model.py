@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from cachewatch.juju.protocol import ID_FIELDS, Json, Row
+from cachewatch.juju.protocol import ID_FIELDS, Json
 
-from ._state import ModelState, Pod, State, default_fields, timestamp, wire_endpoint, wire_ports, wire_status
+from ._state import ModelState, Pod, Row, State, default_fields, timestamp, wire_endpoint, wire_ports, wire_status
 
 _WIRE_KINDS = {"offer": "applicationOffer", "remote-application": "remoteApplication"}
 

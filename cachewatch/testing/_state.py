@@ -5,7 +5,7 @@ Entities are kept encoded: a million fit in memory, and a snapshot is one join.
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Self
@@ -14,9 +14,12 @@ import attrs
 import msgspec
 import trio
 
-from cachewatch.juju.protocol import ID_FIELDS, AllWatcher, Json, Refusal, Release, Row
+from cachewatch.juju.protocol import ID_FIELDS, AllWatcher, Json, Refusal, Release
 
 NEVER = "0001-01-01T00:00:00Z"
+
+# Revision of the last modification, kind, and the entity as JSON.
+Row = tuple[int, str, bytes]
 
 
 def timestamp(moment: datetime, nanoseconds: int = 0) -> str:
@@ -187,7 +190,7 @@ class State:
         self.release, self.clock, self.ports = release, clock, ports
         self.revision = 0
         self.models: dict[str, ModelState] = {}
-        self.watchers: set[AllWatcher] = set()
+        self.watchers: set[FakeWatcher] = set()
         self.faults: list[ActiveFault] = []
         self.passwords = {"admin": password}
         self.superusers = {"admin"}
@@ -252,3 +255,46 @@ class State:
         self.revision += 1
         for watcher in self.watchers:
             watcher.note(model, kind, name, b"remove", encoded, True)
+
+
+class FakeWatcher(AllWatcher[bytes]):
+    """It is among the state's watchers until it stops, and takes its snapshot at the first `Next`."""
+
+    def __init__(self, state: State, model: str | None, *, offers: bool) -> None:
+        super().__init__(model)
+        self._state, self._release = state, state.release
+        self._adapted = self._release.kinds_to_adapt(not self._release.has_base)
+        self._hidden = "" if offers else "applicationOffer"
+        self._injected: list[bytes] = []
+        state.watchers.add(self)
+
+    @property
+    def idle(self) -> bool:
+        return self.waiting > 0 and not self.has_news()
+
+    def encode(self, kind: str, entity: bytes) -> bytes:
+        if kind in self._adapted:
+            return msgspec.json.encode(self._release.adapt(kind, msgspec.json.decode(entity)))
+        return entity
+
+    def note(self, model: str, kind: str, name: str, verb: bytes, entity: bytes, existed: bool) -> None:
+        if self.started and self.model in (None, model) and kind != self._hidden:
+            super().note(model, kind, name, verb, entity, existed)
+
+    def inject(self, deltas: Iterable[bytes]) -> None:
+        self._injected.extend(deltas)
+        self._wake.set()
+
+    def stop(self, error: Refusal | None = None) -> None:
+        super().stop(error)
+        self._state.watchers.discard(self)
+
+    def has_news(self) -> bool:
+        return not self.started or bool(self._injected) or super().has_news()
+
+    def take(self, extra: Iterable[bytes] = ()) -> Iterator[bytes]:
+        if not self.started:
+            rows = self._state.snapshot(self.model)
+            self.begin((kind, b"change", entity) for _, kind, entity in rows if kind != self._hidden)
+        injected, self._injected = self._injected, []
+        return super().take([*extra, *injected])

@@ -16,11 +16,13 @@ COMMANDS = {
     "watch": "Print what exists, then a line per change, until Ctrl-C.",
     "wait": "Wait until something holds, on live data only.",
     "record": "Write the state and its changes to a file that --file replays.",
+    "juju-data": "Write Juju client files that point at a daemon.",
     "jobs": "Submit, follow and cancel the jobs of a running daemon.",
     "pools": "Show and change the pools that govern a running daemon's jobs.",
 }
 
 
 def load_command(name: str) -> click.Command:
+    name = name.replace("-", "_")
     command: click.Command = getattr(importlib.import_module(f"._{name}", __name__), name)
     return command

@@ -7,7 +7,10 @@ from ._envelope import (
     denied as denied,
     redirected as redirected,
     unimplemented as unimplemented,
+    unknown_model as unknown_model,
+    wrong_password as wrong_password,
 )
+from ._identity import Authority as Authority, add_controller as add_controller, write_private as write_private
 from ._release import SERIES as SERIES, Json as Json, Release as Release, series_of as series_of
-from ._session import Account as Account, Connection as Connection, Method as Method, Session as Session
-from ._watcher import ID_FIELDS as ID_FIELDS, AllWatcher as AllWatcher, Row as Row
+from ._session import API_PATH as API_PATH, Account as Account, Method as Method, Session as Session
+from ._watcher import ID_FIELDS as ID_FIELDS, STOPPED as STOPPED, AllWatcher as AllWatcher

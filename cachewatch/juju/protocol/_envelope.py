@@ -1,11 +1,16 @@
 """Requests, replies and errors as they go over the wire."""
 
+from collections.abc import Iterable
+from itertools import chain
+
 import msgspec
+
+from cachewatch.base import encode_json
 
 from ._release import Json
 
 # An object, or pieces of one that is already encoded.
-Response = Json | list[bytes]
+Response = Json | Iterable[bytes]
 
 
 class Request(msgspec.Struct, rename="kebab"):
@@ -15,6 +20,13 @@ class Request(msgspec.Struct, rename="kebab"):
     id: str = ""
     request: str = ""
     params: Json = {}
+
+    def tagged(self, kind: str) -> list[str]:
+        """The names in the tags of its `entities`."""
+        try:
+            return [each.get("tag", "").removeprefix(f"{kind}-") for each in self.params.get("entities") or ()]
+        except (AttributeError, TypeError):
+            raise Refusal("entities: expected a list of tags", "bad request") from None
 
 
 class Refusal(Exception):
@@ -27,6 +39,14 @@ class Refusal(Exception):
 
 def denied() -> Refusal:
     return Refusal("permission denied", "unauthorized access")
+
+
+def unknown_model(uuid: str | None) -> Refusal:
+    return Refusal(f'unknown model: "{uuid}"', "model not found")
+
+
+def wrong_password() -> Refusal:
+    return Refusal("invalid entity name or password", "unauthorized access")
 
 
 def redirected(whereabouts: Json | None) -> Refusal:
@@ -43,15 +63,15 @@ def decode_request(message: str) -> Request | None:
         # Go matches keys in any case, and python-libjuju counts on it.
         fields = msgspec.json.decode(message, type=Json)
         request = msgspec.convert({key.lower(): value for key, value in fields.items() if value is not None}, Request)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return None
     return request if request.request_id > 0 else None
 
 
-def encode_reply(request: Request, response: Response | Refusal) -> bytes:
+def encode_reply(request: Request, response: Response | Refusal) -> Iterable[bytes]:
     if isinstance(response, Refusal):
         fields = {"error": response.message, "error-code": response.code, "error-info": response.info}
         present = {key: value for key, value in fields.items() if value}
-        return msgspec.json.encode({"request-id": request.request_id, **present, "response": {}})
-    pieces = response if isinstance(response, list) else [msgspec.json.encode(response)]
-    return b"".join([b'{"request-id":%d,"response":' % request.request_id, *pieces, b"}"])
+        return [encode_json({"request-id": request.request_id, **present, "response": {}})]
+    pieces = [encode_json(response)] if isinstance(response, dict) else response
+    return chain([b'{"request-id":%d,"response":' % request.request_id], pieces, [b"}"])

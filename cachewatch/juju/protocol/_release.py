@@ -19,6 +19,29 @@ _ERAS: tuple[tuple[tuple[int, ...], tuple[tuple[int, int] | None, ...]], ...] = 
     ((2, 9, 35), ((2, 4), (1, 3), (3, 11), (1, 6), (2, 9), (1, 3), (1, 15))),
     ((2, 9, 0), ((2, 2), (1, 1), (3, 9), (1, 3), (2, 9), (1, 2), (1, 13))),
 )
+#: The rest of what Juju 3.6 offers to users' clients.
+OTHER_FACADES = {
+    **{name: [1] for name in ("CredentialManager", "ImageMetadataManager", "KeyManager", "ModelUpgrader", "Payloads")},
+    "Action": [7],
+    "Annotations": [2],
+    "ApplicationOffers": [4, 5],
+    "Backups": [3],
+    "Block": [2],
+    "Bundle": [6],
+    "Charms": [5, 6, 7],
+    "Cloud": [7],
+    "HighAvailability": [2],
+    "MachineManager": [9, 10],
+    "ModelGeneration": [4],
+    "Resources": [3],
+    "SSHClient": [4, 5],
+    "SecretBackends": [1],
+    "Secrets": [1, 2],
+    "Spaces": [6],
+    "Storage": [6, 7],
+    "Subnets": [5],
+    "UserManager": [3],
+}
 
 
 @attrs.frozen

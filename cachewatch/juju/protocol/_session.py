@@ -1,21 +1,29 @@
 """One client's connection: its login, the facade that each call reaches, and its watchers."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Protocol
+import math
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 import attrs
 import trio
 from websockets.exceptions import ConnectionClosed
 
 from ._envelope import Refusal, Request, Response, decode_request, encode_reply, unimplemented
-from ._release import Json, Release
+from ._release import OTHER_FACADES, Json, Release
 from ._watcher import AllWatcher
 
 _CONTROLLER_FACADES = {"Controller", "AllModelWatcher", "ModelConfig", "ModelManager", "Pinger"}
 _MODEL_FACADES = {"Application", "Client", "AllWatcher", "ModelConfig", "Pinger"}
 
-Method = Callable[[Request], Response]
+#: The paths of the API. The group is the model's UUID.
+API_PATH = re.compile(r"(?:/model/([0-9a-f-]{36}))?/api")
+
+Method = Callable[[Request], Response | Awaitable[Response]]
+Receive = Callable[[], Awaitable[str | bytes]]
+#: Sends one message, given in pieces.
+Send = Callable[[Iterable[bytes]], Awaitable[None]]
 
 
 @attrs.frozen
@@ -30,12 +38,6 @@ class Account:
     restriction: Refusal | None = None
 
 
-class Connection(Protocol):
-    async def recv(self) -> str | bytes: ...
-
-    async def send(self, message: bytes, /, *, text: bool) -> None: ...
-
-
 class Backend(Protocol):
     """What stands behind one connection. Any of its methods may raise a `Refusal`."""
 
@@ -46,7 +48,7 @@ class Backend(Protocol):
     def log_in(self, user: str, password: str, macaroons: object) -> Account | None:
         """None asks the client for new macaroons."""
 
-    def watch(self) -> AllWatcher: ...
+    def watch(self) -> AllWatcher[Any]: ...
 
     def received(self, request: Request) -> None:
         """Hears of every call, even one that reaches no method."""
@@ -54,19 +56,22 @@ class Backend(Protocol):
     async def admit(self, request: Request) -> None:
         """Comes before a method runs."""
 
-    async def await_news(self, watcher: AllWatcher) -> None: ...
+    async def await_news(self, watcher: AllWatcher[Any]) -> None: ...
 
 
 class Session:
-    """`model` is the UUID in the connection's URL."""
+    """`model` is the UUID in the connection's URL.
 
-    def __init__(self, backend: Backend, release: Release, model: str | None) -> None:
-        self._backend, self._release, self._model = backend, release, model
+    With `otherwise`, the rest of Juju's facades are offered too, so that a client makes its call and gets that answer.
+    """
+
+    def __init__(self, backend: Backend, release: Release, model: str | None, otherwise: Refusal | None = None) -> None:
+        self._backend, self._release, self._model, self._otherwise = backend, release, model, otherwise
         self._facades_here = _MODEL_FACADES if model else _CONTROLLER_FACADES
         self._versions = {"Admin": [3]}
         self._logged_in = False
         self._restriction: Refusal | None = None
-        self._watchers: dict[str, AllWatcher] = {}
+        self._watchers: dict[str, AllWatcher[Any]] = {}
         self._watchers_made = 0
         self._methods: dict[tuple[str, str], Method] = {
             ("Admin", "Login"): self._login,
@@ -78,40 +83,49 @@ class Session:
             self._methods[facade, "Next"] = lambda request: self._watcher(request).take()
             self._methods[facade, "Stop"] = self._stop
 
-    async def run(self, connection: Connection) -> None:
-        """Answer until the client leaves, or sends anything but a request."""
+    async def run(self, receive: Receive, send: Send, *, most_calls: float = math.inf) -> None:
+        """Answer until the client leaves, or sends anything but a request. At most `most_calls` run at once."""
+        calls = trio.CapacityLimiter(most_calls)
+
+        async def answer(request: Request, place: object) -> None:
+            with contextlib.suppress(ConnectionClosed):
+                await send(await self._reply(request))
+            calls.release_on_behalf_of(place)
+
         try:
             async with trio.open_nursery() as nursery:
                 with contextlib.suppress(ConnectionClosed):
-                    while isinstance(text := await connection.recv(), str) and (request := decode_request(text)):
-                        nursery.start_soon(self._answer, connection, request)
+                    while isinstance(text := await receive(), str) and (request := decode_request(text)):
+                        await calls.acquire_on_behalf_of(place := object())
+                        nursery.start_soon(answer, request, place)
                 nursery.cancel_scope.cancel()
         finally:
             for watcher in self._watchers.values():
                 watcher.stop()
 
-    async def _answer(self, connection: Connection, request: Request) -> None:
+    async def _reply(self, request: Request) -> Iterable[bytes]:
         try:
-            reply = encode_reply(request, await self._call(request))
+            return encode_reply(request, await self._call(request))
         except Refusal as error:
             if request.request == "Next" and request.id in self._watchers:
                 self._watchers.pop(request.id).stop()
-            reply = encode_reply(request, error)
-        with contextlib.suppress(ConnectionClosed):
-            await connection.send(reply, text=True)
+            return encode_reply(request, error.with_traceback(None))
 
     async def _call(self, request: Request) -> Response:
         self._backend.received(request)
         method = self._find(request)
         await self._backend.admit(request)
         if request.request != "Next":
-            return method(request)
+            response = method(request)
+            return await response if isinstance(response, Awaitable) else response
         watcher = self._watcher(request)
         await self._backend.await_news(watcher)
         return watcher.take()
 
     def _find(self, request: Request) -> Method:
         facade, name = request.type, request.request
+        if self._otherwise and self._logged_in and (facade, name) not in self._methods:
+            raise self._otherwise
         versions = self._versions.get(facade)
         if versions is None:
             raise unimplemented(f'unknown object type "{facade}"')
@@ -139,7 +153,8 @@ class Session:
         self._logged_in = True
         self._restriction = account.restriction or self._incompatibility(request.params)
         self._versions |= self._release.facades
-        here = sorted(self._facades_here & self._versions.keys())
+        offered = {name: self._versions[name] for name in self._facades_here & self._versions.keys()}
+        offered |= OTHER_FACADES if self._otherwise else {}
         return {
             "servers": account.servers,
             **({"model-tag": f"model-{self._model}"} if self._model else {}),
@@ -150,7 +165,7 @@ class Session:
                 "controller-access": "superuser" if account.superuser else "login",
                 "model-access": account.model_access,
             },
-            "facades": [{"name": name, "versions": self._versions[name]} for name in here],
+            "facades": [{"name": name, "versions": offered[name]} for name in sorted(offered)],
             "server-version": str(self._release),
         }
 
@@ -178,7 +193,7 @@ class Session:
         self._watchers[str(self._watchers_made)] = watcher
         return {"watcher-id": str(self._watchers_made)}
 
-    def _watcher(self, request: Request) -> AllWatcher:
+    def _watcher(self, request: Request) -> AllWatcher[Any]:
         if request.id not in self._watchers:
             raise Refusal("unknown watcher id", "not found")
         return self._watchers[request.id]

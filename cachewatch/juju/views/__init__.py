@@ -10,12 +10,14 @@ from ._data import (
     SummaryMessage as SummaryMessage,
     assess_models as assess_models,
     find_model as find_model,
+    is_juju as is_juju,
     models_in as models_in,
     select_models as select_models,
     staleness as staleness,
 )
 from ._model import ConfigUnavailable as ConfigUnavailable, ModelView as ModelView
 from ._settled import settled as settled
+from ._status import status_doubt as status_doubt
 from ._summaries import Summary as Summary, read_summaries as read_summaries, summarise as summarise
 from ._watcher import Watcher as Watcher
 
