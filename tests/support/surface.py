@@ -134,9 +134,11 @@ def metrics():
             source, options = source_for(fake, machine_metrics=True), {"registry": registry, "state_dir": directory}
             async with (
                 open_control(control, source, store=Path(directory, "store.db"), **options) as cache,
-                open_server(cache, listen="127.0.0.1:0"),
+                open_server(cache, listen="127.0.0.1:0") as server,
             ):
                 await cache.ready(timeout=PATIENCE)
+                for _ in range(2):  # the first starts that API
+                    await fetch_async(server.url, "/k8s/any/api")
                 return [each for each in registry.collect() if each.name.startswith(("cachewatch", "juju"))]
 
     with tempfile.TemporaryDirectory() as directory:
