@@ -20,6 +20,7 @@ from cachewatch.server import open_server
 from cachewatch.server._page_routes import description
 from cachewatch.testing import FakeJuju
 
+from .daemon import fetch_async
 from .juju_fake import source_for
 from .surface_python import python_names
 from .waiting import PATIENCE

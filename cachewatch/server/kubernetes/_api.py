@@ -171,8 +171,8 @@ class KubernetesAPI:
         watchers = GaugeMetricFamily("cachewatch_kubernetes_watchers", "Open Kubernetes watches.", labels=["source"])
         for labels, count in list(self._requests.items()):
             requests.add_metric(labels, count)
-        for source, count in list(self._watchers.items()):
-            watchers.add_metric([source], count)
+        for source in list(self._state.sources):
+            watchers.add_metric([source], self._watchers[source])
         yield from (requests, watchers)
 
 
