@@ -17,13 +17,13 @@ _CLIENTS = Path(__file__).with_name("_jobs_clients.py")
 def run(quick: bool) -> None:
     most, rounds = (800, 1) if quick else (3200, 5)
     huey = peer_python("huey", "huey")
-    for producers, count in ((16, most), (1, most // 4)):
+    for producers, count, target in ((16, most, 0.5), (1, most // 4, 0.7)):
         pairs = [
             (_measure(sys.executable, "cachewatch", count, producers), _measure(huey, "huey", count, producers))
             for _ in range(rounds)
         ]
         ours, peer = (statistics.median(count / each["seconds"] for each in side) for side in zip(*pairs, strict=True))
-        ratio(f"jobs a second, {producers} submitting", ours, peer, at_least=0.5)
+        ratio(f"jobs a second, {producers} submitting", ours, peer, at_least=target)
         figure("  our CPU for each", statistics.median(each["cpu"] for each, _ in pairs) / count * 1e6, "us")
 
     few, many = (1000, 10_000) if quick else (1000, 100_000)

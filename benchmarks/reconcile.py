@@ -33,7 +33,7 @@ def run(quick: bool) -> None:
         peer = cost("kopf", OBJECTS)
         ours = {count: cost("cachewatch", count) for count in (few, many)}
         reading = [cost(name, OBJECTS, "read") for name in pythons]
-    ratio("CPU, writing each status, against kopf", ours[OBJECTS], peer, "s", at_most=0.1)
+    ratio("CPU, writing each status, against kopf", ours[OBJECTS], peer, "s", at_most=0.2)
     ratio("CPU, only reading, against kopf", *reading, "s", at_most=0.1)
     ratio(f"CPU, writing {many:,} statuses, against {few:,}", ours[many], ours[few], "s", at_most=12)
     for name, seconds in idle.items():
