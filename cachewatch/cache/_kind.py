@@ -11,9 +11,7 @@ import msgspec
 
 from cachewatch.base import BadQuery, ConfigError
 
-from ._classes import check_path
-from ._columns import Columns, columns_named
-from ._paths import field_names, parse_path, texts_at
+from .fields import Columns, check_path, columns_named, field_names, parse_path, texts_at
 
 V = TypeVar("V")
 

@@ -13,8 +13,8 @@ from cachewatch.base import BadQuery, some_of, suggest
 from ._changes import Change
 from ._coverage import Coverage
 from ._kind import IndexFunction, Kind
-from ._schemas import Schemas
 from ._tables import FeedState, Reading, SourceState, Status, Table, not_ready
+from .fields import Schemas
 
 #: A kind, given by its class or by any of its names.
 KindRef: TypeAlias = type | str

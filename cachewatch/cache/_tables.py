@@ -21,9 +21,8 @@ import msgspec
 from cachewatch.base import NotReady, some_of
 
 from ._changes import Key
-from ._coverage import EVERYTHING, Coverage
+from ._coverage import EVERYTHING, Coverage, Shard
 from ._kind import LABEL_INDEX, REDACTED, IndexFunction, Kind
-from ._shards import Shard
 
 Status: TypeAlias = Literal["starting", "syncing", "live", "stale"]
 #: Kind, scope and name of an undecodable item; None where that part is unknown.

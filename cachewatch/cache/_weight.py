@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from ._changes import Added, Change, Updated
-from ._paths import field_names
+from .fields import field_names
 
 #: A change with its key and its place in a queue.
 CHANGE_SIZE = 400

@@ -199,7 +199,7 @@ _TESTS = st.builds(str.format, st.sampled_from(_FORMS), _PATHS, _PATHS)
 @settings(derandomize=True, max_examples=400, deadline=None)
 @given(_TESTS, st.sampled_from(["&&", "||", "=="]), _TESTS, st.dictionaries(_KEYS, _VALUES))
 def test_passing_only_the_named_fields_changes_no_answer(left, sign, right, spec):
-    from cachewatch.cache._cel import CelError, program
+    from cachewatch.cache.fields._cel import CelError, program
 
     expr = f"({left}) {sign} ({right})"
     try:
@@ -235,7 +235,7 @@ cachewatch.Expression("true")
 
 async def test_a_wait_on_the_time_ends_though_nothing_changes(autojump_clock, monkeypatch):
     start = Box().root.since.timestamp()
-    monkeypatch.setattr("cachewatch.cache._expression.wall_clock", lambda: start + trio.current_time())
+    monkeypatch.setattr("cachewatch.cache.fields._expression.wall_clock", lambda: start + trio.current_time())
     source = PushSource("shed", [BoxKind("box", Box)])
     async with open_cache(source) as cache:
         await source.snapshot([Put("box", "a", Box())])

@@ -6,8 +6,8 @@ import math
 from cachewatch import BadQuery, ConfigError
 from cachewatch.base import format_duration, parse_duration
 from cachewatch.base._settings import check_size
-from cachewatch.cache._clauses import parse_where
-from cachewatch.cache._query import parse_labels
+from cachewatch.cache.fields._clauses import parse_where
+from cachewatch.cache.queries._query import parse_labels
 from tests.fuzz import samples
 from tests.fuzz.mutation import ODD_NUMBERS, ODD_SHAPES, ODD_TEXTS, damage_bytes, damage_text, fuzzed
 from tests.fuzz.serving import open_filled, open_routes, run

@@ -10,8 +10,8 @@ import trio
 from cachewatch import BadQuery, ConfigError, juju, kubernetes, open_cache
 from cachewatch._replicas import RecordingSource
 from cachewatch.base import load_yaml, parse_duration
-from cachewatch.cache._clauses import parse_where
-from cachewatch.cache._query import parse_labels
+from cachewatch.cache.fields._clauses import parse_where
+from cachewatch.cache.queries._query import parse_labels
 from cachewatch.control.collections._sources import ReadFailed, parse_document
 from cachewatch.daemon._config import load_config
 from cachewatch.juju._kinds import make_kinds

@@ -9,7 +9,7 @@ import trio
 import cachewatch
 from cachewatch import BadQuery, WaitTimeout, all_of, gone, net
 from cachewatch.cache import Template
-from cachewatch.cache._clauses import parse_goal
+from cachewatch.cache.fields._clauses import parse_goal
 from cachewatch.reading import engine_of
 from cachewatch.server import open_server
 from tests.support.kube import config_map, synced

@@ -225,7 +225,7 @@ async def test_a_filter_and_a_test_do_not_pass_on_different_items(wait, autojump
 
 
 async def test_time_alone_ends_a_wait(autojump_clock, monkeypatch):
-    monkeypatch.setattr("cachewatch.cache._expression.wall_clock", trio.current_time)
+    monkeypatch.setattr("cachewatch.cache.fields._expression.wall_clock", trio.current_time)
     async with open_cache(upstream(hosts="a")) as cache:
         await cache.wait_for(all_of(Host, Expression("now > timestamp('1970-01-01T01:00:00Z')")), timeout=4000)
         assert trio.current_time() == pytest.approx(3600, abs=2)
@@ -233,7 +233,9 @@ async def test_time_alone_ends_a_wait(autojump_clock, monkeypatch):
 
 async def test_a_costly_scan_yields_before_its_slice_is_full(monkeypatch):
     ticks, asked, seen = itertools.count(), [], set()
-    monkeypatch.setattr("cachewatch.cache._selection.time", SimpleNamespace(perf_counter=lambda: next(ticks) / 1000))
+    monkeypatch.setattr(
+        "cachewatch.cache.queries._selection.time", SimpleNamespace(perf_counter=lambda: next(ticks) / 1000)
+    )
     async with open_cache(upstream(hosts="abcdefghijklmnopqrst")) as cache:
         await cache.ready()
         for _ in read_page(engine_of(cache).state, Query(Host, predicate=asked.append), None, 100, False):

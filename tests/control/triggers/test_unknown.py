@@ -166,7 +166,7 @@ async def test_a_pass_gets_no_answer_with_an_unknown_part(autojump_clock, caplog
 
 async def test_an_expression_comes_true_with_time_alone(autojump_clock, monkeypatch):
     pytest.importorskip("cel_expr_python")
-    monkeypatch.setattr("cachewatch.cache._expression.wall_clock", trio.current_time)
+    monkeypatch.setattr("cachewatch.cache.fields._expression.wall_clock", trio.current_time)
     expr = "now > timestamp(load) + duration('1h')"
     control, pages = paging(expr=expr)
     _, calls = recording(control, expr=expr)

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter
-from collections.abc import Generator, Hashable, Iterator
+from collections.abc import Generator, Hashable, Iterable, Iterator
+from typing import Any
 
 import attrs
+import msgspec
 
 from cachewatch.base import BadQuery, NotReady, some_of, suggest
 
-from ._certainty import Freshness, assess
-from ._changes import Key
-from ._fields import index_doubt, unindexed
+from .._changes import Key
+from .._state import KindRef, State
+from .._tables import Partition, Row, Table, not_ready
+from ._certainty import Freshness, assess, key_doubt, note_tested
+from ._checks import index_doubt, unindexed
 from ._query import Query
 from ._reach import reach_of
-from ._sampling import note_tested
 from ._selection import Selection, Turn, describe_key
-from ._state import KindRef, State
-from ._tables import Partition, Row, not_ready
 
 
 def get_row(state: State, kind: KindRef, name: str, scope: str | None, source: str | None, fresh: bool) -> Row | None:
@@ -160,3 +161,42 @@ def _rows_after(partition: Partition, after: Key | None, most: int) -> list[Row]
     names = partition.sorted_names()
     start = bisect.bisect_right(names, after.name) if after and partition.key(after.name) == after else 0
     return [partition.rows[name] for name in names[start : start + most]]
+
+
+def served_entity(table: Table, scope: str, name: str, value: object, *, plain: bool = False) -> dict[str, Any]:
+    """Redacted. Unless `plain`, its value is JSON already."""
+    value = table.redacted(value)
+    try:
+        text = table.kind.to_json(value)
+        value = msgspec.json.decode(text) if plain else msgspec.Raw(text)
+    except UnicodeEncodeError:  # half a surrogate pair
+        value = table.kind.encode(value)
+    return {
+        "source": table.source.name,
+        "kind": table.kind.name,
+        "scope": scope,
+        "scope_name": table.source.scope_name(scope) or scope,
+        "name": name,
+        "value": value,
+    }
+
+
+def served_row(row: Row, *, with_cells: bool = False, plain: bool = False) -> dict[str, Any]:
+    table, scope = row.partition.table, row.partition.scope
+    item = served_entity(table, scope, row.name, row.value, plain=plain)
+    if with_cells:
+        # What is held of an entity that can no longer be decoded says nothing of its health.
+        feeds = (*table.source.feeds_of_scope(None), *table.source.feeds_of_scope(scope))
+        doubt = None if row.feed.retired else key_doubt(table, scope, row.name, feeds)
+        try:
+            data = item["value"] if plain else table.kind.encode(table.redacted(row.value))
+        except RecursionError:
+            data, doubt = None, "it is nested too deeply"
+        item["row"] = table.kind.columns.row(row.name, data, doubt)
+    return item
+
+
+def layouts(rows: Iterable[Row]) -> list[dict[str, Any]]:
+    """The columns of each source's kind among the rows."""
+    tables = dict.fromkeys(row.partition.table for row in rows)
+    return [{"source": each.source.name, "kind": each.kind.name, **each.kind.columns.describe()} for each in tables]

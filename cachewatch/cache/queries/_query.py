@@ -9,11 +9,9 @@ from typing import Any, Literal, TypedDict
 import attrs
 
 from cachewatch.base import BadQuery, is_async
+from cachewatch.cache.fields import CelTest, Clause, Test, parse_expr, parse_where, same_item_tests
 
-from ._clauses import Clause, parse_where, same_item_tests
-from ._expression import CelTest, parse_expr
-from ._state import KindRef
-from ._verdict import Test
+from .._state import KindRef
 
 _KEY = r"[A-Za-z0-9][A-Za-z0-9._/-]*+"
 _VALUE = r"(?:[A-Za-z0-9][A-Za-z0-9._-]*+)?+"

@@ -12,11 +12,12 @@ import attrs
 
 from cachewatch.base import BadQuery
 
+from ._clauses import Unknown, Verdict
 from ._paths import Path, texts_at
-from ._verdict import Unknown, Verdict
 
 if TYPE_CHECKING:
     from ._cel_program import Program
+
 
 _MAX_LENGTH = 4096
 _MAX_EXPRESSIONS = 16

@@ -1,4 +1,7 @@
-"""The tests that are written as clauses: `path=value`, `path!=value`, `condition=Ready` and `jsonpath={.path}`."""
+"""What a test on an entity is, its three verdicts, and the tests that are written as clauses.
+
+Those are `path=value`, `path!=value`, `condition=Ready` and `jsonpath=`.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import combinations
+from typing import Literal, Protocol, TypeAlias
 
 import attrs
 
@@ -26,7 +30,44 @@ from ._paths import (
     values_at,
 )
 from ._schemas import Claim
-from ._verdict import Test
+
+
+class Test(Protocol):
+    """A question about one entity. It sees the kind's view of the value, redacted. Only `Selection` asks it."""
+
+    @property
+    def parameter(self) -> str:
+        """The argument that it was given as, for errors."""
+
+    @property
+    def paths(self) -> Sequence[tuple[str, ...]]:
+        """The fields that it reads, each with all that is below it. An empty path is the whole entity."""
+
+    @property
+    def uses_time(self) -> bool:
+        """Whether its answer may change while the entity does not."""
+
+    def passes(self, view: object) -> bool:
+        """If this raises, the verdict on this entity is unknown."""
+
+    def explain(self, view: object) -> str:
+        """What it found, for a blocker."""
+
+
+@attrs.frozen
+class Unknown:
+    """Neither yes nor no. It is false, so that only a yes selects; to act on a no, ask `is False`."""
+
+    reason: str
+    #: For a question that must not be asked, such as one about a secret: what a read raises.
+    refusal: BadQuery | None = None
+
+    def __bool__(self) -> Literal[False]:
+        return False
+
+
+Verdict: TypeAlias = bool | Unknown
+
 
 _JSONPATH = re.compile(r"""\s*+jsonpath=(['"]?)(?=[{.])""")
 _CONDITION, _CONDITIONS = parse_path("condition"), parse_path("status.conditions")

@@ -7,17 +7,15 @@ from bisect import bisect_left
 from collections.abc import Iterator
 
 from cachewatch.base import BadQuery, CachewatchError, describe_error, some_of, suggest
+from cachewatch.cache.fields import CelTest, Test, Unknown, Verdict
 
-from ._changes import Key
-from ._checks import PathChecks
-from ._expression import CelTest
-from ._fields import index_doubt, redacted_path, unindexed
-from ._kind import LABEL_INDEX
+from .._changes import Key
+from .._kind import LABEL_INDEX
+from .._state import KindRef, State, resolve_scope
+from .._tables import SLICE, FeedState, Partition, Row, SourceState, Table, describe_bad, not_ready
+from ._checks import PathChecks, index_doubt, redacted_path, unindexed
 from ._query import Query
 from ._reach import reach_of
-from ._state import KindRef, State, resolve_scope
-from ._tables import SLICE, FeedState, Partition, Row, SourceState, Table, describe_bad, not_ready
-from ._verdict import Test, Unknown, Verdict
 
 _TURN_SECONDS = 0.002
 

@@ -1,6 +1,6 @@
-"""Field paths, as people write them for kubectl and jq, and the values that they lead to.
+r"""Field paths, as people write them for kubectl and jq, and the values that they lead to.
 
-The JSONPath libraries follow RFC 9535 or their own dialects. None takes kubectl's `a.k\\.x/y`, or walks typed values.
+The JSONPath libraries follow RFC 9535 or their own dialects. None takes kubectl's `a.k\.x/y`, or walks typed values.
 """
 
 from __future__ import annotations

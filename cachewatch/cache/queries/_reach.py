@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from shlex import quote
 
 from cachewatch.base import BadQuery, some_of, suggest
+from cachewatch.cache.fields import parse_where
 
-from ._clauses import parse_where
-from ._coverage import FILTERED, Coverage, admits
+from .._coverage import FILTERED, Coverage, admits
+from .._tables import UUID, Table
 from ._query import Query, Requirement, parse_labels
-from ._tables import UUID, Table
 
 log = logging.getLogger("cachewatch")
 

@@ -15,8 +15,8 @@ from cachewatch.base import BadQuery
 
 from ._cel import CelError, parse, program, time_value
 from ._cel_analysis import MAX_TURNS, Cost, Field, Reads
+from ._clauses import Unknown, Verdict
 from ._paths import LazyView, field_names
-from ._verdict import Unknown, Verdict
 
 #: For an entity of the usual size, and for any one entity: about a millisecond, and fifty.
 _MAX_USUAL_COST = 200_000
