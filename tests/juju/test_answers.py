@@ -12,9 +12,10 @@ from cachewatch.juju.answers import DELTA_KINDS, delta_entity, full_status
 from cachewatch.juju.api import KINDS, DeltaTranslator
 from cachewatch.juju.model import ValuePool
 from cachewatch.testing import FakeJuju
+from tests.support.data import capture
 from tests.support.juju_fake import source_for
 from tests.support.juju_replay import MODES, Replay, cache_of, misshapen, recorded_calls
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
 
 NOT_KEPT = {"controller-timestamp", "exposed-endpoints"}
 NOT_IN_STATUS = {"config", "constraints", "offer-uuid", "private-address", "charm-url"}
@@ -207,3 +208,13 @@ def test_the_rarer_kinds_go_out_as_they_came(kind):
     entity = f'{{"model-uuid":"m",{RARE_DELTAS[kind]}}}'
     value = DeltaTranslator(ValuePool()).translate(f'["{kind}","change",{entity}]'.encode()).value
     assert (DELTA_KINDS[type(value)], sent(delta_entity(value))) == (kind, json.loads(entity))
+
+
+@pytest.mark.parametrize("name", ["k8s-3.5.1", "subordinates-3.6.0"])
+async def test_a_full_status_from_a_real_cloud_goes_out_as_it_came(name):
+    path = capture(f"fullstatus/{name}.json")
+    async with cachewatch.open_cache(juju.FileSource(path, name="prod")) as cache:
+        await cache.ready(timeout=PATIENCE)
+        ours = status_of(cache, cache.list(juju.Model)[0].model_uuid)
+    theirs = json.loads(path.read_text())
+    assert list(differences(ours, theirs.get("response", theirs), NOT_KEPT)) == []

@@ -19,7 +19,7 @@ from cachewatch.juju.status import grouped, hardware_text, host_of, is_shown, pa
 from cachewatch.juju.views import ModelData
 from cachewatch.reading import Reader
 
-from ._deltas import Json, charm_url_of, duties_of, extras_of, id_of, message_of, only_set
+from ._deltas import Json, charm_url_of, delta_entity, duties_of, extras_of, id_of, message_of, only_set
 from ._models import cloud_tag, data_of, model_listing
 from ._patterns import Shown, narrowed
 
@@ -70,8 +70,8 @@ def _offer(offer: Offer) -> Json:
 
 
 def _branch(branch: Branch) -> Json:
-    created = int(branch.created.timestamp()) if branch.created else 0
-    return {"assigned-units": branch.assigned_units, "created": created, "created-by": branch.created_by or ""}
+    delta = delta_entity(branch)
+    return {key: delta[key] for key in ("assigned-units", "created", "created-by")}
 
 
 class _Renderer:
@@ -214,7 +214,7 @@ class _Renderer:
 
     def _relation(self, relation: Relation) -> Json:
         links = [end.relation for end in relation.endpoints]
-        scope = "container" if any(link.scope == "container" for link in links) else "global"
+        scope = min((link.scope for link in links if link.scope), default="")  # "container" counts over "global"
         return {
             "id": id_of(relation),
             "key": relation.key,
