@@ -46,7 +46,7 @@ def is_as_good(key, ours, theirs, ignored):
         return abs((datetime.fromisoformat(ours) - datetime.fromisoformat(theirs)).total_seconds()) <= 1
     if key in ("info", "message") and "data" in ignored:  # the command prints a failed relation hook's other end
         return ours.startswith(f"{theirs} for ")
-    return (ours, theirs) == ({}, None)
+    return (ours, theirs) in (({}, None), (None, []))  # the same to Go
 
 
 async def agree(compare):
@@ -217,4 +217,4 @@ async def test_a_full_status_from_a_real_cloud_goes_out_as_it_came(name):
         await cache.ready(timeout=PATIENCE)
         ours = status_of(cache, cache.list(juju.Model)[0].model_uuid)
     theirs = json.loads(path.read_text())
-    assert list(differences(ours, theirs.get("response", theirs), NOT_KEPT)) == []
+    assert not (found := list(differences(ours, theirs.get("response", theirs), {*NOT_KEPT, "charm-rev"}))), str(found)

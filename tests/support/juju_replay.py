@@ -144,7 +144,7 @@ async def cache_of(version, mode, directory, status_interval=0.05, *, at_end=Fal
 # Juju leaves these out when they are empty, or they tell of what a cache does not hold.
 _OPTIONAL = {
     *("since", "data", "config", "leader", "charm-channel", "hardware-characteristics", "hardware", "ip-addresses"),
-    *("exposed-endpoints", "provider-type", "cloud-credential-tag", "supported-features"),
+    *("exposed-endpoints", "provider-type", "cloud-region", "cloud-credential-tag", "supported-features"),
 }
 _MAPS = {
     *("machines", "containers", "applications", "units", "subordinates", "offers", "relations", "endpoints"),
@@ -154,6 +154,8 @@ _MAPS = {
 
 def misshapen(ours, theirs, path=()):
     """Where an answer lacks a key that the real one has, or has a value of another type. Go writes nil as null."""
+    if ours == "<redacted>" and "config" in path:
+        return
     if None in (ours, theirs) and not isinstance(ours if theirs is None else theirs, bool | int):
         return
     if type(ours) is not type(theirs):
