@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint bench
+.PHONY: demo test quick lint bench clients
 
 demo: $(VENV)/.run
 	$(BIN)/cachewatch serve --demo $(ARGS)
@@ -21,6 +21,11 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Other people's Kubernetes clients, for the tests. They pin other versions than python-libjuju does. Needs Go.
+clients:
+	$(PYTHON) -c 'from benchmarks._harness import peer_python; peer_python("clients", "kubernetes>=37,<38", "kr8s", "kopf")'
+	$(PYTHON) -c 'from benchmarks._harness import go_informer; go_informer()'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

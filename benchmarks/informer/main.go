@@ -2,10 +2,12 @@
 //
 // It prints a line of JSON when it is set up, and starts at the first line of input. It prints another once it has
 // synced, and one for each later line. The line "collect" first gives all garbage back to the system.
+// With -events it starts at once, and prints only the type and the Pod of each event.
 package main
 
 import (
 	"bufio"
+	"encoding/json"
 	"flag"
 	"fmt"
 	"log"
@@ -22,13 +24,25 @@ import (
 func main() {
 	kubeconfig := flag.String("kubeconfig", "", "the path of a kubeconfig")
 	server := flag.String("server", "", "the server's URL, in place of the kubeconfig's")
+	namespace := flag.String("namespace", "", "follow only this namespace")
+	events := flag.Bool("events", false, "print each event")
 	flag.Parse()
 	if *kubeconfig == "" && *server == "" {
 		log.Fatal("expected -kubeconfig or -server")
 	}
 	config := must(clientcmd.BuildConfigFromFlags(*server, *kubeconfig))
-	factory := informers.NewSharedInformerFactory(must(kubernetes.NewForConfig(config)), 0)
+	client := must(kubernetes.NewForConfig(config))
+	factory := informers.NewSharedInformerFactoryWithOptions(client, 0, informers.WithNamespace(*namespace))
 	pods := factory.Core().V1().Pods().Informer()
+	if *events {
+		show := func(event string, pod any) { fmt.Printf("%s\n", must(json.Marshal([]any{event, pod}))) }
+		must(pods.AddEventHandler(cache.ResourceEventHandlerFuncs{
+			AddFunc:    func(pod any) { show("ADDED", pod) },
+			UpdateFunc: func(_, pod any) { show("MODIFIED", pod) },
+			DeleteFunc: func(pod any) { show("DELETED", pod) },
+		}))
+		pods.Run(nil)
+	}
 	var changes atomic.Int64
 	must(pods.AddEventHandler(cache.ResourceEventHandlerFuncs{UpdateFunc: func(_, _ any) { changes.Add(1) }}))
 	report := func() {
