@@ -77,6 +77,10 @@ def go_informer() -> Path:
     return program
 
 
+def cpu_of(pid: int) -> float:
+    return time.clock_gettime(~pid << 3 | 2)  # Linux's clock_getcpuclockid; /proc counts only in 10 ms
+
+
 class Usage(NamedTuple):
     """CPU seconds (user and system, all threads), and resident memory now and at its peak in bytes."""
 
@@ -108,9 +112,8 @@ class Child:
     def usage(self) -> Usage:
         if self.process.poll() is not None:
             raise RuntimeError(f"{self.process.args} ended with status {self.process.returncode}")
-        cpu = time.clock_gettime(~self.pid << 3 | 2)  # Linux's clock_getcpuclockid; /proc counts only in 10 ms
         status = _proc_fields(f"/proc/{self.pid}/status")
-        return Usage(cpu, _bytes(status["VmRSS"]), _bytes(status["VmHWM"]))
+        return Usage(cpu_of(self.pid), _bytes(status["VmRSS"]), _bytes(status["VmHWM"]))
 
     def settle(self, quiet: float = 1, limit: float = 60) -> Usage:
         """The usage once the process has been nearly idle for `quiet` seconds, so that deferred work counts."""
