@@ -59,7 +59,7 @@ def test_help_has_the_summary_and_examples(command):
 
 
 def test_the_commands_are_listed_and_a_misspelt_one_gets_its_nearest():
-    assert re.findall(r"(?m)^  (\w+)  ", invoke("--help").stdout.partition("Commands:")[2]) == list(COMMANDS)
+    assert re.findall(r"(?m)^  ([\w-]+)  ", invoke("--help").stdout.partition("Commands:")[2]) == list(COMMANDS)
     assert "'get'" in invoke("gte", code=2).stderr
 
 
