@@ -63,11 +63,14 @@ class JujuAPIs:
         closed.set()
 
     async def _details(self, request: server.Request) -> server.Response:
+        """A replica's source and the one that it brings are two names for one controller."""
         name = request.arguments["source"]
-        if name not in self._running:
-            hint = suggest(name, self._running) or "; set api_listen in its table of the config file"
+        known = {each: running.api.details() for each, running in self._running.items()}
+        known = {details["name"]: details for details in known.values()} | known
+        if name not in known:
+            hint = suggest(name, known) or "; set api_listen in its table of the config file"
             raise server.HTTPError(404, "not_found", f'no source "{name:.200}" is served as a Juju controller{hint}')
-        return server.json_response(self._running[name].api.details())
+        return server.json_response(known[name] | {"name": name})
 
 
 class _Running(NamedTuple):

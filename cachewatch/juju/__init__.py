@@ -2,7 +2,7 @@
 
 from ._columns import COLUMNS as COLUMNS
 from ._joining import Joiner as Joiner
-from ._kinds import make_kinds as make_kinds
+from ._kinds import STATUS_KINDS as STATUS_KINDS, make_kinds as make_kinds
 from .feeds import PushSource, Source
 from .files import FileSource
 from .model import (

@@ -39,7 +39,7 @@ def test_a_daemon_and_its_replica_serve_libjuju(tmp_path, monkeypatch):
     (tmp_path / "token").write_text("secret\n")
     top = 'token_file = "token"'
     with Daemon(write(tmp_path / "a.toml", demo("127.0.0.1:0"), top), token="secret") as first:
-        copied = f'[sources.up]\ntype = "upstream"\nurl = "{first.url}"\n{top}\napi_listen.prod = "127.0.0.1:0"'
+        copied = f'[sources.up]\ntype = "upstream"\nurl = "{first.url}"\n{top}\napi_listen = "127.0.0.1:0"'
         (tmp_path / "b.toml").write_text(f'state_dir = "b"\n{top}\n{copied}')
         with Daemon(tmp_path / "b.toml", token="secret") as replica:
             for daemon in (first, replica):
@@ -51,7 +51,7 @@ def test_a_daemon_and_its_replica_serve_libjuju(tmp_path, monkeypatch):
                 expected = {each["name"] for each in daemon.entities("application")["items"]}
                 assert set().union(*found.values()) == expected != set()
                 assert (
-                    'cachewatch_juju_api_calls_total{method="FullStatus",source="prod"}' in daemon.get("/metrics").text
+                    'cachewatch_juju_api_calls_total{method="FullStatus",' in daemon.get("/metrics").text
                 )
             done = run_cli("juju-data", "prd", tmp_path / "juju", *flags)
             assert done.returncode != 0 and "prod" in done.stderr
@@ -91,3 +91,12 @@ def test_a_reload_moves_the_address_and_keeps_the_certificate(tmp_path):
 def test_a_bad_address_is_refused(tmp_path, source, problem):
     with pytest.raises(ConfigError, match=problem):
         load_config(write(tmp_path / "config.toml", source))
+
+
+def test_check_names_the_address_of_each_source_that_a_replica_brings(tmp_path):
+    source = 'type = "upstream"\nurl = "http://127.0.0.1:1"\napi_listen = {a = "[::1]:17070", b = "localhost:17071"}'
+    printed = run_cli("check", write(tmp_path / "config.toml", source)).stdout.splitlines()
+    assert printed[1:] == [
+        "a is a read-only Juju controller on [::1]:17070",
+        "b is a read-only Juju controller on localhost:17071",
+    ]

@@ -17,7 +17,7 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.cache import REDACTED, Forget
 from cachewatch.reading import engine_of
-from cachewatch.server import open_juju_api
+from cachewatch.server import open_juju_api, open_server
 from cachewatch.server.juju import _backend, _listener
 from cachewatch.testing import FakeJuju
 from tests.support.juju_cache import synced
@@ -152,6 +152,43 @@ async def test_models_come_and_go_without_stopping_the_watcher_of_all(version):
                     await own.next()
             with pytest.raises(Refused, match="unknown model"):
                 await own.watch()
+
+
+async def test_a_model_that_is_not_watched_is_not_called_unknown():
+    async with FakeJuju() as fake:
+        other = fake.add_model("other")
+        async with (
+            synced(fake, models=["controller"]) as cache,
+            open_juju_api(cache, "prod", listen="127.0.0.1:0") as api,
+        ):
+            with pytest.raises(Refused, match="is not watched"):
+                async with client_of(api, other):
+                    pass
+
+
+async def test_a_replica_of_some_kinds_serves_no_model_without_its_units(monkeypatch):
+    monkeypatch.setattr(_backend, "_PATIENCE", 0.05)
+    async with (
+        pushed(web(0)) as it,
+        open_server(it.cache, listen="127.0.0.1:0") as server,
+        cachewatch.open_cache(cachewatch.UpstreamSource(server.url, kinds=["model"])) as replica,
+        open_juju_api(replica, "prod", listen="127.0.0.1:0") as api,
+    ):
+        await replica.ready(timeout=60)
+        async with client_of(api, SHOP) as client:
+            await client.watch()
+            with pytest.raises(Refused, match="does not hold these kinds"):
+                await client.next()
+
+
+async def test_status_is_never_behind_the_watcher():
+    async with served() as it, client_of(it.api, it.shop) as client:
+        await client.call("Client.FullStatus")
+        await client.watch()
+        added = it.shop.add_unit("mysql")
+        while added not in units(await client.next()):
+            pass
+        assert added in (await client.call("Client.FullStatus"))["applications"]["mysql"]["units"]
 
 
 async def test_what_is_forgotten_is_not_removed():

@@ -40,14 +40,15 @@ class JujuAPI:
 
     def details(self) -> Json:
         """What client files say of it. It lists no models while they aren't known: clients ask for those they lack."""
-        source, known = self._controller.source, []
+        source, known, name = self._controller.source, [], self._controller.source.name
         with source.engine.state.lock, contextlib.suppress(CachewatchError):
+            name = source.find().name
             known = source.models()
         models = [
             {"uuid": m.model_uuid, "name": m.name, "owner": m.owner or "admin", "type": m.type or "iaas"} for m in known
         ]
         place = {"endpoint": self.endpoint, "ca_cert": self.ca_cert}
-        return {"name": source.name, "uuid": self._controller.uuid, **place, "models": models}
+        return {"name": name, "uuid": self._controller.uuid, **place, "models": models}
 
     def write_client_files(self, directory: PathLike, *, password: str | None = None, user: str = "admin") -> None:
         """Add it to a `JUJU_DATA` directory, under the source's name. `password` is a token, if it needs one."""

@@ -54,6 +54,7 @@ class Controller:
     sent: int = 0
     #: Bytes of status that clients have yet to take.
     unsent: int = 0
+    last_status: tuple[object, bytes] = (None, b"")
 
 
 class CacheBackend:
@@ -214,21 +215,31 @@ class CacheBackend:
 
         def read(data: ModelData, model: Model) -> bytes | None:
             if doubt := status_doubt(self._engine.state, data):  # a watcher has told of what no status has shown yet
-                if trio.current_time() >= deadline:
+                can_ask = any(feed.coverage.on_request for feed in data.source.feeds_near(data.uuid))
+                if not can_ask or trio.current_time() >= deadline:
                     raise Stale(doubt)
                 ask_for_reading(data.source, data.uuid)
                 return None
             if self._controller.unsent > self._source.most_bytes:
                 raise Refusal("too many answers are waiting for their clients (change_log_size)", "try again")
-            try:
-                return encode_json(answers.full_status(self._reader, data.source.name, model, patterns))
-            except ValueError as error:
-                raise Refusal(str(error)) from None
+            return self._encoded_status(data, model, patterns)
 
         while (status := await self._read(self._model, read)) is None:  # noqa: ASYNC110 - it asks again each time
             await trio.sleep(0.1)
         self._count_unsent(len(status))
         return self._counted(status)
+
+    def _encoded_status(self, data: ModelData, model: Model, patterns: list[str]) -> bytes:
+        """Those who ask within one second share an answer, for as long as the model is the same."""
+        controller = self._controller
+        key = data.uuid, patterns, int(trio.current_time()), [p.revision for p in data.source.partitions_in(data.uuid)]
+        if controller.last_status[0] != key:
+            try:
+                status = answers.full_status(self._reader, data.source.name, model, patterns)
+            except ValueError as error:
+                raise Refusal(str(error)) from None
+            controller.last_status = key, encode_json(status)
+        return controller.last_status[1]
 
     def _counted(self, status: bytes) -> Iterator[bytes]:
         yield status

@@ -23,10 +23,11 @@ from cachewatch.cache import (
     Selection,
     SourceState,
     assess,
+    check_covered,
     selection_doubts,
     weigh,
 )
-from cachewatch.juju import Model, Relation, answers
+from cachewatch.juju import STATUS_KINDS, Model, Relation, answers
 from cachewatch.juju.protocol import STOPPED, AllWatcher, Refusal, unknown_model
 from cachewatch.juju.views import ModelData, is_juju
 from cachewatch.pipeline import Engine
@@ -159,12 +160,15 @@ class ServedSource:
     def check_exists(self, model: str | None) -> None:
         source = self.find()
         if model is not None and not source.scope_name(model) and model not in self.model_uuids():
+            check_covered(Selection(self._state, Query(Model, source.name, model)))
             raise unknown_model(model)
 
     def doubt(self, model: str | None, *, joining: bool = False) -> str | None:
         """Why no client may act on the model now. With `joining`, a new one that has yet to sync is no doubt."""
         try:
             source = self.find()
+            if lacking := STATUS_KINDS - source.tables.keys():  # a replica may follow only some
+                return f"{source.name} does not hold these kinds: {some_of(sorted(lacking))}"
             if model is not None:
                 freshness = ModelData(source, model).freshness(self._state)
             elif self._state.not_live or source.has_bad_items():
