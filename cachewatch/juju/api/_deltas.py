@@ -292,7 +292,8 @@ BUILDERS: dict[type, Callable[[Any, ValuePool], Put | Remove]] = {
 
 
 def digest(item: Item) -> int:
-    return hash(b"" + item)  # the cheapest way from a buffer to something hashable
+    # The cheapest way from a buffer to something hashable. An int of 60 bits is a third smaller than one of 64.
+    return hash(b"" + item) & (2**60 - 1)
 
 
 class DeltaTranslator:

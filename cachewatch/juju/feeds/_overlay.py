@@ -23,12 +23,13 @@ import msgspec
 
 from cachewatch.cache import Patch, Row, SourceState
 from cachewatch.juju._joining import OF_POD, TOLD_BY_STATUS, changed, joiner_of, rows_of
-from cachewatch.juju.api import Wire, decode_response
+from cachewatch.juju.api import ABSENT, Name, Wire, decode_response
 from cachewatch.juju.model import (
     NAMING,
     Application,
     Machine,
     ModelRef,
+    Relation,
     Status,
     Unit,
     ValuePool,
@@ -36,9 +37,9 @@ from cachewatch.juju.model import (
     redrafter_of,
     with_pod,
 )
-from cachewatch.juju.status import STRICT, Builder, CharmFacts, Children, wire
+from cachewatch.juju.status import STRICT, Builder, CharmFacts, Children, MachineDetails, error_in, wire
 
-_redraft = redrafter_of(Unit)
+_redraft, _redraft_machine, _redraft_relation = map(redrafter_of, (Unit, Machine, Relation))
 
 _HEAD = re.compile(rb'\{"request-id":\d+,"response":(?=\{)')
 _NEXT_ENTRY = re.compile(rb'\},(?="(?:\d+":\{"agent-status"|[\w-]+":\{"charm(?:-verion)?"))')
@@ -69,6 +70,21 @@ class _UnitGlance(Wire):
     subordinates: dict[str, _UnitGlance] | None = None
 
 
+class _MachineGlance(wire.Machine):
+    """What a watcher tells too is left undecoded."""
+
+    instance_status: msgspec.Raw = ABSENT  # type: ignore[assignment]
+    base: msgspec.Raw = ABSENT  # type: ignore[assignment]
+    jobs: msgspec.Raw = ABSENT  # type: ignore[assignment]
+    hardware: msgspec.Raw = ABSENT  # type: ignore[assignment]
+
+
+class _RelationGlance(Wire):
+    key: Name
+    id: int | None = None
+    status: wire.Status | None = None
+
+
 class _ApplicationGlance(wire.Application):
     units: dict[str, _UnitGlance] | None = None  # type: ignore[assignment]
 
@@ -94,9 +110,15 @@ def _told(shown: Any) -> dict[str, Any]:
 
 
 def _edit_plainly(shown: Any, entity: Any) -> Any:
-    if getattr(shown, "id", None) != getattr(entity, "id", None):  # a relation that has been made again
-        return entity
     return changed(entity, {name: value for name, value in _told(shown).items() if value is not None})
+
+
+def _edit_relation(number: int | None, status: Status | None, relation: Relation) -> Relation:
+    if number != relation.id or status is None or status == relation.status:  # with another id, it was made again
+        return relation
+    draft = _redraft_relation(relation)
+    draft.status = status
+    return finish(draft, Relation)
 
 
 @lru_cache(maxsize=256)
@@ -164,8 +186,12 @@ class Comparison:
             self._add_application(name, raw)
         self._add_plainly(found.remote_applications, wire.RemoteApplication, builder.remote_application)
         self._add_plainly(found.offers, wire.Offer, builder.offer)
-        relations = {f"relation {place}": raw for place, raw in enumerate(found.relations or ())}
-        self._add_plainly(relations, wire.Relation, lambda _, relation: builder.relation(relation))
+        for place, raw in enumerate(found.relations or ()):
+            self._build(f"relation {place}", raw, _RelationGlance, self._add_relation)
+
+    def _add_relation(self, _: str, found: _RelationGlance) -> None:
+        edit = partial(_edit_relation, found.id, self._builder.status(found.status) if found.status else None)
+        self.patches.append(Patch("relation", found.key, edit, self._scope))
 
     def _add_plainly(self, entries: Children, shape: type, build: Callable[[str, Any], Any]) -> None:
         for name, raw in (entries or {}).items():
@@ -181,9 +207,9 @@ class Comparison:
                 if b'"containers":{"' in text:
                     self._add_machines(STRICT[wire.Parent](raw).containers)
                 continue
-            found, edit = self._build(name, raw, wire.Machine, self._machine_edit)
-            if edit:
-                self.patches.append(Patch("machine", name, partial(edit, digest), self._scope))
+            found, facts = self._build(name, raw, _MachineGlance, partial(self._machine_facts, row))
+            if facts:
+                self.patches.append(Patch("machine", name, partial(self._edit_machine, digest, *facts), self._scope))
             if found and found.containers:
                 self._add_machines(found.containers)
 
@@ -225,24 +251,26 @@ class Comparison:
                 if shown:
                     yield shown
 
-    def _machine_edit(self, _: str, found: wire.Machine) -> Callable[[int, Machine], Machine]:
-        if found.agent_status is None or found.err is not None:
+    def _machine_facts(self, row: Row | None, _: str, found: wire.Machine) -> tuple[Status | None, MachineDetails]:
+        """The agent's status counts only if it is down, in status or in the cache."""
+        if (agent := found.agent_status) is None or found.err is not None or error_in(agent):
             raise ValueError("Juju could not read it")
-        return partial(
-            self._edit_machine, self._builder.status(found.agent_status), self._builder.machine_details(found)
-        )
+        counts = agent.status == "down" or (row and row.value.agent_status.current == "down")
+        return self._builder.status(agent) if counts else None, self._builder.machine_details(found)
 
-    def _edit_machine(self, shown: Status, details: dict[str, Any], digest: int, machine: Machine) -> Machine:
-        agent = machine.agent_status
-        if shown.current == "down" and not _is_newer(agent, shown):
-            details["agent_status"] = _covered(agent, shown)
-        elif agent.current == "down" and shown.current != "down":
-            details["agent_status"] = _uncovered(agent, shown)
+    def _edit_machine(self, digest: int, shown: Status | None, details: MachineDetails, machine: Machine) -> Machine:
+        draft, agent = _redraft_machine(machine), machine.agent_status
+        if shown and shown.current == "down" and not _is_newer(agent, shown):
+            draft.agent_status = _covered(agent, shown)
+        elif shown and agent.current == "down" and shown.current != "down":
+            draft.agent_status = _uncovered(agent, shown)
+        draft.modification_status, draft.constraints, dns_name, ip_addresses, draft.extras = details
         known = {address.value: address.value for address in machine.addresses or ()}  # so that each is held once
-        details["dns_name"] = known.get(details["dns_name"], details["dns_name"])
-        details["ip_addresses"] = tuple([known.get(each, each) for each in details["ip_addresses"]])
+        draft.dns_name = known.get(dns_name, dns_name)
+        draft.ip_addresses = tuple(map(known.get, ip_addresses, ip_addresses))
         self._applied.append(digest)
-        return changed(machine, details)
+        edited = finish(draft, Machine)
+        return machine if machine.dns_name is not None and edited == machine else edited
 
     def _edit_unit(self, shown: Unit, unit: Unit) -> Unit:
         agent, workload, pod = unit.agent_status, unit.workload_status, unit.container_status

@@ -2,7 +2,7 @@
 
 from . import _wire as wire
 from ._changes import StatusReader
-from ._entities import Builder, CharmFacts
+from ._entities import Builder, CharmFacts, MachineDetails, error_in
 from ._render import (
     grouped,
     hardware_text,
@@ -21,7 +21,9 @@ __all__ = [
     "Builder",
     "CharmFacts",
     "Children",
+    "MachineDetails",
     "StatusReader",
+    "error_in",
     "grouped",
     "hardware_text",
     "host_of",

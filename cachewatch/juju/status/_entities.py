@@ -6,13 +6,14 @@ otherwise the far endpoint's name is None, and the key reads "wordpress:db mysql
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 import msgspec
 
 from cachewatch.cache import FrozenDict
 from cachewatch.juju import model as entities
+from cachewatch.juju.api import Wire
 from cachewatch.juju.model import (
     CharmRelation,
     Endpoint,
@@ -31,7 +32,21 @@ from ._wire import Related, RelatedByEndpoint, parse_time
 
 _StatusDraft, _UnitDraft = draft_of(Status), draft_of(entities.Unit)
 _NO_STATUS = wire.Status()
+_redraft_application = entities.redrafter_of(entities.Application)
+_BLANK_APPLICATION = entities.Application(model_uuid="", name="")
 _Halves = dict[str, Related]  # by endpoint
+#: What only status tells: `modification_status`, `constraints`, `dns_name`, `ip_addresses` and `extras`.
+MachineDetails = tuple[Status | None, entities.Constraints, str, tuple[str, ...], str]
+
+
+class _MachineExtras(Wire, omit_defaults=True):
+    display_name: str = ""
+    network_interfaces: dict[str, wire.NetworkInterface] | None = None
+    constraints: str = ""
+    controller_cluster_role: str | None = None
+    controller_member_status: str = ""
+    ha_primary: bool | None = None
+    lxd_profiles: dict[str, wire.LxdProfile] | None = None
 
 
 class CharmFacts(NamedTuple):
@@ -73,9 +88,9 @@ class Builder:
 
     def status(self, found: wire.Status | None) -> Status:
         found = found or _NO_STATUS
-        if error := error_in(found):
+        if (found.err is not None or found.status_error) and (error := error_in(found)):
             return self.failed(error)
-        share = self.pool.strings.setdefault
+        share = self.pool.intern
         status = _StatusDraft()
         status.current = share(text := found.status or found.current or "unknown", text)
         status.message = share(text := found.info or found.message, text)
@@ -128,6 +143,7 @@ class Builder:
                 extras=self.extras(status_error=error),
             )
         agent = found.agent_status or found.juju_status or _NO_STATUS
+        modification, constraints, dns_name, ip_addresses, extras = self.machine_details(found)
         return entities.Machine(
             model_uuid=self.ref.uuid,
             id=share(name),
@@ -143,27 +159,31 @@ class Builder:
             jobs=share(found.jobs),
             has_vote=found.has_vote,
             wants_vote=found.wants_vote,
-            **self.machine_details(found),
+            modification_status=modification,
+            constraints=constraints,
+            dns_name=dns_name,
+            ip_addresses=ip_addresses,
+            extras=extras,
         )
 
-    def machine_details(self, found: wire.Machine) -> dict[str, Any]:
-        """The fields that only status tells."""
+    def machine_details(self, found: wire.Machine) -> MachineDetails:
         modification = found.modification_status or _NO_STATUS  # Juju 4 sends an empty one
-        return {
-            "modification_status": self.status(modification) if modification.status or modification.current else None,
-            "constraints": self.pool.made(wire.parse_constraints, found.constraints),
-            "dns_name": found.dns_name,
-            "ip_addresses": found.ip_addresses or (),
-            "extras": self.extras(
-                display_name=found.display_name,
-                network_interfaces=found.network_interfaces,
-                constraints=found.constraints,
-                controller_cluster_role=found.cluster_role or found.controller_cluster_role,
-                controller_member_status=found.controller_member_status,
-                ha_primary=found.primary_controller_machine if found.ha_primary is None else found.ha_primary,
-                lxd_profiles=found.lxd_profiles,
-            ),
-        }
+        extras = _MachineExtras(
+            found.display_name,
+            found.network_interfaces or None,
+            found.constraints,
+            found.cluster_role or found.controller_cluster_role or None,
+            found.controller_member_status,
+            found.primary_controller_machine if found.ha_primary is None else found.ha_primary,
+            found.lxd_profiles or None,
+        )
+        return (
+            self.status(modification) if modification.status or modification.current else None,
+            self.pool.made(wire.parse_constraints, found.constraints),
+            found.dns_name,
+            found.ip_addresses or (),
+            self.pool.intern(text := msgspec.json.encode(extras).decode(), text),
+        )
 
     def application(self, name: str, found: wire.Application) -> entities.Application:
         share = self.pool.share
@@ -172,37 +192,37 @@ class Builder:
                 model_uuid=self.ref.uuid, name=name, status=self.failed(error), extras=self.extras(status_error=error)
             )
         url = self._charm_url(found.charm)
-        charm_name, revision = entities.parse_charm_url(url) if url else (found.charm or None, None)
-        return entities.Application(
-            model_uuid=self.ref.uuid,
-            name=share(name),
-            charm_url=url,
-            charm_name=share(found.charm_name or charm_name),
-            charm_revision=revision if found.charm_rev is None else found.charm_rev,
-            charm_channel=share(found.charm_channel),
-            can_upgrade_to=share(found.can_upgrade_to),
-            life=share(found.life or "alive"),
-            status=self.status(found.status or found.application_status),
-            exposed=found.exposed,
-            # Without units or principals, nothing in a status tells.
-            subordinate=True if found.subordinate_to else False if found.units else None,
-            subordinate_to=share(found.subordinate_to or ()),
-            workload_version=share(found.workload_version or found.version),
-            base=self._base(found),
-            series=share(found.series or None),
-            scale=found.scale or found.api_scale if self.is_kubernetes else None,
-            public_address=found.public_address or found.address,
-            extras=self.extras(
-                os=found.os,
-                charm_origin=found.charm_origin,
-                charm_version=found.charm_version,
-                charm_profile=found.charm_profile,
-                provider_id=found.provider_id,
-                # Only the command prints an origin. Its lists say more than the relations that are joined from them.
-                relations=_listed_relations(found) if found.charm_origin else None,
-                endpoint_bindings=found.endpoint_bindings,
-            ),
+        charm_name, revision = self.pool.made(entities.parse_charm_url, url) if url else (found.charm or None, None)
+        application = _redraft_application(_BLANK_APPLICATION)
+        application.model_uuid = self.ref.uuid
+        application.name = share(name)
+        application.charm_url = url
+        application.charm_name = share(found.charm_name or charm_name)
+        application.charm_revision = revision if found.charm_rev is None else found.charm_rev
+        application.charm_channel = share(found.charm_channel)
+        application.can_upgrade_to = share(found.can_upgrade_to)
+        application.life = share(found.life or "alive")
+        application.status = self.status(found.status or found.application_status)
+        application.exposed = found.exposed
+        # Without units or principals, nothing in a status tells.
+        application.subordinate = True if found.subordinate_to else False if found.units else None
+        application.subordinate_to = share(found.subordinate_to or ())
+        application.workload_version = share(found.workload_version or found.version)
+        application.base = self._base(found)
+        application.series = share(found.series or None)
+        application.scale = found.scale or found.api_scale if self.is_kubernetes else None
+        application.public_address = found.public_address or found.address
+        application.extras = self.extras(
+            os=found.os,
+            charm_origin=found.charm_origin,
+            charm_version=found.charm_version,
+            charm_profile=found.charm_profile,
+            provider_id=found.provider_id,
+            # Only the command prints an origin. Its lists say more than the relations that are joined from them.
+            relations=_listed_relations(found) if found.charm_origin else None,
+            endpoint_bindings=found.endpoint_bindings,
         )
+        return finish(application, entities.Application)
 
     def unit(self, name: str, found: wire.Unit, facts: CharmFacts, principal: str, machine_id: str) -> entities.Unit:
         share = self.pool.share
