@@ -130,6 +130,11 @@ class DaemonClient:
                         body = await response.read()
                     raise self._refusal(net.Response(response.status, response.headers, body))
 
+    async def challenge(self, path: str) -> str:
+        """The `WWW-Authenticate` that a request without a token gets; empty if it needs none."""
+        response = await self._exchange("GET", path, _GREETING_TIMEOUT, headers={"Authorization": ""})
+        return response.headers.get("www-authenticate", "")
+
     async def _exchange(self, method: str, path: str, timeout: float, **options: Any) -> net.Response:
         with self._reaching():
             return await self._http.request(method, path, timeout=timeout, max_size=_MAX_ANSWER_SIZE, **options)
@@ -145,7 +150,8 @@ class DaemonClient:
 
     def _refusal(self, response: net.Response) -> Exception:
         try:
-            error = msgspec.json.decode(response.body)["error"]
+            answer = msgspec.json.decode(response.body)
+            error = answer if "reason" in answer and answer["kind"] == "Status" else answer["error"]  # under /k8s/
             code, message = str(error["code"]), str(error["message"])
         except (ValueError, LookupError, TypeError, RecursionError):
             message = f"{self.url} answered {response.status}, and not as a cachewatch daemon does"

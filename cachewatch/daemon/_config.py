@@ -80,6 +80,9 @@ def load_config(
             raise ConfigError("state_dir", f"{state_dir} is not a directory")
         sources = _read_sources(settings, flags or {})
         juju_apis = api_addresses(sources, server)
+        for source in sources:
+            with source.setting.blamed():
+                server.check_source(source.built)
         control = _read_control(settings, sources, state_dir, demo="demo" in (flags or {}))
     if not sources and not control:
         flag_names = ", ".join(source_type.flag for source_type in SOURCE_TYPES.values())

@@ -10,7 +10,7 @@ import msgspec
 import trio
 
 from cachewatch import pipeline
-from cachewatch.base import Count, Duration, FeedError, NeedsAttention, checked, some_of
+from cachewatch.base import ConfigError, Count, Duration, FeedError, NeedsAttention, checked, some_of
 from cachewatch.cache import Coverage, Kind, Op, Put, Remove, Schema, Shard, ShardSetting, parse_shard
 from cachewatch.pipeline import Feed, Sink, SourceOptions, attempt_of
 
@@ -141,6 +141,7 @@ class Source(pipeline.Source):
         transform: Transform | None = None,
         poll_interval: Duration = 10,
         shard: ShardSetting = None,
+        delegate: bool = False,
         **options: Unpack[SourceOptions],
     ) -> None:
         super().__init__(name, **options)
@@ -160,6 +161,12 @@ class Source(pipeline.Source):
         self.shared = Shared(
             Client(kubeconfig, context), watched, (self.restart_min, self.restart_max), parse_shard(shard)
         )
+        self.delegate = delegate
+        if delegate and not self.shared.client.session.access.cluster.is_tls:
+            # Such as `kubectl proxy`, which would add its own credentials to the callers' requests.
+            raise ConfigError(
+                "delegate", "callers' tokens go only to an https:// server, and the kubeconfig's is not one"
+            )
 
     def feeds(self) -> Sequence[Feed]:
         fixed = [each for each in self.shared.configured if not self.shared.needs_finding(each)]

@@ -34,7 +34,7 @@ _PROXY_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=32
 class RequestOptions(TypedDict, total=False):
     #: Query parameters. A list repeats its parameter, and None leaves it out.
     params: Mapping[str, str | int | Sequence[str] | None]
-    headers: Mapping[str, str]
+    headers: Mapping[str, str] | Sequence[tuple[str, str]]
     content: bytes | None
     json: Any
 
@@ -48,12 +48,12 @@ class Response(NamedTuple):
 class StreamedResponse:
     """A response whose body is still arriving. Its reads have no deadline of their own."""
 
-    def __init__(self, response: httpx2.Response, peer: str) -> None:
+    def __init__(self, response: httpx2.Response, peer: str, decompress: bool) -> None:
         self.status = response.status_code
         self.headers: Mapping[str, str] = response.headers
         self._response = response
         self._peer = peer
-        body: Any = response.aiter_bytes() if "content-encoding" in self.headers else response.stream
+        body: Any = response.aiter_bytes() if decompress and "content-encoding" in self.headers else response.stream
         self._chunks: AsyncGenerator[bytes] = aiter(body)
         self._partial_line = bytearray()
 
@@ -178,7 +178,7 @@ class HTTPClient(trio.abc.AsyncResource):
 
     @asynccontextmanager
     async def stream(
-        self, method: str, url: str, *, timeout: float = 30, **options: Unpack[RequestOptions]
+        self, method: str, url: str, *, timeout: float = 30, decompress: bool = True, **options: Unpack[RequestOptions]
     ) -> AsyncIterator[StreamedResponse]:
         """Send a request, and give the answer once its headers have come, within `timeout` seconds."""
         request, peer = self._build(method, url, options), self._peer(url)
@@ -189,7 +189,7 @@ class HTTPClient(trio.abc.AsyncResource):
             raise network_error(error, peer) from error
         if limit.cancelled_caught:
             raise NetworkError(f"{peer} did not answer within {timeout:g} s")
-        response = StreamedResponse(answer, peer)
+        response = StreamedResponse(answer, peer, decompress)
         try:
             yield response
         finally:

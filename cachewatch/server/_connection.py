@@ -35,7 +35,6 @@ _HEAD = re.compile(rb"(GET|HEAD) (/[!-~]*) HTTP/1\.1\r\n((?:[A-Za-z0-9-]+:[ -~]*
 _AFFECT_FRAMING = frozenset({b"content-length", b"transfer-encoding", b"expect", b"upgrade"})
 
 MAX_HEAD_SIZE = 32 * 1024
-MAX_BODY_SIZE = 1024 * 1024
 
 _PIECE = 64 * 1024
 _LINGER = 1.0
@@ -145,7 +144,7 @@ class RequestReader:
         assert isinstance(event, h11.Request)
         return Head(event.method, event.target, list(event.headers))
 
-    async def read_body(self) -> bytes:
+    async def read_body(self, max_size: int) -> bytes:
         body = bytearray()
         while self._parser.their_state is h11.SEND_BODY:
             event = self._next_event()
@@ -153,8 +152,8 @@ class RequestReader:
                 self._parser.receive_data(await self._receive())
             elif isinstance(event, h11.Data):
                 body += event.data
-                if len(body) > MAX_BODY_SIZE:
-                    raise HTTPError(413, "too_large", f"the body exceeds {MAX_BODY_SIZE} bytes")
+                if len(body) > max_size:
+                    raise HTTPError(413, "too_large", f"the body exceeds {max_size} bytes")
         return bytes(body)
 
     def finish(self) -> bool:
@@ -284,7 +283,7 @@ class Connection:
             await self._close(input_left=not ended or bool(self._unparsed))
         return whole and keep_alive
 
-    def _handle(self, head: Head, read_body: Callable[[], Awaitable[bytes]]) -> Awaitable[Response]:
+    def _handle(self, head: Head, read_body: Callable[[int], Awaitable[bytes]]) -> Awaitable[Response]:
         self.waiting_since = None
         self._deadline = math.inf
         path, _, query = head.target.decode().partition("?")
@@ -293,11 +292,11 @@ class Connection:
     async def _receive(self) -> bytes:
         return bytes(await self._stream.receive_some(_PIECE))
 
-    async def _read_body(self, reader: RequestReader) -> bytes:
+    async def _read_body(self, reader: RequestReader, max_size: int) -> bytes:
         self._deadline = self._now() + REQUEST_TIME
         if reader.awaits_continue:
             await self._stream.send_all(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body = await reader.read_body()
+        body = await reader.read_body(max_size)
         self._deadline = math.inf
         return body
 
@@ -305,20 +304,29 @@ class Connection:
         self, response: Response, keep_alive: bool, *, chunked: bool = False, head_only: bool = False
     ) -> bool:
         """Send the response, and say whether it went out whole."""
-        head = encode_head(response, keep_alive=keep_alive, chunked=chunked)
-        if head_only or len(response.body) <= _LARGE_BODY:
-            await self._send(head if head_only else head + response.body)
-        else:
-            with self._crowd.holding(len(response.body), self.drop):
-                await self._send(head)
-                await self._send(response.body)
-        if response.stream is None or head_only:
-            return True
+        try:
+            head = encode_head(response, keep_alive=keep_alive, chunked=chunked)
+            if head_only or len(response.body) <= _LARGE_BODY:
+                await self._send(head if head_only else head + response.body)
+            else:
+                with self._crowd.holding(len(response.body), self.drop):
+                    await self._send(head)
+                    await self._send(response.body)
+            return (
+                response.stream is None
+                or head_only
+                or await self._send_stream(response.stream, response.finite, chunked)
+            )
+        finally:
+            if response.close:
+                await response.close()
+
+    async def _send_stream(self, stream: Stream, finite: bool, chunked: bool) -> bool:
         finished = False
         async with trio.open_nursery() as nursery:
-            if not response.finite:
+            if not finite:
                 nursery.start_soon(self._drop_when_client_leaves)
-            finished = await self._run_stream(response.stream, chunked)
+            finished = await self._run_stream(stream, chunked)
             nursery.cancel_scope.cancel()
         return finished
 
@@ -383,7 +391,7 @@ class Connection:
             await self._stream.aclose()
 
 
-async def _no_body() -> bytes:
+async def _no_body(max_size: int) -> bytes:
     return b""
 
 

@@ -30,6 +30,7 @@ Headers = Sequence[tuple[str, str]]
 Send = Callable[[bytes], Awaitable[None]]
 Stream = Callable[[Send], Awaitable[None]]
 
+MAX_BODY_SIZE = 1024 * 1024
 RETRY = [("Retry-After", "1")]
 
 
@@ -63,6 +64,8 @@ class Response:
     stream: Stream | None = None
     finite: bool = False
     """The stream ends by itself, so a client that has only closed its own half still gets all of it."""
+    close: Callable[[], Awaitable[None]] | None = None
+    """Called at the end, even if the stream never began."""
 
 
 def json_response(data: object, status: int = 200, headers: Headers = ()) -> Response:
@@ -131,14 +134,25 @@ class Request:
     path: str
     query: Parameters
     raw_headers: Sequence[tuple[bytes, bytes]]
-    read_body: Callable[[], Awaitable[bytes]]
-    """Read the body, once. It is not read before the request has been let in."""
+    read_body: Callable[[int], Awaitable[bytes]]
+    """Read the body, once, up to a size. It is not read before the request has been let in."""
     arguments: Mapping[str, str] = attrs.field(factory=dict)
     """The `{placeholders}` of the route's path, decoded."""
     trusted: bool = False
     """Whether the client may see names. Only a route that needs no token ever sees False."""
     admit: Callable[[], None] = lambda: None
     """For a route that guards itself: raises `HTTPError` unless the client may read."""
+    has_own_token: bool = False
+    """For a route that guards itself: whether the token is one of this server's."""
+
+    @property
+    def token(self) -> str:
+        scheme, _, token = self.header("authorization").partition(" ")
+        return token.strip() if scheme.lower() == "bearer" else ""
+
+    @property
+    def impersonates(self) -> bool:
+        return any(name.startswith(b"impersonate-") for name, _ in self.raw_headers)
 
     def header(self, name: str) -> str:
         """The value of the header with this lower-case name, or an empty string."""
@@ -147,7 +161,7 @@ class Request:
 
     async def read_json(self) -> Any:
         try:
-            return msgspec.json.decode(await self.read_body())
+            return msgspec.json.decode(await self.read_body(MAX_BODY_SIZE))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise HTTPError(400, "bad_body", f"the body is not valid JSON: {error}") from error
 
@@ -273,13 +287,15 @@ class Guard:
             if access is not Permission.WRITE:
                 request.trusted = self._trusts_strangers  # else only the probes and metrics are here
                 return
-        scheme, _, token = request.header("authorization").partition(" ")
-        token = token.strip() if scheme.lower() == "bearer" else ""
+        token = request.token
         if access is Permission.WRITE:
             self._check_writer(token)
-        request.trusted = bool(token) and (_accepts(self._tokens, token) or _accepts(self._write_tokens, token))
+        request.trusted = self.knows(token)
         if access is Permission.READ and not request.trusted:
             raise _unauthorized(token)
+
+    def knows(self, token: str) -> bool:
+        return bool(token) and (_accepts(self._tokens, token) or _accepts(self._write_tokens, token))
 
     def _check_writer(self, token: str) -> None:
         if self._write_tokens is None:
@@ -353,6 +369,7 @@ class Application:
         route = self._router.find(request)
         if route.access is Permission.OWN:
             request.admit = functools.partial(self._guard.admit, attrs.evolve(request), Permission.READ)
+            request.has_own_token = self._guard.knows(request.token)
         else:
             self._guard.admit(request, route.access)
         if route.parameters is not None:

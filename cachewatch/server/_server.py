@@ -14,7 +14,7 @@ import trio
 from prometheus_client import CollectorRegistry
 
 from cachewatch.base import CachewatchError
-from cachewatch.reading import Reader
+from cachewatch.reading import Reader, engine_of
 from cachewatch.tasks import FailureLog, open_background
 
 from ._connection import ClientStream, Connection, Crowd
@@ -150,6 +150,8 @@ class Sockets:
     async def serve(
         self, cache: Reader, registry: CollectorRegistry | None, extra_routes: Sequence[Route] = ()
     ) -> AsyncIterator[Server]:
+        for source in engine_of(cache).sources:
+            self._settings.check_source(source)
         async with open_background() as nursery:
             served = Served(cache, registry, self._settings, nursery)
             routes = [*(route for make_routes in ROUTES for route in make_routes(served)), *extra_routes]

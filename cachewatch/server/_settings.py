@@ -275,6 +275,13 @@ class Settings:
         changed.write_token_file = path
         return changed
 
+    def check_source(self, source: object) -> None:
+        has_tls = self.tls_cert_file and isinstance(addresses(self).get("listen"), TCPAddress)
+        if getattr(source, "delegate", False) and not has_tls:
+            raise ConfigError(
+                "delegate", "callers send their cluster tokens, so it needs tls_cert_file, and HOST:PORT to listen on"
+            )
+
     def _check_together(self) -> None:
         if self.tls_key_file and not self.tls_cert_file:
             raise ConfigError("tls_key_file", "it needs tls_cert_file too")

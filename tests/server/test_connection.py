@@ -16,7 +16,7 @@ GET = b"GET /a HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 async def echo(request):
     try:
-        return Response(request.path.encode() + (await request.read_body() if request.method == "POST" else b""))
+        return Response(request.path.encode() + (await request.read_body(2**20) if request.method == "POST" else b""))
     except HTTPError as error:
         return error.response()
 

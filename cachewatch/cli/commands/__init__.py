@@ -17,6 +17,7 @@ COMMANDS = {
     "wait": "Wait until something holds, on live data only.",
     "record": "Write the state and its changes to a file that --file replays.",
     "juju-data": "Write Juju client files that point at a daemon.",
+    "kubeconfig": "Print a kubeconfig that reads a cluster from a daemon.",
     "jobs": "Submit, follow and cancel the jobs of a running daemon.",
     "pools": "Show and change the pools that govern a running daemon's jobs.",
 }

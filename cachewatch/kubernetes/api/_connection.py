@@ -65,6 +65,7 @@ class ClusterConnection:
         self._ca_cert = _ca_cert(access)
         self._http = self._open(access, self._ca_cert, self.credential)
         self._replaced: HTTPClient | None = None  # it may still carry watches
+        self._bare: tuple[object, HTTPClient] | None = None  # with the settings that it was opened for
         self._reread_at = -math.inf
         self._issued: Credential | None = None
         self._issuer_error: FeedError | None = None
@@ -91,6 +92,13 @@ class ClusterConnection:
                 await self._renew()
         return self._http, self.credential
 
+    def without_credentials(self) -> HTTPClient:
+        """Connections of their own for other people's requests: with no client certificate, and no impersonation."""
+        settings = (self.access.cluster, self._ca_cert)
+        if self._bare is None or self._bare[0] != settings:
+            self._bare = settings, self._open(attrs.evolve(self.access, user=User()), self._ca_cert, Credential())
+        return self._bare[1]
+
     async def refused(self, credential: Credential) -> bool:
         """Say that a credential was refused, and learn whether there is now another to try."""
         if credential == self.credential:
@@ -109,7 +117,7 @@ class ClusterConnection:
 
     async def aclose(self) -> None:
         await self._end_sign_in()
-        for http in filter(None, (self._replaced, self._http)):
+        for http in filter(None, (self._replaced, self._http, self._bare[1] if self._bare else None)):
             await http.aclose()
         self.reread_soon()  # the next use may be on another clock
         self._issuer_paused_until = -math.inf

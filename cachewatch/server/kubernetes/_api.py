@@ -2,27 +2,30 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import attrs
 import trio
 
-from cachewatch.base import printable, some_of
+from cachewatch.base import ConfigError, printable, some_of
 from cachewatch.cache import SLICE, Row
 from cachewatch.replication import Encodings
 
 from .._pages import rows_response
 from .._routing import Headers, HTTPError, Request, Response, Send, Served, json_response
-from ._call import Call, Start, StatusError, Unanswerable, make_token, read_call, read_start
+from ._call import READS, Call, Start, StatusError, Unanswerable, make_token, read_call, read_start
 from ._forms import Form, choose_form, compressed, error_event
 from ._held import Held, discover, find_held, source_of
 from ._history import Histories, History
 from ._watch import Recheck, Watch
 
+if TYPE_CHECKING:
+    from ._delegate import Delegation
+
 #: Seconds that a read waits for the cache to reach its version, as on the API server.
 _PATIENCE = 3
 _EVENT_ENCODINGS = 8 * 2**20
-_READS = ("get", "list", "watch")
 
 
 class KubernetesAPI:
@@ -33,6 +36,8 @@ class KubernetesAPI:
         self._encodings = Encodings(_EVENT_ENCODINGS)
         self._requests: Counter[tuple[str, str, str]] = Counter()
         self._watchers: Counter[str] = Counter()
+        self._delegated: Counter[tuple[str, str, str]] = Counter()
+        self._delegations: WeakKeyDictionary[object, Delegation] = WeakKeyDictionary()
         self._started = trio.Event()
         served.nursery.start_soon(self._run)
 
@@ -52,7 +57,7 @@ class KubernetesAPI:
             is_event = call is not None and call.verb == "watch" and error.code == 410  # as the API server sends it
             response = Response(error_event(error)) if is_event else error.response()
         source = call.source if call and call.source in self._state.sources else ""
-        verb = call.verb if call and call.verb in _READS else "other"
+        verb = call.verb if call and call.verb in READS else "other"
         self._requests[source, verb, str(response.status)] += 1
         return response
 
@@ -63,14 +68,33 @@ class KubernetesAPI:
             except HTTPError as error:
                 raise StatusError(error.status, str(error), error.headers) from None
 
+        if delegation := self._delegation_of(call.source):
+            return await delegation.handle(request, call)
         await admit()
-        if any(name.startswith(b"impersonate-") for name, _ in request.raw_headers):
+        if request.impersonates:
             raise StatusError(403, "the cache does not know the cluster's users, so it cannot answer as one of them")
         return await self.answer(request, call, admit)
 
+    def _delegation_of(self, name: str) -> "Delegation | None":
+        """A reload may add or replace a source."""
+        source: Any = next((each for each in self._served.engine.sources if each.name == name), None)
+        if not getattr(source, "delegate", False):
+            return None
+        if source not in self._delegations:
+            from ._delegate import Delegation  # a replica needs no client
+
+            try:
+                self._served.settings.check_source(source)
+            except ConfigError as error:
+                raise StatusError(403, f"{error}; restart the daemon with them") from None
+            self._delegations[source] = Delegation(
+                source.shared.client, self._served.engine, self.answer, self._delegated
+            )
+        return self._delegations[source]
+
     async def answer(self, request: Request, call: Call, recheck: Recheck) -> Response:
         """For a caller who has been let in. Raises `Unanswerable`, or another `StatusError` that is the answer."""
-        if request.header("upgrade") or call.verb not in _READS:
+        if request.header("upgrade") or call.verb not in READS:
             what = "upgrade a connection" if request.header("upgrade") else call.verb or request.method
             raise Unanswerable(405, f"this is a read-only cache of the cluster, so it cannot {what}")
         if not call.resource:
@@ -173,7 +197,16 @@ class KubernetesAPI:
             requests.add_metric(labels, count)
         for source in list(self._state.sources):
             watchers.add_metric([source], self._watchers[source])
-        yield from (requests, watchers)
+        delegated = {
+            name: CounterMetricFamily(f"cachewatch_kubernetes_{name}", text, labels=["source", label])
+            for name, label, text in (
+                ("forwarded", "verb", "Requests passed on to the cluster."),
+                ("reviews", "result", "Access reviews asked of the cluster."),
+            )
+        }
+        for (name, *values), count in list(self._delegated.items()):
+            delegated[name].add_metric(values, count)
+        yield from (requests, watchers, *delegated.values())
 
 
 def _caveats(held: Held) -> Headers:

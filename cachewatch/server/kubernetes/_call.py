@@ -13,6 +13,7 @@ from cachewatch.cache import Requirement, parse_labels
 
 from .._routing import RETRY, Headers, Parameters, Request, Response, json_response
 
+READS = ("get", "list", "watch")
 _VERBS = {"GET": "get", "HEAD": "get", "POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 _REASONS = {
     400: "BadRequest",

@@ -23,7 +23,7 @@ Recheck: TypeAlias = Callable[[], Awaitable[None]]
 
 _DEFAULT_TIMEOUT = 3600
 _BOOKMARK_INTERVAL = 60
-_RECHECK_INTERVAL = 1
+RECHECK_INTERVAL = 1
 #: Seconds after which a watch whose data has gone stale is ended, as only a new answer can carry the warning.
 _STALE_GRACE = 10
 _BYTES_PER_WRITE = 256 * 1024
@@ -49,7 +49,7 @@ class Watch:
     _layout: int = -1
 
     async def run(self, send: Send) -> None:
-        self._recheck_at = trio.current_time() + _RECHECK_INTERVAL
+        self._recheck_at = trio.current_time() + RECHECK_INTERVAL
         ends_at = trio.current_time() + (self.seconds if self.seconds > 0 else _DEFAULT_TIMEOUT)
         try:
             if self.initial is not None:
@@ -103,7 +103,7 @@ class Watch:
     async def _recheck_if_due(self) -> bool:
         if is_due := trio.current_time() >= self._recheck_at:
             await self.recheck()
-            self._recheck_at = trio.current_time() + _RECHECK_INTERVAL
+            self._recheck_at = trio.current_time() + RECHECK_INTERVAL
         return is_due
 
     def _has_gone_stale(self, was_live: bool) -> bool:
