@@ -182,7 +182,7 @@ class _Reviews:
                 self._counts["reviews", call.source, outcome] += 1
 
     def _verdict_for(self, key: bytes) -> _Verdict:
-        verdict = self._verdicts[key] = self._verdicts.pop(key, None) or _Verdict()
+        verdict = self._verdicts[key] = self._verdicts.pop(key, _Verdict())
         if len(self._verdicts) > MAX_REVIEWS:
             self._verdicts.popitem(last=False)
         return verdict
