@@ -72,7 +72,9 @@ paths:
   /k8s/{source}/{path}:
     get:
       summary: The Kubernetes API, answered from the cache
-      description: Discovery, get, list and watch, with the parameters and answers of the API server.
+      description: >-
+        Discovery, get, list and watch, with the parameters and answers of the API server. A source with `delegate`
+        takes the caller's cluster token instead of the daemon's, and forwards every other request.
       parameters:
         - {name: source, in: path, required: true, schema: {type: string}}
         - {name: path, in: path, required: true, schema: {type: string}, description: "Such as `api/v1/pods`."}
