@@ -94,6 +94,12 @@ class FeedState:
         """It reports no kind, so no read depends on it; yet it may change what others hold."""
         return self.kinds is not None and not self.kinds
 
+    @property
+    def has_leftovers(self) -> bool:
+        """What it holds may have come under other settings, or from the feeds that it replaces."""
+        is_inherited = self.reconfigured_at >= 0 or bool(self.source.retired)
+        return self.readable and not self.confirmed and self.version is None and is_inherited
+
     def describe(self) -> str:
         """The feed and its condition, for messages."""
         return f"{self} is {self.status}" + (f" ({self.error})" if self.error else "")

@@ -191,9 +191,8 @@ class CarriedSources:
 
     def forget_versions(self) -> None:
         for source in self._link.carries.values():
-            for feed in source.feeds.values():
-                if not feed.runs_here:
-                    feed.version = None
+            for mirror in _mirrors_of(source, self._link):
+                mirror.version = None
 
     def mark(self, *, restored: bool) -> Steps:
         self._kinds.clear()
@@ -269,6 +268,9 @@ class CarriedSources:
             mirror = Mirror(source=source, name=frame.feed, link=self._link)
             self._state.add_feed(mirror)
         mirror.readable &= mirror.scope == frame.scope  # else it is another feed under the old one's name
+        before, after = ((each.labels, each.where, each.fields) for each in (mirror.coverage, frame.coverage))
+        if frame.confirmed or frame.leftovers or (mirror.readable and before != after):
+            mirror.reconfigured_at = -1 if frame.confirmed else mirror.generation
         if set_coverage(mirror, frame):
             source.feeds_changed()
             self._state.layout += 1

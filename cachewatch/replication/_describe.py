@@ -136,6 +136,7 @@ def feed_frame(feed: FeedState, now: float) -> FeedFrame:
         discovers=feed.discovers,
         polled=feed.polled,
         coverage=feed.coverage,
+        leftovers=feed.has_leftovers,
         version=feed.version if _has_exact_version(feed) else None,
         polled_ago=now - feed.observed_at if feed.polled and feed.confirmed else None,
     )

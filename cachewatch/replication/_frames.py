@@ -143,6 +143,8 @@ class FeedFrame(Frame, tag="feed"):
     discovers: bool = False
     polled: bool = False
     coverage: Coverage = EVERYTHING
+    #: Until it has synced, what it holds may be from other settings than its coverage says.
+    leftovers: bool = False
     #: The upstream's version of what the feed holds. The changes that follow are in the order of their versions.
     version: str | None = None
     #: Seconds since the last complete poll was begun.

@@ -136,7 +136,6 @@ async def test_pages_are_of_one_list(front):
 
 
 async def test_a_watch_resumes_from_every_version(front):
-    await front.version()
     front.api.put("d")
     front.api.delete("a")
     front.api.put("b")
@@ -147,6 +146,15 @@ async def test_a_watch_resumes_from_every_version(front):
         async with front.watch(resourceVersion=103 + seen) as event:
             assert [brief(await event()) for _ in expected[seen:]] == expected[seen:]
     async with front.watch(resourceVersion=102) as event:
+        assert brief(await event()) == "ERROR 410"
+
+
+async def test_a_watch_of_one_object_starts_from_its_own_version(front):
+    async with front.watch(fieldSelector="metadata.name=a", resourceVersion=101) as event:
+        front.api.put("b")
+        front.api.put("a")
+        assert brief(await event()) == "MODIFIED a 105"
+    async with front.watch(fieldSelector="metadata.name=a", resourceVersion=101) as event:
         assert brief(await event()) == "ERROR 410"
 
 
@@ -232,6 +240,29 @@ async def test_what_goes_out_of_sight_is_not_deleted(api):
         assert brief(await event()) == "ERROR 410"
 
 
+@pytest.mark.parametrize("before", [{"namespaces": ["default"]}, {"label_selector": "app"}])
+async def test_what_narrower_settings_left_is_not_served_as_all(api, before):
+    async with (
+        open_front(api, **before) as front,
+        cachewatch.open_cache(cachewatch.UpstreamSource(front.url)) as replica,
+        open_server(replica, listen="127.0.0.1:0") as server,
+    ):
+        await replica.ready(timeout=PATIENCE)
+        api.script["list", "pods"].extend([reply(500, status(500))] * 100)
+        await engine_of(front.cache).set_sources([kube_source(api)])
+        await until(lambda: any(feed.error for source in replica.health() for feed in source.feeds))
+        for url in (front.url, server.url):
+            assert (await fetch_async(url, "/k8s/cluster/api/v1/pods")).status == 503
+
+
+async def test_a_watch_ends_when_its_data_stays_stale(api, monkeypatch):
+    monkeypatch.setattr("cachewatch.server.kubernetes._watch._STALE_GRACE", 0)
+    async with open_front(api) as front, front.watch(resourceVersion=103) as event:
+        api.script["watch", "pods"].extend([reply(500, status(500))] * 100)
+        api.send(None)
+        assert await event() is None
+
+
 async def test_a_warm_start_serves_in_an_outage(api, tmp_path):
     cache = {"state_dir": tmp_path / "state"}
     async with open_front(api, cache=cache):
@@ -289,6 +320,16 @@ async def test_secrets_are_only_listed_in_tables(api):
             tables = [(await front.get(path, headers=TABLE)).json(), (await event())["object"]]
         assert [table["rows"][0]["cells"][0] for table in tables] == ["key", "key"]
         assert "aHVudGVyMg" not in json.dumps(tables)
+
+
+async def test_a_table_follows_its_objects(api):
+    async with open_front(api) as front:
+        for phase in ("Pending", "Pending", "Running"):
+            api.put("a", spec={"containers": [{}]}, status={"phase": phase})
+            await front.caught_up()
+            first, again = [(await front.get(f"{PODS}/a", headers=TABLE)).json() for _ in range(2)]
+            assert first == again
+            assert first["rows"][0]["cells"][:4] == ["a", "0/1", phase, "0"]
 
 
 async def test_forms_are_negotiated(api):

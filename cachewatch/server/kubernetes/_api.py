@@ -131,6 +131,8 @@ class KubernetesAPI:
 
     async def _get(self, call: Call, form: Form, start: Start, held: Held, history: History) -> Response:
         for row in await self._select(held, start, history):
+            if call.subresource and call.subresource not in row.value:
+                raise Unanswerable(403, f"the cache cannot answer this: the object has no {call.subresource}")
             return Response(form.one(held.kind, held.table.redacted(row.value)) + b"\n")
         details: dict[str, Any] = {"name": call.name, **({"group": call.group} if call.group else {})}
         raise StatusError(
@@ -172,6 +174,10 @@ class KubernetesAPI:
         if history.is_broken and not held.lagging:
             raise Unanswerable(405, f"the cache has no versions of {held.kind.name} to watch from")
         version, seconds = start.version if start.match == "exact" else history.head, call.integer("timeoutSeconds")
+        if held.name and held.scope is not None and not history.is_broken:  # an object's own version may be very old
+            with self._state.lock:
+                if any(row.value.resource_version == str(version) for row in held.rows(None, {})):
+                    version = history.head
         if not history.is_broken:
             history.check(version)
         rows = await self._select(held, start, history) if start.initial else None

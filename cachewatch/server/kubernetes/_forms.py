@@ -11,6 +11,7 @@ import msgspec
 from cachewatch.base import encode_json
 from cachewatch.cache import Cell, cell_text
 from cachewatch.kubernetes import Object, ObjectKind
+from cachewatch.replication import Encodings
 
 from .._routing import JSON, Request, Response, Send
 from ._call import Call, StatusError, Unanswerable
@@ -32,6 +33,8 @@ class _Metadata(msgspec.Struct):
 
 
 _decode_metadata = msgspec.json.Decoder(_Metadata).decode
+_decode_cells = msgspec.json.Decoder(list[Cell]).decode
+_latest_cells = Encodings(16 * 2**20)
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -102,17 +105,23 @@ class Form(NamedTuple):
         return encode_json({**head, "columnDefinitions": columns or None})[:-1] + b',"rows":['
 
     def _row(self, kind: ObjectKind, value: Object) -> bytes:
-        try:
-            data = value.decode()
-        except RecursionError:
-            data = None
-        cells = encode_json(list(map(_cell, kind.columns.row(value.name, data)["cells"])))
+        cells = encode_json([cell_text(cell) if type(cell) is dict else cell for cell in _cells(kind, value)])
         shown = b"null" if self.include == "None" else value.json if self.include == "Object" else self._metadata(value)
         return b'{"cells":%b,"object":%b}' % (cells, shown)
 
 
-def _cell(cell: Cell) -> Cell:
-    return cell_text(cell) if isinstance(cell, dict) else cell
+def _cells(kind: ObjectKind, value: Object) -> list[Cell]:
+    """They cost ten times the rest of a row, and never grow old: an age is kept as a time."""
+    key = kind.name, kind.printer_columns, value.uid, hash(value.json)
+    if known := _latest_cells.get(key):
+        return _decode_cells(known[1])
+    try:
+        data = value.decode()
+    except RecursionError:
+        data = None
+    cells: list[Cell] = kind.columns.row(value.name, data)["cells"]
+    _latest_cells.keep(key, 1, encode_json(cells))
+    return cells
 
 
 def _event(type: str, json: bytes) -> bytes:

@@ -217,7 +217,7 @@ def find_held(state: State, call: Call, form: Form) -> Held:
         raise _lacking(source, call.kind_name)
     if kind.api_version != call.api_version:
         raise _not_held(f"{source.name} has {kind.name} only as {kind.api_version}")
-    if call.subresource:
+    if call.subresource and not (call.subresource == "status" and call.verb == "get" and is_built_in(kind)):
         raise _not_held(f"{source.name} does not have {kind.name}/{call.subresource}")
     _check_whole_objects(source, kind, serving, form)
     if serving.namespaced and call.verb == "get" and not call.namespace:
@@ -244,13 +244,11 @@ def _check_whole_objects(source: SourceState, kind: ObjectKind, serving: Serving
 
 def _feed_of(table: Table, scope: str | None) -> FeedState:
     source, name = table.source, table.kind.name
-    feeds = [feed for feed in table.reporters(scope) if not feed.coverage.within or scope in feed.coverage.within]
+    feeds = [feed for feed in table.reporters(scope) if all(each == scope for each in feed.coverage.within)]
     if not feeds:
         raise _lacking(source, f'{name} in the namespace "{scope}"' if scope else f"{name} of the whole cluster")
     feed = max(feeds, key=lambda each: each.readable)
-    # What it has from before a change of settings may be narrowed or cut down in other ways.
-    has_leftovers = feed.reconfigured_at >= 0 and feed.runs_here and not feed.confirmed and feed.version is None
-    if not feed.readable or has_leftovers or (source.carrier and not source.carrier.readable):
+    if not feed.readable or feed.has_leftovers or (source.carrier and not source.carrier.readable):
         raise _not_ready([feed])
     return feed
 

@@ -6,6 +6,7 @@ change of any other origin breaks that run, and no version from before the break
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -30,7 +31,7 @@ _LONGEST_REST = 0.1
 class History:
     """One feed's run of changes. Unless it is broken, the log has every one after `floor`, up to `head`."""
 
-    def __init__(self, feed: FeedState, log: ChangeLog) -> None:
+    def __init__(self, table: Table, feed: FeedState, log: ChangeLog) -> None:
         self.feed = feed
         self.head = _NO_VERSION
         self.is_broken = True
@@ -40,6 +41,23 @@ class History:
         self._marks: list[tuple[int, int]] = []  # the version and position of each change
         self._bad: set[PartialKey] = set()
         self.settle()
+        if not self.is_broken:
+            self._recall(table)
+
+    def _recall(self, table: Table) -> None:
+        """Take up what the log already has of the run. Each break is there too, as news of the feed's health."""
+        log, began = self._log, None
+        marks: list[tuple[int, int]] = []
+        for position, entry in enumerate(log.read(log.first, log.end - log.first), log.first):
+            if entry.health is not None and entry.feed is self.feed:
+                marks, began = [], None if entry.health.in_batch else number(entry.health.version)
+            elif (
+                entry.change is not None and entry.table is table and self.feed.scope in (None, entry.change.key.scope)
+            ):
+                marks.append((_version_of(entry.change), position))
+        versions = [*filter(None, [began]), *(version for version, _ in marks)]
+        if versions and all(low < high for low, high in pairwise([0, *versions, self.head + 1])):
+            self._floor, self._marks = versions[0], marks
 
     def settle(self) -> None:
         feed, version = self.feed, number(self.feed.version)
@@ -53,8 +71,8 @@ class History:
         self._trim()
 
     def note(self, change: Change[Object], position: int) -> None:
-        version = number(change.version if isinstance(change, Removed) else change.value.resource_version) or 0
-        if self.is_broken or self.feed.version is None or isinstance(change, Forgotten) or version <= self.head:
+        version = _version_of(change)
+        if self.is_broken or self.feed.version is None or version <= self.head:
             self.is_broken, self.head = True, _NO_VERSION
         else:
             self.head = version
@@ -90,6 +108,13 @@ class History:
         return values
 
 
+def _version_of(change: Change[Object]) -> int:
+    """Zero if the upstream gave none."""
+    if isinstance(change, Forgotten):
+        return 0
+    return number(change.version if isinstance(change, Removed) else change.value.resource_version) or 0
+
+
 def old_value(change: Change[Object]) -> Object | None:
     return change.old if isinstance(change, Updated) else None if isinstance(change, Added) else change.value
 
@@ -108,7 +133,7 @@ class Histories:
 
     def of(self, table: Table, feed: FeedState) -> History:
         if (history := self._by_feed.get(feed)) is None:
-            history = self._by_feed[feed] = History(feed, self._log)
+            history = self._by_feed[feed] = History(table, feed, self._log)
             self._by_place[table.source.name, table.kind.name, feed.scope] = history
         return history
 

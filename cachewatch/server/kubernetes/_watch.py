@@ -85,7 +85,7 @@ class Watch:
             self._check_held()
             was_live = was_live or not self.held.lagging
             # During a relist, a client that was sent back to list would only get what is part old and part new.
-            piece = b"" if history.is_broken else self._next_events()
+            piece = b"" if history.is_broken and self.held.lagging else self._next_events()
             now = trio.current_time()
             if now >= bookmark_at:
                 bookmark_at = min(now + _BOOKMARK_INTERVAL, ends_at)
