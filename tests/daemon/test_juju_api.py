@@ -50,9 +50,7 @@ def test_a_daemon_and_its_replica_serve_libjuju(tmp_path, monkeypatch):
                 found = asyncio.run(applications_by_model())
                 expected = {each["name"] for each in daemon.entities("application")["items"]}
                 assert set().union(*found.values()) == expected != set()
-                assert (
-                    'cachewatch_juju_api_calls_total{method="FullStatus",' in daemon.get("/metrics").text
-                )
+                assert 'cachewatch_juju_api_calls_total{method="FullStatus",' in daemon.get("/metrics").text
             done = run_cli("juju-data", "prd", tmp_path / "juju", *flags)
             assert done.returncode != 0 and "prod" in done.stderr
 

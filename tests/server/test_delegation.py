@@ -20,7 +20,7 @@ from cachewatch.kubernetes import ListWatchFeed
 from cachewatch.server import open_server
 from cachewatch.server.kubernetes import _delegate
 from tests.support.commands import cli, invoke
-from tests.support.daemon import fetch_async
+from tests.support.daemon import Daemon, fetch_async
 from tests.support.kube import config_map, kube_source, open_link, synced
 from tests.support.kube_lab import HOW_TO_INSTALL
 from tests.support.tools import find_tool, need_tool
@@ -410,3 +410,19 @@ async def test_kubeconfig_keeps_a_plugin_and_refuses_a_certificate(site):
         printed = await site.kubeconfig(user={"exec": plugin, **certificate})
         assert yaml.safe_load(printed.stdout)["users"][0]["user"] == {"exec": plugin}
         assert "first" in await site.kubectl("get", "cm")
+
+
+async def test_a_daemon_delegates_after_a_reload_only_if_it_has_tls(site):
+    await site.grant("list")
+    config = site.directory / "cachewatch.toml"
+    tls = 'tls_cert_file = "server.pem"\n'
+    source = f'[sources.cluster]\ntype = "kubernetes"\nresources = ["cm"]\nkubeconfig = "{site.lab.kubeconfig}"\n'
+    for start, status in ((tls, 200), ("", 403)):
+        config.write_text(start + source)
+        async with Daemon(config, tls=site.tls) as daemon:
+            config.write_text(f"{tls}{source}delegate = true\n")
+            assert "restarted cluster" in await daemon.aio.reload()
+            site.url = daemon.url
+            assert (await site.ask(site.maps)).status == status
+            assert (await site.ask(site.maps, token=site.lab.tokens["nobody"])).status == 403
+        assert site.token not in daemon.log
