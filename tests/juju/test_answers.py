@@ -8,7 +8,7 @@ import pytest
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.juju.answers import DELTA_KINDS, delta_entity, full_status
+from cachewatch.juju.answers import DELTA_KINDS, delta_entity, draft_status
 from cachewatch.juju.api import KINDS, DeltaTranslator
 from cachewatch.juju.model import ValuePool
 from cachewatch.testing import FakeJuju
@@ -58,7 +58,7 @@ def model_of(cache, uuid):
 
 
 def status_of(cache, uuid, *patterns):
-    return sent(full_status(cache, "prod", model_of(cache, uuid), patterns))
+    return sent(draft_status(cache, "prod", model_of(cache, uuid), patterns)())
 
 
 def without_ties(found, document):

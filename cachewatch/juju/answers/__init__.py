@@ -10,4 +10,4 @@ from ._models import (
     model_listing as model_listing,
     model_summary as model_summary,
 )
-from ._status import full_status as full_status
+from ._status import draft_status as draft_status

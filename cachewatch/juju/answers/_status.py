@@ -1,9 +1,12 @@
 """One model as `Client.FullStatus` gives it. Storage is not in the cache, and so never in the answer."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
+import attrs
+
+from cachewatch.cache import Row
 from cachewatch.juju.model import (
     Application,
     Branch,
@@ -24,11 +27,33 @@ from ._models import cloud_tag, data_of, model_listing
 from ._patterns import Shown, narrowed
 
 
-def full_status(reader: Reader, source: str, model: Model, patterns: Sequence[str]) -> Json:
-    """Raises `ValueError` for more patterns, or longer ones, than anyone means."""
-    data = data_of(reader, source, model)
-    whole = Shown(data.values(Machine), data.values(Application), data.values(Unit))
-    return _Renderer(data, model, narrowed(whole, patterns) if patterns else whole).document()
+def draft_status(reader: Reader, source: str, model: Model, patterns: Sequence[str]) -> Callable[[], Json]:
+    """Copy the model as it is now. The function gives its status, on any thread and without the cache's lock.
+
+    That raises `ValueError` for more patterns, or longer ones, than anyone means.
+    """
+    live = data_of(reader, source, model)
+    statuses = {each.name: live.application_status(each) for each in live.values(Application)}
+    kinds = Application, Branch, Machine, Offer, Relation, RemoteApplication, Unit
+    data = _Copy(live.source, live.uuid, {kind: live.rows(kind).copy() for kind in kinds}, statuses)
+
+    def render() -> Json:
+        whole = Shown(data.values(Machine), data.values(Application), data.values(Unit))
+        return _Renderer(data, model, narrowed(whole, patterns) if patterns else whole).document()
+
+    return render
+
+
+@attrs.frozen
+class _Copy(ModelData):
+    _rows: dict[type, dict[str, Row]]
+    _statuses: dict[str, Status]
+
+    def rows(self, kind: type) -> dict[str, Row]:
+        return self._rows[kind]
+
+    def application_status(self, application: Application) -> Status:
+        return self._statuses[application.name]
 
 
 def _status(status: Status | None, life: str | None = None, *, all_data: bool = False) -> Json:

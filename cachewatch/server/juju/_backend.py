@@ -54,7 +54,9 @@ class Controller:
     sent: int = 0
     #: Bytes of status that clients have yet to take.
     unsent: int = 0
-    last_status: tuple[object, bytes] = (None, b"")
+    rendering: trio.Lock = attrs.Factory(trio.Lock)
+    #: What it was made from, when, and its text.
+    last_status: tuple[object, float, bytes] = (None, 0, b"")
 
 
 class CacheBackend:
@@ -212,34 +214,41 @@ class CacheBackend:
         if not (isinstance(patterns, list) and all(isinstance(each, str) for each in patterns)):
             raise Refusal("patterns: expected a list of strings", "bad request")
         deadline = trio.current_time() + _PATIENCE
+        while True:
+            async with self._controller.rendering:
+                status = await self._status(patterns, deadline)
+            if status is not None:
+                self._count_unsent(len(status))
+                return self._counted(status)
+            await trio.sleep(0.1)
 
-        def read(data: ModelData, model: Model) -> bytes | None:
+    async def _status(self, patterns: list[str], deadline: float) -> bytes | None:
+        """None while a reading is awaited. For a second, clients share the answer for a model that stays the same."""
+        controller = self._controller
+        if controller.unsent > self._source.most_bytes:
+            raise Refusal("too many answers are waiting for their clients (change_log_size)", "try again")
+
+        def draft(data: ModelData, model: Model) -> tuple[object, Callable[[], Json]] | None:
             if doubt := status_doubt(self._engine.state, data):  # a watcher has told of what no status has shown yet
                 can_ask = any(feed.coverage.on_request for feed in data.source.feeds_near(data.uuid))
                 if not can_ask or trio.current_time() >= deadline:
                     raise Stale(doubt)
                 ask_for_reading(data.source, data.uuid)
                 return None
-            if self._controller.unsent > self._source.most_bytes:
-                raise Refusal("too many answers are waiting for their clients (change_log_size)", "try again")
-            return self._encoded_status(data, model, patterns)
+            key = data.uuid, patterns, [partition.revision for partition in data.source.partitions_in(data.uuid)]
+            return key, answers.draft_status(self._reader, data.source.name, model, patterns)
 
-        while (status := await self._read(self._model, read)) is None:  # noqa: ASYNC110 - it asks again each time
-            await trio.sleep(0.1)
-        self._count_unsent(len(status))
-        return self._counted(status)
-
-    def _encoded_status(self, data: ModelData, model: Model, patterns: list[str]) -> bytes:
-        """Those who ask within one second share an answer, for as long as the model is the same."""
-        controller = self._controller
-        key = data.uuid, patterns, int(trio.current_time()), [p.revision for p in data.source.partitions_in(data.uuid)]
-        if controller.last_status[0] != key:
-            try:
-                status = answers.full_status(self._reader, data.source.name, model, patterns)
+        if (drafted := await self._read(self._model, draft)) is None:
+            return None
+        key, render = drafted
+        last_key, made_at, status = controller.last_status
+        if key != last_key or trio.current_time() > made_at + 1:
+            try:  # in a thread, since a large model would hold up the probes
+                status = await trio.to_thread.run_sync(lambda: encode_json(render()))
             except ValueError as error:
                 raise Refusal(str(error)) from None
-            controller.last_status = key, encode_json(status)
-        return controller.last_status[1]
+            controller.last_status = key, trio.current_time(), status
+        return status
 
     def _counted(self, status: bytes) -> Iterator[bytes]:
         yield status
