@@ -6,6 +6,7 @@ import http
 import logging
 import os
 import random
+import re
 import secrets
 import shlex
 import sys
@@ -204,7 +205,7 @@ class FakeJuju:
     async def _route(self, connection: ServerConnection, request: Request) -> Response | None:
         self._state.count("handshake")
         match = API_PATH.fullmatch(request.path)
-        if not match:
+        if not match or (match[1] and not re.fullmatch(r"[0-9a-f-]{36}", match[1])):
             return connection.respond(http.HTTPStatus.NOT_FOUND, "404 page not found\n")
         cast("WebSocket", connection).link.model = match[1]
         await self._state.wait_out_stalls("handshake", match[1])

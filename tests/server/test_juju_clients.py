@@ -15,6 +15,7 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.server import open_juju_api
 from cachewatch.testing import FakeJuju
+from tests.support.data import capture
 from tests.support.juju_fake import source_for
 from tests.support.juju_replay import cache_of, misshapen, recorded_calls
 from tests.support.juju_rpc import raw_client
@@ -56,7 +57,7 @@ class Lab:
 
     async def cut_off(self):
         outage = await self.do(self.fake.faults.outage)
-        await self.until(lambda: self.cache.list(juju.Unit).stale)
+        await self.until(lambda: self.cache.list(juju.Unit, scope=self.shop.uuid).stale)
         return outage
 
 
@@ -68,7 +69,9 @@ async def lab(request, tmp_path, monkeypatch):
         shop.add_application("db", units=2, config={"password": "hunter2"})
         shop.add_application("web", units=1)
         shop.add_relation("web:db", "db:server")
-        async with cachewatch.open_cache(source_for(fake, poll_interval=0.05, status_interval=0.05)) as cache:
+        async with cachewatch.open_cache(
+            source_for(fake, poll_interval=0.05, status_interval=0.05, poll_share=100)
+        ) as cache:
             await cache.ready(timeout=PATIENCE)
             async with serving(cache, tmp_path) as api:
                 api.write_client_files(tmp_path / "juju", password=TOKEN)
@@ -203,6 +206,26 @@ async def test_the_calls_of_prometheus_juju_exporter(lab):
     await lab.run(client)
 
 
+async def test_libjuju_reads_a_file_of_status(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUJU_DATA", str(tmp_path))
+    source = juju.FileSource(capture("status/subordinates-3.6.4.json"), name="prod")
+
+    async def client():
+        model = Model()
+        await model.connect()
+        try:
+            assert (len(model.units), len({relation.id for relation in model.relations})) == (4, 2)
+            assert model.applications["nrpe"].charm_name == "nrpe"
+            assert (await model.get_status()).machines["1"].network_interfaces
+        finally:
+            await model.disconnect()
+
+    async with cachewatch.open_cache(source) as cache, serving(cache, tmp_path) as api:
+        await cache.ready(timeout=PATIENCE)
+        api.write_client_files(tmp_path, password=TOKEN)
+        await trio.to_thread.run_sync(asyncio.run, client())
+
+
 async def ask_again(api, calls):
     """Send a recorded client's requests. Gives each with our reply and the real one."""
     there = SimpleNamespace(endpoints=[api.endpoint], ca_cert=api.ca_cert)
@@ -264,7 +287,7 @@ async def test_the_command_is_told_nothing_of_a_stale_model(lab, client, monkeyp
         if request["request"] != "Stop"
     ]
     lab.fake.faults.outage()
-    await until(lambda: lab.cache.list(juju.Unit).stale)
+    await until(lambda: lab.cache.list(juju.Unit, scope=lab.shop.uuid).stale)
     *_, (request, ours, _) = await ask_again(lab.api, calls)
     assert request["request"] in ("FullStatus", "Next")
     assert "stale" in ours["error"] and not ours["response"]

@@ -7,20 +7,18 @@ from cachewatch.reading import Reader, engine_of
 
 from ._deltas import Json, only_set, plain, settings_of
 
-# Clients refuse a tag with no name in it.
-_UNTOLD = "unknown"
-
 
 def data_of(reader: Reader, source: str, model: Model) -> ModelData:
     return ModelData(engine_of(reader).state.sources[source], model.model_uuid)
 
 
 def cloud_tag(model: Model) -> str:
-    return f"cloud-{model.cloud or _UNTOLD}"
+    """Clients refuse a tag with no name in it."""
+    return f"cloud-{model.cloud or 'unknown'}"
 
 
 def model_listing(model: Model) -> Json:
-    owner = f"user-{model.owner or _UNTOLD}"
+    owner = f"user-{model.owner or 'admin'}"
     return {"name": model.name, "uuid": model.model_uuid, "type": model.type or "iaas", "owner-tag": owner}
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from cachewatch.juju.model import Application, Machine, Unit
 from cachewatch.juju.status import grouped
+from cachewatch.juju.views import hosts_of
 
 from ._deltas import addresses_of
 
@@ -52,18 +53,13 @@ def narrowed(whole: Shown, patterns: Sequence[str]) -> Shown:
     machines.update(unit.machine_id for unit in units if unit.machine_id)
     applications = named | {unit.application for unit in units}
     applications.update(unit.application for unit in whole.units if unit.machine_id in machines)
-    machines.update(*map(_with_hosts, machines))
+    machines.update(*map(hosts_of, machines))
     return Shown(
         [machine for machine in whole.machines if machine.id in machines],
         [application for application in whole.applications if application.name in applications],
         units,
         applications - named,
     )
-
-
-def _with_hosts(machine: str) -> list[str]:
-    parts = machine.split("/")
-    return ["/".join(parts[:end]) for end in range(1, len(parts) + 1, 2)]
 
 
 class _Matcher:
@@ -98,7 +94,7 @@ class _Matcher:
 
     def machine(self, machine: Machine) -> bool:
         addresses = [address.value for address in addresses_of(machine)]
-        words = {*_with_hosts(machine.id), *addresses, *{machine.agent_status.current} & _AGENT_WORDS}
+        words = {machine.id, *hosts_of(machine.id), *addresses, *{machine.agent_status.current} & _AGENT_WORDS}
         return not self._words.isdisjoint(words) or any(map(self._is_in_a_network, addresses))
 
     def _is_in_a_network(self, address: str) -> bool:

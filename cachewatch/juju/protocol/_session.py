@@ -18,7 +18,8 @@ _CONTROLLER_FACADES = {"Controller", "AllModelWatcher", "ModelConfig", "ModelMan
 _MODEL_FACADES = {"Application", "Client", "AllWatcher", "ModelConfig", "Pinger"}
 
 #: The paths of the API. The group is the model's UUID.
-API_PATH = re.compile(r"(?:/model/([0-9a-f-]{36}))?/api")
+# A file of status tells no UUID, so its model goes by its name.
+API_PATH = re.compile(r"(?:/model/([\w.-]{1,253}))?/api")
 
 Method = Callable[[Request], Response | Awaitable[Response]]
 Receive = Callable[[], Awaitable[str | bytes]]
