@@ -46,7 +46,7 @@ def run(quick: bool) -> None:
     stalled_readers("watchers", _WATCH)
     stalled_readers("lists", _LIST)
     with Controller(models=2 if quick else 20, units_per_model=1000) as controller:
-        herd(controller, "watchers", _WATCH, seconds=60)
+        herd(controller, "watchers", _WATCH, seconds=120)
         seconds = 2 if quick else 4
         herd(controller, "watchers that read nothing", _WATCH, seconds, reads=False)
         herd(controller, "lists", _LIST, seconds)
