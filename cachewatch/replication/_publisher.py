@@ -18,7 +18,7 @@ from ._encoder import Encoder
 from ._sharing import Encodings, Snapshots
 from ._stream import Send, Stream
 
-_ENTRY_ENCODINGS = 4 * 2**20
+_ENTRY_ENCODINGS = 16 * 2**20
 _WOKEN_PER_PASS = 100
 # Waking a reader and writing to its socket costs far more than a change does. So the more readers there are, the
 # longer changes gather between two rounds of writes.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Hashable, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import TypeAlias
 
 import trio
@@ -26,6 +27,7 @@ _GATHER_PER_READER = 0.01
 _LONGEST_GATHERING = 1.0
 # So many readers go through a snapshot side by side, and so share even an encoding that is too large to keep whole.
 _CONVOY = 32
+_STALLED_AFTER = 0.25
 _FEW_ROWS = 250
 _NOTES = 128 * 2**20
 _FEW_NOTES = 128 * 1024
@@ -98,6 +100,59 @@ class Snapshot:
         return piece
 
 
+class Line:
+    """The oldest readers get their snapshots first. One that has taken no piece for a while holds up no other."""
+
+    def __init__(self) -> None:
+        self._turns = Turns()
+        self._tickets = 0
+        self._unseated: set[int] = set()
+        self._waiting: dict[int, trio.Event] = {}
+        self._moved_at: dict[int, float] = {}
+
+    @contextmanager
+    def join(self, snapshot: Snapshot) -> Iterator[int]:
+        """A ticket behind all who came before, unless the snapshot is small."""
+        self._tickets += 1
+        ticket = self._tickets if sum(map(len, snapshot.parts)) > _FEW_ROWS else -self._tickets
+        if ticket > 0:
+            self._unseated.add(ticket)
+        try:
+            yield ticket
+        finally:
+            self._unseated.discard(ticket)
+            self._moved_at.pop(ticket, None)
+
+    async def wait(self, ticket: int) -> None:
+        """Before each piece."""
+        if ticket in self._unseated:
+            await self._find_seat(ticket)
+        self._moved_at[ticket] = math.inf  # waiting for us is no stall
+        try:
+            await self._turns.take(max(ticket // _CONVOY, -1))
+        finally:
+            self._moved_at[ticket] = trio.current_time()
+
+    async def _find_seat(self, ticket: int) -> None:
+        """Serving all whose sockets have room would spread a slow network over the whole herd."""
+        first = self._waiting[ticket] = trio.Event()
+        try:
+            if ticket != min(self._waiting):
+                await first.wait()
+            while self._count_moving() >= _CONVOY:  # noqa: ASYNC110 - a stall is no event
+                await trio.sleep(_STALLED_AFTER / 10)
+            self._unseated.remove(ticket)
+        finally:
+            del self._waiting[ticket]
+            if self._waiting:
+                self._waiting[min(self._waiting)].set()
+
+    def _count_moving(self) -> int:
+        since = trio.current_time() - _STALLED_AFTER
+        self._moved_at = {ticket: at for ticket, at in self._moved_at.items() if at > since}
+        return sum(ticket > 0 for ticket in self._moved_at)
+
+
 class Snapshots:
     """Admits readers in rounds. Each gets a snapshot that is at least as new as the cache was when it came."""
 
@@ -105,18 +160,10 @@ class Snapshots:
         self._engine = engine
         self._log = log
         self._latest: dict[Hashable, Snapshot] = {}
-        self._readers = self._ranked = 0
+        self._readers = 0
         self.notes = Notes()
         self.encodings = Encodings(_SNAPSHOT_ENCODINGS)
-        #: Take one before each piece, with the reader's `rank`.
-        self.turns = Turns(0.001)
-
-    def rank(self, snapshot: Snapshot) -> int:
-        """A new reader's place in the line: behind all who came before, unless it wants little."""
-        if sum(map(len, snapshot.parts)) <= _FEW_ROWS:
-            return -1
-        self._ranked += 1
-        return self._ranked // _CONVOY
+        self.line = Line()
 
     @asynccontextmanager
     async def admit(self, select: Callable[[], Selection]) -> AsyncIterator[Snapshot]:

@@ -77,7 +77,7 @@ class Stream:
         self._output_size = self._noted = 0
         self._synced = self._uncommitted = False
         self._next_heartbeat = 0.0
-        self._revision = 0
+        self._revision = self._ticket = 0
         self.position = log.end
         self.resyncs = 0
 
@@ -99,8 +99,9 @@ class Stream:
                 try:
                     if not self._resumed:
                         async with self._snapshots.admit(self._select) as snapshot:
-                            await self._send_snapshot(snapshot, reason)
-                            await self._follow(until_synced=True)
+                            with self._snapshots.line.join(snapshot) as self._ticket:
+                                await self._send_snapshot(snapshot, reason)
+                                await self._follow(until_synced=True)
                     await self._follow()
                 except _MustResync as error:
                     reason, self._resumed = str(error), False
@@ -143,13 +144,12 @@ class Stream:
         self.position, self._revision = snapshot.position, snapshot.revision
         selection = self._selection
         self._sieve, turn = Sieve(timed=selection.query.uses_time), Turn(selection)
-        rank = self._snapshots.rank(snapshot)
         for rows in snapshot.parts:
             for start in range(0, len(rows), ROWS_PER_FRAME):
                 places: Sequence[int] = range(start, min(start + ROWS_PER_FRAME, len(rows)))
                 if selection.filters_values:
                     places = await self._sifted(rows, places, turn)
-                await self._send_rows(snapshot, rows, places, rank)
+                await self._send_rows(snapshot, rows, places)
             self._check_position()
         if selection.query.uses_time:
             self._recheck_at = trio.current_time() + self._sieve.interval
@@ -164,10 +164,10 @@ class Stream:
                 await self._pause()
         return matching
 
-    async def _send_rows(self, snapshot: Snapshot, rows: list[Row], places: Sequence[int], rank: int) -> None:
+    async def _send_rows(self, snapshot: Snapshot, rows: list[Row], places: Sequence[int]) -> None:
         """It holds places and not rows, which the snapshot may have to let go while the reader stalls."""
         while places:
-            await self._wait_in_line(rank)
+            await self._wait_in_line()
             self._check_position()
             form = self._encoder.form(rows[0].partition.table)
             count, piece = snapshot.encode([rows[place] for place in places], form, self._encoder.rows)
@@ -176,10 +176,10 @@ class Stream:
             self._write(piece)
             await self._make_room()
 
-    async def _wait_in_line(self, rank: int) -> None:
+    async def _wait_in_line(self) -> None:
         while True:
             with trio.move_on_after(self._heartbeat):
-                return await self._snapshots.turns.take(rank)
+                return await self._snapshots.line.wait(self._ticket)
             self._say_alive()  # or the client would give up, and lose its place
             await self._flush()
 
@@ -225,8 +225,8 @@ class Stream:
                 await self._wait_for_news(
                     min(self._next_heartbeat, self._recheck_at if self._may_recheck else math.inf)
                 )
-            elif not caught_up:
-                await self._engine.turns.take()
+            elif not caught_up:  # by equal turns, a herd would never gain on the log
+                await (self._wait_in_line() if until_synced else self._engine.turns.take())
 
     @property
     def _may_recheck(self) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -120,6 +121,7 @@ class Herd:
         for _ in range(10_000):
             if (name, frame) in self.writes:
                 return self.writes[: self.writes.index((name, frame))]
+            self.clock.jump(0.001)
             await trio.lowlevel.checkpoint()
         raise AssertionError(f"{name} got no {frame}")
 
@@ -137,6 +139,24 @@ async def test_snapshots_go_to_the_oldest_first_but_not_to_the_stalled(monkeypat
         assert (15, "heartbeat") in before
         assert before.count((14, "added")) <= 3
         await herd.until(14, "synced")
+
+
+async def test_readers_that_keep_moving_keep_their_places(monkeypatch, autojump_clock):
+    monkeypatch.setattr(_sharing, "_CONVOY", 2)
+    line, pieces = _sharing.Line(), []
+
+    async def read(name):
+        with line.join(SimpleNamespace(parts=[range(1000)])) as ticket:
+            for _ in range(10):
+                await line.wait(ticket)
+                pieces.append(name)
+                await trio.sleep(0.1)
+
+    async with trio.open_nursery() as nursery:
+        for name in range(4):
+            nursery.start_soon(read, name)
+            await trio.sleep(0.001)
+    assert sorted(pieces[:20]) == [0] * 10 + [1] * 10
 
 
 async def test_the_notes_of_timed_filters_are_limited_and_given_back(monkeypatch, mock_clock):
