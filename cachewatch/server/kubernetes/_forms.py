@@ -1,12 +1,12 @@
 """The forms of an answer: whole objects, their metadata or a Table, as JSON, and gzip around a long one."""
 
 import time
-import zlib
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import attrs
 import msgspec
+from isal import isal_zlib  # five times as fast as zlib, which would be most of a list's cost
 
 from cachewatch.base import encode_json
 from cachewatch.cache import Cell, cell_text
@@ -177,10 +177,10 @@ def compressed(request: Request, response: Response) -> Response:
         return response
     response = attrs.evolve(response, headers=[*response.headers, ("Content-Encoding", "gzip")])
     if stream is None:
-        return attrs.evolve(response, body=zlib.compress(response.body, 1, 31))
+        return attrs.evolve(response, body=isal_zlib.compress(response.body, 1, 31))
 
     async def zipped(send: Send) -> None:
-        zipper = zlib.compressobj(1, wbits=31)
+        zipper = isal_zlib.compressobj(1, wbits=31)
         await stream(lambda data: send(zipper.compress(data)))
         await send(zipper.flush())
 
