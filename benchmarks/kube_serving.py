@@ -73,13 +73,15 @@ def cost(pid: int, work: Callable[..., None], *arguments: object) -> float:
 
 def list_pods(side: Side, expected: int, encoding: str, query: dict[str, object]) -> None:
     count = 0
-    while query.get("continue") != "":
-        answer = side.get(PODS, {"Accept-Encoding": encoding}, **query)
-        if answer.status != 200 or answer.headers.get("Content-Encoding", "identity") != encoding:
-            raise RuntimeError(f"{side.url} answered {answer.status} with\n{answer.headers}")
-        page = msgspec.json.decode(gzip.decompress(answer.body) if encoding == "gzip" else answer.body, type=Page)
-        count += len(page.items)
-        query = query | {"continue": page.metadata.get("continue", "")}
+    with side.connect() as ask:
+        while query.get("continue") != "":
+            answer = ask(PODS, {"Accept-Encoding": encoding}, **query)
+            if answer.status != 200 or answer.headers.get("Content-Encoding", "identity") != encoding:
+                raise RuntimeError(f"{side.url} answered {answer.status} with\n{answer.headers}")
+            body = answer.read()
+            page = msgspec.json.decode(gzip.decompress(body) if encoding == "gzip" else body, type=Page)
+            count += len(page.items)
+            query = query | {"continue": page.metadata.get("continue", "")}
     if count != expected:
         raise RuntimeError(f"{side.url} listed {count} Pods")
 

@@ -7,7 +7,7 @@ import ssl
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
-from .daemon import Daemon, fetch
+from .daemon import Answer, Daemon
 from .waiting import PATIENCE, eventually
 
 TOKEN = "only-for-this-comparison"
@@ -22,20 +22,29 @@ class Side:
         self.url = url
         self.kubeconfig = lab.write_kubeconfig(kubeconfig, user={"token": token}, cluster={"server": url})
 
+    @contextlib.contextmanager
+    def connect(self):
+        """Give a function that makes requests on one connection, and returns each response unread."""
+
+        def ask(path, headers=None, **query):
+            headers = {"Authorization": f"Bearer {self._token}", **(headers or {})}
+            connection.request("GET", f"{self._url.path}{path}?{urlencode(query)}", headers=headers)
+            return connection.getresponse()
+
+        connection = http.client.HTTPSConnection(self._url.netloc, timeout=PATIENCE, context=self._tls)
+        with contextlib.closing(connection):
+            yield ask
+
     def get(self, path, headers=None, **query):
-        address = f"https://{self._url.netloc}"
-        return fetch(address, self._url.path + path, token=self._token, tls=self._tls, headers=headers, **query)
+        with self.connect() as ask, ask(path, headers, **query) as response:
+            return Answer(response.status, response.headers, response.read())
 
     @contextlib.contextmanager
     def watch(self, path, headers=None, **query):
         """Give the events of a watch, and then hang up."""
-        connection = http.client.HTTPSConnection(self._url.netloc, timeout=PATIENCE, context=self._tls)
-        with contextlib.closing(connection):
-            headers = {"Authorization": f"Bearer {self._token}", **(headers or {})}
-            connection.request("GET", f"{self._url.path}{path}?{urlencode({'watch': 1, **query})}", headers=headers)
-            with connection.getresponse() as response:
-                assert response.status == 200, response.read()
-                yield map(json.loads, response)
+        with self.connect() as ask, ask(path, headers, watch=1, **query) as response:
+            assert response.status == 200, response.read()
+            yield map(json.loads, response)
 
 
 class Pair(NamedTuple):
