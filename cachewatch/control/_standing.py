@@ -155,6 +155,7 @@ class Health:
             self.problems[role, name] = problem
         before, self._warning = self._warning, "; ".join(lines) or None
         for feed in self._engine.state.sources[self._source].feeds.values():
-            if feed.warning != self._warning and feed.warning in (None, before):
-                feed.warning = self._warning
+            its_own = (feed.warning or "").removesuffix(before or "").removesuffix("; ")
+            if (both := "; ".join(filter(None, [its_own, self._warning])) or None) != feed.warning:
+                feed.warning = both
                 self._engine.settle(feed)

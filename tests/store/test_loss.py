@@ -5,8 +5,9 @@ import shutil
 import pytest
 
 import cachewatch
+from cachewatch.control import Control, _standing, open_control
 from cachewatch.store import SQLiteStore, StoreError, _sqlite, _witness
-from tests.support.hosts import feed_of
+from tests.support.hosts import feed_of, upstream
 from tests.support.waiting import until
 
 
@@ -42,6 +43,24 @@ async def test_a_loss_is_told_at_every_start_until_it_is_acknowledged(path, how,
         assert [each.message for each in caplog.records if each.levelname == "ERROR"] == [warning(cache)] * 2
         path.with_name("store.db-lost").unlink()
         await until(lambda: warning(cache) is None)
+
+
+async def test_a_loss_and_a_trigger_that_cannot_match_both_show(path, monkeypatch):
+    monkeypatch.setattr(_standing, "_HEALTH_INTERVAL", 0.01)
+    await write(path, "a")
+    path.write_bytes(b"")
+    control = Control()
+    control.trigger("hots", action="page", name="pager")
+
+    @control.handler("page")
+    async def page(job, context):
+        pass
+
+    async with SQLiteStore(path) as store, open_control(control, upstream(), store=store) as cache:
+        await until(lambda: all(part in (warning(cache) or "") for part in ("was empty", "cannot match")))
+        path.with_name("store.db-lost").unlink()
+        await until(lambda: (warning(cache) or "").startswith("trigger pager"))
+        assert warning(cache).count("cannot match") == 1
 
 
 async def test_an_empty_file_without_a_mark_is_told_and_its_log_is_saved(path, caplog):
