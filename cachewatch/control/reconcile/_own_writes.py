@@ -18,7 +18,7 @@ class Unknowable(Stale):
     """The feeds are live, yet an entity may or may not belong in the answer."""
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class _Pending:
     written: Written
     value: Any
@@ -42,6 +42,8 @@ class OwnWrites:
         key, pending = written.key, _Pending(written, value, trio.current_time(), vanished)
         of_kind = self._by_kind.setdefault((key.source, key.kind), {})
         if (known := of_kind.get(key)) is None or _supersedes(written, known.written):
+            if known is not None:
+                known.value = None  # it stays in its heap for as long as the feed lags, and nobody reads it there
             of_kind[key] = pending
             self._count += 1
             heap = self._by_feed.setdefault((key.source, written.feed), [])

@@ -1,11 +1,17 @@
 """The write helpers, on records."""
 
+import weakref
+
 import pytest
 import trio
 
+from cachewatch import Key, open_cache
 from cachewatch.control import Condition
 from cachewatch.control.reconcile import _cluster
-from cachewatch.store import AlreadyExists, Conflict
+from cachewatch.control.reconcile._own_writes import OwnWrites
+from cachewatch.reading import engine_of
+from cachewatch.store import AlreadyExists, Conflict, Written
+from tests.support.hosts import feed_of
 from tests.support.reconcilers import one_pass
 
 
@@ -87,3 +93,16 @@ async def test_only_the_last_20_events_are_kept(store):
         return (await store.get("event-log", site.uid)).status["events"]
 
     assert [each["message"] for each in await one_pass(chatter, store=store)] == list(map(str, range(5, 25)))
+
+
+async def test_while_the_cache_lags_only_the_last_write_of_an_object_is_held(store):
+    class Value:
+        pass
+
+    async with open_cache(store.source(["site"])) as cache:
+        await cache.ready()
+        writes, key, alive = OwnWrites(engine_of(cache).state), Key("store", "site", "", "shop"), weakref.WeakSet()
+        for version in range(10**12, 10**12 + 50):
+            alive.add(value := Value())
+            writes.add(Written(key, feed_of(cache, "store").name, "uid", version), value, lambda: None)
+        assert list(alive) == [writes.at(key)] == [value]
