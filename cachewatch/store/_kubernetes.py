@@ -45,7 +45,7 @@ from ._store import Store
 RECORDS = Resource("cachewatch.dev", "v1", "records", "Record")
 
 _NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
-_PAGE_SIZE = 500
+_PAGE_SIZE = 64  # records, of up to 1 MiB each
 NO_DEFINITION = f"the cluster has no resource {RECORDS.name}: apply config/crds.yaml"
 
 
