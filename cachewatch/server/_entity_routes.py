@@ -10,27 +10,25 @@ import msgspec
 from cachewatch.base import BadQuery, ConfigError, encode_json, parse_duration
 from cachewatch.cache import (
     JUST_FETCHED,
-    Freshness,
     Key,
-    Page,
     Query,
-    State,
     ask_for_reading,
     is_reachable,
     layouts,
     reach_of,
     served_row,
 )
+from cachewatch.pipeline import Engine
 from cachewatch.replication import JSON_LINES, MSGPACK
 
 from ._pages import rows_response
-from ._routing import Handler, HTTPError, Parameters, Permission, Request, Response, Route, Served
+from ._routing import Handler, HTTPError, Parameters, Permission, Request, Response, Route, Served, json_response
 
 FILTERS = ("source", "scope", "name", "labels", "where", "expr")
 
 _DEFAULT_LIMIT = 1000
 _LARGEST_PAGE = 100_000
-_FRESH = Freshness()
+_FRESH = {"stale": False, "incomplete": (), "narrowed": ()}
 
 _SHORTEST_HEARTBEAT = 0.05
 _LONGEST_HEARTBEAT = 300.0
@@ -47,7 +45,9 @@ def entity_routes(served: Served) -> list[Route]:
 
     async def entities(request: Request) -> Response:
         kind, parameters = request.arguments["kind"], request.query
-        page = _look_up(engine.state, kind, parameters) or await engine.page(
+        if (response := _look_up(engine, kind, parameters)) is not None:
+            return response
+        page = await engine.page(
             read_filters(parameters, kind),
             after=_decode_position(parameters.one("continue")),
             limit=min(parameters.integer("limit", _DEFAULT_LIMIT, least=1), _LARGEST_PAGE),
@@ -99,19 +99,21 @@ def entity_routes(served: Served) -> list[Route]:
     ]
 
 
-def _look_up(state: State, kind: str, parameters: Parameters) -> Page | None:
+def _look_up(engine: Engine, kind: str, parameters: Parameters) -> Response | None:
     """One entity by its exact key while every feed is live needs no query. None if this is not such a case."""
     scope, name, source = parameters.one("scope"), parameters.one("name"), parameters.one("source")
     if not scope or name is None or len(parameters) != (2 if source is None else 3):
         return None
+    state = engine.state
     with state.lock:
         tables = () if state.not_live else state.tables(kind, source)
         if len(tables) != 1 or (partition := tables[0].partitions.get(scope)) is None:
             return None
         if tables[0].source.has_bad_items() or not reach_of(tables[0]).is_whole:
             return None
-        rows = [partition.rows[name]] if name in partition.rows else []
-        return Page(rows, total=len(rows), more=False, revision=state.revision, freshness=_FRESH)
+        items = [served_row(partition.rows[name])] if name in partition.rows else []
+        revision = engine.quote_revision(state.revision)
+    return json_response({"revision": revision, **_FRESH, "total": len(items), "continue": None, "items": items})
 
 
 def _encode_position(key: Key) -> str:
