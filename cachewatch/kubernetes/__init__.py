@@ -12,6 +12,7 @@ from ._object import (
     OwnerReference,
     Serving as Serving,
     restore_kind as restore_kind,
+    version_number as version_number,
 )
 
 if TYPE_CHECKING:

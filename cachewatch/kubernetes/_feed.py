@@ -20,7 +20,7 @@ from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import Backoff, jittered
 
 from . import api
-from ._object import Object, ObjectKind
+from ._object import Object, ObjectKind, version_number
 from ._wire import Page, Transform, Translation, Unreadable, read_event, read_page
 from .api import MAX_ANSWER_SIZE, Client, Params, Resource
 
@@ -329,7 +329,7 @@ class _Attempt:
     async def _server_version(self) -> int:
         """Where the server is now. Raises `_Gap` unless that is at or after us."""
         page = await self._page(_glance(self._feed.watched), {"Accept": _METADATA_ONLY.format("List")})
-        ours, theirs = _number(self._sink.version), _number(page.version)
+        ours, theirs = version_number(self._sink.version), version_number(page.version)
         if ours is None or theirs is None or theirs < ours:
             raise _Gap
         return theirs
@@ -351,13 +351,13 @@ class _Attempt:
             pauses.reset()
             if not heard and self._goal is not None:
                 await self._go_live()
-            elif not heard and _number(version) is not None:
+            elif not heard and version_number(version) is not None:
                 await self._server_version()
 
     async def _watch(self) -> bool:
         """One request, to its clean end. Return whether anything came."""
         sink = self._sink
-        ours = _number(sink.version)
+        ours = version_number(sink.version)
         behind = self._goal is not None and ours != self._goal
         longest = min(sink.idle_timeout * 0.7, 600)
         seconds = 1 if behind else max(1, int(jittered(longest)))
@@ -387,7 +387,7 @@ class _Attempt:
                     if event.type == "ERROR":
                         failure = api.refusal(self._action("watch"), msgspec.json.encode(event.item))
                         break
-                    if (number := _number(event.version)) is not None and number < newest:
+                    if (number := version_number(event.version)) is not None and number < newest:
                         if event.type == "BOOKMARK" or (number < start and event.type != "DELETED"):
                             continue  # we hold something newer
                         raise Unreadable("it is out of order, so may or may not be news")
@@ -420,8 +420,3 @@ class _Attempt:
 def _glance(watched: Watched) -> Params:
     """The cheapest list. Rights may depend on the field selector; any other would make the server search."""
     return {"limit": 1, "fieldSelector": watched.field_selector or None}
-
-
-def _number(version: str | None) -> int | None:
-    """Versions are etcd's revisions, except in some extension servers."""
-    return int(version) if version and version.isdecimal() and len(version) < 40 else None

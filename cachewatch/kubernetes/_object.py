@@ -145,6 +145,11 @@ def _decoder(cls: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(cls)
 
 
+def version_number(version: str | None) -> int | None:
+    """Versions are etcd's revisions, except in some extension servers."""
+    return int(version) if version and version.isdecimal() and len(version) < 40 else None
+
+
 def redact_secret(secret: dict[str, Any], hide: Hide) -> dict[str, Any]:
     """Change plain data in place, and return it."""
     for field in ("data", "stringData", "binaryData"):

@@ -10,6 +10,7 @@ import msgspec
 
 from cachewatch.base import BadQuery
 from cachewatch.cache import Requirement, parse_labels
+from cachewatch.kubernetes import version_number
 
 from .._routing import RETRY, Headers, Parameters, Request, Response, json_response
 
@@ -175,7 +176,7 @@ def read_start(call: Call) -> Start:
         if text not in ("", "0"):
             raise StatusError(400, "specifying resource version is not allowed when using continue")
         return _read_token(token)
-    if (version := number(text or "0")) is None:
+    if (version := version_number(text or "0")) is None:
         raise StatusError(400, f'invalid resource version: resourceVersion: Invalid value: "{text}"')
     if call.verb == "watch":
         initial = call.flag("sendInitialEvents")
@@ -222,8 +223,3 @@ def _read_token(token: str) -> Start:
     except ValueError:  # it may be the API server's
         raise Unanswerable(400, "invalid continue token: it is not one that this cache gave") from None
     return Start(version, "exact", (namespace, name))
-
-
-def number(version: str | None) -> int | None:
-    """Versions are etcd's revisions, except in some extension servers."""
-    return int(version) if version and version.isascii() and version.isdigit() and len(version) < 21 else None

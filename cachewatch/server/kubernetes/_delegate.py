@@ -15,13 +15,14 @@ import trio
 
 from cachewatch.base import FeedError
 from cachewatch.cache import FeedState
+from cachewatch.kubernetes import version_number
 from cachewatch.kubernetes.api import JSON, APIError, Client, refusal
 from cachewatch.net import NetworkError
 from cachewatch.pipeline import Engine
 from cachewatch.tasks import open_background
 
 from .._routing import HTTPError, Request, Response, Send, Stream
-from ._call import READS, Call, StatusError, Unanswerable, number, read_start
+from ._call import READS, Call, StatusError, Unanswerable, read_start
 from ._forward import forward, target_of
 from ._watch import RECHECK_INTERVAL, Recheck
 
@@ -93,7 +94,7 @@ class Delegation:
     async def _write(self, request: Request, call: Call, target: str, token: str) -> Response:
         # Other answers may be long, or have no version of the object.
         tells_version = call.verb in ("create", "update", "patch") and call.subresource in ("", "status", "scale")
-        is_large = request.header("transfer-encoding") or (number(request.header("content-length")) or 0) > _SMALL_BODY
+        is_large = request.header("transfer-encoding") or int(request.header("content-length") or 0) > _SMALL_BODY
         if is_large:  # whatever the verdict, it proves the token, so that strangers can't fill memory or the queue
             await self._reviews.allows(token, call)
         async with self._large_bodies if is_large else contextlib.nullcontext():
@@ -208,7 +209,7 @@ class _Goal:
     covered: int = 0
 
     def is_reached_by(self, feed: FeedState) -> bool:
-        has_version = self.covered == self.unnumbered and (number(feed.version) or 0) >= self.version
+        has_version = self.covered == self.unnumbered and (version_number(feed.version) or 0) >= self.version
         return has_version or feed.observed_at > self.written_at
 
 
@@ -251,7 +252,7 @@ class _Writes:
         with contextlib.suppress(FeedError, LookupError), trio.move_on_after(_PATIENCE):
             resource = await self._client.resource(call.kind_name)
             listed = await self._client.call("list", resource, feed.scope, params={"limit": 1})
-            if now := number(listed["metadata"]["resourceVersion"]):
+            if now := version_number(listed["metadata"]["resourceVersion"]):
                 goal.version, goal.covered = max(goal.version, now), max(goal.covered, unnumbered)
 
 
@@ -270,4 +271,4 @@ def _version_written(body: bytes) -> int | None:
     except (ValueError, RecursionError):
         return None
     # A write that removes the last finalizer deletes the object, and answers with the version from before.
-    return None if metadata.deletion_timestamp else number(metadata.resource_version)
+    return None if metadata.deletion_timestamp else version_number(metadata.resource_version)

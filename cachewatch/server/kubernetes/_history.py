@@ -13,12 +13,12 @@ from typing import Any
 import trio
 
 from cachewatch.cache import Added, Change, FeedState, Forgotten, PartialKey, Removed, Table, Updated
-from cachewatch.kubernetes import Object
+from cachewatch.kubernetes import Object, version_number
 from cachewatch.reading import ChangeLog
 from cachewatch.tasks import Signal
 
 from .._routing import Served
-from ._call import Unanswerable, number
+from ._call import Unanswerable
 
 #: The version of a list that is part old and part new. It is older than any that a watch can start from.
 _NO_VERSION = 1
@@ -50,7 +50,7 @@ class History:
         marks: list[tuple[int, int]] = []
         for position, entry in enumerate(log.read(log.first, log.end - log.first), log.first):
             if entry.health is not None and entry.feed is self.feed:
-                marks, began = [], None if entry.health.in_batch else number(entry.health.version)
+                marks, began = [], None if entry.health.in_batch else version_number(entry.health.version)
             elif (
                 entry.change is not None and entry.table is table and self.feed.scope in (None, entry.change.key.scope)
             ):
@@ -60,7 +60,7 @@ class History:
             self._floor, self._marks = versions[0], marks
 
     def settle(self) -> None:
-        feed, version = self.feed, number(self.feed.version)
+        feed, version = self.feed, version_number(self.feed.version)
         if version is None or feed.bad.keys() != self._bad:
             self.is_broken, self._bad = True, set(feed.bad)
         if version is not None and not feed.in_batch:
@@ -112,7 +112,7 @@ def _version_of(change: Change[Object]) -> int:
     """Zero if the upstream gave none."""
     if isinstance(change, Forgotten):
         return 0
-    return number(change.version if isinstance(change, Removed) else change.value.resource_version) or 0
+    return version_number(change.version if isinstance(change, Removed) else change.value.resource_version) or 0
 
 
 def old_value(change: Change[Object]) -> Object | None:
