@@ -26,6 +26,12 @@ async def test_objects_keep_their_stored_form_and_name_their_owners_to_the_clust
     assert (reference["name"], reference["uid"]) == (site["metadata"]["name"], site["metadata"]["uid"])
 
 
+async def test_a_list_is_whole_across_pages(settings):
+    async with store_from(settings) as store:
+        names = [(await store.create("site", f"shop-{number:02}")).name for number in range(70)]
+        assert [each.name for each in await store.list("site")] == names
+
+
 async def test_a_copy_made_by_hand_is_not_taken_for_the_record(settings, kube_lab, kube_namespace):
     async with store_from(settings) as store, cachewatch.open_cache(store.source(["note"])) as cache:
         made = await store.create("note", "a")
