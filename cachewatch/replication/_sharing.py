@@ -29,6 +29,8 @@ _LONGEST_GATHERING = 1.0
 _CONVOY = 32
 _STALLED_AFTER = 0.25
 _FEW_ROWS = 250
+# Entries of the log, or a tenth of the rows. Past that a new snapshot costs less than every reader's catching up.
+_LONGEST_CATCH_UP = 1000
 _NOTES = 128 * 2**20
 _FEW_NOTES = 128 * 1024
 
@@ -89,14 +91,13 @@ class Snapshot:
         for rows in self.parts:
             rows.clear()
 
-    def encode(self, rows: Sequence[Row], form: Hashable, encode: EncodeRows) -> tuple[int, bytes]:
-        """`encode(rows, revision)`, once for all who want these rows in this form."""
-        if self.readers == 1 and not self._encodings.size:
-            return encode(rows, self.revision)
-        key = self._name, form, id(rows[0]), len(rows), hash(tuple(rows))
+    def encode(self, part: list[Row], places: Sequence[int], form: Hashable, encode: EncodeRows) -> tuple[int, bytes]:
+        """`encode(rows, revision)` of some rows of one part, once for all who want them in this form."""
+        key = self._name, form, id(part), places[0], len(places), hash(places)
         if (piece := self._encodings.get(key)) is None:
-            piece = encode(rows, self.revision)
-            self._encodings.keep(key, *piece)
+            piece = encode([part[place] for place in places], self.revision)
+            if self.readers > 1 or self._encodings.size:
+                self._encodings.keep(key, *piece)
         return piece
 
 
@@ -111,10 +112,10 @@ class Line:
         self._moved_at: dict[int, float] = {}
 
     @contextmanager
-    def join(self, snapshot: Snapshot) -> Iterator[int]:
-        """A ticket behind all who came before, unless the snapshot is small."""
+    def join(self, rows: int) -> Iterator[int]:
+        """A ticket behind all who came before, unless it is for few rows."""
         self._tickets += 1
-        ticket = self._tickets if sum(map(len, snapshot.parts)) > _FEW_ROWS else -self._tickets
+        ticket = self._tickets if rows > _FEW_ROWS else -self._tickets
         if ticket > 0:
             self._unseated.add(ticket)
         try:
@@ -166,9 +167,9 @@ class Snapshots:
         self.line = Line()
 
     @asynccontextmanager
-    async def admit(self, select: Callable[[], Selection]) -> AsyncIterator[Snapshot]:
+    async def admit(self, select: Callable[[], Selection], came_at: int) -> AsyncIterator[Snapshot]:
         """Hold a snapshot, and the log from there on. `select` gives the selection as the cache then stands."""
-        key, snapshot = await self._next_round(select)
+        key, snapshot = await self._next_round(select, came_at)
         self._latest[key] = snapshot
         snapshot.readers += 1
         self._readers += 1
@@ -185,15 +186,16 @@ class Snapshots:
             if not self._readers:
                 self.encodings = Encodings(_SNAPSHOT_ENCODINGS)
 
-    async def _next_round(self, select: Callable[[], Selection]) -> tuple[Hashable, Snapshot]:
-        state, log, came_at = self._engine.state, self._log, self._log.end
+    async def _next_round(self, select: Callable[[], Selection], came_at: int) -> tuple[Hashable, Snapshot]:
+        state, log = self._engine.state, self._log
         while True:
             await self._engine.turns.take()
             selection = select()
             key = tuple(selection.tables), selection.scope, selection.query.name
             if (latest := self._latest.get(key)) is None:
                 break
-            if latest.position >= max(came_at, log.first) and latest.layout == state.layout:
+            oldest = log.end - max(_LONGEST_CATCH_UP, sum(map(len, latest.parts)) // 10)
+            if latest.position >= max(came_at, oldest, log.first) and latest.layout == state.layout:
                 return key, latest
             due = latest.taken_at + min((self._readers - _FEW_READERS) * _GATHER_PER_READER, _LONGEST_GATHERING)
             if trio.current_time() >= due:

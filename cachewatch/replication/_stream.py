@@ -98,10 +98,7 @@ class Stream:
             while True:
                 try:
                     if not self._resumed:
-                        async with self._snapshots.admit(self._select) as snapshot:
-                            with self._snapshots.line.join(snapshot) as self._ticket:
-                                await self._send_snapshot(snapshot, reason)
-                                await self._follow(until_synced=True)
+                        await self._sync(reason)
                     await self._follow()
                 except _MustResync as error:
                     reason, self._resumed = str(error), False
@@ -133,6 +130,17 @@ class Stream:
         self._reselect()
         return None
 
+    async def _sync(self, reason: str | None) -> None:
+        """The snapshot is taken when the reader's turn comes, so that waiting leaves it no more of the log to read."""
+        came_at, selection = self._log.end, self._select()
+        size = 1 if selection.query.name else sum(len(partition.rows) for partition in selection.partitions())
+        with self._snapshots.line.join(size) as self._ticket:
+            self._synced = False
+            await self._wait_in_line()
+            async with self._snapshots.admit(self._select, came_at) as snapshot:
+                await self._send_snapshot(snapshot, reason)
+                await self._follow(until_synced=True)
+
     async def _send_snapshot(self, snapshot: Snapshot, reason: str | None) -> None:
         if reason is not None:
             self.resyncs += 1
@@ -140,13 +148,13 @@ class Stream:
         self._say(frames.Snapshot(restored=snapshot.restored))
         self._described.clear()
         self._reselect()
-        self._synced, self._former = False, None
+        self._former = None
         self.position, self._revision = snapshot.position, snapshot.revision
         selection = self._selection
         self._sieve, turn = Sieve(timed=selection.query.uses_time), Turn(selection)
         for rows in snapshot.parts:
             for start in range(0, len(rows), ROWS_PER_FRAME):
-                places: Sequence[int] = range(start, min(start + ROWS_PER_FRAME, len(rows)))
+                places: range | tuple[int, ...] = range(start, min(start + ROWS_PER_FRAME, len(rows)))
                 if selection.filters_values:
                     places = await self._sifted(rows, places, turn)
                 await self._send_rows(snapshot, rows, places)
@@ -154,7 +162,7 @@ class Stream:
         if selection.query.uses_time:
             self._recheck_at = trio.current_time() + self._sieve.interval
 
-    async def _sifted(self, rows: list[Row], places: Sequence[int], turn: Turn) -> list[int]:
+    async def _sifted(self, rows: list[Row], places: Sequence[int], turn: Turn) -> tuple[int, ...]:
         matching = []
         for place in places:
             self._check_position()
@@ -162,7 +170,7 @@ class Stream:
                 matching.append(place)
             if turn.is_over():
                 await self._pause()
-        return matching
+        return tuple(matching)
 
     async def _send_rows(self, snapshot: Snapshot, rows: list[Row], places: Sequence[int]) -> None:
         """It holds places and not rows, which the snapshot may have to let go while the reader stalls."""
@@ -170,7 +178,7 @@ class Stream:
             await self._wait_in_line()
             self._check_position()
             form = self._encoder.form(rows[0].partition.table)
-            count, piece = snapshot.encode([rows[place] for place in places], form, self._encoder.rows)
+            count, piece = snapshot.encode(rows, places, form, self._encoder.rows)
             places = places[count:]
             await self._make_room(len(piece))
             self._write(piece)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import socket
-from types import SimpleNamespace
 
 import pytest
 import trio
@@ -146,7 +145,7 @@ async def test_readers_that_keep_moving_keep_their_places(monkeypatch, autojump_
     line, pieces = _sharing.Line(), []
 
     async def read(name):
-        with line.join(SimpleNamespace(parts=[range(1000)])) as ticket:
+        with line.join(1000) as ticket:
             for _ in range(10):
                 await line.wait(ticket)
                 pieces.append(name)
