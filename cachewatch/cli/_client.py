@@ -158,6 +158,8 @@ class DaemonClient:
             return Refused(message, response.status, "")
         if code == "bad_query" and "parameter" in error:
             return BadQuery(str(error["parameter"]), str(error.get("problem")))
+        if code == "bad_query" and ": unknown parameter" in message:  # older daemons name it only there
+            return BadQuery(*message.split(": ", 1))
         if code == "not_ready":
             not_ready = NotReady(message)
             not_ready.feeds = error.get("feeds", ())

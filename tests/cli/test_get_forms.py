@@ -57,12 +57,13 @@ async def test_a_replica_has_the_columns_of_a_kind_whose_class_it_lacks():
 
 
 async def test_an_older_daemon_gives_the_same_table(tmp_path, monkeypatch):
-    allow_only = _routing.Parameters.allow_only
+    def allow_only(parameters, names):
+        if parameters.one("rows"):  # as 0.1 refuses it, with no field for the parameter
+            raise _routing.HTTPError(400, "bad_query", "rows: unknown parameter (this route takes source, scope)")
+
     async with open_shop(tmp_path) as it:
         expected = (await cli("get", "applications", *it.daemon)).rows
-        monkeypatch.setattr(
-            _routing.Parameters, "allow_only", lambda self, names: allow_only(self, {*names} - {"rows"})
-        )
+        monkeypatch.setattr(_routing.Parameters, "allow_only", allow_only)
         assert (await cli("get", "applications", *it.daemon)).rows == expected
 
 
