@@ -4,7 +4,13 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
-from ._packed import is_packed as is_packed, pack_large as pack_large, packed_class as packed_class, plain as plain
+from ._packed import (
+    is_packed as is_packed,
+    pack_large as pack_large,
+    packed_class as packed_class,
+    plain as plain,
+    unpacked as unpacked,
+)
 from ._record import (
     AlreadyExists,
     Conflict,

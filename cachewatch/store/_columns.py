@@ -2,6 +2,8 @@
 
 from cachewatch.cache import Columns, FieldColumn
 
+JOB_KINDS = ("job", "job-history")
+
 # A finished job has all its facts in its spec; one under way has some in its status.
 _JOB_FACTS = (
     FieldColumn("Subject", ("spec.subject",), wide=True),
@@ -15,7 +17,7 @@ def record_columns(kind: str) -> Columns:
     return Columns.of_fields(
         [
             FieldColumn("State", ("status.state", "spec.state"), "status"),
-            *(_JOB_FACTS if kind in ("job", "job-history") else [FieldColumn("Spec", ("spec",), wide=True)]),
+            *(_JOB_FACTS if kind in JOB_KINDS else [FieldColumn("Spec", ("spec",), wide=True)]),
             FieldColumn("Generation", ("generation",)),
             FieldColumn("Age", ("created_at",), "age"),
             FieldColumn("Message", ("status.error", "status.message", "spec.message")),

@@ -58,21 +58,20 @@ def plain(value: Any) -> Any:
     return msgspec.to_builtins(value, enc_hook=_decode)
 
 
+def unpacked(struct: S, cls: type[S]) -> S:
+    """As the class itself, which all of msgspec can encode."""
+    return struct if type(struct) is cls else cls(**{name: getattr(struct, name) for name in cls.__struct_fields__})
+
+
 def packed_class(cls: type[S], *fields: str) -> type[S]:
     """A subclass that unpacks these fields as they are read. `msgspec.structs.asdict` gives them as they are held."""
 
-    def values(struct: S) -> tuple[Any, ...]:
-        return tuple(getattr(struct, name) for name in cls.__struct_fields__)
-
-    def unpacked(struct: S) -> S:
-        return cls(**dict(zip(cls.__struct_fields__, values(struct), strict=True)))
-
     methods = {
-        "__eq__": lambda self, other: isinstance(other, cls) and values(self) == values(other),
+        "__eq__": lambda self, other: isinstance(other, cls) and unpacked(self, cls) == unpacked(other, cls),
         "__ne__": object.__ne__,
-        "__hash__": lambda self: hash(unpacked(self)),
-        "__repr__": lambda self: repr(unpacked(self)),
-        "__reduce__": lambda self: unpacked(self).__reduce__(),
+        "__hash__": lambda self: hash(unpacked(self, cls)),
+        "__repr__": lambda self: repr(unpacked(self, cls)),
+        "__reduce__": lambda self: unpacked(self, cls).__reduce__(),
     }
     subclass: type[Any] = msgspec.defstruct(cls.__name__, [], bases=(cls,), module=cls.__module__, namespace=methods)
     for name in fields:

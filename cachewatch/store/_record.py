@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from cachewatch.base import CachewatchError, ConfigError
-from cachewatch.cache import FrozenDict, FrozenList, IndexFunction, Kind, LazyView
+from cachewatch.cache import FrozenDict, FrozenList, IndexFunction, Kind, LazyView, freeze
 
-from ._columns import record_columns
+from ._columns import JOB_KINDS, record_columns
 from ._packed import is_packed, pack_large, packed_class, plain
 
 MAX_NAME_LENGTH = 1024
@@ -251,11 +251,13 @@ class RecordKind(Kind[Record]):
 
 
 def frozen(record: Record) -> Record:
-    """A record as it is kept: immutable, and with its large parts packed."""
+    """A record as it is kept: immutable, and a job's with its large parts packed."""
+    # msgspec reads a struct's slots directly, so a program's own records must hold plain data.
+    keep = pack_large if record.kind in JOB_KINDS else freeze
     fields = msgspec.structs.asdict(record)
     fields["labels"] = FrozenDict(record.labels) if record.labels else EMPTY
     for name in ("spec", "status"):
-        fields[name] = pack_large(fields[name]) if fields[name] else EMPTY
+        fields[name] = keep(fields[name]) if fields[name] else EMPTY
     return (_PackedRecord if is_packed(fields["spec"]) or is_packed(fields["status"]) else Record)(**fields)
 
 

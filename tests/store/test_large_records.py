@@ -1,4 +1,4 @@
-"""Records and jobs with large, nested bodies cost about their JSON, and read as any others."""
+"""Jobs with large, nested bodies cost about their JSON; they and large records read as any others."""
 
 import copy
 import gc
@@ -19,13 +19,14 @@ ROWS = [{"n": [number]} for number in range(400)]
 @pytest.mark.parametrize(
     "spec", [{"size": 2, "rows": ROWS}, {"size": 2, "rows": ROWS, **{f"k{n}": {} for n in range(99)}}]
 )
-async def test_a_large_record_reads_as_it_was_written(make_store, spec):
-    async with make_store() as store, cachewatch.open_cache(store.source(["note"])) as cache:
+@pytest.mark.parametrize("name", ["note", "job"], ids=["plain", "packed"])
+async def test_a_large_record_reads_as_it_was_written(make_store, spec, name):
+    async with make_store() as store, cachewatch.open_cache(store.source([name])) as cache:
         await cache.ready()
-        written = await store.create("note", "a", spec=spec, status={"rows": ROWS})
+        written = await store.create(name, "a", spec=spec, status={"rows": ROWS})
         await store.wait_until_cached(cache, written)
-        kind = RecordKind("note")
-        for record in (cache.get("note", "a"), await store.get("note", "a"), kind.unpack(kind.pack(written))):
+        kind = RecordKind(name)
+        for record in (cache.get(name, "a"), await store.get(name, "a"), kind.unpack(kind.pack(written))):
             assert written == record == copy.deepcopy(record)
             assert hash(record) == hash(written)
             assert json.loads(json.dumps(record.spec)) == spec
@@ -33,13 +34,29 @@ async def test_a_large_record_reads_as_it_was_written(make_store, spec):
             with pytest.raises(TypeError):
                 record.status["rows"][0]["n"].append(1)
         for size, count in ((2, 1), (3, 0)):
-            assert len(cache.list("note", where=[f"spec.size={size}", "status.rows[7].n[0]=7", "name=a"])) == count
-            assert (
-                len(cache.list("note", expr=f"spec.size == {size} && spec.rows[7].n[0] == 7 && name == 'a'")) == count
-            )
-        updated = await store.update(cache.get("note", "a"), status={"done": True})
-        assert updated == await store.get("note", "a")
+            assert len(cache.list(name, where=[f"spec.size={size}", "status.rows[7].n[0]=7", "name=a"])) == count
+            assert len(cache.list(name, expr=f"spec.size == {size} && spec.rows[7].n[0] == 7 && name == 'a'")) == count
+        updated = await store.update(cache.get(name, "a"), status={"done": True})
+        assert updated == await store.get(name, "a")
         assert (updated.spec, updated.status, updated.generation) == (spec, {"done": True}, 1)
+
+
+def assert_msgspec_sees(struct, field, expected):
+    assert msgspec.structs.asdict(struct)[field] == expected
+    assert msgspec.to_builtins(struct)[field] == expected
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(struct))[field] == expected
+
+
+async def test_msgspec_can_convert_a_programs_large_records_and_single_jobs(tmp_path):
+    control, handled = Control(), []
+    control.handler("note")(lambda job, context: handled.append(job))
+    async with open_control(control, store=tmp_path / "store.db"):
+        written = await control.store.create("note", "a", spec={"rows": ROWS})
+        for record in (written, await control.store.get("note", "a")):
+            assert_msgspec_sees(record, "spec", {"rows": ROWS})
+        submitted = await control.jobs.submit("note", "a", ROWS)
+        for job in (submitted, await control.jobs.wait(submitted), await control.jobs.get(submitted), handled[0]):
+            assert_msgspec_sees(job, "input", ROWS)
 
 
 @pytest.mark.parametrize("workers", [0, 4], ids=["waiting", "finished"])

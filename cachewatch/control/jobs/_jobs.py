@@ -24,7 +24,7 @@ from cachewatch.base import (
 )
 from cachewatch.control.pools import Ledger
 from cachewatch.reading import WaitTimeout
-from cachewatch.store import Conflict, NotFound, StoreError, held_spec
+from cachewatch.store import Conflict, NotFound, StoreError, held_spec, unpacked
 
 from ._handlers import Handler
 from ._job import (
@@ -73,7 +73,7 @@ class Jobs:
         check_flag(again, "again")
         name, request = await prepare(self._handlers, self._ledger, action, subject, input, priority, pool)
         entry, id = await self._records.insert(name, request, again)
-        return next(job for job in entry.jobs(self._ledger.state.tree) if job.id == id)
+        return next(unpacked(job, Job) for job in entry.jobs(self._ledger.state.tree) if job.id == id)
 
     async def get(self, job: Job | str) -> Job | None:
         """The job as it is now, finished or not."""
@@ -83,10 +83,9 @@ class Jobs:
         if (entry := view.entries.get(view.names.get(key, key))) is not None and key not in view.history:
             for found in entry.jobs(self._ledger.state.tree):
                 if key in (found.id, found.name):
-                    return found
-        if key in view.history:
-            return archived(view.history[key])
-        return next(iter(await self.history(name=key, limit=1)), None)
+                    return unpacked(found, Job)
+        ended = [archived(view.history[key])] if key in view.history else await self.history(name=key, limit=1)
+        return unpacked(ended[0], Job) if ended else None
 
     async def list(
         self,
@@ -156,7 +155,8 @@ class Jobs:
                 continue
             with contextlib.suppress(Conflict, NotFound):
                 entry = await self._cancel(entry, {each.id for each in jobs})
-                return next(each for each in entry.jobs(self._ledger.state.tree) if each.id == jobs[0].id)
+                cancelled = (each for each in entry.jobs(self._ledger.state.tree) if each.id == jobs[0].id)
+                return unpacked(next(cancelled), Job)
         if (known := await self.get(key)) is None:
             raise not_found(key)
         raise JobError("finished", f'the job "{known.name}" has already finished')
@@ -184,7 +184,7 @@ class Jobs:
                     del awaited[known.id]
         if known.id not in history:
             raise WaitTimeout(seconds, [f'the job "{known.name}" has not finished'])
-        return archived(history[known.id])
+        return unpacked(archived(history[known.id]), Job)
 
     async def _cancel(self, entry: Entry, ids: set[str]) -> Entry:
         following = (changed(each, cancelled=True) if each.id in ids else each for each in entry.spec.following)
