@@ -152,6 +152,7 @@ class Sockets:
     ) -> AsyncIterator[Server]:
         for source in engine_of(cache).sources:
             self._settings.check_source(source)
+            self._settings.warn_of_source(source)
         async with open_background() as nursery:
             served = Served(cache, registry, self._settings, nursery)
             routes = [*(route for make_routes in ROUTES for route in make_routes(served)), *extra_routes]

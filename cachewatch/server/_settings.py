@@ -19,9 +19,11 @@ import attrs
 import trio
 
 from cachewatch.base import ConfigError, Count, PathLike, Rule, Size, check_size, checked, read_tokens
+from cachewatch.pipeline import Source
 from cachewatch.reading import LOG_SIZE
 
 UNIX_PREFIX = "unix:"
+OUTSIDE_RBAC = "those whom the cluster's RBAC refuses could read all of the source at /v1/"
 
 
 @attrs.frozen
@@ -276,11 +278,19 @@ class Settings:
         return changed
 
     def check_source(self, source: object) -> None:
-        has_tls = self.tls_cert_file and isinstance(addresses(self).get("listen"), TCPAddress)
-        if getattr(source, "delegate", False) and not has_tls:
+        if not getattr(source, "delegate", False):
+            return
+        address = addresses(self).get("listen")
+        if not (self.tls_cert_file and isinstance(address, TCPAddress)):
             raise ConfigError(
                 "delegate", "callers send their cluster tokens, so it needs tls_cert_file, and HOST:PORT to listen on"
             )
+        if not (self.token_file or address.is_local):
+            raise ConfigError("delegate", f"{OUTSIDE_RBAC}, so on {address} it needs token_file, not allow_anonymous")
+
+    def warn_of_source(self, source: Source) -> None:
+        if getattr(source, "delegate", False) and not self.token_file:
+            log.warning("%s delegates, but on this host %s; set token_file", source.name, OUTSIDE_RBAC)
 
     def _check_together(self) -> None:
         if self.tls_key_file and not self.tls_cert_file:

@@ -426,3 +426,16 @@ async def test_a_daemon_delegates_after_a_reload_only_if_it_has_tls(site):
             assert (await site.ask(site.maps)).status == status
             assert (await site.ask(site.maps, token=site.lab.tokens["nobody"])).status == 403
         assert site.token not in daemon.log
+
+
+async def test_other_routes_are_not_left_open_to_those_whom_rbac_refuses(site, caplog):
+    tls = {"tls_cert_file": site.directory / "server.pem"}
+    config = site.directory / "cachewatch.toml"
+    top = 'listen = "0.0.0.0:0"\nallow_anonymous = true\ntls_cert_file = "server.pem"'
+    source = f'type = "kubernetes"\nresources = ["pods"]\nkubeconfig = "{site.lab.kubeconfig}"\ndelegate = true'
+    config.write_text(f"{top}\n[sources.cluster]\n{source}\n")
+    assert "needs token_file" in invoke("check", config, code=2).stderr
+    async with site.serve():
+        assert "set token_file" not in caplog.text
+    async with site.serve(settings=tls):
+        assert "could read all of the source at /v1/; set token_file" in caplog.text

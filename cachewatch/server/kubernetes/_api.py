@@ -87,6 +87,7 @@ class KubernetesAPI:
                 self._served.settings.check_source(source)
             except ConfigError as error:
                 raise StatusError(403, f"{error}; restart the daemon with them") from None
+            self._served.settings.warn_of_source(source)
             self._delegations[source] = Delegation(
                 source.shared.client, self._served.engine, self.answer, self._delegated
             )
