@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import stat
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from cachewatch.cache import REDACTED, Forget
 from cachewatch.reading import engine_of
 from cachewatch.server import open_juju_api, open_server
 from cachewatch.server.juju import _backend, _listener
+from cachewatch.server.juju._source import CacheWatcher, ServedSource
 from cachewatch.testing import FakeJuju
 from tests.support.juju_cache import synced
 from tests.support.juju_rpc import Refused, raw_client
@@ -340,3 +342,32 @@ async def test_client_files_that_would_be_spoilt_are_not_touched(tmp_path, text,
         with pytest.raises(cachewatch.ConfigError, match=problem):
             it.api.write_client_files(tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == [text]
+
+
+async def test_status_that_is_turned_off_is_refused_with_the_setting():
+    async with FakeJuju("3.6") as fake:
+        shop = fake.add_model("shop")
+        shop.add_application("mysql", units=1)
+        async with (
+            synced(fake, status_interval="off") as cache,
+            open_juju_api(cache, "prod", listen="127.0.0.1:0") as api,
+            client_of(api, shop) as client,
+        ):
+            with pytest.raises(Refused, match='status_interval = "off"'):
+                await client.call("Client.FullStatus")
+
+
+async def test_a_removal_is_owed_until_a_snapshot_is_taken():
+    async with pushed(web(0), web(1)) as it:
+        source = ServedSource(engine_of(it.cache), "prod", 2**20)
+        watcher = CacheWatcher(source, SHOP.uuid)
+        await source.start(watcher)
+        watcher.take()
+        watcher.interrupt("stale")
+        await it.source.push([["unit", "remove", {"model-uuid": SHOP.uuid, "name": "web/1"}]])
+        for _ in range(2):
+            watcher.interrupt("stale")
+            watcher.resume()
+            await source.start(watcher)
+        assert units(json.loads(b"".join(watcher.take()))["deltas"]) == {"web/0": "change", "web/1": "remove"}
+        source.close()

@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 RELEASE = Release.parse("3.6")
 READ_ONLY = "this is a read-only cache of a Juju controller (cachewatch); make this call to the controller itself"
+_NO_READINGS = 'the source can ask for no status, as with status_interval = "off" or a file'
 
 #: How long a call waits for data that is on its way.
 _PATIENCE = 5
@@ -230,8 +231,9 @@ class CacheBackend:
 
         def draft(data: ModelData, model: Model) -> tuple[object, Callable[[], Json]] | None:
             if doubt := status_doubt(self._engine.state, data):  # a watcher has told of what no status has shown yet
-                can_ask = any(feed.coverage.on_request for feed in data.source.feeds_near(data.uuid))
-                if not can_ask or trio.current_time() >= deadline:
+                if not any(feed.coverage.on_request for feed in data.source.feeds_near(data.uuid)):
+                    raise Stale(f"{doubt}; {_NO_READINGS}")
+                if trio.current_time() >= deadline:
                     raise Stale(doubt)
                 ask_for_reading(data.source, data.uuid)
                 return None

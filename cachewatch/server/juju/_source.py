@@ -4,7 +4,7 @@ Changes are set aside until their model is between batches, so a watcher's queue
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -45,6 +45,8 @@ class CacheWatcher(AllWatcher[Any]):
         super().__init__(model)
         self._source = source
         self._removed_size = 0
+        #: The removals that the snapshot begins with.
+        self._owed: dict[tuple[str, str, str], tuple[bool, bytes, Any]] = {}
         #: Whether the client has been told that it stopped, or has stopped it.
         self.released = False
 
@@ -72,11 +74,18 @@ class CacheWatcher(AllWatcher[Any]):
             self.note(key.scope, answers.DELTA_KINDS[type(value)], _name(change), verb, value, existed)
 
     def start_with(self, rows: list[Row]) -> None:
-        owed = [(key[1], verb, entity) for key, (_, verb, entity) in self._pending.items() if verb == b"remove"]
+        self._owed = {key: note for key, note in self._pending.items() if note[1] == b"remove"}
+        owed = [(key[1], verb, entity) for key, (_, verb, entity) in self._owed.items()]
         self.begin(chain(owed, ((answers.DELTA_KINDS[type(row.value)], b"change", row.value) for row in rows)))
 
+    def take(self, extra: Iterable[bytes] = ()) -> Iterator[bytes]:
+        self._owed = {}
+        return super().take(extra)
+
     def interrupt(self, why: str) -> None:
-        self._first = None
+        if self._first is not None:  # the client never got the snapshot, so it is owed them still
+            self._pending = self._owed | {key: (True, *note[1:]) for key, note in self._pending.items()}
+        self._first, self._owed = None, {}
         super().stop(Refusal(f"{STOPPED}: {why}"))
 
     def stop(self, error: Refusal | None = None) -> None:
@@ -87,7 +96,7 @@ class CacheWatcher(AllWatcher[Any]):
 
     def drop(self) -> None:
         self._source.watchers.discard(self)
-        self._first, self._pending = None, {}
+        self._first, self._pending, self._owed = None, {}, {}
 
     def resume(self) -> None:
         self.error, self.started, self.released = None, False, False
