@@ -19,6 +19,7 @@ from ._flags import PATH, flag_group
 
 DEFAULT_SERVER = "http://127.0.0.1:9470"
 
+_START_TIME = 5
 _GREETING_TIMEOUT = 5
 _REQUEST_TIMEOUT = 120  # a filter may have to go through a whole fleet
 _MAX_ANSWER_SIZE = 2**30
@@ -105,6 +106,17 @@ class DaemonClient:
     async def greet(self) -> None:
         """Find out soon whether anything answers there."""
         await self._exchange("GET", "/livez", _GREETING_TIMEOUT)
+
+    async def await_start(self) -> None:
+        """Greet a daemon that the line before may have only just started."""
+        deadline = trio.current_time() + _START_TIME
+        while True:
+            try:
+                return await self.greet()
+            except NoAnswer as error:
+                if not error.absent or trio.current_time() >= deadline:
+                    raise
+            await trio.sleep(0.1)
 
     async def get(self, path: str, /, **parameters: str | int | Sequence[str] | None) -> Any:
         """The decoded answer. Quote whatever users put into `path`."""

@@ -14,6 +14,7 @@ from ._socket import (
     Socket as Socket,
     TooLarge as TooLarge,
     causes as causes,
+    certificates_in as certificates_in,
     client_context as client_context,
     describe_failure as describe_failure,
     is_untrusted as is_untrusted,

@@ -42,6 +42,12 @@ def client_context(ca_cert: str | None = None) -> ssl.SSLContext:
     return context
 
 
+def certificates_in(pem: str) -> str:
+    """A self-signed certificate may share its file with its key, which must not be handed out."""
+    blocks = re.findall(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", pem, re.DOTALL)
+    return "".join(f"{block}\n" for block in blocks)
+
+
 def read_ca_file(path: Path, setting: str = "ca_cert_file") -> ssl.SSLContext:
     """A client's TLS context that trusts only the certificates in a file."""
     pem = read_small_file(path, setting)

@@ -2,8 +2,10 @@
 
 import asyncio
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trustme
 import yaml
 from juju.controller import Controller
 
@@ -98,3 +100,18 @@ def test_check_names_the_address_of_each_source_that_a_replica_brings(tmp_path):
         "a is a read-only Juju controller on [::1]:17070",
         "b is a read-only Juju controller on localhost:17071",
     ]
+
+
+def test_client_files_wait_for_a_daemon_that_is_starting(tmp_path):
+    (port,) = free_ports(1)
+    config = write(tmp_path / "a.toml", demo("127.0.0.1:0"))
+    both = trustme.CA()
+    (tmp_path / "both.pem").write_bytes(both.private_key_pem.bytes() + both.cert_pem.bytes())
+    flags = "--server", f"127.0.0.1:{port}", "--ca-cert-file", tmp_path / "both.pem"
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(run_cli, "juju-data", "prod", tmp_path / "juju", *flags)
+        with Daemon(config, listen=f"127.0.0.1:{port}"):
+            assert (done := asking.result()).returncode == 0, done.stderr
+    assert yaml.safe_load((tmp_path / "juju/models.yaml").read_text())["controllers"]["prod"]["models"]
+    trusted = yaml.safe_load((tmp_path / "juju/controllers.yaml").read_text())["controllers"]["prod"]["ca-cert"]
+    assert both.cert_pem.bytes().decode() in trusted and "KEY" not in trusted

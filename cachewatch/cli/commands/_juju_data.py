@@ -10,11 +10,14 @@ import trio
 
 from cachewatch import server as serving
 from cachewatch.base import printable, read_small_file
+from cachewatch.net import certificates_in
 
 from .._client import DaemonClient, ServerFlags, server_flags
 from .._flags import PATH
 
 _EVERY_ADDRESS = ("0.0.0.0", "[::]")
+#: Seconds for a new daemon to learn of its models. Until then it would refuse the client that comes next.
+_MODELS_TIME = 5
 
 
 @click.command("juju-data")
@@ -38,7 +41,7 @@ def juju_data(source: str, directory: str, user: str, server: ServerFlags) -> No
         host = "localhost" if client.url.startswith("unix:") else urlsplit(client.url).hostname or ""
         details["endpoint"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     if client.ca_cert_file:  # it has signed the daemon's certificate, which the controller has too
-        details["ca_cert"] += read_small_file(Path(client.ca_cert_file), "--ca-cert-file", mebibytes=4)
+        details["ca_cert"] += certificates_in(read_small_file(Path(client.ca_cert_file), "--ca-cert-file", mebibytes=4))
     path = Path(directory).expanduser().absolute()
     serving.write_client_files(path, details, client.token, user)
     example = f"JUJU_DATA={shlex.quote(str(path))} juju models -c {source}"
@@ -47,5 +50,10 @@ def juju_data(source: str, directory: str, user: str, server: ServerFlags) -> No
 
 async def _fetch(client: DaemonClient, source: str) -> Any:
     async with client:
-        await client.greet()
-        return await client.get(f"/v1/sources/{quote(source, safe='')}/juju-api")
+        await client.await_start()
+        path, deadline = f"/v1/sources/{quote(source, safe='')}/juju-api", trio.current_time() + _MODELS_TIME
+        while True:
+            details = await client.get(path)
+            if details["models"] or trio.current_time() >= deadline:
+                return details
+            await trio.sleep(0.1)

@@ -1,7 +1,6 @@
 """`cachewatch kubeconfig`."""
 
 import base64
-import re
 from typing import Any
 from urllib.parse import quote
 
@@ -19,7 +18,6 @@ from .._terminal import Output, in_trio, note, warn, yaml_text
 #: A client certificate proves who holds it only to the other end of the connection, so it can't be passed on.
 _NOT_A_TOKEN = ("client-certificate", "client-key", "username", "password")
 _TOKEN_KEYS = {"token", "tokenFile", "exec", "auth-provider"}
-_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
 
 @click.command()
@@ -42,6 +40,7 @@ async def kubeconfig(source: str, own_file: str | None, context: str | None, ser
     async with DaemonClient(server) as client:
         if client.url.startswith("unix:"):
             raise BadUsage("kubectl cannot reach a Unix socket; have the daemon listen on HOST:PORT")
+        await client.await_start()
         challenge = await client.challenge(f"{path}/api")
         delegates = 'realm="cluster"' in challenge
         try:
@@ -57,7 +56,7 @@ async def kubeconfig(source: str, own_file: str | None, context: str | None, ser
     is_tls = net.check_url(client.url).scheme == "https"
     if is_tls and client.ca_cert_file:
         authority = read_pem("", client.ca_cert_file, "certificate-authority")
-        cluster["certificate-authority-data"] = base64.b64encode(_certificates(authority).encode()).decode()
+        cluster["certificate-authority-data"] = base64.b64encode(net.certificates_in(authority).encode()).decode()
     if delegates:
         user, place["namespace"], extensions = _own_credentials(own_file, context)
         cluster["extensions"] = extensions
@@ -76,11 +75,6 @@ async def kubeconfig(source: str, own_file: str | None, context: str | None, ser
         "contexts": [{"name": name, "context": place}],
     }
     Output().write(yaml_text(document))
-
-
-def _certificates(pem: str) -> str:
-    """A self-signed certificate may share its file with its key, which must not be handed out."""
-    return "".join(f"{block}\n" for block in _CERTIFICATE.findall(pem))
 
 
 def _own_credentials(file: str | None, context: str | None) -> tuple[dict[str, Any], str, list[dict[str, Any]]]:

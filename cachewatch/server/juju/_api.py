@@ -1,11 +1,9 @@
 """Opening a read-only controller: its certificate, its tokens, its metrics and its client files."""
 
 import contextlib
-import re
 import ssl
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
-from functools import partial
 from pathlib import Path
 
 import attrs
@@ -13,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from cachewatch.base import CachewatchError, ConfigError, Count, NotReady, PathLike, Text, checked, read_small_file
 from cachewatch.juju.protocol import Authority, Json, add_controller
+from cachewatch.net import certificates_in
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Reader, engine_of
 from cachewatch.tasks import open_background
@@ -21,8 +20,6 @@ from .._settings import Credentials, Settings, TCPAddress, juju_address, listen
 from ._backend import RELEASE, Controller
 from ._listener import Doorman
 from ._source import ServedSource
-
-_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
 
 class JujuAPI:
@@ -125,15 +122,10 @@ def _certificate(
     settings: Settings, credentials: Credentials, state_dir: Path | None
 ) -> tuple[Callable[[], ssl.SSLContext], Callable[[], str]]:
     """Ways to get the TLS context, and what clients should trust."""
-    if credentials.certificate and settings.tls_cert_file:
-        return credentials.certificate.context, partial(_certificates_in, settings.tls_cert_file)
+    if credentials.certificate and (path := settings.tls_cert_file):
+        return credentials.certificate.context, lambda: certificates_in(read_small_file(path, "tls_cert_file"))
     authority = Authority(state_dir and state_dir / "juju-api")
     return lambda: authority.context, lambda: authority.ca_cert
-
-
-def _certificates_in(path: Path) -> str:
-    """The file may hold the key too."""
-    return "".join(f"{each}\n" for each in _CERTIFICATE.findall(read_small_file(path, "tls_cert_file", mebibytes=1)))
 
 
 @attrs.frozen(eq=False)
