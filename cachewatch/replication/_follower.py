@@ -38,6 +38,14 @@ from ._frames import FormatError, KindFrame
 #: Rebuilds a built-in kind from its name and details, or gives None for one that this release doesn't have.
 Rebuild: TypeAlias = Callable[[str, Mapping[str, Any]], Kind[Any] | None]
 
+#: Daemons and recordings of 0.1 describe no columns.
+_OLD_JOB_COLUMNS = (
+    FieldColumn("State", ("status.state",), "status"),
+    FieldColumn("Generation", ("generation",)),
+    FieldColumn("Age", ("created_at",), "age"),
+    FieldColumn("Message", ("status.message",)),
+)
+
 
 class _PlainDetails(TypedDict, total=False):
     parent: str | None
@@ -88,6 +96,8 @@ class Catalog:
         key = (frame.source, frame.kind)
         if key not in self._found or self._found[key][0] != frame:
             details = {"parent": frame.parent, "aliases": frame.aliases} | frame.details
+            if key in (("store", "job"), ("store", "job-history")):
+                details.setdefault("field_columns", _OLD_JOB_COLUMNS)
             self._found[key] = frame, self.rebuild(frame.kind, frame.origin, details)
         return self._found[key][1]
 

@@ -82,3 +82,19 @@ async def test_an_existing_file_is_not_replaced_unasked(tmp_path):
     path.write_text("notes")
     assert "--force" in (await cli("record", path, "--demo", code=2)).messages
     assert path.read_text() == "notes"
+
+
+async def test_jobs_have_their_columns_in_a_recording_that_describes_none(tmp_path):
+    job = {"generation": 1, "status": {"state": "pending"}}
+    key, path = {"source": "store", "kind": "job"}, tmp_path / "old.jsonl"
+    feed = {"source": "store", "feed": "records", "state": "live", "readable": True, "confirmed": True}
+    feed |= {"type": "feed", "required": True, "last_contact": 0, "stale_for": 0, "kinds": ["job"]}
+    frames = [
+        {"type": "hello", "version": 1, "heartbeat": 10},
+        {"type": "snapshot"},
+        {"type": "kind", **key, "details": {"parent": None, "aliases": []}},
+        {"type": "added", **key, "scope": "", "scope_name": "", "name": "a", "revision": "e-1", "value": job},
+        {"type": "synced", "revision": "e-1", "ready": True, "stale": False, "incomplete": [], "feeds": [feed]},
+    ]
+    path.write_text("".join(json.dumps(frame) + "\n" for frame in frames))
+    assert (await cli("get", "job", "--file", path)).stdout.splitlines()[1].split()[:3] == ["a", "pending", "1"]
