@@ -1,4 +1,4 @@
-"""The columns and health of Juju's kinds. For units and machines, red and yellow are as in a model's summary."""
+"""The columns and health of Juju's kinds. For applications, units and machines, red and yellow are as in a model's summary."""
 
 import re
 from collections.abc import Callable
@@ -16,13 +16,16 @@ def _untroubled(status: Any) -> Health:
     return _told(status, level if level in ("green", "busy") else "plain")
 
 
+def _workload_health(status: Any) -> Health:
+    current = status["current"]
+    return _told(status, level_of(current)) if current in ("error", "blocked") else _untroubled(status)
+
+
 def _unit_health(unit: Any) -> Health:
     agent, workload = unit["agent_status"], unit["workload_status"]
     if agent["current"] in ("error", "lost", "failed"):
         return health(agent["current"], agent["message"] or workload["message"], "red")
-    if workload["current"] in ("error", "blocked"):
-        return _told(workload, level_of(workload["current"]))
-    return _untroubled(workload)
+    return _workload_health(workload)
 
 
 def _machine_health(machine: Any) -> Health:
@@ -85,6 +88,7 @@ COLUMNS = {
     "application": _columns(
         *(_STATUS, _plain("Version", "workload_version"), Column("Charm", _charm), _plain("Channel", "charm_channel")),
         *(Column("Rev", _revision), _plain("Exposed"), _plain("Life", wide=True), _MESSAGE),
+        health=lambda application: _workload_health(application["status"]),
     ),
     "unit": _columns(
         _status("Workload", "workload_status.current"),

@@ -18,10 +18,13 @@ function colourOf(partitions, doubt) {
 
 export function scopeSummary(app, scope, isModel = scope.isModel) {
   const all = [...scope.partitions.values()];
-  const partitions = isModel ? all.filter((partition) => AGENTS.includes(partition.table.kind)) : all;
+  const ofKinds = (kinds) => (isModel ? all.filter((partition) => kinds.includes(partition.table.kind)) : all);
+  const [agents, counted] = [ofKinds(AGENTS), ofKinds([...AGENTS, "application"])];
   const tables = isModel ? [app.fleet.table(scope.source, "unit")] : app.fleet.tables();
   const doubt = app.doubt(scope.source, scope.id, tables);
-  const level = colourOf(partitions, doubt);
+  const level = colourOf(counted, doubt);
+  // An application mostly repeats its units' trouble, so it is named only if they don't explain the colour.
+  const partitions = colourOf(agents, doubt) === level ? agents : counted;
   return {
     title: scope.name || scope.source,
     source: scope.source,
