@@ -145,10 +145,12 @@ async def test_models_come_and_go_without_stopping_the_watcher_of_all(version):
         async with client_of(api, new) as own:
             await own.watch()
             await own.next()
-            fake.remove_model(new)
-            for each in (client, own):
-                while units(await each.next()) != {"web/0": "remove"}:
-                    pass
+            # A poll that fails before the list of models tells of the removal leaves the model stale for a moment.
+            with fake.faults.stall("FullStatus"):
+                fake.remove_model(new)
+                for each in (client, own):
+                    while units(await each.next()) != {"web/0": "remove"}:
+                        pass
             with pytest.raises(Refused, match="watcher was stopped"):
                 while True:
                     await own.next()

@@ -193,6 +193,7 @@ def _own_logging():
     with (
         mock.patch.object(root, "handlers", [*root.handlers]),
         mock.patch.object(logging.getLogger("cachewatch.paths"), "filters", []),
+        mock.patch.object(logging.getLogger("cachewatch.waits"), "filters", []),
         mock.patch.object(logging, "captureWarnings"),
     ):
         yield

@@ -28,16 +28,16 @@ def is_undisturbed(cache):
     return all((feed.state, feed.restarts) == ("live", 0) for feed in feeds(cache).values())
 
 
-async def stay_idle(version, models, hours=24, report=lambda line: None, **options):
+async def stay_idle(version, count, hours=24, report=lambda line: None, **options):
     """Nothing may change or restart, and no connection may make more than 500 calls."""
     async with FakeJuju(version) as fake:
-        add_tied_models(fake, models - 1)
+        add_tied_models(fake, count - 1)
         with pytest.MonkeyPatch.context() as monkeypatch:
             dial_in_memory(fake, monkeypatch)
             async with cachewatch.open_cache(source_for(fake, **options)) as cache:
-                await trio.sleep(60 + models)
+                await trio.sleep(60 + count)
                 revision = cache.revision
-                assert len(cache.list(juju.Model)) == models
+                assert len(cache.list(juju.Model)) == count
                 for hour in range(1, hours + 1):
                     await trio.sleep(3600)
                     calls = fake.calls_by_connection

@@ -13,7 +13,7 @@ from tests.support.waiting import PATIENCE
 # Playwright keeps an asyncio loop running in this thread, so it must end before the tests of another module begin.
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=PATIENCE * 1000)
+    expect.set_options(timeout=40_000)
     with open_browser(need_tool("chromium", "apt-get install chromium")) as running:
         yield running
 

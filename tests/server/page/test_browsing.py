@@ -109,7 +109,7 @@ def test_changes_name_their_fields_and_never_a_secret(page, background, fake, sh
     expect(page.locator("#session")).to_have_text("Live")
     background.call(shop.set_status, "web/0", "blocked", "no database")
     expect(
-        page.locator(".changes li", has_text="web/0").locator(".difference").filter(has_text="workload")
+        page.locator(".changes li", has_text="web/0").locator(".difference").filter(has_text="workload_status")
     ).to_have_text(["workload_status.current: active → blocked", "workload_status.message: empty → no database"])
     background.call(shop.update, "application", "web", config={"password": "second-secret"})
     expect(page.locator(".difference", has_text="password")).to_contain_text("<redacted, changed>")

@@ -81,8 +81,10 @@ def test_a_restarted_daemon_is_resynced_with_what_happened_meanwhile(page, backg
     expect(shop_tile(page)).to_contain_text("Failing")
     expect(shop_tile(page)).to_contain_text("1 unit ")
     changes = page.locator(".changes li", has_text="found on resync")
-    expect(changes.get_by_role("link")).to_have_text(["web/1", "web/0"])
-    expect(changes.first).to_contain_text("removed")
+    expect(changes).to_have_count(3)  # the application's status follows that of its units
+    of_units = changes.filter(has_text="web/")
+    expect(of_units.get_by_role("link")).to_have_text(["web/1", "web/0"])
+    expect(of_units.first).to_contain_text("removed")
 
 
 def test_a_silent_connection_is_found_by_its_missed_heartbeats(page, shop, serve):
@@ -106,7 +108,8 @@ def test_behind_a_path_prefix_a_broken_stream_resumes_where_it_was(page, backgro
     page.goto(proxy.url + "/#/changes")
     expect_live(page)
     background.call(shop.set_status, "web/0", "active", "one")
-    expect(page.locator("ins")).to_have_text(["one"])
+    messages = page.locator(".changes li", has_text="web/0").locator("ins")
+    expect(messages).to_have_text(["one"])
     proxy.close()
     expect_banner(page, "Disconnected")
     for message in ("two", "three"):
@@ -116,7 +119,7 @@ def test_behind_a_path_prefix_a_broken_stream_resumes_where_it_was(page, backgro
         )
     proxy.is_open = True
     expect_live(page)
-    expect(page.locator("ins")).to_have_text(["three", "two", "one"])  # a snapshot would have skipped "two"
+    expect(messages).to_have_text(["three", "two", "one"])  # a snapshot would have skipped "two"
 
 
 def test_half_a_snapshot_is_neither_shown_nor_resumed(page, background, fake, serve):
