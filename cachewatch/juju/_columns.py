@@ -1,4 +1,4 @@
-"""The columns and health of Juju's kinds. For applications, units and machines, red and yellow are as in a model's summary."""
+"""The columns and health of Juju's kinds. Red and yellow are as in a model's summary."""
 
 import re
 from collections.abc import Callable
