@@ -8,7 +8,7 @@ from tests.support.commands import cli
 from tests.support.daemon import Daemon
 from tests.support.served import put, served
 from tests.support.shop import open_shop
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, until
 
 BOTH_WAYS = pytest.mark.parametrize("way", ["daemon", "alone"])
 
@@ -62,6 +62,7 @@ async def test_an_older_daemon_gives_the_same_table(tmp_path, monkeypatch):
             raise _routing.HTTPError(400, "bad_query", "rows: unknown parameter (this route takes source, scope)")
 
     async with open_shop(tmp_path) as it:
+        await until(lambda: all(each.charm_channel for each in it.cache.list("application")))  # status tells it
         expected = (await cli("get", "applications", *it.daemon)).rows
         monkeypatch.setattr(_routing.Parameters, "allow_only", allow_only)
         assert (await cli("get", "applications", *it.daemon)).rows == expected

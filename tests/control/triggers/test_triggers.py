@@ -122,6 +122,7 @@ async def test_nothing_fires_on_stale_data(autojump_clock, world, meanwhile, pag
 
 async def test_half_a_batch_or_snapshot_counts_for_nothing(autojump_clock, world):
     await world.start(pager := Pager(), source := Fed())
+    await trio.sleep(1)  # until its own first snapshot has returned
     await source.main.sink.send(
         [Put("host", "a", DOWN), *(Put("host", str(n), UP) for n in range(5000)), Put("host", "a", UP)]
     )
