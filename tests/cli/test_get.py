@@ -8,7 +8,7 @@ from tests.support.commands import Command, cli
 from tests.support.daemon import Daemon
 from tests.support.served import put, served
 from tests.support.shop import open_shop
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, until
 
 BOTH_WAYS = pytest.mark.parametrize("way", ["daemon", "alone"])
 
@@ -28,8 +28,10 @@ async def test_a_table_has_the_columns_of_its_kind_in_natural_order(tmp_path, wa
 async def test_json_and_yaml_hold_the_same_redacted_entity(tmp_path, way):
     async with open_shop(tmp_path) as it:
         arguments = ["get", "application", "mysql", "-m", "admin/shop", *getattr(it, way)]
-        found = json.loads((await cli(*arguments, "-o", "json", env=it.env)).stdout)
-        assert yaml.safe_load((await cli(*arguments, "-o", "yaml", env=it.env)).stdout) == found
+        await until(lambda: all(each.charm_channel for each in it.cache.list("application")))
+        with it.fake.faults.stall("FullStatus"):  # or a reading might reach one command and not the other
+            found = json.loads((await cli(*arguments, "-o", "json", env=it.env)).stdout)
+            assert yaml.safe_load((await cli(*arguments, "-o", "yaml", env=it.env)).stdout) == found
     [item] = found["items"]
     assert (item["source"], item["scope_name"], item["name"]) == ("prod", "admin/shop", "mysql")
     assert item["value"]["config"] == {"password": "<redacted>"}
