@@ -36,11 +36,13 @@ async def _run_jobs(path: Path, count: int) -> None:
         await cache.ready()
         print("null", flush=True)
         sys.stdin.readline()
-        for job in [(await control.jobs.submit("count", f"s{number}", _INPUT)).id for number in range(count)]:
+        for job in [
+            (await control.jobs.submit("count", f"s{number}", [number, *_INPUT])).id for number in range(count)
+        ]:
             await control.jobs.wait(job)
-        history = await control.jobs.history(state="success")
+        history = await control.jobs.__for_json__().history(state="success")  # as /v1/jobs/history lists them
         assert len(history) == count
-        assert history[-1].input == _INPUT
+        assert history[-1].input[1:] == _INPUT
         print(json.dumps(path.stat().st_size), flush=True)
         sys.stdin.readline()
 

@@ -3,7 +3,25 @@
 This is an inner layer, for the other packages. Programs use the names that `cachewatch` exports.
 """
 
-from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Key, Op, Patch, Put, Remove, Removed, Updated
+from ._changes import (
+    Added,
+    Bad,
+    Change,
+    Forget,
+    Forgotten,
+    Ignored,
+    Key,
+    Op,
+    Packed as Packed,
+    Patch,
+    Put,
+    Remove,
+    Removed,
+    Updated,
+    all_unpacked as all_unpacked,
+    unpacked as unpacked,
+    unpacked_change as unpacked_change,
+)
 from ._coverage import EVERYTHING, FILTERED, Coverage, Shard, ShardSetting, parse_shard
 from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, Sampling, freeze
 from ._state import ReadSet, State, resolve_scope

@@ -68,6 +68,32 @@ class Forgotten(Generic[V]):
 Change: TypeAlias = Added[V] | Updated[V] | Removed[V] | Forgotten[V]
 
 
+class Packed:
+    """A value with parts that are held as JSON. It stays inside cachewatch: a program is given `unpacked(value)`."""
+
+    __slots__ = ()
+
+    def __unpacked__(self) -> Any:
+        raise NotImplementedError
+
+
+def unpacked(value: V) -> V:
+    return value.__unpacked__() if isinstance(value, Packed) else value
+
+
+def all_unpacked(values: list[V]) -> list[V]:
+    has_packed = any(issubclass(cls, Packed) for cls in set(map(type, values)))
+    return list(map(unpacked, values)) if has_packed else values
+
+
+def unpacked_change(change: Change[V]) -> Change[V]:
+    if not isinstance(change, Updated):
+        return attrs.evolve(change, value=unpacked(change.value)) if isinstance(change.value, Packed) else change
+    if isinstance(change.old, Packed) or isinstance(change.new, Packed):
+        return Updated(change.key, unpacked(change.old), unpacked(change.new), change.revision)
+    return change
+
+
 class Put(msgspec.Struct, frozen=True, gc=False):
     """Add the entity, or replace its value."""
 

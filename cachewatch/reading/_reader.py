@@ -20,10 +20,12 @@ from cachewatch.cache import (
     SourceState,
     State,
     Status,
+    all_unpacked,
     count_rows,
     describe_bad,
     get_row,
     list_rows,
+    unpacked,
 )
 from cachewatch.pipeline import Engine
 
@@ -160,7 +162,7 @@ class Reader:
         """
         with self._state.lock:
             row = get_row(self._state, kind, name, scope, source, fresh)
-        return None if row is None else row.value
+        return None if row is None else unpacked(row.value)
 
     @overload
     def list(self, kind: type[V], *, fresh: bool = False, **filters: Unpack[Filters]) -> Listing[V]: ...
@@ -170,7 +172,8 @@ class Reader:
         """The values that pass the filters."""
         with self._state.lock:
             rows, freshness = list_rows(self._state, Query(kind, **filters), fresh=fresh)
-            return listing([row.value for row in rows], freshness, self._state.revision)
+            revision = self._state.revision
+        return listing(all_unpacked([row.value for row in rows]), freshness, revision)
 
     @overload
     def items(self, kind: type[V], *, fresh: bool = False, **filters: Unpack[Filters]) -> Listing[tuple[Key, V]]: ...
@@ -180,7 +183,8 @@ class Reader:
         """As `list`, with each value's key."""
         with self._state.lock:
             rows, freshness = list_rows(self._state, Query(kind, **filters), fresh=fresh)
-            return listing([(row.key, row.value) for row in rows], freshness, self._state.revision)
+            revision = self._state.revision
+        return listing([(row.key, unpacked(row.value)) for row in rows], freshness, revision)
 
     def count(self, kind: type | str, *, by: str, fresh: bool = False, **filters: Unpack[Filters]) -> Counts:
         """How many entities stand under each key of the index `by`. The counts are kept as changes arrive."""

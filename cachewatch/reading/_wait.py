@@ -41,6 +41,7 @@ from cachewatch.cache import (
     same_item_tests,
     selected_rows,
     selection_doubts,
+    unpacked,
     unseen,
 )
 from cachewatch.pipeline import Engine
@@ -291,7 +292,7 @@ def all_of(kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> C
             blockers = [f"there is no {query.describe()}"]
         if (read_set := engine_of(reader).state.read_set) is not None:
             read_set.doubt(doubts)
-        return Blocked(doubts + blockers) if doubts or blockers else [row.value for row in passed]
+        return Blocked(doubts + blockers) if doubts or blockers else [unpacked(row.value) for row in passed]
 
     return ReadyMade(condition)
 
@@ -328,7 +329,7 @@ def at_least(count: int, kind: type | str, test: Test = None, **filters: Unpack[
             read_set.feeds.update(f for each in behind.values() for f in each if len(passed) >= count or f.in_batch)
         _note_tested(reader, [query, goal], _witnesses(passed, count) if len(passed) >= count else None)
         if len(passed) >= count:
-            return [row.value for row in passed]
+            return [unpacked(row.value) for row in passed]
         if read_set is not None:  # "too few" is not known either, should the condition be negated
             read_set.doubt([*doubts, *unseen(selection.feeds_without_kind()), *hidden(selection, refuse=False)])
         return Blocked([f"{len(passed)} of {count} wanted: {query.describe()}", *doubts, *blockers])

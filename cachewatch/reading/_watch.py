@@ -27,6 +27,7 @@ from cachewatch.cache import (
     Updated,
     assess,
     schemas_are_coming,
+    unpacked_change,
     weigh_change,
 )
 from cachewatch.pipeline import Engine
@@ -413,7 +414,8 @@ class _ChangeWatch(BaseWatch[Change[V]]):
         self._listening.enter_context(self._engine.listen(self._refresh, unread=self._subscription.unread))
 
     def _take(self) -> Change[V] | None:
-        return self._subscription.take()
+        change = self._subscription.take()
+        return None if change is None else unpacked_change(change)
 
     def _has_more(self) -> bool:
         return self._subscription.has_news

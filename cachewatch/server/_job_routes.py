@@ -55,7 +55,7 @@ async def read_fields(request: Request, required: Collection[str], optional: Col
 
 
 def job_routes(jobs: Jobs) -> list[Route]:
-    turns = Turns()
+    turns, jobs = Turns(), jobs.__for_json__()
 
     async def unfinished(request: Request) -> Response:
         limit = request.query.integer("limit", _DEFAULT_LIMIT, least=1)

@@ -9,7 +9,6 @@ from ._packed import (
     pack_large as pack_large,
     packed_class as packed_class,
     plain as plain,
-    unpacked as unpacked,
 )
 from ._record import (
     AlreadyExists,

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw
 
-from cachewatch.cache import FrozenDict, freeze
+from cachewatch.cache import FrozenDict, Packed, freeze, unpacked
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -58,22 +58,19 @@ def plain(value: Any) -> Any:
     return msgspec.to_builtins(value, enc_hook=_decode)
 
 
-def unpacked(struct: S, cls: type[S]) -> S:
-    """As the class itself, which all of msgspec can encode."""
-    return struct if type(struct) is cls else cls(**{name: getattr(struct, name) for name in cls.__struct_fields__})
-
-
 def packed_class(cls: type[S], *fields: str) -> type[S]:
-    """A subclass that unpacks these fields as they are read. `msgspec.structs.asdict` gives them as they are held."""
+    """A subclass that unpacks these fields as they are read. msgspec sees them as they are held, so no program may."""
 
     methods = {
-        "__eq__": lambda self, other: isinstance(other, cls) and unpacked(self, cls) == unpacked(other, cls),
+        "__unpacked__": lambda self: cls(**{name: getattr(self, name) for name in cls.__struct_fields__}),
+        "__eq__": lambda self, other: isinstance(other, cls) and unpacked(self) == unpacked(other),
         "__ne__": object.__ne__,
-        "__hash__": lambda self: hash(unpacked(self, cls)),
-        "__repr__": lambda self: repr(unpacked(self, cls)),
-        "__reduce__": lambda self: unpacked(self, cls).__reduce__(),
+        "__hash__": lambda self: hash(unpacked(self)),
+        "__repr__": lambda self: repr(unpacked(self)),
+        "__reduce__": lambda self: unpacked(self).__reduce__(),
     }
-    subclass: type[Any] = msgspec.defstruct(cls.__name__, [], bases=(cls,), module=cls.__module__, namespace=methods)
+    bases = (cls, Packed)
+    subclass: type[Any] = msgspec.defstruct(cls.__name__, [], bases=bases, module=cls.__module__, namespace=methods)
     for name in fields:
         setattr(subclass, name, _unpacking(getattr(cls, name)))
     return subclass

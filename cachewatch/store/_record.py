@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from cachewatch.base import CachewatchError, ConfigError
-from cachewatch.cache import FrozenDict, FrozenList, IndexFunction, Kind, LazyView, freeze
+from cachewatch.cache import FrozenDict, FrozenList, IndexFunction, Kind, LazyView, freeze, unpacked
 
 from ._columns import JOB_KINDS, record_columns
 from ._packed import is_packed, pack_large, packed_class, plain
@@ -230,6 +230,8 @@ class RecordKind(Kind[Record]):
             raise ConfigError("kind", error.problem) from None
         super().__init__(name, Record, indexes={"owner": _owner_uids, **(indexes or {})}, aliases=aliases)
         self.columns = record_columns(name)
+        if name in JOB_KINDS and type(self) is not RecordKind:  # its hooks are a program's, so `admit` must unpack
+            self.trusted = False  # type: ignore[misc]
 
     def labels(self, value: Record) -> Mapping[str, str]:
         return value.labels
@@ -241,19 +243,26 @@ class RecordKind(Kind[Record]):
         return plain(value)
 
     def decode(self, data: Any) -> Record:
-        return frozen(msgspec.convert(data, Record))
+        return frozen(msgspec.convert(data, Record), pack=False)
 
     def to_json(self, value: Record) -> bytes:
         return msgspec.json.encode(value) if type(self).encode is RecordKind.encode else super().to_json(value)
+
+    def admit(self, value: object) -> Record:
+        return super().admit(unpacked(value))
+
+    def index_function(self, index: str | IndexFunction[Record]) -> IndexFunction[Record]:
+        if isinstance(index, str) or index is _owner_uids or self.name not in JOB_KINDS:
+            return super().index_function(index)
+        return lambda record: index(unpacked(record))
 
     def view(self, value: Record) -> object:
         return _PackedView(value) if isinstance(value, _PackedRecord) else value
 
 
-def frozen(record: Record) -> Record:
+def frozen(record: Record, *, pack: bool = True) -> Record:
     """A record as it is kept: immutable, and a job's with its large parts packed."""
-    # msgspec reads a struct's slots directly, so a program's own records must hold plain data.
-    keep = pack_large if record.kind in JOB_KINDS else freeze
+    keep = pack_large if pack and record.kind in JOB_KINDS else freeze
     fields = msgspec.structs.asdict(record)
     fields["labels"] = FrozenDict(record.labels) if record.labels else EMPTY
     for name in ("spec", "status"):

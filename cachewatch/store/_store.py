@@ -16,7 +16,7 @@ import msgspec
 import trio
 
 from cachewatch.base import Closed, ConfigError, Duration, parse_duration
-from cachewatch.cache import Key, Requirement, State, parse_labels
+from cachewatch.cache import Key, Packed, Requirement, State, parse_labels, unpacked
 from cachewatch.pipeline import Feed, Source, SourceOptions
 from cachewatch.reading import Cache, WaitTimeout, engine_of
 
@@ -53,7 +53,7 @@ class Store(ABC):
     async def get(self, kind: str, name: str) -> Record | None:
         """The record as it is now, or None."""
         check_key(kind, name)
-        return await self._get(kind, name)
+        return unpacked(await self._get(kind, name))
 
     async def list(self, kind: str, *, labels: str | Mapping[str, str] | None = None) -> builtins.list[Record]:
         """The records of a kind that match a label selector, as of one moment, by name."""
@@ -61,7 +61,11 @@ class Store(ABC):
         requirements = parse_labels(checked_labels(labels) if isinstance(labels, Mapping) else labels)
         records = await self._list(kind, requirements)
         matching = (each for each in records if all(rule.matches(each.labels) for rule in requirements))
-        return sorted(matching, key=lambda record: record.name)
+        return sorted(map(unpacked, matching), key=lambda record: record.name)
+
+    async def __list_packed__(self, kind: str) -> builtins.list[Record]:
+        """As `list`, for cachewatch's own use."""
+        return await self._list(kind, ())
 
     async def create(
         self,
@@ -78,7 +82,7 @@ class Store(ABC):
         check_key(kind, name)
         fields = checked_fields(spec, status, labels, owners, finalizers)
         record = Record(kind=kind, name=name, uid="", version=0, created_at=time.time(), **fields)
-        return await self._create(record, _body(record))
+        return unpacked(await self._create(record, _body(record)))
 
     async def update(
         self,
@@ -102,7 +106,7 @@ class Store(ABC):
         if record.deleted_at is not None and not set(changes.get("finalizers", ())) <= set(record.finalizers):
             raise InvalidRecord("finalizers", "none can be added to a record that is being deleted")
         new = msgspec.structs.replace(record, generation=record.generation + ("spec" in changes), **changes)
-        return await self._replace(new, _body(new))
+        return _held_like(record, await self._replace(new, _body(new)))
 
     async def delete(self, record: Record, *, any_version: bool = False) -> Record:
         """Delete a record, if the store still holds it; else raise `Conflict` or `NotFound`.
@@ -111,7 +115,7 @@ class Store(ABC):
         `deleted_at`, and goes with the last of them; `gone` on the result says which happened.
         """
         _check_record(record)
-        return await self._delete(record, any_version)
+        return _held_like(record, await self._delete(record, any_version))
 
     def source(
         self, kinds: Iterable[RecordKind | str], name: str = "store", **options: Unpack[SourceOptions]
@@ -160,7 +164,7 @@ class Store(ABC):
             raise not_found(record.kind, record.name)
         if (current.uid, current.version) != (record.uid, record.version):
             raise conflict(record.kind, record.name)
-        return current
+        return _held_like(record, current)
 
     @abstractmethod
     async def _open(self) -> None: ...
@@ -270,6 +274,11 @@ def checked_fields(
     if finalizers is not None:
         fields["finalizers"] = checked_finalizers(finalizers)
     return fields
+
+
+def _held_like(given: Record, result: Record) -> Record:
+    """Only cachewatch itself has packed records to give."""
+    return result if isinstance(given, Packed) else unpacked(result)
 
 
 def _changes(record: Record, *parts: Any, **named: Any) -> dict[str, Any]:

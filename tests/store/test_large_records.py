@@ -11,7 +11,7 @@ import trio
 
 import cachewatch
 from cachewatch.control import Control, open_control
-from cachewatch.store import RecordKind, SQLiteStore, _packed, _sqlite
+from cachewatch.store import Record, RecordKind, SQLiteStore, _packed, _sqlite
 
 ROWS = [{"n": [number]} for number in range(400)]
 
@@ -29,6 +29,7 @@ async def test_a_large_record_reads_as_it_was_written(make_store, spec, name):
         for record in (cache.get(name, "a"), await store.get(name, "a"), kind.unpack(kind.pack(written))):
             assert written == record == copy.deepcopy(record)
             assert hash(record) == hash(written)
+            assert_msgspec_sees(record, "spec", spec)
             assert json.loads(json.dumps(record.spec)) == spec
             assert json.loads(kind.to_json(record))["spec"] == kind.encode(record)["spec"] == spec
             with pytest.raises(TypeError):
@@ -38,6 +39,9 @@ async def test_a_large_record_reads_as_it_was_written(make_store, spec, name):
             assert len(cache.list(name, expr=f"spec.size == {size} && spec.rows[7].n[0] == 7 && name == 'a'")) == count
         updated = await store.update(cache.get(name, "a"), status={"done": True})
         assert updated == await store.get(name, "a")
+        unchanged, [listed] = await store.update(updated), await store.list(name)
+        for record in (updated, unchanged, listed, await store.delete(written, any_version=True)):
+            assert_msgspec_sees(record, "spec", spec)
         assert (updated.spec, updated.status, updated.generation) == (spec, {"done": True}, 1)
 
 
@@ -60,6 +64,50 @@ async def test_msgspec_can_convert_a_programs_large_records_and_single_jobs(tmp_
 
 
 @pytest.mark.parametrize("workers", [0, 4], ids=["waiting", "finished"])
+async def test_msgspec_can_convert_lists_of_jobs_and_their_records_however_they_are_reached(tmp_path, workers):
+    control, kind, seen, passed = Control(workers=workers), "job-history" if workers else "job", [], trio.Event()
+    control.handler("note")(lambda job, context: None)
+
+    def see(record):
+        seen.append(record)
+        return True
+
+    @control.reconciler(kind, when=lambda change: see(change.value))
+    async def reconcile(key, context):
+        seen.extend([context.get(key), *context.list(kind)])
+        passed.set()
+
+    async with open_control(control, store=tmp_path / "store.db") as cache:
+        await control.jobs.submit("note", "a", ROWS)
+        await passed.wait()
+        [job] = await (control.jobs.history(limit=1) if workers else control.jobs.list())
+        assert_msgspec_sees(job, "input", ROWS)
+        [(key, record)] = cache.items(kind)
+        seen += [record, cache.get(kind, key.name), *cache.list(kind, predicate=see)]
+        seen += await cache.wait_for(cachewatch.all_of(kind, see)) + await cache.wait_for(cachewatch.any_of(kind))
+        cache.add_index(kind, "seen", see)
+        assert cache.count(kind, by="seen") == {True: 1}
+        async with cache.watch(kind) as changes:
+            added = await anext(changes)
+            await control.store.delete(await control.store.update(record, labels={"a": "b"}))
+            updated, removed = await anext(changes), await anext(changes)
+        for record in (*seen, added.value, updated.old, updated.new, removed.value):
+            assert type(record) is Record
+            assert msgspec.to_builtins(record)["spec"]["input"] == ROWS
+
+
+async def test_the_hooks_of_a_programs_kind_for_jobs_get_plain_records(tmp_path):
+    class Own(RecordKind):
+        def labels(self, value):
+            return {"rows": str(len(msgspec.to_builtins(value)["spec"]["rows"]))}
+
+    async with SQLiteStore(tmp_path / "store.db") as store, cachewatch.open_cache(store.source([Own("job")])) as cache:
+        await store.wait_until_cached(cache, await store.create("job", "a", spec={"rows": ROWS}))
+        await cache.ready()
+        assert len(cache.list("job", labels="rows=400")) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 4], ids=["waiting", "finished"])
 async def test_jobs_cost_about_their_json(tmp_path, workers):
     control, count, size = Control(workers=workers), 20, len(msgspec.json.encode(ROWS))
     control.handler("count")(lambda job, context: str(len(job.input)))
@@ -71,7 +119,8 @@ async def test_jobs_cost_about_their_json(tmp_path, workers):
                 job = await control.jobs.submit("count", f"s{number}", ROWS)
                 if workers:
                     assert (await control.jobs.wait(job)).message == "400"
-            jobs = await (control.jobs.history() if workers else control.jobs.list())
+            served = control.jobs.__for_json__()
+            jobs = await (served.history() if workers else served.list())
             _packed._recent.clear()
             gc.collect()
             held, _ = tracemalloc.get_traced_memory()

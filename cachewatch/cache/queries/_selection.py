@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from cachewatch.base import BadQuery, CachewatchError, describe_error, some_of, suggest
 from cachewatch.cache.fields import CelTest, Test, Unknown, Verdict
 
-from .._changes import Key
+from .._changes import Key, unpacked
 from .._kind import LABEL_INDEX
 from .._state import KindRef, State, resolve_scope
 from .._tables import SLICE, FeedState, Partition, Row, SourceState, Table, describe_bad, not_ready
@@ -154,7 +154,7 @@ class Selection:
             yield self._ask(test, table, value, scope)
         if self.query.predicate is not None:
             try:
-                passes: Verdict = bool(self.query.predicate(value))
+                passes: Verdict = bool(self.query.predicate(unpacked(value)))
             except CachewatchError:  # such as WaitFailed, which is meant for the caller
                 raise
             except Exception as error:

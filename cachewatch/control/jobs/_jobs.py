@@ -22,9 +22,10 @@ from cachewatch.base import (
     some_of,
     suggest,
 )
+from cachewatch.cache import Packed, unpacked
 from cachewatch.control.pools import Ledger
 from cachewatch.reading import WaitTimeout
-from cachewatch.store import Conflict, NotFound, StoreError, held_spec, unpacked
+from cachewatch.store import Conflict, NotFound, StoreError, held_spec
 
 from ._handlers import Handler
 from ._job import (
@@ -54,6 +55,13 @@ class Jobs:
         self._ledger = view.records.ledger
         self._view = view
         self._handlers = handlers
+        self._lists_packed = False
+
+    def __for_json__(self) -> Jobs:
+        """The same jobs, with large inputs left packed in lists: `msgspec.json` writes them as they are."""
+        jobs = Jobs(self._view, self._handlers)
+        jobs._lists_packed = True
+        return jobs
 
     async def submit(
         self,
@@ -73,7 +81,7 @@ class Jobs:
         check_flag(again, "again")
         name, request = await prepare(self._handlers, self._ledger, action, subject, input, priority, pool)
         entry, id = await self._records.insert(name, request, again)
-        return next(unpacked(job, Job) for job in entry.jobs(self._ledger.state.tree) if job.id == id)
+        return next(unpacked(job) for job in entry.jobs(self._ledger.state.tree) if job.id == id)
 
     async def get(self, job: Job | str) -> Job | None:
         """The job as it is now, finished or not."""
@@ -83,9 +91,9 @@ class Jobs:
         if (entry := view.entries.get(view.names.get(key, key))) is not None and key not in view.history:
             for found in entry.jobs(self._ledger.state.tree):
                 if key in (found.id, found.name):
-                    return unpacked(found, Job)
+                    return unpacked(found)
         ended = [archived(view.history[key])] if key in view.history else await self.history(name=key, limit=1)
-        return unpacked(ended[0], Job) if ended else None
+        return unpacked(ended[0]) if ended else None
 
     async def list(
         self,
@@ -114,10 +122,10 @@ class Jobs:
                 if wanted and not job.finished and (paths is None or job.pool in paths):
                     found.append(job)
                     if len(found) == limit:
-                        return found
+                        return await self._listed(found)
             if count % 1000 == 0:
                 await trio.lowlevel.checkpoint()
-        return found
+        return await self._listed(found)
 
     async def history(
         self,
@@ -139,6 +147,13 @@ class Jobs:
         for record in heapq.nlargest(limit or len(records), records, key=lambda record: record.version):
             with contextlib.suppress(StoreError):
                 jobs.append(archived(record))
+        return await self._listed(jobs)
+
+    async def _listed(self, jobs: builtins.list[Job]) -> builtins.list[Job]:
+        for place, job in enumerate(() if self._lists_packed else jobs):
+            if isinstance(job, Packed):
+                jobs[place] = unpacked(job)
+                await trio.lowlevel.checkpoint()
         return jobs
 
     async def cancel(self, job: Job | str) -> Job:
@@ -156,7 +171,7 @@ class Jobs:
             with contextlib.suppress(Conflict, NotFound):
                 entry = await self._cancel(entry, {each.id for each in jobs})
                 cancelled = (each for each in entry.jobs(self._ledger.state.tree) if each.id == jobs[0].id)
-                return unpacked(next(cancelled), Job)
+                return unpacked(next(cancelled))
         if (known := await self.get(key)) is None:
             raise not_found(key)
         raise JobError("finished", f'the job "{known.name}" has already finished')
@@ -184,7 +199,7 @@ class Jobs:
                     del awaited[known.id]
         if known.id not in history:
             raise WaitTimeout(seconds, [f'the job "{known.name}" has not finished'])
-        return unpacked(archived(history[known.id]), Job)
+        return unpacked(archived(history[known.id]))
 
     async def _cancel(self, entry: Entry, ids: set[str]) -> Entry:
         following = (changed(each, cancelled=True) if each.id in ids else each for each in entry.spec.following)

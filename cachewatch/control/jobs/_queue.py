@@ -160,7 +160,7 @@ class View:
         return self.queue.demand()
 
     async def has_jobs(self, pool: str) -> bool:
-        for record in await self.records.store.list(JOB_KIND):
+        for record in await self.records.store.__list_packed__(JOB_KIND):
             with contextlib.suppress(StoreError):
                 entry = decode(record)
                 requests = entry.spec.following if entry.finished else (entry.spec, *entry.spec.following)

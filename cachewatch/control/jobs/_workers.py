@@ -18,9 +18,10 @@ from typing import Any, TypeVar
 import trio
 
 from cachewatch.base import describe_error, format_duration, most_telling
+from cachewatch.cache import unpacked
 from cachewatch.control.pools import Grant, PoolState, why_never
 from cachewatch.reading import Cache
-from cachewatch.store import Conflict, NotFound, Store, StoreError, Unavailable, unpacked
+from cachewatch.store import Conflict, NotFound, Store, StoreError, Unavailable
 from cachewatch.tasks import FailureLog, Signal, retry
 
 from .._election import process_name
@@ -194,7 +195,7 @@ class Run:
         try:
             if self._handler.is_async:
                 self._progress.on_news = self._news.set
-                returned = await self._handler.function(unpacked(job, Job), context)
+                returned = await self._handler.function(unpacked(job), context)
             else:
                 returned = await self._call_in_thread(job, context)
                 returned = await returned if inspect.isawaitable(returned) else returned
@@ -222,7 +223,7 @@ class Run:
             started.append(True)
             try:
                 check_not_stopped(context)
-                return self._handler.function(unpacked(job, Job), context)
+                return self._handler.function(unpacked(job), context)
             finally:
                 tell(ended)
 

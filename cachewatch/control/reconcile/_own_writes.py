@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from cachewatch.base import Stale, some_of
-from cachewatch.cache import FeedState, Key, Query, Selection, State, Unknown, bad_items, list_rows
+from cachewatch.cache import FeedState, Key, Query, Selection, State, Unknown, bad_items, list_rows, unpacked
 from cachewatch.store import Written, is_shown
 
 
@@ -71,7 +71,7 @@ class OwnWrites:
         rows, freshness = list_rows(self._state, query, fresh=True)
         if freshness.incomplete:
             raise Unknowable(f"the read of {query.describe()} is incomplete: {some_of(freshness.incomplete)}")
-        found = [(row.key, row.value) for row in rows]
+        found = [(row.key, unpacked(row.value)) for row in rows]
         if not self._by_kind:
             return found
         selection = Selection(self._state, query)
@@ -115,7 +115,7 @@ class OwnWrites:
 
     def _cached(self, key: Key) -> Any:
         try:
-            return self._state.table(key.source, key.kind).partitions[key.scope].rows[key.name].value
+            return unpacked(self._state.table(key.source, key.kind).partitions[key.scope].rows[key.name].value)
         except KeyError:
             return None
 
