@@ -63,6 +63,7 @@ from ._text import (
     syntax_hint,
     text_decoder,
 )
+from ._times import When, format_time, parse_time
 from ._yaml import load_yaml
 
 __version__ = "0.1.0"
@@ -91,6 +92,7 @@ __all__ = [
     "Stale",
     "Text",
     "Texts",
+    "When",
     "check_at_most_one",
     "check_choice",
     "check_flag",
@@ -106,6 +108,7 @@ __all__ = [
     "drop_tracebacks",
     "encode_json",
     "format_duration",
+    "format_time",
     "forms",
     "is_async",
     "join_keys",
@@ -115,6 +118,7 @@ __all__ = [
     "most_telling",
     "open_text",
     "parse_duration",
+    "parse_time",
     "printable",
     "read_small_file",
     "read_tokens",

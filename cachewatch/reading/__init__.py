@@ -6,7 +6,8 @@ from cachewatch.base import load_on_use
 
 from ._cache import Cache
 from ._log import LOG_SIZE, ChangeLog, Entry
-from ._reader import FeedHealth, Listing, Reader, Readiness, SourceHealth, engine_of, listing
+from ._past import Gap, PastChange, PastChanges
+from ._reader import FeedHealth, Listing, Reader, Readiness, SourceHealth, engine_of, listing, past_of
 from ._sieve import Sieve
 from ._wait import Blocked, Steady, WaitFailed, WaitTimeout, all_of, any_of, at_least, gone
 from ._watch import AnyThreadWatch, Subscription, ThreadWatch, Watch

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, TypeVar, Unpack, overload
 
 import attrs
 
+from cachewatch.base import BadQuery, When
 from cachewatch.cache import (
     FeedState,
     Filters,
@@ -28,6 +29,8 @@ from cachewatch.cache import (
     unpacked,
 )
 from cachewatch.pipeline import Engine
+
+from ._past import PastChanges
 
 V = TypeVar("V")
 
@@ -194,6 +197,49 @@ class Reader:
         counts.stale, counts.incomplete, counts.narrowed = freshness.stale, freshness.incomplete, freshness.narrowed
         return counts
 
+    def at(self, time: When) -> Reader:
+        """The cache as it was at a past moment, with secrets redacted. It needs `history`.
+
+        Reads are `stale` if the moment lies in a gap, and `now` in an expression is that moment. Each reads from disk
+        what it touches, and blocks meanwhile. That stays in memory for as long as the reader does, so reading a whole
+        fleet takes about as much as the cache itself. A moment before history begins raises `BadQuery`.
+
+        Args:
+            time: A datetime with a zone, a timedelta as an age, or text: RFC 3339, a local `03:00` for its latest
+                occurrence, or an age such as `90m`.
+        """
+        reader: Reader = past_of(self).at(time)
+        return reader
+
+    def history(
+        self,
+        kind: type | str | Sequence[type | str] | None = None,
+        name: str | None = None,
+        *,
+        since: When | None = None,
+        until: When | None = None,
+        limit: int = 1000,
+        newest_first: bool = False,
+        page: str | None = None,
+        **filters: Unpack[Filters],  # type: ignore[misc]  # `name` may also be positional
+    ) -> PastChanges:
+        """A page of the changes that history keeps, and its gaps. It reads from disk, and blocks meanwhile.
+
+        A change passes the filters if its old or its new value does. A scope's name stands for every scope that had it.
+
+        Args:
+            kind: One kind, several, or None for all.
+            name: Only the entities of this name.
+            since: Only changes after this time, written as for `at`. By default, from where history begins.
+            until: Only changes up to this time. By default, up to now.
+            limit: The most changes on a page.
+            newest_first: Go back in time from `until`.
+            page: The `next` of the previous page. Give the same filters; the span and the order are those of the first.
+        """
+        query = Query(kind, name=name, **filters)
+        found: PastChanges = past_of(self).changes(query, since, until, limit, newest_first, page)
+        return found
+
     def add_index(self, kind: type[V] | str, name: str, index: str | IndexFunction[V]) -> None:
         """Index a kind by a field path or a function, for `index={name: key}` and `count(by=name)`."""
         with self._state.lock:
@@ -214,3 +260,11 @@ class Reader:
 def engine_of(reader: Reader) -> Engine:
     """The machinery behind a cache, for the other packages of cachewatch."""
     return reader.__engine__
+
+
+def past_of(reader: Reader) -> Any:
+    """The `history.Past` of a cache, for the other packages of cachewatch."""
+    if (history := engine_of(reader).history) is None:
+        how = "`[history]` in the config, `serve --history`, or `history=True` in Python"
+        raise BadQuery("history", f"no history is kept; turn it on with {how}")
+    return history.past
