@@ -60,6 +60,11 @@ class Kind(Generic[V]):
     #: For the built-in kinds: the package that can rebuild this one from its name and `details` in another process.
     #: An older reader unpacks every kind of an origin that it knows, so a kind added later needs a new origin.
     origin: ClassVar[str] = ""
+    #: Fields that move by themselves, which differences leave out: globs on dotted names, with no step for a list's
+    #: items. `PATH:order` says that only the order of that list means nothing.
+    noise: ClassVar[tuple[str, ...]] = ()
+    #: The fields by which differences match the items of a list, best first.
+    item_keys: ClassVar[tuple[str, ...]] = ("name", "type", "key", "id")
     # For the built-in kinds: what a wait must have read afresh.
     __sampling__: Sampling | None = None
     # For the built-in kinds: the `Deriver` that keeps the values of their source in step with each other.

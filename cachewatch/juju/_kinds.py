@@ -36,6 +36,8 @@ def _decode_map(hint: Any, data: Any) -> Any:
 class JujuKind(Kind[V]):
     trusted = True
     origin = "juju"
+    noise = ("status.since", "*_status.since", "endpoints:order")
+    item_keys = ("name", "application_name", "key", "value", "from_port", "number", "id")
 
     def __init__(
         self, cls: type[V], packing: Packing, indexes: Mapping[str, str | IndexFunction[V]] | None = None

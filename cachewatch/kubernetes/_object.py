@@ -230,6 +230,18 @@ class ObjectKind(Kind[Object]):
     versioned = True
     has_schema = True
     origin = "kubernetes"
+    noise = (
+        *(f"metadata.{field}" for field in ("resourceVersion", "generation", "managedFields")),
+        *(f"metadata.annotations.*{name}" for name in _MANIFESTS),
+        "metadata.annotations.endpoints.kubernetes.io/last-change-trigger-time",
+        *(f"status.*.last{event}Time" for event in ("Heartbeat", "Probe", "Transition", "Update")),
+        *("status.observedGeneration", "status.*.observedGeneration", "status.*:order", "spec.renewTime"),
+    )
+    # The merge keys of the built-in types, and what names the items of lists that have none.
+    item_keys = (
+        *("name", "type", "mountPath", "devicePath", "containerPort", "port", "key", "ip", "uid", "topologyKey"),
+        *("host", "path", "address", "conditionType", "resourceName", "secretName", "manager", "id"),
+    )
 
     def __init__(
         self,

@@ -2,19 +2,15 @@
 
 import contextlib
 import functools
-import time
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 import attrs
 import click
-import msgspec
 import trio
 
 from cachewatch.base import BadQuery, NotReady
 from cachewatch.cache import (
-    REDACTED,
     Added,
     Change,
     Columns,
@@ -23,36 +19,19 @@ from cachewatch.cache import (
     Table,
     Updated,
     assess,
-    cell_text,
+    differences,
     served_entity,
 )
 from cachewatch.reading import Sieve
 from cachewatch.tasks import open_background
 
+from .._changes import change_lines, lead
 from .._flags import output_flag
 from .._local import LocalOrigin, open_synced
 from .._origin import Document
 from .._selector import Selector, all_namespaces_flag, complete_kind, filter_flags, name_argument, select
 from .._target import Target, target_flags
-from .._terminal import Line, Output, ProgressDisplay, Styled, json_text, run_command, styled_status, warn
-
-Path = tuple[str | int, ...]
-
-_LONGEST_VALUE = 80
-_MOST_FIELDS = 8
-_STYLES = {
-    "exists": "dim",
-    "added": "green",
-    "entered": "green",
-    "updated": "cyan",
-    "removed": "red",
-    "left": "yellow",
-    "forgotten": "yellow",
-    "stale": "bold reverse red",
-    "live": "bold green",
-}
-#: They move with nearly every change, and say nothing of it.
-_BOOKKEEPING = ("since", "resourceVersion", "generation", "lastTransitionTime", "lastUpdateTime", "lastHeartbeatTime")
+from .._terminal import Output, ProgressDisplay, json_text, run_command, warn
 
 
 @click.command()
@@ -172,7 +151,7 @@ class _Reporter:
         event["scope_name"] = self._scope_names.get((key.source, key.scope), event["scope_name"])
         event["stale"] = any(_concerns(feed, change) for feed in self._doubted)
         if isinstance(change, Updated):
-            event["changes"] = _changed_fields(table, change.old, change.new)
+            event["changes"] = differences(table, change.old, change.new, whole=self._as_json)
         if key.kind == "model" and word == "removed":
             self._scope_names.pop((key.source, key.scope), None)
         self._print(word, event, table.kind.columns)
@@ -207,13 +186,23 @@ class _Reporter:
 
     def _print(self, word: str, fields: Document, columns: Columns | None = None) -> None:
         event = {"type": word, "time": datetime.now(UTC), **fields}
+        when = f"{event['time'].astimezone():%H:%M:%S}"
         if self._as_json:
             self._output.write(json_text(event) + "\n")
+        elif columns is None:
+            self._output.print([[*lead(when, word), "; ".join(event.get("reasons", ["every feed is live again"])[:3])]])
         else:
-            several = len({source for source, _ in self._tables}) > 1
-            self._output.print(
-                [_event_line(event, columns, with_source=several, with_scope=self._selector.scope is None)]
+            lines = change_lines(
+                when,
+                word,
+                event,
+                event.get("changes", ()),
+                columns=columns,
+                with_source=len({source for source, _ in self._tables}) > 1,
+                with_scope=self._selector.scope is None,
+                note="stale" * event["stale"],
             )
+            self._output.print(lines)
 
 
 def _concerns(feed: FeedState, change: Change[Any]) -> bool:
@@ -221,91 +210,3 @@ def _concerns(feed: FeedState, change: Change[Any]) -> bool:
     return source in feed.carries or (
         feed.source.name == source and feed.scope in (None, scope) and feed.has_kind({kind})
     )
-
-
-def _changed_fields(table: Table, old: object, new: object) -> list[Document]:
-    """A secret that changed is listed, and reads `<redacted>` on both sides."""
-
-    def mark(name: str, secret: Any) -> Any:
-        if (shown := table.source.hide(name, secret)) != REDACTED:
-            return shown
-        return getattr(secret, "fingerprint", None) or repr(secret)
-
-    def marked(value: object) -> Any:
-        return msgspec.json.decode(table.kind.to_json(table.kind.redact(value, mark)))
-
-    paths = _differences(marked(old), marked(new), ())
-    before, after = (served_entity(table, "", "", value, plain=True)["value"] for value in (old, new))
-    return [{"path": ".".join(map(str, path)), "old": _at(before, path), "new": _at(after, path)} for path in paths]
-
-
-def _differences(old: Any, new: Any, path: Path) -> Iterator[Path]:
-    if old == new:
-        return
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            if key in old and key in new:
-                yield from _differences(old[key], new[key], (*path, key))
-            else:
-                yield (*path, key)
-    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        for position, pair in enumerate(zip(old, new, strict=True)):
-            yield from _differences(*pair, (*path, position))
-    else:
-        yield path
-
-
-def _at(value: Any, path: Path) -> Any:
-    for key in path:
-        try:
-            value = value[key]
-        except (LookupError, TypeError):
-            return None
-    return value
-
-
-def _event_line(event: Document, columns: Columns | None, *, with_source: bool, with_scope: bool) -> Line:
-    word = event["type"]
-    line: list[str | Styled] = [Styled(time.strftime("%H:%M:%S"), "dim"), " "]
-    line += [Styled(word.upper() if word in ("stale", "live") else word, _STYLES[word]), " " * (10 - len(word))]
-    if columns is None:
-        return [*line, "; ".join(event.get("reasons", ["every feed is live again"])[:3])]
-    line += [f"{event['kind']} ", Styled(event["name"], "bold")]
-    place = [event["source"] * with_source, event["scope_name"] * (with_scope and event["kind"] != "model")]
-    if any(place):
-        line.append(f" in {':'.join(filter(None, place))}")
-    if word == "forgotten":
-        line.append(Styled("  (no feed can see it any more; it may still exist)", "dim"))
-    elif "changes" in event:
-        line += _field_pieces(event["changes"])
-    elif word != "removed":
-        line += _value_pieces(event, columns)
-    return [*line, Styled("  (stale)", "red")] if event["stale"] else line
-
-
-def _field_pieces(changes: list[Document]) -> Iterator[str | Styled]:
-    telling = [change for change in changes if change["path"].rpartition(".")[2] not in _BOOKKEEPING] or changes
-    for position, change in enumerate(telling[:_MOST_FIELDS]):
-        yield Styled(f"{', ' if position else '  '}{change['path']}: ", "dim")
-        if change["old"] == change["new"] == REDACTED:
-            yield "changed (redacted)"
-        else:
-            yield from (_shown(change["old"]), " -> ", _shown(change["new"]))
-    if len(telling) > _MOST_FIELDS:
-        yield Styled(f", and {len(telling) - _MOST_FIELDS} more", "dim")
-
-
-def _value_pieces(event: Document, columns: Columns) -> Iterator[str | Styled]:
-    gap = "  "
-    for column, cell in zip(columns.columns, columns.row(event["name"], event["value"])["cells"], strict=True):
-        if (text := cell_text(cell)) and column.read and not column.wide and column.name not in ("Since", "Age"):
-            yield from (Styled(f"{gap}{column.name.lower()}=", "dim"), _shown(text))
-            gap = " "
-
-
-def _shown(value: Any) -> Styled:
-    bare = isinstance(value, str) and value and not any(char in value for char in ' ",')
-    text = value if bare else json_text(value)
-    if len(text) > _LONGEST_VALUE:
-        return Styled(text[: _LONGEST_VALUE - 3] + "...")
-    return styled_status(text) if bare else Styled(text)
