@@ -50,6 +50,7 @@ class State:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
+        self.as_of: float | None = None  # the Unix time that it stands for, if that is not the present
         self.lock = threading.RLock()
         self.sources: dict[str, SourceState] = {}
         self.schemas = Schemas()

@@ -339,6 +339,9 @@ class Row(msgspec.Struct, eq=False):
 class Table:
     """The entities of one kind in one source."""
 
+    #: What its values lack, in words, other than by the coverage of a feed.
+    left_out: tuple[str, ...] = ()
+
     def __init__(self, source: SourceState, kind: Kind[Any]) -> None:
         self.source = source
         self.kind = kind

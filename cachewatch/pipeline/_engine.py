@@ -53,9 +53,13 @@ class AppliedBatch:
 
 class Engine:
     def __init__(
-        self, rule: ReadinessRule, gate: Gate | None = None, on_batch: Callable[[AppliedBatch], object] | None = None
+        self,
+        rule: ReadinessRule,
+        gate: Gate | None = None,
+        on_batch: Callable[[AppliedBatch], object] | None = None,
+        state: State | None = None,
     ) -> None:
-        self.state = State(trio.lowlevel.current_clock().current_time)
+        self.state = state or State(trio.lowlevel.current_clock().current_time)
         self.writer = Writer(self.state)
         self.rule = rule
         self.gate = Gatekeeper(self.state, gate)
@@ -146,6 +150,7 @@ class Engine:
 
     def start(self, nursery: trio.Nursery, plan: dict[Source, Sequence[Feed] | None]) -> None:
         self._nursery = nursery
+        self._fetcher.take_requests()
         controller = Controller(self.writer, settled=self.settle, applied=self._applied)
         with self.state.lock:
             for _ in self._supervisor.set_sources(nursery, plan):

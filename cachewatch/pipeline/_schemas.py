@@ -27,12 +27,16 @@ class SchemaFetcher:
     ) -> None:
         self._state, self._sources, self._until, self._settle = state, sources, until, settle
         self._send, self._wanted = trio.open_memory_channel[tuple[str, str]](math.inf)  # one for each table at most
-        self.token = trio.lowlevel.current_trio_token()
-        state.schemas.fetch = self._ask
+        self.token: trio.lowlevel.TrioToken | None = None
 
-    def _ask(self, source: str, kind: str) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            self.token.run_sync_soon(self._send.send_nowait, (source, kind))
+    def take_requests(self) -> None:
+        token = self.token = trio.lowlevel.current_trio_token()
+
+        def ask(source: str, kind: str) -> None:
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(self._send.send_nowait, (source, kind))
+
+        self._state.schemas.fetch = ask
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:

@@ -64,9 +64,9 @@ class CelTest:
     def uses_time(self) -> bool:
         return self._program.uses_time
 
-    def verdict(self, view: object, unknown: Mapping[tuple[str, ...], str]) -> Verdict:
+    def verdict(self, view: object, unknown: Mapping[tuple[str, ...], str], now: float | None = None) -> Verdict:
         """`unknown` has the paths that can't be known, with why. The others may decide without them."""
-        return isinstance(view, self.spares) or self._program.verdict(view, unknown, wall_clock())
+        return isinstance(view, self.spares) or self._program.verdict(view, unknown, now or wall_clock())
 
     def passes(self, view: object) -> bool:
         if isinstance(verdict := self.verdict(view, {}), Unknown):

@@ -114,6 +114,8 @@ def narrowing(selection: Selection) -> tuple[str, ...]:
     for table in selection.tables:
         if not (reach := reach_of(table)).is_whole:
             notes |= dict.fromkeys(reach.notes(selection.scope))
+        if table.left_out:
+            notes |= dict.fromkeys(table.left_out)
     return tuple(notes)
 
 

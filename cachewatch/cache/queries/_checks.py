@@ -69,7 +69,7 @@ class PathChecks:
             raise NotReady(f"the schema of {', '.join(awaited)} has yet to be fetched")
         if all(each.problem for each in checks):
             raise BadQuery(test.parameter, str(checks[0].problem))
-        checks = [each for each in checks if not each.problem and len(each.table)]
+        checks = [each for each in checks if not each.problem and each.table.partitions]
         if checks and all(each.doubt for each in checks) and checks[0].doubt not in self.warnings:
             self.warnings.append(checks[0].warn())
 

@@ -42,6 +42,7 @@ class Selection:
 
     def __init__(self, state: State, query: Query, *, patient: bool = False) -> None:
         self.query = query
+        self._state = state
         self._tests = query.tests
         self.filters_values = query.looks_at_values
         self.scope = query.scope
@@ -176,7 +177,7 @@ class Selection:
                 why = f"{table.source.name} keeps only its {', '.join(kept)}"
                 unknown |= {path: why for path in test.paths if not path or path[0] not in kept}
             if isinstance(test, CelTest):  # what it does know may decide it
-                return test.verdict(view, unknown)
+                return test.verdict(view, unknown, self._state.as_of)
             return Unknown(next(iter(unknown.values()))) if unknown else bool(test.passes(view))
         except Exception as error:
             return _failed(error)
