@@ -3,8 +3,9 @@
 Programs use `cachewatch.UpstreamSource` and `open_cache(state_dir=...)`.
 """
 
+from ._describe import Decoder, Redactor, feed_frame, kind_frame, set_coverage
 from ._follower import Rebuild
-from ._frames import JSON_LINES, MSGPACK
+from ._frames import JSON_LINES, MSGPACK, FeedFrame, Fingerprints, KindFrame, new_packer, unpack_extension
 from ._publisher import Publisher
 from ._sharing import Encodings
 from ._snapshots import WarmStart

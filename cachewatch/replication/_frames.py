@@ -243,7 +243,7 @@ def _plain(value: object) -> object:
     raise TypeError(f"cannot encode a {type(value).__name__}")
 
 
-def _extension(code: int, data: bytes) -> int:
+def unpack_extension(code: int, data: bytes) -> int:
     if code != _BIG_INTEGER:
         raise ValueError(f"unknown extension type {code}")
     return int(data)
@@ -283,7 +283,7 @@ class MsgpackReader:
             max_buffer_size=MAX_FRAME_SIZE,
             read_size=65536,
             use_list=False,
-            ext_hook=_extension,
+            ext_hook=unpack_extension,
             unicode_errors="surrogatepass",
         )
         self._received = 0

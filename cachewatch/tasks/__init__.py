@@ -1,11 +1,13 @@
 """What long-running Trio code shares: background tasks, wake-ups, turns, retries and child processes."""
 
 from ._background import Signal, keep_tail, open_background, signal_group
+from ._clock import WALL_CLOCK, wall_clock
 from ._retry import LOG_WINDOW, Backoff, FailureLog, LogQuota, jittered, retry
 from ._turns import Turns
 
 __all__ = [
     "LOG_WINDOW",
+    "WALL_CLOCK",
     "Backoff",
     "FailureLog",
     "LogQuota",
@@ -16,4 +18,5 @@ __all__ = [
     "open_background",
     "retry",
     "signal_group",
+    "wall_clock",
 ]
