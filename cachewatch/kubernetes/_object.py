@@ -37,6 +37,8 @@ _encode = msgspec.json.Encoder().encode
 
 
 class OwnerReference(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    """An entry of `metadata.ownerReferences`."""
+
     api_version: str = ""
     kind: str = ""
     name: str = ""
@@ -80,9 +82,18 @@ _decode_head = msgspec.json.Decoder(_Head).decode
 
 
 class Object(msgspec.Struct, frozen=True, gc=False):
-    """An API object, kept as JSON. The fields below cost nothing to read; all else is decoded when asked for.
+    """An API object, kept as JSON. The attributes below cost nothing to read; all else is decoded when asked for.
 
-    Whatever is decoded is a new copy, so changing it never alters the cache.
+    `pod["spec"]` gives one top-level field as plain data, and `"data" in secret` tests for one. Whatever is decoded is
+    a new copy, so changing it never alters the cache.
+
+    Attributes:
+        name: Its name.
+        namespace: Its namespace, or "".
+        uid: Tells it from other objects that had this name.
+        resource_version: The cluster's version of it.
+        labels: Its labels.
+        json: The whole object.
     """
 
     name: str
@@ -96,14 +107,17 @@ class Object(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def metadata(self) -> Metadata:
+        """Its `metadata`, typed."""
         return _decode_metadata(self.json).metadata
 
     @property
     def api_version(self) -> str:
+        """Such as "apps/v1"."""
         return _decode_head(self.json).api_version
 
     @property
     def kind(self) -> str:
+        """Such as "Deployment"."""
         return _decode_head(self.json).kind
 
     @overload
@@ -111,8 +125,11 @@ class Object(msgspec.Struct, frozen=True, gc=False):
     @overload
     def decode(self, cls: type[T]) -> T: ...
     def decode(self, cls: Any = None) -> Any:
-        """The object as plain data, or as `cls`: anything that msgspec decodes, or a class with `from_dict` or
-        Pydantic's `model_validate`. Fields that `cls` lacks are skipped.
+        """The object as plain data, or as `cls`.
+
+        That may be a msgspec struct, dataclass, attrs class or `TypedDict`; a Pydantic model; or a class with
+        `from_dict`, such as lightkube's. Its fields must have the API's names (`nodeName`) or map to them, as `class
+        Spec(msgspec.Struct, rename="camel")` does. Fields that it lacks are skipped.
         """
         if cls is None:
             return _decode_plain(self.json)
@@ -130,6 +147,7 @@ class Object(msgspec.Struct, frozen=True, gc=False):
         return field in _split(self.json)
 
     def get(self, field: str, default: Any = None) -> Any:
+        """One top-level field as plain data, or `default`."""
         raw = _split(self.json).get(field)
         return default if raw is None else _decode_plain(raw)
 

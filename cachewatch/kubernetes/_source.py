@@ -117,10 +117,33 @@ class Shared:
 
 
 class Source(pipeline.Source):
-    """Resources of one cluster, built-in or custom, each named as kubectl names it.
+    """Resources of one cluster, built-in or custom. Settings and files are checked here, and nothing is contacted.
 
-    Without `kubeconfig`, it is `$KUBECONFIG`, then `~/.kube/config`, then the Pod's service account. Without
-    `namespaces`, it is all of them. Settings and files are checked here, and nothing is contacted.
+    Args:
+        name: The source's name, in keys and in health.
+        resources: Names as kubectl takes them (`pods`, `po`, `deployments.apps`, `deployments.v1.apps`), or patterns
+            (`*.apps`, `!secrets`, `all`). An entry may be a table with a `name`, `required`, and any of the settings
+            from `namespaces` to `poll_interval`, each in place of the source's. A resource can be listed twice only for
+            different namespaces.
+        kubeconfig: A file, or several to merge: the first that defines a name wins. Only a file's first YAML document
+            is read, and a user that no file defines is anonymous. By default `$KUBECONFIG`, then `~/.kube/config`, then
+            the Pod's service account.
+        context: The context to use, in place of the current one.
+        namespaces: Names or patterns, with a feed for each namespace; a read of any other is refused. By default all,
+            whatever the context says. Resources without namespaces ignore it.
+        namespace_selector: Watch only the namespaces whose labels pass this selector.
+        label_selector: Has the server send only objects whose labels pass it. One that leaves the selection is removed.
+        field_selector: The same, for fields.
+        metadata_only: Ask for `metadata` alone.
+        keep_managed_fields: Keep `metadata.managedFields`, often half of an object.
+        page_size: The most objects to ask for in one request of a list. Pages are kept to about 16 MiB, and one that
+            passes 64 MiB is asked for again, shorter.
+        transform: A function from the object, as a dict, to the dict to keep. In a config file it is
+            `"package.module:function"`, looked for beside that file first. It can't change the name, namespace, uid or
+            version. If it raises, the object is undecodable and keeps its previous value.
+        poll_interval: The time between lists of a resource that can't be watched.
+        shard: Watch only this share of the namespaces, such as `"2/4"`.
+        delegate: Callers of `/k8s/SOURCE/` bring their own cluster token, and the cluster's RBAC decides each read.
     """
 
     @checked

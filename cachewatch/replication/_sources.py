@@ -61,11 +61,23 @@ _LINES_SEARCHED = 5  # one that is copied from a bug report may start with a rem
 
 
 class Upstream(Source):
-    """Follows the watch stream of the first of `url` that answers. Its sources appear here under their own names.
+    """Follows another cachewatch, whose sources appear here under their own names.
 
-    `kinds` and `scope` narrow what is copied. `classes` lists your own `Kind`s, whose entities otherwise arrive as
-    plain data. `prefix` is put before the names of the upstream's sources, where they would clash with others.
-    `shards`, in place of `url`, has the address (or addresses) of each shard, and makes one source of them again.
+    `idle_timeout` is 30 s by default, and fits at least three heartbeats. `reveal` is `["*"]` by default, since the
+    upstream has decided what may be seen; it can narrow that, for kinds that have a class.
+
+    Args:
+        url: An address, or several to fail over between when a connection fails. `unix:PATH` is a socket.
+        name: The source's own name, which selects all the sources that it brings.
+        kinds: Copy only these kinds.
+        scope: Copy only this model or namespace. A read of another is refused.
+        classes: Your own `Kind`s, whose entities otherwise arrive as read-only plain data.
+        prefix: Put before the names of the upstream's sources, where they would clash with others. Each `--upstream`
+            after the first gets `upstream-N.`.
+        token: The token to send.
+        token_file: A file with the token, read for each connection.
+        ca_cert_file: The CA to trust, read for each connection.
+        shards: In place of `url`: the address, or addresses, of each shard. They become one source again.
     """
 
     #: The built-in kinds, by origin. The top-level package fills it in.

@@ -34,9 +34,45 @@ _LOG = logging.getLogger("cachewatch.testing")
 
 
 class FakeJuju:
-    """A controller with an `admin` superuser and a `controller` model. It listens on loopback inside `async with`.
+    """A controller with an `admin` superuser and a `controller` model.
 
-    The same `seed`, `clock` and calls give the same UUIDs, addresses and timestamps.
+    It listens on loopback inside `async with`, and is changed from the same Trio run. It enforces what Juju does:
+
+    - The certificate is valid for `juju-apiserver`, not for the address.
+    - Login comes first. Each facade answers only on its own URL and in the versions that the release has. Juju 4 has no
+      watchers. Releases before 2.9.47 and 3.1.8 refuse a client of another major version.
+    - Watching all models takes a superuser, and a model takes access to it. Any of its users can read its config and
+      constraints, but only its admins see its offers and its other users.
+    - A snapshot is in order of modification, so a child can precede its model. Later batches hold only the latest state
+      of each entity.
+    - Once access is revoked, the model leaves the user's list, and logins and calls say `unauthorized access`; an open
+      watcher goes on. A login to a destroyed model says `model not found`.
+    - Leaders, lost agents, down machines, Pods, operators, relations' status, channels and scale show only in
+      `FullStatus`.
+    - An application whose charm set no status is `unset` to watchers. `FullStatus` derives one by the release's rules,
+      and picks among tied units at random on each call.
+
+    Args:
+        version: The release to imitate, such as "2.9.22", "2.9" or "4.0".
+        name: The controller's name.
+        password: The password of `admin`.
+        seed: With the same `seed` and `clock`, the same calls give the same UUIDs, addresses and timestamps.
+        nodes: How many endpoints it has.
+        port: The first endpoint's port; by default any free one.
+        state_dir: Keeps the CA between runs.
+        ping_timeout: Juju has no ping timer for users, and at the default neither has the fake. Any other value closes
+            a connection that many seconds after its last `Ping` call.
+        clock: Gives the time for timestamps, in place of the real one.
+
+    Attributes:
+        name: The controller's name.
+        uuid: Its UUID.
+        endpoints: The `HOST:PORT` of each node, once it listens.
+        ca_cert: What clients should trust, in PEM form.
+        config: What `ControllerConfig` returns. Change it in place.
+        calls: A counter by method, such as "Login" and "Next"; also of "connect" and "handshake".
+        calls_by_connection: How many calls each connection has made, closed ones too.
+        faults: Makes things go wrong.
     """
 
     def __init__(
@@ -74,6 +110,7 @@ class FakeJuju:
 
     @property
     def version(self) -> str:
+        """The release that it imitates."""
         return str(self._state.release)
 
     @property
@@ -83,10 +120,12 @@ class FakeJuju:
 
     @property
     def models(self) -> list[FakeModel]:
+        """Its models, `controller` included."""
         return list(self._models.values())
 
     @property
     def connections(self) -> int:
+        """How many connections are open."""
         return len(self._links)
 
     def model(self, name: str) -> FakeModel:
@@ -99,6 +138,7 @@ class FakeJuju:
     def add_model(
         self, name: str, /, *, owner: str = "admin", type: str = "iaas", uuid: str | None = None, **fields: Any
     ) -> FakeModel:
+        """Add an empty model, whose `type` is "iaas" or "caas". `fields` are as for `FakeModel`."""
         return self._adopt(ModelState(uuid or self._new_uuid(), name, owner, type), fields)
 
     def remove_model(self, model: FakeModel, *, announce_children: bool = False) -> None:
@@ -157,7 +197,11 @@ class FakeJuju:
         return _write_client_files(self, self._state, Path(directory), user, password)
 
     def write_command(self, directory: str | os.PathLike[str]) -> Path:
-        """Write a stand-in `juju` executable, for `models` and `status`, that reads the client files in `directory`."""
+        """Write a stand-in `juju` executable that reads the client files in `directory`, and return its path.
+
+        It knows `models` and `status`, with `--format=json`. Without a stored password it logs in by a cookie, as after
+        `juju login`; once that has expired, it asks for a password on standard input and fails.
+        """
         # Run by path, so that each call does not pay for importing the package.
         command = shlex.join([sys.executable, "-P", str(Path(__file__).with_name("_juju_command.py"))])
         default = f'[ -n "$JUJU_DATA" ] || export JUJU_DATA={shlex.quote(str(Path(directory).resolve()))}'

@@ -60,9 +60,10 @@ FIRST_FAILURE, FAILURE_LASTS, HEALTH_LASTS = 5, 60, 30
 def generate_fleet(
     juju: FakeJuju, *, models: int = 1, units: int = 100, units_per_application: int = 20, seed: int = 0
 ) -> list[FakeModel]:
-    """Add `models` models with exactly `units` units among them, and entities of every other kind.
+    """Add `models` models with exactly `units` units among them, and entities of every other kind. Return the models.
 
-    As in large deployments, most units are subordinates: a machine has one principal and up to three of them.
+    As in large deployments, most units are subordinates: a machine has one principal and up to three of them. About 3%
+    of units are in trouble. The same `seed` gives the same fleet.
     """
     if models < 1 or units < 0 or units_per_application < 1:
         raise ValueError("models and units_per_application must be at least 1, and units at least 0")
@@ -229,7 +230,11 @@ async def keep_changing(juju: FakeJuju, rate: float, seed: int = 0) -> None:
 
 @contextlib.asynccontextmanager
 async def open_demo(version: str = "3.6") -> AsyncIterator[FakeJuju]:
-    """Run a controller whose `shop` model has a unit, `checkout/1`, that fails a hook and recovers, over and over."""
+    """Run the controller of `cachewatch serve --demo`, with the models `shop`, `analytics` and `observability`.
+
+    The unit `checkout/1` of `shop` fails a hook after 5 seconds, recovers a minute later and fails again 30 seconds
+    after that, over and over.
+    """
     async with FakeJuju(version, name="demo") as juju, run_demo(juju):
         yield juju
 

@@ -14,9 +14,16 @@ _WIRE_KINDS = {"offer": "applicationOffer", "remote-application": "remoteApplica
 
 
 class FakeModel:
-    """Made by `FakeJuju.add_model`. Every method takes effect at once.
+    """A model of a `FakeJuju`, made by its `add_model`. Every method takes effect at once.
 
-    `**fields` are the wire's fields with underscores for hyphens; they replace the defaults.
+    `**fields` are the fields of Juju's deltas with underscores for hyphens, such as `life="dying"` or
+    `public_address="192.0.2.1"`. They replace the defaults.
+
+    Attributes:
+        uuid: Its UUID.
+        name: Its name, without the owner.
+        owner: The user who owns it.
+        type: "iaas" or "caas".
     """
 
     def __init__(self, state: State, own: ModelState, controller_uuid: str, fields: Json) -> None:
@@ -46,6 +53,7 @@ class FakeModel:
         return f"<FakeModel {self.owner}/{self.name}>"
 
     def names(self, kind: str) -> list[str]:
+        """The names of its entities of one kind."""
         return list(self._table(kind))
 
     def get(self, kind: str, name: str) -> Json:
@@ -246,7 +254,7 @@ class FakeModel:
         self._own.operators[application] = self._status(status, message)
 
     def set_relation_status(self, key: str, status: str, message: str = "") -> None:
-        """Only status shows this; watchers hear nothing."""
+        """A new relation is "joined". Only status shows this; watchers hear nothing."""
         self.get("relation", key)
         self._own.relation_statuses[key] = self._status(status, message)
         self._own.rendered_status.clear()
@@ -257,7 +265,7 @@ class FakeModel:
         self._own.workload_versions[application] = version
 
     def set_leader(self, unit: str) -> None:
-        """Only status shows this; watchers hear nothing."""
+        """Make a unit its application's leader. Only status shows this; watchers hear nothing."""
         self._own.leaders[self.get("unit", unit)["application"]] = unit
         self._own.rendered_status.clear()
 
@@ -268,11 +276,13 @@ class FakeModel:
         self._own.rendered_status.clear()
 
     def grant(self, user: str, access: str = "read") -> None:
+        """Give a user "read", "write" or "admin" access."""
         if access not in ("read", "write", "admin"):
             raise ValueError(f"access must be read, write or admin, not {access!r}")
         self._own.access[user] = access
 
     def revoke(self, user: str) -> None:
+        """Take a user's access away."""
         del self._own.access[user]
 
     def _require_kubernetes(self) -> None:

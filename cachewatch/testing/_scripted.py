@@ -20,6 +20,14 @@ class ScriptedSource(Source):
     """Holds entities and serves them as a real upstream would: a snapshot on connecting, then changes and pings.
 
     Its methods are synchronous, and what they change before the next `await` arrives as one batch.
+
+    Args:
+        name: The source's name, in keys and in health.
+        kinds: The kinds of its entities.
+        page_size: How many entities go in each batch of a snapshot.
+
+    Attributes:
+        attempts: When each connection was attempted, on Trio's clock.
     """
 
     def __init__(
@@ -39,10 +47,12 @@ class ScriptedSource(Source):
         self._wake = trio.lowlevel.ParkingLot()
 
     def put(self, kind: str, name: str, value: Any, scope: str = "") -> None:
+        """Add an entity upstream, or replace its value."""
         self._entities[kind, scope, name] = op = Put(kind, name, value, scope)
         self.send([op])
 
     def remove(self, kind: str, name: str, scope: str = "") -> None:
+        """Remove an entity upstream."""
         self._entities.pop((kind, scope, name), None)
         self.send([Remove(kind, name, scope)])
 

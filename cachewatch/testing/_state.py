@@ -93,7 +93,11 @@ def default_fields(kind: str, now: str) -> Json:
 
 
 class Fault:
-    """A lasting fault. It ends with `clear()`, or with its `with` block. `hits` counts what ran into it."""
+    """A lasting fault. It ends with `clear()`, or with its `with` block.
+
+    Attributes:
+        hits: How often something has run into it.
+    """
 
     def __init__(self) -> None:
         self.hits = 0
@@ -101,9 +105,11 @@ class Fault:
         self._was_hit = trio.Event()
 
     def clear(self) -> None:
+        """End the fault."""
         self._cleared.set()
 
     async def wait_for_hits(self, count: int = 1) -> None:
+        """Wait until `hits` is at least `count`."""
         while self.hits < count:
             await self._was_hit.wait()
 

@@ -66,6 +66,38 @@ class Source(pipeline.Source):
 
     Give `endpoints`, the CA certificate, `user` and a password; or `controller`, to take from the Juju client's files
     whichever of those is not given. Every setting is checked here, and a bad one raises `ConfigError`.
+
+    Args:
+        name: The source's name, in keys and in health.
+        endpoints: The `HOST:PORT` of each node. The port is 17070 by default.
+        controller: A controller in the Juju client's files.
+        ca_cert: The controller's `ca-cert`, as PEM text.
+        ca_cert_file: A file with the controller's `ca-cert`. Without a CA, the system's roots are trusted.
+        user: The Juju user to log in as.
+        password: That user's password.
+        password_file: A file with the password, read at each login. Line ends are dropped, and spaces count.
+        password_env: An environment variable with the password.
+        mode: Whether to watch or to poll. `auto` watches where the controller can.
+        models: Follow only these: UUIDs, or `[OWNER/]NAME` patterns such as `admin/shop-*`.
+        poll_interval: The time between polls of a model, and between readings of the list of models.
+        poll_concurrency: How many models are read, or logged in to, at once.
+        poll_share: The most of the controller's time that all readings take together. Above 1, it is several cores.
+        config_interval: The time between readings of config, constraints and users; 12 polls by default. At most one
+            model is read each second, and a polled application as soon as it is deployed or refreshed.
+        watch_interval: The least time between two `Next` calls of a watcher, or 0. A change after a quiet spell arrives
+            at once.
+        status_interval: The time between readings of status beside a watcher, or `"off"`. They tell of leaders, lost
+            agents and Pods.
+        max_message_size: The largest answer to accept from the controller.
+        via: `cli` polls with the `juju` command in place of the API. By default that is done if there is no password.
+        juju_binary: The `juju` command.
+        juju_data: Where the client's files are: by default `$JUJU_DATA`, else `$XDG_DATA_HOME/juju`, else
+            `~/.local/share/juju`. Inside a snap, `~` is the real home directory.
+        machine_metrics: Also serve `juju_machine_state`, a series for each provisioned machine.
+        shard: Follow only this share of the models, such as `"2/4"`.
+
+    Attributes:
+        visible_models: The `OWNER/NAME` of each model in the last listing, followed or not.
     """
 
     @checked
@@ -154,7 +186,10 @@ class Source(pipeline.Source):
     @classmethod
     @checked
     def from_client_files(cls, controller: Text | None = None, *, name: str | None = None, **settings: Any) -> Self:
-        """Use a controller that the `juju` command knows, by default the current one. The source is named after it."""
+        """Use a controller that the `juju` command knows. The source is named after it, unless `name` is given.
+
+        By default it is the controller of `JUJU_MODEL` or `JUJU_CONTROLLER`, which must agree, or else the current one.
+        """
         juju_data = settings.get("juju_data")
         directory = api.data_directory() if juju_data is None else check_path(juju_data, "juju_data")
         known = api.read_controller(controller, directory)
@@ -205,7 +240,12 @@ class _Removal:
 class PushSource(pipeline.PushSource):
     """Takes batches of deltas (`[kind, verb, entity]`, decoded or as JSON) and of entities such as `Unit`.
 
-    Entities may have the fields that only Juju's internal feed knows.
+    Deltas give what a watcher's would. Entities are kept as they are given, so they may have the fields that only
+    Juju's internal feed knows. Each call returns once it is applied.
+
+    Args:
+        name: The source's name, in keys and in health.
+        controller_config: The config of the `Controller` entity.
     """
 
     def __init__(

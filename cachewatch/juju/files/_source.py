@@ -25,10 +25,18 @@ _NOT_DATA = (".md", ".rst", ".bak", ".orig", ".tmp", ".part", ".swp", "~")
 
 
 class FileSource(pipeline.Source):
-    """Reads deltas, `FullStatus` replies or `juju status` output, told apart by content.
+    """Reads deltas, `FullStatus` replies or `juju status` output in JSON or YAML, told apart by content.
 
-    The path "-" is standard input. With `follow`, appended deltas are changes and a replaced file is
-    a new snapshot.
+    Deltas may be a `Next` reply, an array, or JSON lines of either or of single deltas. UTF-8 with or without a byte
+    order mark, UTF-16, CRLF, colour codes, and prompts or warnings around the data are all accepted.
+
+    Args:
+        path: A file, `-` for standard input, or a directory with a file for each model. Hidden files, READMEs, `.md`
+            files and backups are left out. A file there that can't be read is named in the feed's `warning`, and keeps
+            what it held before.
+        name: The source's name, in keys and in health.
+        follow: Take appended deltas as changes, and a replaced or rewritten file as a new snapshot. A pipe's snapshot
+            ends when it first pauses for 250 ms.
     """
 
     @checked

@@ -22,7 +22,7 @@ CONTROLLER_NAME = "controller"
 
 @attrs.frozen(weakref_slot=False)
 class Status:
-    """A status word such as "active", its explanation, and when it was set."""
+    """A status word such as "active", its explanation, and when it was set. `juju status` lacks most `data`."""
 
     current: str
     message: str = ""
@@ -36,6 +36,8 @@ UNKNOWN = Status("unknown")
 
 @attrs.frozen(weakref_slot=False)
 class Port:
+    """One open port."""
+
     protocol: str
     number: int
 
@@ -51,6 +53,8 @@ class PortRange:
 
 @attrs.frozen(weakref_slot=False)
 class Address:
+    """An address of a machine."""
+
     value: str
     type: str = ""
     scope: str = ""
@@ -96,6 +100,8 @@ class Hardware:
 
 @attrs.frozen(weakref_slot=False)
 class Sla:
+    """A model's service level. Status does not tell its `owner`."""
+
     level: str = ""
     owner: str | None = None
 
@@ -122,6 +128,8 @@ class Endpoint:
 
 @attrs.frozen(weakref_slot=False)
 class LxdProfile:
+    """The LXD profile that a charm asks for."""
+
     config: Config = EMPTY
     description: str = ""
     devices: Config = EMPTY
@@ -139,7 +147,10 @@ class ConfigChange:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Controller:
-    """The controller and its config. Its key has the name "controller" and no scope."""
+    """The controller and its config: kind `controller`, with the name "controller" and no scope.
+
+    Config keys that hold credentials are redacted outside the process. `version` comes only over the API.
+    """
 
     name: str = ""
     uuid: str | None = None
@@ -149,6 +160,21 @@ class Controller:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Model:
+    """A model: kind `model`, named by `name`. Its UUID is the scope of all that it holds.
+
+    These are `None` where the source can't know them:
+
+    - From deltas, until status is read: `extras`; before Juju 3.2 `cloud`, `cloud_region`.
+    - From status: over the API `life`, `is_controller`; from a file `owner`, `controller_uuid`.
+    - Without the API or deltas: `config`, `constraints`, `user_permissions`.
+    - Unless a program pushes them: `cloud_credential`, `annotations`.
+
+    Attributes:
+        config: When polled, it lacks `authorized-keys` and, but for the model's admins, secrets.
+        user_permissions: Access by user. Juju shows a user who is not the model's admin only its own.
+        extras: The other keys that `juju status` prints, as JSON text.
+    """
+
     model_uuid: str
     name: str
     owner: str | None = None
@@ -171,7 +197,30 @@ class Model:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Application:
-    """`status` is what `juju status` shows. `own_status` is what the charm set, or "unset"; only a watcher tells."""
+    """An application: kind `application`, named by `name`, with the index `status`.
+
+    These are `None` where the source can't know them:
+
+    - From deltas, until status is read: `charm_channel`, `can_upgrade_to`, `scale`, `subordinate_to`, `public_address`,
+      `extras`, an empty `workload_version`; `base` without units.
+    - From status: `own_status`, `min_units`, `owner_tag`; `subordinate` without units or principals.
+    - From the `juju` command, also the `charm_url` of a Charmhub charm.
+    - Without the API or deltas: `config`, `constraints`.
+    - Unless a program pushes them: `pod_spec`, `annotations`.
+
+    Attributes:
+        status: What `juju status` shows. If the charm set none, that of the most severe unit: error, blocked,
+            maintenance, waiting (2.9 swaps those two), active, terminated. Of tied units, the first by name lends its
+            message. On Kubernetes, a Pod's or an operator's trouble shows in its place.
+        config: What users set. A poll can't see that an option was set to its default.
+        series: Only before Juju 3.
+        scale: Only on Kubernetes.
+        operator_status: When watched, it is known only while it is what `juju status` shows.
+        pod_spec: Redacted outside the process, as config is.
+        own_status: What the charm set, or "unset".
+        extras: The other keys that `juju status` prints, as JSON text.
+        charm_defaults: The options that `config` lacks. Only a poll tells; a watcher has them in `Charm.config`.
+    """
 
     model_uuid: str
     name: str
@@ -204,7 +253,24 @@ class Application:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Unit:
-    """A failed hook shows as workload status "error". `machine_id` and `principal` are "" where there is none."""
+    """A unit: kind `unit`, named by `name`.
+
+    Its indexes are `application`, `machine`, `principal`, `workload_status` and `agent_status`. These are `None` where
+    the source can't know them:
+
+    - From deltas, until status is read: `leader`, `workload_version`, `provider_id`; `charm_url` until its agent has a
+      charm.
+    - From status: `private_address` outside Kubernetes; on 2.9 a Pod's `base` and `series`.
+    - From the `juju` command, also `workload_version` and the `charm_url` of a Charmhub charm.
+    - Unless a program pushes them: `open_port_ranges_by_endpoint`, `annotations`.
+
+    Attributes:
+        workload_status: A failed hook shows here as "error", with the agent "idle".
+        charm_url: From status, this, `base` and `series` are the application's, unless the unit is being upgraded.
+        series: Only before Juju 3.
+        machine_id: "" if there is none, as is `principal`.
+        container_status: The Pod's. When watched, it is known only while it is what `juju status` shows.
+    """
 
     model_uuid: str
     name: str
@@ -232,7 +298,21 @@ class Unit:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Machine:
-    """A machine ("0") or container ("0/lxd/1"). `instance_id` is "" until it is provisioned."""
+    """A machine ("0") or container ("0/lxd/1"): kind `machine`, named by `id`.
+
+    Its indexes are `agent_status` and `instance_status`. These are `None` where the source can't know them:
+
+    - From deltas, until status is read: `dns_name`, `ip_addresses`, `constraints`, `modification_status`, `extras`.
+    - From status: `addresses`, `supported_containers`, `supported_containers_known`, `charm_profiles`.
+    - From the `juju` command, also `jobs`, `has_vote`, `wants_vote`.
+    - Unless a program pushes them: `is_manual`, `config`, `annotations`.
+
+    Attributes:
+        instance_id: "" until it is provisioned.
+        series: Only before Juju 3.
+        modification_status: Juju does not always have one.
+        extras: The other keys that `juju status` prints, as JSON text.
+    """
 
     model_uuid: str
     id: str
@@ -264,7 +344,18 @@ class Machine:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Relation:
-    """Its key reads "wordpress:db mysql:server", or "mysql:cluster" for peers."""
+    """A relation: kind `relation`, named by `key`, with the index `application`.
+
+    These are `None` where the source can't know them:
+
+    - From deltas, until status is read: `status`.
+    - From status: an endpoint's `optional` and `limit`.
+    - From the `juju` command, also `id`, `status`, an endpoint's `role`; on 2.9 its `interface` and `scope`.
+
+    Attributes:
+        key: Such as "wordpress:db mysql:server", or "mysql:cluster" for peers. From the `juju` command the ends are in
+            alphabetical order; one that can't be told has no `name`, as in "wordpress:db mysql".
+    """
 
     model_uuid: str
     key: str
@@ -275,7 +366,7 @@ class Relation:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Charm:
-    """`config` maps each option to its default."""
+    """Kind `charm`, named by `charm_url`; not in status. `config` maps each option to its default."""
 
     model_uuid: str
     charm_url: str
@@ -287,7 +378,10 @@ class Charm:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Branch:
-    """Config changes on trial with some units. Completing a branch removes it."""
+    """Config changes on trial with some units, until the branch is completed.
+
+    Its kind is `branch`, named by `id`, with the index `name`. It is not in status.
+    """
 
     model_uuid: str
     id: str
@@ -303,7 +397,7 @@ class Branch:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Annotation:
-    """The annotations of the entity with this tag, such as "unit-mysql-0"."""
+    """Kind `annotation`, named by its entity's `tag`, such as "unit-mysql-0"; not in status."""
 
     model_uuid: str
     tag: str
@@ -312,6 +406,8 @@ class Annotation:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Action:
+    """Kind `action`, named by `id`; not in status. `parameters` and `results` are redacted outside the process."""
+
     model_uuid: str
     id: str
     receiver: str | None = None
@@ -327,7 +423,7 @@ class Action:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Block:
-    """A set of commands that is disabled in a model."""
+    """A set of commands that is disabled in a model: kind `block`, named by `id`; not in status."""
 
     model_uuid: str
     id: str
@@ -338,6 +434,8 @@ class Block:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class Offer:
+    """Kind `offer`, named by `offer_name`. Only a model's admins see offers, and status lacks `offer_uuid`."""
+
     model_uuid: str
     offer_name: str
     offer_uuid: str | None = None
@@ -350,6 +448,8 @@ class Offer:
 
 @attrs.frozen(kw_only=True, weakref_slot=False)
 class RemoteApplication:
+    """An offer that the model consumes: kind `remote-application`, named by `name`."""
+
     model_uuid: str
     name: str
     offer_url: str | None = None

@@ -128,7 +128,10 @@ def entries(section: str, rows: list[Row]) -> dict[str, Entry]:
 class ControllerView:
     """The models of one source, or of all. It is live: every call reads the cache as it is then, on any thread.
 
-    With `fresh=True`, its reads and those of its models raise `Stale` rather than give stale or incomplete data.
+    Args:
+        reader: A cache, a handle or a replica.
+        source: The one source to cover. With several controllers, `get` and `name` need it.
+        fresh: Its reads and those of its models raise `Stale` rather than give stale or incomplete data.
     """
 
     def __init__(self, reader: Reader, source: str | None = None, *, fresh: bool = False) -> None:
@@ -167,7 +170,10 @@ class ControllerView:
         return None if data is None else ModelView(self._engine, data, self._fresh)
 
     async def wait_for_model(self, name: str, *, timeout: Duration | None = 5) -> ModelView:
-        """The model, as soon as a live feed has it. On a handle, await it in asyncio."""
+        """The model, as soon as a live feed has it; else `WaitTimeout`.
+
+        On a handle, await it in asyncio. In blocking code, use `handle.wait_for(lambda _: controller.model(name))`.
+        """
 
         def arrived(reader: Reader) -> ModelView | Blocked:
             return self.model(name) or Blocked(f'there is no model "{name}"')
@@ -180,15 +186,33 @@ class ControllerView:
         return view
 
     def summaries(self, *, user: str | None = None) -> Listing[Summary]:
-        """Of every model, or of those that a user has any permission on."""
+        """A summary of every model, or of those that `user` has any permission on, whatever the case of the name.
+
+        Models whose users are unknown are named in `incomplete`; if all are, it raises `BadQuery`. It is a filter, not
+        access control.
+        """
         return in_slices(self._state, read_summaries(self._state, self._source, None, user, self._fresh))
 
     def watch_summaries(self, *, user: str | None = None) -> Watcher[Listing[Summary]]:
-        """All summaries, then those that change. A model that goes, or that the user loses, is told as `removed`."""
+        """All summaries, then those that change. A model that goes, or that the user loses, is told as `removed`.
+
+        A failing model does not hold up the first event. It is there as `stale`, and comes again once it is live.
+        """
         return Watcher(self._engine, SummaryTracker(self._state, self._source, user))
 
     def report(self) -> Report:
-        """What each model holds, as plain data with its secrets redacted."""
+        """What each model holds, as plain data that is always redacted, with `stale` and `incomplete` attributes.
+
+        It is a dictionary by model UUID; where two sources hold one model, the second key is `SOURCE:UUID`. An entry
+        has `source`, `name`, `life`, `stale`, `branch-count`, and these maps, whose values have these keys:
+
+        - `applications`: `exposed`, `charm-url`, `min-units`, `constraints`, `config`, `subordinate`,
+          `workload-version`
+        - `units`: `name`, `base`, `charm-url`, `public-address`, `private-address`, `subordinate`
+        - `machines`: `instance-id`, `config`, `base`, `is-manual`, `hw-characteristics`, `charm-profiles`, `addresses`
+        - `relations`: `key`, `endpoints`
+        - `charms`: none
+        """
         state, report = self._state, Report()
         with state.lock:
             freshness, report.revision = assess_models(state, self._source, fresh=self._fresh), state.revision

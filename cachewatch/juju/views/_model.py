@@ -34,7 +34,11 @@ _DELETED = 2
 
 
 class ConfigUnavailable(CachewatchError):
-    """The source does not report config, or a unit's can't be worked out yet."""
+    """Config is unknown, so it can't be read or watched.
+
+    That is so in a saved status, by the `juju` command, until a polled controller has given it, and for a watched unit
+    that has no charm yet.
+    """
 
 
 def config_of(data: ModelData, application: str | None) -> Config:
@@ -229,10 +233,12 @@ class ModelView:
 
     @property
     def source(self) -> str:
+        """The name of the source that holds the model."""
         return self._data.source.name
 
     @property
     def uuid(self) -> str:
+        """The model's UUID; for a saved status, its name."""
         return self._data.uuid
 
     @property
@@ -246,6 +252,7 @@ class ModelView:
         return self._read(lambda data: None if data.row is None else data.model)
 
     def summary(self) -> Summary:
+        """The model's colour, troubles and counts."""
         return self._read_status(lambda data: summarise(data, self.stale))
 
     def juju_status(self, *, utc: bool = False, allow_stale: bool = False) -> dict[str, Any]:
@@ -265,13 +272,15 @@ class ModelView:
         return self._read(lambda data: annotations_of(data, data.model if entity is None else entity))
 
     def application(self, name: str) -> Application | None:
+        """The application of this name."""
         return self._read(lambda data: data.get(Application, name))
 
     def applications(self) -> Listing[Application]:
+        """All applications."""
         return self._list(lambda data: data.values(Application))
 
     def application_status(self, name: str) -> Status:
-        """The status that the charm set; where it set none, the most severe among its units."""
+        """The application's `status`. For one that was pushed as "unset", that of its most severe unit."""
         return self._read_status(lambda data: data.application_status(data.need(Application, name)))
 
     def display_status(self, name: str) -> Status:
@@ -292,10 +301,11 @@ class ModelView:
         return self._read_status(read)
 
     def unit(self, name: str) -> Unit | None:
+        """The unit of this name, such as "web/0"."""
         return self._read(lambda data: data.get(Unit, name))
 
     def units(self, application: str | None = None, *, machine: str | None = None) -> Listing[Unit]:
-        """All units, or those of an application, or those on a machine with their subordinates."""
+        """All units, or an application's, or a machine's with their subordinates but not its containers' units."""
 
         def read(data: ModelData) -> list[Unit]:
             names = None if application is None else data.names_under(Unit, "application", application)
@@ -308,33 +318,38 @@ class ModelView:
         return self._list(read)
 
     def machine(self, id: str) -> Machine | None:
+        """The machine or container with this id."""
         return self._read(lambda data: data.get(Machine, id))
 
     def machines(self) -> Listing[Machine]:
-        """Containers included."""
+        """All machines and containers."""
         return self._list(lambda data: data.values(Machine))
 
     def containers(self, machine: str) -> Listing[Machine]:
-        """Nested ones included."""
+        """The containers inside a machine, nested ones included."""
         return self._list(lambda data: data.values(Machine, data.names_in(BY_HOST, machine or None)))
 
     def relation(self, key: str) -> Relation | None:
+        """The relation with this key, such as "wordpress:db mysql:server"."""
         return self._read(lambda data: data.get(Relation, key))
 
     def relations(self, application: str | None = None) -> Listing[Relation]:
+        """All relations, or those of an application."""
         if application is None:
             return self._list(lambda data: data.values(Relation))
         return self._list(lambda data: data.values(Relation, data.names_under(Relation, "application", application)))
 
     def charm(self, url: str) -> Charm | None:
+        """The charm with this URL. Only a watched source sees charms."""
         return self._read(lambda data: data.get(Charm, url))
 
     def branch(self, name: str) -> Branch | None:
-        """By its name, not its id."""
+        """The branch of this name, not id. Only a watched source sees branches."""
         found = self._list(lambda data: data.values(Branch, data.names_under(Branch, "name", name)))
         return found[0] if found else None
 
     def branches(self) -> Listing[Branch]:
+        """All branches. Only a watched source sees them."""
         return self._list(lambda data: data.values(Branch))
 
     def watch_config(self, *keys: str, application: str | None = None) -> Watcher[Config]:
@@ -344,11 +359,14 @@ class ModelView:
         return Watcher(self._engine, ConfigTracker(self._state, self._data, application, keys))
 
     def watch_unit_config(self, unit: str) -> Watcher[str]:
-        """A hash of the unit's first charm URL and its application's config with its branch, whenever that changes."""
+        """A SHA-256 of the unit's first charm URL and its application's config with its branch, whenever that changes.
+
+        Charm defaults do not count, nor does the removal of its branch.
+        """
         return Watcher(self._engine, UnitConfigTracker(self._state, self._data, unit))
 
     def watch_machines(self) -> Watcher[frozenset[str]]:
-        """The ids of the top-level machines, then of those that come or go."""
+        """The ids of the top-level machines, then of those that have come or gone since the last event."""
         return Watcher(self._engine, MachineTracker(self._state, self._data, None))
 
     def watch_containers(self, machine: str) -> Watcher[frozenset[str]]:

@@ -189,10 +189,19 @@ def settled(
     fail_fast: bool = True,
     source: str | None = None,
 ) -> Steady[IdleSince]:
-    """A condition for `wait_for`: the applications (by default all) have their units, in the number given, if any;
-    they and their subordinates have a wanted `status`; agents are idle; and it has stayed so for `quiet_for`.
+    """A condition for `wait_for`: the applications have their units, all are idle and as wanted, and it stays so.
 
-    A failed hook or machine raises `WaitFailed`, unless `fail_fast` is off.
+    The wait returns, for each application, when each of its agents went idle.
+
+    Args:
+        model: A UUID or `[SOURCE:][OWNER/]NAME`. It need not exist yet.
+        applications: A name, several, or a mapping of names to an exact number of units or `None`. To accept no units,
+            give 0. By default all, and at least one, but for subordinates that are related to nothing.
+        status: The workload status wanted, or several.
+        quiet_for: How long it must stay so. If `wait_for` is given one too, the longer holds.
+        fail_fast: Raise `WaitFailed` at once for a failed hook or machine. Wanting the status `error` turns that off
+            for hooks.
+        source: Look only in this source.
     """
     counts, wanted = _read_applications(applications), _read_statuses(status)
 

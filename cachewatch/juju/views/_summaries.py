@@ -34,7 +34,19 @@ _NOT_HASHED = ("source", "controller", "stale")
 
 @attrs.frozen(kw_only=True)
 class Summary:
-    """A model at a glance. One that is `removed` has only its source and UUID."""
+    """A model at a glance.
+
+    Attributes:
+        removed: The model, or the user's access to it, has gone. Only `source` and `uuid` are set.
+        stale: Its feed is not live.
+        admins: `None` where the source does not tell, as are `annotations`, `cloud`, `region` and `credential`.
+        status: `red` if an application, workload or agent is in `error`, an agent is `lost` or has `failed`, or a
+            machine is in `error`, `down` or has a `provisioning error`. Otherwise `yellow` if an application or
+            workload is `blocked`, and otherwise `green`. Juju's own summaries are red only for an agent in `error`.
+        messages: One for each such application, unit or machine, sorted by `agent`. An application whose unit has the
+            same status is left out.
+        machine_count: Without containers.
+    """
 
     source: str
     uuid: str

@@ -37,11 +37,14 @@ class Tracker(Generic[T]):
 
 
 class Watcher(AnyThreadWatch[T]):
-    """The present state, then each later one. Use `async with` and `async for` in Trio or asyncio, or `with` and `for`
-    on a thread other than the cache's.
+    """The present state, then each later one.
 
-    Events come only from live data, between whole batches. Unread ones merge, and cancelling a read loses nothing.
-    The iteration ends when the watched entity goes, or the block is left.
+    Use `async with` and `async for` in Trio or asyncio, or `with` and `for` on a thread other than the cache's.
+    Entering raises what the matching read would.
+
+    Events come only from live data, between whole batches. Unread ones merge, and cancelling a read loses nothing. The
+    iteration ends when the watched entity or its model goes, when the block is left, or on `close()` from any thread.
+    It raises `Closed` if the cache ends.
     """
 
     _EVENTS_PER_TURN = 1  # each may take a slice of work
