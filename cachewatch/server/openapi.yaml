@@ -114,6 +114,33 @@ paths:
     get:
       operationId: watch
       summary: The current state, then changes, health and heartbeats, without end.
+      description: |
+        The answer is 503 until the selection is ready. Then it is a frame per line, or with `Accept: application/vnd.msgpack`
+        one msgpack map after another. This is version 1 of the stream. Ignore the types and fields that you don't know; a
+        field at its default may be left out.
+
+        | `type` | Fields | Meaning |
+        |---|---|---|
+        | `hello` | `version`, `heartbeat`; `warnings` about paths and `shards` by source, if any | Always first |
+        | `resync` | `reason` | What you hold can't be continued; a `snapshot` follows |
+        | `snapshot` | `restored` | The current state follows, in no order, up to `synced`. If `restored`, some is from a warm start and may be older than yours |
+        | `kind` | `source`, `kind`, `aliases`, `parent`, `origin`, `details`, `packed` | Comes before the kind's entities, on each connection and in each snapshot |
+        | `added`, `updated` | `source`, `kind`, `scope`, `scope_name`, `name`, `revision`, `value`, `fingerprints` | Put the value. An entity that enters the filter is `added` |
+        | `removed` | The same, with the last value; the upstream's `version` of the deletion, if known | It is gone, or has left the filter |
+        | `forgotten` | The same | No feed can see it any more; it may still exist |
+        | `entities` | `source`, `kind`, `scope`, `names`, `values`, `fingerprints` by name | In a msgpack snapshot, in place of `added` |
+        | `unsendable` | `source`, `kind`, `scope`, `name`, `reason` | It exists, but its value can't be encoded; keep what you have |
+        | `synced` | `revision`, `ready`, `stale`, `incomplete`, `narrowed`, `feeds` | You are up to date. After a `snapshot`, drop what it left out |
+        | `commit` | `revision` | The changes so far are whole upstream batches |
+        | `reading` | `source`, `scope`, `ago`, `problem` | In msgpack: Juju's status was read for the scope, `ago` seconds ago, unless there is a `problem` |
+        | `feed` | `source`, `feed`, `state`, `error`, `readable`, `confirmed`, what it covers, and more | A feed came, or its health changed |
+        | `feed_removed` | `source`, `feed` | A feed went |
+        | `heartbeat` | `revision`, `ready`, `stale`, `incomplete`, `narrowed`, `last_contact` | On time, and after each change of health |
+        | `error` | `message` | The stream ends: a name in the query has become ambiguous, or its kind or source has gone |
+
+        Values are redacted. `fingerprints` has a keyed hash for each secret; the key is new for each run of the daemon. A feed's
+        `undecodable` has the kind, scope and name of each such entity, where a null part may be anything. In msgpack, an integer
+        beyond 64 bits is extension type 1, holding its decimal digits. A frame is at most 256 MiB.
       parameters:
         - name: kind
           in: query
@@ -154,6 +181,17 @@ paths:
     get:
       operationId: listEntities
       summary: One page of the entities of a kind, in key order.
+      description: |
+        With `rows=true`, the page has `tables`, one for each source in it, and each item has a `row`:
+
+        ```json
+        {"tables": [{"source": "cluster", "kind": "pods", "scope": "Namespace",
+                     "columns": [{"name": "Name", "type": "string", "format": "name", "priority": 0}]}],
+         "items": [{"row": {"cells": ["web-1"], "level": "red", "status": "CrashLoopBackOff", "reason": "back-off 5m"}}]}
+        ```
+
+        `scope` is the heading for the entities' scopes, and a column of `priority` 1 is wide. A cell that shows elapsed time is
+        `{"since": 1798214667.0, "text": "3 ({} ago)"}`: put the time since that Unix time in place of `{}`.
       parameters:
         - {name: kind, in: path, required: true, schema: {type: string}, example: unit}
         - $ref: "#/components/parameters/source"

@@ -1,13 +1,12 @@
+import inspect
 import re
 
 import attrs
 
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
-from tests.support.docs import define, examples, read_page
+from tests.support.docs import define, examples
 from tests.support.juju_cache import model_delta, synced
-
-PAGE = read_page("juju.md")
 
 
 async def test_the_examples_run(tmp_path, monkeypatch):
@@ -23,16 +22,16 @@ async def test_the_examples_run(tmp_path, monkeypatch):
 
 
 async def test_every_field_that_a_mode_leaves_none_is_documented():
-    section = PAGE.partition("### What each mode knows")[2]
     async with FakeJuju() as fake:
         model = fake.add_model("shop")
         model.add_application("web", units=1)
         model.add_relation("web:peers")
-        for mode, column in (("watch", 2), ("poll", 3)):
+        for mode, other in (("watch", "status"), ("poll", "deltas")):
             async with synced(fake, mode=mode) as cache:
                 for cls in (juju.Model, juju.Application, juju.Unit, juju.Machine, juju.Relation):
-                    row = re.search(rf"^\| `{cls.__name__}` .*", section, re.MULTILINE)[0]
-                    told = row.split("|")[column] + re.sub(r"(?m)^\|.*", "", section)
+                    told = re.sub(
+                        rf"(?s)- From ({other}|the `juju` command).*?(?=\n- |\n\n)", "", inspect.cleandoc(cls.__doc__)
+                    )
                     value = cache.list(cls, scope="shop")[0]
                     unknown = [field.name for field in attrs.fields(cls) if getattr(value, field.name) is None]
-                    assert [name for name in unknown if f"{name}`" not in told] == []
+                    assert [name for name in unknown if not re.search(rf"\b{name}[`:]", told)] == []

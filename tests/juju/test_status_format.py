@@ -50,7 +50,7 @@ async def test_every_step_of_a_history_reads_as_the_command_printed_it(version, 
 
 @pytest.mark.parametrize("mode", ["watch", "poll"])
 async def test_the_manual_s_jubilant_test_waits_until_all_is_active(mode, tmp_path, monkeypatch):
-    example = define(examples("juju-status.md")[0])["test_the_shop_comes_up"]
+    example = define(examples("juju-views.md")[-1])["test_the_shop_comes_up"]
     monkeypatch.setattr(
         juju.Source, "from_client_files", partial(juju.Source.from_client_files, mode=mode, poll_interval=0.05)
     )

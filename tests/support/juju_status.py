@@ -10,7 +10,7 @@ def keys_not_kept():
     """The manual has the one list."""
     return set(
         re.findall(
-            r"`([a-z-]+)`", re.search(r"These keys are left out:(.*?)\.\s", read_page("juju-status.md"), re.DOTALL)[1]
+            r"`([a-z-]+)`", re.search(r"These keys are left out:(.*?)\.\s", read_page("juju-views.md"), re.DOTALL)[1]
         )
     )
 
