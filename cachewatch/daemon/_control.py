@@ -68,6 +68,8 @@ class ConfiguredControl:
     control: Control
     store: Store | Path | None
     """A path is that of a SQLite file in a state directory. With None, nothing outlasts the daemon."""
+    mistakes: Sequence[ConfigError] = ()
+    """Each stops one action, trigger or reconciler from working. `check` refuses them, and a daemon runs the rest."""
 
     @contextlib.asynccontextmanager
     async def open_store(self) -> AsyncIterator[tuple[Store, Source]]:
@@ -79,6 +81,7 @@ class ConfiguredControl:
     @contextlib.asynccontextmanager
     async def run(self, cache: Cache, store: Store) -> AsyncIterator[Sequence[Route]]:
         """Start the work, and give the routes to add."""
+        self.log_mistakes()
         async with contextlib.AsyncExitStack() as stack:
             try:
                 await stack.enter_async_context(run_control(self.control, cache, store))
@@ -86,11 +89,17 @@ class ConfiguredControl:
                 raise ConfigError("pools", f"with the pools that the store holds already, {error}") from error
             yield [*job_routes(self.control.jobs), *pool_routes(self.control.pools)]
 
-    def check_first_start(self, settings: Settings) -> None:
-        """A store that has yet to be made will have only the declared pools.
+    def log_mistakes(self) -> None:
+        for mistake in self.mistakes:
+            log.error("a part of the config can't work: %s", mistake)
 
-        A start is not refused for this, since it is how one gets a daemon to make the others with.
+    def check(self, settings: Settings) -> None:
+        """Refuse what a start lets pass: the mistakes, and a pool that a store yet to be made won't have.
+
+        A start is how one gets a daemon to make that pool with.
         """
+        if self.mistakes:
+            raise self.mistakes[0]
         file = self.store
         if isinstance(file, SQLiteStore):
             file = settings["store"].children()["path"].read(PathLike)
@@ -121,23 +130,32 @@ def read_control(
     if any(source.name == STORE_SOURCE for source in sources):
         raise ConfigError("sources", f'"{STORE_SOURCE}" is the name of the store\'s own source; choose another')
     control = _new_control(settings)
+    mistakes: list[ConfigError] = []
     for name, table in _tables(settings, "pools"):
         keys = keys_of(Control.pool, without=["path"]) | {"resources": Declared(_Resources, REQUIRED)}
         with table.blamed():
             control.pool(_pool_path(name), **table.options(keys))
     for name, table in _tables(settings, "actions"):
-        _add_action(control, name, table)
+        _add_action(control, name, table, mistakes)
     if (election := settings.get("leader_election")) is not None:
         with election.blamed():
             control.elect_leader(**election.options(keys_of(Control.elect_leader)))
     for plugin in settings["plugins"].items() if "plugins" in settings else ():
         _load_plugin(control, plugin)
     _add_collections(control, settings)
-    _add_triggers(control, settings, sources)
+    _add_triggers(control, settings, sources, mistakes)
     declared = registry_of(control).declared
     if declared.capacity is not None or declared.pools:  # a file that declares neither leaves them to the store
         _check_pools(control, settings)
-    return ConfiguredControl(control, _read_store(settings, state_dir))
+    return ConfiguredControl(control, _read_store(settings, state_dir), mistakes)
+
+
+@contextlib.contextmanager
+def _noted(mistakes: list[ConfigError]) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        mistakes.append(error)
 
 
 def _tables(settings: Settings, key: str) -> Collection[tuple[str, Setting]]:
@@ -159,7 +177,7 @@ def _new_control(settings: Settings) -> Control:
         return Control(capacity=capacity, **jobs.options(keys))
 
 
-def _add_action(control: Control, name: str, table: Setting) -> None:
+def _add_action(control: Control, name: str, table: Setting, mistakes: list[ConfigError]) -> None:
     # Only a function can report the items that `max_errors` counts.
     common = keys_of(Control.handler, without=["action", "max_errors"])
     given = table.children()
@@ -171,19 +189,21 @@ def _add_action(control: Control, name: str, table: Setting) -> None:
     with table.blamed():
         function: Command | Webhook
         if "command" in own:
-            function = Command((_program(given["command"].items()[0]), *own["command"][1:]), table.directory)
+            program = given["command"].items()[0]
+            function = Command((program.read(Program), *own["command"][1:]), table.directory)
+            with _noted(mistakes):
+                _check_program(program)
         else:
             function = _webhook(**own)
         control.handler(name, **options)(function)
 
 
-def _program(setting: Setting) -> str:
+def _check_program(setting: Setting) -> None:
     program: str = setting.read(Program)
     # A job runs in the config file's directory, which is where a relative part of PATH starts.
     path = os.pathsep.join(str(setting.directory / part) for part in os.get_exec_path())
     if not shutil.which(program, path=path):
         setting.fail(_why_not_runnable(program, setting.directory))
-    return program
 
 
 def _why_not_runnable(program: str, directory: Path) -> str:
@@ -238,20 +258,21 @@ def _add_collections(control: Control, settings: Settings) -> None:
         settings["plugins"].fail(f"a collection can't run: {error.problem}")
 
 
-def _add_triggers(control: Control, settings: Settings, sources: Collection[ConfiguredSource]) -> None:
+def _add_triggers(
+    control: Control, settings: Settings, sources: Collection[ConfiguredSource], mistakes: list[ConfigError]
+) -> None:
     section = settings.get("triggers")
     if section is not None and not isinstance(section.raw, list):
         section.fail("expected a table per trigger, each headed [[triggers]]")
     registry = registry_of(control)
     outlook = Outlook(sources, registry.kinds.values())
     for (role, name), queries in registry.queries().items():  # so far, those of plugins
-        try:
-            if role == "trigger":
+        if role == "trigger":
+            with _blamed_on_plugins(settings, role, name):
                 registry.check_action(registry.triggers[name].action)
+        with _noted(mistakes), _blamed_on_plugins(settings, role, name):
             for query in queries:
                 outlook.check(query)
-        except ConfigError as error:
-            settings["plugins"].fail(f"the {role} {name} can't work: {error}")
     for table in section.items() if section else ():
         options = table.options(keys_of(Control.trigger))
         if "for" in options:
@@ -259,7 +280,17 @@ def _add_triggers(control: Control, settings: Settings, sources: Collection[Conf
         with table.blamed():
             registry.check_action(options["action"])
             control.trigger(**options)
-            outlook.check(next(reversed(registry.triggers.values())).query)
+            outlook.check_source(query := next(reversed(registry.triggers.values())).query)
+        with _noted(mistakes), table.blamed():
+            outlook.check(query)
+
+
+@contextlib.contextmanager
+def _blamed_on_plugins(settings: Settings, role: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        settings["plugins"].fail(f"the {role} {name} can't work: {error}")
 
 
 def _check_pools(control: Control, settings: Settings) -> None:

@@ -193,6 +193,8 @@ class Daemon:
             engine = engine_of(cache)
             engine.rule = attrs.evolve(engine.rule, max_staleness=parse_duration(config.cache["max_staleness"]))
             set_up_logging(**config.log)
+            if config.control is not None:
+                config.control.log_mistakes()
             if pending := _changed_keys(self._config, config) - _RELOADABLE:
                 log.warning("these changes take effect only after a restart: %s", ", ".join(sorted(pending)))
             log.info("reloaded the config: %s", summary)

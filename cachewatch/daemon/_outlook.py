@@ -61,14 +61,18 @@ class Outlook:
         self._offers = [offer for source in sources for offer in _offers(source)]
         self._offers += [_Offer(STORE_SOURCE, kind.name, (), kind) for kind in record_kinds]
 
-    def check(self, query: Query) -> None:
-        """Raise `ConfigError`, naming the filter, if the query could never match."""
-        [kind] = query.kinds
+    def check_source(self, query: Query) -> list[_Offer]:
+        """What the query's source offers, or `ConfigError` if there is no such source."""
         # What carries other sources may bring one of any name.
         offers = [each for each in self._offers if query.source in (None, each.source) or each.name is None]
         if not offers:
             names = sorted({each.source for each in self._offers})
             raise ConfigError("source", f'there is no source "{query.source}"{_hint(query.source or "", names)}')
+        return offers
+
+    def check(self, query: Query) -> None:
+        """Raise `ConfigError`, naming the filter, if the query could never match."""
+        [kind], offers = query.kinds, self.check_source(query)
         if not (of_kind := [each for each in offers if each.has_kind(kind)]):
             name, names = getattr(kind, "__name__", str(kind)), sorted({each.name for each in offers if each.name})
             which = f"the source {query.source} does not have" if query.source else "no source has"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeAlias, TypeVar, Unpack
 
@@ -63,6 +64,10 @@ _REST_PER_SECOND = 4
 # A request may be lost, and an old reading may be all that blocks a wait. Only a wait on few scopes asks while blocked.
 _ASK_AGAIN = 10.0
 _FEW_SCOPES = 10
+_NOT_CALLED = (
+    "a condition is always true until called, so `and` and `or` drop one of two: "
+    "write `lambda r: one(r) and other(r)`, or compare it with None"
+)
 
 
 class Blocked:
@@ -82,7 +87,7 @@ class Blocked:
 
 @attrs.frozen(eq=False)
 class ReadyMade(Generic[T]):
-    """A condition that can't be mistaken for its own answer."""
+    """A condition that objects to being taken for its own answer."""
 
     _condition: Callable[[Reader], T | Blocked]
 
@@ -90,7 +95,9 @@ class ReadyMade(Generic[T]):
         return self._condition(reader)
 
     def __bool__(self) -> bool:
-        raise BadQuery("condition", "it is neither true nor false until called; write lambda r: one(r) and other(r)")
+        # `if condition:` is sound and `one and other` is not, and nothing here tells them apart.
+        warnings.warn(_NOT_CALLED, RuntimeWarning, stacklevel=2)
+        return True
 
 
 @attrs.frozen(eq=False)
@@ -178,6 +185,8 @@ class Wait:
         result, error, started = None, None, time.thread_time()
         try:
             result = self._condition(Reader(self._engine))
+            if isinstance(result, ReadyMade):
+                raise BadQuery("condition", _NOT_CALLED)
             holds = bool(result)
         except Exception as raised:
             error, holds = raised, False

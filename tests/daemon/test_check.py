@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from cachewatch import open_cache
 from cachewatch.daemon import load_config
 from cachewatch.kubernetes import may_be_same_resource
 from tests.support.commands import invoke
@@ -117,6 +118,20 @@ def test_names_that_may_stand_for_one_resource(one, other, same):
 def test_an_action_that_could_never_run_is_refused(check, tmp_path, action, words):
     (tmp_path / "page.sh").write_text("#!/bin/sh\n")
     assert re.search(r"actions\.a.*" + words, check(action=action, code=2))
+
+
+async def test_a_daemon_names_each_mistake_and_runs_the_rest(tmp_path, caplog):
+    actions = '[actions.a]\ncommand = ["no-such-program"]\n[actions.b]\ncommand = ["true"]\n'
+    trigger = '[[triggers]]\naction = "b"\nkind = "job"\nwhere = "naem!=x"\n'
+    (tmp_path / "config.toml").write_text(f'state_dir = "state"\n{actions}{trigger}')
+    configured = load_config(tmp_path / "config.toml").control
+    async with configured.open_store() as (store, source), open_cache(source) as cache, configured.run(cache, store):
+        jobs = configured.control.jobs
+        ended = [await jobs.wait(await jobs.submit(action, "x")) for action in "ab"]
+        assert [job.state for job in ended] == ["error", "success"]
+        assert len(await jobs.list() + await jobs.history()) == 2  # the trigger did not fire
+    errors = " ".join(record.getMessage() for record in caplog.records if record.levelname == "ERROR")
+    assert re.search(r'command\[0\]: there is no program.*triggers\[0\]\.where: .*did you mean "name"', errors)
 
 
 def test_a_pool_may_be_made_at_run_time(check, tmp_path):

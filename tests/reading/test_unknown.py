@@ -128,9 +128,16 @@ async def test_combined_conditions_keep_their_quiet_periods(autojump_clock):
     async with open_cache(upstream(hosts="a")) as cache:
         await cache.wait_for(lambda reader: other(reader) and one(reader))
         assert trio.current_time() >= 15
-    for slip in (one, gone(Host)):
+
+
+@pytest.mark.parametrize("condition", [Steady(any_of(Host), 5), gone(Host)])
+async def test_an_uncalled_condition_is_true_with_a_warning_and_never_ends_a_wait(condition):
+    with pytest.warns(RuntimeWarning, match="until called") as caught:
+        assert condition
+    assert caught[0].filename == __file__
+    async with open_cache(upstream(hosts="a")) as cache:
         with pytest.raises(BadQuery, match="until called"):
-            bool(slip)
+            await cache.wait_for(lambda reader: condition)
 
 
 async def test_time_alone_moves_a_stream(autojump_clock):

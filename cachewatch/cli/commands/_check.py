@@ -23,7 +23,7 @@ def check(config: str) -> None:
     """
     loaded = daemon.load_config(Path(config))
     if loaded.control is not None:
-        loaded.control.check_first_start(loaded.settings)
+        loaded.control.check(loaded.settings)
     sources = ", ".join(f"{source.name} ({source.type})" for source in loaded.sources) or "no source"
     print(printable(f"{config} is valid: it serves {sources} on {loaded.server.listen}"))
     for name, address in loaded.juju_apis.items():
