@@ -82,8 +82,9 @@ class Source(pipeline.Source):
         poll_interval: The time between polls of a model, and between readings of the list of models.
         poll_concurrency: How many models are read, or logged in to, at once.
         poll_share: The most of the controller's time that all readings take together. Above 1, it is several cores.
-        config_interval: The time between readings of config, constraints and users; 12 polls by default. At most one
-            model is read each second, and a polled application as soon as it is deployed or refreshed.
+        config_interval: The time between readings of config, constraints and users; 12 polls by default. With more
+            models than that has seconds, one is read each second. A polled application is also read as soon as it is
+            deployed or refreshed.
         watch_interval: The least time between two `Next` calls of a watcher, or 0. A change after a quiet spell arrives
             at once.
         status_interval: The time between readings of status beside a watcher, or `"off"`. They tell of leaders, lost

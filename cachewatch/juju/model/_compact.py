@@ -23,7 +23,8 @@ import msgspec
 
 from cachewatch.cache import FrozenDict, freeze, keep_hashes
 
-from ._entities import EMPTY, Address, Config, Machine, Status, Unit
+from ._entities import Machine, Unit
+from ._parts import EMPTY, Address, Config, Status
 
 T = TypeVar("T")
 MAX_NESTING = 64

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import attrs
 
-from ._entities import Status
+from ._parts import Status
 
 _RANK = {word: rank for rank, word in enumerate(("terminated", "active", "waiting", "maintenance", "blocked", "error"))}
 _LEGACY_RANK = _RANK | {"waiting": _RANK["maintenance"], "maintenance": _RANK["waiting"]}
