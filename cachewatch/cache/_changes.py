@@ -28,6 +28,8 @@ class Added(Generic[V]):
     key: Key
     value: V
     revision: int
+    time: float | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    """The Unix time at which the primary saw it. None for a watch's start, and for what a replica's resync finds."""
 
 
 @attrs.frozen
@@ -38,6 +40,8 @@ class Updated(Generic[V]):
     old: V
     new: V
     revision: int
+    time: float | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    """The Unix time at which the primary saw it. None for a watch's start, and for what a replica's resync finds."""
 
     @property
     def value(self) -> V:
@@ -52,6 +56,8 @@ class Removed(Generic[V]):
     key: Key
     value: V
     revision: int
+    time: float | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    """The Unix time at which the primary saw it. None for a watch's start, and for what a replica's resync finds."""
     #: The upstream's version of the deletion, if it gave one.
     version: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
 
@@ -63,6 +69,8 @@ class Forgotten(Generic[V]):
     key: Key
     value: V
     revision: int
+    time: float | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    """The Unix time at which the primary saw it. None for a watch's start, and for what a replica's resync finds."""
 
 
 Change: TypeAlias = Added[V] | Updated[V] | Removed[V] | Forgotten[V]

@@ -30,6 +30,29 @@ K = TypeVar("K")
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 
 
+class Withheld(str):
+    """A secret that another cache kept to itself. It reads `<redacted>`, yet differs from one that has changed."""
+
+    __slots__ = ("fingerprint",)
+    fingerprint: str
+
+    def __new__(cls, fingerprint: str) -> "Withheld":
+        self = super().__new__(cls, REDACTED)
+        self.fingerprint = fingerprint
+        return self
+
+    def __getnewargs__(self) -> tuple[str]:
+        return (self.fingerprint,)
+
+    def __eq__(self, other: object) -> bool:
+        return self.fingerprint == other.fingerprint if isinstance(other, Withheld) else other == REDACTED
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
 @attrs.frozen
 class Sampling:
     """The top-level fields of a kind that the watching feeds which `found_by` discovers don't keep current."""

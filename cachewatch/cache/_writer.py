@@ -9,9 +9,13 @@ takes over what still exists, and only then does the rest go.
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import Any, TypeAlias, assert_never
+
+import attrs
 
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Op, Patch, Put, Remove, Removed, Updated
 from ._state import State
@@ -32,8 +36,19 @@ class Writer:
     def __init__(self, state: State) -> None:
         self.state = state
         self._changes: list[Change[Any]] = []
+        self._time = 0.0  # of those changes
+        self._relayed_time: float | None = None
         self._work = 0  # since the last pause; it adds up over the releases of many small feeds
         self._bad_before: dict[FeedState, set[PartialKey]] = {}
+
+    @contextmanager
+    def relaying(self, time: float | None) -> Iterator[None]:
+        """What is applied meanwhile to a carried source was seen by its primary at this time."""
+        self._relayed_time = time
+        try:
+            yield
+        finally:
+            self._relayed_time = None
 
     def mark(self, feed: FeedState) -> None:
         """Start a snapshot: whatever it leaves out is swept at its end."""
@@ -227,7 +242,7 @@ class Writer:
         if (row := _find(feed, op)) is not None and ours([row]):
             self._delete(row, departure)
             if isinstance(op, Remove) and op.version and self._changes:
-                self._changes[-1] = Removed(row.key, row.value, self.state.revision, version=op.version)
+                self._changes[-1] = attrs.evolve(self._changes[-1], version=op.version)
 
     def _evict(
         self, partitions: Iterable[Partition], choose: Callable[[list[Row]], list[Row]], how: Departure
@@ -274,13 +289,15 @@ class Writer:
         partition.revision = partition.table.revision = state.revision = state.revision + 1
         if not state.observers:
             return
-        key = partition.key(name)
+        if not self._changes:
+            self._time = time.time()
+        key, seen = partition.key(name), self._time if partition.table.source.carrier is None else self._relayed_time
         if old is not None and new is not None:
-            self._changes.append(Updated(key, old.value, new.value, state.revision))
+            self._changes.append(Updated(key, old.value, new.value, state.revision, time=seen))
         elif new is not None:
-            self._changes.append(Added(key, new.value, state.revision))
+            self._changes.append(Added(key, new.value, state.revision, time=seen))
         elif old is not None:
-            self._changes.append(how(key, old.value, state.revision))
+            self._changes.append(how(key, old.value, state.revision, time=seen))
 
     def _flush(self) -> None:
         if self._changes:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 
 import msgspec
 
-from cachewatch.cache import REDACTED, FrozenDict, Hide, Kind, LazyView
+from cachewatch.cache import REDACTED, FrozenDict, Hide, Kind, LazyView, Withheld
 
 from .columns import PrinterColumn, columns_of
 
@@ -158,6 +158,21 @@ class Object(msgspec.Struct, frozen=True, gc=False):
         return [(field, getattr(self, field)) for field in ("name", "namespace", "uid", "resource_version")]
 
 
+class _MarkedSecret(Object, frozen=True):
+    """A Secret that came redacted, with the marks that JSON can't hold: they tell which of its keys change."""
+
+    withheld: dict[str, list[Withheld]]
+
+    def __eq__(self, other: object) -> bool:  # an upstream that restarts gives other marks for the same version
+        return isinstance(other, Object) and self.json == other.json
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(Object(self.name, self.namespace, self.uid, self.resource_version, self.labels, self.json))
+
+
 @lru_cache(maxsize=256)
 def _decoder(cls: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(cls)
@@ -302,7 +317,19 @@ class ObjectKind(Kind[Object]):
     def redact(self, value: Object, hide: Hide) -> Object:
         if self.name != "secrets":
             return value
-        return msgspec.structs.replace(value, json=_encode(redact_secret(value.decode(), hide)))
+        known = {name: iter(each) for name, each in getattr(value, "withheld", {}).items()}
+        kept: dict[str, list[Withheld]] = {}
+
+        def hide_marked(name: str, secret: Any) -> Any:
+            shown = hide(name, next(known[name], secret) if name in known and secret == REDACTED else secret)
+            if not isinstance(shown, Withheld):
+                return shown
+            kept.setdefault(name, []).append(shown)
+            return REDACTED
+
+        json = _encode(redact_secret(value.decode(), hide_marked))
+        fields = value.name, value.namespace, value.uid, value.resource_version, value.labels, json
+        return _MarkedSecret(*fields, kept) if kept else Object(*fields)
 
     def encode(self, value: Object) -> Any:
         return value.decode()

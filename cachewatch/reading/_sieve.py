@@ -91,8 +91,8 @@ class Sieve:
         verdict = selection.verdict(table, change.value, key.scope)
         self._remember(table, change, verdict, held=held)
         if held:
-            return Removed(key, _old(change), change.revision) if verdict is False else change
-        return Added(key, change.value, change.revision) if verdict else None
+            return Removed(key, _old(change), change.revision, time=change.time) if verdict is False else change
+        return Added(key, change.value, change.revision, time=change.time) if verdict else None
 
     def _remember(self, table: Table, change: Change[Any], verdict: Verdict, *, held: bool) -> None:
         key = change.key

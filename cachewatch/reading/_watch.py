@@ -63,10 +63,10 @@ class Backlog:
         previous = unread.pop() if unread and isinstance(unread[-1], Added | Updated) else None
         if isinstance(previous, Added):
             if isinstance(change, Updated):
-                unread.append(Added(change.key, change.new, change.revision))
+                unread.append(Added(change.key, change.new, change.revision, time=change.time))
         elif isinstance(previous, Updated) and isinstance(change, Updated):
             if previous.old != change.new:
-                unread.append(Updated(change.key, previous.old, change.new, change.revision))
+                unread.append(Updated(change.key, previous.old, change.new, change.revision, time=change.time))
         else:
             unread.append(change)
         if not unread:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import secrets
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 from cachewatch.base import describe_error
-from cachewatch.cache import REDACTED, Bad, FeedState, Kind, Put, Row, Table
+from cachewatch.cache import REDACTED, Bad, FeedState, Kind, Put, Row, Table, Withheld
 
 from ._frames import (
     Entities,
@@ -29,62 +30,46 @@ ROWS_PER_FRAME = 250
 PIECE_SIZE = 256 * 1024
 
 
-class Withheld(str):
-    """A secret that another cache kept to itself. It reads `<redacted>`, yet differs from one that has changed."""
-
-    __slots__ = ("fingerprint",)
-    fingerprint: str
-
-    def __new__(cls, fingerprint: str) -> Withheld:
-        self = super().__new__(cls, REDACTED)
-        self.fingerprint = fingerprint
-        return self
-
-    def __getnewargs__(self) -> tuple[str]:
-        return (self.fingerprint,)
-
-    def __eq__(self, other: object) -> bool:
-        return self.fingerprint == other.fingerprint if isinstance(other, Withheld) else other == REDACTED
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = str.__hash__
-
-
 class Redactor:
-    """Fingerprints are keyed, and the key never leaves this object, so they can't be used to test a guess."""
+    """Fingerprints are keyed, so without the key they can't be used to test a guess.
 
-    def __init__(self) -> None:
-        self._key = secrets.token_bytes(32)
+    Each starts with a tag of its key, as those of two keys can't be compared.
+    """
+
+    def __init__(self, key: bytes | None = None) -> None:
+        self._key = key or secrets.token_bytes(32)
+        self._tag = hashlib.blake2b(key=self._key, digest_size=3).hexdigest()
 
     def redact(self, table: Table, value: Any) -> tuple[Any, Fingerprints]:
-        if table.kind.versioned:
-            return table.redacted(value), {}
         fingerprints: Fingerprints = {}
 
         def hide(name: str, secret: Any) -> Any:
             shown = table.source.hide(name, secret)
             if isinstance(secret, Withheld):
-                fingerprints[name] = secret.fingerprint
-            elif shown is not secret:
-                text = repr((name, secret, fingerprints.get(name))).encode()  # a name may stand several times
-                fingerprints[name] = hashlib.blake2b(text, key=self._key, digest_size=8).hexdigest()
+                _note(fingerprints, name, secret.fingerprint)
+            elif shown is not secret and not (table.kind.versioned and secret == REDACTED):
+                digest = hashlib.blake2b(repr((name, secret)).encode(), key=self._key, digest_size=8)
+                _note(fingerprints, name, f"{self._tag}.{digest.hexdigest()}")
             return shown
 
         return table.kind.redact(value, hide), fingerprints
 
 
+def _note(fingerprints: Fingerprints, name: str, fingerprint: str) -> None:
+    """A name may stand several times in one value."""
+    fingerprints[name] = f"{fingerprints[name]},{fingerprint}" if name in fingerprints else fingerprint
+
+
 def keep_secrets(table: Table, value: Any) -> tuple[Any, Fingerprints]:
     """For a snapshot file: the real value, and the fingerprints of what another cache withheld from us."""
     fingerprints: Fingerprints = {}
-    if table.source.carrier is None or table.kind.versioned:
+    if table.source.carrier is None:
         return value, fingerprints
 
     def plain(name: str, secret: Any) -> Any:
         if not isinstance(secret, Withheld):
             return secret
-        fingerprints[name] = secret.fingerprint
+        _note(fingerprints, name, secret.fingerprint)
         return REDACTED
 
     return table.kind.redact(value, plain), fingerprints
@@ -93,11 +78,27 @@ def keep_secrets(table: Table, value: Any) -> tuple[Any, Fingerprints]:
 def with_fingerprints(kind: Kind[Any], value: Any, fingerprints: Fingerprints) -> Any:
     """Put the fingerprints into a value that arrived redacted."""
     every = "".join(sorted(set(fingerprints.values())))  # for plain data, where we can't tell a secret's name
+    places: Counter[str] = Counter()
+
+    def count(name: str, secret: Any) -> Any:
+        places[name] += secret == REDACTED
+        return secret
+
+    if "," in every:
+        kind.redact(value, count)
+    each = {name: iter(text.split(",")) for name, text in fingerprints.items() if text.count(",") + 1 == places[name]}
 
     def mark(name: str, secret: Any) -> Any:
-        return Withheld(fingerprints.get(name, every)) if secret == REDACTED else secret
+        if secret != REDACTED:
+            return secret
+        return Withheld(next(each[name]) if name in each else fingerprints.get(name, every))
 
     return kind.redact(value, mark)
+
+
+def fingerprint_fields(kind: Kind[Any], fingerprints: Any) -> dict[str, Any]:
+    """Release 0.1 can't put fingerprints into a versioned kind's values, so these go in a field that it ignores."""
+    return {"secrets" if kind.versioned else "fingerprints": fingerprints} if fingerprints else {}
 
 
 def kind_frame(table: Table, *, packed: bool, rows: bool = False) -> KindFrame:
@@ -181,7 +182,8 @@ def entity_frame(
         if (size := size + len(data)) >= PIECE_SIZE:
             break
     names = tuple([row.name for row in rows[: len(values)]])
-    frame = Entities(**where, names=names, values=tuple(values), fingerprints=fingerprints, owner=owner)
+    marks = fingerprint_fields(table.kind, fingerprints)
+    frame = Entities(**where, names=names, values=tuple(values), owner=owner, **marks)
     return len(values), entities_to_msgpack(frame)
 
 
@@ -205,9 +207,7 @@ class Decoder:
         if len(frame.names) != len(frame.values):
             raise FormatError("a frame of type entities has not as many values as names")
         kind, scope, names, values, decode = self.kind.name, frame.scope, frame.names, frame.values, self._decode
-        if not frame.fingerprints:
+        if not (fingerprints := frame.secrets or frame.fingerprints):
             with suppress(Exception):  # then find out which
                 return [Put(kind, name, decode(data), scope) for name, data in zip(names, values, strict=True)]
-        return [
-            self.put(scope, name, data, frame.fingerprints.get(name)) for name, data in zip(names, values, strict=True)
-        ]
+        return [self.put(scope, name, data, fingerprints.get(name)) for name, data in zip(names, values, strict=True)]

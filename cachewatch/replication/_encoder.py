@@ -21,7 +21,7 @@ from cachewatch.pipeline import Engine
 from cachewatch.reading import Entry
 
 from . import _frames as frames
-from ._describe import PIECE_SIZE, Redactor, entity_frame, feed_frame, kind_frame
+from ._describe import PIECE_SIZE, Redactor, entity_frame, feed_frame, fingerprint_fields, kind_frame
 from ._frames import Frame, to_json, to_msgpack
 from ._sharing import Encodings
 
@@ -108,14 +108,15 @@ class Encoder:
             else:
                 data = msgspec.Raw(_on_one_line(kind.to_json(value)))
             row = kind.columns.row(change.key.name, kind.encode(value)) if self._with_rows else None
-            frame = cls(**key, scope_name=scope_name, revision=revision, row=row, value=data, fingerprints=prints)
+            marks = fingerprint_fields(kind, prints)
+            frame = cls(**key, scope_name=scope_name, revision=revision, time=change.time, row=row, value=data, **marks)
             if isinstance(frame, frames.RemovedFrame) and isinstance(change, Removed):
                 frame.version = change.version
             return self.frame(frame)
         except Exception as error:
             if isinstance(change, Added | Updated):
                 return self.frame(frames.Unsendable(**key, reason=describe_error(error)))
-            return self.frame(cls(**key, scope_name=scope_name, revision=revision, value=None))
+            return self.frame(cls(**key, scope_name=scope_name, revision=revision, time=change.time, value=None))
 
 
 def _on_one_line(json: bytes) -> bytes:

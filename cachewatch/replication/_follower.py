@@ -135,6 +135,7 @@ class Follower:
         self._decoders: dict[tuple[str, str], Decoder] = {}
         self._ops: list[Op] = []
         self._ops_source = ""
+        self._ops_time: float | None = None
         self._removed_feeds: list[tuple[str, str]] = []
         self._greeted = self._in_snapshot = False
         self.synced = False
@@ -182,15 +183,16 @@ class Follower:
         decoder = self._decoders.get((frame.source, frame.kind))
         if decoder is None:
             raise FormatError(f"kind {frame.kind!r:.80} was not described before its entities")
-        if frame.source != self._ops_source or len(self._ops) >= SLICE:
+        time = frame.time if isinstance(frame, frames.ChangeFrame) else None
+        if frame.source != self._ops_source or time != self._ops_time or len(self._ops) >= SLICE:
             await self._apply_gathered()
-            self._ops_source = frame.source
+            self._ops_source, self._ops_time = frame.source, time
         if isinstance(frame, frames.Entities):
             self._ops += decoder.puts(frame)
         elif isinstance(frame, frames.Unsendable):
             self._ops.append(Bad(frame.reason, frame.kind, frame.name, frame.scope))
         elif isinstance(frame, frames.AddedFrame | frames.UpdatedFrame):
-            self._ops.append(decoder.put(frame.scope, frame.name, frame.value, frame.fingerprints))
+            self._ops.append(decoder.put(frame.scope, frame.name, frame.value, frame.secrets or frame.fingerprints))
         elif isinstance(frame, frames.RemovedFrame):
             self._ops.append(Remove(frame.kind, frame.name, frame.scope, frame.version))
         else:
@@ -199,9 +201,11 @@ class Follower:
     async def _apply_gathered(self) -> None:
         if self._ops:
             ops, self._ops = self._ops, []
-            await self._link.call(partial(self._apply, self._prefix + self._ops_source, ops), concerns=())
+            await self._link.call(
+                partial(self._apply, self._prefix + self._ops_source, ops, self._ops_time), concerns=()
+            )
 
-    def _apply(self, source: str, ops: list[Op]) -> Steps:
+    def _apply(self, source: str, ops: list[Op], time: float | None) -> Steps:
         link = self._link.feed
         self._state.begin_batch(link)
         link.received += len(ops)
@@ -210,7 +214,8 @@ class Follower:
             if foreign := stand_in.outside_shard(ops):  # it was resharded just after its hello
                 ops = [op for op in ops if getattr(op, "scope", None) not in foreign]
             # The stream names each child that goes, and only the far end knows which of them do.
-            yield from self._link.writer.apply(stand_in, ops, cascade=False)
+            with self._link.writer.relaying(time):
+                yield from self._link.writer.apply(stand_in, ops, cascade=False)
             advance_versions(stand_in.source, ops)
 
     async def _handle(self, frame: frames.Frame) -> None:

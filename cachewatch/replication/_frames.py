@@ -78,6 +78,7 @@ class Entities(Frame, tag="entities"):
     names: tuple[str, ...]
     values: tuple[Any, ...]
     fingerprints: dict[str, Fingerprints] = {}
+    secrets: dict[str, Fingerprints] | None = None
     #: In a file: the number of the feed that owns them.
     owner: int = -1
 
@@ -89,10 +90,14 @@ class ChangeFrame(Frame, kw_only=True):
     scope_name: str
     name: str
     revision: str
+    #: When the primary saw it. A snapshot's entities have none, nor has what a replica's resync found.
+    time: UnixTime | None = None
     #: For a reader that asks for rows: the cells and the health.
     row: dict[str, Any] | None = None
     value: Any
     fingerprints: Fingerprints = {}
+    #: In their place, for a versioned kind.
+    secrets: Fingerprints | None = None
 
 
 class AddedFrame(ChangeFrame, tag="added"):

@@ -45,6 +45,9 @@ from .._terminal import Output, ProgressDisplay, json_text, run_command, warn
 def watch(kind: str | None, name: str | None, filters: dict[str, Any], all_namespaces: bool, **options: Any) -> None:
     """Print what exists, then a line per change, until Ctrl-C.
 
+    A change has the time at which it was first seen, also in a recording, and the fields that differ.
+    Bookkeeping such as resourceVersion is left out, unless nothing else changed.
+
     \b
     Examples:
       cachewatch watch units -m shop
@@ -154,7 +157,7 @@ class _Reporter:
             event["changes"] = differences(table, change.old, change.new, whole=self._as_json)
         if key.kind == "model" and word == "removed":
             self._scope_names.pop((key.source, key.scope), None)
-        self._print(word, event, table.kind.columns)
+        self._print(word, event, table.kind.columns, change.time)
 
     async def tell_health(self) -> None:
         news = trio.lowlevel.ParkingLot()
@@ -184,9 +187,12 @@ class _Reporter:
             for source in state.sources.values():
                 self._scope_names |= {(source.name, scope): name for scope, name in source.scope_names.items()}
 
-    def _print(self, word: str, fields: Document, columns: Columns | None = None) -> None:
-        event = {"type": word, "time": datetime.now(UTC), **fields}
-        when = f"{event['time'].astimezone():%H:%M:%S}"
+    def _print(self, word: str, fields: Document, columns: Columns | None = None, seen: float | None = None) -> None:
+        time = datetime.now(UTC) if seen is None else datetime.fromtimestamp(seen, UTC)
+        event = {"type": word, "time": time, **fields}
+        when = f"{time.astimezone():%H:%M:%S}"
+        if self._local.replays:  # the present says nothing of a recording, which may be of any day
+            when = f"{'-':19}" if seen is None else f"{time.astimezone():%Y-%m-%d} {when}"
         if self._as_json:
             self._output.write(json_text(event) + "\n")
         elif columns is None:
