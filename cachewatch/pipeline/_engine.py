@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import secrets
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -26,7 +27,7 @@ from cachewatch.cache import (
     read_page,
     schemas_are_coming,
 )
-from cachewatch.tasks import Turns
+from cachewatch.tasks import Turns, wall_clock
 
 from ._controller import Call, Controller, Envelope, Flush
 from ._gate import Gate, Gatekeeper, ReadinessRule
@@ -60,7 +61,7 @@ class Engine:
         state: State | None = None,
     ) -> None:
         self.state = state or State(trio.lowlevel.current_clock().current_time)
-        self.writer = Writer(self.state)
+        self.writer = Writer(self.state, wall_clock() if state is None else time.time)  # the past is read outside Trio
         self.rule = rule
         self.gate = Gatekeeper(self.state, gate)
         self.run_id = secrets.token_hex(6)

@@ -125,7 +125,7 @@ paths:
         | `resync` | `reason` | What you hold can't be continued; a `snapshot` follows |
         | `snapshot` | `restored` | The current state follows, in no order, up to `synced`. If `restored`, some is from a warm start and may be older than yours |
         | `kind` | `source`, `kind`, `aliases`, `parent`, `origin`, `details`, `packed` | Comes before the kind's entities, on each connection and in each snapshot |
-        | `added`, `updated` | `source`, `kind`, `scope`, `scope_name`, `name`, `revision`, `value`, `fingerprints` | Put the value. An entity that enters the filter is `added` |
+        | `added`, `updated` | `source`, `kind`, `scope`, `scope_name`, `name`, `revision`, `time`, `value`, `fingerprints` | Put the value. An entity that enters the filter is `added` |
         | `removed` | The same, with the last value; the upstream's `version` of the deletion, if known | It is gone, or has left the filter |
         | `forgotten` | The same | No feed can see it any more; it may still exist |
         | `entities` | `source`, `kind`, `scope`, `names`, `values`, `fingerprints` by name | In a msgpack snapshot, in place of `added` |
@@ -138,7 +138,9 @@ paths:
         | `heartbeat` | `revision`, `ready`, `stale`, `incomplete`, `narrowed`, `last_contact` | On time, and after each change of health |
         | `error` | `message` | The stream ends: a name in the query has become ambiguous, or its kind or source has gone |
 
-        Values are redacted. `fingerprints` has a keyed hash for each secret; the key is new for each run of the daemon. A feed's
+        Values are redacted. `fingerprints` has a keyed hash for each secret; the key is new for each run of the daemon, and a
+        tag of it stands before the dot. For Kubernetes the field is called `secrets`. `time` is the Unix time at which the
+        primary saw the change; a snapshot's entities have none, nor has what a replica's resync found. A feed's
         `undecodable` has the kind, scope and name of each such entity, where a null part may be anything. In msgpack, an integer
         beyond 64 bits is extension type 1, holding its decimal digits. A frame is at most 256 MiB.
       parameters:

@@ -1,5 +1,6 @@
 import json
 import re
+from datetime import datetime
 
 import pytest
 
@@ -98,3 +99,17 @@ async def test_jobs_have_their_columns_in_a_recording_that_describes_none(tmp_pa
     ]
     path.write_text("".join(json.dumps(frame) + "\n" for frame in frames))
     assert (await cli("get", "job", "--file", path)).stdout.splitlines()[1].split()[:3] == ["a", "pending", "1"]
+
+
+async def test_a_replay_shows_when_a_change_was_seen_or_that_it_is_not_known(tmp_path):
+    path = await snapshot(tmp_path)
+    unit = next(f for f in map(json.loads, path.read_text().splitlines()) if f.get("name") == "mysql/0")
+    seen = datetime(2020, 2, 3, 4, 5, 6).astimezone()
+    with path.open("a") as file:
+        for version, timed in (("a", {"time": seen.timestamp()}), ("b", {})):
+            unit["value"]["workload_version"] = version
+            file.write(json.dumps(unit | {"type": "updated"} | timed) + "\n")
+    replay = ("watch", "units", "--changes-only", "--file", path)
+    lines = (await cli(*replay)).stdout.splitlines()
+    assert [line.partition("updated")[0].strip() for line in lines] == ["2020-02-03 04:05:06", "-"]
+    assert datetime.fromisoformat(json.loads((await cli(*replay, "-o", "json")).stdout.splitlines()[0])["time"]) == seen

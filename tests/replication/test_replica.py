@@ -1,4 +1,5 @@
 import contextlib
+from functools import partial
 
 import pytest
 import trio
@@ -6,6 +7,7 @@ import trio
 from cachewatch import Kind, NotReady, PushSource, Put, Source, WaitTimeout, all_of, any_of, open_cache
 from cachewatch.cache import Query
 from cachewatch.reading import _log, engine_of
+from cachewatch.tasks import wall_clock
 from tests.pipeline.test_feeds import Fleet, Part, site
 from tests.support.hosts import KINDS, Host, Site, drain, feed_of, names, settle, story, upstream
 from tests.support.link import MemoryLink, publishing
@@ -346,3 +348,18 @@ async def test_what_a_restarted_upstream_cannot_decode_is_kept_until_it_is_reall
             source.remove("host", "a")
             await settle()
             assert (names(replica), feed_of(replica, "lab").undecodable) == ([], {})
+
+
+async def test_a_change_keeps_the_time_at_which_the_primary_saw_it(autojump_clock):
+    source, first, second = upstream(), MemoryLink(classes=KINDS), MemoryLink(classes=KINDS)
+    now, seen = wall_clock(), []
+    async with publishing(source, links=[first]), publishing(first, links=[second]), open_cache(second) as end:
+        await end.ready()
+        async with end.watch(Host) as changes:
+            assert {change.time for change in await drain(changes)} <= {None}
+            with first.stall():
+                for edit in (partial(source.put, "host", "z", Host()), partial(source.remove, "host", "z")):
+                    edit()
+                    seen.append(now())
+                    await trio.sleep(5)
+            assert [change.time for change in await drain(changes)] == seen
