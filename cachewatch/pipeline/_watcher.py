@@ -110,6 +110,8 @@ class Attempt(Sink):
             if isinstance(error, SourceStopped):
                 raise error from error.__cause__
             return self.broken_batch or error
+        except BaseExceptionGroup as group:  # it failed just as it was stopped, which must not end the cache
+            raise group.split(Exception)[1] or group from None
         finally:
             self._pace()
         if self._deadline.cancel_called:

@@ -217,3 +217,19 @@ async def test_a_failed_attempt_is_freed_without_the_collector(autojump_clock, g
             assert len(connections) <= 1
     finally:
         gc.enable()
+
+
+async def test_a_feed_that_fails_just_as_it_is_stopped_raises_nothing(autojump_clock):
+    class Nested(Source):
+        kinds = KINDS
+
+        async def watch(self, sink):
+            await sink.snapshot([])
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(trio.sleep_forever)
+                with trio.CancelScope(shield=True):
+                    await trio.sleep(1)
+                raise FeedError("connection reset")
+
+    async with open_cache(Nested("lab")) as cache:
+        await cache.ready()
