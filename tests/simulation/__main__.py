@@ -1,18 +1,64 @@
-"""`python -m tests.simulation COUNT [FIRST]` runs many seeds, and lists those that break a promise."""
+"""Run many seeds, and list those that break a promise. Each line of progress holds even if the run is then stopped."""
 
+import argparse
+import gc
+import multiprocessing
+import os
+import signal
 import sys
+import time
 
 from cachewatch.base._errors import leaves
 
-from .system import simulate
+from .seeds import simulate
 
-count, first = int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0
-failed = 0
-for seed in range(first, first + count):
+_PROGRESS_SECONDS = 10
+
+
+def prepare():
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it is for the parent to stop the run
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def attempt(seed):
     try:
         simulate(seed)
     except Exception as error:
-        failed += 1
-        print(f"seed {seed}: {leaves(error)[0]!r:.600}", flush=True)
-print(f"{count - failed} passed, {failed} failed")
-sys.exit(failed > 0)
+        return f"seed {seed}: {leaves(error)[0]!r:.600}"
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("count", type=int, help="how many seeds")
+    parser.add_argument("first", type=int, nargs="?", default=0, help="the first seed (default: 0)")
+    parser.add_argument("-j", "--jobs", type=int, default=os.cpu_count(), help="processes (default: one for each core)")
+    arguments = parser.parse_args()
+    if arguments.count < 1 or arguments.jobs < 1:
+        parser.error("the count and --jobs must be at least 1")
+    first, done, failed, began = arguments.first, 0, 0, time.monotonic()
+
+    def report():
+        span = f"seeds {first} to {first + done - 1}" if done else "no seeds"
+        print(f"{span}: {done - failed} passed, {failed} failed, in {time.monotonic() - began:.0f} s", flush=True)
+        return time.monotonic() + _PROGRESS_SECONDS
+
+    report_at = began + _PROGRESS_SECONDS
+    with multiprocessing.get_context("fork").Pool(arguments.jobs, prepare) as pool:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            for failure in pool.imap(attempt, range(first, first + arguments.count)):
+                done, failed = done + 1, failed + bool(failure)
+                if failure:
+                    print(failure, flush=True)
+                if time.monotonic() >= report_at:
+                    report_at = report()
+        except KeyboardInterrupt:
+            print(f"stopped; to go on: {parser.prog} {arguments.count - done} {first + done}")
+    report()
+    return failed > 0 or done < arguments.count
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -8,7 +8,7 @@ from cachewatch import Added, Forgotten, Key, NotReady, Removed, Updated, gone
 from cachewatch.reading import _log, engine_of
 from tests.support.hosts import Host
 
-from .world import ANCHORS, SECRET, UNDECODABLE, same
+from .world import SECRET, UNDECODABLE, same
 
 
 class Broken(AssertionError):
@@ -23,9 +23,9 @@ def require(holds, promise, *details):
 def check_answer(world, items, max_age, source=None):
     """An answer that doesn't say stale holds, for each key, something that was true within the deadlines."""
     held, since = dict(items), trio.current_time() - max_age
-    for name in ("lab", "extra"):
+    for name, anchors in world.anchors.items():
         if source in (None, name) and not any(feed.startswith(name) for feed in items.incomplete):
-            missing = [anchor for anchor in ANCHORS if Key(name, "host", "", anchor) not in held]
+            missing = [key for key in anchors if key not in held]
             require(not missing, "not ready is not absent", name, missing)
     if not items.stale:
         for key in list(world.history) if not any("/" in each for each in items.incomplete) else held:
@@ -74,7 +74,7 @@ async def check_gone(world, cache, max_age, key):
 
 
 async def check_watch(world, cache, copy, pause):
-    async with cache.watch(Host) as changes:
+    async with cache.watch(world.kind) as changes:
         async for change in changes:
             key = change.key
             if isinstance(change, Added):
@@ -82,7 +82,8 @@ async def check_watch(world, cache, copy, pause):
                 copy[key] = change.value
             elif isinstance(change, Updated):
                 require(copy.get(key) == change.old != change.new, "no noise, no gaps", change)
-                require(change.old.uid == change.new.uid, "no noise, no gaps", "two objects as one", change)
+                is_one = world.as_host(change.old).uid == world.as_host(change.new).uid
+                require(is_one, "no noise, no gaps", "two objects as one", change)
                 copy[key] = change.new
             else:
                 require(copy.pop(key, None) is not None, "no noise, no gaps", change)
@@ -91,20 +92,23 @@ async def check_watch(world, cache, copy, pause):
                 promise = "one bad item is one bad item" if was_bad else "never evicts on doubt"
                 require(world.went_after(key, change.value), promise, change)
             if isinstance(change, Forgotten):
-                was_reborn = len({value.uid for _, value in world.history[key] if isinstance(value, Host)}) > 1
-                require(key.source == "fleet" or was_reborn, "never evicts on doubt", change)
+                require(world.may_forget(key), "never evicts on doubt", change)
             if pause:
                 await trio.sleep(pause)
 
 
 def check_converged(world, cache, copies):
-    items, truth = cache.items(Host), world.truth()
+    items, truth = cache.items(world.kind), world.truth()
     require(not items.stale and not items.incomplete and cache.readiness(), "never gives up", cache.readiness().lines)
     held = dict(items)
-    wrong = [key for key in held.keys() | truth.keys() if not same(held.get(key), truth.get(key))]
-    require(not wrong, "converges", [(key, held.get(key), truth.get(key)) for key in wrong])
+    check_equal({key: world.as_host(value) for key, value in items}, truth, "converges")
     for copy in copies:
-        require(copy == held, "no noise, no gaps", copy.items() ^ held.items())
+        require(copy == held, "no noise, no gaps", copy, held)
+
+
+def check_equal(held, truth, promise, *details):
+    wrong = [key for key in held.keys() | truth.keys() if not same(held.get(key), truth.get(key))]
+    require(not wrong, promise, *details, [(key, held.get(key), truth.get(key)) for key in wrong])
 
 
 def check_bounded(cache):

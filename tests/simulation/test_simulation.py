@@ -5,16 +5,27 @@ from cachewatch.cache import SourceState, Writer
 from cachewatch.pipeline import Sink
 from cachewatch.pipeline._gate import Gatekeeper
 from cachewatch.reading import _watch
+from cachewatch.replication._carried import CarriedSources
+from cachewatch.server.juju._source import ServedSource
+from cachewatch.server.kubernetes import _history
 from cachewatch.tasks import Backoff
 from tests.simulation.checks import Broken
-from tests.simulation.system import simulate
+from tests.simulation.control import ControlSystem
+from tests.simulation.juju import JujuSystem
+from tests.simulation.kubernetes import KubernetesSystem, ShardedSystem
+from tests.simulation.seeds import simulate
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("seed", [*range(30), 4078, 5430])
+@pytest.mark.parametrize("seed", range(32))
 def test_the_promises_hold(seed):
     simulate(seed)
+
+
+@pytest.mark.parametrize(("seed", "system"), [(4078, ControlSystem), (5430, ControlSystem)])
+def test_they_hold_in_rare_cases(seed, system):
+    simulate(seed, system)
 
 
 def sweep_half_a_snapshot(monkeypatch):
@@ -61,25 +72,65 @@ def reveal_everything(monkeypatch):
     monkeypatch.setattr(SourceState, "hide", lambda self, name, secret: str(secret))
 
 
+def watch_on_across_a_relist(monkeypatch):
+    monkeypatch.setattr(_history.History, "check", lambda self, version: None)
+    monkeypatch.setattr(_history.History, "_trim", lambda self: None)
+
+
+def page_through_the_present(monkeypatch):
+    monkeypatch.setattr(_history.History, "former", lambda self, version: {})
+
+
+def never_warn(monkeypatch):
+    monkeypatch.setattr("cachewatch.server.kubernetes._api._caveats", lambda held: [])
+
+
+def overlook_a_missing_shard(monkeypatch):
+    monkeypatch.setattr(CarriedSources, "_mark_missing", lambda self, source, shard: None)
+
+
+def take_every_namespace(monkeypatch):
+    monkeypatch.setattr("cachewatch.kubernetes._source.Shared.takes", lambda self, namespace: True)
+
+
+def send_half_a_batch(monkeypatch):
+    set_aside = ServedSource._set_aside
+    monkeypatch.setattr(ServedSource, "is_whole", lambda self, model: True)
+    monkeypatch.setattr(
+        ServedSource, "_set_aside", lambda self, some: set_aside(self, some) or self._settle(None)
+    )
+
+
+def watch_on_in_doubt(monkeypatch):
+    monkeypatch.setattr(ServedSource, "doubt", lambda self, model, joining=False: None)
+
+
 @pytest.mark.parametrize(
-    ("plant", "promise"),
+    ("plant", "system", "promise"),
     [
-        (sweep_half_a_snapshot, "never evicts on doubt"),
-        (open_the_gate_early, "not ready is not absent"),
-        (never_sweep, "converges"),
-        (miss_a_silent_connection, "stale says so"),
-        (retry_at_once, "never hammers"),
-        (sweep_bad_items, "one bad item is one bad item"),
-        (drop_what_a_slow_reader_misses, "no noise, no gaps"),
-        (take_undecodable_for_absent, "can't know is never no"),
-        (reveal_everything, "secrets stay in"),
+        (sweep_half_a_snapshot, ControlSystem, "never evicts on doubt"),
+        (open_the_gate_early, ControlSystem, "not ready is not absent"),
+        (never_sweep, ControlSystem, "converges"),
+        (miss_a_silent_connection, ControlSystem, "stale says so"),
+        (retry_at_once, ControlSystem, "never hammers"),
+        (sweep_bad_items, ControlSystem, "one bad item is one bad item"),
+        (drop_what_a_slow_reader_misses, ControlSystem, "no noise, no gaps"),
+        (take_undecodable_for_absent, ControlSystem, "can't know is never no"),
+        (reveal_everything, ControlSystem, "secrets stay in"),
+        (watch_on_across_a_relist, KubernetesSystem, "a watch has every event once"),
+        (page_through_the_present, KubernetesSystem, "a list is the cluster at its version"),
+        (never_warn, KubernetesSystem, "stale says so"),
+        (overlook_a_missing_shard, ShardedSystem, "not ready is not absent"),
+        (take_every_namespace, ShardedSystem, "a shard answers for its share"),
+        (send_half_a_batch, JujuSystem, "a watcher gets whole batches"),
+        (watch_on_in_doubt, JujuSystem, "a watcher gets no stale data"),
     ],
 )
-def test_it_catches_a_planted_fault(monkeypatch, plant, promise):
+def test_it_catches_a_planted_fault(monkeypatch, plant, system, promise):
     def broken_promises():
         for seed in range(200):
             try:
-                simulate(seed)
+                simulate(seed, system)
             except* Broken as group:
                 found = [str(error).partition(":")[0] for error in leaves(group)]
             else:

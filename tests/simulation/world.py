@@ -18,23 +18,31 @@ ANCHORS = ("first", "left", "right", "last")
 #: No cache has a value for this one until the end, so only its being undecodable tells that it exists.
 BORN_BAD = Key("extra", "host", "", "odd")
 OPTIONS = {"idle_timeout": IDLE, "restart_max": 0.5}
+#: How old an answer may be without saying so: a deadline and a poll, and for a replica the link's deadline too.
+PRIMARY_AGE = IDLE + POLL + 0.1
+REPLICA_AGE = PRIMARY_AGE + IDLE
 
 
-class World:
+class Truth:
+    """What was true of one kind at every moment, told as `Host`s whatever the kind. A subclass is the upstream."""
+
+    kind = Host
+
     def __init__(self):
-        self.lab = ScriptedSource("lab", KINDS, page_size=2, **OPTIONS)
-        self.extra = ScriptedSource("extra", KINDS, page_size=2, required=False, **OPTIONS)
-        self.fleet = Fleet(self)
+        self.anchors = {}  # by source: the keys that are there from the start and never go
         self.history = defaultdict(lambda: [(-math.inf, None)])  # by key: (since when, value or None or UNDECODABLE)
         self._serial = itertools.count(1)
-        for source, name in itertools.product(("lab", "extra"), ANCHORS):
-            self.put(Key(source, "host", "", name))
-        self.put_twins()
-        self._set(BORN_BAD, UNDECODABLE)
 
-    @property
-    def sources(self):
-        return [self.lab, self.extra, self.fleet]
+    def tell(self, key, value):
+        raise NotImplementedError
+
+    def as_host(self, value):
+        """A cache's value in the terms of `history`."""
+        return value
+
+    def may_forget(self, key):
+        """Whether a cache may lose sight of it: a resync can't tell that one was deleted if another has its name."""
+        return len({value.uid for _, value in self.history[key] if isinstance(value, Host)}) > 1
 
     def now(self, key):
         return self.history[key][-1][1]
@@ -47,11 +55,14 @@ class World:
         uid = serial if reborn or known is None else known.uid
         self._set(key, Host(load or serial, role, config={"password": f"{SECRET}-{serial}"}, uid=uid))
 
-    def put_twins(self):
+    def put_twins(self, source, scope=""):
         """Two values that are equal between any two batches, with enough between them to be applied in slices."""
         load = next(self._serial)
         for name in ("left", "first", "last", "right"):
-            self.put(Key("lab", "host", "", name), load=load)
+            self.put(self.key(source, scope, name), load=load)
+
+    def key(self, source, scope, name):
+        return Key(source, "host", scope, name)
 
     def remove(self, key):
         self._set(key, None)
@@ -60,40 +71,34 @@ class World:
         if self.now(key) is not None:
             self._set(key, UNDECODABLE)
 
-    def repeat(self, key):
-        if isinstance(value := self.now(key), Host) and key.source != "fleet":
-            getattr(self, key.source).send([Put("host", key.name, value)] * 2)
-
     def _last_good(self, key):
         return next(value for _, value in reversed(self.history[key]) if value is not UNDECODABLE)
 
     def _set(self, key, value):
         self.history[key].append((trio.current_time(), value))
-        if key.source == "fleet":
-            return
-        source = getattr(self, key.source)
-        if value is None:
-            source.remove("host", key.name)
-        elif value is UNDECODABLE:
-            source.corrupt("host", key.name)
-        else:
-            source.put("host", key.name, value)
+        self.tell(key, value)
 
     def recent(self, key, since):
-        past = self.history[key]
-        start = max(index for index, (when, _) in enumerate(past) if when < since or index == 0)
-        return [each for _, each in past[start:]]
+        values = []
+        for when, value in reversed(self.history[key]):
+            values.append(value)
+            if when < since:
+                break
+        return values
 
     def was_true(self, key, value, since):
         """Whether a cache that was right at some moment since then may hold this value (None: absent)."""
-        past, recent = self.history[key], self.recent(key, since)
+        past, value = self.history[key], value and self.as_host(value)
+        if same(past[-1][1], value):
+            return True
+        recent = self.recent(key, since)
         if any(each is UNDECODABLE for each in recent):
             return value is None or any(same(each, value) for _, each in past)
         return any(same(each, value) for each in recent)
 
     def went_after(self, key, value):
         """Whether the object that had this value has been deleted since."""
-        values = [each for _, each in self.history[key]]
+        values, value = [each for _, each in self.history[key]], self.as_host(value)
         later = values[next(index for index, each in enumerate(values) if same(each, value)) :]
         return any(each is None or (isinstance(each, Host) and each.uid != value.uid) for each in later)
 
@@ -103,6 +108,42 @@ def same(one, other):
     if isinstance(one, Host) and isinstance(other, Host):
         return (one.load, one.role, one.uid) == (other.load, other.role, other.uid)
     return one is other
+
+
+class World(Truth):
+    """A required source, an optional one, and one that finds its feeds."""
+
+    def __init__(self):
+        super().__init__()
+        self.anchors = {source: [Key(source, "host", "", name) for name in ANCHORS] for source in ("lab", "extra")}
+        self.lab = ScriptedSource("lab", KINDS, page_size=2, **OPTIONS)
+        self.extra = ScriptedSource("extra", KINDS, page_size=2, required=False, **OPTIONS)
+        self.fleet = Fleet(self)
+        self.sources = [self.lab, self.extra, self.fleet]
+        for key in itertools.chain(*self.anchors.values()):
+            self.put(key)
+        self.put_twins("lab")
+        self._set(BORN_BAD, UNDECODABLE)
+
+    def may_forget(self, key):
+        return key.source == "fleet" or super().may_forget(key)
+
+    def repeat(self, key):
+        if isinstance(value := self.now(key), Host) and key.source != "fleet":
+            getattr(self, key.source).send([Put("host", key.name, value)] * 2)
+
+    def tell(self, key, value):
+        if key.source != "fleet":
+            script(getattr(self, key.source), key, value)
+
+
+def script(source, key, value):
+    if value is None:
+        source.remove(key.kind, key.name, key.scope)
+    elif value is UNDECODABLE:
+        source.corrupt(key.kind, key.name, key.scope)
+    else:
+        source.put(key.kind, key.name, value, key.scope)
 
 
 class Fleet(Source):
