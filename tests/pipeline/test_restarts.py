@@ -233,3 +233,4 @@ async def test_a_feed_that_fails_just_as_it_is_stopped_raises_nothing(autojump_c
 
     async with open_cache(Nested("lab")) as cache:
         await cache.ready()
+        await trio.sleep(0.5)
