@@ -50,13 +50,18 @@ async def open_cache(
 ) -> AsyncIterator[Cache]:
     """Run a cache of these sources for the length of an `async with`. `await cache.ready()` waits for the data.
 
-    Readiness fails once a required feed has not been live for `max_staleness`.
+    Every setting is checked before anything starts.
 
-    With a `state_dir` the cache is saved every `save_interval` and on exit, and starts with what was saved, flagged
-    stale. That counts as ready only with `ready_when_restored`.
-
-    Metrics are in `registry` for as long as the cache runs. `gate.set()` is called when the gate opens, `on_batch`
-    after each whole batch, and `on_exit` with the error that ended the block, or None, once nothing runs any more.
+    Args:
+        max_staleness: Readiness fails once a required feed has not been live for this long.
+        state_dir: Where state is kept between runs; it is made with mode 0700. The cache is saved there, and starts
+            with what was saved, flagged stale.
+        save_interval: How often a changed cache is saved in `state_dir`. It is also saved on exit.
+        ready_when_restored: Restored data counts as ready, before its feeds have confirmed it.
+        registry: A Prometheus registry, which has the cache's metrics for as long as it runs.
+        gate: An object whose `set()` is called when the gate opens, such as a `threading.Event`.
+        on_batch: Called after each whole batch.
+        on_exit: Called with the error that ended the cache, or None, once nothing runs any more.
     """
     _check_hooks(gate, on_batch=on_batch, on_exit=on_exit)
     engine = Engine(ReadinessRule(parse_duration(max_staleness), ready_when_restored), gate, on_batch)

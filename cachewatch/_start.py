@@ -87,6 +87,7 @@ class Handle(Reader):
         self._block(partial(Cache.ready, timeout=timeout))
 
     async def ready_async(self, *, timeout: Duration | None = None) -> None:
+        """As `ready`, for asyncio. Cancel the task to stop waiting."""
         await self._await(partial(Cache.ready, timeout=timeout))
 
     def wait_for(
@@ -110,6 +111,7 @@ class Handle(Reader):
         quiet_for: Duration = 0,
         on_progress: Callable[[tuple[str, ...]], object] | None = None,
     ) -> T:
+        """As `wait_for`, for asyncio. Cancel the task to stop waiting."""
         return await self._await(
             lambda cache: cache.wait_for(condition, timeout=timeout, quiet_for=quiet_for, on_progress=on_progress)
         )

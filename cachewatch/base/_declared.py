@@ -69,6 +69,8 @@ class Declared(NamedTuple):
     hint: Any
     #: `REQUIRED`, or None if it is not known.
     default: Any = None
+    #: The function or class whose docstring has its meaning, under `Args:`.
+    by: Any = None
 
 
 @functools.cache
@@ -77,11 +79,14 @@ def declared(declaration: Any) -> Mapping[str, Declared]:
     if typing.is_typeddict(declaration):
         hints = typing.get_type_hints(declaration, include_extras=True)
         return {
-            key: Declared(hint, REQUIRED if key in declaration.__required_keys__ else None)
+            key: Declared(hint, REQUIRED if key in declaration.__required_keys__ else None, declaration)
             for key, hint in hints.items()
         }
     if inspect.isclass(declaration) and inspect.isfunction(declaration.__init__):
-        return declared(declaration.__init__)
+        return {
+            name: each._replace(by=declaration) if each.by is declaration.__init__ else each
+            for name, each in declared(declaration.__init__).items()
+        }
     scope = vars(inspect.getmodule(declaration))
     found: dict[str, Declared] = {}
     for name, parameter in inspect.signature(declaration).parameters.items():
@@ -89,7 +94,7 @@ def declared(declaration: Any) -> Mapping[str, Declared]:
         if get_origin(hint) is typing.Unpack:
             found |= declared(get_args(hint)[0])
         elif name != "self" and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            found[name] = Declared(hint, parameter.default)
+            found[name] = Declared(hint, parameter.default, declaration)
     return found
 
 

@@ -8,7 +8,12 @@ class CachewatchError(Exception):
 
 
 class ConfigError(CachewatchError, ValueError):
-    """A setting is not valid. `setting` names it and `problem` says what was expected."""
+    """A setting is not valid.
+
+    Attributes:
+        setting: Its name.
+        problem: What is wrong with it.
+    """
 
     def __init__(self, setting: str, problem: str) -> None:
         super().__init__(setting, problem)
@@ -20,7 +25,12 @@ class ConfigError(CachewatchError, ValueError):
 
 
 class BadQuery(CachewatchError, ValueError):
-    """A read is malformed, ambiguous or names something unknown. `parameter` names the argument."""
+    """A read is malformed, ambiguous or names something unknown.
+
+    Attributes:
+        parameter: The name of the argument at fault.
+        problem: What is wrong with it.
+    """
 
     def __init__(self, parameter: str, problem: str) -> None:
         super().__init__(parameter, problem)
@@ -32,7 +42,11 @@ class BadQuery(CachewatchError, ValueError):
 
 
 class NotReady(CachewatchError):
-    """The read depends on a feed whose first snapshot is not complete. `feeds` names them, as SOURCE/FEED."""
+    """The read depends on a feed whose first snapshot is not complete.
+
+    Attributes:
+        feeds: Those that it waits for, as `SOURCE/FEED`.
+    """
 
     feeds: Sequence[str] = ()
 
@@ -61,7 +75,11 @@ def some_of(items: Iterable[str], most: int = 10) -> str:
 
 
 class FeedError(CachewatchError):
-    """The feed failed and is restarted, no sooner than `retry_after` seconds. The message is shown in its health."""
+    """The feed failed, and is restarted. The message is shown in its health.
+
+    Attributes:
+        retry_after: The restart comes no sooner than this many seconds.
+    """
 
     def __init__(self, message: str, *, retry_after: float = 0.0) -> None:
         super().__init__(message)

@@ -10,7 +10,14 @@ V = TypeVar("V")
 
 
 class Key(NamedTuple):
-    """Where an entity stands. Scope is a model UUID, a namespace or empty."""
+    """Where an entity stands.
+
+    Attributes:
+        source: The name of its source.
+        kind: The name of its kind.
+        scope: A model's UUID, a namespace, or empty.
+        name: Its name, which is unique within the other three.
+    """
 
     source: str
     kind: str
@@ -23,7 +30,13 @@ class Key(NamedTuple):
 
 @attrs.frozen
 class Added(Generic[V]):
-    """The entity appeared, or entered the watch's filter."""
+    """The entity appeared, or entered the watch's filter.
+
+    Attributes:
+        key: Which entity it is.
+        value: Its value.
+        revision: The cache's revision after this change.
+    """
 
     key: Key
     value: V
@@ -34,7 +47,14 @@ class Added(Generic[V]):
 
 @attrs.frozen
 class Updated(Generic[V]):
-    """The entity's value went from `old` to `new`."""
+    """The entity's value went from `old` to `new`.
+
+    Attributes:
+        key: Which entity it is.
+        old: The value before.
+        new: The value after.
+        revision: The cache's revision after this change.
+    """
 
     key: Key
     old: V
@@ -51,20 +71,32 @@ class Updated(Generic[V]):
 
 @attrs.frozen
 class Removed(Generic[V]):
-    """The entity is gone upstream, or left the watch's filter. `value` is its last one."""
+    """The entity is gone upstream, or left the watch's filter.
+
+    Attributes:
+        key: Which entity it was.
+        value: Its last value.
+        revision: The cache's revision after this change.
+        version: The upstream's version of the deletion, if it gave one.
+    """
 
     key: Key
     value: V
     revision: int
     time: float | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
     """The Unix time at which the primary saw it. None for a watch's start, and for what a replica's resync finds."""
-    #: The upstream's version of the deletion, if it gave one.
     version: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
 
 
 @attrs.frozen
 class Forgotten(Generic[V]):
-    """The entity left the cache because no feed can see it any more. It may well still exist."""
+    """The entity left the cache because no feed can see it any more. It may well still exist.
+
+    Attributes:
+        key: Which entity it is.
+        value: The last value that was seen.
+        revision: The cache's revision after this change.
+    """
 
     key: Key
     value: V
@@ -74,6 +106,7 @@ class Forgotten(Generic[V]):
 
 
 Change: TypeAlias = Added[V] | Updated[V] | Removed[V] | Forgotten[V]
+"""What a watch gives. Each has a `key`, a `value` and a `revision`."""
 
 
 class Packed:
@@ -103,7 +136,14 @@ def unpacked_change(change: Change[V]) -> Change[V]:
 
 
 class Put(msgspec.Struct, frozen=True, gc=False):
-    """Add the entity, or replace its value."""
+    """Add the entity, or replace its value.
+
+    Attributes:
+        kind: The name of its kind.
+        name: Its name.
+        value: An instance of the kind's class.
+        scope: Its scope, if the kind has them.
+    """
 
     kind: str
     name: str
@@ -112,12 +152,18 @@ class Put(msgspec.Struct, frozen=True, gc=False):
 
 
 class Remove(msgspec.Struct, frozen=True):
-    """Remove the entity, if it is there. If it owns its scope, its children go first."""
+    """Remove the entity, if it is there. If it owns its scope, its children go first.
+
+    Attributes:
+        kind: The name of its kind.
+        name: Its name.
+        scope: Its scope, if the kind has them.
+        version: The upstream's version of the deletion, if it has one. It is passed on in `Removed`.
+    """
 
     kind: str
     name: str
     scope: str = ""
-    #: The upstream's version of the deletion, if it has one.
     version: str = ""
 
 
@@ -139,7 +185,17 @@ class Patch(msgspec.Struct, frozen=True):
 
 
 class Bad(msgspec.Struct, frozen=True):
-    """An item could not be decoded. Give as much of its key as is known: the sweep spares whatever it may be."""
+    """An item could not be decoded. Give as much of its key as is known: the sweep spares whatever it may be.
+
+    Waits don't take that for gone. It stands until the next snapshot, or a `Put` or `Remove` that can only be of the
+    same entity.
+
+    Attributes:
+        reason: What is wrong with it, for the feed's health.
+        kind: The name of its kind, if that is known.
+        name: Its name, if that is known.
+        scope: Its scope, if that is known.
+    """
 
     reason: str
     kind: str | None = None
@@ -148,7 +204,11 @@ class Bad(msgspec.Struct, frozen=True):
 
 
 class Ignored(msgspec.Struct, frozen=True):
-    """An item of no interest, such as one of an unknown kind. Each `what` is logged once."""
+    """An item of no interest, such as one of an unknown kind.
+
+    Attributes:
+        what: What sort of item it is. Each text is logged once.
+    """
 
     what: str
 

@@ -53,31 +53,37 @@ ShardSetting: TypeAlias = Annotated[str | None, Rule(check=parse_shard)]
 
 
 class Coverage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The limits of a feed, besides its `kinds` and `scope`. It is part of the stream and of snapshots."""
+    """The limits of a feed, besides its `kinds` and `scope`. It is part of the stream and of snapshots.
 
-    #: Patterns for the scopes that it reports or finds feeds for; None for any. Those that it holds count too.
+    Attributes:
+        scopes: Patterns for the scopes that it reports or finds feeds for; None for any. Those that it holds count too.
+        rule: How its scopes are chosen, for messages, where patterns can't say it.
+        growing: Other scopes may yet turn up, as in a file that is followed, so a question about one may get its
+            answer.
+        unscoped: Its entities belong to no scope.
+        kinds: For a feed that finds others: the kinds that they report; None for any.
+        labels: It reports only the entities that pass this label selector.
+        where: It reports only the entities that pass these clauses.
+        fields: The top-level fields that its entities have; None for all.
+        within: The scope that each stream on its way here was narrowed to.
+        on_request: Its scopes are polled, or their sampled fields read, when a wait asks.
+        shard: The share of the source's scopes that it belongs to.
+        left_to_first: The kinds that it leaves to the first shard.
+        blind_spot: For a feed that finds others: why a scope that it has not found may exist all the same.
+    """
+
     scopes: tuple[str, ...] | None = None
-    #: How its scopes are chosen, for messages, where patterns can't say it.
     rule: str = ""
-    #: Other scopes may yet turn up, as in a file that is followed, so a question about one may get its answer.
     growing: bool = False
-    #: Its entities belong to no scope.
     unscoped: bool = False
-    #: For a feed that finds others: the kinds that they report; None for any.
     kinds: tuple[str, ...] | None = None
-    #: It reports only the entities that pass this label selector and these `where` clauses.
     labels: str = ""
     where: tuple[str, ...] = ()
-    #: The top-level fields that its entities have; None for all.
     fields: tuple[str, ...] | None = None
-    #: The scope that each stream on its way here was narrowed to.
     within: tuple[str, ...] = ()
-    #: Its scopes are polled, or their sampled fields read, when a wait asks.
     on_request: bool = False
-    #: The share of the source's scopes that it belongs to, and the kinds that it leaves to the first shard.
     shard: Shard | None = None
     left_to_first: tuple[str, ...] = ()
-    #: For a feed that finds others: why a scope that it has not found may exist all the same.
     blind_spot: str = ""
 
 

@@ -67,14 +67,23 @@ class Sampling:
 class Kind(Generic[V]):
     """A name for a frozen class of entities, with its indexes. Subclass it to override the hooks.
 
-    An index is a function of the value, or a field path such as `"status.current"`; `where` filters on that
-    path then use it too. `parent` names the kind that this one belongs to: children are removed first.
+    Attributes:
+        name: What reads and ops call it.
+        cls: A frozen attrs class, dataclass or msgspec struct. Dicts, lists and sets in a value are made immutable.
+        indexes: By name, a function of the value, or a field path such as `"status.current"`. `where` filters on that
+            path then use it too.
+        parent: The name of the kind that this one belongs to. Children are removed first.
+        names: Its name and its `aliases`.
+        owns_scope: An entity of this kind stands for its scope: it names it, and removing it removes the scope's
+            children.
+        noise: Fields that move by themselves, which differences leave out: globs on dotted names, with no step for a
+            list's items. `PATH:order` says that only the order of that list means nothing.
+        item_keys: The fields by which differences match the items of a list, best first.
     """
 
     #: Values arrive immutable at every depth and under text keys, and a patch that changes nothing gives back the
     #: same object, so the cache need not check them.
     trusted: ClassVar[bool] = False
-    #: An entity of this kind stands for its scope: it names it, and removing it removes the scope's children.
     owns_scope: ClassVar[bool] = False
     #: Something that is not redacted, such as a version, changes whenever one of its secrets does.
     versioned: ClassVar[bool] = False
@@ -83,10 +92,7 @@ class Kind(Generic[V]):
     #: For the built-in kinds: the package that can rebuild this one from its name and `details` in another process.
     #: An older reader unpacks every kind of an origin that it knows, so a kind added later needs a new origin.
     origin: ClassVar[str] = ""
-    #: Fields that move by themselves, which differences leave out: globs on dotted names, with no step for a list's
-    #: items. `PATH:order` says that only the order of that list means nothing.
     noise: ClassVar[tuple[str, ...]] = ()
-    #: The fields by which differences match the items of a list, best first.
     item_keys: ClassVar[tuple[str, ...]] = ("name", "type", "key", "id")
     # For the built-in kinds: what a wait must have read afresh.
     __sampling__: Sampling | None = None

@@ -94,8 +94,12 @@ class Registry:
 class Control:
     """Register reconcilers, handlers, triggers and pools on it, then run it with `open_control`. Plugins get one.
 
-    This process runs up to `workers` jobs at once. A job's claim expires if it is not renewed for `lease`. Finished
-    jobs are kept for `retention`, and no more than `max_history` of them. `capacity` is what the pools share.
+    Args:
+        workers: How many jobs this process runs at once. With 0 it only submits.
+        lease: How long a job's claim lasts without a renewal. At most a day.
+        retention: How long finished jobs are kept.
+        max_history: How many finished jobs are kept at most.
+        capacity: What the pools share, as an amount for each kind of resource. A new store has 16 `slots`.
     """
 
     @checked
@@ -150,9 +154,21 @@ class Control:
         for_: Delay = 0,
         name: str | None = None,
     ) -> None:
-        """Submit a job each time that an entity has come to match the filters, and has done so for `for_`.
+        """Submit a job each time that an entity has come to match all the filters.
 
-        Occurrences are remembered under `name`, which by default follows from all the other arguments.
+        Args:
+            kind: The kind to watch.
+            action: The action to submit.
+            source: Only the source of this name.
+            scope: Only this namespace or model.
+            labels: A label selector.
+            where: Clauses such as `"workload_status.current=error"`.
+            expr: CEL expressions. One that uses `now` is tried again each second; over more than 2,000 entities, each
+                second per 2,000.
+            for_: How long the entity must have matched. The count starts again with the process, and after a spell of
+                unknown.
+            name: What its occurrences are remembered under. By default it follows from the other settings, so an edited
+                trigger is a new one, and fires for all that match.
         """
         self._registry.check_idle()
         filters = {"source": source, "scope": scope, "labels": labels, "where": where, "expr": expr}
@@ -162,7 +178,13 @@ class Control:
         self._registry.triggers[trigger.name] = trigger
 
     def pool(self, path: str, resources: Terms, *, controller_limit: float | None = None) -> None:
-        """Have a pool created, or updated, at the start."""
+        """Have a pool created, or updated, at the start.
+
+        Args:
+            path: Its place in the tree, such as `/ops/repairs`.
+            resources: Its terms for each kind of resource. It gets nothing of a kind that it doesn't name.
+            controller_limit: The percentage of its reservation that the jobs of `controller` actions may hold.
+        """
         self._registry.check_idle()
         if not isinstance(path, str) or not path.startswith("/") or not (path := path.removesuffix("/")):
             raise ConfigError("path", f'expected a path such as "/ops/repairs", got {path!r:.80}')
@@ -202,7 +224,17 @@ class Control:
     ) -> Reconciler:
         """Register a reconciler that runs a plan for each record or Kubernetes object of a kind.
 
-        With a `finalizer`, a deletion waits until the plan has been cleaned up.
+        Unless `when` is given, a change of the parent's status does not wake it.
+
+        Args:
+            finalizer: Added before the first step runs. A deletion then waits until every step has been cleaned up.
+                Without it, `delete` never runs.
+            default: A function of the parent that returns a copy with defaults filled in. The steps see that, and it is
+                not stored.
+            validate: A function of the parent that raises `ValueError` to refuse it until it changes. An invalid parent
+                can still be deleted.
+            status: Whether to write the parent's status. Turn it off for kinds that have none, or whose status is
+                another's.
         """
         driver = Driver(plan, finalizer, default, validate, status)
         options = {"name": plan.name, "when": asks_for_work, **options}
@@ -210,7 +242,11 @@ class Control:
 
     @checked
     def record_source(self, name: str, source: RecordSource, *, kinds: Iterable[str] = ()) -> None:
-        """Allow collections to name a source. `kinds` are the child kinds of collections that are made at run time."""
+        """Allow collections to name a source.
+
+        Args:
+            kinds: The child kinds that collections made at run time may name.
+        """
         for kind in kinds:
             self._cache_children(kind, "kinds")
         self._with_collections().add_source(name, source, kinds)
@@ -225,7 +261,15 @@ class Control:
         ephemeral: bool = False,
         prune: bool = False,
     ) -> None:
-        """Keep a record of `kind` for each live entry of an index. With `prune`, it goes when its entry does."""
+        """Keep a record for each live entry of an index.
+
+        Args:
+            source: The name of a record source.
+            kind: The record kind of the children. Only entries of this kind count.
+            index: The index's path in the source, without a file ending. Records lie beside it.
+            ephemeral: Records end at `created_at` plus `ttl`. A durable collection ignores `ttl`.
+            prune: Delete a child whose entry has gone or expired, or whose record has ended.
+        """
         spec = Spec(source=source, kind=kind, index=index, ephemeral=ephemeral, prune=prune)
         self._cache_children(kind, "kind")
         self._with_collections().declare(name, spec)
@@ -238,24 +282,36 @@ class Control:
         renew_deadline: Duration = "10s",
         retry: Duration = "2s",
     ) -> None:
-        """Run the reconcilers in only one of the processes that share the store and this name."""
+        """Run the reconcilers in only one of the processes that share the store.
+
+        Args:
+            name: Processes with one name compete. Give different programs on one store different names.
+            lease: How long a standby waits after the last renewal that it saw.
+            renew_deadline: A leader that can't renew for this long cancels its passes at once, and stands by. It must
+                be less than `lease`.
+            retry: The time between two attempts. Times 1.2, it must be less than `renew_deadline`.
+        """
         self._registry.check_idle()
         self._registry.reconcilers.elect_leader(name, lease, renew_deadline, retry)
 
     @property
     def cache(self) -> Cache:
+        """The cache, while the control runs."""
         return self._while_running().cache
 
     @property
     def store(self) -> Store:
+        """The store, while the control runs."""
         return self._while_running().store
 
     @property
     def jobs(self) -> Jobs:
+        """Submits and follows jobs, while the control runs."""
         return self._while_running().jobs
 
     @property
     def pools(self) -> Pools:
+        """Reads and changes the pools, while the control runs."""
         return self._while_running().pools
 
     def _with_collections(self) -> Collections:

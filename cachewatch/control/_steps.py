@@ -59,10 +59,21 @@ def _time_limit(timeout: Duration) -> float:
 
 @attrs.frozen
 class Step:
-    """One part of bringing a parent up, and of taking it down. Each function is given the parent and the context.
+    """One part of bringing a parent up, and of taking it down.
 
-    `ensure` and `delete` run on every pass, and return a message only if they changed something. `ready` and `gone`
-    say whether that has taken effect. With `requeue="always"`, later steps wait for the next pass after a change.
+    Each function is optional, and is given the parent and the context. A plain one runs on the event loop, so it must
+    be quick.
+
+    Attributes:
+        name: Unique within its plan.
+        ensure: Makes it so. It runs on every pass, and returns a message only if it changed something.
+        requires: The names of the steps that must be done first.
+        ready: Whether it has taken effect. Without this, it has.
+        post_ready: Runs on every pass in which `ready` is true.
+        delete: Undoes it, and returns as `ensure` does. It also runs if `ensure` never did.
+        gone: Whether the deletion has taken effect. Without this, it has.
+        requeue: With `"always"`, a change by this step makes later levels wait for the next pass.
+        timeout: For all its functions in one pass; a minute by default. After this it is cancelled, and has failed.
     """
 
     name: str
@@ -125,21 +136,32 @@ def _a_cycle(stuck: dict[str, Step]) -> list[str]:
 
 @attrs.frozen
 class StepOutcome:
-    """`waiting`: its check was false. `requeued`: it changed something, and asks for another pass."""
+    """What one step did in a pass.
+
+    Attributes:
+        state: `done`, `waiting` (its check was false), `requeued` (it changed something, and asks for another pass),
+            `failed` or `skipped`.
+        change: The message of what it changed, whatever happened afterwards.
+        error: What it raised, if it failed.
+    """
 
     state: State
-    #: The message of what it changed, whatever happened afterwards.
     change: str | None = None
     error: Exception | None = None
 
 
 @attrs.frozen
 class Outcome:
-    """Every step's outcome by name, in the order of the levels."""
+    """What one pass of a plan did.
+
+    Attributes:
+        steps: Every step's outcome by name, in the order of the levels.
+        suspended: The plan was suspended, so nothing ran.
+        requeue_after: Seconds until the next pass, if a step is waiting; 0 if one failed or asks for a pass at once.
+    """
 
     steps: Mapping[str, StepOutcome]
     suspended: bool = False
-    #: Seconds until the next pass, if a step is waiting; 0 if one failed or asks for a pass at once.
     requeue_after: float | None = None
 
     @property
@@ -149,6 +171,7 @@ class Outcome:
 
     @property
     def errors(self) -> dict[str, Exception]:
+        """Every error, by the name of its step."""
         return {name: step.error for name, step in self.steps.items() if step.error is not None}
 
     def raise_errors(self) -> None:
@@ -237,6 +260,13 @@ class Plan:
 
     A plan keeps nothing between passes, so one serves any number of parents at once. Given a reconciler's
     context, it records each change as an event on the parent.
+
+    Args:
+        name: For spans, and the name of its reconciler.
+        strategy: In parallel, a step starts as soon as its own requirements are done. In series, one runs at a time.
+        concurrency: How many steps of one pass run at once.
+        check_interval: The time until the next pass, after a false `ready` or `gone`.
+        suspended: A function of `(parent, context)`. While it is true, passes do nothing.
     """
 
     @checked

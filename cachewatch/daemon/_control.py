@@ -51,6 +51,12 @@ _Resources = Mapping[str, Annotated[Mapping[str, Any], Rule(keys=Resource)]]
 
 
 class _CommandKeys(TypedDict, total=False):
+    """The keys of an action that runs a program.
+
+    Args:
+        command: A program and its arguments. It runs without a shell, in the config file's directory.
+    """
+
     command: Annotated[
         Sequence[Annotated[str, Rule(least=0)]],
         Rule('a program and its arguments, as in ["notify", "--urgent"]; no shell is used', least=1),
@@ -58,6 +64,14 @@ class _CommandKeys(TypedDict, total=False):
 
 
 class _WebhookKeys(TypedDict, total=False):
+    """The keys of an action that calls a URL.
+
+    Args:
+        webhook: The URL that gets the job's input in a POST.
+        token_file: A file with the bearer token to send.
+        ca_cert_file: The CA to trust, in place of the system's.
+    """
+
     webhook: str
     token_file: PathLike
     ca_cert_file: PathLike
@@ -132,7 +146,7 @@ def read_control(
     control = _new_control(settings)
     mistakes: list[ConfigError] = []
     for name, table in _tables(settings, "pools"):
-        keys = keys_of(Control.pool, without=["path"]) | {"resources": Declared(_Resources, REQUIRED)}
+        keys = keys_of(Control.pool, without=["path"]) | {"resources": Declared(_Resources, REQUIRED, Control.pool)}
         with table.blamed():
             control.pool(_pool_path(name), **table.options(keys))
     for name, table in _tables(settings, "actions"):
@@ -229,6 +243,12 @@ def _webhook(webhook: str, token_file: Path | None = None, ca_cert_file: Path | 
 
 
 def _load_plugin(control: Control, setting: Setting) -> None:
+    """Call one item of `plugins`.
+
+    Args:
+        plugins: Functions, as `"package.module:function"`, looked for beside the config file first. Each is called with
+            the `Control` whenever the file is read, so it should only register things.
+    """
     setup = setting.read(Callable[[Control], object])
     if not callable(setup) or is_async(setup):
         setting.fail(f"expected {setting.raw} to be a plain function that takes the control")
@@ -312,6 +332,12 @@ def _check_pools(control: Control, settings: Settings) -> None:
 
 
 def _read_store(settings: Settings, state_dir: Path | None) -> Store | Path:
+    """The store, or the path of its SQLite file.
+
+    Args:
+        path: The SQLite file. By default it is `store.db` in `state_dir`; without that, each config file has one of its
+            own in `~/.local/state/cachewatch`.
+    """
     if (table := settings.get("store")) is None:
         return _default_store_file(next(iter(settings.values())), state_dir)
     with table.blamed():
@@ -319,7 +345,7 @@ def _read_store(settings: Settings, state_dir: Path | None) -> Store | Path:
             from cachewatch.store import KubernetesStore
 
             return KubernetesStore(**table.typed_options(keys_of(KubernetesStore)))
-        path = table.typed_options({"path": Declared(PathLike)}).get("path")
+        path = table.typed_options({"path": Declared(PathLike, by=_read_store)}).get("path")
         if path is not None and path.is_dir():
             raise ConfigError("path", f"expected a file, and {path} is a directory")
         return _default_store_file(table, state_dir) if path is None else SQLiteStore(path)

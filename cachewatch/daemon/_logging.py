@@ -93,7 +93,13 @@ def set_up_logging(
     log_level: Literal["trace", "debug", "info", "warning", "error"] = "info",
     log_format: Literal["text", "json"] = "text",
 ) -> FloodHandler:
-    """Send all logging to standard error. Calling it again changes the level and format."""
+    """Send all logging to standard error. Calling it again changes the level and format.
+
+    Args:
+        log_level: The least that is logged. `debug` adds each request, without its query; `trace` adds each delta,
+            redacted.
+        log_format: With `json`, each line has `time`, `level`, `logger`, `message` and, for a bug, `exception`.
+    """
     root = logging.getLogger()
     handler = next((each for each in root.handlers if isinstance(each, FloodHandler)), None)
     if handler is None:

@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypedDict
 
 from cachewatch.base import REQUIRED, ConfigError, Declared, PathLike, Rule, Text
 
@@ -32,9 +32,21 @@ KEY_FLAGS = {"kubeconfig": "kubernetes", "context": "kubernetes", "via": "juju"}
 
 _STANDARD_INPUT = "-"
 _Input = Annotated[PathLike, Rule(from_file=lambda text, path: text if text == _STANDARD_INPUT else path(text))]
-_API_LISTEN = Declared(Text | None, None)
-#: One that brings other sources can give each an address.
-_APIS_LISTEN = Declared(Text | Mapping[str, Text] | None, None)
+
+
+class _Served(TypedDict, total=False):
+    """The key of a source that is the daemon's own.
+
+    Args:
+        api_listen: Where to serve its Juju models as a read-only controller, as `HOST:PORT`. A source that brings other
+            sources may give each an address, by its name.
+    """
+
+    api_listen: Text | None
+
+
+_API_LISTEN = keys_of(_Served)["api_listen"]
+_APIS_LISTEN = _API_LISTEN._replace(hint=Text | Mapping[str, Text] | None)
 #: The keys of a Juju source that say where its controller is, and how to get in.
 _JUJU_ACCESS = (
     *("controller", "endpoints", "ca_cert_file", "user", "password_file", "password_env"),
@@ -49,8 +61,12 @@ def _options(table: Setting, *classes: type, without: Collection[str] = (), **ow
 
 
 def _shardable(table: Setting, cls: type, **own: Declared) -> dict[str, Any]:
-    """With `shard_env`, the processes of a set can share one file."""
-    options = _options(table, cls, shard_env=Declared(Text), **own)
+    """The options of a source that can be one of several shards.
+
+    Args:
+        shard_env: The environment variable that holds `shard`, so that the processes of a set can share one file.
+    """
+    options = _options(table, cls, shard_env=Declared(Text, by=_shardable), **own)
     if (variable := options.pop("shard_env", None)) is None:
         return options
     if "shard" in options:
@@ -93,12 +109,18 @@ def _kubernetes(name: str, table: Setting) -> _Built:
 
 
 def _file(name: str, table: Setting) -> _Built:
+    """A source of saved output, or of a recording.
+
+    Args:
+        path: Juju deltas or status, saved kubectl output, or a recording. `-` is standard input.
+    """
     from cachewatch._files import file_source
     from cachewatch._replicas import RecordingSource
     from cachewatch.juju.files import FileSource
     from cachewatch.replication import is_recording
 
-    options = _options(table, FileSource, RecordingSource, path=Declared(_Input, REQUIRED), api_listen=_APIS_LISTEN)
+    path = Declared(_Input, REQUIRED, _file)
+    options = _options(table, FileSource, RecordingSource, path=path, api_listen=_APIS_LISTEN)
     if isinstance(options["path"], Path) and is_recording(options["path"]):
         if options.pop("follow", False):
             table.children()["follow"].fail("a recording is played once, and can't be followed")

@@ -69,7 +69,12 @@ def _distinct(namespaces: Namespaces) -> tuple[str, ...]:
 
 @attrs.frozen
 class Watched:
-    """An entry of `resources`. Given as a table, its settings stand in place of the source's."""
+    """An entry of `resources`. Given as a table, its settings stand in place of the source's.
+
+    Args:
+        name: A resource or a pattern, as in `resources`. The other keys here take the place of the source's.
+        required: Whether readiness waits for this resource.
+    """
 
     name: Annotated[str, _NAME]
     required: bool = True

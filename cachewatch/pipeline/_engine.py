@@ -45,7 +45,13 @@ _SCANS_AT_ONCE = 8
 
 @attrs.frozen
 class AppliedBatch:
-    """What `on_batch` is told: a whole batch or snapshot of this feed is in the cache, as of this revision."""
+    """What `on_batch` is told: a whole batch or snapshot is in the cache.
+
+    Attributes:
+        source: The name of its source.
+        feed: The name of its feed.
+        revision: The cache's revision after it.
+    """
 
     source: str
     feed: str

@@ -37,26 +37,30 @@ class Feed:
     """One stream of a source: the unit of restart, of mark and sweep, and of health.
 
     The attributes say what the feed covers, so that a read knows which feeds it depends on.
+
+    Attributes:
+        name: Unique within its source.
+        kinds: Names of the kinds that it reports. None: all those of its source. Empty: it only patches.
+        scope: The one scope that it reports, or None for any.
+        scope_name: What people call that scope.
+        required: Whether it holds the gate and readiness. None: yes, unless another feed discovered it.
+        polled: Its snapshots are routine, so it stays live during them.
+        discovers: It finds other feeds with `Sink.discovered`.
+        coverage: What else it leaves out, in place of the source's.
+        idle_timeout: Seconds, in place of the source's. `math.inf` is for a feed with no connection to lose.
+        digest: Fingerprints a raw delta, such as `hash` of its bytes. A snapshot then skips `translate` for deltas that
+            the cache already holds, so give it only if equal deltas translate to the same single `Put`.
     """
 
     name: str = "main"
-    #: Names of the kinds that it reports. None: all those of its source. Empty: it only patches.
     kinds: Collection[str] | None = None
-    #: The one scope that it reports, or None for any; and what people call that scope.
     scope: str | None = None
     scope_name: str | None = None
-    #: Whether it holds the gate and readiness. None: yes, unless another feed discovered it.
     required: bool | None = None
-    #: Its snapshots are routine, so it stays live during them.
     polled: bool = False
-    #: It finds other feeds with `Sink.discovered`.
     discovers: bool = False
-    #: What else it leaves out, in place of the source's.
     coverage: Coverage | None = None
-    #: Seconds, in place of the source's. `math.inf` is for a feed with no connection to lose.
     idle_timeout: float | None = None
-    #: Fingerprints a raw delta, such as `hash` of its bytes. A snapshot then skips `translate` for deltas that the
-    #: cache already holds, so give it only if equal deltas translate to the same single `Put`.
     digest: Callable[[Any], Hashable] | None = None
 
     async def watch(self, sink: Sink) -> None:
@@ -70,13 +74,24 @@ class Feed:
 
 
 class Source:
-    """One configured upstream. Set `kinds`, then override `watch` and `translate`; or `feeds`, for several streams."""
+    """One configured upstream. Set `kinds`, then override `watch` and `translate`; or `feeds`, for several streams.
 
-    #: Parents before their children.
+    Attributes:
+        name: It appears in keys, metrics and logs.
+        kinds: The kinds that it reports, parents before their children.
+        warm_start: Whether its entities are saved in the state directory, and restored from it.
+        coverage: What its feeds leave out on purpose. Reads and waits take that as unknown.
+
+    Args:
+        required: Whether readiness and fleet-wide reads wait for it.
+        idle_timeout: A connection that is silent for this long is restarted.
+        restart_min: The first delay before a failed feed is restarted. Each failure doubles it.
+        restart_max: The longest such delay.
+        reveal: Shell-style patterns of the secret keys to serve unredacted.
+    """
+
     kinds: Sequence[Kind[Any]] = ()
-    #: Whether its entities are saved in the state directory, and restored from it.
     warm_start: bool = True
-    #: What its feeds leave out on purpose. Reads and waits take that as unknown.
     coverage: Coverage = EVERYTHING
     # The environment variables that hold its credentials, which the commands of jobs are not given.
     __secret_variables__: tuple[str, ...] = ()
@@ -144,6 +159,11 @@ class Sink:
     """One attempt of one feed. Start with a snapshot, or with `resume`; then `send` each batch of changes.
 
     The attempt fails if the upstream is silent for `idle_timeout`. Every batch counts as contact, and so does `alive`.
+
+    Attributes:
+        idle_timeout: Seconds of silence after which the attempt fails. Ping well within it.
+        version: The last version given to this sink or an earlier one, perhaps before a warm start. None: take a
+            snapshot.
     """
 
     def __init__(
@@ -163,9 +183,7 @@ class Sink:
         self._started = False
         self._snapshot_asked_at: float | None = None
         self._last_contact = trio.current_time()
-        #: Seconds of silence after which the attempt fails. Ping well within it.
         self.idle_timeout = idle_timeout
-        #: The last version given to this sink or an earlier one, perhaps before a warm start. None: take a snapshot.
         self.version = run.state.version
         self._arm()
 

@@ -40,27 +40,45 @@ _WORST_FIRST: tuple[Status, ...] = ("starting", "stale", "syncing", "live")
 
 @attrs.frozen(kw_only=True)
 class FeedHealth:
+    """How one feed of a source is doing.
+
+    Attributes:
+        name: Its name within the source.
+        state: `starting`, `syncing`, `live` or `stale`.
+        required: Whether it can fail readiness.
+        last_contact: When the upstream last answered; None if it never has.
+        restarts: How often it has been restarted.
+        error: Why it last failed, until it is live again.
+        warning: A problem that leaves the data live.
+        stale_for: Seconds since it was last live, or since it was added; None while it is live.
+        received: How many items of the snapshot under way have been applied; None outside one.
+        undecodable: Why each undecodable item (up to 100) could not be read.
+    """
+
     name: str
     state: Status
     required: bool
     last_contact: datetime | None
     restarts: int
-    #: Why it last failed, until it is live again.
     error: str | None
-    #: A problem that leaves the data live.
     warning: str | None
-    #: Seconds since it was last live, or since it was added; None while it is live.
     stale_for: float | None
-    #: How many items of the snapshot under way have been applied; None outside one.
     received: int | None
-    #: Why each undecodable item (up to 100) could not be read.
     undecodable: Mapping[str, str]
 
 
 @attrs.frozen(kw_only=True)
 class SourceHealth:
+    """How a source is doing, as `/v1/sources` shows it.
+
+    Attributes:
+        name: The source's name.
+        state: The worst state among the feeds that the source can't do without.
+        required: Whether readiness and fleet-wide reads wait for it.
+        feeds: The health of each of its feeds.
+    """
+
     name: str
-    #: The worst state among the feeds that the source can't do without.
     state: Status
     required: bool
     feeds: tuple[FeedHealth, ...]
@@ -68,10 +86,15 @@ class SourceHealth:
 
 @attrs.frozen(kw_only=True)
 class Readiness:
-    """The verdict of `/readyz`. It is true when ready."""
+    """The verdict of `/readyz`. It is true when ready.
+
+    Attributes:
+        ready: Whether every required source has synced, and none has been stale for longer than `max_staleness`.
+        lines: A line per feed: `[+]source/feed live`, `[-]...` for one that fails the check, `[!]...` for one that does
+            not.
+    """
 
     ready: bool
-    #: A line per feed: `[+]source/feed live`, `[-]...` for one that fails the check, `[!]...` for one that does not.
     lines: tuple[str, ...]
 
     def __bool__(self) -> bool:
@@ -106,13 +129,18 @@ def _feed_health(state: State, feed: FeedState) -> FeedHealth:
 
 
 class Listing(list[V]):
-    """A list in key order, which also says how far to trust it."""
+    """A list in key order, which also says how far to trust it.
 
-    #: Some of it comes from a feed that is not live.
+    Attributes:
+        stale: Some of it comes from a feed that is not live.
+        incomplete: The feeds (`source/feed`) that are left out, then why each entity that may or may not belong is
+            unknown.
+        narrowed: What its sources leave out on purpose, as by a selector.
+        revision: The cache's revision when it was read.
+    """
+
     stale: bool
-    #: The feeds (`source/feed`) that are left out, then why each entity that may or may not belong is unknown.
     incomplete: tuple[str, ...]
-    #: What its sources leave out on purpose, as by a selector.
     narrowed: tuple[str, ...]
     revision: int
 

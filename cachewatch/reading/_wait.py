@@ -71,7 +71,11 @@ _NOT_CALLED = (
 
 
 class Blocked:
-    """What a condition may return in place of False, to say what it still waits for."""
+    """What a condition may return in place of False, to say what it still waits for.
+
+    Attributes:
+        blockers: A line for each thing that it waits for.
+    """
 
     __slots__ = ("blockers",)
 
@@ -115,7 +119,11 @@ class Steady(ReadyMade[T]):
 
 
 class WaitTimeout(CachewatchError, TimeoutError):
-    """A wait ran out of time. `blockers` lists all that it was still waiting for."""
+    """A wait ran out of time.
+
+    Attributes:
+        blockers: All that it was still waiting for.
+    """
 
     def __init__(self, timeout: float, blockers: Iterable[str]) -> None:
         self.blockers = tuple(blockers)

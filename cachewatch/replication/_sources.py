@@ -281,7 +281,11 @@ def is_recording(path: Path) -> bool:
 
 
 class Recording(Source):
-    """Plays the file at once, and then stays as the recording ends. Its sources keep their names."""
+    """Plays the file at once, and then stays as the recording ends. Its sources keep their names.
+
+    Args:
+        prefix: For a recording: put before the names of its sources.
+    """
 
     origins: ClassVar[Mapping[str, Rebuild]] = {}
     warm_start = False

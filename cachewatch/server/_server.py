@@ -112,7 +112,12 @@ class Acceptor:
 
 @attrs.frozen
 class Server:
-    """A running server. The URLs hold the ports really taken; a Unix socket's is `unix:PATH`."""
+    """A running server.
+
+    Attributes:
+        url: Its address, with the port really taken. A Unix socket's is `unix:PATH`.
+        probe_url: The same for `probe_listen`, if that is set.
+    """
 
     url: str
     probe_url: str | None = None

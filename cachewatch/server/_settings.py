@@ -234,7 +234,23 @@ _Consent = Annotated[bool, Rule(from_python=_consent)]
 
 
 class ServerOptions(TypedDict, total=False):
-    """The keyword arguments of `open_server`, which are also keys of the config file."""
+    """The keyword arguments of `open_server`, which are also keys of the config file.
+
+    Args:
+        listen: The address of all routes: `HOST:PORT`, `[::1]:PORT` or `unix:PATH`. Port 0 takes a free one.
+        probe_listen: A second address, with only `/livez`, `/readyz` and `/metrics`, and a connection limit of its own.
+        token_file: Bearer tokens, one per line; lines that start with `#` are skipped. Reading then needs one.
+        write_token_file: The tokens that may write; by default those of `token_file`. With neither file, a daemon that
+            has writing routes makes `token` in `state_dir`, or else in `~/.local/state/cachewatch`.
+        tls_cert_file: A PEM certificate chain. It turns on TLS 1.2 and later at the TCP addresses.
+        tls_key_file: Its PEM key, without a passphrase, unless the key is in `tls_cert_file`.
+        allow_anonymous: Serve an address other than loopback without a token.
+        anonymous_metrics: `/metrics` needs no token, although it holds names. This also allows a `probe_listen` other
+            than loopback, where `/readyz?verbose` then gives no names.
+        allowed_hosts: More names to accept in the `Host` header when there is no token.
+        max_connections: How many connections are answered at once, per address. Probes don't count.
+        change_log_size: The memory that the log of changes may keep alive for the readers of streams.
+    """
 
     listen: _Address | None
     probe_listen: _Address | None

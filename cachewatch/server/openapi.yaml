@@ -325,7 +325,7 @@ paths:
         - {name: subject, in: query, description: Only jobs with this subject., schema: {type: string}}
         - {name: state, in: query, description: Only jobs in this state., schema: {type: string}}
         - {name: pool, in: query, description: Only jobs in or under this pool., schema: {type: string}}
-        - {name: limit, in: query, schema: {type: integer, minimum: 1, default: 1000}}
+        - {name: limit, in: query, description: The most to give., schema: {type: integer, minimum: 1, default: 1000}}
       responses:
         "200": {$ref: "#/components/responses/Jobs"}
         default: {$ref: "#/components/responses/Error"}
@@ -361,7 +361,7 @@ paths:
         - {name: subject, in: query, description: Only jobs with this subject., schema: {type: string}}
         - {name: state, in: query, description: Only jobs in this state., schema: {type: string}}
         - {name: name, in: query, description: Only jobs of this name., schema: {type: string}}
-        - {name: limit, in: query, schema: {type: integer, minimum: 1, default: 1000}}
+        - {name: limit, in: query, description: The most to give., schema: {type: integer, minimum: 1, default: 1000}}
       responses:
         "200": {$ref: "#/components/responses/Jobs"}
         default: {$ref: "#/components/responses/Error"}

@@ -247,9 +247,13 @@ class RecordFeed(ListWatchFeed):
 
 
 class KubernetesStore(Store):
-    """Records as custom resources, for processes on many machines. The cluster is found as a source finds it.
+    """Records as custom resources, for processes on many machines. Opening it contacts nothing.
 
-    `namespace` defaults to that of the context or the Pod. Opening contacts nothing.
+    Args:
+        kubeconfig: The kubeconfig file. By default the cluster is found as a Kubernetes source finds it.
+        context: The kubeconfig's context, in place of its current one.
+        namespace: The namespace, which holds one store; by default that of the context or the Pod.
+        timeout: For each request.
     """
 
     def __init__(

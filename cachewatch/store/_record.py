@@ -56,7 +56,12 @@ class Unavailable(StoreError):
 
 
 class InvalidRecord(StoreError, ValueError):
-    """Nothing was written. `field` names the part that is not valid, and `problem` says what was expected."""
+    """Bad input. Nothing was written.
+
+    Attributes:
+        field: The part of the record at fault.
+        problem: What is wrong with it.
+    """
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)
@@ -157,7 +162,14 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 class Owner(msgspec.Struct, frozen=True, gc=False):
-    """A record that another belongs to. At most one of a record's owners is its `controller`."""
+    """A record that another belongs to.
+
+    Attributes:
+        kind: The owner's kind.
+        name: The owner's name.
+        uid: The owner's uid, so that a successor of its name owns nothing.
+        controller: Whether it is the one owner that manages the record.
+    """
 
     kind: str
     name: str
@@ -166,22 +178,33 @@ class Owner(msgspec.Struct, frozen=True, gc=False):
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
-    """One state of a record, immutable at every depth. Only a store makes them."""
+    """One state of a record, immutable at every depth. Only a store makes them.
+
+    Attributes:
+        kind: Up to 63 lower-case letters, digits and `-`, starting with a letter.
+        name: 1 to 1,024 printable characters, unique in its kind.
+        uid: Tells two records of one name apart.
+        version: Grows with every write, across the whole store.
+        generation: Starts at 1, and grows when `spec` changes.
+        labels: Text, in the syntax of Kubernetes labels.
+        spec: What is wanted: a JSON object, with 64-bit integers and finite floats.
+        status: What was observed, in the same form.
+        owners: The records that it belongs to. It is deleted once all of them are gone.
+        finalizers: Names such as `example.com/clean-up`. While it has any, a deletion only sets `deleted_at`.
+        created_at: When it was made, as a Unix time.
+        deleted_at: When its deletion began; None until then.
+    """
 
     kind: str
     name: str
-    #: Tells two records of one name apart.
     uid: str
-    #: Grows with every write, across the whole store.
     version: int
-    #: Starts at 1, and grows when `spec` changes.
     generation: int = 1
     labels: Mapping[str, str] = EMPTY
     spec: Mapping[str, Any] = EMPTY
     status: Mapping[str, Any] = EMPTY
     owners: tuple[Owner, ...] = ()
     finalizers: tuple[str, ...] = ()
-    #: Unix times.
     created_at: float = 0.0
     deleted_at: float | None = None
 
@@ -191,6 +214,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         return self.deleted_at is not None and not self.finalizers
 
     def as_owner(self, *, controller: bool = True) -> Owner:
+        """This record, as an item for the `owners` of another."""
         return Owner(self.kind, self.name, self.uid, controller)
 
 

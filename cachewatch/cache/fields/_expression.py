@@ -25,7 +25,11 @@ _MAX_EXPRESSIONS = 16
 
 @attrs.frozen
 class Expression:
-    """A CEL expression as the test of a wait: `all_of(Unit, Expression('life == "alive"'))`. Raises `BadQuery`."""
+    """A CEL expression as the test of a wait: `all_of(Unit, Expression('life == "alive"'))`. Raises `BadQuery`.
+
+    Attributes:
+        source: Its text.
+    """
 
     source: str
 

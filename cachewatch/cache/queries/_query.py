@@ -87,7 +87,19 @@ def _requirement(match: re.Match[str]) -> Requirement:
 
 
 class Filters(TypedDict, total=False):
-    """The keyword arguments by which every list, watch and wait selects. All of them must hold."""
+    """The keyword arguments by which every list, watch and wait selects. All of them must hold.
+
+    Args:
+        source: Only the source of this name.
+        scope: A namespace, or a model by its UUID or as `[SOURCE:][OWNER/]NAME`.
+        name: Only the entities of exactly this name.
+        labels: A mapping, or a selector: `a=b`, `a!=b`, `a in (b,c)`, `a notin (b)`, `a`, `!a`, `a>1` or `a<1`, joined
+            by commas. Equalities use an index.
+        where: A clause such as `"path=value"` or `"path!=value"`, or several. One on an indexed path uses the index.
+        expr: A CEL expression, or several.
+        index: The key to look up in each index, by the index's name.
+        predicate: A function of the value. If it raises, that entity is unknown.
+    """
 
     source: str | None
     scope: str | None

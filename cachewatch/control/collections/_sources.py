@@ -57,17 +57,23 @@ _USABLE_ETAG = re.compile(r"[!-~]{1,256}")
 
 @attrs.frozen
 class Document:
-    """An index or a record. `version` changes whenever `data` does; it is empty if the source has none."""
+    """An index or a record.
+
+    Attributes:
+        data: What it holds.
+        version: It changes whenever `data` does, and is empty if the source has none.
+    """
 
     data: Mapping[str, Any]
     version: str = ""
 
 
 class ReadFailed(CachewatchError):
-    """A record source could not give a document.
+    """A record source could not give a document. The message goes into a status, so it must hold no secret.
 
-    `reason` is `transient` (it may pass by itself), `invalid` (the document is at fault), `denied`, `gone` (the whole
-    source is) or `other`. The message goes into the collection's status, so it must hold no secret.
+    Attributes:
+        reason: `transient` (it may pass by itself), `invalid` (the document is at fault), `denied`, `gone` (the whole
+            source is) or `other`.
     """
 
     def __init__(
@@ -78,7 +84,12 @@ class ReadFailed(CachewatchError):
 
 
 class RecordSource(ABC):
-    """Documents by path. An index is read every `poll_interval`, and each of its records every `recheck_interval`."""
+    """Documents by path. Subclass it for a source of your own.
+
+    Args:
+        poll_interval: How often an index is read.
+        recheck_interval: How often each record is read. A change of the index has them all read at once.
+    """
 
     poll_interval = 10.0
     recheck_interval = 60.0
@@ -177,7 +188,11 @@ def _refuse_constant(word: str) -> None:
 
 
 class DirectoryRecords(RecordSource):
-    """The document `a/b` is the file `a/b.json`, `a/b.yaml` or `a/b.yml`. Links may lead only to files inside."""
+    """The document `a/b` is the file `a/b.json`, `a/b.yaml` or `a/b.yml`. Links may lead only to files inside.
+
+    Args:
+        path: The directory. It may be a link that is repointed.
+    """
 
     poll_interval = 1.0
     recheck_interval = 5.0
@@ -269,7 +284,15 @@ def _failure(name: str, error: OSError) -> ReadFailed:
 
 
 class HTTPRecords(RecordSource):
-    """The document `a/b` is at `url/a/b`, plus `suffix`. Its version is its ETag. Redirects are not followed."""
+    """The document `a/b` is at `url/a/b`, plus `suffix`. Its version is its ETag. Redirects are not followed.
+
+    Args:
+        url: The base URL, without a query.
+        suffix: Added to every path, such as `".json"` for a server of static files.
+        token_file: A file with a bearer token. It is read for every request.
+        ca_cert_file: The CA to trust, in place of the system's.
+        timeout: For one request. No read may take more than a minute.
+    """
 
     @checked
     def __init__(

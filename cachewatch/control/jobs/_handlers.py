@@ -96,7 +96,11 @@ class Progress:
 
 
 class JobContext:
-    """A handler's way to read the cache and to report. It never blocks, and works from a plain handler's thread too."""
+    """A handler's way to read the cache and to report. It never blocks, and works from a plain handler's thread too.
+
+    Attributes:
+        cache: The cache. Jobs don't wait for it to be ready: `await context.cache.ready()` if yours must.
+    """
 
     def __init__(self, cache: Cache, progress: Progress, is_cancelled: Callable[[], bool]) -> None:
         self.cache = cache
@@ -139,7 +143,18 @@ def check_not_stopped(context: JobContext) -> None:
 
 
 class HandlerOptions(TypedDict, total=False):
-    """The keyword arguments of `Control.handler`."""
+    """The keyword arguments of `Control.handler`.
+
+    Args:
+        pool: The path of the leaf pool that its jobs wait in.
+        needs: What a job holds of each resource while it runs; by default one of `slots`.
+        priority: Within a pool, higher ones start first, and then older ones.
+        timeout: The time limit of a run.
+        attempts: How often a job is started if its worker keeps getting lost. An error or a timeout is never retried.
+        group: Actions of one group exclude each other for a subject. By default each action is a group of its own.
+        controller: Its jobs count against the pool's `controller_limit`.
+        max_errors: The job fails once `item_done` has been given so many errors.
+    """
 
     pool: Annotated[str, Rule('a path such as "/ops"', least=1)]
     needs: Mapping[str, float]

@@ -55,11 +55,14 @@ FRESH_START: dict[str, Any] = {"progress": 0, "message": "", "errors": (), "warn
 
 
 class JobError(CachewatchError):
-    """The jobs as they stand rule the operation out. `code` says how."""
+    """A request about a job was refused.
+
+    Attributes:
+        code: `already_exists`, `not_found` or `finished`.
+    """
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(code, message)
-        #: `already_exists`, `not_found` or `finished`.
         self.code = code
 
     def __str__(self) -> str:
@@ -71,11 +74,32 @@ class JobFailed(CachewatchError):
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
-    """A job at one moment. Times are Unix times, each from the clock of the machine concerned."""
+    """A job at one moment. Times are Unix times, each from the clock of the machine concerned.
 
-    #: The same in every attempt and in the history, and never used again.
+    Attributes:
+        id: The same in every attempt and in the history, and never used again.
+        name: Follows from subject and action. No two unfinished jobs of one name run at once.
+        action: What is to be done.
+        subject: What it is done to.
+        input: The JSON data that was submitted.
+        state: `pending`, `working`, and then `success`, `warning`, `error` or `cancelled`.
+        pool: The path of its pool.
+        needs: What it holds of each resource while it runs.
+        priority: Within a pool, higher ones start first.
+        attempts: How often it has been started, not counting runs that a shutdown rolled back.
+        worker: The process that started it.
+        cancel_requested: Whether someone has asked to cancel it.
+        after: The id of the namesake that it waits for.
+        progress: Percent of the items that are done; 0 without a total.
+        message: What its handler last reported, returned or raised.
+        errors: The first 20 errors of its items.
+        warnings: The first 20 warnings of its items.
+        submitted_at: When it was submitted.
+        started_at: When it was started; None until then.
+        finished_at: When it ended; None until then.
+    """
+
     id: str
-    #: Follows from subject and action. No two unfinished jobs of one name run at once.
     name: str
     action: str
     subject: str
@@ -84,13 +108,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     pool: str
     needs: Mapping[str, float] = FrozenDict()
     priority: int = 0
-    #: How often it has been started, not counting runs that a shutdown rolled back.
     attempts: int = 0
     worker: str | None = None
     cancel_requested: bool = False
-    #: The id of the namesake that it waits for.
     after: str | None = None
-    #: Percent of the items that are done; 0 without a total.
     progress: float = 0
     message: str = ""
     errors: tuple[str, ...] = ()
@@ -101,6 +122,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
     @property
     def finished(self) -> bool:
+        """Whether its state is final."""
         return self.state in FINAL_STATES
 
 

@@ -208,21 +208,32 @@ class Declared:
 
 
 class Pool(msgspec.Struct, frozen=True, kw_only=True):
-    """A pool's configuration and use at one moment. Amounts are by kind of resource, over the pool's subtree."""
+    """A pool's configuration and use at one moment. Amounts are by kind of resource, over the pool's subtree.
+
+    Attributes:
+        id: It stays the same when the pool is renamed.
+        name: The last part of its path.
+        path: Its place in the tree, such as `/ops/repairs`.
+        parent: The id of its parent; None for the root.
+        children: The ids of its children.
+        version: Grows with every change to the configuration.
+        resources: Its terms for each kind of resource.
+        controller_limit: The percentage of the reservation that controller jobs may use.
+        policy: How waiting jobs are ordered. The only one is `PriorityFIFO`.
+        allocation: What its running jobs hold.
+        demand: What its waiting jobs need.
+        entitlement: What it may use for now.
+    """
 
     id: str
     name: str
     path: str
-    #: Ids.
     parent: str | None
     children: tuple[str, ...]
-    #: Grows with every change to the configuration.
     version: int
     resources: Mapping[str, Resource]
-    #: The percentage of the reservation that controller jobs may use.
     controller_limit: float | None
     policy: str
-    #: What running jobs hold, what waiting jobs need, and what the pool may use for now.
     allocation: Mapping[str, float]
     demand: Mapping[str, float]
     entitlement: Mapping[str, float]
@@ -291,6 +302,7 @@ class Pools:
         self._operations = operations
 
     async def get(self, pool: str = "/") -> Pool:
+        """The pool with this path or id."""
         with self._operations.counted("get"):
             state = await self._ledger.read()
             return describe(state, await self._workload.demand())[state.tree.find(pool).id]

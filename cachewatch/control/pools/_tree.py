@@ -30,11 +30,14 @@ MAX_AMOUNT = 1e15
 
 
 class PoolError(CachewatchError):
-    """The tree as it stands rules the operation out. `code` says how."""
+    """A request about a pool was refused.
+
+    Attributes:
+        code: `not_found`, `already_exists`, `conflict`, `not_leaf`, `busy` or `not_deleted` (the root).
+    """
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(code, message)
-        #: `not_found`, `already_exists`, `conflict`, `not_leaf`, `busy` or `not_deleted`.
         self.code = code
 
     def __str__(self) -> str:
@@ -42,15 +45,18 @@ class PoolError(CachewatchError):
 
 
 class Resource(msgspec.Struct, frozen=True, kw_only=True):
-    """A pool's terms for one kind of resource."""
+    """A pool's terms for one kind of resource.
 
-    #: What the pool gets before any is shared out.
+    Args:
+        reservation: What the pool gets, if it wants it, before any is shared out.
+        limit: The most it gets; by default its parent's limit.
+        share: Its weight among its siblings, for what is left after reservations.
+        static: The reservation is kept free while the pool is idle, rather than lent to others.
+    """
+
     reservation: float = 0
-    #: The most it gets. None stands for its parent's limit.
     limit: float | None = None
-    #: Its weight among its siblings, for what is left after reservations.
     share: float = 1
-    #: The reservation is kept free while the pool is idle, rather than lent to others.
     static: bool = False
 
 

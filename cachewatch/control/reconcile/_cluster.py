@@ -47,7 +47,14 @@ _REMEMBERED = 10_000
 
 @attrs.frozen
 class Condition:
-    """One aspect of an object's state. A `status` of None is "Unknown"."""
+    """One aspect of an object's state.
+
+    Attributes:
+        type: Its name, such as `Ready`. An object has one condition of each type.
+        status: Whether it holds. None is "Unknown".
+        reason: Why, in one word, for programs.
+        message: Why, for people.
+    """
 
     type: str = attrs.field(validator=_IS_WORD)
     status: bool | None = attrs.field(validator=validators.optional(validators.instance_of(bool)))

@@ -104,12 +104,14 @@ class Context:
 
     A write helper does nothing if nothing would change, and returns the new value. It raises the store's errors for
     Kubernetes objects too. It may be given a value from before this pass's own writes, and by several tasks at once.
+
+    Attributes:
+        cache: The cache itself, for reads that may be stale.
+        writes: How many writes of this pass have changed something.
     """
 
     def __init__(self, shared: Shared, reconciler: str, wake: Callable[[], None]) -> None:
-        #: The cache itself, for reads that may be stale.
         self.cache: Cache = shared.cache
-        #: How many writes of this pass have changed something.
         self.writes = 0
         self._shared = shared
         self._reconciler = reconciler
@@ -223,9 +225,11 @@ class Context:
             return cast(W, await cluster.set_status(whole, old, status_after, self._wrote))
 
     async def add_finalizer(self, value: W, finalizer: str) -> W:
+        """Add a finalizer, which holds back the object's deletion. Raises `Conflict` if it has changed meanwhile."""
         return await self._set_finalizer(value, finalizer, present=True)
 
     async def remove_finalizer(self, value: W, finalizer: str) -> W:
+        """Remove a finalizer. Raises `Conflict` if the object has changed meanwhile."""
         return await self._set_finalizer(value, finalizer, present=False)
 
     async def delete(self, value: Record | Object) -> None:

@@ -89,7 +89,23 @@ class TerminalError(CachewatchError):
 
 
 class ReconcilerOptions(TypedDict, total=False):
-    """The keyword arguments of `Control.reconciler`."""
+    """The keyword arguments of `Control.reconciler`. The filters bind every way of waking it.
+
+    Args:
+        name: For logs, metrics and the field manager; by default the function's. Renaming a reconciler orphans the
+            fields that it applied.
+        source: Only the objects of this source.
+        scope: Only those of this namespace or model.
+        labels: Only those that pass this label selector.
+        where: Only those that pass these clauses.
+        expr: Only those that pass these CEL expressions.
+        when: A function of the `Added`, `Updated` or `Removed` change, which says whether it wakes the key.
+        workers: How many keys run at once.
+        timeout: After this, a pass is cancelled and retried.
+        resync: Every object gets a pass at least this often.
+        shutdown_grace: How long the passes under way may go on at shutdown.
+        retry_rate: The most retries a second across all keys, after a burst of ten seconds' worth.
+    """
 
     name: str | None
     source: str | None
@@ -165,7 +181,11 @@ class Definition:
 
 
 class Reconciler:
-    """What `Control.reconciler` makes of a function. Its methods add the other things that wake it."""
+    """What `Control.reconciler` makes of a function. Its methods add the other things that wake it.
+
+    Attributes:
+        name: Its name in logs and metrics.
+    """
 
     def __init__(self, definition: Definition) -> None:
         self.name = definition.name

@@ -83,7 +83,13 @@ class Tally(Generic[T]):
 
 @attrs.frozen(weakref_slot=False)
 class SummaryMessage:
-    """Why an application, unit or machine, the `agent`, keeps its model from being green."""
+    """Why an application, unit or machine, the `agent`, keeps its model from being green.
+
+    Attributes:
+        agent: The unit or machine that is in trouble.
+        status: Its status.
+        message: That status's message.
+    """
 
     agent: str
     status: str

@@ -46,6 +46,19 @@ class Summary:
         messages: One for each such application, unit or machine, sorted by `agent`. An application whose unit has the
             same status is left out.
         machine_count: Without containers.
+        source: The name of the model's source.
+        uuid: The model's UUID.
+        controller: The name of its controller.
+        owner: The model's owner.
+        name: The model's name.
+        annotations: The model's annotations.
+        cloud: The name of its cloud.
+        region: Its region there.
+        credential: The name of its cloud credential.
+        container_count: How many containers it has.
+        application_count: How many applications it has.
+        unit_count: How many units it has.
+        relation_count: How many relations it has.
     """
 
     source: str

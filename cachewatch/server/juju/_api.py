@@ -23,11 +23,14 @@ from ._source import ServedSource
 
 
 class JujuAPI:
-    """A running read-only controller."""
+    """A running read-only controller.
+
+    Attributes:
+        endpoint: `HOST:PORT`, with the port really taken.
+    """
 
     def __init__(self, controller: Controller, endpoint: str) -> None:
         self._controller = controller
-        #: `HOST:PORT`, with the port really taken.
         self.endpoint = endpoint
 
     @property
