@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint bench clients
+.PHONY: demo test quick lint bench docs clients
 
 demo: $(VENV)/.run
 	$(BIN)/cachewatch serve --demo $(ARGS)
@@ -22,6 +22,9 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks $(ARGS)
 
+docs: $(VENV)/.docs
+	$(BIN)/python -m tools.site
+
 # Other people's Kubernetes clients, for the tests. They pin other versions than python-libjuju does. Needs Go.
 clients:
 	$(PYTHON) -c 'from benchmarks._harness import peer_python; peer_python("clients", "kubernetes>=37,<38", "kr8s", "kopf")'
@@ -36,6 +39,10 @@ $(VENV)/.run: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@
+
+$(VENV)/.docs: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[docs]'
 	touch $@
 
 $(VENV)/.lint: pyproject.toml | $(BIN)/pip

@@ -6,10 +6,12 @@ import sys
 
 import pytest
 
+from cachewatch.control import Control
 from tests.support.docs import DOCS
 from tests.support.surface import REGENERATE, SECTIONS, extended, pinned
 from tests.support.surface_python import exports, still_accepts
 from tests.support.waiting import PATIENCE
+from tools import reference
 
 
 @pytest.mark.parametrize("section", SECTIONS)
@@ -57,8 +59,14 @@ def test_each_name_has_one_public_path():
     assert [names for names in paths.values() if len(names) > 1] == []
 
 
-def test_the_manual_names_every_export_field_flag_variable_key_route_and_metric():
-    words = set(re.findall(r"--[\w-]+|\w+", " ".join(page.read_text() for page in DOCS.glob("*.md"))))
+@pytest.fixture(scope="module")
+def references():
+    return reference.pages()
+
+
+def test_the_manual_names_every_export_field_flag_variable_key_route_and_metric(references):
+    texts = [*(page.read_text() for page in DOCS.rglob("*.md")), *(page.text for page in references)]
+    words = set(re.findall(r"--[\w-]+|\w+", " ".join(texts)))
     lines = pinned()
     names = {name.rpartition(".")[2] for name in [*exports(), *lines["Config keys"]]}
     names |= {word for line in lines["Python"] for word in re.findall(r"\.([a-z]\w*)", line.partition("(")[0])}
@@ -66,6 +74,23 @@ def test_the_manual_names_every_export_field_flag_variable_key_route_and_metric(
     names |= {word for line in lines["Routes"] for word in re.findall(r"[/?](\w+)", line)}
     names |= {*lines["Environment"], *(line.partition("{")[0] for line in lines["Metrics"])}
     assert sorted(names - words) == []
+
+
+def test_every_name_flag_key_route_and_metric_has_a_description(references):
+    assert [name for page in references for name in page.undescribed] == [], "See Docstrings in CONTRIBUTING.md."
+
+
+def test_the_reference_gives_a_config_key_its_type_default_and_meaning(references):
+    (config,) = [page.text for page in references if page.path.endswith("config.md")]
+    assert '| `idle_timeout` | duration | `"1m30s"` | A connection that is silent' in config
+    assert "| `attempts` | integer, 1 to 1,000 | `3` | How often a job is started" in config
+    assert "| `for` | duration | `0` | How long the entity must have matched" in config
+    assert "| `url` | string | required | The base URL" in config
+
+
+def test_a_key_that_loses_its_meaning_is_noticed(monkeypatch):
+    monkeypatch.setattr(Control.elect_leader, "__doc__", Control.elect_leader.__doc__.replace("retry:", "retries:"))
+    assert "Config keys: leader_election.retry" in reference._config.page().undescribed
 
 
 ONLY_THE_CACHE = """

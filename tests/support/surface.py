@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from unittest import mock
 
@@ -80,13 +81,17 @@ def variables():
 
 
 def config_keys():
+    return sorted(f"{table}.{name}".lstrip(".") for table, known in config_tables().items() for name in known)
+
+
+def config_tables():
     """What the reader of each table says that it knows."""
-    keys, refuse_unknown = set(), Checker.refuse_unknown
+    tables, refuse_unknown = {}, Checker.refuse_unknown
 
     def note(checker, known, given, key):
         if type(checker) is not Checker:  # that one checks the arguments of Python callers
             table = f"store({store})" if key == "store" else key.replace("[0]", "[]")
-            keys.update(f"{table}.{name}".lstrip(".") for name in known)
+            tables.setdefault(table, {}).update(known if isinstance(known, Mapping) else dict.fromkeys(known))
         refuse_unknown(checker, known, given, key)
 
     with tempfile.TemporaryDirectory() as directory, mock.patch.object(Checker, "refuse_unknown", note):
@@ -94,7 +99,7 @@ def config_keys():
         for store, rest in STORES.items():
             Path(directory, "all.toml").write_text(f'{EVERY_TABLE}type = "{store}"\n{rest}')
             load_config(Path(directory, "all.toml"))
-    return sorted(keys)
+    return tables
 
 
 def routes():
@@ -122,6 +127,10 @@ def juju_kinds():
 
 
 def metrics():
+    return sorted(map(describe_metric, metric_families()))
+
+
+def metric_families():
     """Those of a process that uses every part."""
 
     async def scrape(directory):
@@ -143,11 +152,10 @@ def metrics():
                 return [each for each in registry.collect() if each.name.startswith(("cachewatch", "juju"))]
 
     with tempfile.TemporaryDirectory() as directory:
-        families = trio.run(scrape, directory)
-    return sorted(map(_describe_metric, families))
+        return trio.run(scrape, directory)
 
 
-def _describe_metric(family):
+def describe_metric(family):
     labels = family._labelnames if hasattr(family, "_labelnames") else family.samples[0].labels
     return f"{family.name}{'_total' * (family.type == 'counter')}{{{','.join(labels)}}} {family.type}"
 
