@@ -218,7 +218,7 @@ class KubernetesSystem(Daemons):
             *[lambda: cluster.put(key)] * 7,
             *[lambda: cluster.remove(key)] * 2,
             lambda: (cluster.remove(key), cluster.put(key)),
-            lambda: cluster.put_twins("cluster", key.scope),
+            lambda: [cluster.put(key._replace(name=name)) for name in "abyza"],
             lambda: (self.network.cut("cluster"), cluster.remove(key), cluster.compact()),
             cluster.compact,
             *self.network_faults("cluster"),
