@@ -22,6 +22,8 @@ MOST_DIFFERENCES = 200
 _LONGEST_VALUE = 2000
 _SHORT = 80
 _MOST_LINES = 40
+#: For the excerpts after the first ten.
+_FEW_LINES = 4
 _LINE_WIDTH = 160
 _LEAD = 30
 #: Aligning lines takes cubic time at worst.
@@ -108,6 +110,7 @@ class _Comparison:
         self._table = table
         self._values = old, new
         self._noise = _pattern(table.kind.noise)
+        self._excerpts = 0
         self._numbers: dict[Hashable, int] = {}
 
     def find(self) -> Iterator[_Found]:
@@ -203,7 +206,8 @@ class _Comparison:
             None if each is _ABSENT else _unmarked(each if noise else self._quiet(place.names, each))
             for each in (old, new)
         )
-        excerpt = () if reordered else _excerpt(old, new)
+        excerpt = () if reordered else _excerpt(old, new, _MOST_LINES if self._excerpts < 10 else _FEW_LINES)
+        self._excerpts += bool(excerpt)
         cut = False
         if not whole:
             (old, old_cut), (new, new_cut) = _bounded(old), _bounded(new)
@@ -263,14 +267,14 @@ def _pair(pairs: dict[int, int], old: Sequence[str], new: Sequence[str]) -> None
             pairs[position] = free[text].popleft()
 
 
-def _excerpt(old: Any, new: Any) -> tuple[ExcerptLine, ...]:
+def _excerpt(old: Any, new: Any, most: int) -> tuple[ExcerptLine, ...]:
     if isinstance(old, str) and isinstance(new, str) and (max(len(old), len(new)) > _SHORT or "\n" in old + new):
         lines = _differing_lines(old.split("\n"), new.split("\n"))
     elif isinstance(old, list) and isinstance(new, list) and max(len(_json(old)), len(_json(new))) > _SHORT:
         lines = _differing_lines([*map(_json, old)], [*map(_json, new)])
     else:
         return ()
-    shown = tuple(islice(lines, _MOST_LINES))
+    shown = tuple(islice(lines, most))
     return (*shown, ExcerptLine("...", 0, "and more")) if next(lines, None) else shown
 
 

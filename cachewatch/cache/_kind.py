@@ -92,8 +92,8 @@ class Kind(Generic[V]):
     #: For the built-in kinds: the package that can rebuild this one from its name and `details` in another process.
     #: An older reader unpacks every kind of an origin that it knows, so a kind added later needs a new origin.
     origin: ClassVar[str] = ""
-    noise: ClassVar[tuple[str, ...]] = ()
-    item_keys: ClassVar[tuple[str, ...]] = ("name", "type", "key", "id")
+    noise: tuple[str, ...] = ()
+    item_keys: tuple[str, ...] = ("name", "type", "key", "id")
     # For the built-in kinds: what a wait must have read afresh.
     __sampling__: Sampling | None = None
     # For the built-in kinds: the `Deriver` that keeps the values of their source in step with each other.

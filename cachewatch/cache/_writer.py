@@ -14,8 +14,6 @@ from contextlib import contextmanager
 from itertools import product
 from typing import Any, TypeAlias, assert_never
 
-import attrs
-
 from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Op, Patch, Put, Remove, Removed, Updated
 from ._state import State
 from ._tables import SLICE, FeedState, PartialKey, Partition, Row, SourceState, Table, describe_bad
@@ -242,7 +240,8 @@ class Writer:
         if (row := _find(feed, op)) is not None and ours([row]):
             self._delete(row, departure)
             if isinstance(op, Remove) and op.version and self._changes:
-                self._changes[-1] = attrs.evolve(self._changes[-1], version=op.version)
+                last = self._changes[-1]
+                self._changes[-1] = Removed(last.key, last.value, last.revision, time=last.time, version=op.version)
 
     def _evict(
         self, partitions: Iterable[Partition], choose: Callable[[list[Row]], list[Row]], how: Departure

@@ -27,6 +27,7 @@ _HARMLESS = frozenset(
         "argocd.argoproj.io/tracking-id",
     ]
 )
+_VERSIONS = ("metadata.resourceVersion", "metadata.generation")
 _HEAD = {"apiVersion", "kind", "metadata"}
 #: Distinct namespaces and sets of labels that are remembered for sharing.
 _POOL_SIZE = 8192
@@ -264,7 +265,8 @@ class ObjectKind(Kind[Object]):
     has_schema = True
     origin = "kubernetes"
     noise = (
-        *(f"metadata.{field}" for field in ("resourceVersion", "generation", "managedFields")),
+        *_VERSIONS,
+        "metadata.managedFields",
         *(f"metadata.annotations.*{name}" for name in _MANIFESTS),
         "metadata.annotations.endpoints.kubernetes.io/last-change-trigger-time",
         *(f"status.*.last{event}Time" for event in ("Heartbeat", "Probe", "Transition", "Update")),
@@ -292,6 +294,8 @@ class ObjectKind(Kind[Object]):
         self.api_version = api_version
         self.api_kind = kind
         self.metadata_only = metadata_only
+        if metadata_only:  # these are then the only signs of a change to the rest
+            self.noise = tuple(each for each in self.noise if each not in _VERSIONS)
         self.printer_columns = printer_columns
         self.serving = serving
         self.columns = columns_of(name, printer_columns, metadata_only=metadata_only)

@@ -103,14 +103,17 @@ def fingerprint_fields(kind: Kind[Any], fingerprints: Any) -> dict[str, Any]:
 
 def kind_frame(table: Table, *, packed: bool, rows: bool = False) -> KindFrame:
     kind = table.kind
-    fields = [list(each) for each in kind.columns.fields]  # for a replica that lacks the kind's class
+    # For a replica that lacks the kind's class.
+    plain: dict[str, Any] = {"field_columns": [list(each) for each in kind.columns.fields]}
+    if not kind.origin:
+        plain |= {"noise": kind.noise, "item_keys": kind.item_keys != Kind.item_keys and kind.item_keys}
     return KindFrame(
         source=table.source.name,
         kind=kind.name,
         aliases=tuple(sorted(kind.names - {kind.name})),
         parent=kind.parent,
         origin=kind.origin,
-        details=kind.details() | ({"field_columns": fields} if fields else {}),
+        details=kind.details() | {name: list(each) for name, each in plain.items() if each},
         packed=packed,
         table=kind.columns.describe() if rows else None,
     )
@@ -163,7 +166,7 @@ def entity_frame(
 ) -> tuple[int, bytes | Unsendable]:
     """As many rows of one partition as make a piece, and their msgpack. A value that can't be encoded comes alone."""
     table, scope = rows[0].partition.table, rows[0].partition.scope
-    where = {"source": table.source.name, "kind": table.kind.name, "scope": scope}
+    where: dict[str, Any] = {"source": table.source.name, "kind": table.kind.name, "scope": scope}
     plain, pack = table.kind.pack if packed else table.kind.encode, new_packer().pack
     may_have_secrets = type(table.kind).redact is not Kind.redact
     values: list[bytes] = []

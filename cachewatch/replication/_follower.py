@@ -51,12 +51,15 @@ class _PlainDetails(TypedDict, total=False):
     parent: str | None
     aliases: tuple[str, ...]
     field_columns: tuple[FieldColumn, ...]
+    noise: tuple[str, ...]
+    item_keys: tuple[str, ...]
 
 
 class PlainKind(Kind[Any]):
     """For a kind that we have no class for: its values pass through as read-only plain data."""
 
     def __init__(self, name: str, cls: type, field_columns: Iterable[FieldColumn] = (), **options: Any) -> None:
+        self.noise, self.item_keys = options.pop("noise", ()), options.pop("item_keys", Kind.item_keys)
         super().__init__(name, cls, **options)
         self.columns = Columns.of_fields(field_columns)
 

@@ -240,6 +240,7 @@ class RecordKind(Kind[Record]):
 
     trusted = True
     versioned = True
+    noise = ("version", "generation")
 
     def __init__(
         self,

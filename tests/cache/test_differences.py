@@ -11,7 +11,8 @@ from cachewatch.cli._changes import change_lines
 from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.model import Application
 from cachewatch.kubernetes._object import ObjectKind
-from cachewatch.replication._describe import Redactor, with_fingerprints
+from cachewatch.replication._describe import Redactor, kind_frame, with_fingerprints
+from cachewatch.replication._follower import Catalog
 
 
 def table_of(kind, reveal=()):
@@ -186,3 +187,18 @@ def test_a_path_is_never_deeper_than_a_filter_may_be():
         old, new = ({"a.b.c.d.e.f": [{"name": "x", "v": each}]} for each in (old, new))
     [only] = differences(PLAIN, old, new)
     assert values_at(new, parse_path(only.path))
+
+
+def test_a_change_that_is_out_of_sight_is_not_called_noise():
+    table = table_of(ObjectKind("pods", metadata_only=True))
+    [only] = differences(table, *(kube(table, {"generation": number}) for number in (1, 2)))
+    assert not only.noise
+
+
+def test_a_replica_without_the_class_knows_its_noise_and_its_items():
+    class Probe(Kind):
+        noise, item_keys = ("checked",), ("host",)
+
+    table = table_of(Catalog({}).find(kind_frame(table_of(Probe("probe", dict)), packed=False)))
+    old, new = ({"checked": up, "targets": [{"host": "a", "up": up}]} for up in (False, True))
+    assert told(old, new, table) == [('targets[?(@.host=="a")].up', "changed", False, True)]
