@@ -45,7 +45,12 @@ _BY_SOURCE: list[tuple[type[CounterMetricFamily | GaugeMetricFamily], str, str, 
     (CounterMetricFamily, "evictions", "Entities removed because a snapshot left them out.", _count("evictions")),
     (CounterMetricFamily, "apply_seconds", "Time spent applying and sweeping.", lambda source: source.apply_seconds),
     (GaugeMetricFamily, "source_ready", "1 once the source has synced.", _has_synced),
-    (GaugeMetricFamily, "last_contact_timestamp_seconds", "When the upstream last answered.", _last_contact),
+    (
+        GaugeMetricFamily,
+        "last_contact_timestamp_seconds",
+        "When the upstream last answered; 0 if never.",
+        _last_contact,
+    ),
     (GaugeMetricFamily, "undecodable_entities", "Items that are undecodable now.", _undecodable),
 ]
 

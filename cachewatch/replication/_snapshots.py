@@ -433,7 +433,7 @@ class WarmStart:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         yield CounterMetricFamily("cachewatch_save_errors", "Snapshots that could not be saved.", self._failed_saves)
-        yield GaugeMetricFamily("cachewatch_last_save_timestamp_seconds", "When one last was.", self._last_save)
+        yield GaugeMetricFamily("cachewatch_last_save_timestamp_seconds", "When the cache was saved.", self._last_save)
 
 
 def _is_mid_batch(source: SourceState) -> bool:

@@ -54,7 +54,9 @@ paths:
       parameters:
         - name: verbose
           in: query
-          description: Add a line per feed. A server with tokens adds them only for a client that sends one.
+          description: >-
+            Add a line per feed: `[+]` is live, `[-]` fails the check, and `[!]` is not live but does not fail it. A server
+            with tokens adds them only for a client that sends one.
           schema: {type: boolean}
       responses:
         "200": {$ref: "#/components/responses/Text"}
@@ -64,7 +66,7 @@ paths:
   /metrics:
     get:
       operationId: metrics
-      summary: Metrics in the Prometheus text format.
+      summary: Metrics in the Prometheus text format, gzipped on request.
       responses:
         "200": {$ref: "#/components/responses/Text"}
         default: {$ref: "#/components/responses/Error"}
@@ -184,6 +186,12 @@ paths:
       operationId: listEntities
       summary: One page of the entities of a kind, in key order.
       description: |
+        `kind` is a Juju kind such as `unit`, or a Kubernetes resource as kubectl names it. To get one entity, give `scope`
+        and `name`; an absent one is an empty `items`.
+
+        Pages are not one snapshot: each is read when it is asked for, and starts after the last key of the one before. An
+        entity that exists throughout appears exactly once, and a `continue` never expires.
+
         With `rows=true`, the page has `tables`, one for each source in it, and each item has a `row`:
 
         ```json
@@ -532,6 +540,17 @@ components:
 
   schemas:
     Error:
+      description: |
+        | Status | Code | Cause |
+        |---|---|---|
+        | 400 | `bad_query` | An unknown, repeated or malformed parameter, or an unknown kind, source or field |
+        | 400 | `bad_request`, `bad_body` | Not valid HTTP, or not valid JSON |
+        | 401 | `unauthorized` | No token, or a wrong one |
+        | 403 | `forbidden`, `foreign_host` | The caller may not do this, or the `Host` header is not allowed |
+        | 404, 405 | `not_found`, `bad_method` | No such route, or not with this method |
+        | 413, 431 | `too_large` | The body or the head is past its limit |
+        | 500 | `internal` | A bug; the log has the traceback |
+        | 503 | `not_ready`, `stale`, `busy`, `closed` | Try again; `Retry-After` is set |
       type: object
       required: [error]
       properties:
@@ -604,6 +623,7 @@ components:
 
     Source:
       type: object
+      description: Its state is the worst among the feeds that it cannot do without.
       required: [name, state, required, feeds]
       properties:
         name: {type: string}
@@ -618,7 +638,7 @@ components:
         name: {type: string}
         state: {$ref: "#/components/schemas/State"}
         required: {type: boolean, description: Whether it can fail /readyz.}
-        last_contact: {type: [string, "null"], format: date-time}
+        last_contact: {type: [string, "null"], format: date-time, description: When the upstream last answered.}
         restarts: {type: integer}
         error: {type: [string, "null"], description: "Why it last failed, until it is live again."}
         warning: {type: [string, "null"], description: A problem that leaves the data live.}
@@ -702,7 +722,9 @@ components:
         narrowed: {type: array, items: {type: string}, description: What the sources leave out on purpose.}
         incomplete:
           type: array
-          description: The feeds that are left out because they have never synced.
+          description: >-
+            The feeds that are left out because they have never synced, and the polled models that can't see the kind; then
+            each entity that is unknown, with the cause.
           items: {type: string}
         warnings: {type: array, items: {type: string}, description: Paths that may be misspelt. Absent if there are none.}
         total: {type: integer, description: "How many entities match, over all pages."}

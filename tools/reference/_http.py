@@ -60,7 +60,7 @@ def _add_route(result: Page, route: str, operation: Any, parameters: list[Any], 
         if part and label != "Answer default":
             schema = next(iter(part.get("content", {}).values()), {}).get("schema", {})
             shape = f"({_type(schema)})" if schema and "properties" not in schema else ""
-            result.add(f"**{label}** {shape} {part.get('description', '')}")
+            result.add(f"**{label}** {shape} {part.get('description') or schema.get('description', '')}")
             result.table(["Field", "Type", "Meaning"], _fields(schema))
 
 

@@ -49,6 +49,9 @@ def record(
 
     Config values and Secrets are redacted. Names, addresses and status messages are not.
 
+    A recording is replayed from a file, not from standard input. Its sources keep their names; those of a second one
+    get the prefix "recording-2.". Unreadable lines are skipped, and named in the feed's warning.
+
     \b
     Examples:
       cachewatch record shop.jsonl -m shop --duration 5m
