@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         Removed,
         Updated,
     )
+    from .history import History
     from .pipeline import AppliedBatch, Feed, PushSource, Sink, Source
     from .reading import (
         Blocked,
@@ -58,7 +59,7 @@ if TYPE_CHECKING:
 else:
     # Names load on first use, so that `cachewatch --help` doesn't wait for the engine.
     _PACKAGES = ("control", "juju", "kubernetes", "server", "store", "testing")
-    _HOMES = (".base", ".cache", ".pipeline", ".reading", "._open", "._start", "._replicas")
+    _HOMES = (".base", ".cache", ".pipeline", ".reading", "._open", "._start", "._replicas", ".history")
 
     def __getattr__(name: str) -> object:
         if name in _PACKAGES:
@@ -92,6 +93,7 @@ __all__ = [
     "Forgotten",
     "Gap",
     "Handle",
+    "History",
     "Ignored",
     "Key",
     "Kind",

@@ -17,6 +17,8 @@ from cachewatch.tasks import open_background
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
+    from cachewatch.history import History
+
 log = logging.getLogger("cachewatch")
 
 _Directory = Annotated[PathLike | None, Rule(from_python=lambda path: "." if path == "" else path)]
@@ -29,6 +31,7 @@ class CacheOptions(TypedDict, total=False):
     state_dir: PathLike | None
     save_interval: Duration
     ready_when_restored: bool
+    history: History | bool
     registry: CollectorRegistry | None
     gate: Gate | None
     on_batch: Callable[[AppliedBatch], object] | None
@@ -43,6 +46,7 @@ async def open_cache(
     state_dir: _Directory = None,
     save_interval: Duration = "1m",
     ready_when_restored: bool = False,
+    history: History | bool = False,
     registry: CollectorRegistry | None = None,
     gate: Gate | None = None,
     on_batch: Callable[[AppliedBatch], object] | None = None,
@@ -58,6 +62,7 @@ async def open_cache(
             with what was saved, flagged stale.
         save_interval: How often a changed cache is saved in `state_dir`. It is also saved on exit.
         ready_when_restored: Restored data counts as ready, before its feeds have confirmed it.
+        history: Keep every change, for `at` and `history`. `True` takes the defaults of `History`.
         registry: A Prometheus registry, which has the cache's metrics for as long as it runs.
         gate: An object whose `set()` is called when the gate opens, such as a `threading.Event`.
         on_batch: Called after each whole batch.
@@ -71,10 +76,21 @@ async def open_cache(
         from cachewatch.replication import WarmStart  # only those who save pay for the import
 
         kept = WarmStart(state_dir, parse_duration(save_interval)).keep(engine, sources)
+    recorded = nullcontext() if history is False or history is None else _recording(engine, history, state_dir)
     with nullcontext() if registry is None else _registered(engine, registry), _reporting_exit(engine, on_exit):
-        async with kept, open_background() as nursery:
+        async with kept, recorded, open_background() as nursery:
             engine.start(nursery, plan)
             yield Cache(engine)
+
+
+def _recording(engine: Engine, history: object, state_dir: PathLike | None) -> AbstractAsyncContextManager[None]:
+    from cachewatch._replicas import UpstreamSource  # only those who keep history pay for the imports
+    from cachewatch.history import History, Recorder
+    from cachewatch.replication import Catalog
+
+    if not isinstance(settings := History() if history is True else history, History):
+        raise ConfigError("history", f"expected True, False or a History, got {history!r:.80}")
+    return Recorder(engine, settings, state_dir, Catalog(UpstreamSource.origins)).keep()
 
 
 def _check_hooks(gate: Gate | None, **callbacks: object) -> None:

@@ -22,7 +22,7 @@ from ._changes import (
     unpacked as unpacked,
     unpacked_change as unpacked_change,
 )
-from ._coverage import EVERYTHING, FILTERED, Coverage, Shard, ShardSetting, parse_shard
+from ._coverage import EVERYTHING, FILTERED, Coverage, Shard, ShardSetting, admits, parse_shard
 from ._differences import Difference, differences
 from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, Sampling, Withheld, freeze
 from ._state import ReadSet, State, resolve_scope

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ._control import ConfiguredControl
 
 _SERVER = keys_of(ServerOptions)
-_CACHE = keys_of(cachewatch.open_cache, without=["registry", "gate", "on_batch", "on_exit"])
+_CACHE = keys_of(cachewatch.open_cache, without=["history", "registry", "gate", "on_batch", "on_exit"])
 _LOG = keys_of(set_up_logging)
 _PLAIN_KEYS = _SERVER | _CACHE | _LOG
 #: Only a file with one of these pays for importing `cachewatch.control`.

@@ -2,3 +2,8 @@
 
 Programs use `open_cache(history=...)`, `cache.at` and `cache.history`.
 """
+
+from ._recorder import Recorder
+from ._settings import History
+
+__all__ = ["History", "Recorder"]

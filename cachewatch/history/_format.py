@@ -42,7 +42,9 @@ SCHEMA = """
 -- are left give the state at `begins`.
 CREATE TABLE extent (begins INTEGER NOT NULL, seen INTEGER NOT NULL, trimmed INTEGER NOT NULL);
 -- `record` is the latest KindRecord, as JSON; null for a reserved kind.
-CREATE TABLE kinds (id INTEGER PRIMARY KEY, source TEXT NOT NULL, name TEXT NOT NULL, record BLOB, UNIQUE (source, name));
+CREATE TABLE kinds (
+    id INTEGER PRIMARY KEY, source TEXT NOT NULL, name TEXT NOT NULL, record BLOB, UNIQUE (source, name)
+);
 -- `view` stands for the settings that it was last seen under.
 CREATE TABLE partitions (
     id INTEGER PRIMARY KEY, kind INTEGER NOT NULL, scope TEXT NOT NULL, scope_name TEXT NOT NULL, view TEXT NOT NULL,
@@ -106,9 +108,11 @@ class FeedRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     frame: FeedFrame
     #: While it is not live: when it last was, or `EVER`.
     live_until: int | None = None
-    #: It runs in another cache; it brings such feeds.
+    #: It is live, but only part of its batch is in. That is stale, yet no gap: no change is missed.
+    mid_batch: bool = False
+    #: It runs in another cache; it brings these sources.
     mirror: bool = False
-    link: bool = False
+    carries: tuple[str, ...] = ()
 
 
 class GapRecord(msgspec.Struct, kw_only=True, omit_defaults=True):

@@ -79,6 +79,8 @@ class Engine:
         self._unread: dict[Callable[[], int], None] = {}
         #: Each gives more Prometheus metric families to a scrape, on any thread.
         self.collectors: list[Callable[[], Iterable[Any]]] = []
+        #: The running `history.Recorder`, if history is kept.
+        self.history: Any = None
         #: A long read takes one before each slice, so that the feeds and probes never wait for many.
         self.turns = Turns()
         self._scans = trio.Semaphore(_SCANS_AT_ONCE)

@@ -282,7 +282,10 @@ class Reader:
         """The verdict that `/readyz` gives, for a probe of your own."""
         engine = self._engine
         with self._state.lock:
-            return Readiness(ready=engine.is_ready(), lines=engine.rule.lines(self._state, engine.gate.opened.is_set()))
+            lines = engine.rule.lines(self._state, engine.gate.opened.is_set())
+            if engine.history is not None and (trouble := engine.history.trouble()):
+                lines += (f"[!]history: {trouble}",)
+            return Readiness(ready=engine.is_ready(), lines=lines)
 
 
 def engine_of(reader: Reader) -> Engine:

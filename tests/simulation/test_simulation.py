@@ -96,9 +96,7 @@ def take_every_namespace(monkeypatch):
 def send_half_a_batch(monkeypatch):
     set_aside = ServedSource._set_aside
     monkeypatch.setattr(ServedSource, "is_whole", lambda self, model: True)
-    monkeypatch.setattr(
-        ServedSource, "_set_aside", lambda self, some: set_aside(self, some) or self._settle(None)
-    )
+    monkeypatch.setattr(ServedSource, "_set_aside", lambda self, some: set_aside(self, some) or self._settle(None))
 
 
 def watch_on_in_doubt(monkeypatch):

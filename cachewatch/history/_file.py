@@ -1,0 +1,304 @@
+"""Appends to the history file, and trims it. Every method blocks, and after an error the object is of no further use.
+
+SQLite and zstd give up the GIL in each call, and a busy event loop is slow to hand it back. So work is done in bulk.
+"""
+
+from __future__ import annotations
+
+import sqlite3
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import attrs
+import msgspec
+import zstandard
+
+from ._format import (
+    ADDED,
+    ALIVE,
+    APPLICATION_ID,
+    FORMAT_VERSION,
+    RESERVED,
+    SCHEMA,
+    UPDATED,
+    Values,
+    as_dictionary,
+    check_format,
+    span_of,
+)
+
+_PAGE = 4096
+_ROWS = 4000  # in one statement, which takes 32,766 parameters
+_DICTIONARY_SIZE = 32 * 1024
+_DIGEST = 2**64
+_COMPRESSION = zstandard.ZstdCompressionParameters.from_level(
+    3, source_size=1024, dict_size=_DICTIONARY_SIZE, window_log=20, format=zstandard.FORMAT_ZSTD1_MAGICLESS
+)
+
+_LATEST = "changes.id = (SELECT max(id) FROM changes WHERE life = born)"
+_NEWS = "SELECT * FROM changes WHERE id > :trimmed AND id <= :to"
+# A change makes the one before it needless, and a departure itself too.
+_TRIM = f"""
+DELETE FROM changes WHERE id IN (
+    SELECT (SELECT max(id) FROM changes WHERE life = news.life AND id < news.id) FROM ({_NEWS}) AS news
+    UNION ALL SELECT id FROM ({_NEWS}) WHERE value IS NULL
+)"""
+_COUNT_USES = """
+CREATE TEMP TRIGGER count_uses AFTER DELETE ON changes BEGIN
+    UPDATE dictionaries SET uses = uses - 1 WHERE id = old.dictionary;
+END"""
+
+
+@attrs.define(eq=False)
+class StoredKind:
+    id: int
+    source: str
+    name: str
+    record: bytes | None = None
+    compressor: zstandard.ZstdCompressor | None = None
+    dictionary: int = 0
+    #: How many more bytes the dictionary is good for.
+    allowance: int = 0
+    samples: deque[bytes] = attrs.Factory(lambda: deque(maxlen=64))
+
+
+@attrs.define(eq=False)
+class StoredPartition:
+    id: int
+    kind: StoredKind
+    scope: str
+    scope_name: str = ""
+    view: str = ""
+    #: For each entity that is there now: its life and the digest of its value, as one number.
+    heads: dict[str, int] = attrs.Factory(dict)
+
+    def holds(self, name: str, digest: int) -> bool:
+        return (head := self.heads.get(name)) is not None and not (head - digest) % _DIGEST
+
+    def set_digest(self, name: str, digest: int) -> None:
+        self.heads[name] = self.heads[name] // _DIGEST * _DIGEST + digest % _DIGEST
+
+
+class HistoryFile:
+    def __init__(self, path: Path, max_size: int, now: int) -> None:
+        """Changes nothing in a file that it refuses."""
+        self._path, self._max_size = path, max_size
+        self.kinds: dict[tuple[str, str], StoredKind] = {}
+        self.partitions: dict[tuple[str, str, str], StoredPartition] = {}
+        self._changes: list[list[Any]] = []
+        self._values: dict[StoredKind, list[list[Any]]] = {}  # those of the changes that have one
+        self._births: list[tuple[int, int, str, None, int]] = []
+        self._deaths: list[tuple[int, int, int]] = []
+        self._described: dict[StoredKind, None] = {}
+        self._placed: dict[StoredPartition, None] = {}
+        self._unwritten = 0
+        self._most_unwritten = min(max_size // 16, 8 * 1024 * 1024)
+        with suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)
+        self._db = sqlite3.connect(
+            path, timeout=0.1, isolation_level=None, check_same_thread=False, cached_statements=24
+        )
+        try:
+            self._prepare(now)
+        except BaseException:
+            self._db.close()
+            raise
+
+    def _prepare(self, now: int) -> None:
+        db = self._db
+        if not check_format(db):
+            marks = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
+            extent = f"INSERT INTO extent VALUES ({now}, {now}, 0);"
+            layout = f"PRAGMA page_size = {_PAGE}; PRAGMA auto_vacuum = INCREMENTAL;"
+            db.executescript(f"{layout} BEGIN; {marks} {SCHEMA} {extent} COMMIT")
+        self.begins, self.seen, self._trimmed = db.execute("SELECT * FROM extent").fetchone()
+        last = db.execute("SELECT id, time FROM changes ORDER BY id DESC LIMIT 1").fetchone() or (0, 0)
+        self._last, self.last_time = max(last[0], self._trimmed), last[1]
+        self._reader = Values(db)
+        # A power cut may lose the last transactions, but each says how far it has seen, so that reads as a gap.
+        db.executescript(f"""
+            PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY;
+            PRAGMA cache_size = -16384; PRAGMA wal_autocheckpoint = 0; {_COUNT_USES}
+        """)
+
+    def load(self) -> Iterator[tuple[StoredPartition, str, bytes]]:
+        """Learn what is there now, and give the records of the reserved kinds."""
+        kinds = {row[0]: StoredKind(*row) for row in self._db.execute("SELECT * FROM kinds")}
+        self.kinds = {(kind.source, kind.name): kind for kind in kinds.values()}
+        rows = self._db.execute("SELECT * FROM partitions")
+        parts = {number: StoredPartition(number, kinds[kind], *rest) for number, kind, *rest in rows}
+        self.partitions = {(part.kind.source, part.kind.name, part.scope): part for part in parts.values()}
+        self._last_partition = max(parts, default=0)
+        alive = f"""
+            SELECT partitions.id, name, born, dictionary, value FROM partitions
+            CROSS JOIN lives ON lives.part = partitions.id AND span = {ALIVE} CROSS JOIN changes ON {_LATEST}
+        """
+        for number, name, life, dictionary, value in self._db.execute(alive):
+            part, raw = parts[number], self._reader.raw(dictionary, value)
+            part.heads[name] = life * _DIGEST + hash(raw) % _DIGEST
+            if part.kind.name in RESERVED:
+                yield part, name, raw
+
+    def close(self) -> None:
+        self._db.close()
+
+    def kind(self, source: str, name: str, record: bytes | None = None) -> StoredKind:
+        if (kind := self.kinds.get((source, name))) is None:
+            kind = self.kinds[source, name] = StoredKind(len(self.kinds) + 1, source, name)
+            self._described[kind] = None
+        if record not in (None, kind.record):
+            kind.record, self._described[kind] = record, None
+        return kind
+
+    def partition(self, key: tuple[str, str, str], scope_name: str = "", view: str = "") -> StoredPartition:
+        if (part := self.partitions.get(key)) is None:
+            self._last_partition += 1
+            part = self.partitions[key] = StoredPartition(self._last_partition, self.kind(*key[:2]), key[2])
+            self._placed[part] = None
+        if scope_name not in ("", part.scope_name) or view not in ("", part.view):
+            part.scope_name, part.view, self._placed[part] = scope_name or part.scope_name, view or part.view, None
+        return part
+
+    def put(self, part: StoredPartition, name: str, raw: bytes, digest: int, time: int, after: int | None) -> None:
+        digest %= _DIGEST
+        if (head := part.heads.get(name)) is None:
+            life, how = self._last + 1, ADDED
+            self._births.append((life, part.id, name, None, ALIVE))
+        else:
+            life, held = divmod(head, _DIGEST)
+            if held == digest:
+                return
+            how = UPDATED
+        self._last += 1
+        part.heads[name] = life * _DIGEST + digest
+        change = [self._last, time, after, how, part.id, life, None, raw]
+        self._changes.append(change)
+        self._values.setdefault(part.kind, []).append(change)
+        self._unwritten += len(raw) + 200
+        if self._unwritten >= self._most_unwritten or len(self._changes) >= _ROWS:
+            self.commit()
+
+    def remove(self, part: StoredPartition, name: str, how: int, time: int, after: int | None) -> None:
+        if (head := part.heads.pop(name, None)) is not None:
+            self._last += 1
+            life = head // _DIGEST
+            self._changes.append([self._last, time, after, how, part.id, life, None, None])
+            self._deaths.append((life, self._last, span_of(life, self._last)))
+            self._unwritten += 200
+            if self._unwritten >= self._most_unwritten or len(self._changes) >= _ROWS:
+                self.commit()
+
+    def latest(self, part: StoredPartition, names: Sequence[str]) -> dict[str, bytes]:
+        """The values that these entities have now."""
+        lives = {part.heads[name] // _DIGEST: name for name in names}
+        if any(change[4] == part.id for change in self._changes):
+            self.commit()
+        query = f"""
+            SELECT json_group_array(json_array(born, dictionary, hex(value)))
+            FROM (SELECT value AS born FROM json_each(?)) CROSS JOIN changes ON {_LATEST}
+        """
+        (found,) = self._db.execute(query, (str(list(lives)),)).fetchone()
+        rows = msgspec.json.decode(found)
+        return {lives[life]: self._reader.raw(dictionary, bytes.fromhex(value)) for life, dictionary, value in rows}
+
+    def commit(self, seen: int | None = None) -> None:
+        """Write what is waiting. With `seen`, that is all up to this time; without, its last moment may go on."""
+        if self._changes:
+            self.last_time = self._changes[-1][1]
+        seen = max(self.seen, self.last_time - 1) if seen is None else seen
+        with self._transaction():
+            for kind, changes in self._values.items():
+                self._compress(kind, changes)
+            self._insert("REPLACE INTO kinds {}", [(k.id, k.source, k.name, k.record) for k in self._described])
+            placed = [(p.id, p.kind.id, p.scope, p.scope_name, p.view) for p in self._placed]
+            self._insert("REPLACE INTO partitions {}", placed)
+            self._insert("INSERT INTO changes {}", self._changes)
+            self._insert("INSERT INTO lives {}", self._births)
+            self._insert("UPDATE lives SET died = column2, span = column3 FROM ({}) WHERE born = column1", self._deaths)
+            self._db.execute("UPDATE extent SET seen = ?", (seen,))
+        self.seen, has_grown, self._unwritten = seen, bool(self._changes), 0
+        for waiting in (self._values, self._described, self._placed, self._changes, self._births, self._deaths):
+            waiting.clear()
+        if has_grown:
+            self.make_room()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE")
+        with self._db:
+            yield
+        with suppress(FileNotFoundError):
+            if Path(f"{self._path}-wal").stat().st_size > min(self._max_size // 16, 32 * 1024 * 1024):
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _insert(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+        for start in range(0, len(rows), _ROWS):
+            some = rows[start : start + _ROWS]
+            places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+            self._db.execute(statement.format(f"VALUES {places}"), [cell for row in some for cell in row])
+
+    def _compress(self, kind: StoredKind, changes: list[list[Any]]) -> None:
+        """A kind's dictionary is made of its recent values, and made again once it has paid for itself."""
+        values = [change[-1] for change in changes]
+        kind.samples.extend(value[: _DICTIONARY_SIZE // 4] for value in values[:: len(values) // 32 + 1])
+        while sum(map(len, kind.samples)) > _DICTIONARY_SIZE:
+            kind.samples.popleft()
+        if kind.compressor is None or kind.allowance < 0:
+            content = b"".join(kind.samples)
+            added = self._db.execute("INSERT INTO dictionaries VALUES (NULL, 0, ?)", (zstandard.compress(content),))
+            dictionary = as_dictionary(content)
+            dictionary.precompute_compress(compression_params=_COMPRESSION)
+            kind.compressor = zstandard.ZstdCompressor(dict_data=dictionary, compression_params=_COMPRESSION)
+            kind.dictionary = added.lastrowid or 0
+            kind.allowance = len(content) * (1000 if len(kind.samples) >= 32 or len(content) > 24_000 else 50)
+        kind.allowance -= sum(map(len, values))
+        packed = kind.compressor.multi_compress_to_buffer(values)
+        for number, change in enumerate(changes):
+            change[-2:] = kind.dictionary, packed[number].tobytes()
+        self._db.execute("UPDATE dictionaries SET uses = uses + ? WHERE id = ?", (len(values), kind.dictionary))
+
+    def make_room(self) -> None:
+        """The last quarter of `max_size` is for the next transaction, and for SQLite's log."""
+        most = self._max_size // _PAGE
+        pages = "SELECT page_count - freelist_count, page_count FROM pragma_page_count, pragma_freelist_count"
+        while (sizes := self._db.execute(pages).fetchone())[0] > most * 3 // 4 and self._trim(self.last_time + 1):
+            pass
+        if sizes[1] > most * 13 // 16 or sizes[1] > 2 * sizes[0] + 256:
+            self._db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+        self._db.execute(f"PRAGMA max_page_count = {most * 7 // 8}")
+
+    def expire(self, before: int) -> None:
+        if (before := min(before, self.seen)) > self.begins:
+            while self._trim(before):
+                pass
+            self._db.execute("UPDATE extent SET begins = max(begins, ?)", (before,))
+            self.begins = max(self.begins, before)
+
+    def _trim(self, before: int) -> bool:
+        """Let go of some of the oldest news. Whatever is alive keeps its last value, so no later moment changes."""
+        db, count = self._db, min(_ROWS, self._max_size // (8 * _PAGE))
+        oldest = "SELECT max(id), max(time) FROM (SELECT id, time FROM changes WHERE id > ? LIMIT ?) WHERE time < ?"
+        to, time = db.execute(oldest, (self._trimmed, count, before)).fetchone()
+        if to is None:
+            return False
+        news, begins = {"trimmed": self._trimmed, "to": to}, max(self.begins, time)
+        with self._transaction():
+            (left,) = db.execute(
+                f"SELECT json_group_array(DISTINCT part) FROM ({_NEWS}) WHERE value IS NULL", news
+            ).fetchone()
+            db.execute(f"DELETE FROM lives WHERE born IN (SELECT life FROM ({_NEWS}) WHERE value IS NULL)", news)
+            db.execute(_TRIM, news)
+            in_use = str([kind.dictionary for kind in self.kinds.values()])
+            db.execute(
+                "DELETE FROM dictionaries WHERE uses = 0 AND id NOT IN (SELECT value FROM json_each(?))", (in_use,)
+            )
+            empty = "SELECT value FROM json_each(?) WHERE NOT EXISTS (SELECT 1 FROM lives WHERE part = value)"
+            gone = {row[0] for row in db.execute(f"DELETE FROM partitions WHERE id IN ({empty}) RETURNING id", (left,))}
+            db.execute("UPDATE extent SET begins = ?, trimmed = ?", (begins, to))
+        self.begins, self._trimmed = begins, to
+        if gone:
+            self.partitions = {key: part for key, part in self.partitions.items() if part.id not in gone}
+        return True

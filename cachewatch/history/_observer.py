@@ -1,0 +1,297 @@
+"""Decides, at each of the cache's boundaries, what history is to be told. It runs under the cache's lock, with no I/O.
+
+The changes of a live feed are passed on as they come. Those of any other are not: a snapshot may be cut short, and a
+warm start may be older than history. Their partitions are noted, and told whole once their feeds are live.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+
+from cachewatch.base import printable
+from cachewatch.cache import Change, FeedState, Forgotten, Kind, SourceState, State, Status, Table, admits
+from cachewatch.replication import feed_frame, kind_frame
+
+from ._format import EVER, FEEDS, FORGOTTEN, KINDS, REMOVED, FeedRecord, KindRecord
+from ._scribe import Changes, Contents, Entry, Note, PartitionKey, Place
+from ._settings import Rules
+
+#: Source, scope and name.
+_FeedKey = tuple[str, str, str]
+
+
+@attrs.define
+class Known:
+    """What the file held when recording went on."""
+
+    seen: int
+    partitions: list[PartitionKey] = attrs.Factory(list)
+    kinds: list[tuple[str, str]] = attrs.Factory(list)
+    feeds: dict[_FeedKey, FeedRecord] = attrs.Factory(dict)
+
+
+@attrs.define(eq=False)
+class _Route:
+    place: Place
+    feeds: Sequence[FeedState] = ()
+    kept: bool = False
+    followed: bool = False
+
+
+class Observer:
+    def __init__(self, state: State, rules: Rules, known: Known) -> None:
+        self._state, self._rules = state, rules
+        self._layout = self._kinds_layout = self._scanned = -1
+        self._routes: dict[PartitionKey, _Route] = {}
+        self._entries: list[Entry] = []
+        self._touched: dict[_Route, None] = {}  # those that the entries are about
+        self._mid_batch: set[FeedState] = set()  # as last told
+        self._kinds: dict[tuple[str, str], Kind[Any] | None] = dict.fromkeys(known.kinds)
+        self._records: dict[Kind[Any], tuple[bool, tuple[str, ...]]] = {}
+        self._feeds: dict[_FeedKey, object] = dict.fromkeys(known.feeds)  # how each stood when it was last told
+        self._readable = {key for key, record in known.feeds.items() if record.frame.readable}
+        #: Of the feeds that are not live: when they last were.
+        self._live_until = {
+            key: known.seen if record.live_until is None else record.live_until for key, record in known.feeds.items()
+        }
+        #: By source, scope and kind: the partitions that history may differ on, and since when.
+        self._behind: dict[str, dict[str, dict[str, int | None]]] = {}
+        self._to_examine: set[tuple[str, str | None]] = set()
+        near: dict[tuple[str, str], list[tuple[Sequence[str] | None, int]]] = {}
+        for key, record in known.feeds.items():
+            if record.frame.readable:
+                near.setdefault(key[:2], []).append((record.frame.kinds, self._live_until[key]))
+        for source, kind, scope in known.partitions:
+            feeds = near.get((source, scope), []) + near.get((source, ""), [])
+            times = [time for kinds, time in feeds if kinds is None or kind in kinds] or [time for _, time in feeds]
+            self._fall_behind((source, kind, scope), min(times, default=known.seen))
+        for source_state in state.sources.values():
+            for table in source_state.tables.values():
+                for scope in table.partitions if self._judge(table.kind)[0] else ():
+                    self._fall_behind(
+                        (source_state.name, table.kind.name, scope), self._route(table, scope).place.after
+                    )
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it holds changes whose batch has not ended."""
+        return bool(self._entries)
+
+    def changed(self, changes: list[Change[Any]]) -> list[Change[Any]]:
+        """Take a slice of changes, and give those that are held."""
+        self._check_layout()
+        held: list[Change[Any]] = []
+        run: list[Change[Any]] | None = None
+        source = kind = scope = route = None
+        for change in changes:
+            key = change.key
+            if route is None or key[2] != scope or key[1] != kind or key[0] != source:
+                source, kind, scope = where = key[:3]
+                route, run = self._routes.get(where) or self._route(self._state.table(source, kind), scope), None
+                if route.kept and not route.followed:
+                    self._fall_behind(where, route.place.after)
+            if route.followed or (route.kept and type(change) is Forgotten):
+                if run is None:
+                    self._entries.append(Changes(route.place, run := []))
+                    self._touched[route] = None
+                run.append(change)
+                held.append(change)
+        return held
+
+    def slow_start(self) -> list[Entry]:
+        """For the time at which the held changes began to come, if that was long before their batch ended."""
+        feeds = {feed for route in self._touched for feed in route.feeds}
+        self._mid_batch |= feeds
+        return [note for feed in feeds for note in self._tell_feed(feed, None, "live")]
+
+    def settled(self, feed: FeedState | None, time: int, *, everything: bool = False) -> list[Entry]:
+        """All that has happened since the last call. `everything` is for when no feed is named, and any may be new."""
+        state, feeds = self._state, self._mid_batch
+        self._mid_batch = set() if state.at_boundary() else set(self._half_told())
+        self._check_layout()
+        entries, self._entries, self._touched = self._entries, [], {}
+        if self._kinds_layout != state.layout:
+            entries[:0] = self._tell_kinds()
+        if everything or (feed is None and self._scanned != state.layout):
+            self._scanned, feeds = state.layout, set()
+            present = {_key_of(each): each for each in state.feeds()}
+            for key in self._feeds.keys() - present.keys():
+                entries += self._drop_feed(key)
+            told: Iterable[FeedState] = present.values()
+        else:
+            told = [*filter(None, [feed]), *feeds, *self._mid_batch]
+        for each in told:
+            if notes := self._tell_feed(each, time):
+                mirrors = [other for source in each.carries.values() for other in source.feeds.values()]
+                entries += notes + [note for mirror in mirrors for note in self._tell_feed(mirror, time)]
+                if each.kinds is None:  # it may be a link, which has now shown what sources it brings
+                    self._to_examine.update((name, None) for name in self._behind if name != each.source.name)
+        while self._to_examine:
+            entries += self._examine(*self._to_examine.pop())
+        return entries
+
+    def _check_layout(self) -> None:
+        if self._layout != self._state.layout:
+            self._layout = self._state.layout
+            self._routes.clear()
+
+    def _half_told(self) -> Iterable[FeedState]:
+        """The feeds that have given part of a batch."""
+        for feed in {*self._mid_batch, *(feed for route in self._touched for feed in route.feeds)}:
+            patchers = [other for other in feed.source.feeds_of_scope(None) if other.only_patches]
+            if any(each is not None and each.in_batch for each in (feed, feed.link, *patchers)):
+                yield feed
+
+    def _judge(self, kind: Kind[Any]) -> tuple[bool, tuple[str, ...]]:
+        if kind not in self._records:
+            self._records[kind] = self._rules.keeps(kind), self._rules.ignored(kind)
+        return self._records[kind]
+
+    def _tell_kinds(self) -> list[Entry]:
+        self._kinds_layout = self._state.layout
+        tables = {
+            (name, kind): table for name, each in self._state.sources.items() for kind, table in each.tables.items()
+        }
+        notes: list[Entry] = [Note((key[0], KINDS, ""), key[1], None) for key in self._kinds if key not in tables]
+        for (source, name), table in tables.items():
+            if self._kinds.get((source, name)) is not table.kind:
+                kept, ignored = self._judge(table.kind)
+                record = KindRecord(frame=kind_frame(table, packed=True), kept=kept, ignored=ignored)
+                notes.append(Note((source, KINDS, ""), name, record))
+        if notes:
+            self._kinds = {key: table.kind for key, table in tables.items()}
+            self._records = {table.kind: self._judge(table.kind) for table in tables.values()}
+        return notes
+
+    def _drop_feed(self, key: _FeedKey) -> list[Entry]:
+        if self._feeds.pop(key, None) is not None:  # else it is from before the restart, and may yet be found
+            self._live_until.pop(key, None)
+            self._readable.discard(key)
+        self._routes.clear()
+        self._to_examine.add((key[0], key[1] or None))
+        return [Note((key[0], FEEDS, key[1]), key[2], None)]
+
+    def _tell_feed(self, feed: FeedState, time: int | None, status: Status | None = None) -> list[Entry]:
+        """With no `time`, only that it is in the middle of a batch."""
+        key = _key_of(feed)
+        if feed.retired:
+            is_gone = key in self._feeds and feed.name not in feed.source.feeds
+            return self._drop_feed(key) if is_gone and time is not None else []
+        status = status or _status(feed)
+        mid_batch = status == "live" and feed in self._mid_batch
+        covered = feed.kinds, feed.scope_name, feed.coverage, feed.required, tuple(feed.carries)
+        standing = status, mid_batch, feed.readable, feed.confirmed, feed.error, feed.bad_keys(), covered
+        if (before := self._feeds.get(key)) == standing:
+            return []
+        self._feeds[key] = standing
+        if status == "live":
+            self._live_until.pop(key, None)
+        elif key not in self._live_until and time is not None:
+            self._live_until[key] = time if before is not None else self._first_seen(feed, time)
+        self._routes.clear()
+        self._to_examine.add((key[0], key[1] or None))
+        frame = feed_frame(feed, 0.0)
+        frame.state, frame.readable = "syncing" if mid_batch else status, feed.readable or key in self._readable
+        if frame.readable and frame.state == "starting":
+            frame.state = "stale"
+        frame.warning = frame.last_contact = frame.version = frame.polled_ago = None
+        frame.restarts, frame.stale_for = 0, 0.0
+        record = FeedRecord(
+            frame=frame,
+            live_until=self._live_until.get(key),
+            mid_batch=mid_batch,
+            mirror=not feed.runs_here,
+            carries=tuple(feed.carries),
+        )
+        return [Note((key[0], FEEDS, key[1]), key[2], record)]
+
+    def _first_seen(self, feed: FeedState, time: int) -> int:
+        """What a new feed finds came about after the feed that found it last saw no such scope."""
+        if feed.parent is None or feed.scope is None or (parent := feed.source.feeds.get(feed.parent)) is None:
+            return EVER
+        return self._live_until.get(_key_of(parent), time if _status(parent) == "live" else EVER)
+
+    def _route(self, table: Table, scope: str) -> _Route:
+        source, feeds = table.source, table.reporters(scope)
+        kept, ignored = self._judge(table.kind)
+        statuses = {_status(feed) for feed in feeds}
+        followed = not feeds or ("live" in statuses and "syncing" not in statuses)
+        late = [feed for feed in feeds or source.feeds_of_scope(None) if _status(feed) != "live"]
+        times = [self._live_until.get(_key_of(feed), EVER) for feed in late if feeds or feed.discovers or feed.carries]
+        after = None if feeds and followed else min(times, default=None)
+        key = source.name, table.kind.name, scope
+        place = Place(key, table, printable(source.scope_name(scope) or ""), _view(source, feeds), ignored, after)
+        route = self._routes[key] = _Route(place, feeds, kept, kept and followed)
+        return route
+
+    def _fall_behind(self, key: PartitionKey, after: int | None) -> None:
+        source, kind, scope = key
+        self._behind.setdefault(source, {}).setdefault(scope, {}).setdefault(kind, after)
+        self._to_examine.add((source, scope))
+
+    def _examine(self, name: str, only: str | None) -> list[Entry]:
+        """Tell the partitions that are behind, and that their feeds now vouch for."""
+        scopes, entries = self._behind.get(name, {}), list[Entry]()
+        source = self._state.sources.get(name)
+        for scope in list(scopes) if only is None else [only] if only in scopes else ():
+            for kind, after in list(scopes[scope].items()):
+                if contents := self._contents(source, (name, kind, scope), after):
+                    entries.append(contents)
+                    if contents.absence is not None:
+                        del scopes[scope][kind]
+            if not scopes[scope]:
+                del scopes[scope]
+        if not scopes:
+            self._behind.pop(name, None)
+        return entries
+
+    def _contents(self, source: SourceState | None, key: PartitionKey, after: int | None) -> Contents | None:
+        _, kind, scope = key
+        if source is None:  # unless a link has yet to bring it, it is no longer configured
+            unheard = any(not (feed.confirmed or feed.source.tables or feed.kinds) for feed in self._state.not_live)
+            return None if unheard else Contents(Place(key, after=after), [], FORGOTTEN)
+        table = source.tables.get(kind)
+        if table is not None and not self._judge(table.kind)[0]:
+            return Contents(Place(key, after=after), [], FORGOTTEN)
+        feeds = [] if table is None else table.reporters(scope)
+        partition = None if table is None else table.partitions.get(scope)
+        if table is None or not feeds:
+            near = [*source.feeds_near(scope), *source.stand_ins]
+            unsure = [f for f in near if f.discovers or f.carries or (table is None and f.has_kind({kind}))]
+            if partition is not None or not near or any(_status(feed) != "live" for feed in unsure):
+                return None
+            finders = [feed for feed in near if feed.discovers and not feed.coverage.blind_spot]
+            gone = table is not None and scope and not source.feeds_of_scope(scope)
+            how = REMOVED if gone and any(feed.may_share(scope) for feed in finders) else FORGOTTEN
+            return Contents(Place(key, view=_view(source, ()), after=after), [], how)
+        route = self._routes.get(key) or self._route(table, scope)
+        if not route.followed:
+            return None
+        place, rows = attrs.evolve(route.place, after=after), list(partition.rows.values() if partition else ())
+        if any(_status(feed) != "live" for feed in feeds):
+            return Contents(place, [row for row in rows if row.feed.status == "live"], None)
+        owners = [*feeds, *source.stand_ins.values()]
+        spared = {bad[2] for feed in owners for bad in feed.bad if bad[0] in (None, kind) and bad[1] in (None, scope)}
+        in_sight = any(admits(feed.coverage, scope, held=feed.coverage.scopes is None) or rows for feed in feeds)
+        return Contents(place, rows, REMOVED if in_sight else FORGOTTEN, frozenset(spared))
+
+
+def _key_of(feed: FeedState) -> _FeedKey:
+    return feed.source.name, "" if feed.discovers else printable(feed.scope or ""), printable(feed.name)
+
+
+def _status(feed: FeedState) -> Status:
+    """A mirror goes live just before its link does."""
+    is_early = feed.status == "live" and feed.link is not None and feed.link.status != "live"
+    return "syncing" if is_early else feed.status
+
+
+def _view(source: SourceState, feeds: Iterable[FeedState]) -> str:
+    """Under other settings, what a snapshot leaves out may only be out of sight."""
+    filters = {(feed.coverage.labels, *feed.coverage.where) for feed in feeds} - {("",)}
+    identity = source.identity if source.carrier is None else source.carrier.source.identity
+    return hashlib.sha256(repr((identity, sorted(filters))).encode()).hexdigest()[:12]
