@@ -40,7 +40,7 @@ from ._tables import (
     keep_hashes,
     not_ready,
 )
-from ._weight import CHANGE_SIZE, weigh, weigh_change
+from ._weight import CHANGE_SIZE, untrack as untrack, weigh, weigh_change
 from ._writer import Steps, Writer, drop_kind, drop_source, hand_over, retire
 from .fields import (
     Cell,

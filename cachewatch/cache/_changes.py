@@ -175,7 +175,7 @@ class Forget(msgspec.Struct, frozen=True):
     scope: str = ""
 
 
-class Patch(msgspec.Struct, frozen=True):
+class Patch(msgspec.Struct, frozen=True, gc=False):
     """Replace the value with `edit(value)`, if the entity is there. It stays with the feed that put it."""
 
     kind: str

@@ -1,5 +1,6 @@
-"""How much memory a value keeps alive, for whatever has a limit in bytes."""
+"""What a value costs: the memory that it keeps alive, for limits in bytes, and the garbage collector's time."""
 
+import ctypes
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import starmap, zip_longest
@@ -14,6 +15,9 @@ from .fields import field_names
 
 #: A change with its key and its place in a queue.
 CHANGE_SIZE = 400
+
+#: Has the collector pass over an object that `gc.is_tracked` and that is in no cycle. Reference counting frees it.
+untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
 def weigh(value: object, beside: object = None) -> int:

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import trio
 
-from cachewatch.cache import SLICE, FrozenDict, FrozenList, Row, State, Steps, field_names
+from cachewatch.cache import SLICE, FrozenDict, FrozenList, Row, State, Steps, field_names, untrack
 
 log = logging.getLogger("cachewatch.daemon")
 
@@ -85,7 +85,6 @@ def untrack_entities(state: State) -> Steps:
 
 
 def _untrack(rows: list[Row]) -> None:
-    untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
     level: list[object] = [row.value for row in rows]
     for row in filter(gc.is_tracked, rows):
         untrack(row)

@@ -10,6 +10,7 @@ Packed, an entity is a list of its fields in order. Fields are only ever added a
 it doesn't know and gives defaults to those that are missing. A time is RFC 3339 text; free-form data is JSON.
 """
 
+import gc
 import types
 import typing
 from collections.abc import Callable, Hashable
@@ -21,7 +22,7 @@ from typing import Any, NoReturn, TypeVar
 import attrs
 import msgspec
 
-from cachewatch.cache import FrozenDict, freeze, keep_hashes
+from cachewatch.cache import FrozenDict, freeze, keep_hashes, untrack
 
 from ._entities import Machine, Unit
 from ._parts import EMPTY, Address, Config, Status
@@ -57,7 +58,10 @@ def draft_of(cls: type) -> Any:
 
 
 def finish(draft: Any, cls: type[T]) -> T:
+    """Entities are trees, so a program's collector is spared walking them. The daemon's is off, and freezes them."""
     draft.__class__ = cls
+    if gc.isenabled():
+        untrack(draft)
     return draft  # type: ignore[no-any-return]
 
 

@@ -1,6 +1,8 @@
 """What entities share, and that the pool behind it lets go."""
 
+import gc
 import json
+import sys
 import tracemalloc
 
 import pytest
@@ -19,6 +21,16 @@ def test_in_a_snapshot_a_unit_shares_the_address_of_a_machine_that_came_long_bef
     machines = [translator.translate(delta("machine", id=str(n), addresses=[{"value": f"h{n}"}])) for n in range(6000)]
     unit = translator.translate(delta("unit", name="web/0", **{"public-address": "h7"})).value
     assert unit.public_address is machines[7].value.addresses[0].value
+
+
+def test_a_programs_collector_need_not_walk_entities_and_they_are_still_freed():
+    fields = {"name": "web/0", "agent-status": {"current": "idle"}}
+    unit = DeltaTranslator(ValuePool()).translate(delta("unit", **fields)).value
+    status = unit.agent_status
+    assert (gc.isenabled(), gc.is_tracked(unit), gc.is_tracked(status)) == (True, False, False)
+    references = sys.getrefcount(status)
+    del unit
+    assert sys.getrefcount(status) == references - 1
 
 
 @pytest.mark.parametrize("field", ["config", "status"])
