@@ -36,13 +36,13 @@ class Added(Generic[V]):
         key: Which entity it is.
         value: Its value.
         revision: The cache's revision after this change.
+        time: The Unix time at which the primary saw it. None at a watch's start, or if a replica's resync found it.
     """
 
     key: Key
     value: V
     revision: int
     time: float | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
-    """The Unix time at which the primary saw it. None for a watch's start, and for what a replica's resync finds."""
 
 
 @attrs.frozen
@@ -54,6 +54,7 @@ class Updated(Generic[V]):
         old: The value before.
         new: The value after.
         revision: The cache's revision after this change.
+        time: The Unix time at which the primary saw it. None at a watch's start, or if a replica's resync found it.
     """
 
     key: Key
@@ -61,7 +62,6 @@ class Updated(Generic[V]):
     new: V
     revision: int
     time: float | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
-    """The Unix time at which the primary saw it. None for a watch's start, and for what a replica's resync finds."""
 
     @property
     def value(self) -> V:
@@ -77,6 +77,7 @@ class Removed(Generic[V]):
         key: Which entity it was.
         value: Its last value.
         revision: The cache's revision after this change.
+        time: The Unix time at which the primary saw it. None at a watch's start, or if a replica's resync found it.
         version: The upstream's version of the deletion, if it gave one.
     """
 
@@ -84,7 +85,6 @@ class Removed(Generic[V]):
     value: V
     revision: int
     time: float | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
-    """The Unix time at which the primary saw it. None for a watch's start, and for what a replica's resync finds."""
     version: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
 
 
@@ -96,13 +96,13 @@ class Forgotten(Generic[V]):
         key: Which entity it is.
         value: The last value that was seen.
         revision: The cache's revision after this change.
+        time: The Unix time at which the primary saw it. None at a watch's start, or if a replica's resync found it.
     """
 
     key: Key
     value: V
     revision: int
     time: float | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
-    """The Unix time at which the primary saw it. None for a watch's start, and for what a replica's resync finds."""
 
 
 Change: TypeAlias = Added[V] | Updated[V] | Removed[V] | Forgotten[V]
