@@ -25,7 +25,7 @@ from ._changes import (
 from ._coverage import EVERYTHING, FILTERED, Coverage, Shard, ShardSetting, admits, parse_shard
 from ._differences import Difference, differences
 from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, Sampling, Withheld, freeze
-from ._state import ReadSet, State, resolve_scope
+from ._state import ReadSet, State, refers_to, resolve_scope
 from ._tables import (
     SLICE,
     FeedState,

@@ -62,7 +62,7 @@ class State:
         self.observers: dict[Observer, None] = {}
         self.read_set: ReadSet | None = None  # set while a wait evaluates its condition
         self.last_reading: Reading | None = None
-        self._user_indexes: list[tuple[KindRef, str, str | IndexFunction[Any]]] = []
+        self.user_indexes: list[tuple[KindRef, str, str | IndexFunction[Any]]] = []
         self._tables: dict[tuple[KindRef | None, str | None], list[Table]] = {}
 
     def feeds(self) -> Iterator[FeedState]:
@@ -131,21 +131,21 @@ class State:
             return table
         else:
             table.describe(kind)
-        for reference, name, index in self._user_indexes:
-            if _refers_to(reference, kind):
+        for reference, name, index in self.user_indexes:
+            if refers_to(reference, kind):
                 table.add_index(name, index)
         self.catalog_changed()
         return table
 
     def add_index(self, kind: KindRef, name: str, index: str | IndexFunction[Any]) -> None:
         """Index a kind in every source, including those that learn of it later."""
-        tables = [table for table in self.tables(None, None) if _refers_to(kind, table.kind)]
+        tables = [table for table in self.tables(None, None) if refers_to(kind, table.kind)]
         if any(name in table.indexes for table in tables):
             raise BadQuery("name", f'there is already an index "{name}"')
         problems = [table.kind.check_index(index) for table in tables]
         if problems and all(problems):
             raise BadQuery("index", str(problems[0]))
-        self._user_indexes.append((kind, name, index))
+        self.user_indexes.append((kind, name, index))
         for table in tables:
             table.add_index(name, index)
 
@@ -171,7 +171,7 @@ class State:
         tables = [table for state in self.sources_named(source) for table in state.tables.values()]
         if kind is not None:
             exact = [table for table in tables if table.kind.name == kind]
-            tables = exact or [table for table in tables if _refers_to(kind, table.kind)]
+            tables = exact or [table for table in tables if refers_to(kind, table.kind)]
             if isinstance(kind, str) and len(names := {table.kind.name for table in tables}) > 1:
                 raise BadQuery("kind", f'"{kind}" is ambiguous: it may be {some_of(sorted(names))}')
         tables.sort(key=lambda table: (table.source.name, table.kind.name))
@@ -183,7 +183,7 @@ class State:
         return self.sources[source].tables[kind]
 
 
-def _refers_to(reference: KindRef, kind: Kind[Any]) -> bool:
+def refers_to(reference: KindRef, kind: Kind[Any]) -> bool:
     return reference in kind.names if isinstance(reference, str) else issubclass(kind.cls, reference)
 
 

@@ -70,13 +70,16 @@ CREATE TABLE dictionaries (id INTEGER PRIMARY KEY AUTOINCREMENT, uses INTEGER NO
 
 _SPANS = ", ".join(f"({span}, {8**span})" for span in range(1, 16))
 # Within a span, few of the lives that were born late enough have ended, so churn at other times costs nothing.
-_STATE = f"""
+_LIVING = f"""
 WITH spans (span, longest) AS (VALUES ({ALIVE}, :change), {_SPANS})
-SELECT lives.name, changes.dictionary, changes.value FROM spans
+SELECT name, born FROM spans
 CROSS JOIN lives INDEXED BY lives_by_span
     ON lives.part = :part AND lives.span = spans.span AND born BETWEEN :change - longest AND :change
-CROSS JOIN changes ON changes.id = (SELECT max(id) FROM changes WHERE life = born AND id <= :change)
 WHERE died IS NULL OR died > :change
+"""
+_STATE = f"""
+SELECT name, dictionary, value FROM ({_LIVING})
+CROSS JOIN changes ON changes.id = (SELECT max(id) FROM changes WHERE life = born AND id <= :change)
 """
 _BISECT = """
 WITH RECURSIVE bounds (low, high) AS (
@@ -154,6 +157,13 @@ def last_change(db: sqlite3.Connection, time: int) -> int:
 def state_of(db: sqlite3.Connection, partition: int, change: int) -> list[tuple[str, int, bytes]]:
     """The name, dictionary and value of each entity that was in the partition after this change."""
     return db.execute(_STATE, {"part": partition, "change": change}).fetchall()
+
+
+def count_of(db: sqlite3.Connection, partition: int, change: int, most: int) -> int:
+    """How many `state_of` would give, counted up to `most`; with -1, to the end."""
+    given = {"part": partition, "change": change, "most": most}
+    count: int = db.execute(f"SELECT count(*) FROM ({_LIVING} LIMIT :most)", given).fetchone()[0]
+    return count
 
 
 def as_dictionary(content: bytes) -> zstandard.ZstdCompressionDict:

@@ -33,6 +33,7 @@ from cachewatch.tasks import wall_clock
 from ._file import HistoryFile
 from ._format import FEEDS, FILE_NAME, GAPS, KINDS, RESERVED, FeedRecord, GapRecord, UnusableFile
 from ._observer import Known, Observer
+from ._past import Past
 from ._scribe import Contents, Entry, Note, Scribe
 from ._settings import History
 
@@ -62,6 +63,7 @@ class Recorder:
             raise ConfigError("history", "it needs a place for its file: give state_dir, or its own directory")
         self.path = check_path(directory, "history") / FILE_NAME
         self.now = wall_clock()
+        self.past = Past(engine, self)
         #: Why nothing is being recorded.
         self.problem: str | None = None
         self._observer: Observer | None = None
@@ -106,6 +108,7 @@ class Recorder:
                 self._seal(None)
                 self._closing, self._observer = True, None
             self._wake.set()
+            self.past.close()
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(thread.join, _CLOSE_PATIENCE)
 
@@ -114,11 +117,10 @@ class Recorder:
         return self._weight_in - self._weight_out
 
     def kind_of(self, frame: KindFrame) -> Kind[Any]:
-        """The cache's own kind; for one that it no longer has, the built-in one or plain data."""
-        with self._state.lock:
-            source = self._state.sources.get(frame.source)
-            table = None if source is None else source.tables.get(frame.kind)
-            return table.kind if table is not None and table.kind.origin == frame.origin else self._catalog.find(frame)
+        """A built-in kind, with pools apart from the cache's; else the cache's own, or plain data. It takes no lock."""
+        source = self._state.sources.get(frame.source)
+        table = None if source is None else source.tables.get(frame.kind)
+        return self._catalog.find(frame) if table is None or frame.origin or table.kind.origin else table.kind
 
     def flush(self, timeout: float = 2.0) -> bool:
         """Wait until all up to now is in the file, and tell whether it is. Don't hold the cache's lock."""
@@ -288,6 +290,7 @@ class Recorder:
                 self._fail(error)
             for done in flushes:
                 done.set()
+            self.past.tidy()
         self._release()
 
     def _write(self) -> None:

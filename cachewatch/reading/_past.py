@@ -17,8 +17,9 @@ class PastChange:
     Attributes:
         key: The entity that changed.
         scope_name: What its scope was called.
-        type: What happened. A `forgotten` entity went out of sight, and may well still exist.
-        old: The value before; None if the entity was added.
+        type: What happened. A `found` entity was there when history first looked, and may be of any age. A
+            `forgotten` one went out of sight, and may well still exist.
+        old: The value before; None if the entity was found or added.
         new: The value after; None if it was removed or forgotten.
         time: When the cache saw the change.
         after: Set if a resync found the change: it happened at some point between this and `time`.
@@ -26,7 +27,7 @@ class PastChange:
 
     key: Key
     scope_name: str
-    type: Literal["added", "updated", "removed", "forgotten"]
+    type: Literal["found", "added", "updated", "removed", "forgotten"]
     old: Any
     new: Any
     time: datetime
@@ -40,7 +41,7 @@ class Gap:
 
     Attributes:
         start: When it began.
-        end: When it ended; None if it has not.
+        end: When it ended; None if it lasted beyond the span that was asked for.
         feed: The feed that was not live, as SOURCE/FEED; None if nothing at all was recorded.
         reason: Why.
     """

@@ -239,7 +239,7 @@ class Reader:
         reader: Reader = past_of(self).at(time)
         return reader
 
-    def history(
+    def history(  # type: ignore[misc]  # the filter `name` may also be given by position
         self,
         kind: type | str | Sequence[type | str] | None = None,
         name: str | None = None,
@@ -249,7 +249,7 @@ class Reader:
         limit: int = 1000,
         newest_first: bool = False,
         page: str | None = None,
-        **filters: Unpack[Filters],  # type: ignore[misc]  # `name` may also be positional
+        **filters: Unpack[Filters],
     ) -> PastChanges:
         """A page of the changes that history keeps, and its gaps. It reads from disk, and blocks meanwhile.
 
