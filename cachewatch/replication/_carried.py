@@ -284,7 +284,8 @@ class CarriedSources:
         self._state.set_status(mirror, "stale" if frame.state == "starting" and mirror.readable else frame.state)
         mirror.required = frame.required and self._link.required
         mirror.error, mirror.warning, mirror.restarts = frame.error, frame.warning, frame.restarts
-        mirror.version = frame.version
+        # What an unconfirmed feed leaves out is kept here, so the version of a warm start does not describe our rows.
+        mirror.version = frame.version if frame.confirmed else None
         mirror.attempted = frame.confirmed or frame.error is not None
         mirror.last_contact = frame.last_contact or mirror.last_contact
         if frame.state != "live":

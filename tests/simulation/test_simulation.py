@@ -23,7 +23,7 @@ def test_the_promises_hold(seed):
     simulate(seed)
 
 
-@pytest.mark.parametrize(("seed", "system"), [(4078, ControlSystem), (5430, ControlSystem)])
+@pytest.mark.parametrize(("seed", "system"), [(4078, ControlSystem), (5430, ControlSystem), (1235, ShardedSystem)])
 def test_they_hold_in_rare_cases(seed, system):
     simulate(seed, system)
 
