@@ -10,7 +10,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import attrs
 import griffe
+import msgspec
 
 import cachewatch
 from cachewatch.base import Declared
@@ -23,7 +25,7 @@ from ._settings import default, entries, meaning
 ADVANCED = {
     "cachewatch": "AppliedBatch Bad Coverage Feed FeedError Ignored Kind NeedsAttention Put Remove Sink Source "
     "SourceStopped ThreadWatch",
-    "cachewatch.control": "Condition Document Outcome Plan ReadFailed RecordSource StepOutcome",
+    "cachewatch.control": "Condition Document Outcome ReadFailed RecordSource StepOutcome",
     "cachewatch.juju": "Address Annotation Block Branch CharmRelation ConfigChange Constraints Endpoint Hardware "
     "LxdProfile Port PortRange PushSource Sla SummaryMessage Watcher",
     "cachewatch.kubernetes": "OwnerReference",
@@ -93,8 +95,7 @@ def _add_name(result: Page, path: str, found: Any, exported: Any, members: list[
                 methods.append(member)
             continue
         is_declared = member and {"class-attribute", "instance-attribute"} & member.labels and member.annotation
-        value = str(member.value or "") if is_made and is_declared and "__init__" not in found.members else ""
-        shown = "" if "(" in value.removesuffix("()") else code(value)
+        shown = _field_default(exported, name) if is_made and "__init__" not in found.members else ""
         annotation = code(member and member.annotation)
         if not (is_declared and path.startswith(_MIRRORS) and "__init__" not in found.members):
             result.described(f"{path}.{name}", text)
@@ -104,6 +105,15 @@ def _add_name(result: Page, path: str, found: Any, exported: Any, members: list[
         text = result.described(f"{path}.{method.name}", _docstring(method))
         result.add(_directive(f"{path}.{method.name}", 4))
         _add_arguments(result, method, entries(text))
+
+
+def _field_default(cls: type, name: str) -> str:
+    """For a class whose constructor is made from its fields."""
+    if not (attrs.has(cls) or issubclass(cls, msgspec.Struct)):
+        return ""
+    parameter = inspect.signature(cls).parameters.get(name)
+    is_plain = parameter and isinstance(parameter.default, str | int | float | tuple | None)
+    return code(repr(parameter.default)) if is_plain else ""
 
 
 def _docstring(found: Any) -> str:

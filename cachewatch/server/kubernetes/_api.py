@@ -208,7 +208,7 @@ class KubernetesAPI:
             name: CounterMetricFamily(f"cachewatch_kubernetes_{name}", text, labels=["source", label])
             for name, label, text in (
                 ("forwarded", "verb", "Requests passed on to the cluster."),
-                ("reviews", "result", "Access reviews asked of the cluster."),
+                ("reviews", "result", "Access reviews of the cluster: allowed, denied, unauthorized or failed."),
             )
         }
         for (name, *values), count in list(self._delegated.items()):
