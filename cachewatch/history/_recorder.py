@@ -275,23 +275,27 @@ class Recorder:
         while not is_last:
             self._wake.wait(_BEAT)
             self._wake.clear()
-            flushes: list[threading.Event] = []
-            try:
-                with self._state.lock:
-                    flushes, self._flushes, is_last = self._flushes, [], self._closing
-                if self.problem and not (self._queue or is_last) and time.monotonic() >= self._retry_at:
-                    known = self._open()
-                    with self._state.lock:
-                        if not self._closing:
-                            self._go_on(known)
-                self._write()
-                self._check_rules()
-            except Exception as error:
-                self._fail(error)
-            for done in flushes:
-                done.set()
-            self.past.tidy()
+            is_last = self._beat()
         self._release()
+
+    def _beat(self) -> bool:
+        """Write what is waiting, and tell whether nothing more will come."""
+        with self._state.lock:
+            flushes, self._flushes, is_last = self._flushes, [], self._closing
+        try:
+            if self.problem and not (self._queue or is_last) and time.monotonic() >= self._retry_at:
+                known = self._open()
+                with self._state.lock:
+                    if not self._closing:
+                        self._go_on(known)
+            self._write()
+            self._check_rules()
+        except Exception as error:
+            self._fail(error)
+        for done in flushes:
+            done.set()
+        self.past.tidy()
+        return is_last
 
     def _write(self) -> None:
         with self._state.lock:
