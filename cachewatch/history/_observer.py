@@ -277,7 +277,9 @@ class Observer:
         owners = [*feeds, *source.stand_ins.values()]
         spared = {bad[2] for feed in owners for bad in feed.bad if bad[0] in (None, kind) and bad[1] in (None, scope)}
         in_sight = any(admits(feed.coverage, scope, held=feed.coverage.scopes is None) or rows for feed in feeds)
-        return Contents(place, rows, REMOVED if in_sight else FORGOTTEN, frozenset(spared))
+        is_read = any(feed.only_patches and not feed.discovers for feed in source.feeds_of_scope(None))
+        unread = is_read and scope not in source.readings
+        return Contents(place, rows, REMOVED if in_sight else FORGOTTEN, frozenset(spared), unread)
 
 
 def _key_of(feed: FeedState) -> _FeedKey:

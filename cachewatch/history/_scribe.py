@@ -10,7 +10,7 @@ import msgspec
 
 from cachewatch.base import describe_error, encode_json, printable
 from cachewatch.cache import Added, Change, Forgotten, Kind, Row, Table, Updated
-from cachewatch.cache.fields import Path, flat, parse_path, values_at
+from cachewatch.cache.fields import Path, field_names, flat, parse_path, values_at
 from cachewatch.replication import FeedFrame, Fingerprints, Redactor, new_packer
 
 from ._file import HistoryFile, StoredPartition
@@ -48,6 +48,8 @@ class Contents(NamedTuple):
     absence: int | None
     #: The names that are undecodable, and so may still exist. None stands for any.
     spared: frozenset[str | None] = frozenset()
+    #: Fields that only a reading tells have yet to be read. As in a warm start, the last reading stands meanwhile.
+    unread: bool = False
 
 
 class Note(NamedTuple):
@@ -97,7 +99,7 @@ class Scribe:
                 self._remove(place.key, change.key.name, how, time, place.after)
 
     def _write_contents(self, time: int, contents: Contents) -> None:
-        place, rows, absence, spared = contents
+        place, rows, absence, spared, unread = contents
         part = self.file.partitions.get(place.key)
         if absence is not None and None not in spared:
             unstored = [name for key, name in self._unstored if key == place.key]
@@ -119,9 +121,11 @@ class Scribe:
                 else:
                     doubtful[row.name] = encoded
             if part is not None and doubtful:
-                self._compare(time, place, part, doubtful)
+                self._compare(time, place, part, doubtful, unread)
 
-    def _compare(self, time: int, place: Place, part: StoredPartition, found: dict[str, tuple[bytes, int]]) -> None:
+    def _compare(
+        self, time: int, place: Place, part: StoredPartition, found: dict[str, tuple[bytes, int]], unread: bool
+    ) -> None:
         """Other bytes may be the same value with its keys in another order, or a new object under an old name."""
         assert place.table is not None
         kind = place.table.kind
@@ -130,6 +134,9 @@ class Scribe:
             try:
                 old, new = kind.unpack(old_data), kind.unpack(new_data)
                 replaced = kind.identity(old) != kind.identity(new)
+                if unread and not replaced and (known := _no_longer_known(kind, old, new)):
+                    new = attrs.evolve(new, **known)
+                    found[name] = self._serialise(place, new, prints)
                 same = old == new or self._essence(place, old, {}) == self._essence(place, new, {})
             except Exception:  # the class has changed since
                 replaced = same = False
@@ -157,14 +164,18 @@ class Scribe:
             (name + place.key[2]).encode()  # SQLite takes no lone surrogate
             if type(table.kind).redact is not Kind.redact:
                 value, prints = self._redactor.redact(table, value)
-            raw = self._pack((table.kind.pack(value), prints or None))
-            digest = hash(self._essence(place, value, prints) if place.ignored else raw)
+            encoded = self._serialise(place, value, prints)
         except Exception as error:  # the kind's hooks are the user's code
             self._mark(place.key, name, time, describe_error(error))
             return None
         if self._unstored:
             self._mark(place.key, name, time, None)
-        return raw, digest
+        return encoded
+
+    def _serialise(self, place: Place, value: Any, prints: Fingerprints | None) -> tuple[bytes, int]:
+        assert place.table is not None
+        raw = self._pack((place.table.kind.pack(value), prints or None))
+        return raw, hash(self._essence(place, value, prints) if place.ignored else raw)
 
     def _essence(self, place: Place, value: Any, prints: Fingerprints | None) -> bytes:
         assert place.table is not None
@@ -188,6 +199,11 @@ class Scribe:
             where: dict[str, Any] = {"source": source, "feed": feed, "kinds": (kind,), "scope": scope, **flags}
             record = FeedRecord(frame=FeedFrame(state="live", warning=problem, undecodable=bad, **where))
         self._write_note(time, (source, FEEDS, scope), feed, record)
+
+
+def _no_longer_known(kind: Kind[Any], old: Any, new: Any) -> dict[str, Any]:
+    names = [name for name in field_names(type(new)) if getattr(new, name) is None and getattr(old, name) is not None]
+    return {name: getattr(old, name) for name in names if kind.unknown_field(new, (name,))}
 
 
 def _cut(plain: object, path: Path) -> None:
