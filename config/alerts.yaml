@@ -27,6 +27,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Source {{ $labels.source }} sends entities that cannot be decoded; /v1/sources names them"
+      - alert: CachewatchHistoryHasGaps
+        # The counter catches short gaps that come again and again, and the lag a disk that hangs.
+        expr: >
+          cachewatch_history_recording == 0 or cachewatch_history_lag_seconds > 60
+          or increase(cachewatch_history_gaps_total[15m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "History at {{ $labels.instance }} is missing changes; its log says why"
 
   # These go on firing while a model is stale: an outage of the controller mends nothing.
   - name: juju

@@ -1,6 +1,7 @@
 """The rows that kinds give, as text in colour."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any, TypeAlias
 
 from cachewatch.cache import cell_text
@@ -10,7 +11,9 @@ from ._terminal import COLOURS, Styled, styled_status
 Cell: TypeAlias = str | Styled
 
 
-def shown_cells(columns: Sequence[Mapping[str, Any]], row: Mapping[str, Any], *, wide: bool = False) -> dict[str, Cell]:
+def shown_cells(
+    columns: Sequence[Mapping[str, Any]], row: Mapping[str, Any], *, wide: bool = False, at: datetime | None = None
+) -> dict[str, Cell]:
     """By heading. A status that sums the entity up has the colour of its health."""
 
     def styled(column: Mapping[str, Any], text: str) -> Cell:
@@ -21,7 +24,9 @@ def shown_cells(columns: Sequence[Mapping[str, Any]], row: Mapping[str, Any], *,
         return Styled(text, COLOURS.get(row["level"], "")) if text == row["status"] else styled_status(text)
 
     pairs = zip(columns, row["cells"], strict=True)
-    return {column["name"]: styled(column, cell_text(cell)) for column, cell in pairs if wide or not column["priority"]}
+    return {
+        column["name"]: styled(column, cell_text(cell, at)) for column, cell in pairs if wide or not column["priority"]
+    }
 
 
 def model_colour(summary: Mapping[str, Any]) -> Styled:

@@ -1,9 +1,9 @@
 """A change and its differences, as lines on a terminal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cachewatch.cache import Columns, Difference, cell_text
+from cachewatch.cache import Difference
 
 from ._origin import Document
 from ._terminal import Line, Styled, json_text, styled_status
@@ -39,12 +39,12 @@ def change_lines(
     entity: Document,
     differences: Sequence[Difference] = (),
     *,
-    columns: Columns | None = None,
+    cells: Mapping[str, str] | None = None,
     with_source: bool = False,
     with_scope: bool = True,
     note: str = "",
 ) -> list[Line]:
-    """`entity` is as it is served. With `columns`, one that has appeared shows the cells of its `value`."""
+    """`entity` is as it is served. `cells` describe one that has come or gone."""
     line = [*lead(when, word), f"{entity['kind']} ", Styled(entity["name"], "bold")]
     place = [entity["source"] * with_source, entity["scope_name"] * (with_scope and entity["kind"] != "model")]
     if any(place):
@@ -61,8 +61,9 @@ def change_lines(
         if width <= _ONE_LINE and len(below) == len(differences):
             line += [piece for position, each in enumerate(below) for piece in (", " if position else "  ", *each)]
             below = []
-    elif columns and word not in ("removed", "updated"):
-        line += _cells(entity, columns)
+    elif cells and word != "updated":
+        for position, (heading, text) in enumerate(cells.items()):
+            line += [Styled(f"{' ' if position else '  '}{heading.lower()}=", "dim"), _shown(text)]
     if note:
         line.append(Styled(f"  ({note})", "red" if note == "stale" else "yellow"))
     return [line, *([_INDENT, *each] for each in below)]
@@ -88,14 +89,6 @@ def _difference_lines(difference: Difference) -> list[Line]:
         for each in difference.excerpt
     )
     return [line, *excerpt]
-
-
-def _cells(entity: Document, columns: Columns) -> Iterator[str | Styled]:
-    gap = "  "
-    for column, cell in zip(columns.columns, columns.row(entity["name"], entity["value"])["cells"], strict=True):
-        if (text := cell_text(cell)) and column.read and not column.wide and column.name not in ("Since", "Age"):
-            yield from (Styled(f"{gap}{column.name.lower()}=", "dim"), _shown(text))
-            gap = " "
 
 
 def _shown(value: Any) -> Styled:

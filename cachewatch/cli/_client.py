@@ -142,6 +142,30 @@ class DaemonClient:
                         body = await response.read()
                     raise self._refusal(net.Response(response.status, response.headers, body))
 
+    async def download(self, path: str, /, **parameters: str | int | Sequence[str] | None) -> bytes:
+        """As `get`, for an answer that is not one JSON document."""
+        response = await self._exchange("GET", path, _REQUEST_TIMEOUT, params=parameters)
+        if response.status >= 300:
+            raise self._refusal(response)
+        return response.body
+
+    @contextlib.contextmanager
+    def needing_history(self) -> Iterator[None]:
+        """Explains how a daemon from before history refuses a question about the past."""
+        try:
+            yield
+        except BadQuery as error:
+            if error.problem.startswith("unknown parameter"):
+                raise self.too_old_for_history() from None
+            raise
+        except Refused as error:
+            if error.code == "not_found":
+                raise self.too_old_for_history() from None
+            raise
+
+    def too_old_for_history(self) -> CommandError:
+        return CommandError(f"{self.url} is of a release that keeps no history; upgrade it, and turn history on")
+
     async def challenge(self, path: str) -> str:
         """The `WWW-Authenticate` that a request without a token gets; empty if it needs none."""
         response = await self._exchange("GET", path, _GREETING_TIMEOUT, headers={"Authorization": ""})

@@ -1,12 +1,14 @@
 """Flags that several commands share. A group of them reaches a command as one value."""
 
 import functools
+import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
 import click
 
-from cachewatch.base import ConfigError, parse_duration
+from cachewatch.base import ConfigError, parse_duration, parse_time
 from cachewatch.daemon import SOURCE_TYPES, SourceFlags
 
 from ._errors import BadUsage
@@ -50,6 +52,19 @@ def duration_flag(flag: str, default: str | None, help: str, *, allow_zero: bool
             raise BadUsage(f"{flag}: {error.problem}") from None
 
     return click.option(flag, metavar="DURATION", default=default, show_default=True, callback=seconds, help=help)
+
+
+def time_flag(flag: str, help: str, **options: Any) -> Flag:
+    """The command gets text for a daemon. A time of day is in the user's zone; an age is left to the daemon's clock."""
+
+    def moment(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+        if text is None:
+            return None
+        seconds = parse_time(text, time.time(), flag.removeprefix("--"))
+        return datetime.fromtimestamp(seconds, UTC).isoformat() if ":" in text else text
+
+    help += ": 03:00, an age such as 90m, or RFC 3339."
+    return click.option(flag, metavar="TIME", callback=moment, help=help, **options)
 
 
 def _source_flag(name: str) -> Flag:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import tempfile
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import msgspec
 import trio
 
 from cachewatch._open import open_cache
-from cachewatch._replicas import UpstreamSource
+from cachewatch._replicas import RecordingSource, UpstreamSource
 from cachewatch.base import BadQuery, NotReady
 from cachewatch.cache import FeedState, Selection, assess, describe_bad, layouts, not_ready, resolve_scope, served_row
 from cachewatch.daemon import MemoryKeeper, SourceFlags, manual_collection, sources_from_flags
@@ -40,6 +41,7 @@ class LocalOrigin(Origin):
         self.state = self.engine.state
         self.files = files
         self.replays = replays
+        self.at = None if daemon is None else daemon.at
         self._daemon = daemon
         self._status_deadline: float | None = None
 
@@ -153,6 +155,10 @@ async def open_cached(origin: Origin, selector: Selector, progress: ProgressDisp
         yield origin
         return
     assert isinstance(origin, DaemonOrigin)
+    if origin.at is not None:
+        async with _open_past(origin, selector) as cache:
+            yield LocalOrigin(cache, daemon=origin)
+        return
     await origin.when_ready(functools.partial(origin.check, selector), progress)
     kinds, client = selector.kinds, origin.client
     if selector.needs_models:
@@ -180,6 +186,18 @@ async def open_synced(origin: Origin, selector: Selector) -> AsyncIterator[Local
         await local.synced(selector, progress)
         await progress.hide()
         yield local
+
+
+@contextlib.asynccontextmanager
+async def _open_past(origin: DaemonOrigin, selector: Selector) -> AsyncIterator[Cache]:
+    """A past moment comes as a recording does."""
+    assert origin.at is not None
+    asked = {"source": selector.source, "scope": selector.scope, "at": origin.at.isoformat()}
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(await origin.client.download("/v1/watch", kind=list(selector.kinds), **asked))
+        file.flush()
+        async with _open_cache([RecordingSource(file.name, name=REPLICA_NAME)]) as cache:
+            yield cache
 
 
 @contextlib.asynccontextmanager

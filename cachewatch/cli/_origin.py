@@ -1,8 +1,10 @@
 """Where a command's answers come from: a daemon, or a cache in this process. Both give the HTTP API's shapes."""
 
 import abc
+import contextlib
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from datetime import datetime
+from typing import Any, Self, TypeAlias, TypeVar
 from urllib.parse import quote
 
 import attrs
@@ -13,7 +15,7 @@ from cachewatch.base import BadQuery, NotReady, format_duration, suggest
 from ._client import DaemonClient, Refused
 from ._errors import CommandError, ExitCode
 from ._selector import Selector, one_kind
-from ._terminal import ProgressDisplay, note, warn
+from ._terminal import ProgressDisplay, local_time, note, warn
 
 T = TypeVar("T")
 Document: TypeAlias = dict[str, Any]
@@ -37,6 +39,8 @@ class Origin(abc.ABC):
     files: Collection[str] = ()
     #: Whether it answered before Juju's status was read, which alone tells of lost agents.
     gave_up_on_status = False
+    #: The past moment that all its answers are about.
+    at: datetime | None = None
 
     @abc.abstractmethod
     async def page(self, selector: Selector, after: Any = None, *, rows: bool = False) -> Document:
@@ -53,6 +57,11 @@ class Origin(abc.ABC):
     @abc.abstractmethod
     async def model_hint(self, model: str) -> str:
         """The end of a message that says that there is no such model."""
+
+    def note_moment(self) -> None:
+        """For output that has no place of its own to say that it is of the past."""
+        if self.at is not None:
+            note(f"as it was at {local_time(self.at)}")
 
     def note_unread_status(self) -> None:
         """For a command that ends before the rest has been read."""
@@ -109,7 +118,16 @@ class DaemonOrigin(Origin):
     """It fetches only the answer, and copies nothing."""
 
     client: DaemonClient
+    at: datetime | None = None
     retry_interval = 0.25
+
+    @classmethod
+    async def of(cls, client: DaemonClient, at: str | None) -> Self:
+        """The daemon says once which moment `at` is, so that an age does not move between two questions."""
+        origin = cls(client)
+        if at is not None:
+            origin.at = datetime.fromisoformat((await origin._get("/v1/sources", at=at))["at"])
+        return origin
 
     async def page(self, selector: Selector, after: Any = None, *, rows: bool = False) -> Document:
         parameters = {**selector.parameters(), "limit": PAGE_SIZE, "continue": after, "rows": "true" if rows else None}
@@ -142,9 +160,13 @@ class DaemonOrigin(Origin):
         await self.client.check("/v1/watch", kind=list(selector.kinds), **nothing.parameters())
 
     async def _get(self, path: str, **parameters: Any) -> Document:
-        answer = await self.client.get(path, **parameters)
+        at = parameters.setdefault("at", self.at and self.at.isoformat())
+        with self.client.needing_history() if at else contextlib.nullcontext():
+            answer = await self.client.get(path, **parameters)
         if not isinstance(answer, dict) or not isinstance(answer.get("items"), list):
             raise Refused(f"{self.client.url} does not answer as a cachewatch daemon does", 200, "")
+        if at and "at" not in answer:  # the present must never pass for the past
+            raise self.client.too_old_for_history()
         return answer
 
 

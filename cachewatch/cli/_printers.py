@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from cachewatch.base import printable
@@ -53,10 +54,11 @@ class _Table(Printer):
 
     def add(self, page: Document) -> None:
         layouts = {(each["source"], each["kind"]): each for each in page["tables"]}
+        at = datetime.fromisoformat(page["at"]) if "at" in page else None
         for item in page["items"]:
             layout = layouts[item["source"], item["kind"]]
             self._scope_heading = layout["scope"]
-            cells = shown_cells(layout["columns"], item["row"], wide=self._wide)
+            cells = shown_cells(layout["columns"], item["row"], wide=self._wide, at=at)
             self._rows.append((item["source"], item["scope_name"], item["name"], cells))
 
     def finish(self, flags: Document) -> None:

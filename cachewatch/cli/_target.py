@@ -10,7 +10,7 @@ from cachewatch.daemon import SOURCE_TYPES, SourceFlags
 
 from ._client import DaemonClient, NoAnswer, ServerFlags, server_flags
 from ._errors import BadUsage, CommandError, ExitCode
-from ._flags import flag_group, source_flags
+from ._flags import flag_group, source_flags, time_flag
 from ._origin import DaemonOrigin, Origin
 from ._selector import JUJU_KINDS, Selector
 from ._terminal import note
@@ -22,13 +22,16 @@ _POLL_INTERVAL = 1
 class Target:
     sources: SourceFlags
     server: ServerFlags
+    #: The past moment to look at.
+    at: str | None = None
 
     @contextlib.asynccontextmanager
     async def open(self, selector: Selector) -> AsyncIterator[Origin]:
         flags = self.sources
         if flags and self.server.server is not None:
-            flag = SOURCE_TYPES[first].flag if (first := next(iter(flags))) in SOURCE_TYPES else f"--{first}"
-            raise BadUsage(f"give either --server or {flag}, which reads without a daemon")
+            raise BadUsage(f"give either --server or {_first(flags)}, which reads without a daemon")
+        if flags and self.at:
+            raise BadUsage(f"--at asks a daemon's history, and {_first(flags)} reads the present without a daemon")
         if flags.keys() == {"via"}:
             flags = {"juju": [_current_controller("--via is given without --juju", selector)], **flags}
         if flags and selector.kinds and SOURCE_TYPES.keys().isdisjoint(flags):  # `get pods --context prod`
@@ -38,11 +41,11 @@ class Target:
                 try:
                     await client.greet()
                 except NoAnswer as error:
-                    if client.named or not error.absent:
+                    if client.named or self.at or not error.absent:
                         raise
                     flags = {"juju": [_current_controller(f"no daemon listens on {client.url}", selector)]}
                 else:
-                    yield DaemonOrigin(client)
+                    yield await DaemonOrigin.of(client, self.at)
                     return
         from ._local import open_sources  # it loads the engine
 
@@ -63,6 +66,14 @@ class Target:
 
 
 target_flags = flag_group("target", Target, server=server_flags, sources=source_flags)
+_AT_FLAG = time_flag("--at", "As it was then, by a daemon's history")
+#: For the commands that can look at the past.
+dated_target_flags = flag_group("target", Target, at=_AT_FLAG, server=server_flags, sources=source_flags)
+
+
+def _first(flags: SourceFlags) -> str:
+    first = next(iter(flags))
+    return SOURCE_TYPES[first].flag if first in SOURCE_TYPES else f"--{first}"
 
 
 def _current_controller(absent: str, selector: Selector) -> str:

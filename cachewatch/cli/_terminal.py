@@ -13,6 +13,7 @@ import select
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple, TextIO, TypeAlias
 
 import msgspec
@@ -83,6 +84,14 @@ def banner(word: str, text: str) -> Line:
 
 def stale_banner(seconds: float, reason: str) -> Line:
     return banner("STALE", f"for {format_duration(max(1, round(seconds)))}: {reason}")
+
+
+def local_time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def past_banner(moment: datetime) -> Line:
+    return [Styled(" PAST ", "bold reverse cyan"), Styled(f" as it was at {local_time(moment)}", "cyan")]
 
 
 def _aligned(row: Sequence[str | Styled], widths: list[int]) -> Line:

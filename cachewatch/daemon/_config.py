@@ -12,6 +12,7 @@ import cachewatch
 from cachewatch.base import ConfigError, Declared
 from cachewatch.server import Credentials, ServerOptions, Settings
 
+from ._history import ConfiguredHistory, read_history
 from ._juju_apis import api_addresses
 from ._logging import set_up_logging
 from ._setting import Setting, SettingError, keys_of, read_file
@@ -44,6 +45,7 @@ class Config:
     juju_apis: Mapping[str, Setting]
     """The address of each source that is served as a Juju controller."""
     control: "ConfiguredControl | None"
+    history: ConfiguredHistory | None
 
 
 @contextlib.contextmanager
@@ -66,9 +68,11 @@ def load_config(
 ) -> Config:
     """Raises `ConfigError`. `overrides` are top-level keys given as flags; None stands for an absent one."""
     root = read_file(path) if path else Setting({}, "serve", Path.cwd())
-    root.refuse_unknown([*_PLAIN_KEYS, "sources", *_CONTROL_KEYS])
+    root.refuse_unknown([*_PLAIN_KEYS, "sources", "history", *_CONTROL_KEYS])
     settings = root.children()
-    for key, raw in (overrides or {}).items():
+    overrides = dict(overrides or {})
+    wants_history = overrides.pop("history", None)  # it leaves the file's [history] as it is
+    for key, raw in overrides.items():
         if raw is not None:
             settings[key] = Setting(raw, "--" + key.replace("_", "-"), Path.cwd())
 
@@ -84,12 +88,20 @@ def load_config(
             with source.setting.blamed():
                 server.check_source(source.built)
         control = _read_control(settings, sources, state_dir, demo="demo" in (flags or {}))
+        history = read_history(settings.get("history"), wants_history, sources, state_dir, path)
     if not sources and not control:
         flag_names = ", ".join(source_type.flag for source_type in SOURCE_TYPES.values())
         advice = "add a [sources.NAME] table" if path else f"give a config file or one of {flag_names}"
         root.fail(f"there is no source to watch; {advice}")
     return Config(
-        settings=settings, server=server, cache=cache, log=log, sources=sources, juju_apis=juju_apis, control=control
+        settings=settings,
+        server=server,
+        cache=cache,
+        log=log,
+        sources=sources,
+        juju_apis=juju_apis,
+        control=control,
+        history=history,
     )
 
 

@@ -4,7 +4,6 @@ A table's keys are the parameters of the method of `Control`, or the class, that
 """
 
 import contextlib
-import hashlib
 import logging
 import os
 import shutil
@@ -40,7 +39,7 @@ from cachewatch.store import SQLiteStore, Store
 from ._outlook import Outlook
 from ._setting import Setting, keys_of
 from ._sources import ConfiguredSource
-from ._state_dir import STORE_FILE_NAME, default_state_dir
+from ._state_dir import STORE_FILE_NAME, default_path
 
 log = logging.getLogger("cachewatch.daemon")
 
@@ -356,5 +355,4 @@ def _default_store_file(setting: Setting, state_dir: Path | None) -> Path:
     if state_dir is not None:
         return state_dir / STORE_FILE_NAME
     file = setting.directory / Path(setting.origin).name
-    digest = hashlib.sha256(bytes(file)).hexdigest()[:12]
-    return default_state_dir() / f"{file.stem[:50]}-{digest}.db"
+    return default_path(file.stem, bytes(file), ".db")

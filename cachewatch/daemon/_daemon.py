@@ -56,8 +56,10 @@ class RunningSources:
         self._fixed = fixed
         self._running: dict[str, _Running] = {}
 
-    async def start(self, configured: Sequence[ConfiguredSource]) -> list[Source]:
-        self._running = {each.name: await self._open(each) for each in configured}
+    async def start(
+        self, configured: Sequence[ConfiguredSource], new_history: "cachewatch.History | None"
+    ) -> list[Source]:
+        self._running = {each.name: await self._open(each, new_history) for each in configured}
         return self._sources(self._running)
 
     async def replace(self, cache: Cache, configured: Sequence[ConfiguredSource]) -> str:
@@ -82,10 +84,10 @@ class RunningSources:
     def _sources(self, running: dict[str, _Running]) -> list[Source]:
         return [*(each.source for each in running.values()), *self._fixed]
 
-    async def _open(self, configured: ConfiguredSource) -> _Running:
+    async def _open(self, configured: ConfiguredSource, new_history: "cachewatch.History | None" = None) -> _Running:
         async def hold(task_status: trio.TaskStatus[_Running]) -> None:
             with trio.CancelScope() as scope:
-                async with configured.open() as source:
+                async with configured.open(new_history) as source:
                     task_status.started(_Running(configured, source, scope))
                     await trio.sleep_forever()
 
@@ -139,12 +141,17 @@ class Daemon:
                 store, source = await enter(config.control.open_store())
                 own_sources.append(source)
             sources = RunningSources(await enter(open_background()), own_sources)
-            started = await sources.start(config.sources)
-            cache = await enter(cachewatch.open_cache(*started, registry=self._registry, **config.cache))
+            history, for_demo = stack.enter_context(config.history.open()) if config.history else (None, None)
+            started = await sources.start(config.sources, for_demo)
+            cache = await enter(
+                cachewatch.open_cache(*started, registry=self._registry, history=history or False, **config.cache)
+            )
             routes: Sequence[Route] = await enter(config.control.run(cache, store)) if config.control else ()
             apis = JujuAPIs(await enter(open_background()), cache, settings, state_dir)
             await apis.serve(config.juju_apis)
             server = await enter(sockets.serve(cache, self._registry, [*routes, apis.route]))
+            if config.history:
+                log.info("%s", config.history.describe())
             if server.probe_url:
                 log.info("probes and metrics are on %s", server.probe_url)
             log.info("cachewatch %s is listening on %s", cachewatch.__version__, server.url)

@@ -19,12 +19,14 @@ from cachewatch.base import REQUIRED, ConfigError, Declared, PathLike, Rule, Tex
 from ._setting import Setting, keys_of
 
 if TYPE_CHECKING:
+    from cachewatch import History
     from cachewatch.pipeline import Source
+    from cachewatch.testing import FakeJuju
 
 #: The values given, by source type and then by key of `KEY_FLAGS`. Absent flags are left out.
 SourceFlags: TypeAlias = Mapping[str, Sequence[str]]
-#: A source, or for an upstream that the daemon must run itself, a context manager of one.
-_Built: TypeAlias = "Source | contextlib.AbstractAsyncContextManager[Source]"
+#: A source, or the upstream that the daemon must first run itself.
+_Built: TypeAlias = "Source | _Demo"
 _NamedTables: TypeAlias = Iterator[tuple[str, dict[str, object]]]
 
 #: The config keys that have a flag of their name, with the type of source that each applies to.
@@ -86,20 +88,35 @@ def _juju(name: str, table: Setting) -> _Built:
 
 def _demo(name: str, table: Setting) -> _Built:
     from cachewatch import juju
-    from cachewatch.testing import open_demo
 
-    @contextlib.asynccontextmanager
-    async def run() -> AsyncIterator[Source]:
-        async with open_demo() as fake:
-            yield juju.Source(name, endpoints=fake.endpoints, ca_cert=fake.ca_cert, password=fake.password, **options)
-
-    options: dict[str, Any] = {
-        "user": "admin",
-        **_options(table, juju.Source, without=_JUJU_ACCESS, api_listen=_API_LISTEN),
-    }
+    options = {"user": "admin", **_options(table, juju.Source, without=_JUJU_ACCESS, api_listen=_API_LISTEN)}
     # Made only to check the options now: the controller has no address yet.
     juju.Source(name, endpoints=["127.0.0.1:1"], password="unused", **options)
-    return run()
+    return _Demo(name, options)
+
+
+class _Demo(NamedTuple):
+    name: str
+    options: dict[str, Any]
+
+    @contextlib.asynccontextmanager
+    async def open(self, new_history: History | None) -> AsyncIterator[Source]:
+        from cachewatch.testing import open_demo
+
+        story: dict[str, Any] = {}
+        if new_history is not None:
+            from ._demo_past import PastHour
+
+            hour = PastHour(new_history, self.source)
+            story = {"clock": hour.now, "prelude": hour.play}
+        async with open_demo(**story) as fake:
+            yield self.source(fake)
+
+    def source(self, fake: FakeJuju, **changed: Any) -> Source:
+        from cachewatch import juju
+
+        access: dict[str, Any] = {"endpoints": fake.endpoints, "ca_cert": fake.ca_cert, "password": fake.password}
+        return juju.Source(self.name, **access, **self.options | changed)
 
 
 def _kubernetes(name: str, table: Setting) -> _Built:
@@ -207,10 +224,9 @@ class ConfiguredSource(NamedTuple):
     api_listen: Mapping[str, Setting]
     """Where to serve it, or the sources that it brings, as Juju controllers. It is no part of `setting`."""
 
-    def open(self) -> contextlib.AbstractAsyncContextManager[Source]:
-        """Give the source, and run whatever it needs while it is in use."""
-        built = self.built
-        return built if isinstance(built, contextlib.AbstractAsyncContextManager) else contextlib.nullcontext(built)
+    def open(self, new_history: History | None = None) -> contextlib.AbstractAsyncContextManager[Source]:
+        """Give the source, and run whatever it needs while it is in use. The demo records a past in `new_history`."""
+        return self.built.open(new_history) if isinstance(self.built, _Demo) else contextlib.nullcontext(self.built)
 
 
 def read_source(name: str, table: Setting) -> ConfiguredSource:

@@ -1,5 +1,6 @@
 """The state directory, and the token for writing routes that the daemon keeps in it."""
 
+import hashlib
 import logging
 import os
 import secrets
@@ -14,9 +15,14 @@ STORE_FILE_NAME = "store.db"
 
 
 def default_state_dir() -> Path:
-    """Where jobs and the token are kept if no state directory is set. The cache is never saved there."""
+    """Where jobs, history and the token are kept if no state directory is set. The cache is never saved there."""
     base = os.environ.get("XDG_STATE_HOME", "")
     return Path(base if base.startswith("/") else os.path.expanduser("~/.local/state"), "cachewatch")  # noqa: PTH111
+
+
+def default_path(name: str, owner: bytes, suffix: str = "") -> Path:
+    """A place in the default state directory that is the `owner`'s alone."""
+    return default_state_dir() / f"{name[:50]}-{hashlib.sha256(owner).hexdigest()[:12]}{suffix}"
 
 
 def make_state_dir(state_dir: Path) -> None:

@@ -3,9 +3,9 @@
 import base64
 import functools
 import json
-from collections.abc import Sequence
 
 import msgspec
+import trio
 
 from cachewatch.base import BadQuery, ConfigError, encode_json, parse_duration
 from cachewatch.cache import (
@@ -19,10 +19,23 @@ from cachewatch.cache import (
     served_row,
 )
 from cachewatch.pipeline import Engine
-from cachewatch.replication import JSON_LINES, MSGPACK
+from cachewatch.reading import engine_of
+from cachewatch.replication import JSON_LINES, MSGPACK, Publisher
 
 from ._pages import rows_response
-from ._routing import Handler, HTTPError, Parameters, Permission, Request, Response, Route, Served, json_response
+from ._routing import (
+    Handler,
+    HTTPError,
+    Parameters,
+    Permission,
+    Request,
+    Response,
+    Route,
+    Send,
+    Served,
+    json_response,
+    moment_of,
+)
 
 FILTERS = ("source", "scope", "name", "labels", "where", "expr")
 
@@ -34,9 +47,10 @@ _SHORTEST_HEARTBEAT = 0.05
 _LONGEST_HEARTBEAT = 300.0
 
 
-def read_filters(parameters: Parameters, kinds: str | Sequence[str] | None) -> Query:
-    """The query that the `FILTERS` parameters stand for."""
+def read_filters(parameters: Parameters, kind: str | None = None) -> Query:
+    """The query that the `FILTERS` parameters stand for, with `kind` if the path names none."""
     one, every = parameters.one, parameters.all
+    kinds = kind or [each for text in every("kind") for each in text.split(",")]
     return Query(kinds, one("source"), one("scope"), one("name"), one("labels"), every("where"), expr=every("expr"))
 
 
@@ -45,17 +59,19 @@ def entity_routes(served: Served) -> list[Route]:
 
     async def entities(request: Request) -> Response:
         kind, parameters = request.arguments["kind"], request.query
-        if (response := _look_up(engine, kind, parameters)) is not None:
+        if parameters.one("at") is None and (response := _look_up(engine, kind, parameters)) is not None:
             return response
-        page = await engine.page(
-            read_filters(parameters, kind),
-            after=_decode_position(parameters.one("continue")),
-            limit=min(parameters.integer("limit", _DEFAULT_LIMIT, least=1), _LARGEST_PAGE),
-            fresh=parameters.flag("fresh"),
-        )
+        async with served.as_asked(request) as cache:
+            page = await engine_of(cache).page(
+                read_filters(parameters, kind),
+                after=_decode_position(parameters.one("continue")),
+                limit=min(parameters.integer("limit", _DEFAULT_LIMIT, least=1), _LARGEST_PAGE),
+                fresh=parameters.flag("fresh"),
+            )
         with_rows = parameters.flag("rows")
         envelope = {
-            "revision": engine.quote_revision(page.revision),
+            **moment_of(engine_of(cache)),
+            "revision": engine_of(cache).quote_revision(page.revision),
             "stale": page.freshness.stale,
             "incomplete": page.freshness.incomplete,
             **({"warnings": page.warnings} if page.warnings else {}),
@@ -95,7 +111,9 @@ def entity_routes(served: Served) -> list[Route]:
     return [
         Route("POST", "/v1/readings", readings, access=Permission.READ),
         Route("GET", "/v1/schemas/{kind}", schema, parameters=("source",)),
-        Route("GET", "/v1/entities/{kind}", entities, parameters=(*FILTERS, "limit", "continue", "fresh", "rows")),
+        Route(
+            "GET", "/v1/entities/{kind}", entities, parameters=(*FILTERS, "at", "limit", "continue", "fresh", "rows")
+        ),
     ]
 
 
@@ -132,29 +150,42 @@ def _decode_position(text: str | None) -> Key | None:
 
 
 def watch_routes(served: Served) -> list[Route]:
-    publisher = served.publisher
-
     async def watch(request: Request) -> Response:
         parameters = request.query
-        kinds = [kind for text in parameters.all("kind") for kind in text.split(",")]
         binary = "msgpack" in request.header("accept")
-        query = read_filters(parameters, kinds)
+        query = read_filters(parameters)
         await served.engine.learn(query)
-        stream = publisher.open(
-            query,
-            since=parameters.one("since") or None,
-            heartbeat=_heartbeat(parameters.one("heartbeat") or "10s"),
-            binary=binary,
-            packed=parameters.all("packed"),
-            rows=parameters.flag("rows"),
-        )
+        async with served.as_asked(request, load=query) as cache:
+            is_past = cache is not served.cache
+            publisher = Publisher(engine_of(cache)) if is_past else served.publisher
+            stream = publisher.open(
+                query,
+                since=parameters.one("since") or None,
+                heartbeat=_heartbeat(parameters.one("heartbeat") or "10s"),
+                binary=binary,
+                packed=parameters.all("packed"),
+                rows=parameters.flag("rows"),
+            )
+
+        async def send_state(send: Send) -> None:
+            async def end(until: float) -> None:
+                nursery.cancel_scope.cancel()  # the past has no news
+                await trio.lowlevel.checkpoint()
+
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(publisher.run)
+                await stream.run(send, end)
+
         return Response(
             content_type=MSGPACK if binary else JSON_LINES,
             headers=[("X-Accel-Buffering", "no")],  # or nginx holds the stream back
-            stream=functools.partial(publisher.serve, stream),
+            stream=send_state if is_past else functools.partial(publisher.serve, stream),
+            finite=is_past,
         )
 
-    return [Route("GET", "/v1/watch", watch, parameters=(*FILTERS, "kind", "since", "heartbeat", "packed", "rows"))]
+    return [
+        Route("GET", "/v1/watch", watch, parameters=(*FILTERS, "kind", "at", "since", "heartbeat", "packed", "rows"))
+    ]
 
 
 def _heartbeat(text: str) -> float:
@@ -184,9 +215,12 @@ def juju_routes(served: Served) -> list[Route]:
     async def answer(request: Request) -> Response:
         from ._juju_routes import report, summaries  # so that a daemon without Juju never loads it
 
-        return await (report if request.path == "/v1/report" else summaries)(served.engine, request)
+        if request.path == "/v1/report":
+            return await report(served.engine, request)
+        async with served.as_asked(request) as cache:
+            return await summaries(engine_of(cache), request)
 
     return [
-        Route("GET", "/v1/summaries", answer, parameters=("source", "scope", "user", "fresh")),
+        Route("GET", "/v1/summaries", answer, parameters=("source", "scope", "user", "fresh", "at")),
         Route("GET", "/v1/report", answer, parameters=("source", "scope", "fresh")),
     ]

@@ -8,9 +8,9 @@ import trio
 from prometheus_client import CollectorRegistry, generate_latest
 
 from cachewatch.base import printable
-from cachewatch.reading import CacheCollector
+from cachewatch.reading import CacheCollector, engine_of
 
-from ._routing import TEXT, Permission, Request, Response, Route, Served, json_response
+from ._routing import TEXT, Permission, Request, Response, Route, Served, json_response, moment_of
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))")
@@ -29,13 +29,16 @@ def health_routes(served: Served) -> list[Route]:
         return _verdict(engine.is_ready(), "not ready")
 
     async def sources(request: Request) -> Response:
-        return json_response({"items": msgspec.to_builtins(cache.health(), enc_hook=dict)})
+        async with served.as_asked(request) as asked:
+            items = msgspec.to_builtins(asked.health(), enc_hook=dict)
+        history = {"history": {"problem": engine.history.trouble()}} if engine.history else {}
+        return json_response({**(moment_of(engine_of(asked)) or history), "items": items})
 
     # Probes take any parameter: load balancers add their own, and a 400 would take a good daemon out of service.
     return [
         Route("GET", "/livez", livez, access=Permission.OPEN, parameters=None),
         Route("GET", "/readyz", readyz, access=Permission.OPEN, parameters=None),
-        Route("GET", "/v1/sources", sources),
+        Route("GET", "/v1/sources", sources, parameters=("at",)),
     ]
 
 

@@ -12,7 +12,7 @@ from cachewatch.juju.views import ModelData, Summary
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Listing
 
-from ._routing import Request, Response, Send
+from ._routing import Request, Response, Send, moment_of
 
 _ROWS_PER_SLICE = 200
 _PIECE_SIZE = 128 * 1024
@@ -74,7 +74,7 @@ def _report_pieces(engine: Engine, models: list[ModelData], freshness: Freshness
 
 def _flags(engine: Engine, revision: int, stale: bool, incomplete: tuple[str, ...]) -> bytes:
     """The end of an answer: only then is it known whether a feed failed meanwhile."""
-    flags = {"revision": engine.quote_revision(revision), "stale": stale, "incomplete": incomplete}
+    flags = {**moment_of(engine), "revision": engine.quote_revision(revision), "stale": stale, "incomplete": incomplete}
     return encode_json(flags)[1:] + b"\n"
 
 

@@ -1,10 +1,12 @@
 """Requests, responses, and the way between: find the route, check access, and turn errors into statuses."""
 
+import contextlib
 import enum
 import functools
 import logging
 import re
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote, unquote_plus
 
@@ -14,8 +16,9 @@ import trio
 from prometheus_client import CollectorRegistry
 
 from cachewatch.base import BadQuery, Closed, NotReady, Stale, encode_json, suggest
+from cachewatch.cache import Query
 from cachewatch.pipeline import Engine
-from cachewatch.reading import Reader, engine_of
+from cachewatch.reading import Reader, engine_of, past_of
 from cachewatch.replication import Publisher
 from cachewatch.tasks import Turns
 
@@ -190,6 +193,22 @@ class Served:
     @property
     def engine(self) -> Engine:
         return engine_of(self.cache)
+
+    @contextlib.asynccontextmanager
+    async def as_asked(self, request: Request, load: Query | None = None) -> AsyncIterator[Reader]:
+        """The cache, or with `at=` the cache as it was then. `load` is what the block reads on the event loop."""
+        if (at := request.query.one("at")) is None:
+            yield self.cache
+            return
+        try:
+            yield await past_of(self.cache).open(at, parameter="at", load=load)
+        except (NotReady, Stale) as error:  # asking again would not help
+            raise BadQuery("at", f"at that moment the cache was {error}") from None
+
+
+def moment_of(engine: Engine) -> dict[str, datetime]:
+    """What marks an answer as one about the past."""
+    return {} if engine.state.as_of is None else {"at": datetime.fromtimestamp(engine.state.as_of, UTC)}
 
 
 class Permission(enum.Enum):

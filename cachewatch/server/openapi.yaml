@@ -100,6 +100,8 @@ paths:
     get:
       operationId: listSources
       summary: The health of every source and feed.
+      parameters:
+        - $ref: "#/components/parameters/at"
       responses:
         "200":
           description: The sources, by name.
@@ -109,6 +111,12 @@ paths:
                 type: object
                 required: [items]
                 properties:
+                  at: {type: string, format: date-time, description: The past moment that this is about. Absent for the present.}
+                  history:
+                    type: object
+                    description: Absent if history is off, and in an answer about the past.
+                    properties:
+                      problem: {type: [string, "null"], description: Why it is not being recorded as it should be.}
                   items: {type: array, items: {$ref: "#/components/schemas/Source"}}
         default: {$ref: "#/components/responses/Error"}
 
@@ -146,10 +154,7 @@ paths:
         `undecodable` has the kind, scope and name of each such entity, where a null part may be anything. In msgpack, an integer
         beyond 64 bits is extension type 1, holding its decimal digits. A frame is at most 256 MiB.
       parameters:
-        - name: kind
-          in: query
-          description: The kinds to follow, also separated by commas. All of them by default.
-          schema: {type: array, items: {type: string}}
+        - $ref: "#/components/parameters/kind"
         - $ref: "#/components/parameters/source"
         - $ref: "#/components/parameters/scope"
         - $ref: "#/components/parameters/name"
@@ -172,6 +177,7 @@ paths:
           in: query
           description: For replicas, in msgpack. The origins whose kinds may come in their compact form.
           schema: {type: array, items: {type: string}}
+        - $ref: "#/components/parameters/at"
       responses:
         "200":
           description: A stream of frames, each an object with a `type`. It is msgpack if `Accept` asks for that.
@@ -226,12 +232,72 @@ paths:
           in: query
           description: Answer 503 rather than give stale or incomplete data.
           schema: {type: boolean, default: false}
+        - $ref: "#/components/parameters/at"
       responses:
         "200":
           description: A page.
           content:
             application/json:
               schema: {$ref: "#/components/schemas/Page"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/history:
+    get:
+      operationId: listChanges
+      summary: One page of the changes that history has kept. A filter takes a change if its old or its new value passes.
+      parameters:
+        - $ref: "#/components/parameters/kind"
+        - $ref: "#/components/parameters/source"
+        - $ref: "#/components/parameters/scope"
+        - $ref: "#/components/parameters/name"
+        - $ref: "#/components/parameters/labels"
+        - $ref: "#/components/parameters/where"
+        - $ref: "#/components/parameters/expr"
+        - $ref: "#/components/parameters/since"
+        - $ref: "#/components/parameters/until"
+        - $ref: "#/components/parameters/values"
+        - name: order
+          in: query
+          description: Which change comes first.
+          schema: {type: string, enum: [oldest, newest], default: oldest}
+        - name: limit
+          in: query
+          description: The most items to give. A page also ends at 10,000 changes looked at or 8 MiB of values, so it may be short.
+          schema: {type: integer, minimum: 1, default: 1000}
+        - {name: continue, in: query, description: The `continue` of the previous page., schema: {type: string}}
+      responses:
+        "200":
+          description: A page.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/History"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/diff:
+    get:
+      operationId: diff
+      summary: The net difference from `since`, which is required, to `until`. Entities are in the order of their first changes.
+      parameters:
+        - $ref: "#/components/parameters/kind"
+        - $ref: "#/components/parameters/source"
+        - $ref: "#/components/parameters/scope"
+        - $ref: "#/components/parameters/name"
+        - $ref: "#/components/parameters/labels"
+        - $ref: "#/components/parameters/where"
+        - $ref: "#/components/parameters/expr"
+        - $ref: "#/components/parameters/since"
+        - $ref: "#/components/parameters/until"
+        - $ref: "#/components/parameters/values"
+        - name: limit
+          in: query
+          description: The most items to give. An answer holds at most 10,000, and about 8 MiB of values.
+          schema: {type: integer, minimum: 1, default: 1000}
+      responses:
+        "200":
+          description: The difference.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Diff"}
         default: {$ref: "#/components/responses/Error"}
 
   /v1/schemas/{kind}:
@@ -300,6 +366,7 @@ paths:
         - $ref: "#/components/parameters/scope"
         - {name: fresh, in: query, description: Answer 503 rather than give stale or incomplete data., schema: {type: boolean}}
         - {name: user, in: query, description: Only the models that this user may see., schema: {type: string}}
+        - $ref: "#/components/parameters/at"
       responses:
         "200":
           description: The summaries, by source and UUID.
@@ -473,6 +540,21 @@ components:
     token: {type: http, scheme: bearer}
 
   parameters:
+    kind:
+      name: kind
+      in: query
+      description: The kinds, also separated by commas. All of them by default.
+      schema: {type: array, items: {type: string}}
+    at:
+      name: at
+      in: query
+      description: >-
+        Answer from history, as things stood at this time: RFC 3339, an age such as `90m`, or `03:00` in the daemon's zone.
+        For a later page, send the `at` of the first. A watch gives the state, and ends after `synced`.
+      schema: {type: string}
+    since: {name: since, in: query, description: "Where the span begins, written as `at` is.", schema: {type: string}}
+    until: {name: until, in: query, description: Where the span ends; by default now., schema: {type: string}}
+    values: {name: values, in: query, description: Give each item's `old` and `new`., schema: {type: boolean, default: true}}
     source: {name: source, in: query, description: The name of a source., schema: {type: string}}
     scope:
       name: scope
@@ -653,6 +735,7 @@ components:
       type: object
       required: [revision, stale, incomplete, items]
       properties:
+        at: {type: string, format: date-time, description: The past moment that this is about. Absent for the present.}
         revision: {type: string}
         stale: {type: boolean}
         incomplete: {type: array, items: {type: string}}
@@ -717,6 +800,7 @@ components:
       type: object
       required: [revision, stale, incomplete, total, continue, items]
       properties:
+        at: {type: string, format: date-time, description: The past moment that this is about. Absent for the present.}
         revision: {type: string, description: The items are at least this new.}
         stale: {type: boolean, description: Some of it comes from a feed that is not live.}
         narrowed: {type: array, items: {type: string}, description: What the sources leave out on purpose.}
@@ -741,3 +825,66 @@ components:
         scope_name: {type: string, description: A model's `OWNER/NAME`; otherwise the scope itself.}
         name: {type: string}
         value: {description: "The entity, with its secrets redacted."}
+
+    History:
+      type: object
+      required: [since, until, gaps, incomplete, narrowed, continue, items]
+      properties:
+        since: {type: string, format: date-time}
+        until: {type: string, format: date-time}
+        gaps: {type: array, items: {$ref: "#/components/schemas/Gap"}, description: "Those of the whole span, oldest first."}
+        incomplete: {type: array, items: {type: string}, description: Why changes may be missing that no gap accounts for.}
+        narrowed: {type: array, items: {type: string}, description: What history or the sources leave out on purpose.}
+        items: {type: array, items: {$ref: "#/components/schemas/Change"}}
+        continue: {type: [string, "null"], description: Null on the last page.}
+
+    Diff:
+      type: object
+      required: [since, until, gaps, incomplete, narrowed, stale, counts, omitted, items]
+      properties:
+        since: {type: string, format: date-time}
+        until: {type: string, format: date-time}
+        gaps: {type: array, items: {$ref: "#/components/schemas/Gap"}, description: "Those of the whole span, oldest first."}
+        incomplete: {type: array, items: {type: string}, description: Why changes may be missing that no gap accounts for.}
+        narrowed: {type: array, items: {type: string}, description: What history or the sources leave out on purpose.}
+        items: {type: array, items: {$ref: "#/components/schemas/Change"}}
+        stale: {type: boolean, description: An end of the span lies in a gap.}
+        counts: {type: object, additionalProperties: {type: integer}, description: "Entities by `type`, listed or not."}
+        omitted: {type: integer, description: How many entities the limits left out.}
+
+    Gap:
+      type: object
+      required: [start, end, feed, reason]
+      properties:
+        start: {type: string, format: date-time}
+        end: {type: [string, "null"], format: date-time, description: Null if it lasts to the end of the span.}
+        feed: {type: [string, "null"], description: The feed that was not live; null if nothing at all was recorded.}
+        reason: {type: string}
+
+    Change:
+      type: object
+      required: [source, kind, scope, scope_name, name, type, after, changes, cells]
+      properties:
+        source: {type: string}
+        kind: {type: string}
+        scope: {type: string}
+        scope_name: {type: string}
+        name: {type: string}
+        type:
+          type: string
+          description: >-
+            What is `found` was there when history first looked. In place of `updated`, a diff has `changed`, `replaced`
+            (removed and added again), `transient` (came and went), `reverted` (changed back) and `touched` (only bookkeeping).
+          enum: [found, added, updated, removed, forgotten, changed, replaced, transient, reverted, touched]
+        time: {type: string, format: date-time, description: When the cache saw it. Not in a diff.}
+        after: {type: [string, "null"], format: date-time, description: "If a resync found it: the earliest that it may have happened."}
+        first: {type: string, format: date-time, description: "In a diff: the time of the entity's first change."}
+        last: {type: string, format: date-time, description: "In a diff: the time of its last."}
+        count: {type: integer, description: "In a diff: how many changes it had."}
+        changes:
+          type: array
+          description: The fields that differ, each with `path`, `old` and `new`. For `reverted`, how it first changed.
+          items: {type: object}
+        cells: {type: object, additionalProperties: {type: string}, description: "For what came or went: its columns, by heading."}
+        old: {description: "The value before, redacted; null if there was none."}
+        new: {description: "The value after, redacted; null if there is none."}

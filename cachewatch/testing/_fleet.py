@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import random
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from cachewatch.tasks import open_background
 from ._controller import FakeJuju
 from ._model import FakeModel
 from ._state import timestamp, wire_status
+
+_Prelude = Callable[[FakeJuju], Awaitable[object]]
 
 
 class _Charm(NamedTuple):
@@ -229,21 +231,30 @@ async def keep_changing(juju: FakeJuju, rate: float, seed: int = 0) -> None:
 
 
 @contextlib.asynccontextmanager
-async def open_demo(version: str = "3.6") -> AsyncIterator[FakeJuju]:
+async def open_demo(
+    version: str = "3.6", *, clock: Callable[[], datetime] | None = None, prelude: _Prelude | None = None
+) -> AsyncIterator[FakeJuju]:
     """Run the controller of `cachewatch serve --demo`, with the models `shop`, `analytics` and `observability`.
 
     The unit `checkout/1` of `shop` fails a hook after 5 seconds, recovers a minute later and fails again 30 seconds
     after that, over and over.
+
+    Args:
+        version: The release of Juju that it stands for.
+        clock: Gives the time for its timestamps.
+        prelude: Is awaited with the controller once the models are there, before anything changes by itself.
     """
-    async with FakeJuju(version, name="demo") as juju, run_demo(juju):
+    async with FakeJuju(version, name="demo", clock=clock) as juju, run_demo(juju, prelude):
         yield juju
 
 
 @contextlib.asynccontextmanager
-async def run_demo(juju: FakeJuju) -> AsyncIterator[None]:
+async def run_demo(juju: FakeJuju, prelude: _Prelude | None = None) -> AsyncIterator[None]:
     shop = _add_shop(juju)
     analytics = _add_analytics(juju)
     _add_observability(juju)
+    if prelude is not None:
+        await prelude(juju)
     async with open_background() as nursery:
         nursery.start_soon(_fail_and_recover, shop, "checkout/1")
         nursery.start_soon(_scale_up_and_down, analytics, "spark")

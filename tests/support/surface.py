@@ -37,6 +37,7 @@ users: [{name: a, user: {token: a}}]
 """
 # Every kind of table, each named for its type. Loading it contacts nothing.
 EVERY_TABLE = """
+history = {}
 jobs = {}
 leader_election = {}
 capacity = { slots = 1 }

@@ -112,6 +112,12 @@ class Columns:
         cells = [name if column.read is None else _cell(column.read, data) for column in self.columns]
         return {"cells": cells, "level": found.level, "status": found.status, "reason": found.reason}
 
+    def brief(self, data: Any, *, wide: bool = False) -> dict[str, str]:
+        """The cells that tell something at any time, by heading: not the name, ages or blanks."""
+        cells = ((each, _cell(each.read, data)) for each in self.columns if each.read and (wide or not each.wide))
+        texts = ((each.name, cell_text(cell)) for each, cell in cells if each.name not in ("Since", "Age"))
+        return {heading: text for heading, text in texts if text not in ("", "<none>")}
+
 
 def _cell(read: Read, data: Any) -> Cell:
     try:
@@ -190,9 +196,11 @@ def since(moment: str | float, text: str = "{}") -> Cell:
     return {"since": unix_time(moment), "text": text}
 
 
-def cell_text(cell: Cell) -> str:
+def cell_text(cell: Cell, at: datetime | None = None) -> str:
+    """An age is as of the moment `at`, or of now."""
     if isinstance(cell, dict):
-        return str(cell["text"]).replace("{}", rough_duration(time.time() - cell["since"]))
+        now = time.time() if at is None else at.timestamp()
+        return str(cell["text"]).replace("{}", rough_duration(now - cell["since"]))
     return "" if cell is None else str(cell).lower() if isinstance(cell, bool) else str(cell)
 
 

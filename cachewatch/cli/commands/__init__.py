@@ -14,6 +14,8 @@ COMMANDS = {
     "status": "Show the feeds and models, worst first, or one model in full.",
     "get": "List the entities of a kind, or show one.",
     "watch": "Print what exists, then a line per change, until Ctrl-C.",
+    "history": "List the changes that a daemon's history has kept.",
+    "diff": "Show the net difference between a past moment and now, or another.",
     "wait": "Wait until something holds, on live data only.",
     "record": "Write the state and its changes to a file that --file replays.",
     "juju-data": "Write Juju client files that point at a daemon.",

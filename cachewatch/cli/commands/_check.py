@@ -26,5 +26,7 @@ def check(config: str) -> None:
         loaded.control.check(loaded.settings)
     sources = ", ".join(f"{source.name} ({source.type})" for source in loaded.sources) or "no source"
     print(printable(f"{config} is valid: it serves {sources} on {loaded.server.listen}"))
+    if loaded.history is not None:
+        print(printable(loaded.history.describe()))
     for name, address in loaded.juju_apis.items():
         print(printable(f"{name} is a read-only Juju controller on {address.raw}"))

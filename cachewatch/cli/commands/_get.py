@@ -16,7 +16,7 @@ from .._errors import BadUsage, CommandError, ExitCode
 from .._origin import Document, Origin
 from .._printers import FORMS, Printer, fields_read, printer_for, sort_key
 from .._selector import Selector, all_namespaces_flag, filter_flags, kind_argument, name_argument, one_kind, select
-from .._target import Target, target_flags
+from .._target import Target, dated_target_flags
 from .._terminal import ProgressDisplay, in_trio, note
 
 
@@ -38,7 +38,7 @@ from .._terminal import ProgressDisplay, in_trio, note
     help=f"One of {', '.join(FORMS)}.",
 )
 @click.option("--sort-by", metavar="PATH", help="Sort by a field, such as .metadata.creationTimestamp.")
-@target_flags
+@dated_target_flags
 @in_trio
 async def get(
     kind: str,
@@ -55,6 +55,7 @@ async def get(
     Examples:
       cachewatch get units --where workload_status.current=error
       cachewatch get unit mysql/0 -m shop -o yaml
+      cachewatch get units -m shop --at 03:00
       cachewatch get pods -n default -l app=web --kube pods      (without a daemon)
     """
     selector = select(kind, name, all_namespaces=all_namespaces, **filters)
@@ -95,6 +96,7 @@ async def _print(origin: Origin, selector: Selector, printer: Printer, order: Pa
     await _check_paths(origin, selector, "--output", printer.paths)
     await _check_paths(origin, selector, "--sort-by", fields_read(order) if order else ())
     page = await _first_page(origin, selector, rows=printer.needs_rows)
+    origin.note_moment()
     if not page["items"]:
         await _refuse_absent(origin, selector, page)
     stale, incomplete, held = False, set[str](), list[Document]()
@@ -107,9 +109,10 @@ async def _print(origin: Origin, selector: Selector, printer: Printer, order: Pa
     if order is not None:
         whole = {key: [each for page in held for each in page.get(key, ())] for key in ("items", "tables")}
         whole["items"].sort(key=lambda item: sort_key(item["value"], order))
-        printer.add(whole)
+        printer.add(page | whole)
     narrowed = list(page.get("narrowed", ()))  # older daemons don't say
-    printer.finish({"stale": stale, "incomplete": sorted(incomplete)} | ({"narrowed": narrowed} if narrowed else {}))
+    flags = {"stale": stale, "incomplete": sorted(incomplete)} | ({"narrowed": narrowed} if narrowed else {})
+    printer.finish(flags | ({"at": page["at"]} if origin.at else {}))
     await origin.warn_of_doubts(stale, sorted(incomplete))
     for limit in narrowed:
         note(limit)

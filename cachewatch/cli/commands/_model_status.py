@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 
 import attrs
 import msgspec
@@ -19,7 +20,7 @@ from .._errors import BadUsage, CommandError
 from .._local import LocalOrigin
 from .._origin import Document, Origin, in_plain_words
 from .._selector import Selector
-from .._terminal import Line, Styled, note, separated, stale_banner, trimmed_table
+from .._terminal import Line, Styled, note, past_banner, separated, stale_banner, trimmed_table
 
 _MOST_UNDECODABLE = 3
 _PATIENCE = 5.0
@@ -39,7 +40,7 @@ async def model_document(
 ) -> Document:
     """What `juju status` prints."""
     view = ModelView(local.engine, await _find(local, selector), fresh=False)
-    if view.source not in local.files and not view.stale:
+    if view.source not in local.files and not view.stale and not origin.at:
         await _read_afresh(local, view, is_copy=origin is not local)
     document = _trusted_status(view, utc=utc, allow_stale=allow_stale)
     if origin is not local:  # the copy of one model lacks its controller
@@ -73,12 +74,12 @@ def _trusted_status(view: ModelView, *, utc: bool, allow_stale: bool) -> Documen
 
 async def model_lines(origin: LocalOrigin, selector: Selector) -> list[Line]:
     data, doubts = await _find(origin, selector), origin.described_doubts(selector)
-    banners = []
+    banners = [past_banner(origin.at)] if origin.at else []
     if doubts:
         since = min(feed.not_live_since for feed in origin.doubts(selector))
         banners.append(stale_banner(origin.state.clock() - since, "; ".join(doubts)))
     warnings: list[Line] = [[Styled(text, "yellow")] for text in _concerns(data.feeds(origin.state), data.uuid)]
-    return separated([[*banners, *warnings], _tables(data, bool(doubts))])
+    return separated([[*banners, *warnings], _tables(data, bool(doubts), origin.at)])
 
 
 def _concerns(feeds: Iterable[FeedState], model_uuid: str) -> Iterator[str]:
@@ -95,7 +96,7 @@ def _concerns(feeds: Iterable[FeedState], model_uuid: str) -> Iterator[str]:
             yield f"nor could {len(bad) - _MOST_UNDECODABLE:,} more"
 
 
-def _tables(data: ModelData, stale: bool) -> list[Line]:
+def _tables(data: ModelData, stale: bool, at: datetime | None) -> list[Line]:
     summary, model = attrs.asdict(summarise(data, stale)), data.model
     place = "/".join(filter(None, [model.cloud, model.cloud_region]))
     life = model.life if model.life != "alive" else None
@@ -103,39 +104,41 @@ def _tables(data: ModelData, stale: bool) -> list[Line]:
     machines = sorted(data.values(Machine), key=lambda machine: natural_order(machine.id))
     sections = [
         trimmed_table(["model", "status", "source", "cloud", "version", "life"], [head]),
-        _application_lines(data),
-        _unit_lines(data),
-        _table("machine", [_cells("machine", each.id, each) for each in machines]),
+        _application_lines(data, at),
+        _unit_lines(data, at),
+        _table("machine", [_cells("machine", each.id, each, at) for each in machines]),
     ]
     return separated(sections)
 
 
-def _application_lines(data: ModelData) -> list[Line]:
+def _application_lines(data: ModelData, at: datetime | None) -> list[Line]:
     rows = []
     for application in data.values(Application):
         units = data.values(Unit, data.names_under(Unit, "application", application.name))
         active = sum(unit.workload_status.current == "active" for unit in units)
         derived = attrs.evolve(application, status=data.application_status(application))
-        name, status, *rest = _cells("application", application.name, derived).items()
+        name, status, *rest = _cells("application", application.name, derived, at).items()
         rows.append(dict([name, status, ("Active", f"{active}/{len(units)}"), *rest]))
     return _table("app", rows)
 
 
-def _unit_lines(data: ModelData) -> list[Line]:
+def _unit_lines(data: ModelData, at: datetime | None) -> list[Line]:
     """Subordinates stand under their principals, and a star marks the leader, as in `juju status`."""
     names = data.rows(Unit)
     placed = [
         ((unit.principal, unit.name) if unit.principal in names else (unit.name,), unit) for unit in data.values(Unit)
     ]
     placed.sort(key=lambda each: [natural_order(name or "") for name in each[0]])
-    rows = [_cells("unit", "  " * (len(path) - 1) + it.name + "*" * bool(it.leader), it) for path, it in placed]
+    rows = [_cells("unit", "  " * (len(path) - 1) + it.name + "*" * bool(it.leader), it, at) for path, it in placed]
     return _table("unit", rows)
 
 
-def _cells(kind: str, name: str, entity: object) -> dict[str, Cell]:
+def _cells(kind: str, name: str, entity: object, at: datetime | None) -> dict[str, Cell]:
     """No column shows config, so there is nothing to redact."""
     columns = COLUMNS[kind]
-    return shown_cells(columns.describe()["columns"], columns.row(name, msgspec.to_builtins(entity, enc_hook=str)))
+    return shown_cells(
+        columns.describe()["columns"], columns.row(name, msgspec.to_builtins(entity, enc_hook=str)), at=at
+    )
 
 
 def _table(heading: str, rows: list[dict[str, Cell]]) -> list[Line]:

@@ -20,6 +20,11 @@ from .._flags import PATH, source_flags
 @click.option("--token-file", type=PATH, help="Require one of the bearer tokens in this file.")
 @click.option("--allow-anonymous", is_flag=True, default=None, help="Serve a non-loopback address without a token.")
 @click.option("--state-dir", type=PATH, metavar="DIR", help="Where to keep state between runs.")
+@click.option(
+    "--history/--no-history",
+    default=None,
+    help="Keep every change, in the state directory or else under ~/.local/state/cachewatch. The demo does so unasked.",
+)
 @click.option("--log-level", metavar="LEVEL", help="trace, debug, info, warning or error.  [default: info]")
 @click.option("--log-format", metavar="FORMAT", help="text or json.  [default: text]")
 def serve(config: str | None, sources: daemon.SourceFlags, **overrides: Any) -> None:

@@ -20,13 +20,14 @@ from .._client import NoAnswer, Refused
 from .._errors import BadUsage, CommandError
 from .._origin import Document, Origin, SyncFailed
 from .._selector import MODEL_KINDS, Selector, complete_model, model_flag, select, source_flag
-from .._target import Target, target_flags
+from .._target import Target, dated_target_flags
 from .._terminal import (
     Line,
     Output,
     ProgressDisplay,
     Styled,
     banner,
+    past_banner,
     run_command,
     separated,
     show,
@@ -61,7 +62,7 @@ _COUNTS = {"apps": "application_count", "units": "unit_count", "machines": "mach
 )
 @click.option("--utc", is_flag=True, help="With json or yaml: times in UTC.")
 @click.option("--allow-stale", is_flag=True, help="With json or yaml: print a stale or partly unknown model too.")
-@target_flags
+@dated_target_flags
 def status(
     named: str | None,
     model: str | None,
@@ -79,10 +80,13 @@ def status(
       cachewatch status
       cachewatch status shop --watch
       cachewatch status shop --format json
+      cachewatch status shop --at 03:00
       cachewatch status shop --juju prod      (without a daemon)
     """
     if named is not None and model is not None:
         raise BadUsage("name the model once, with or without --model")
+    if target.at and watch:
+        raise BadUsage("give either --at or --watch, since the past does not change")
     model = model if named is None else named
     if form != "table":
         if model is None or watch:
@@ -101,6 +105,7 @@ async def _juju_status(target: Target, selector: Selector, form: str, *, utc: bo
     from ._model_status import model_document
 
     async with target.open(selector) as origin, open_synced(origin, selector) as local:
+        origin.note_moment()
         show(form, await model_document(origin, local, selector, utc=utc, allow_stale=allow_stale), ())
 
 
@@ -135,7 +140,8 @@ async def _show(output: Output, origin: Origin, look: Look, keep_drawing: bool) 
 async def _fleet(origin: Origin, selector: Selector) -> list[Line]:
     summaries, sources = await origin.summaries(selector.source), await origin.sources()
     sources = [source for source in sources if selector.source in (None, source["name"])]
-    return separated([_banners(summaries, sources), _feed_lines(sources), _fleet_lines(summaries["items"])])
+    banners = [*([past_banner(origin.at)] if origin.at else ()), *_banners(summaries, sources)]
+    return separated([banners, _feed_lines(sources, past=bool(origin.at)), _fleet_lines(summaries["items"])])
 
 
 def _banners(summaries: Document, sources: list[Document]) -> list[Line]:
@@ -203,7 +209,7 @@ def _canvas(output: Output) -> Iterator[Callable[[Sequence[Line]], None]]:
         yield lambda lines: output.print([*lines, []])
 
 
-def _feed_lines(sources: list[Document]) -> list[Line]:
+def _feed_lines(sources: list[Document], *, past: bool = False) -> list[Line]:
     """Worst first. A source's many healthy feeds share a row."""
     rows: list[tuple[int, list[Cell]]] = []
     for source in sources:
@@ -214,7 +220,7 @@ def _feed_lines(sources: list[Document]) -> list[Line]:
             oldest = min(healthy, key=lambda feed: feed["last_contact"] or "")
             together = {"name": f"({len(healthy)} feeds)", "restarts": sum(feed["restarts"] for feed in healthy)}
             feeds = [*itertools.filterfalse(_is_well, feeds), oldest | together]
-        rows += [(_WORST_FIRST.index(feed["state"]) + _is_well(feed), _feed_row(source, feed)) for feed in feeds]
+        rows += [(_WORST_FIRST.index(feed["state"]) + _is_well(feed), _feed_row(source, feed, past)) for feed in feeds]
     rows.sort(key=lambda row: row[0])
     return trimmed_table(["source", "feed", "state", "contact", "restarts", "problem"], [row for _, row in rows])
 
@@ -223,7 +229,7 @@ def _is_well(feed: Document) -> bool:
     return feed["state"] == "live" and not feed["warning"] and not feed["undecodable"]
 
 
-def _feed_row(source: Document, feed: Document) -> list[Cell]:
+def _feed_row(source: Document, feed: Document, past: bool) -> list[Cell]:
     notes = [feed["error"], feed["warning"]]
     if feed["undecodable"]:
         notes.append(f"cannot decode {len(feed['undecodable'])}, such as {next(iter(feed['undecodable']))}")
@@ -234,8 +240,9 @@ def _feed_row(source: Document, feed: Document) -> list[Cell]:
         source["name"],
         feed["name"],
         styled_status(feed["state"]),
-        f"{contact} ago" if contact else "never",
-        str(feed["restarts"]),
+        # History keeps neither of these.
+        "" if past else f"{contact} ago" if contact else "never",
+        "" if past else str(feed["restarts"]),
         "; ".join(filter(None, notes)),
     ]
 

@@ -203,7 +203,7 @@ class _Reporter:
                 word,
                 event,
                 event.get("changes", ()),
-                columns=columns,
+                cells=None if word in ("updated", "removed") else columns.brief(event["value"]),
                 with_source=len({source for source, _ in self._tables}) > 1,
                 with_scope=self._selector.scope is None,
                 note="stale" * event["stale"],

@@ -13,8 +13,22 @@ tests:
       - {series: 'cachewatch_feeds{source="lab",state="live"}', values: 3+0x20}
       - {series: 'cachewatch_undecodable_entities{source="prod"}', values: 2+0x20}
       - {series: 'cachewatch_undecodable_entities{source="lab"}', values: 0+0x20}
+      - {series: 'cachewatch_history_recording{instance="a"}', values: 0+0x20}
+      - {series: 'cachewatch_history_recording{instance="b"}', values: 1+0x20}
+      - {series: 'cachewatch_history_gaps_total{instance="b"}', values: 2+0x20}
+      - {series: 'cachewatch_history_gaps_total{instance="c"}', values: 0+1x20}
+      - {series: 'cachewatch_history_lag_seconds{instance="d"}', values: 0+60x20}
     alert_rule_test:
       - {eval_time: 4m, alertname: CachewatchNotReady, exp_alerts: []}
+      - eval_time: 9m
+        alertname: CachewatchHistoryHasGaps
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: History at a is missing changes; its log says why}
+          - exp_labels: {severity: warning, instance: c}
+            exp_annotations: {summary: History at c is missing changes; its log says why}
+          - exp_labels: {severity: warning, instance: d}
+            exp_annotations: {summary: History at d is missing changes; its log says why}
       - eval_time: 6m
         alertname: CachewatchDown
         exp_alerts:

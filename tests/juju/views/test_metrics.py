@@ -12,6 +12,7 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
 from tests.support.juju_cache import synced
+from tests.support.juju_fake import source_for
 from tests.support.juju_views import application, machine, model, pushed, registry_of, series, unit
 from tests.support.tools import need_tool
 from tests.support.waiting import until
@@ -118,10 +119,13 @@ def test_promtool_accepts_the_rules_and_each_fires_as_tested():
     )
 
 
-async def test_the_rules_use_only_metrics_and_labels_that_are_served():
+async def test_the_rules_use_only_metrics_and_labels_that_are_served(tmp_path):
     async with FakeJuju() as fake:
         fake.add_model("shop").add_application("web", units=1)
-        async with synced(fake, machine_metrics=True) as cache:
+        async with cachewatch.open_cache(
+            source_for(fake, machine_metrics=True), state_dir=tmp_path, history=True
+        ) as cache:
+            await cache.ready()
             samples = [sample for family in registry_of(cache).collect() for sample in family.samples]
     served = {sample.name: {"job", "instance", *sample.labels} for sample in samples} | {"up": {"job", "instance"}}
     for rule in (rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]):

@@ -1,0 +1,136 @@
+"""What `history` and `diff` share: their flags, the daemon that they ask, and how they show times and gaps."""
+
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from datetime import date, datetime
+from typing import Any, TypeAlias
+
+import click
+import msgspec
+
+from cachewatch.base import format_duration, some_of
+from cachewatch.cache import Difference
+
+from ._changes import change_lines, lead
+from ._client import DaemonClient, ServerFlags
+from ._flags import flag_group, output_flag, time_flag
+from ._origin import Document
+from ._selector import Selector, all_namespaces_flag, complete_kind, filter_flags, name_argument, select
+from ._terminal import Line, Styled, note, warn
+
+Ask: TypeAlias = Callable[..., Awaitable[Document]]
+
+_MOST_FOUND = 5
+
+selector_flags = flag_group(
+    "selector",
+    lambda kind, name, filters, all_namespaces: select(kind, name, all_namespaces=all_namespaces, **filters),
+    kind=click.argument(
+        "kind", required=False, shell_complete=complete_kind, help="One kind, or KIND,KIND; by default all."
+    ),
+    name=name_argument,
+    filters=filter_flags,
+    all_namespaces=all_namespaces_flag,
+)
+until_flag = time_flag("--until", "Up to then, and not to now")
+form_flag = output_flag("table", "json", "yaml", help="json and yaml have the old and new values too.")
+
+
+@contextlib.asynccontextmanager
+async def asking(server: ServerFlags, path: str, selector: Selector, form: str) -> AsyncIterator[Ask]:
+    """Gives a function of the remaining parameters."""
+    fixed = {**selector.parameters(), "kind": list(selector.kinds), "values": "false" if form == "table" else None}
+
+    async def ask(**parameters: Any) -> Document:
+        with client.needing_history():
+            answer: Document = await client.get(path, **fixed, **parameters)
+        return answer
+
+    async with DaemonClient(server) as client:
+        await client.greet()
+        yield ask
+
+
+def tell_doubts(answer: Document) -> None:
+    if answer["incomplete"]:
+        warn(f"this is INCOMPLETE: {some_of(answer['incomplete'], 3)}")
+    for limit in answer["narrowed"]:
+        note(limit)
+
+
+def moment(text: str) -> datetime:
+    return datetime.fromisoformat(text).astimezone()
+
+
+class Timeline:
+    """Changes and gaps as lines in order of time, under a heading for each day."""
+
+    def __init__(self, selector: Selector, gaps: Iterable[Document]) -> None:
+        self._with_scope = selector.scope is None
+        self._sources: set[str] = set()
+        self._gaps = _merged(gaps)
+        self._day: date | None = None
+
+    def changes(self, items: list[Document], when: Callable[[Document], tuple[str, Sequence[str]]]) -> Iterator[Line]:
+        """`when` gives an item's time, and remarks on it."""
+        self._sources.update(item["source"] for item in items)
+        for were_found, group in itertools.groupby(items, lambda item: item["type"] == "found"):
+            if len(run := list(group)) > _MOST_FOUND and were_found:
+                seen = moment(when(run[0])[0])
+                yield from (*self.gaps(before=seen), *self._heading(seen))
+                yield [*lead(self._clock(seen), "found"), f"{len(run):,} entities, there when history first looked"]
+            else:
+                yield from (line for item in run for line in self._change(item, *when(item)))
+
+    def _change(self, item: Document, time: str, remarks: Sequence[str]) -> list[Line]:
+        seen = moment(time)
+        lines = [*self.gaps(before=seen), *self._heading(seen)]
+        if item["after"]:
+            remarks = [f"between {self._clock(moment(item['after']))} and {self._clock(seen)}", *remarks]
+        differences = msgspec.convert(item["changes"], list[Difference])
+        return lines + change_lines(
+            self._clock(seen),
+            item["type"],
+            item,
+            differences,
+            cells=item["cells"],
+            with_source=len(self._sources) > 1,
+            with_scope=self._with_scope,
+            note="; ".join(remarks),
+        )
+
+    def gaps(self, before: datetime | None = None) -> list[Line]:
+        """Those that have yet to be told."""
+        lines: list[Line] = []
+        while self._gaps and (before is None or moment(self._gaps[0]["start"]) < before):
+            gap = self._gaps.pop(0)
+            start, end = moment(gap["start"]), gap["end"] and moment(gap["end"])
+            lines += self._heading(start)
+            span = f"until {self._clock(end)} ({_length(start, end)})" if end else "still"
+            what = f"no news from {some_of(gap['feeds'], 3)}" if gap["feeds"] else "nothing was recorded"
+            lines.append([*lead(self._clock(start), "gap"), Styled(f"{what} {span}: {gap['reason']}", "red")])
+        return lines
+
+    def _heading(self, time: datetime) -> list[Line]:
+        if time.date() == self._day:
+            return []
+        self._day = time.date()
+        return [[Styled(f"{time:%A %Y-%m-%d} ({time:%Z})", "bold")]]
+
+    def _clock(self, time: datetime) -> str:
+        return f"{time:%H:%M:%S}" if time.date() == self._day else f"{time:%Y-%m-%d %H:%M:%S}"
+
+
+def _length(start: datetime, end: datetime) -> str:
+    seconds = (end - start).total_seconds()
+    return format_duration(round(seconds) or seconds)
+
+
+def _merged(gaps: Iterable[Document]) -> list[Document]:
+    """An outage leaves a gap in each of many feeds. Those that would read alike share a line."""
+    alike: dict[tuple[object, ...], Document] = {}
+    for gap in gaps:
+        key = (gap["start"][:19], (gap["end"] or "")[:19], gap["reason"], not gap["feed"])
+        alike.setdefault(key, gap | {"feeds": []})["feeds"] += filter(None, [gap["feed"]])
+    return list(alike.values())
