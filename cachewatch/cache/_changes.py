@@ -131,7 +131,7 @@ def unpacked_change(change: Change[V]) -> Change[V]:
     if not isinstance(change, Updated):
         return attrs.evolve(change, value=unpacked(change.value)) if isinstance(change.value, Packed) else change
     if isinstance(change.old, Packed) or isinstance(change.new, Packed):
-        return Updated(change.key, unpacked(change.old), unpacked(change.new), change.revision)
+        return attrs.evolve(change, old=unpacked(change.old), new=unpacked(change.new))
     return change
 
 
