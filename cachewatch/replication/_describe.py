@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -78,15 +78,7 @@ def keep_secrets(table: Table, value: Any) -> tuple[Any, Fingerprints]:
 def with_fingerprints(kind: Kind[Any], value: Any, fingerprints: Fingerprints) -> Any:
     """Put the fingerprints into a value that arrived redacted."""
     every = "".join(sorted(set(fingerprints.values())))  # for plain data, where we can't tell a secret's name
-    places: Counter[str] = Counter()
-
-    def count(name: str, secret: Any) -> Any:
-        places[name] += secret == REDACTED
-        return secret
-
-    if "," in every:
-        kind.redact(value, count)
-    each = {name: iter(text.split(",")) for name, text in fingerprints.items() if text.count(",") + 1 == places[name]}
+    each = _by_place(kind, value, fingerprints) if "," in every else {}
 
     def mark(name: str, secret: Any) -> Any:
         if secret != REDACTED:
@@ -94,6 +86,18 @@ def with_fingerprints(kind: Kind[Any], value: Any, fingerprints: Fingerprints) -
         return Withheld(next(each[name]) if name in each else fingerprints.get(name, every))
 
     return kind.redact(value, mark)
+
+
+def _by_place(kind: Kind[Any], value: Any, fingerprints: Fingerprints) -> dict[str, Iterator[str]]:
+    """For the names that have one fingerprint for each place where they stand."""
+    places: Counter[str] = Counter()
+
+    def count(name: str, secret: Any) -> Any:
+        places[name] += secret == REDACTED
+        return secret
+
+    kind.redact(value, count)
+    return {name: iter(text.split(",")) for name, text in fingerprints.items() if text.count(",") + 1 == places[name]}
 
 
 def fingerprint_fields(kind: Kind[Any], fingerprints: Any) -> dict[str, Any]:
