@@ -131,11 +131,14 @@ class State:
             return table
         else:
             table.describe(kind)
-        for reference, name, index in self.user_indexes:
-            if refers_to(reference, kind):
-                table.add_index(name, index)
+        self.index_as_asked(table)
         self.catalog_changed()
         return table
+
+    def index_as_asked(self, table: Table) -> None:
+        for reference, name, index in self.user_indexes:
+            if refers_to(reference, table.kind):
+                table.add_index(name, index)
 
     def add_index(self, kind: KindRef, name: str, index: str | IndexFunction[Any]) -> None:
         """Index a kind in every source, including those that learn of it later."""

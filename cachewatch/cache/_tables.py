@@ -392,11 +392,11 @@ class Table:
             self.add_index(name, index)
 
     def add_index(self, name: str, index: str | IndexFunction[Any]) -> None:
+        for partition in self.partitions.values() if name in self.indexes else ():
+            partition.drop_index(name)
         self.indexes[name] = self.kind.index_function(index)
         if isinstance(index, str):
             self.indexed_paths[index] = name
-        for partition in self.partitions.values():
-            partition.drop_index(name)
 
     def index_keys(self, index: str, value: object) -> Collection[Hashable]:
         try:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+import zstandard
 
 from cachewatch.base import BadQuery, NotReady, describe_error, format_time
 from cachewatch.cache import Bad, Table, describe_key, freeze
@@ -87,7 +88,9 @@ class Archive:
                 asked, begins = (format_time(each / MICROSECONDS) for each in (moment, reading.begins))
                 raise BadQuery(parameter, f"{asked} is before history begins, at {begins}")
             yield reading
-        except sqlite3.Error as error:
+        except UnicodeEncodeError:
+            raise BadQuery("name", "history keeps no name or scope that has half a surrogate pair") from None
+        except (sqlite3.Error, zstandard.ZstdError) as error:
             if reading is not None:
                 reading.db.close()
             reading = None

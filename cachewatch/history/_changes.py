@@ -94,14 +94,8 @@ class Search:
         self._doubts: dict[str, None] = {}
         self._numbers: dict[str, dict[str, int]] = {KINDS: {}, FEEDS: {}, GAPS: {}}
         self._tables: dict[int, Table] = {}
-        for number, source, name, record in file.kinds():
-            if name in self._numbers:
-                self._numbers[name][source] = number
-            elif record and (table := state.restore_kind(msgspec.json.decode(record, type=KindRecord))) is not None:
-                self._tables[number] = table
-        for source in self._numbers[FEEDS]:
-            state.source(source)
         ends = max(file.last_change(span.since), file.trimmed), file.last_change(span.until)
+        partly_kept = self._read_kinds(file, ends)
         owner, scopes = self._find_scopes(file, query)
         feeds = self._read_feeds(file, scopes, ends)
         asked: Sequence[str | None] = scopes or (None,)
@@ -109,6 +103,8 @@ class Search:
         self._selection = selections[0]
         chosen = [number for number, table in self._tables.items() if table in self._selection.tables]
         self.parts = [part.id for part in file.parts(chosen, scopes)]
+        for table in (table for table in self._selection.tables if table in partly_kept):
+            self.doubt(f"history left out {table.kind.name} of {table.source.name} for a part of this span")
         if not self.parts:
             self.doubt(*check_covered(self._selection))
         self._read_outages(file, ends)
@@ -126,6 +122,31 @@ class Search:
         self.narrowed = tuple(dict.fromkeys(note for selection in selections for note in narrowing(selection)))
         if names := state.not_kept(query.kinds, owner or query.source):
             self.narrowed += (f"history leaves out {some_of(names)}",)
+
+    def _read_kinds(self, file: Reading, ends: tuple[int, int]) -> set[Table]:
+        """Give the state every kind, as it was kept in the span. Returns those that were left out for a part of it."""
+        kinds = file.kinds()
+        for number, source, name, _ in kinds:
+            if name in self._numbers:
+                self._numbers[name][source] = number
+        for source in self._numbers[FEEDS]:
+            self._state.source(source)
+        during: defaultdict[tuple[str, str], list[KindRecord]] = defaultdict(list)
+        parts = [part.id for part in file.parts(list(self._numbers[KINDS].values()), [""])]
+        for *_, record in file.records_during(parts, *ends, KindRecord):
+            if record is not None:
+                during[record.frame.source, record.frame.kind].append(record)
+        partly_kept = set()
+        for number, source, name, latest in kinds:
+            if latest is not None:
+                records = during[source, name] or [msgspec.json.decode(latest, type=KindRecord)]
+                ignored = tuple(dict.fromkeys(path for each in records for path in each.ignored))
+                merged = KindRecord(frame=records[-1].frame, kept=any(each.kept for each in records), ignored=ignored)
+                if (table := self._state.restore_kind(merged)) is not None:
+                    self._tables[number] = table
+                    if not all(each.kept for each in records):
+                        partly_kept.add(table)
+        return partly_kept
 
     def _find_scopes(self, file: Reading, query: Query) -> tuple[str | None, list[str] | None]:
         """As `resolve_scope`, but a name stands for each scope that had it. Also gives the source that it implies."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections import deque
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from contextlib import AbstractContextManager
 from functools import partial
@@ -62,8 +63,8 @@ class PastState(State):
         if not record.kept:
             self.left_out.append((source.name, kind))
             return None
-        table = source.tables[kind.name] = make(source, kind)
-        self.declare(source, _ignoring(kind, record.ignored))  # a copy, so that it is given the program's indexes
+        table = source.tables[kind.name] = make(source, _ignoring(kind, record.ignored) if record.ignored else kind)
+        self.index_as_asked(table)
         if record.ignored:
             table.left_out = (f"history ignores changes to {some_of(record.ignored)} of {kind.name}",)
         if (learnt := self._live.schemas.get((source.name, kind.name))) is not None:
@@ -121,8 +122,7 @@ def _ignoring(kind: Kind[Any], ignored: tuple[str, ...]) -> Kind[Any]:
         return kind.unknown_field(value, path)
 
     copied = copy.copy(kind)
-    if ignored:
-        vars(copied)["unknown_field"] = unknown_field
+    vars(copied)["unknown_field"] = unknown_field
     return copied
 
 
@@ -170,14 +170,20 @@ def unrecorded(seen: int) -> str:
 class _Lazy(Mapping[str, T]):
     """Stands for a dict. It loads one key by itself, until something needs them all."""
 
-    def __init__(self, one: Callable[[str], T | None], every: Callable[[], dict[str, T]]) -> None:
-        self._one, self._every = one, every
+    def __init__(
+        self, one: Callable[[str], T | None], every: Callable[[], dict[str, T]], has_any: Callable[[], bool]
+    ) -> None:
+        self._one, self._every, self._has_any = one, every, has_any
         self._known: dict[str, T] = {}
+        self._missed: deque[str] = deque(maxlen=8)  # a read tends to ask for the same again
         self._is_whole = False
 
     def __getitem__(self, key: str) -> T:
-        if not self._is_whole and key not in self._known and (found := self._one(key)) is not None:
-            self._known[key] = found
+        if not (self._is_whole or key in self._known or key in self._missed):
+            if (found := self._one(key)) is None:
+                self._missed.append(key)
+            else:
+                self._known[key] = found
         return self._known[key]
 
     def _whole(self) -> dict[str, T]:
@@ -186,7 +192,7 @@ class _Lazy(Mapping[str, T]):
         return self._known
 
     def __bool__(self) -> bool:
-        return bool(self._known or self._whole())
+        return bool(self._known) or self._has_any()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._whole())
@@ -214,11 +220,17 @@ class _Table(Table):
         super().__init__(source, kind)
         self._moment, self.number = moment, number
         self._owner = _Owner(source=source, name="(history)", readable=True)
-        self.partitions = cast("Any", _Lazy(lambda scope: self._find([scope]).get(scope), partial(self._find, None)))
+        self.partitions = cast(
+            "Any", _Lazy(lambda scope: self._find([scope]).get(scope), partial(self._find, None), self._has_any)
+        )
 
     def __len__(self) -> int:
         with self._moment.reading() as file:
             return sum(file.count(part.id, self._moment.revision) for part in file.parts([self.number]))
+
+    def _has_any(self) -> bool:
+        with self._moment.reading() as file:
+            return any(file.count(part.id, self._moment.revision, 1) for part in file.parts([self.number]))
 
     def _find(self, scopes: list[str] | None) -> dict[str, Partition]:
         with self._moment.reading() as file:
@@ -228,7 +240,9 @@ class _Table(Table):
         found = {part.scope: Partition(self, part.scope, {}, {self._owner}) for part in parts}
         for part in parts:
             place = found[part.scope], part.id
-            place[0].rows = cast("Any", _Lazy(partial(self._one_row, *place), partial(self._rows, *place)))
+            place[0].rows = cast(
+                "Any", _Lazy(partial(self._one_row, *place), partial(self._rows, *place), lambda: True)
+            )
         return found
 
     def _one_row(self, partition: Partition, part: int, name: str) -> Row | None:
@@ -251,7 +265,7 @@ class _Source(SourceState):
     def __init__(self, moment: Moment, name: str) -> None:
         super().__init__(name)
         self._moment = moment
-        self.scope_names = cast("Any", _Lazy(self._name_of, self._all_names))
+        self.scope_names = cast("Any", _Lazy(self._name_of, self._all_names, lambda: bool(self._all_names())))
         self._called: tuple[str, dict[str, str]] = "", {}
 
     def _numbers(self) -> list[int]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cachewatch import Bad, BadQuery, Kind, PushSource, Put
+from cachewatch import Bad, BadQuery, History, Kind, PushSource, Put
 from cachewatch.cache import Query
 from cachewatch.history import _changes, _net
 from cachewatch.reading import past_of
@@ -124,6 +124,7 @@ async def test_answers_are_bounded_in_bytes(story, monkeypatch):
         ({"since": "90"}, "since: .*bare number"),
         ({"page": "ünknown"}, "page: expected the token"),
         ({"limit": 0}, "limit: "),
+        ({"name": "\ud800"}, "surrogate"),
         ({"kind": "pud"}, 'did you mean "pod"'),
         ({"source": "down"}, "unknown source"),
     ],
@@ -169,3 +170,15 @@ async def test_a_secret_that_changed_is_a_difference(story):
         await story.at(10, pod("web", password="two"))
         [entry] = net(cache, 5).entries
         assert (entry.type, entry.new.password) == ("changed", "<redacted>")
+
+
+async def test_a_kind_that_was_left_out_for_a_while_is_not_taken_for_quiet(story):
+    async with story.run(pod("web")):
+        await story.at(10, pod("web", "Failed"))
+    story.minute = 20
+    async with story.run(pod("web"), history=History(kinds=["!pod"])) as cache:
+        await story.at(30, pod("web", "Pending"))
+        assert told(cache.history("pod", until=minute(15))) == ["found web", "updated web"]
+        assert cache.history("pod").incomplete == ("history left out pod of up for a part of this span",)
+        with pytest.raises(BadQuery, match="history leaves out pod"):
+            cache.history("pod", since=minute(25))

@@ -6,7 +6,7 @@ import pytest
 
 import cachewatch
 from cachewatch import Bad, BadQuery, NotReady, PushSource, Stale
-from cachewatch.cache import Query
+from cachewatch.cache import Partition, Query
 from cachewatch.history import _archive, _moment
 from cachewatch.juju import ControllerView, Unit
 from cachewatch.reading import engine_of, past_of
@@ -139,12 +139,13 @@ async def test_it_is_refused_without_history_and_before_it_begins(story):
 async def test_a_read_loads_only_what_it_touches(story, monkeypatch):
     sites = [site(f"id{n}", f"ann/site{n}") for n in range(10)]
     async with story.run(*sites, *(pod(f"p{m}", scope=f"id{n}") for n in range(10) for m in range(5))) as cache:
-        loaded, decode = [], _moment.decode
+        loaded, found, decode = [], [], _moment.decode
+        monkeypatch.setattr(_moment, "Partition", lambda *given: found.append(given[1]) or Partition(*given))
         monkeypatch.setattr(_moment, "decode", lambda *given: loaded.append(given[1:3]) or decode(*given))
         assert cache.at("now").get("pod", "p1", scope="site3")
         assert loaded == [("id3", "site"), ("id3", "p1")]
         assert len(cache.at("now").list("pod", scope="site3", where="phase=Running")) == 5
-        assert {scope for scope, _ in loaded} == {"id3"}
+        assert {scope for scope, _ in loaded} == set(found) == {"id3"}
 
 
 async def test_a_read_does_not_need_the_lock_of_the_live_cache(story):
