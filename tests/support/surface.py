@@ -144,7 +144,7 @@ def metric_families():
         async with FakeJuju() as fake:
             source, options = source_for(fake, machine_metrics=True), {"registry": registry, "state_dir": directory}
             async with (
-                open_control(control, source, store=Path(directory, "store.db"), **options) as cache,
+                open_control(control, source, store=Path(directory, "store.db"), history=True, **options) as cache,
                 open_server(cache, listen="127.0.0.1:0") as server,
             ):
                 await cache.ready(timeout=PATIENCE)

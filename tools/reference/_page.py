@@ -39,7 +39,7 @@ def plain(text: str) -> str:
     """Text that was written for a terminal, with its flags as code."""
     parts = re.split(r"(`[^`]*`)", text)
     parts[::2] = [
-        re.sub(r"(?<![\w-])--?[a-z][\w-]*", r"`\g<0>`", re.sub(r"[*_\[]", r"\\\g<0>", part)) for part in parts[::2]
+        re.sub(r"(?<![\w-])--?[a-z][\w-]*", r"`\g<0>`", re.sub(r"[*\[]", r"\\\g<0>", part)) for part in parts[::2]
     ]
     return "".join(parts)
 
