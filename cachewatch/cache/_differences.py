@@ -179,6 +179,9 @@ class _Comparison:
             return True
         if found.reordered:
             return bool(self._noise.match(".".join(names) + ":order"))
+        for side, value in zip((found.old, found.new), self._values, strict=True):
+            if side is None and names and self._table.kind.unknown_field(value, names):
+                return True  # it is our knowledge that came or went
         sides = [each for each in (found.old, found.new) if each is not _ABSENT]
         return all(each and self._quiet(names, each) == {} for each in sides)
 

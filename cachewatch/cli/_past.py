@@ -3,25 +3,27 @@
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from typing import Any, TypeAlias
 
 import click
 import msgspec
 
-from cachewatch.base import format_duration, some_of
+from cachewatch.base import BadQuery, format_duration, some_of
 from cachewatch.cache import Difference
 
 from ._changes import change_lines, lead
-from ._client import DaemonClient, ServerFlags
+from ._client import DaemonClient, Refused, ServerFlags
 from ._flags import flag_group, output_flag, time_flag
-from ._origin import Document
+from ._origin import DaemonOrigin, Document
 from ._selector import Selector, all_namespaces_flag, complete_kind, filter_flags, name_argument, select
 from ._terminal import Line, Styled, note, warn
 
 Ask: TypeAlias = Callable[..., Awaitable[Document]]
 
-_MOST_FOUND = 5
+_RESYNC = timedelta(seconds=5)
+#: A longer run of changes that are no news takes one line.
+_LONGEST_DULL_RUN = 5
 
 selector_flags = flag_group(
     "selector",
@@ -39,17 +41,36 @@ form_flag = output_flag("table", "json", "yaml", help="json and yaml have the ol
 
 @contextlib.asynccontextmanager
 async def asking(server: ServerFlags, path: str, selector: Selector, form: str) -> AsyncIterator[Ask]:
-    """Gives a function of the remaining parameters."""
+    """Gives a function of the remaining parameters. If it finds nothing, a name may have been misspelt."""
+    until, found = None, False
     fixed = {**selector.parameters(), "kind": list(selector.kinds), "values": "false" if form == "table" else None}
 
     async def ask(**parameters: Any) -> Document:
+        nonlocal until, found
         with client.needing_history():
             answer: Document = await client.get(path, **fixed, **parameters)
+        until, found = moment(answer["until"]), found or bool(answer["items"])
         return answer
 
     async with DaemonClient(server) as client:
         await client.greet()
         yield ask
+        if not found:
+            with contextlib.suppress(BadQuery, Refused):
+                await _warn_if_absent(DaemonOrigin(client, until), selector)
+
+
+async def _warn_if_absent(origin: DaemonOrigin, selector: Selector) -> None:
+    async def is_absent(**named: Any) -> bool:
+        page = await origin.page(Selector(source=selector.source, **named))
+        return not (page["items"] or page["incomplete"])
+
+    if selector.model and await is_absent(kinds=("model",), model=selector.model):
+        warn(f"at the end of that span, {await origin.no_such_model(selector.model)}")
+    elif selector.name and len(selector.kinds) == 1:
+        place = {"model": selector.model, "namespace": selector.namespace}
+        if await is_absent(kinds=selector.kinds, name=selector.name, **place):
+            warn(f'at the end of that span, there is no {selector.kinds[0]} "{selector.name}"')
 
 
 def tell_doubts(answer: Document) -> None:
@@ -75,11 +96,11 @@ class Timeline:
     def changes(self, items: list[Document], when: Callable[[Document], tuple[str, Sequence[str]]]) -> Iterator[Line]:
         """`when` gives an item's time, and remarks on it."""
         self._sources.update(item["source"] for item in items)
-        for were_found, group in itertools.groupby(items, lambda item: item["type"] == "found"):
-            if len(run := list(group)) > _MOST_FOUND and were_found:
+        for dull, group in itertools.groupby(items, _why_no_news):
+            if len(run := list(group)) > _LONGEST_DULL_RUN and dull:
                 seen = moment(when(run[0])[0])
                 yield from (*self.gaps(before=seen), *self._heading(seen))
-                yield [*lead(self._clock(seen), "found"), f"{len(run):,} entities, there when history first looked"]
+                yield [*lead(self._clock(seen), run[0]["type"]), Styled(f"{len(run):,} {dull}", "dim")]
             else:
                 yield from (line for item in run for line in self._change(item, *when(item)))
 
@@ -122,15 +143,34 @@ class Timeline:
         return f"{time:%H:%M:%S}" if time.date() == self._day else f"{time:%Y-%m-%d %H:%M:%S}"
 
 
+def _why_no_news(item: Document) -> str:
+    if item["type"] == "found":
+        return "entities, there when history first looked"
+    is_noise = item["type"] == "updated" and item["changes"] and item["changes"][0].get("noise")
+    return "times, in bookkeeping only" if is_noise else ""
+
+
 def _length(start: datetime, end: datetime) -> str:
     seconds = (end - start).total_seconds()
     return format_duration(round(seconds) or seconds)
 
 
 def _merged(gaps: Iterable[Document]) -> list[Document]:
-    """An outage leaves a gap in each of many feeds. Those that would read alike share a line."""
+    """An outage leaves a gap in each of many feeds. Those that would read alike share a line.
+
+    The quick resync that follows a restart counts as part of it.
+    """
     alike: dict[tuple[object, ...], Document] = {}
+    outage: Document | None = None
     for gap in gaps:
+        if outage and outage["end"] and gap["feed"] and gap["end"]:
+            restarted = moment(outage["restarted"])
+            if moment(gap["start"]) >= moment(outage["start"]) and moment(gap["end"]) <= restarted + _RESYNC:
+                outage["end"] = max(outage["end"], gap["end"], key=moment)
+                continue
         key = (gap["start"][:19], (gap["end"] or "")[:19], gap["reason"], not gap["feed"])
         alike.setdefault(key, gap | {"feeds": []})["feeds"] += filter(None, [gap["feed"]])
+        if not gap["feed"]:
+            outage = alike[key]
+            outage["end"] = outage["restarted"] = gap["end"]
     return list(alike.values())

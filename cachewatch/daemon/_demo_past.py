@@ -1,6 +1,7 @@
 """The hour before the demo starts. It is played on the fake controller by an earlier clock, and really recorded."""
 
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ from cachewatch.tasks import WALL_CLOCK
 from cachewatch.testing import FakeJuju
 
 _PATIENCE = 5
+_HURRIED = {"mode": "auto", "watch_interval": 0, "status_interval": 0.1}
 
 
 class PastHour:
@@ -72,11 +74,13 @@ class PastHour:
             self._minutes_ago = minutes_ago
 
         real_clock = WALL_CLOCK.set(lambda: self.now().timestamp())
+        logging.disable(logging.WARNING)  # the log is about the present
         try:
-            async with cachewatch.open_cache(self._source(fake, watch_interval=0), history=self._history) as cache:
+            async with cachewatch.open_cache(self._source(fake, **_HURRIED), history=self._history) as cache:
                 with trio.move_on_after(_PATIENCE):
                     await cache.ready()
                     await engine_of(cache).until(lambda: all(unit.leader is not None for unit in cache.list(Unit)))
                 yield then
         finally:
+            logging.disable(logging.NOTSET)
             WALL_CLOCK.reset(real_clock)

@@ -47,7 +47,8 @@ def read_history(
     is_demo = [source.type for source in sources] == ["demo"]
     if not (table is not None or (is_demo and file is None) if wanted is None else wanted):
         return None
-    options = {}
+    # The records of the demo's jobs would drown its story.
+    options: dict[str, Any] = {"kinds": ["!job", "!job-history", "!occurrence", "!pool-tree"]} if is_demo else {}
     if table is not None:
         if not isinstance(table.raw, dict):
             table.fail("expected a table, headed [history], which may be empty")

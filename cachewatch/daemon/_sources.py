@@ -89,7 +89,8 @@ def _juju(name: str, table: Setting) -> _Built:
 def _demo(name: str, table: Setting) -> _Built:
     from cachewatch import juju
 
-    options = {"user": "admin", **_options(table, juju.Source, without=_JUJU_ACCESS, api_listen=_API_LISTEN)}
+    options: dict[str, Any] = {"user": "admin", "reveal": ["max-connections"]}  # the cause of the incident in its past
+    options |= _options(table, juju.Source, without=_JUJU_ACCESS, api_listen=_API_LISTEN)
     # Made only to check the options now: the controller has no address yet.
     juju.Source(name, endpoints=["127.0.0.1:1"], password="unused", **options)
     return _Demo(name, options)

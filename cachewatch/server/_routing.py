@@ -34,6 +34,7 @@ Send = Callable[[bytes], Awaitable[None]]
 Stream = Callable[[Send], Awaitable[None]]
 
 MAX_BODY_SIZE = 1024 * 1024
+_PAST_ANSWERS_AT_ONCE = 4
 RETRY = [("Retry-After", "1")]
 
 
@@ -362,6 +363,7 @@ class Application:
         self._router = Router(routes)
         self._guard = guard
         self._turns = Turns(0.002)
+        self._past_places = trio.Semaphore(_PAST_ANSWERS_AT_ONCE)
 
     async def __call__(self, request: Request) -> Response:
         try:
@@ -395,10 +397,20 @@ class Application:
             request.query.allow_only(route.parameters)
         if route.access is not Permission.OPEN:  # so a probe never queues
             await self._turns.take()
-        response = await route.handler(request)
+        is_past = "at" in (route.parameters or ()) and request.query.all("at")
+        response = await (self._answer_past(route, request) if is_past else route.handler(request))
         if response.stream is not None and route.access is not Permission.OWN:
             response.stream = self._while_admitted(response.stream, request, route.access)
         return response
+
+    async def _answer_past(self, route: Route, request: Request) -> Response:
+        """An answer keeps its moment in memory until it has been sent, so only a few are under way at once."""
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(self._past_places)
+            response = await route.handler(request)
+            if response.stream is not None:
+                response.close = stack.pop_all().aclose
+            return response
 
     def _while_admitted(self, stream: Stream, request: Request, access: Permission) -> Stream:
         """A stream can outlive its token, so look again once a second."""

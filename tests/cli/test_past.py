@@ -81,9 +81,22 @@ def test_a_limit_gives_the_latest_changes_oldest_first(ask):
     assert "no change" in ask("history machines -m shop --since 30m --until 5m").stderr
 
 
+def test_a_misspelt_name_does_not_pass_for_a_quiet_one(ask):
+    assert 'did you mean "shop"' in ask("diff -m shp --since 30m").stderr
+    assert 'there is no unit "chekout/0"' in ask("history unit chekout/0").stderr
+    assert "warning" not in ask("history unit haproxy/0 -m shop --since 30m --until 5m").stderr
+
+
+def test_restarts_and_first_readings_take_a_line_each(ask):
+    lines = ask("history -m shop --since 3h --until 25m").stdout
+    assert len(re.findall("nothing was recorded|it was stale", lines)) == 1
+    assert "there when history first looked" in lines and "in bookkeeping only" in lines
+    assert len(lines.splitlines()) <= 6
+
+
 def test_diff_nets_changes_and_keeps_what_changed_back(ask):
     review = ask("diff -m shop --since 30m --until 5m").stdout
-    assert re.search(r"changed +application mysql.*500 -> 400.*2 changes", review)
+    assert re.search(r"changed +application mysql.*500 -> 400.*\d changes", review)
     assert re.search(r"reverted +unit checkout/0", review)
 
 

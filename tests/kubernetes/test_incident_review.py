@@ -67,7 +67,12 @@ def test_which_pod_ran_where_and_what_changed_first_outlive_the_deployment_and_t
         first = daemon.wait_until(lambda: placed("web:1"))
         before = datetime.now(UTC).isoformat()
         containers = [{"name": "web", "image": "web:2"}]
-        cluster.patch(f"{deployments}/web", {"spec": {"template": {"spec": {"containers": containers}}}})
+        # Paused until the daemon has seen the edit: on a loaded machine its feeds could otherwise overtake each other.
+        cluster.patch(
+            f"{deployments}/web", {"spec": {"paused": True, "template": {"spec": {"containers": containers}}}}
+        )
+        daemon.wait_until(lambda: daemon.entities("deployments", scope=namespace, where="spec.paused=true")["total"])
+        cluster.patch(f"{deployments}/web", {"spec": {"paused": False}})
         second = daemon.wait_until(lambda: placed("web:2"))
         after = datetime.now(UTC).isoformat()
         cluster.delete(f"{deployments}/web")
@@ -81,10 +86,10 @@ def test_which_pod_ran_where_and_what_changed_first_outlive_the_deployment_and_t
             assert dict(seen.rows[1:]) == pods
             assert "STALE" not in seen.stderr
 
-        # The old Pods' last changes of status may still have been on their way.
         changes = json.loads(ask("history", "--since", before, "-o", "json").stdout)
-        edits = [(item["kind"], each["new"]) for item in changes["items"] for each in item["changes"]]
-        assert next(edit for edit in edits if edit[1] == "web:2")[0].startswith("deployments")
+        cause, *effects = [item for item in changes["items"] if "web:2" in json.dumps(item["new"])]
+        assert cause["name"] == "web" and ("web:1", "web:2") in [(it["old"], it["new"]) for it in cause["changes"]]
+        assert {item["name"] for item in effects} >= set(second)
         assert {item["name"] for item in changes["items"] if item["type"] == "removed"} >= {"web", *first, *second}
         assert any(gap["feed"] is None for gap in changes["gaps"])
 

@@ -63,7 +63,9 @@ async def test_a_read_at_a_time_gives_what_was_there_and_says_when(tmp_path):
 
 async def test_a_watch_at_a_time_gives_the_state_and_ends(tmp_path):
     async with shelf(tmp_path) as server:
-        frames = list(map(json.loads, (await server.get("/v1/watch", at=at(25))).text.splitlines()))
+        for method in ("HEAD", "GET") * 5:  # more than may be under way at once, so each must give up its place
+            answer = await server.get("/v1/watch", method=method, at=at(25))
+    frames = list(map(json.loads, answer.text.splitlines()))
     assert {frame["name"] for frame in frames if frame["type"] == "added"} == {"a", "c"}
     assert frames[-1]["type"] == "synced"
 

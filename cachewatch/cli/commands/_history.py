@@ -85,7 +85,7 @@ async def _print_lines(pages: AsyncIterator[Document], selector: Selector) -> No
     output.print(timeline.gaps())
     if not found:
         span = " and ".join(local_time(moment(page[end])) for end in ("since", "until"))
-        note(f"history has no change{f' to {selector.describe()}' * (selector != Selector())} between {span}")
+        note(f"no change was seen between {span}")
     tell_doubts(page | {"incomplete": list(doubts)})
 
 
