@@ -5,11 +5,12 @@ import threading
 import pytest
 
 import cachewatch
-from cachewatch import Bad, BadQuery, NotReady, PushSource, Stale
-from cachewatch.cache import Partition, Query
+from cachewatch import Bad, BadQuery, NotReady, PushSource, Stale, kubernetes
+from cachewatch.cache import Partition, Query, differences
 from cachewatch.history import _archive, _moment
 from cachewatch.juju import ControllerView, Unit
 from cachewatch.reading import engine_of, past_of
+from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
 from tests.support.juju_cache import feeds
 from tests.support.juju_fake import source_for
@@ -259,3 +260,42 @@ async def test_reads_cost_no_more_as_history_grows(story, monkeypatch):
         ]
         small, large = await costs(range(1, 9)), await costs(range(9, 81))
         assert [(before, after) for before, after in zip(small, large, strict=True) if after > 1.5 * before] == []
+
+
+async def test_a_replica_knows_the_past_of_what_it_carries(story, tmp_path):
+    source = PushSource("up", KINDS)
+    async with cachewatch.open_cache(source) as primary, open_server(primary, listen="127.0.0.1:0") as server:
+        await source.snapshot([pod("web")])
+        with story.clock():
+            link = cachewatch.UpstreamSource(server.url, name="link")
+            async with cachewatch.open_cache(link, state_dir=tmp_path, history=True) as cache:
+                await cache.ready(timeout=60)
+                story.minute = 10
+                await source.fail("connection lost")
+                await until(lambda: cache.list("pod").stale)
+                story.minute = 20
+                assert [cache.at(minute(n)).list("pod", source="link").stale for n in (5, 15)] == [False, True]
+                assert cache.at(minute(5)).items("pod") == cache.items("pod")
+                assert [(gap.feed, gap.start) for gap in cache.history("pod").gaps] == [("up/main", minute(10))]
+
+
+def test_a_handle_reads_the_past_of_a_real_cluster(tmp_path, kube_lab, kube_namespace):
+    secrets = f"/api/v1/namespaces/{kube_namespace}/secrets"
+    kube_lab.create(secrets, {"metadata": {"name": "key", "labels": {"app": "web"}}, "stringData": {"pin": "1234"}})
+    kubeconfig = kube_lab.write_kubeconfig(tmp_path / "kubeconfig")
+    source = kubernetes.Source("lab", kubeconfig=kubeconfig, resources=["secrets"], namespaces=[kube_namespace])
+    with cachewatch.start(source, state_dir=tmp_path, history=True) as cache:
+        cache.ready(timeout=60)
+        then = cache.at("now")
+        kube_lab.patch(f"{secrets}/key", {"stringData": {"pin": "4321"}})
+        kube_lab.delete(f"{secrets}/key")
+        cache.wait_for(cachewatch.gone("secret", name="key", scope=kube_namespace), timeout=60)
+        [secret] = then.list("secret", labels="app=web", expr='type == "Opaque"', fresh=True)
+        assert secret["data"] == {"pin": "<redacted>"}
+        with pytest.raises(BadQuery, match="is not watched"):
+            then.list("secret", scope="default")
+        with pytest.raises(BadQuery, match="is not watched"):
+            cache.history("secret", scope="default")
+        _, rotated, removed = cache.history("secret", "key", scope=kube_namespace)
+        [difference] = differences(rotated.__table__, rotated.old, rotated.new)
+        assert (difference.path, difference.secret, difference.doubt, removed.type) == ("data.pin", True, "", "removed")
