@@ -23,7 +23,7 @@ bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(VENV)/.docs
-	$(BIN)/python -m tools.site
+	$(BIN)/python -m docs.tools.site
 
 # Other people's Kubernetes clients, for the tests. They pin other versions than python-libjuju does. Needs Go.
 clients:

@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from cachewatch.control import Control
+from docs.tools import reference
 from tests.support.docs import DOCS
 from tests.support.surface import REGENERATE, SECTIONS, extended, pinned
 from tests.support.surface_python import exports, still_accepts
 from tests.support.waiting import PATIENCE
-from tools import reference
 
 
 @pytest.mark.parametrize("section", SECTIONS)

@@ -1,4 +1,4 @@
-"""`python -m tools.reference` lists what has no description."""
+"""`python -m docs.tools.reference` lists what has no description."""
 
 import sys
 

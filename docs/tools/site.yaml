@@ -1,4 +1,4 @@
-# For Zensical, in the format of mkdocs.yml. tools/site.py completes `nav`.
+# For Zensical, in the format of mkdocs.yml. site.py completes `nav`.
 site_name: cachewatch
 use_directory_urls: false  # so that it can be read from the disk
 
@@ -46,7 +46,7 @@ plugins:
             separate_signature: true
             show_signature_annotations: true
             line_length: 90
-            # tools/reference makes these tables.
+            # reference/ makes these tables.
             show_docstring_attributes: false
             show_docstring_parameters: false
             docstring_options: {warnings: false}

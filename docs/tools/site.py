@@ -1,4 +1,4 @@
-"""`python -m tools.site` builds the manual in site/, with Zensical.
+"""`python -m docs.tools.site` builds the manual in site/, with Zensical.
 
 It is given a copy of docs/ with the references, the README and the files that pages link to.
 """
@@ -15,7 +15,7 @@ import yaml
 
 from . import reference
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 SITE = ROOT / "site"
 
@@ -53,7 +53,8 @@ def main() -> None:
 
 def _linked_files() -> dict[str, bytes]:
     files = {}
-    waiting = [ROOT / "README.md", *(path for path in DOCS.rglob("*") if path.is_file())]
+    pages = (path for path in DOCS.rglob("*") if path.is_file() and not path.is_relative_to(DOCS / "tools"))
+    waiting = [ROOT / "README.md", *pages]
     for path in waiting:  # it grows with what the pages link to
         if (place := _place(path)).endswith(".md"):
             files[place] = _LINK.sub(lambda link, page=path: _relinked(link, page, waiting), _markdown(path)).encode()
