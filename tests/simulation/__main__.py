@@ -7,25 +7,32 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 from cachewatch.base._errors import leaves
 
 from .seeds import simulate
 
-_PROGRESS_SECONDS = 10
+_PROGRESS_SECONDS, _LONGEST_SEED = 10, 120
 
 
 def prepare():
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it is for the parent to stop the run
+    def give_up(*_):
+        raise TimeoutError("it does not end")
+
+    signal.signal(signal.SIGALRM, give_up)
     gc.freeze()
     gc.set_threshold(50_000)
 
 
 def attempt(seed):
+    signal.alarm(_LONGEST_SEED)
     try:
         simulate(seed)
     except Exception as error:
         return f"seed {seed}: {leaves(error)[0]!r:.600}"
+    finally:
+        signal.alarm(0)
     return None
 
 
@@ -40,22 +47,24 @@ def main():
     first, done, failed, began = arguments.first, 0, 0, time.monotonic()
 
     def report():
-        span = f"seeds {first} to {first + done - 1}" if done else "no seeds"
+        span = f"seeds {first} to {first + done - 1}"
         print(f"{span}: {done - failed} passed, {failed} failed, in {time.monotonic() - began:.0f} s", flush=True)
         return time.monotonic() + _PROGRESS_SECONDS
 
-    report_at = began + _PROGRESS_SECONDS
-    with multiprocessing.get_context("fork").Pool(arguments.jobs, prepare) as pool:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            for failure in pool.imap(attempt, range(first, first + arguments.count)):
-                done, failed = done + 1, failed + bool(failure)
-                if failure:
-                    print(failure, flush=True)
-                if time.monotonic() >= report_at:
-                    report_at = report()
-        except KeyboardInterrupt:
-            print(f"stopped; to go on: {parser.prog} {arguments.count - done} {first + done}")
+    report_at, stops = began + _PROGRESS_SECONDS, []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stops.append(True))  # the workers inherit this, and finish their seeds
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork"), prepare) as pool:
+        for failure in pool.map(attempt, range(first, first + arguments.count)):
+            done, failed = done + 1, failed + bool(failure)
+            if failure:
+                print(failure, flush=True)
+            if stops:
+                print(f"stopped; to go on: {parser.prog} {arguments.count - done} {first + done}")
+                pool.shutdown(cancel_futures=True)
+                break
+            if time.monotonic() >= report_at:
+                report_at = report()
     report()
     return failed > 0 or done < arguments.count
 

@@ -9,6 +9,7 @@ from cachewatch.tasks import open_background
 
 from . import checks
 from .checks import require
+from .history import Historian
 from .world import UNDECODABLE
 
 STEPS = 20
@@ -20,13 +21,14 @@ class Process:
     def __init__(self, name, main, max_age, directory):
         self.name, self.max_age, self._main, self._directory = name, max_age, main, directory
         self._scope, self._down_for, self._files = trio.CancelScope(), 0, {}
-        self.cache, self.copies, self.starts = None, [], []
+        self.cache, self.copies, self.starts, self.historian = None, [], [], None
 
     async def run(self):
         while True:
             self.starts.append(trio.current_time())
             with trio.CancelScope() as self._scope:
-                await self._main(self, {"state_dir": self._directory, "save_interval": 3})
+                history = self.historian.settings if self.historian else False
+                await self._main(self, {"state_dir": self._directory, "save_interval": 3, "history": history})
             for path in self._snapshots():
                 path.unlink()
             for path, data in self._files.items():
@@ -34,6 +36,8 @@ class Process:
             await trio.sleep(self._down_for)
 
     def crash(self, down_for):
+        if self.historian:
+            self.historian.crash()
         self._files = {path: path.read_bytes() for path in self._snapshots()}
         self.cache, self._down_for = None, down_for
         self._scope.cancel()
@@ -54,7 +58,8 @@ class System:
 
     def __init__(self, seed, directory, log):
         self.chance, self.directory, self.log = random.Random(seed), directory, log
-        self.processes, self.clients = [], []
+        self.processes, self.clients, self._historian = [], [], None
+        self.history_chance = random.Random(f"history {seed}")  # so that the other faults do not depend on it
 
     def add_process(self, name, main, max_age):
         self.processes.append(
@@ -66,15 +71,23 @@ class System:
         tasks = count_tasks()
         async with contextlib.AsyncExitStack() as stack:
             await self.set_up(stack)
+            # One process at most keeps history, since one's has no bearing on another's.
+            if keeper := self.history_chance.choice([*self.processes * 2, None]):
+                self._historian = keeper.historian = Historian(keeper, self)
+                stack.enter_context(self._historian.installed())
             async with open_background() as self.tasks:
-                for each in (*self.processes, *self.clients):
+                for each in filter(None, [*self.processes, *self.clients, self._historian]):
                     self.tasks.start_soon(each.run)
                 async with trio.open_nursery() as self.faults:
                     for _ in range(STEPS):
                         self.chance.choice(self.actions())()
+                        if self._historian:
+                            self._historian.step()
                         await self._pass_time(self.chance.choice([0, 0, 0.01, 0.1, 0.6, 2]))
                 await self.heal()
                 await self.check_the_end()
+                if self._historian:
+                    await self._historian.check_the_end()
         require(count_tasks() == tasks, "a good guest", "tasks are left")
         for record in self.log:
             checks.check_no_secret("the log", record.getMessage())
@@ -84,10 +97,10 @@ class System:
         if process.cache is not None:
             process.crash(self.chance.choice([0.02, 2]))
 
-    def for_a_while(self, fault):
+    def for_a_while(self, fault, chance=None):
         async def hold():
             with fault:
-                await trio.sleep(self.chance.choice([0.3, 2, 9]))
+                await trio.sleep((chance or self.chance).choice([0.3, 2, 9]))
 
         self.faults.start_soon(hold)
 
@@ -101,7 +114,10 @@ class System:
                     self.check_reads(process)
             if not wait:
                 return
-            await trio.sleep(wait)
+            await trio.sleep(before := wait * self.history_chance.random())
+            if self._historian:
+                await self._historian.look()
+            await trio.sleep(wait - before)
 
     async def heal(self):
         for key, value in self.world.truth().items():

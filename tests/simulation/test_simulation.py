@@ -2,6 +2,8 @@ import pytest
 
 from cachewatch.base._errors import leaves
 from cachewatch.cache import SourceState, Writer
+from cachewatch.history import _file, _recorder
+from cachewatch.history._scribe import Scribe
 from cachewatch.pipeline import Sink
 from cachewatch.pipeline._gate import Gatekeeper
 from cachewatch.reading import _watch
@@ -103,6 +105,36 @@ def watch_on_in_doubt(monkeypatch):
     monkeypatch.setattr(ServedSource, "doubt", lambda self, model, joining=False: None)
 
 
+def record_no_gaps(monkeypatch):
+    monkeypatch.setattr(_recorder, "_gap", lambda reason, gap=_recorder._gap: gap(""))
+
+
+def call_everything_a_gap(monkeypatch):
+    monkeypatch.setattr(_recorder, "_gap", lambda reason, gap=_recorder._gap: gap("in doubt"))
+
+
+def take_no_note_of_a_resync(monkeypatch):
+    monkeypatch.setattr(Scribe, "_write_contents", lambda self, time, contents: None)
+
+
+def trim_what_still_stands(monkeypatch):
+    monkeypatch.setattr(_file, "_TRIM", "DELETE FROM changes WHERE id > :trimmed AND id <= :to AND type = 1")
+
+
+def follow_the_clock_back(monkeypatch):
+    monkeypatch.setattr(
+        _recorder.Recorder, "_stamp", lambda self: setattr(self, "_time", self._microseconds()) or self._time
+    )
+
+
+def write_secrets_down(monkeypatch):
+    monkeypatch.setattr(
+        Scribe,
+        "_encode",
+        lambda self, place, name, value, time: (raw := self._pack((place.table.kind.pack(value), None)), hash(raw)),
+    )
+
+
 @pytest.mark.parametrize(
     ("plant", "system", "promise"),
     [
@@ -122,6 +154,12 @@ def watch_on_in_doubt(monkeypatch):
         (take_every_namespace, ShardedSystem, "a shard answers for its share"),
         (send_half_a_batch, JujuSystem, "a watcher gets whole batches"),
         (watch_on_in_doubt, JujuSystem, "a watcher gets no stale data"),
+        (record_no_gaps, JujuSystem, "history says when it was not looking"),
+        (call_everything_a_gap, JujuSystem, "history keeps what it can"),
+        (take_no_note_of_a_resync, KubernetesSystem, "the past is what a reader saw"),
+        (trim_what_still_stands, JujuSystem, "the past is what a reader saw"),
+        (follow_the_clock_back, JujuSystem, "history is in order"),
+        (write_secrets_down, ControlSystem, "secrets stay in"),
     ],
 )
 def test_it_catches_a_planted_fault(monkeypatch, plant, system, promise):

@@ -27,6 +27,8 @@ class Truth:
     """What was true of one kind at every moment, told as `Host`s whatever the kind. A subclass is the upstream."""
 
     kind = Host
+    #: What history is asked about. None stands for all.
+    queried_sources = (None,)
 
     def __init__(self):
         self.anchors = {}  # by source: the keys that are there from the start and never go
@@ -112,6 +114,8 @@ def same(one, other):
 
 class World(Truth):
     """A required source, an optional one, and one that finds its feeds."""
+
+    queried_sources = (None, "lab", "lab", "extra", "fleet", "fleet")
 
     def __init__(self):
         super().__init__()
