@@ -5,7 +5,8 @@ Programs use `open_cache(history=...)`, `cache.at` and `cache.history`.
 
 from ._format import FILE_NAME
 from ._net import NetChange
+from ._past import Past
 from ._recorder import Recorder
 from ._settings import History
 
-__all__ = ["FILE_NAME", "History", "NetChange", "Recorder"]
+__all__ = ["FILE_NAME", "History", "NetChange", "Past", "Recorder"]

@@ -12,7 +12,7 @@ from ._entity_routes import FILTERS, read_filters
 from ._routing import Parameters, Request, Response, Route, Served, json_response
 
 if TYPE_CHECKING:
-    from cachewatch.history import NetChange
+    from cachewatch.history import NetChange, Past
     from cachewatch.reading import PastChange
 
 _SPAN = (*FILTERS, "kind", "since", "until", "limit", "values")
@@ -22,7 +22,8 @@ _LARGEST_LIMIT = 10_000
 
 def history_routes(served: Served) -> list[Route]:
     async def history(request: Request) -> Response:
-        past, parameters = past_of(served.cache), request.query
+        past: Past = past_of(served.cache)
+        parameters = request.query
         query, with_values = read_filters(parameters), _wants_values(parameters)
         if (order := parameters.one("order") or "oldest") not in ("oldest", "newest"):
             raise BadQuery("order", f"expected oldest or newest, got {order!r:.80}")
@@ -38,7 +39,8 @@ def history_routes(served: Served) -> list[Route]:
         return await past.in_thread(answer)
 
     async def diff(request: Request) -> Response:
-        past, parameters = past_of(served.cache), request.query
+        past: Past = past_of(served.cache)
+        parameters = request.query
         query, with_values = read_filters(parameters), _wants_values(parameters)
         if parameters.one("since") is None:
             raise BadQuery("since", "expected the moment to compare with, such as 90m")
