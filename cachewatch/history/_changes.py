@@ -5,10 +5,10 @@ from __future__ import annotations
 import base64
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -56,6 +56,26 @@ class Span(NamedTuple):
         raise BadQuery("page", "expected the token that came with the previous page")
 
 
+#: From this time on, this thing was there or was not.
+_Mark: TypeAlias = tuple[int, Hashable, bool]
+
+
+def _absences(marks: list[_Mark], since: int) -> Iterator[tuple[int, int | None]]:
+    """The spans from `since` on in which none of the things was there."""
+    there: dict[Hashable, bool] = {}
+    start: int | None = since
+    for time, thing, is_there in sorted(marks, key=lambda mark: mark[0]):
+        there[thing] = is_there
+        if start is None and not any(there.values()):
+            start = max(time, since)
+        elif start is not None and is_there:
+            if start < time:
+                yield start, time
+            start = None
+    if start is not None:
+        yield start, None
+
+
 class _Course:
     """How the feeds of one name fared in a span. A later scope may have taken over the name."""
 
@@ -63,6 +83,7 @@ class _Course:
         #: Start, end and reason.
         self.gaps: list[list[Any]] = []
         self.had_bad_items = False
+        self.marks: list[_Mark] = []
         self.mid_batch: dict[int, bool] = {}
         self._open: dict[int, list[Any]] = {}
 
@@ -88,14 +109,14 @@ class Search:
         self, file: Reading, live: State, kind_of: Callable[[KindFrame], Kind[Any]], query: Query, span: Span
     ) -> None:
         self._state = state = PastState(live, kind_of, span.until)
-        self._span = span
+        self._span, self._begins = span, max(span.since, file.begins)
         self._gaps: list[tuple[int, int | None, str | None, str]] = []
         self._mid_batch: set[int] = set()
         self._doubts: dict[str, None] = {}
         self._numbers: dict[str, dict[str, int]] = {KINDS: {}, FEEDS: {}, GAPS: {}}
         self._tables: dict[int, Table] = {}
         ends = max(file.last_change(span.since), file.trimmed), file.last_change(span.until)
-        partly_kept = self._read_kinds(file, ends)
+        kinds = self._read_kinds(file, ends)
         owner, scopes = self._find_scopes(file, query)
         feeds = self._read_feeds(file, scopes, ends)
         asked: Sequence[str | None] = scopes or (None,)
@@ -103,13 +124,11 @@ class Search:
         self._selection = selections[0]
         chosen = [number for number, table in self._tables.items() if table in self._selection.tables]
         self.parts = [part.id for part in file.parts(chosen, scopes)]
-        for table in (table for table in self._selection.tables if table in partly_kept):
-            self.doubt(f"history left out {table.kind.name} of {table.source.name} for a part of this span")
-        if not self.parts:
-            self.doubt(*check_covered(self._selection))
+        self.doubt(*check_covered(self._selection))
         self._read_outages(file, ends)
         outages = [(start, end) for start, end, _, _ in self._gaps if end is not None]
-        for feed in dict.fromkeys(feed for selection in selections for feed in selection.feeds()):
+        concerned = dict.fromkeys(feed for selection in selections for feed in selection.feeds())
+        for feed in concerned:
             course = feeds[feed.source.name, feed.name]
             for start, end, reason in course.gaps:
                 # After a restart each feed was last live just before it, which the outage says once for all.
@@ -119,12 +138,20 @@ class Search:
             self._mid_batch.update(time for time, was in course.mid_batch.items() if was)
             if course.had_bad_items:
                 self.doubt(f"{feed} had items that could not be decoded")
+        for source in dict.fromkeys(table.source for table in self._selection.tables):
+            tables = [table for table in self._selection.tables if table.source is source]
+            self._note_absences(source.name, {table.kind.name: kinds[source.name, table.kind.name] for table in tables})
+            # The feed of a scope that was discovered is absent only while the scope is.
+            own = [feed for feed in concerned if feed.source is source]
+            if query.scope and own and not any(feed.parent for feed in own):
+                marks = [mark for feed in own for mark in feeds[source.name, feed.name].marks]
+                self._note_absences(source.name, {query.scope: marks})
         self.narrowed = tuple(dict.fromkeys(note for selection in selections for note in narrowing(selection)))
         if names := state.not_kept(query.kinds, owner or query.source):
             self.narrowed += (f"history leaves out {some_of(names)}",)
 
-    def _read_kinds(self, file: Reading, ends: tuple[int, int]) -> set[Table]:
-        """Give the state every kind, as it was kept in the span. Returns those that were left out for a part of it."""
+    def _read_kinds(self, file: Reading, ends: tuple[int, int]) -> Mapping[tuple[str, str], list[_Mark]]:
+        """Give the state every kind as it was kept in the span, and tell when it was."""
         kinds = file.kinds()
         for number, source, name, _ in kinds:
             if name in self._numbers:
@@ -132,11 +159,12 @@ class Search:
         for source in self._numbers[FEEDS]:
             self._state.source(source)
         during: defaultdict[tuple[str, str], list[KindRecord]] = defaultdict(list)
-        parts = [part.id for part in file.parts(list(self._numbers[KINDS].values()), [""])]
-        for *_, record in file.records_during(parts, *ends, KindRecord):
+        marks: defaultdict[tuple[str, str], list[_Mark]] = defaultdict(list)
+        parts = self._sources_of_parts(file, KINDS, [""])
+        for part, name, time, record in file.records_during(list(parts), *ends, KindRecord):
+            marks[parts[part], name].append((time, name, record is not None and record.kept))
             if record is not None:
-                during[record.frame.source, record.frame.kind].append(record)
-        partly_kept = set()
+                during[parts[part], name].append(record)
         for number, source, name, latest in kinds:
             if latest is not None:
                 records = during[source, name] or [msgspec.json.decode(latest, type=KindRecord)]
@@ -144,9 +172,24 @@ class Search:
                 merged = KindRecord(frame=records[-1].frame, kept=any(each.kept for each in records), ignored=ignored)
                 if (table := self._state.restore_kind(merged)) is not None:
                     self._tables[number] = table
-                    if not all(each.kept for each in records):
-                        partly_kept.add(table)
-        return partly_kept
+        return marks
+
+    def _sources_of_parts(self, file: Reading, reserved: str, scopes: list[str] | None) -> dict[int, str]:
+        sources = {number: source for source, number in self._numbers[reserved].items()}
+        return {part.id: sources[part.kind] for part in file.parts(list(sources), scopes)}
+
+    def _note_absences(self, source: str, marks: Mapping[str, list[_Mark]]) -> None:
+        """A gap for each time in which these kinds or scopes were not watched at all, unless others say as much."""
+        absent: defaultdict[tuple[int, int | None], list[str]] = defaultdict(list)
+        for what, each in marks.items():
+            for lapse in _absences(each, self._begins):
+                absent[lapse].append(what)
+        told = [gap[:2] for gap in self._gaps if gap[2] is None or gap[2].startswith(f"{source}/")] if absent else []
+        for (start, end), names in absent.items():
+            if not any(
+                began <= start and (ended is None or (end is not None and end <= ended)) for began, ended in told
+            ):
+                self._gaps.append((start, end, source, f"{some_of(names)} of {source} was not watched, or not kept"))
 
     def _find_scopes(self, file: Reading, query: Query) -> tuple[str | None, list[str] | None]:
         """As `resolve_scope`, but a name stands for each scope that had it. Also gives the source that it implies."""
@@ -177,13 +220,14 @@ class Search:
         self, file: Reading, scopes: list[str] | None, ends: tuple[int, int]
     ) -> dict[tuple[str, str], _Course]:
         """Give the state every feed of the span, and tell how each fared."""
-        sources = {number: source for source, number in self._numbers[FEEDS].items()}
-        parts = {part.id: sources[part.kind] for part in file.parts(list(sources), scopes and [*{"", *scopes}])}
+        parts = self._sources_of_parts(file, FEEDS, scopes and [*{"", *scopes}])
         latest: dict[tuple[str, str], tuple[int, FeedRecord]] = {}
         courses: defaultdict[tuple[str, str], _Course] = defaultdict(_Course)
         for part, name, time, record in file.records_during(list(parts), *ends, FeedRecord):
             course = courses[parts[part], name]
             course.follow(part, time, record)
+            if scopes:
+                course.marks.append((time, (part, name), record is not None))
             for end in (self._span.since, self._span.until):
                 if time <= end:
                     course.mid_batch[end] = record is not None and record.mid_batch

@@ -42,7 +42,8 @@ class Gap:
     Attributes:
         start: When it began.
         end: When it ended; None if it lasted beyond the span that was asked for.
-        feed: The feed that was not live, as SOURCE/FEED; None if nothing at all was recorded.
+        feed: The feed that was not live, as SOURCE/FEED; the SOURCE alone if none of its feeds covered the selection;
+            None if nothing at all was recorded.
         reason: Why.
     """
 

@@ -179,6 +179,42 @@ async def test_a_kind_that_was_left_out_for_a_while_is_not_taken_for_quiet(story
     async with story.run(pod("web"), history=History(kinds=["!pod"])) as cache:
         await story.at(30, pod("web", "Pending"))
         assert told(cache.history("pod", until=minute(15))) == ["found web", "updated web"]
-        assert cache.history("pod").incomplete == ("history left out pod of up for a part of this span",)
+        last = cache.history("pod").gaps[-1]
+        assert (last.start, last.end, last.reason) == (minute(20), None, "pod of up was not watched, or not kept")
         with pytest.raises(BadQuery, match="history leaves out pod"):
             cache.history("pod", since=minute(25))
+
+
+async def test_a_source_that_was_not_watched_is_not_taken_for_quiet(story):
+    other = PushSource("other", [Kind("note", dict)])
+    for number, others in ((0, []), (10, [other]), (20, [])):
+        story.minute = number
+        async with story.run(others=others) as cache:
+            for each in others:
+                await each.snapshot([])
+            await story.at(number + 10)
+    gaps = [(gap.start, gap.end) for gap in cache.history("note").gaps if gap.feed == "other"]
+    assert [tuple(each and each.replace(microsecond=0) for each in gap) for gap in gaps] == [
+        (minute(0), minute(10)),
+        (minute(20), None),
+    ]
+    assert net(cache, 25, kinds="note").stale_since
+    assert not net(cache, 15, 16, kinds="note").gaps
+
+
+async def test_a_scope_that_was_not_watched_is_not_taken_for_quiet(story):
+    class Scoped(PushSource):
+        def feeds(self):
+            [feed] = super().feeds()
+            feed.name = feed.scope = self.scope
+            return [feed]
+
+    for number, scope in ((0, "a"), (10, "b")):
+        story.minute = number
+        (other := Scoped("other", [Kind("note", dict)])).scope = scope
+        async with story.run(others=[other]) as cache:
+            await other.snapshot([Put("note", "one", {}, scope)])
+            await story.at(number + 10)
+    assert cache.history("note", scope="a").gaps[-1].reason == "a of other was not watched, or not kept"
+    with pytest.raises(BadQuery, match="is not watched"):
+        cache.history("note", scope="a", since=minute(15))
