@@ -25,17 +25,19 @@ from ._format import (
     SCHEMA,
     UPDATED,
     Values,
-    as_dictionary,
     check_format,
     span_of,
 )
 
 _PAGE = 4096
 _ROWS = 4000  # in one statement, which takes 32,766 parameters
-_DICTIONARY_SIZE = 32 * 1024
+_WIDTH = 8  # of a row of `changes`
+_DICTIONARY_SIZE = 16 * 1024
+_SAMPLES_SIZE = 256 * 1024
+_SAMPLES = 400
 _DIGEST = 2**64
 _COMPRESSION = zstandard.ZstdCompressionParameters.from_level(
-    3, source_size=1024, dict_size=_DICTIONARY_SIZE, window_log=20, format=zstandard.FORMAT_ZSTD1_MAGICLESS
+    1, source_size=1024, dict_size=_DICTIONARY_SIZE, window_log=20, format=zstandard.FORMAT_ZSTD1_MAGICLESS
 )
 
 _LATEST = "changes.id = (SELECT max(id) FROM changes WHERE life = born)"
@@ -62,7 +64,30 @@ class StoredKind:
     dictionary: int = 0
     #: How many more bytes the dictionary is good for.
     allowance: int = 0
-    samples: deque[bytes] = attrs.Factory(lambda: deque(maxlen=64))
+    #: Where its unwritten values are among the cells.
+    waiting: list[int] = attrs.Factory(list)
+    samples: deque[bytes] = attrs.Factory(lambda: deque(maxlen=_SAMPLES))
+
+    def learn(self, values: list[bytes]) -> None:
+        self.samples.extend(value[: _DICTIONARY_SIZE // 2] for value in values[:: len(values) // _SAMPLES + 1])
+        size = sum(map(len, self.samples))
+        while size > _SAMPLES_SIZE:
+            size -= len(self.samples.popleft())
+
+    def new_dictionary(self) -> bytes:
+        """Made of its recent values, and good until it has paid for itself."""
+        content = b"".join(self.samples)
+        self.allowance = len(content) * 20
+        if len(content) > 2 * _DICTIONARY_SIZE:
+            self.allowance = _DICTIONARY_SIZE * 2000
+            with suppress(zstandard.ZstdError):  # they are too few, or have nothing in common
+                samples: list[Any] = list(self.samples)
+                content = zstandard.train_dictionary(_DICTIONARY_SIZE, samples, k=500, d=8, f=16, level=1).as_bytes()
+        content = content[-2 * _DICTIONARY_SIZE :]
+        dictionary = zstandard.ZstdCompressionDict(content)
+        dictionary.precompute_compress(compression_params=_COMPRESSION)
+        self.compressor = zstandard.ZstdCompressor(dict_data=dictionary, compression_params=_COMPRESSION)
+        return content
 
 
 @attrs.define(eq=False)
@@ -88,18 +113,17 @@ class HistoryFile:
         self._path, self._max_size = path, max_size
         self.kinds: dict[tuple[str, str], StoredKind] = {}
         self.partitions: dict[tuple[str, str, str], StoredPartition] = {}
-        self._changes: list[list[Any]] = []
-        self._values: dict[StoredKind, list[list[Any]]] = {}  # those of the changes that have one
-        self._births: list[tuple[int, int, str, None, int]] = []
-        self._deaths: list[tuple[int, int, int]] = []
+        self._cells: list[Any] = []  # of the unwritten changes, row after row
+        self._births: list[Any] = []
+        self._deaths: list[int] = []
         self._described: dict[StoredKind, None] = {}
         self._placed: dict[StoredPartition, None] = {}
         self._unwritten = 0
-        self._most_unwritten = min(max_size // 16, 8 * 1024 * 1024)
+        self._most_unwritten = min(max_size // 16, 32 * 1024 * 1024)
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
         self._db = sqlite3.connect(
-            path, timeout=0.1, isolation_level=None, check_same_thread=False, cached_statements=24
+            path, timeout=0.1, isolation_level=None, check_same_thread=False, cached_statements=12
         )
         try:
             self._prepare(now)
@@ -163,38 +187,36 @@ class HistoryFile:
         return part
 
     def put(self, part: StoredPartition, name: str, raw: bytes, digest: int, time: int, after: int | None) -> None:
+        number, heads, cells = self._last + 1, part.heads, self._cells
         digest %= _DIGEST
-        if (head := part.heads.get(name)) is None:
-            life, how = self._last + 1, ADDED
-            self._births.append((life, part.id, name, None, ALIVE))
+        if (head := heads.get(name)) is None:
+            life, how = number, ADDED
+            self._births += (life, part.id, name, None, ALIVE)
+        elif head % _DIGEST == digest:
+            return
         else:
-            life, held = divmod(head, _DIGEST)
-            if held == digest:
-                return
-            how = UPDATED
-        self._last += 1
-        part.heads[name] = life * _DIGEST + digest
-        change = [self._last, time, after, how, part.id, life, None, raw]
-        self._changes.append(change)
-        self._values.setdefault(part.kind, []).append(change)
+            life, how = head >> 64, UPDATED
+        self._last, heads[name] = number, life << 64 | digest
+        cells += (number, time, after, how, part.id, life, None, raw)
+        part.kind.waiting.append(len(cells) - 1)
         self._unwritten += len(raw) + 200
-        if self._unwritten >= self._most_unwritten or len(self._changes) >= _ROWS:
+        if self._unwritten >= self._most_unwritten or len(cells) >= 4 * _ROWS * _WIDTH:
             self.commit()
 
     def remove(self, part: StoredPartition, name: str, how: int, time: int, after: int | None) -> None:
         if (head := part.heads.pop(name, None)) is not None:
             self._last += 1
-            life = head // _DIGEST
-            self._changes.append([self._last, time, after, how, part.id, life, None, None])
-            self._deaths.append((life, self._last, span_of(life, self._last)))
+            life = head >> 64
+            self._cells += (self._last, time, after, how, part.id, life, None, None)
+            self._deaths += (life, self._last, span_of(life, self._last))
             self._unwritten += 200
-            if self._unwritten >= self._most_unwritten or len(self._changes) >= _ROWS:
+            if self._unwritten >= self._most_unwritten or len(self._cells) >= 4 * _ROWS * _WIDTH:
                 self.commit()
 
     def latest(self, part: StoredPartition, names: Sequence[str]) -> dict[str, bytes]:
         """The values that these entities have now."""
         lives = {part.heads[name] // _DIGEST: name for name in names}
-        if any(change[4] == part.id for change in self._changes):
+        if not lives.keys().isdisjoint(self._cells[5::_WIDTH]):
             self.commit()
         query = f"""
             SELECT json_group_array(json_array(born, dictionary, hex(value)))
@@ -206,21 +228,24 @@ class HistoryFile:
 
     def commit(self, seen: int | None = None) -> None:
         """Write what is waiting. With `seen`, that is all up to this time; without, its last moment may go on."""
-        if self._changes:
-            self.last_time = self._changes[-1][1]
+        if self._cells:
+            self.last_time = self._cells[1 - _WIDTH]
         seen = max(self.seen, self.last_time - 1) if seen is None else seen
         with self._transaction():
-            for kind, changes in self._values.items():
-                self._compress(kind, changes)
-            self._insert("REPLACE INTO kinds {}", [(k.id, k.source, k.name, k.record) for k in self._described])
-            placed = [(p.id, p.kind.id, p.scope, p.scope_name, p.view) for p in self._placed]
-            self._insert("REPLACE INTO partitions {}", placed)
-            self._insert("INSERT INTO changes {}", self._changes)
-            self._insert("INSERT INTO lives {}", self._births)
-            self._insert("UPDATE lives SET died = column2, span = column3 FROM ({}) WHERE born = column1", self._deaths)
+            for kind in self.kinds.values():
+                if kind.waiting:
+                    self._compress(kind)
+            kinds = [cell for k in self._described for cell in (k.id, k.source, k.name, k.record)]
+            placed = [cell for p in self._placed for cell in (p.id, p.kind.id, p.scope, p.scope_name, p.view)]
+            self._insert("REPLACE INTO kinds {}", kinds, 4)
+            self._insert("REPLACE INTO partitions {}", placed, 5)
+            self._insert("INSERT INTO changes {}", self._cells, _WIDTH)
+            self._insert("INSERT INTO lives {}", self._births, 5)
+            ended = "UPDATE lives SET died = column2, span = column3 FROM ({}) WHERE born = column1"
+            self._insert(ended, self._deaths, 3)
             self._db.execute("UPDATE extent SET seen = ?", (seen,))
-        self.seen, has_grown, self._unwritten = seen, bool(self._changes), 0
-        for waiting in (self._values, self._described, self._placed, self._changes, self._births, self._deaths):
+        self.seen, has_grown, self._unwritten = seen, bool(self._cells), 0
+        for waiting in (self._described, self._placed, self._cells, self._births, self._deaths):
             waiting.clear()
         if has_grown:
             self.make_room()
@@ -234,31 +259,28 @@ class HistoryFile:
             if Path(f"{self._path}-wal").stat().st_size > min(self._max_size // 16, 32 * 1024 * 1024):
                 self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
-    def _insert(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
-        for start in range(0, len(rows), _ROWS):
-            some = rows[start : start + _ROWS]
-            places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
-            self._db.execute(statement.format(f"VALUES {places}"), [cell for row in some for cell in row])
+    def _insert(self, statement: str, cells: list[Any], width: int) -> None:
+        for start in range(0, len(cells), _ROWS * width):
+            some = cells[start : start + _ROWS * width]
+            places = ",".join([f"({','.join('?' * width)})"] * (len(some) // width))
+            self._db.execute(statement.format(f"VALUES {places}"), some)
 
-    def _compress(self, kind: StoredKind, changes: list[list[Any]]) -> None:
-        """A kind's dictionary is made of its recent values, and made again once it has paid for itself."""
-        values = [change[-1] for change in changes]
-        kind.samples.extend(value[: _DICTIONARY_SIZE // 4] for value in values[:: len(values) // 32 + 1])
-        while sum(map(len, kind.samples)) > _DICTIONARY_SIZE:
-            kind.samples.popleft()
-        if kind.compressor is None or kind.allowance < 0:
-            content = b"".join(kind.samples)
-            added = self._db.execute("INSERT INTO dictionaries VALUES (NULL, 0, ?)", (zstandard.compress(content),))
-            dictionary = as_dictionary(content)
-            dictionary.precompute_compress(compression_params=_COMPRESSION)
-            kind.compressor = zstandard.ZstdCompressor(dict_data=dictionary, compression_params=_COMPRESSION)
-            kind.dictionary = added.lastrowid or 0
-            kind.allowance = len(content) * (1000 if len(kind.samples) >= 32 or len(content) > 24_000 else 50)
+    def _compress(self, kind: StoredKind) -> None:
+        cells, places, kind.waiting = self._cells, kind.waiting, []
+        values = [cells[place] for place in places]
+        kind.learn(values)
         kind.allowance -= sum(map(len, values))
-        packed = kind.compressor.multi_compress_to_buffer(values)
-        for number, change in enumerate(changes):
-            change[-2:] = kind.dictionary, packed[number].tobytes()
-        self._db.execute("UPDATE dictionaries SET uses = uses + ? WHERE id = ?", (len(values), kind.dictionary))
+        if kind.allowance < 0:
+            content = zstandard.compress(kind.new_dictionary())
+            kind.dictionary = (
+                self._db.execute("INSERT INTO dictionaries VALUES (NULL, 0, ?)", (content,)).lastrowid or 0
+            )
+        assert kind.compressor is not None
+        packed, dictionary = kind.compressor.multi_compress_to_buffer(values), kind.dictionary
+        for number, place in enumerate(places):
+            # SQLite's binding looks for an adapter for `bytes`, and not for this.
+            cells[place - 1], cells[place] = dictionary, bytearray(packed[number])
+        self._db.execute("UPDATE dictionaries SET uses = uses + ? WHERE id = ?", (len(values), dictionary))
 
     def make_room(self) -> None:
         """The last quarter of `max_size` is for the next transaction, and for SQLite's log."""
@@ -272,8 +294,11 @@ class HistoryFile:
 
     def expire(self, before: int) -> None:
         if (before := min(before, self.seen)) > self.begins:
+            trimmed = self._trimmed
             while self._trim(before):
                 pass
+            if trimmed != self._trimmed:
+                self.make_room()
             self._db.execute("UPDATE extent SET begins = max(begins, ?)", (before,))
             self.begins = max(self.begins, before)
 

@@ -64,7 +64,7 @@ CREATE TABLE changes (
 );
 CREATE INDEX changes_by_life ON changes (life);
 CREATE INDEX changes_by_part ON changes (part);
--- `content` is a zstd frame of raw content, and `uses` counts the values that need it.
+-- `content` is a zstd dictionary, itself compressed, and `uses` counts the values that need it.
 CREATE TABLE dictionaries (id INTEGER PRIMARY KEY AUTOINCREMENT, uses INTEGER NOT NULL, content BLOB NOT NULL);
 """
 
@@ -166,10 +166,6 @@ def count_of(db: sqlite3.Connection, partition: int, change: int, most: int) -> 
     return count
 
 
-def as_dictionary(content: bytes) -> zstandard.ZstdCompressionDict:
-    return zstandard.ZstdCompressionDict(content, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
-
-
 class Values:
     """Reads the values of one connection, on one thread at a time."""
 
@@ -177,7 +173,7 @@ class Values:
         @lru_cache(maxsize=128)
         def decompressor(dictionary: int) -> zstandard.ZstdDecompressor:
             (content,) = db.execute("SELECT content FROM dictionaries WHERE id = ?", (dictionary,)).fetchone()
-            content = as_dictionary(zstandard.decompress(content))
+            content = zstandard.ZstdCompressionDict(zstandard.decompress(content))
             return zstandard.ZstdDecompressor(dict_data=content, format=zstandard.FORMAT_ZSTD1_MAGICLESS)
 
         self._decompressor = decompressor

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import attrs
 
 from cachewatch.base import printable
-from cachewatch.cache import Change, FeedState, Forgotten, Kind, SourceState, State, Status, Table, admits
+from cachewatch.cache import Change, FeedState, Forgotten, Key, Kind, SourceState, State, Status, Table, admits
 from cachewatch.replication import feed_frame, kind_frame
 
 from ._format import EVER, FEEDS, FORGOTTEN, KINDS, REMOVED, FeedRecord, KindRecord
@@ -84,22 +85,19 @@ class Observer:
     def changed(self, changes: list[Change[Any]]) -> list[Change[Any]]:
         """Take a slice of changes, and give those that are held."""
         self._check_layout()
-        held: list[Change[Any]] = []
-        run: list[Change[Any]] | None = None
-        source = kind = scope = route = None
-        for change in changes:
-            key = change.key
-            if route is None or key[2] != scope or key[1] != kind or key[0] != source:
-                source, kind, scope = where = key[:3]
-                route, run = self._routes.get(where) or self._route(self._state.table(source, kind), scope), None
+        known = self._routes.get
+        routes = [known(change.key[:3]) or self._route_of(change.key) for change in changes]
+        distinct, held = dict.fromkeys(routes), changes[:]
+        if not all(route.followed for route in distinct):
+            for route in distinct:
                 if route.kept and not route.followed:
-                    self._fall_behind(where, route.place.after)
-            if route.followed or (route.kept and type(change) is Forgotten):
-                if run is None:
-                    self._entries.append(Changes(route.place, run := []))
-                    self._touched[route] = None
-                run.append(change)
-                held.append(change)
+                    self._fall_behind(route.place.key, route.place.after)
+            wanted = [r.followed or (r.kept and type(c) is Forgotten) for r, c in zip(routes, changes, strict=True)]
+            routes, held = list(compress(routes, wanted)), list(compress(changes, wanted))
+            distinct = dict.fromkeys(routes)
+        if held:
+            self._entries.append(Changes.of([route.place for route in routes], held))
+            self._touched |= distinct
         return held
 
     def slow_start(self) -> list[Entry]:
@@ -214,6 +212,9 @@ class Observer:
         if feed.parent is None or feed.scope is None or (parent := feed.source.feeds.get(feed.parent)) is None:
             return EVER
         return self._live_until.get(_key_of(parent), time if _status(parent) == "live" else EVER)
+
+    def _route_of(self, key: Key) -> _Route:
+        return self._route(self._state.table(key.source, key.kind), key.scope)
 
     def _route(self, table: Table, scope: str) -> _Route:
         source, feeds = table.source, table.reporters(scope)

@@ -285,6 +285,7 @@ class Recorder:
         try:
             if self.problem and not (self._queue or is_last) and time.monotonic() >= self._retry_at:
                 known = self._open()
+                self._expire()  # which may make the room that was lacking
                 with self._state.lock:
                     if not self._closing:
                         self._go_on(known)
@@ -312,11 +313,15 @@ class Recorder:
             self._scribe.write(moment, entries)
             self._weight_out += weight
         file.commit(max(seen, file.seen))
-        if time.monotonic() >= self._trusted_from and self._rules.retention < self.now():
-            file.expire(round((self.now() - self._rules.retention) * _SECOND))
+        self._expire()
         with self._state.lock:
             self._seen, self._begins = file.seen, file.begins
             self._is_writing, self._stamped_at = False, time.time()
+
+    def _expire(self) -> None:
+        before = self.now() - self._rules.retention
+        if self._scribe is not None and before > 0 and time.monotonic() >= self._trusted_from:
+            self._scribe.file.expire(round(before * _SECOND))
 
     def _fail(self, error: Exception) -> None:
         cause = (isinstance(error, OSError) and error.strerror) or describe_error(error)

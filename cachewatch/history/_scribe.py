@@ -9,7 +9,7 @@ import attrs
 import msgspec
 
 from cachewatch.base import describe_error, encode_json, printable
-from cachewatch.cache import Added, Change, Forgotten, Kind, Row, Table, Updated
+from cachewatch.cache import Added, Change, Forgotten, Kind, Removed, Row, Table, Updated
 from cachewatch.cache.fields import Path, field_names, flat, parse_path, values_at
 from cachewatch.replication import FeedFrame, Fingerprints, Redactor, new_packer
 
@@ -32,11 +32,22 @@ class Place:
     view: str = ""
     ignored: tuple[str, ...] = ()
     after: int | None = None
+    #: The scribe's: the partition in the file, for as long as it holds anything.
+    part: StoredPartition | None = None
 
 
 class Changes(NamedTuple):
-    place: Place
-    changes: list[Change[Any]]
+    """In columns: objects that outlived their slice would set off the garbage collector."""
+
+    places: list[Place]
+    names: list[str]
+    #: Each is the new value, or the class `Removed` or `Forgotten`.
+    values: list[Any]
+
+    @classmethod
+    def of(cls, places: list[Place], changes: list[Change[Any]]) -> Changes:
+        values = [c.new if type(c) is Updated else c.value if type(c) is Added else type(c) for c in changes]
+        return cls(places, [change.key[3] for change in changes], values)
 
 
 class Contents(NamedTuple):
@@ -89,14 +100,12 @@ class Scribe:
         else:
             self._remove(key, name, REMOVED, time, None)
 
-    def _write_changes(self, time: int, place: Place, changes: list[Change[Any]]) -> None:
-        for change in changes:
-            if type(change) is Updated or type(change) is Added:
-                if encoded := self._encode(place, change.key.name, change.value, time):
-                    self._put(place, change.key.name, encoded, time)
-            else:
-                how = FORGOTTEN if type(change) is Forgotten else REMOVED
-                self._remove(place.key, change.key.name, how, time, place.after)
+    def _write_changes(self, time: int, places: list[Place], names: list[str], values: list[Any]) -> None:
+        for place, name, value in zip(places, names, values, strict=True):
+            if value is Removed or value is Forgotten:
+                self._remove(place.key, name, REMOVED if value is Removed else FORGOTTEN, time, place.after)
+            elif encoded := self._encode(place, name, value, time):
+                self._put(place, name, encoded, time)
 
     def _write_contents(self, time: int, contents: Contents) -> None:
         place, rows, absence, spared, unread = contents
@@ -148,7 +157,9 @@ class Scribe:
             self._put(place, name, found[name], time)
 
     def _put(self, place: Place, name: str, encoded: tuple[bytes, int], time: int) -> None:
-        self.file.put(self.file.partition(place.key, place.scope_name, place.view), name, *encoded, time, place.after)
+        if (part := place.part) is None or not part.heads:
+            part = place.part = self.file.partition(place.key, place.scope_name, place.view)
+        self.file.put(part, name, encoded[0], encoded[1], time, place.after)
 
     def _remove(self, key: PartitionKey, name: str, how: int, time: int, after: int | None) -> None:
         if self._unstored:
@@ -161,7 +172,8 @@ class Scribe:
         table, prints = place.table, None
         assert table is not None
         try:
-            (name + place.key[2]).encode()  # SQLite takes no lone surrogate
+            if not (name.isascii() and place.key[2].isascii()):
+                (name + place.key[2]).encode()  # SQLite takes no lone surrogate
             if type(table.kind).redact is not Kind.redact:
                 value, prints = self._redactor.redact(table, value)
             encoded = self._serialise(place, value, prints)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import asynccontextmanager, closing
+from datetime import UTC, datetime
 
 import attrs
 import pytest
@@ -15,10 +16,11 @@ import trio
 from prometheus_client import CollectorRegistry
 
 import cachewatch
-from cachewatch import ConfigError, History, Kind, Put, Source
+from cachewatch import ConfigError, History, Kind, Put, Source, juju
 from cachewatch.cache import Forget
 from cachewatch.history import _file, _recorder
 from cachewatch.history._format import FEEDS, GAPS, KINDS
+from cachewatch.juju import make_kinds
 from cachewatch.reading import engine_of
 from cachewatch.tasks import WALL_CLOCK, wall_clock
 from cachewatch.testing import ScriptedSource
@@ -404,6 +406,23 @@ async def test_a_clock_that_jumps_ahead_is_a_gap_and_wipes_nothing(tmp_path, aut
     assert extent(tmp_path)[0] < before
     assert [is_live(tmp_path, moment) for moment in (before, before + 1000, later)] == [True, False, True]
     assert "clock jumped" in state(tmp_path, before + 1000, GAPS)[""]["reason"]
+
+
+async def test_a_change_to_a_unit_costs_at_most_a_fifth_of_its_json(tmp_path, autojump_clock):
+    kinds, chance, json = make_kinds(), random.Random(1), 0
+    source, [kind] = ScriptedSource("prod", kinds), [kind for kind in kinds if kind.name == "unit"]
+    async with recording(tmp_path, source) as cache:
+        for _ in range(20):
+            for number in range(500):
+                since = datetime.fromtimestamp(1.7e9 + chance.random() * 1e6, UTC)
+                status = juju.Status(current=chance.choice(["active", "waiting"]), since=since)
+                where = {"model_uuid": "m", "machine_id": str(number), "public_address": f"10.0.{number % 7}.{number}"}
+                unit = juju.Unit(name=f"web/{number}", application="web", workload_status=status, **where)
+                source.put("unit", unit.name, unit, "m")
+                json += len(kind.to_json(unit))
+            await written(cache)
+    assert len(changes(tmp_path)) == 10_000
+    assert (tmp_path / "history.db").stat().st_size <= json / 5
 
 
 def _newer(path):

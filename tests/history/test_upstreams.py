@@ -60,6 +60,12 @@ async def test_a_replica_keeps_history(tmp_path, warm):
         async with recording(tmp_path, cachewatch.UpstreamSource(primary.url), warm) as replica:
             await primary.source.push([put("c")])
             await until(lambda: replica.get("item", "c", scope="top"))
+            await primary.source.fail("the shelf fell")
+            await until(lambda: replica.list("item").stale)
+            outage = engine_of(replica).history.now()
+            await primary.source.snapshot([put("a"), put("b"), put("c")])
+            await until(lambda: not replica.list("item").stale)
+        assert not is_live(tmp_path, outage)
         stopped = extent(tmp_path)[1]
         await primary.source.push([cachewatch.Remove("item", "a", "top")])
         await until(lambda: not primary.cache.get("item", "a", scope="top"))
