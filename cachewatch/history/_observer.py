@@ -217,7 +217,7 @@ class Observer:
         return self._route(self._state.table(key.source, key.kind), key.scope)
 
     def _route(self, table: Table, scope: str) -> _Route:
-        source, feeds = table.source, table.reporters(scope)
+        source, feeds = table.source, _reporters(table, scope)
         kept, ignored = self._judge(table.kind)
         statuses = {_status(feed) for feed in feeds}
         followed = not feeds or ("live" in statuses and "syncing" not in statuses)
@@ -258,13 +258,18 @@ class Observer:
         table = source.tables.get(kind)
         if table is not None and not self._judge(table.kind)[0]:
             return Contents(Place(key, after=after), [], FORGOTTEN)
-        feeds = [] if table is None else table.reporters(scope)
+        feeds = [] if table is None else _reporters(table, scope)
         partition = None if table is None else table.partitions.get(scope)
         if table is None or not feeds:
             near = [*source.feeds_near(scope), *source.stand_ins]
             unsure = [f for f in near if f.discovers or f.carries or (table is None and f.has_kind({kind}))]
-            if partition is not None or not near or any(_status(feed) != "live" for feed in unsure):
+            if not near or any(_status(feed) != "live" for feed in unsure):
                 return None
+            if table is not None and partition is not None:
+                if any(feed.retired for feed in partition.feeds):
+                    return None
+                place = attrs.evolve(self._route(table, scope).place, after=after)
+                return Contents(place, list(partition.rows.values()), FORGOTTEN)
             finders = [feed for feed in near if feed.discovers and not feed.coverage.blind_spot]
             gone = table is not None and scope and not source.feeds_of_scope(scope)
             how = REMOVED if gone and any(feed.may_share(scope) for feed in finders) else FORGOTTEN
@@ -285,6 +290,12 @@ class Observer:
 
 def _key_of(feed: FeedState) -> _FeedKey:
     return feed.source.name, "" if feed.discovers else printable(feed.scope or ""), printable(feed.name)
+
+
+def _reporters(table: Table, scope: str) -> list[FeedState]:
+    """A feed that finds others may report a kind of its own too."""
+    finders = [feed for feed in table.source.feeds_of_scope(None) if feed.discovers and feed.kinds]
+    return table.reporters(scope) + [feed for feed in finders if feed.has_kind(table.kind.names)]
 
 
 def _status(feed: FeedState) -> Status:

@@ -77,6 +77,18 @@ async def test_a_replica_keeps_history(tmp_path, warm):
     assert state(tmp_path, extent(tmp_path)[1], "item").keys() == {"b", "c"}
 
 
+@pytest.mark.parametrize("version", ["3.6", "4.0"])
+async def test_a_replica_of_juju_records_all_that_it_holds(tmp_path, version):
+    async with FakeJuju(version) as fake:
+        fake.add_model("shop").add_application("web", units=2)
+        async with served([], others=[source_for(fake)]) as primary:
+            await until(lambda: primary.cache.readiness().ready and not engine_of(primary.cache).state.not_live)
+            async with recording(tmp_path, cachewatch.UpstreamSource(primary.url)) as replica:
+                held = {key[1:] for kind in ("controller", "model", "unit") for key, _ in replica.items(kind)}
+    assert {kind for kind, _, _ in held} == {"controller", "model", "unit"}
+    assert held <= {(change.kind, change.scope, change.name) for change in changes(tmp_path)}
+
+
 async def test_a_list_after_a_watch_finds_only_what_happened_in_kubernetes(tmp_path, kube_lab, kube_namespace):
     def run():
         return recording(tmp_path, kube_source(kube_lab, "secrets", namespaces=[kube_namespace]))
