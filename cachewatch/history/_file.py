@@ -276,7 +276,8 @@ class HistoryFile:
                 self._db.execute("INSERT INTO dictionaries VALUES (NULL, 0, ?)", (content,)).lastrowid or 0
             )
         assert kind.compressor is not None
-        packed, dictionary = kind.compressor.multi_compress_to_buffer(values), kind.dictionary
+        packed: Any = kind.compressor.multi_compress_to_buffer(values)
+        dictionary = kind.dictionary
         for number, place in enumerate(places):
             # SQLite's binding looks for an adapter for `bytes`, and not for this.
             cells[place - 1], cells[place] = dictionary, bytearray(packed[number])

@@ -19,7 +19,7 @@ import cachewatch
 from cachewatch import ConfigError, History, Kind, Put, Source, juju
 from cachewatch.cache import Forget
 from cachewatch.history import _file, _recorder
-from cachewatch.history._format import FEEDS, GAPS, KINDS
+from cachewatch.history._format import FEEDS, GAPS, KINDS, REMOVED, last_change, open_to_read, state_of
 from cachewatch.juju import make_kinds
 from cachewatch.reading import engine_of
 from cachewatch.tasks import WALL_CLOCK, wall_clock
@@ -423,6 +423,25 @@ async def test_a_change_to_a_unit_costs_at_most_a_fifth_of_its_json(tmp_path, au
             await written(cache)
     assert len(changes(tmp_path)) == 10_000
     assert (tmp_path / "history.db").stat().st_size <= json / 5
+
+
+def test_churn_at_other_times_does_not_slow_the_look_up_of_a_moment(tmp_path):
+    def steps(count):
+        path, taken = tmp_path / str(count), []
+        with closing(_file.HistoryFile(path, 2**30, 0)) as file:
+            assert not list(file.load())
+            part = file.partition(("cluster", "pods", "shop"))
+            for number in range(count):
+                file.put(part, str(number), b"a Pod", 0, number, None)
+                file.remove(part, str(number - 100), REMOVED, number, None)
+            file.commit()
+        with closing(open_to_read(path)) as db:
+            db.set_progress_handler(lambda: taken.append(1), 100)
+            found = state_of(db, part.id, last_change(db, count // 2))
+        assert sorted(int(name) for name, _, _ in found) == list(range(count // 2 - 99, count // 2 + 1))
+        return len(taken)
+
+    assert steps(20_000) <= 1.1 * steps(2_000)
 
 
 def _newer(path):

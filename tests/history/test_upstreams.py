@@ -31,7 +31,8 @@ async def recording(directory, source, warm=False):
 async def test_a_restart_finds_only_what_happened_in_juju(tmp_path, version, options, warm):
     async def run():
         async with recording(tmp_path, source_for(fake, **options), warm) as cache:
-            await until(lambda: cache.get("unit", "web/0", scope="shop").leader or "status_interval" in options)
+            if version == "3.6" and "status_interval" not in options:
+                await until(lambda: len(engine_of(cache).state.sources["prod"].readings) == len(fake.models))
 
     async with FakeJuju(version) as fake:
         for model in (shop := fake.add_model("shop"), old := fake.add_model("old")):
