@@ -66,6 +66,8 @@ class Recorder:
         self.past = Past(engine, self)
         #: Why nothing is being recorded.
         self.problem: str | None = None
+        self._unmended: str | None = None  # the last problem, until a write has caught up
+        self._failures = 0  # since then
         self._observer: Observer | None = None
         self._scribe: Scribe | None = None
         # The cache's lock guards these.
@@ -137,8 +139,8 @@ class Recorder:
     def trouble(self) -> str | None:
         """Why history is not as it should be, for health."""
         now = self.now()
-        if self.problem is not None:
-            return f"not recording: {self.problem}"
+        if self._unmended is not None:
+            return f"not recording: {self._unmended}"
         if self._is_writing and (stuck := time.monotonic() - self._write_began) > _SLOW_WRITE:
             return f"the disk is slow: a write has taken {format_duration(stuck)}"
         if (behind := self._time / _SECOND - now) > 1:
@@ -217,12 +219,13 @@ class Recorder:
         return self._time
 
     def _stop(self, problem: str) -> None:
-        if self.problem is None:
+        if self._unmended is None:
             self._gap = problem
             self._gaps += 1
-        if problem != self.problem:
+        if problem != self._unmended:
             log.warning("history has a gap from now on: %s; serving goes on", problem)
-        self.problem, self._observer, self._held = problem, None, 0
+        self.problem = self._unmended = problem
+        self._observer, self._held = None, 0
 
     def _go_on(self, known: Known) -> None:
         assert self._scribe is not None
@@ -317,6 +320,9 @@ class Recorder:
         with self._state.lock:
             self._seen, self._begins = file.seen, file.begins
             self._is_writing, self._stamped_at = False, time.time()
+            if self._unmended is not None and self.problem is None:
+                log.info("history is being recorded again")
+                self._unmended, self._failures = None, 0
 
     def _expire(self) -> None:
         before = self.now() - self._rules.retention
@@ -329,10 +335,12 @@ class Recorder:
             cause = "the disk is full, or max_size is too small for what the cache holds now"
         with suppress(sqlite3.Error):
             self._close_file()
+        delay = RETRY_DELAY * 2 ** min(self._failures, 3)  # each try compares the whole cache with the file
+        self._failures += 1
         with self._state.lock:
             self._stop(f"cannot write {FILE_NAME}: {cause}")
             self._queue.clear()
-            self._weight_out, self._is_writing, self._retry_at = self._weight_in, False, time.monotonic() + RETRY_DELAY
+            self._weight_out, self._is_writing, self._retry_at = self._weight_in, False, time.monotonic() + delay
 
     def _check_rules(self) -> None:
         if not self._has_checked_rules and self._engine.gate.opened.is_set():
@@ -353,7 +361,7 @@ class Recorder:
             with suppress(OSError):
                 size += Path(f"{self.path}{ending}").stat().st_size
         lag = max(0.0, self.now() - self._seen / _SECOND) if self._seen else 0.0
-        yield gauge("recording", "1 while history is recorded, and 0 in a gap.", self.problem is None)
+        yield gauge("recording", "1 while history is recorded, and 0 in a gap.", self._unmended is None)
         yield gauge("lag_seconds", "How far the file is behind the cache.", lag)
         yield gauge("size_bytes", "What history takes on disk.", size)
         yield gauge("begins_timestamp_seconds", "The first moment that can be asked about.", self._begins / _SECOND)
