@@ -42,11 +42,12 @@ def history_routes(served: Served) -> list[Route]:
         past: Past = past_of(served.cache)
         parameters = request.query
         query, with_values = read_filters(parameters), _wants_values(parameters)
-        if parameters.one("since") is None:
+        since, until, limit = _span(parameters)
+        if since is None:
             raise BadQuery("since", "expected the moment to compare with, such as 90m")
 
         def answer() -> Response:
-            net = past.net(query, *_span(parameters))
+            net = past.net(query, since, until, limit)
             items = [
                 _item(entry, entry.new if entry.between is None else entry.between, with_values)
                 | {"first": entry.first, "last": entry.last, "count": entry.count}
