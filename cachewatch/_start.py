@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
-from contextlib import contextmanager, suppress
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
@@ -15,7 +15,7 @@ from cachewatch.base import Closed, Duration
 from cachewatch.cache import Filters, Query
 from cachewatch.pipeline import Source
 from cachewatch.reading import Blocked, Cache, Reader, ThreadWatch, engine_of
-from cachewatch.tasks import open_background
+from cachewatch.tasks import Portal, open_background
 
 from ._open import CacheOptions, open_cache
 
@@ -62,12 +62,6 @@ async def _run(sources: Sequence[Source], options: CacheOptions, started: Future
         ended.set_result(None)
 
 
-def _announce_cancellation(future: Future[Any]) -> None:
-    """`concurrent.futures.wait` and `as_completed` expect this of whoever runs a future."""
-    if future.cancelled():
-        future.set_running_or_notify_cancel()
-
-
 class Handle(Reader):
     """A cache that runs in another thread. Any thread may use it. It closes as a context manager, too."""
 
@@ -75,11 +69,9 @@ class Handle(Reader):
         super().__init__(engine_of(cache))
         self._cache = cache
         self._nursery = nursery
-        self._token = trio.lowlevel.current_trio_token()
+        self._portal = Portal(nursery, self._engine.closed_error)
         self._thread = threading.current_thread()
-        self._pending: set[Future[Any]] = set()
         self._error: BaseException | None = None
-        self._ended = False
         ended.add_done_callback(self._end)
 
     def ready(self, *, timeout: Duration | None = None) -> None:
@@ -146,28 +138,17 @@ class Handle(Reader):
             if outcome.done():
                 yield outcome.result()
         finally:
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(stop.cancel)
+            self._portal.call_soon(stop.cancel)
             if not isinstance(serving.exception(), Closed) or not outcome.done():
                 serving.result()
 
     def submit(self, function: Callable[[Cache], Awaitable[T]]) -> Future[T]:
         """Run `await function(cache)` on the cache's thread, under Trio. Cancelling the future cancels it."""
-        future: Future[T] = Future()
-        future.add_done_callback(_announce_cancellation)
-        with self._state.lock:
-            if self._ended:
-                future.set_exception(self._engine.closed_error())
-                return future
-            self._pending.add(future)
-        with suppress(trio.RunFinishedError):  # `_end` has dealt with it
-            self._token.run_sync_soon(self._spawn, function, future)
-        return future
+        return self._portal.submit(partial(function, self._cache))
 
     def close(self) -> None:
         """Stop the cache and wait for its thread. Raises the error that ended the cache, if one did."""
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._nursery.cancel_scope.cancel)
+        self._portal.call_soon(self._nursery.cancel_scope.cancel)
         if threading.current_thread() is not self._thread:
             self._thread.join()
             error, self._error = self._error, None
@@ -189,44 +170,11 @@ class Handle(Reader):
         await asyncio.to_thread(self.close)
 
     def _block(self, function: Callable[[Cache], Awaitable[T]]) -> T:
-        if threading.current_thread() is self._thread:
-            raise RuntimeError("this would block the cache's own thread")
-        future = self.submit(function)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # as after Ctrl-C
+        return self._portal.block(partial(function, self._cache))
 
     async def _await(self, function: Callable[[Cache], Awaitable[T]]) -> T:
-        import asyncio
-
-        return await asyncio.wrap_future(self.submit(function))
-
-    def _spawn(self, function: Callable[[Cache], Awaitable[T]], future: Future[T]) -> None:
-        with suppress(RuntimeError):  # the nursery has closed, and `_end` deals with it
-            self._nursery.start_soon(self._serve, function, future)
-
-    async def _serve(self, function: Callable[[Cache], Awaitable[T]], future: Future[T]) -> None:
-        scope = trio.CancelScope()
-
-        def when_done(_: object) -> None:
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(scope.cancel)
-
-        future.add_done_callback(when_done)
-        with scope, suppress(InvalidStateError):
-            try:
-                result = await function(self._cache)
-            except Exception as error:
-                future.set_exception(error)
-            else:
-                future.set_result(result)
-        self._pending.discard(future)
+        return await self._portal.run(partial(function, self._cache))
 
     def _end(self, ended: Future[BaseException | None]) -> None:
-        with self._state.lock:
-            self._ended, self._error = True, ended.result()
-        for future in list(self._pending):
-            with suppress(InvalidStateError):
-                future.set_exception(self._engine.closed_error())
-        self._pending.clear()
+        self._error = ended.result()
+        self._portal.close()

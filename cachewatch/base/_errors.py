@@ -97,6 +97,43 @@ class SourceStopped(CachewatchError):
     """An in-process source stopped on purpose. This ends the cache, with this error."""
 
 
+class StoreError(CachewatchError):
+    """Base of the errors of the store and of Kubernetes. As itself, it needs a person: missing rights, a bad file."""
+
+
+class NotFound(StoreError):
+    """There is no record or object to update or delete."""
+
+
+class AlreadyExists(StoreError):
+    """The name is taken."""
+
+
+class Conflict(StoreError):
+    """It has changed since it was read, or another of its name has replaced it. Nothing was written."""
+
+
+class Unavailable(StoreError):
+    """The store is locked, or it or the cluster did not answer. A write may or may not have happened."""
+
+
+class InvalidRecord(StoreError, ValueError):
+    """Bad input. Nothing was written.
+
+    Attributes:
+        field: The part of the record or request at fault.
+        problem: What is wrong with it.
+    """
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field = field
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.field} is not valid: {self.problem}"
+
+
 def leaves(error: BaseException) -> list[BaseException]:
     """The errors inside any nesting of exception groups."""
     if isinstance(error, BaseExceptionGroup):

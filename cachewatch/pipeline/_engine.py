@@ -27,7 +27,7 @@ from cachewatch.cache import (
     read_page,
     schemas_are_coming,
 )
-from cachewatch.tasks import Turns, wall_clock
+from cachewatch.tasks import Portal, Turns, wall_clock
 
 from ._controller import Call, Controller, Envelope, Flush
 from ._gate import Gate, Gatekeeper, ReadinessRule
@@ -89,6 +89,8 @@ class Engine:
         self._supervisor = Supervisor(self.writer, self._send)
         self._fetcher = SchemaFetcher(self.state, lambda: self.sources, self.until, self.settle)
         self._nursery: trio.Nursery | None = None
+        #: The way to its loop from other threads, once it has started.
+        self.portal: Portal | None = None
 
     @property
     def sources(self) -> list[Source]:
@@ -158,7 +160,7 @@ class Engine:
         return dict(plan)
 
     def start(self, nursery: trio.Nursery, plan: dict[Source, Sequence[Feed] | None]) -> None:
-        self._nursery = nursery
+        self._nursery, self.portal = nursery, Portal(nursery, self.closed_error)
         self._fetcher.take_requests()
         controller = Controller(self.writer, settled=self.settle, applied=self._applied)
         with self.state.lock:
@@ -179,6 +181,8 @@ class Engine:
                 self.state.set_status(feed, "stale" if feed.readable else "starting")
             for listener in list(self.listeners):
                 listener(None)
+        if self.portal is not None:
+            self.portal.close()
 
     def closed_error(self) -> Closed:
         cause = self._ended_by

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from cachewatch.base import load_on_use
+from cachewatch.base import AlreadyExists, Conflict, InvalidRecord, NotFound, StoreError, Unavailable, load_on_use
 
 from ._packed import (
     is_packed as is_packed,
@@ -11,15 +11,9 @@ from ._packed import (
     plain as plain,
 )
 from ._record import (
-    AlreadyExists,
-    Conflict,
-    InvalidRecord,
-    NotFound,
     Owner,
     Record,
     RecordKind,
-    StoreError,
-    Unavailable,
     check_kind as check_kind,
     checked_data as checked_data,
     checked_finalizers as checked_finalizers,

@@ -19,27 +19,25 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from cachewatch.base import ConfigError, Duration, FeedError, NeedsAttention, parse_duration
+from cachewatch.base import (
+    ConfigError,
+    Conflict,
+    Duration,
+    FeedError,
+    InvalidRecord,
+    NeedsAttention,
+    NotFound,
+    StoreError,
+    Unavailable,
+    parse_duration,
+)
 from cachewatch.cache import Bad, Ignored, Op, Put, Remove, Requirement
 from cachewatch.kubernetes import MIN_IDLE_TIMEOUT, ListWatchFeed, ObjectKind, Watched, api
 from cachewatch.kubernetes.api import Client, Params, Paths, Resource, Verb
 from cachewatch.pipeline import Feed, Sink
 from cachewatch.tasks import FailureLog, Signal, open_background, retry
 
-from ._record import (
-    KIND_LABEL,
-    Conflict,
-    InvalidRecord,
-    NotFound,
-    Owner,
-    Record,
-    StoreError,
-    Unavailable,
-    already_exists,
-    conflict,
-    frozen,
-    not_found,
-)
+from ._record import KIND_LABEL, Owner, Record, already_exists, conflict, frozen, not_found
 from ._store import Store
 
 RECORDS = Resource("cachewatch.dev", "v1", "records", "Record")

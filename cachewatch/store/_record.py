@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from cachewatch.base import CachewatchError, ConfigError
+from cachewatch.base import AlreadyExists, ConfigError, Conflict, InvalidRecord, NotFound
 from cachewatch.cache import FrozenDict, FrozenList, IndexFunction, Kind, LazyView, freeze, unpacked
 
 from ._columns import JOB_KINDS, record_columns
@@ -33,43 +33,6 @@ KIND_LABEL = "cachewatch.dev/kind"
 _RESERVED_FINALIZERS = ("orphan", "foregroundDeletion")
 
 EMPTY: Mapping[str, Any] = FrozenDict()
-
-
-class StoreError(CachewatchError):
-    """Base of the store's errors. As itself, it needs a person: missing rights, a damaged or newer file."""
-
-
-class NotFound(StoreError):
-    """There is no record to update or delete."""
-
-
-class AlreadyExists(StoreError):
-    """The name is taken."""
-
-
-class Conflict(StoreError):
-    """The record has changed since it was read, or another of its name has replaced it. Nothing was written."""
-
-
-class Unavailable(StoreError):
-    """The store is locked or did not answer. A write may or may not have happened."""
-
-
-class InvalidRecord(StoreError, ValueError):
-    """Bad input. Nothing was written.
-
-    Attributes:
-        field: The part of the record at fault.
-        problem: What is wrong with it.
-    """
-
-    def __init__(self, field: str, problem: str) -> None:
-        super().__init__(field, problem)
-        self.field = field
-        self.problem = problem
-
-    def __str__(self) -> str:
-        return f"{self.field} is not valid: {self.problem}"
 
 
 def not_found(kind: str, name: str) -> NotFound:

@@ -22,12 +22,12 @@ import attrs
 import msgspec
 import trio
 
-from cachewatch.base import ConfigError, Duration, parse_duration
+from cachewatch.base import ConfigError, Duration, StoreError, parse_duration
 from cachewatch.cache import Op, Put, Remove, Requirement
 from cachewatch.pipeline import Feed, Sink
 from cachewatch.tasks import Backoff, Signal
 
-from ._record import Record, StoreError
+from ._record import Record
 from ._sqlite_file import (
     Batch,
     connect,

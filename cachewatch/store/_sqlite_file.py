@@ -18,10 +18,11 @@ from typing import TypeAlias
 import msgspec
 from msgspec.structs import replace
 
+from cachewatch.base import StoreError, Unavailable
 from cachewatch.cache import Bad, Op, Put, Remove
 
 from ._packed import UNPACKED_SIZE
-from ._record import Record, StoreError, Unavailable, already_exists, conflict, frozen, not_found
+from ._record import Record, already_exists, conflict, frozen, not_found
 
 SCHEMA_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"cwst")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self, Unpack
 import msgspec
 import trio
 
-from cachewatch.base import Closed, ConfigError, Duration, parse_duration
+from cachewatch.base import Closed, ConfigError, Duration, InvalidRecord, StoreError, parse_duration
 from cachewatch.cache import Key, Packed, Requirement, State, parse_labels, unpacked
 from cachewatch.pipeline import Feed, Source, SourceOptions
 from cachewatch.reading import Cache, WaitTimeout, engine_of
@@ -23,11 +23,9 @@ from cachewatch.reading import Cache, WaitTimeout, engine_of
 from ._record import (
     EMPTY,
     MAX_SIZE,
-    InvalidRecord,
     Owner,
     Record,
     RecordKind,
-    StoreError,
     check_key,
     check_kind,
     checked_data,

@@ -11,7 +11,7 @@ import shutil
 import time
 from pathlib import Path
 
-from ._record import StoreError
+from cachewatch.base import StoreError
 
 log = logging.getLogger("cachewatch.store")
 

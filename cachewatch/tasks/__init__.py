@@ -2,6 +2,7 @@
 
 from ._background import Signal, keep_tail, open_background, signal_group
 from ._clock import WALL_CLOCK, wall_clock
+from ._portal import Portal
 from ._retry import LOG_WINDOW, Backoff, FailureLog, LogQuota, jittered, retry
 from ._turns import Turns
 
@@ -11,6 +12,7 @@ __all__ = [
     "Backoff",
     "FailureLog",
     "LogQuota",
+    "Portal",
     "Signal",
     "Turns",
     "jittered",
