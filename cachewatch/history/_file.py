@@ -62,24 +62,27 @@ class StoredKind:
     record: bytes | None = None
     compressor: zstandard.ZstdCompressor | None = None
     dictionary: int = 0
-    #: How many more bytes the dictionary is good for.
+    #: The bytes of its values so far, and how many more the dictionary is good for.
+    taken: int = 0
     allowance: int = 0
     #: Where its unwritten values are among the cells.
     waiting: list[int] = attrs.Factory(list)
     samples: deque[bytes] = attrs.Factory(lambda: deque(maxlen=_SAMPLES))
 
     def learn(self, values: list[bytes]) -> None:
+        self.taken += (taken := sum(map(len, values)))
+        self.allowance -= taken
         self.samples.extend(value[: _DICTIONARY_SIZE // 2] for value in values[:: len(values) // _SAMPLES + 1])
         size = sum(map(len, self.samples))
         while size > _SAMPLES_SIZE:
             size -= len(self.samples.popleft())
 
     def new_dictionary(self) -> bytes:
-        """Made of its recent values, and good until it has paid for itself."""
+        """Made of its recent values, and good until it has paid for itself. The first values are seldom typical."""
         content = b"".join(self.samples)
         self.allowance = len(content) * 20
         if len(content) > 2 * _DICTIONARY_SIZE:
-            self.allowance = _DICTIONARY_SIZE * 2000
+            self.allowance = min(max(2 * self.taken, 16 * _DICTIONARY_SIZE), 1000 * _DICTIONARY_SIZE)
             with suppress(zstandard.ZstdError):  # they are too few, or have nothing in common
                 samples: list[Any] = list(self.samples)
                 content = zstandard.train_dictionary(_DICTIONARY_SIZE, samples, k=500, d=8, f=16, level=1).as_bytes()
@@ -269,7 +272,6 @@ class HistoryFile:
         cells, places, kind.waiting = self._cells, kind.waiting, []
         values = [cells[place] for place in places]
         kind.learn(values)
-        kind.allowance -= sum(map(len, values))
         if kind.allowance < 0:
             content = zstandard.compress(kind.new_dictionary())
             kind.dictionary = (
