@@ -47,7 +47,7 @@ def ingest(label: str, name: str, rounds: int, **arguments: object) -> None:
         return {key: statistics.median(each[key] for each in results) for key in results[0]}
 
     kept, plain = map(medians, zip(*((once(True), once(False)) for _ in range(rounds)), strict=True))
-    ratio(f"{label}: rate, against no history", kept["rate"], plain["rate"], "/s", at_least=0.7)
+    ratio(f"{label}: rate, against none", kept["rate"], plain["rate"], "/s", at_least=0.7)
     ratio("  CPU per change", kept["cpu"] * 1e6, plain["cpu"] * 1e6, "µs")
     ratio("  a change on disk, against its JSON", kept["disk"], kept["json"], "B", at_most=0.2)
 
@@ -63,7 +63,7 @@ def questions(models: int, changes: int) -> None:
         for question, label, is_same_answer in (
             ("latest", "a unit's latest 10 changes", True),
             ("whole", "all of a unit's changes", False),
-            ("model", "a model of 100 units at a past moment", True),
+            ("model", "a past model of 100 units", True),
         ):
             pairs = [[_ask(child, question) for child in (long, short)] for _ in range(100)]
             ours, tenth = zip(*pairs, strict=True)

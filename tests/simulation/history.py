@@ -29,7 +29,7 @@ _EPOCH = 1_800_000_000
 
 class Clock:
     def __init__(self):
-        self.offset, self._highest = _EPOCH, 0
+        self.offset, self._highest, self.has_jumped = _EPOCH, 0, False
 
     def __call__(self):
         return self.offset + trio.current_time()
@@ -37,8 +37,12 @@ class Clock:
     def highest(self):
         return max(self._highest, self())
 
+    def is_new(self):
+        """Whether it has never shown this time before."""
+        return self() > self._highest + 0.01
+
     def jump(self, seconds):
-        self._highest = self.highest()
+        self._highest, self.has_jumped = self.highest(), True
         self.offset += seconds
 
 
@@ -81,7 +85,7 @@ class Historian:
         time = SimpleNamespace(time=self._clock, monotonic=trio.current_time)
         threads = SimpleNamespace(Thread=thread, Event=threading.Event)
         with (
-            mock.patch.multiple(_recorder, time=time, threading=threads, MAX_QUEUED=60_000, _WEIGH_EVERY=1),
+            mock.patch.multiple(_recorder, time=time, threading=threads, MAX_QUEUED=math.inf, _WEIGH_EVERY=1),
             mock.patch.object(_file, "_ROWS", 7),
             mock.patch.object(Recorder, "flush", lambda recorder, timeout=None: self._write()),
             mock.patch.multiple(HistoryFile, commit=commit, make_room=lambda file: self._make_room(file)),
@@ -145,8 +149,12 @@ class Historian:
     def _trouble(self, name):
         self._excuse()
         setattr(self, name, getattr(self, name) + 1)
+        if self._slow and self._chance.random() < 0.5:
+            _recorder.MAX_QUEUED = 3000
         yield
         setattr(self, name, getattr(self, name) - 1)
+        if not self._slow:
+            _recorder.MAX_QUEUED = math.inf
         self._well_from = trio.current_time() + RECOVERY
 
     def step(self):
@@ -162,7 +170,7 @@ class Historian:
     async def look(self):
         """Only while nothing moves, since history counts in microseconds."""
         source, time = self._chance.choice(self._world.queried_sources), self._clock() + 2e-6
-        is_new = self._clock() > self._clock._highest + 0.01
+        is_new = self._clock.is_new()
         sight = self._sight(self._process.cache, time, source)
         await trio.sleep(4e-6)
         if is_new and sight == self._sight(self._process.cache, time, source):
@@ -211,10 +219,9 @@ class Historian:
 
     def _check_changes(self):
         world, changes, page = self._world, [], None
-        while not changes or page:
-            found = self._process.cache.history(world.kind, limit=40, page=page)
-            changes, page = changes + found, found.next
-            if not found:
+        while True:
+            changes += (found := self._process.cache.history(world.kind, limit=10, page=page))
+            if (page := found.next) is None:
                 break
         checks.check_no_secret("history", repr(changes))
         require(all(one.time <= other.time for one, other in pairwise(changes)), "history is in order", changes)
@@ -224,4 +231,7 @@ class Historian:
             require(latest.get(key, old) == old != new, "history has no noise", change)
             require(new is None or new.load >= loads.get(key, -math.inf), "history is in order", change)
             require(change.type != "removed" or world.went_after(key, change.old), "never evicts on doubt", change)
+            if change.type in ("updated", "removed") and not self._clock.has_jumped:
+                since = (change.after or change.time).timestamp() - _EPOCH - self._process.max_age
+                require(world.was_true(key, change.old, since), "history dates a change truly", change)
             latest[key], loads[key] = new, (new or old).load

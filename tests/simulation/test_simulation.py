@@ -118,13 +118,21 @@ def take_no_note_of_a_resync(monkeypatch):
 
 
 def trim_what_still_stands(monkeypatch):
-    monkeypatch.setattr(_file, "_TRIM", "DELETE FROM changes WHERE id > :trimmed AND id <= :to AND type = 1")
+    entities = "SELECT partitions.id FROM partitions JOIN kinds ON kinds.id = kind WHERE record IS NOT NULL"
+    monkeypatch.setattr(
+        _file, "_TRIM", f"DELETE FROM changes WHERE id BETWEEN :trimmed AND :to AND part IN ({entities})"
+    )
 
 
 def follow_the_clock_back(monkeypatch):
     monkeypatch.setattr(
         _recorder.Recorder, "_stamp", lambda self: setattr(self, "_time", self._microseconds()) or self._time
     )
+
+
+def date_a_resync_exactly(monkeypatch):
+    put = _file.HistoryFile.put
+    monkeypatch.setattr(_file.HistoryFile, "put", lambda *arguments: put(*arguments[:-1], None))
 
 
 def write_secrets_down(monkeypatch):
@@ -159,6 +167,7 @@ def write_secrets_down(monkeypatch):
         (take_no_note_of_a_resync, KubernetesSystem, "the past is what a reader saw"),
         (trim_what_still_stands, JujuSystem, "the past is what a reader saw"),
         (follow_the_clock_back, JujuSystem, "history is in order"),
+        (date_a_resync_exactly, JujuSystem, "history dates a change truly"),
         (write_secrets_down, ControlSystem, "secrets stay in"),
     ],
 )
