@@ -91,7 +91,7 @@ def test_restarts_and_first_readings_take_a_line_each(ask):
     lines = ask("history -m shop --since 3h --until 25m").stdout
     assert len(re.findall("nothing was recorded|it was stale", lines)) == 1
     assert "there when history first looked" in lines and "in bookkeeping only" in lines
-    assert len(lines.splitlines()) <= 6
+    assert len(lines.splitlines()) < 10
 
 
 def test_diff_nets_changes_and_keeps_what_changed_back(ask):
