@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Annotated, TypedDict
 
@@ -76,21 +76,24 @@ async def open_cache(
         from cachewatch.replication import WarmStart  # only those who save pay for the import
 
         kept = WarmStart(state_dir, parse_duration(save_interval)).keep(engine, sources)
-    recorded = nullcontext() if history is False or history is None else _recording(engine, history, state_dir)
+    recorded = nullcontext() if history is False or history is None else _recording(engine, history, state_dir, sources)
     with nullcontext() if registry is None else _registered(engine, registry), _reporting_exit(engine, on_exit):
         async with kept, recorded, open_background() as nursery:
             engine.start(nursery, plan)
             yield Cache(engine)
 
 
-def _recording(engine: Engine, history: object, state_dir: PathLike | None) -> AbstractAsyncContextManager[None]:
+def _recording(
+    engine: Engine, history: object, state_dir: PathLike | None, sources: Iterable[Source]
+) -> AbstractAsyncContextManager[None]:
     from cachewatch._replicas import UpstreamSource  # only those who keep history pay for the imports
     from cachewatch.history import History, Recorder
     from cachewatch.replication import Catalog
 
     if not isinstance(settings := History() if history is True else history, History):
         raise ConfigError("history", f"expected True, False or a History, got {history!r:.80}")
-    return Recorder(engine, settings, state_dir, Catalog(UpstreamSource.origins)).keep()
+    classes = [kind for source in sources for kind in getattr(source, "__classes__", ())]
+    return Recorder(engine, settings, state_dir, Catalog(UpstreamSource.origins, classes)).keep()
 
 
 def _check_hooks(gate: Gate | None, **callbacks: object) -> None:

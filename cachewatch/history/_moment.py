@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 import attrs
 
-from cachewatch.base import BadQuery, format_time, some_of
+from cachewatch.base import BadQuery, NotReady, format_time, some_of
 from cachewatch.cache import (
     FeedState,
     Kind,
@@ -151,6 +151,13 @@ class Moment(PastState):
             self.restore_kind(record, partial(_Table, self, number))
         self.restore_feeds(feeds)
         for since, reason in gaps[:1]:
+            if not feeds:
+                raise NotReady(f"history has nothing for {format_time(time / MICROSECONDS)}: {reason}")
+            # The gap may have cut a first moment short, and a kind with no feed would read as empty.
+            for table in self.tables(None, None):
+                if not any(feed.discovers or feed.has_kind(table.kind.names) for feed in table.source.feeds.values()):
+                    name, names = f"(history of {table.kind.name})", frozenset(table.kind.names)
+                    self.add_feed(FeedState(source=table.source, name=name, kinds=names))
             for feed in self.feeds():
                 if feed.status == "live":
                     self.set_status(feed, "stale")
@@ -212,7 +219,10 @@ class _Owner(FeedState):
     """Owns all the rows of a source, since history does not say which feed each came from."""
 
     def behind(self, partition: Partition) -> list[FeedState]:
-        return partition.table.reporters(partition.scope)
+        """What history has from before a restart is not shown for a shard that had yet to come back."""
+        near = self.source.feeds_near(partition.scope)
+        absent = [feed for feed in near if feed.coverage.shard and not feed.readable and feed.covers(partition)]
+        return [*absent, *partition.table.reporters(partition.scope)]
 
 
 class _Table(Table):

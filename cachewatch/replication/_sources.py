@@ -124,6 +124,7 @@ class Upstream(Source):
         for each in self.urls:
             self._client(each)
         self._catalog = Catalog(self.origins, classes)
+        self.__classes__ = classes  # for history, which is read while the upstream is down too
         self._followed = ""
 
     def identity(self) -> str:

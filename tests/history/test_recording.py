@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from datetime import UTC, datetime
 
 import attrs
@@ -25,6 +25,7 @@ from cachewatch.reading import engine_of
 from cachewatch.tasks import WALL_CLOCK, wall_clock
 from cachewatch.testing import ScriptedSource
 from tests.support.history_file import changes, extent, is_live, news, state
+from tests.support.link import MemoryLink, publishing
 
 
 @attrs.frozen
@@ -496,3 +497,29 @@ async def test_history_needs_settings_and_a_place(history, cause):
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(ConfigError, match=next(iter(settings))):
         History(**settings)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+async def test_a_first_moment_that_is_half_written_does_not_read_as_empty(tmp_path, autojump_clock, monkeypatch, rows):
+    def commit_once(*arguments):
+        if not commits:
+            raise OSError("no space left")
+        commits.pop()(*arguments)
+
+    commits = [_file.HistoryFile.commit]
+    monkeypatch.setattr(_file, "_ROWS", rows)
+    monkeypatch.setattr(_file.HistoryFile, "commit", commit_once)
+    async with recording(tmp_path, scripted(a=1), scripted("other")) as cache:
+        for source in (None, "shop", "other"):
+            with suppress(cachewatch.NotReady, cachewatch.BadQuery):
+                found = cache.at("now").list("item", source=source)
+                assert found.stale or found.incomplete, (source, found)
+
+
+async def test_a_replica_knows_the_classes_of_its_past_while_its_upstream_is_down(tmp_path, autojump_clock):
+    link = MemoryLink(classes=[Accounts("account", Account)])
+    (source := scripted()).put("account", "ann", Account("ann", "hunter2"))
+    async with publishing(source, links=[link]), recording(tmp_path, link) as cache:
+        then = datetime.fromtimestamp(await written(cache), UTC)
+    async with recording(tmp_path, link) as cache:
+        assert cache.at(then).list(Account) == [Account("ann", "<redacted>")]

@@ -23,7 +23,7 @@ from .checks import require
 from .world import UNDECODABLE
 
 #: Seconds of history that a crash or a failing disk may take with it, and that recording may take to go on.
-MAY_LOSE, RECOVERY = 1, _recorder.RETRY_DELAY + 1
+MAY_LOSE, RECOVERY = 1, 5
 _EPOCH = 1_800_000_000
 
 
@@ -85,8 +85,10 @@ class Historian:
         time = SimpleNamespace(time=self._clock, monotonic=trio.current_time)
         threads = SimpleNamespace(Thread=thread, Event=threading.Event)
         with (
-            mock.patch.multiple(_recorder, time=time, threading=threads, MAX_QUEUED=math.inf, _WEIGH_EVERY=1),
-            mock.patch.object(_file, "_ROWS", 7),
+            mock.patch.multiple(
+                _recorder, time=time, threading=threads, RETRY_DELAY=0.5, MAX_QUEUED=math.inf, _WEIGH_EVERY=1
+            ),
+            mock.patch.object(_file, "_ROWS", self._chance.choice([1, 2, 7])),
             mock.patch.object(Recorder, "flush", lambda recorder, timeout=None: self._write()),
             mock.patch.multiple(HistoryFile, commit=commit, make_room=lambda file: self._make_room(file)),
         ):

@@ -131,7 +131,7 @@ class Informer:
             daemon = chance.choice(self._system.daemons_of(self._scope))
             with contextlib.suppress(NetworkError):
                 if self._version is None:
-                    await self._list(daemon, chance.choice([None, 2]))
+                    await self.list_at(daemon, chance.choice([None, 2]))
                 if self._version is not None:
                     await self._watch(daemon, chance.choice([1, 4]))
             await trio.sleep(chance.choice([0.05, 0.7]))
@@ -139,7 +139,7 @@ class Informer:
     def _ask(self, daemon, **params):
         return self._system.network.ask(daemon.name, self._path, params)
 
-    async def _list(self, daemon, limit):
+    async def list_at(self, daemon, limit):
         items, token, began, is_fresh = [], None, trio.current_time(), True
         while token != "":
             async with self._ask(daemon, limit=limit, **{"continue": token}) as answer:

@@ -19,7 +19,7 @@ class Process:
     """Runs again after each crash, which leaves its state directory as it was at that moment."""
 
     def __init__(self, name, main, max_age, directory):
-        self.name, self.max_age, self._main, self._directory = name, max_age, main, directory
+        self.name, self.max_age, self._main, self.directory = name, max_age, main, directory
         self._scope, self._down_for, self._files = trio.CancelScope(), 0, {}
         self.cache, self.copies, self.starts, self.historian = None, [], [], None
 
@@ -28,7 +28,7 @@ class Process:
             self.starts.append(trio.current_time())
             with trio.CancelScope() as self._scope:
                 history = self.historian.settings if self.historian else False
-                await self._main(self, {"state_dir": self._directory, "save_interval": 3, "history": history})
+                await self._main(self, {"state_dir": self.directory, "save_interval": 3, "history": history})
             for path in self._snapshots():
                 path.unlink()
             for path, data in self._files.items():
@@ -43,7 +43,7 @@ class Process:
         self._scope.cancel()
 
     def _snapshots(self):
-        return list(self._directory.glob("*.snapshot")) if self._directory else []
+        return list(self.directory.glob("*.snapshot")) if self.directory else []
 
     async def read(self, world, cache):
         """Follow the cache with a quick watch and a slow one."""
@@ -79,11 +79,7 @@ class System:
                 for each in filter(None, [*self.processes, *self.clients, self._historian]):
                     self.tasks.start_soon(each.run)
                 async with trio.open_nursery() as self.faults:
-                    for _ in range(STEPS):
-                        self.chance.choice(self.actions())()
-                        if self._historian:
-                            self._historian.step()
-                        await self._pass_time(self.chance.choice([0, 0, 0.01, 0.1, 0.6, 2]))
+                    await self.suffer()
                 await self.heal()
                 await self.check_the_end()
                 if self._historian:
@@ -92,6 +88,13 @@ class System:
         for record in self.log:
             checks.check_no_secret("the log", record.getMessage())
             require(not record.exc_info, "no bug is logged", record.getMessage(), record.exc_info)
+
+    async def suffer(self):
+        for _ in range(STEPS):
+            self.chance.choice(self.actions())()
+            if self._historian:
+                self._historian.step()
+            await self._pass_time(self.chance.choice([0, 0, 0.01, 0.1, 0.6, 2]))
 
     def crash(self, process):
         if process.cache is not None:

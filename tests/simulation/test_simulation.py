@@ -1,4 +1,5 @@
 import pytest
+import trio
 
 from cachewatch.base._errors import leaves
 from cachewatch.cache import SourceState, Writer
@@ -14,7 +15,7 @@ from cachewatch.tasks import Backoff
 from tests.simulation.checks import Broken
 from tests.simulation.control import ControlSystem
 from tests.simulation.juju import JujuSystem
-from tests.simulation.kubernetes import KubernetesSystem, ShardedSystem
+from tests.simulation.kubernetes import Informer, KubernetesSystem, ShardedSystem
 from tests.simulation.seeds import simulate
 
 pytestmark = pytest.mark.slow
@@ -25,9 +26,27 @@ def test_the_promises_hold(seed):
     simulate(seed)
 
 
-@pytest.mark.parametrize(("seed", "system"), [(4078, ControlSystem), (5430, ControlSystem), (1235, ShardedSystem)])
+@pytest.mark.parametrize(("seed", "system"), [(4078, ControlSystem), (5430, ControlSystem), (2383, ShardedSystem)])
 def test_they_hold_in_rare_cases(seed, system):
     simulate(seed, system)
+
+
+def test_a_replica_lists_truly_when_its_upstream_starts_from_an_older_snapshot():
+    class Scripted(KubernetesSystem):
+        def add_daemons(self):
+            super().add_daemons()
+            self.clients, self.processes[0].directory = [], self.directory / "primary"
+
+        async def suffer(self):
+            await trio.sleep(4)
+            self.world.put(self.world.key("cluster", "shop", "newer"))
+            await trio.sleep(0.1)
+            with self.network.outage("cluster"):
+                self.crash(self.processes[0])
+                await trio.sleep(4)
+                await Informer(self, None).list_at(self.processes[1], None)
+
+    simulate(0, Scripted)
 
 
 def sweep_half_a_snapshot(monkeypatch):

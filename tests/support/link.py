@@ -34,7 +34,7 @@ class MemoryLink(Source):
     def __init__(self, name="link", classes=(), query=None, prefix="", **options):
         super().__init__(name, **{"idle_timeout": 30, "reveal": ["*"], **options})
         self.catalog, self.query, self.prefix = Catalog({}, classes), query or Query(), prefix
-        self.publisher = None
+        self.__classes__, self.publisher = classes, None
         self.frames = []  # the types of all that arrived
         self.stall_before, self.go_on = None, trio.Event()  # a type of frame, which then waits for the event
         self._connection = trio.CancelScope()
