@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
@@ -15,7 +15,7 @@ from cachewatch.base import Closed, Duration
 from cachewatch.cache import Filters, Query
 from cachewatch.pipeline import Source
 from cachewatch.reading import Blocked, Cache, Reader, ThreadWatch, engine_of
-from cachewatch.tasks import Portal, open_background
+from cachewatch.tasks import ASYNCIO_LOOP, Portal, open_background
 
 from ._open import CacheOptions, open_cache
 
@@ -34,8 +34,12 @@ def start(*sources: Source, **options: Unpack[CacheOptions]) -> Handle:
 
     Callbacks and wait conditions run on that thread.
     """
+    return start_opened(lambda: open_cache(*sources, **options))
+
+
+def start_opened(opener: Callable[[], AbstractAsyncContextManager[Cache]]) -> Handle:
     started: Future[Handle] = Future()
-    thread = threading.Thread(target=trio.run, args=(_run, sources, options, started), name="cachewatch", daemon=True)
+    thread = threading.Thread(target=trio.run, args=(_run, opener, started), name="cachewatch", daemon=True)
     thread.start()
     try:
         return started.result()
@@ -48,10 +52,47 @@ def start(*sources: Source, **options: Unpack[CacheOptions]) -> Handle:
         raise
 
 
-async def _run(sources: Sequence[Source], options: CacheOptions, started: Future[Handle]) -> None:
+@asynccontextmanager
+async def opened_from_asyncio(opener: Callable[[], AbstractAsyncContextManager[Cache]]) -> AsyncIterator[Cache]:
+    """As under Trio, an error that ends the cache cancels the block and is raised from it."""
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+
+    def open_with_loop() -> AbstractAsyncContextManager[Cache]:
+        ASYNCIO_LOOP.set(loop)
+        return opener()
+
+    starting = loop.run_in_executor(None, start_opened, open_with_loop)
+    try:
+        handle = await asyncio.shield(starting)
+    except asyncio.CancelledError:
+        await (await starting).__aexit__()
+        raise
+    async with handle, asyncio.timeout(None) as block:
+        ended = asyncio.wrap_future(handle.submit(_until_closed))
+        is_open = True
+
+        def interrupt(_: object) -> None:
+            if not ended.cancelled() and ended.exception() and is_open:
+                block.reschedule(0)
+
+        ended.add_done_callback(interrupt)
+        try:
+            yield Cache(engine_of(handle))
+        finally:
+            is_open = False
+            ended.cancel()
+
+
+async def _until_closed(cache: Cache) -> None:
+    await trio.sleep_forever()
+
+
+async def _run(opener: Callable[[], AbstractAsyncContextManager[Cache]], started: Future[Handle]) -> None:
     ended: Future[BaseException | None] = Future()
     try:
-        async with open_cache(*sources, **options) as cache, open_background() as nursery:
+        async with opener() as cache, open_background() as nursery:
             started.set_result(Handle(cache, nursery, ended))
             await trio.sleep_forever()
     except BaseException as error:

@@ -1,11 +1,14 @@
 """Acting on what a cache sees: reconcilers, steps and collections; durable jobs, their pools and triggers."""
 
+from cachewatch.tasks import in_thread, on_asyncio
+
 from ._control import (
     STORE_SOURCE as STORE_SOURCE,
     Control,
     open_control,
     registry_of as registry_of,
     run_control as run_control,
+    start_control,
     store_source as store_source,
 )
 from ._steps import Outcome, Plan, Step, StepOutcome
@@ -39,5 +42,8 @@ __all__ = [
     "StepOutcome",
     "TerminalError",
     "changed",
+    "in_thread",
+    "on_asyncio",
     "open_control",
+    "start_control",
 ]

@@ -6,18 +6,20 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeVar, Unpack
 
 import attrs
 import trio
 
 from cachewatch._open import CacheOptions, open_cache
-from cachewatch.base import ConfigError, Count, Delay, Duration, Rule, checked, parse_duration, suggest
+from cachewatch._start import Handle, opened_from_asyncio, start_opened
+from cachewatch.base import ConfigError, Count, Delay, Duration, Rule, checked, is_async, parse_duration, suggest
 from cachewatch.cache import Query
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import RecordKind, SQLiteStore, Store, StoreError
-from cachewatch.tasks import FailureLog, open_background, retry
+from cachewatch.tasks import FailureLog, Kept, Patience, in_asyncio, open_background, retry
 
 from ._election import LEASE_KIND
 from ._matches import Trigger
@@ -45,6 +47,7 @@ from .reconcile import EVENT_LOG, Definition, Reconcile, Reconciler, ReconcilerO
 log = logging.getLogger("cachewatch.control")
 
 F = TypeVar("F", bound=Callable[[Job, JobContext], Any])
+T = TypeVar("T")
 
 STORE_SOURCE = "store"
 _MAX_LEASE = 86400
@@ -75,6 +78,7 @@ class Registry:
     collections: Collections = attrs.Factory(lambda: Collections(STORE_SOURCE))
     #: What the store's source caches, by name.
     kinds: dict[str, RecordKind] = attrs.Factory(lambda: {name: RecordKind(name) for name in _CACHED_KINDS})
+    kept: list[Kept[Any]] = attrs.Factory(list)
     running: Running | None = None
 
     def check_action(self, action: str) -> None:
@@ -123,7 +127,7 @@ class Control:
             raise ConfigError("lease", f"expected at most a day, got {lease!r:.80}")
 
     def handler(self, action: str, **options: Unpack[HandlerOptions]) -> Callable[[F], F]:
-        """Register a function of `(job, context)`, async or plain, to carry out the jobs of an action.
+        """Register a function of `(job, context)` to carry out the jobs of an action: Trio, `on_asyncio` or plain.
 
         It runs at least once for each job, and again if its process is lost on the way.
         """
@@ -193,7 +197,10 @@ class Control:
         self._registry.declared.pools[path] = (read_resources(resources), controller_limit)
 
     def reconciler(self, kind: type | str, **options: Unpack[ReconcilerOptions]) -> Callable[[Reconcile], Reconciler]:
-        """Register `async def f(key, context)`, to be run for each object of a kind whenever it may have changed."""
+        """Register `f(key, context)`, to be run for each object of a kind whenever it may have changed.
+
+        An `async def` runs under Trio unless it is marked with `on_asyncio`. A plain function runs in a thread.
+        """
         if not isinstance(kind, type | str):
             raise ConfigError("kind", 'expected a name or a class, as in @control.reconciler("unit")')
 
@@ -203,6 +210,18 @@ class Control:
             return Reconciler(definition)
 
         return register
+
+    def asyncio_resource(self, opener: Callable[[], contextlib.AbstractAsyncContextManager[T]]) -> Callable[[], T]:
+        """Keep a session or a connection pool for `on_asyncio` functions. Returns a function that gives it.
+
+        `async with opener()` is entered on their loop before any of them runs, and left after the last has ended.
+        If entering fails, the control does not start.
+        """
+        self._registry.check_idle()
+        if not callable(opener) or is_async(opener):
+            raise ConfigError("opener", f"expected a function that gives an async context manager, got {opener!r:.80}")
+        self._registry.kept.append(kept := Kept(opener))
+        return kept.get
 
     def record_kind(self, kind: RecordKind | str) -> None:
         """Have the store's records of a kind of your own cached, so that they can be read and reconciled."""
@@ -347,13 +366,40 @@ async def open_control(
 
     `store` is one that is open, or the path of a SQLite file. The options are those of `open_cache`. Jobs that are
     running when the block ends are cancelled and go back to the queue.
+
+    Under asyncio it runs in a thread, and `on_asyncio` functions on the caller's loop. It then opens `store` too.
     """
+    if in_asyncio():
+        async with opened_from_asyncio(partial(_open_with_store, control, sources, store, options)) as cache:
+            yield cache
+        return
     if not isinstance(control, Control):
         raise ConfigError("control", f"expected a Control, got {control!r:.80}")
     async with (
         contextlib.nullcontext(store) if isinstance(store, Store) else SQLiteStore(store) as opened,
         open_cache(*sources, store_source(control, opened), **options) as cache,
         run_control(control, cache, opened),
+    ):
+        yield cache
+
+
+def start_control(
+    control: Control, *sources: Source, store: Store | str | os.PathLike[str], **options: Unpack[CacheOptions]
+) -> Handle:
+    """As `open_control`, in a thread, for a blocking program. It opens `store`, and runs until the handle is closed.
+
+    Call the async methods of `control.jobs`, `.pools` and `.store` without `await`.
+    """
+    return start_opened(partial(_open_with_store, control, sources, store, options))
+
+
+@contextlib.asynccontextmanager
+async def _open_with_store(
+    control: Control, sources: Iterable[Source], store: Store | str | os.PathLike[str], options: CacheOptions
+) -> AsyncIterator[Cache]:
+    async with (
+        store if isinstance(store, Store) else SQLiteStore(store) as opened,
+        open_control(control, *sources, store=opened, **options) as cache,
     ):
         yield cache
 
@@ -382,21 +428,33 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
         statistics = registry.reconcilers.statistics
         return [*families, *reconciler_families(statistics)] if statistics else families
 
-    registry.running = Running(cache, store, Jobs(view, handlers), Pools(ledger, view, operations))
+    registry.running = Running(cache, store, Jobs(view, handlers), Pools(ledger, view, operations, engine.portal))
     engine.collectors.append(collect)
+    patience = Patience()
     try:
         with view.following():
-            async with open_background() as nursery:
+            async with _holding(registry.kept), open_background() as nursery:
                 await _start_declaring(registry, ledger, nursery)
                 for run in (workers.run, janitor.run, health.run, *(firing.run for firing in firings)):
-                    nursery.start_soon(run)
+                    patience.start_soon(nursery, run)
                 # Reconcilers are the first to stop, since they use the rest.
                 async with registry.collections.running(store), open_background() as reconciling:
-                    reconciling.start_soon(registry.reconcilers.run, cache, store, name="cachewatch reconcilers")
-                    yield
+                    patience.start_soon(reconciling, partial(registry.reconcilers.run, cache, store))
+                    try:
+                        yield
+                    finally:
+                        patience.run_out()
     finally:
         engine.collectors.remove(collect)
         registry.running = None
+
+
+@contextlib.asynccontextmanager
+async def _holding(resources: Iterable[Kept[Any]]) -> AsyncIterator[None]:
+    async with contextlib.AsyncExitStack() as stack:
+        for resource in resources:
+            await stack.enter_async_context(resource.held())
+        yield
 
 
 async def _start_declaring(registry: Registry, ledger: Ledger, nursery: trio.Nursery) -> None:

@@ -2,13 +2,14 @@
 
 Levels fix the order, but are no barriers: a step starts as soon as those it depends on are done, so a slow or
 waiting step holds back only its own branch. A step that fails or asks for another pass closes the later levels.
+The strategy "levels" makes barriers of them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
+import itertools
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -32,6 +33,7 @@ from cachewatch.base import (
 from cachewatch.cache import Change, FrozenDict, Key
 from cachewatch.kubernetes import Object
 from cachewatch.store import InvalidRecord, NotFound, Record, StoreError, checked_finalizers
+from cachewatch.tasks import anywhere, call
 
 from .reconcile import Condition, Context, PassContext, TerminalError, brief, changed
 
@@ -61,8 +63,8 @@ def _time_limit(timeout: Duration) -> float:
 class Step:
     """One part of bringing a parent up, and of taking it down.
 
-    Each function is optional, and is given the parent and the context. A plain one runs on the event loop, so it must
-    be quick.
+    Each function is optional, and is given the parent and the context. Mark one that uses asyncio with `on_asyncio`,
+    and one that blocks with `in_thread`: an unmarked plain one runs on the event loop, so it must be quick.
 
     Attributes:
         name: Unique within its plan.
@@ -184,7 +186,7 @@ _SKIPPED = StepOutcome("skipped")
 
 
 class Schedule:
-    def __init__(self, levels: Sequence[Sequence[Step]], *, reverse: bool, serial: bool, concurrency: int) -> None:
+    def __init__(self, levels: Sequence[Sequence[Step]], *, reverse: bool, strategy: str, concurrency: int) -> None:
         levels = [level[::-1] for level in levels[::-1]] if reverse else levels
         self._level = {step.name: number for number, level in enumerate(levels) for step in level}
         self._unstarted = [step for level in levels for step in level]
@@ -193,8 +195,15 @@ class Schedule:
             for required in step.requires:
                 first, then = (step.name, required) if reverse else (required, step.name)
                 self._blockers[then].add(first)
-        self._serial = serial
-        self._free_slots = 1 if serial else concurrency
+        self._serial = strategy == "serial"
+        by_levels = strategy == "levels"
+        #: The levels in which any step's change counts as that of an "always" step.
+        self._requeuing = {self._level[s.name] for s in self._unstarted if by_levels and s.requeue == "always"}
+        if by_levels:
+            for earlier, later in itertools.pairwise(levels):
+                for step in later:
+                    self._blockers[step.name].update(each.name for each in earlier)
+        self._free_slots = 1 if self._serial else concurrency
         self._last_open_level = len(levels)
         self._done: set[str] = set()
         self.outcomes = dict.fromkeys(self._level, _SKIPPED)
@@ -211,6 +220,8 @@ class Schedule:
 
     def finish(self, step: Step, outcome: StepOutcome) -> None:
         self._free_slots += 1
+        if outcome.state == "done" and outcome.change and self._level[step.name] in self._requeuing:
+            outcome = attrs.evolve(outcome, state="requeued")
         self.outcomes[step.name] = outcome
         if outcome.state == "done":
             self._done.add(step.name)
@@ -264,6 +275,8 @@ class Plan:
     Args:
         name: For spans, and the name of its reconciler.
         strategy: In parallel, a step starts as soon as its own requirements are done. In series, one runs at a time.
+            With `"levels"`, a level starts once all of the one before is done; and if a level has an `"always"` step,
+            a change by any of its steps makes the later ones wait for the next pass.
         concurrency: How many steps of one pass run at once.
         check_interval: The time until the next pass, after a false `ready` or `gone`.
         suspended: A function of `(parent, context)`. While it is true, passes do nothing.
@@ -275,14 +288,14 @@ class Plan:
         steps: Iterable[Step],
         *,
         name: str = "steps",
-        strategy: Literal["parallel", "serial"] = "parallel",
+        strategy: Literal["parallel", "serial", "levels"] = "parallel",
         concurrency: Count = 8,
         check_interval: Duration = 5,
         suspended: Check | None = None,
     ) -> None:
         self.name = check_name(name, "name")
         self._levels = into_levels(list(steps))
-        self._serial = strategy == "serial"
+        self._strategy = strategy
         self._concurrency = concurrency
         self.__check_interval__ = parse_duration(check_interval, "check_interval")
         self._suspended = suspended
@@ -292,16 +305,18 @@ class Plan:
         """The steps' names. Each stands one level past its deepest requirement."""
         return [[step.name for step in level] for level in self._levels]
 
+    @anywhere
     async def ensure(self, parent: Any, context: Any = None) -> Outcome:
         """One pass of `ensure`, `ready` and `post_ready`. The steps' errors are returned, not raised."""
         return await self._run(parent, context, cleaning=False)
 
+    @anywhere
     async def clean_up(self, parent: Any, context: Any = None) -> Outcome:
         """One pass of `delete` and `gone`, in reverse order."""
         return await self._run(parent, context, cleaning=True)
 
     async def _run(self, parent: Any, context: Any, *, cleaning: bool) -> Outcome:
-        schedule = Schedule(self._levels, reverse=cleaning, serial=self._serial, concurrency=self._concurrency)
+        schedule = Schedule(self._levels, reverse=cleaning, strategy=self._strategy, concurrency=self._concurrency)
         attributes = {"cachewatch.plan": self.name, "cachewatch.parent": str(getattr(parent, "name", ""))}
 
         def start_what_may() -> None:
@@ -348,12 +363,6 @@ async def _attempt(step: Step, parent: Any, context: Any, cleaning: bool) -> Ste
     except Exception as error:
         error.add_note(f'in the step "{step.name}"')
         return StepOutcome("failed", change, error)
-
-
-async def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call an async or a plain function."""
-    result = function(*arguments)
-    return await result if inspect.isawaitable(result) else result
 
 
 def asks_for_work(change: Change[Any]) -> object:

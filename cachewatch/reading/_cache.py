@@ -10,6 +10,7 @@ import trio
 
 from cachewatch.base import Duration, parse_duration
 from cachewatch.cache import Filters, Query, check_function
+from cachewatch.tasks import Portal, anywhere
 
 from ._reader import Reader
 from ._wait import Blocked, Wait, WaitTimeout
@@ -22,6 +23,11 @@ T = TypeVar("T")
 class Cache(Reader):
     """What `open_cache` gives: the synchronous reads, and ways to wait."""
 
+    @property
+    def __portal__(self) -> Portal | None:
+        return self._engine.portal
+
+    @anywhere
     async def ready(self, *, timeout: Duration | None = None) -> None:
         """Wait for the gate to open. `WaitTimeout` names the feeds that hold it, and their errors."""
         engine, seconds = self._engine, _seconds(timeout)
@@ -40,6 +46,7 @@ class Cache(Reader):
         """Follow one kind, several or all: the current state, then the changes."""
         return Watch(self._engine, Query(kind, **filters))
 
+    @anywhere
     async def wait_for(
         self,
         condition: Callable[[Reader], T | Blocked | None],

@@ -19,6 +19,7 @@ from cachewatch.base import Closed, ConfigError, Duration, InvalidRecord, StoreE
 from cachewatch.cache import Key, Packed, Requirement, State, parse_labels, unpacked
 from cachewatch.pipeline import Feed, Source, SourceOptions
 from cachewatch.reading import Cache, WaitTimeout, engine_of
+from cachewatch.tasks import Portal, anywhere
 
 from ._record import (
     EMPTY,
@@ -47,12 +48,15 @@ class Store(ABC):
     """
 
     _is_open = False
+    __portal__: Portal | None = None
 
+    @anywhere
     async def get(self, kind: str, name: str) -> Record | None:
         """The record as it is now, or None."""
         check_key(kind, name)
         return unpacked(await self._get(kind, name))
 
+    @anywhere
     async def list(self, kind: str, *, labels: str | Mapping[str, str] | None = None) -> builtins.list[Record]:
         """The records of a kind that match a label selector, as of one moment, by name."""
         check_kind(kind)
@@ -65,6 +69,7 @@ class Store(ABC):
         """As `list`, for cachewatch's own use."""
         return await self._list(kind, ())
 
+    @anywhere
     async def create(
         self,
         kind: str,
@@ -82,6 +87,7 @@ class Store(ABC):
         record = Record(kind=kind, name=name, uid="", version=0, created_at=time.time(), **fields)
         return unpacked(await self._create(record, _body(record)))
 
+    @anywhere
     async def update(
         self,
         record: Record,
@@ -106,6 +112,7 @@ class Store(ABC):
         new = msgspec.structs.replace(record, generation=record.generation + ("spec" in changes), **changes)
         return _held_like(record, await self._replace(new, _body(new)))
 
+    @anywhere
     async def delete(self, record: Record, *, any_version: bool = False) -> Record:
         """Delete a record, if the store still holds it; else raise `Conflict` or `NotFound`.
 
@@ -121,6 +128,7 @@ class Store(ABC):
         """A source that keeps the records of these kinds in a cache. The store must be open while it runs."""
         return StoreSource(self, self._feed, self._identity, kinds, name, **options)
 
+    @anywhere
     async def wait_until_cached(self, cache: Cache, record: Record, *, timeout: Duration = 30) -> None:
         """Wait until the cache shows the write that returned `record`, or a later one; else raise `WaitTimeout`."""
         _check_record(record)
@@ -145,11 +153,13 @@ class Store(ABC):
         if self._is_open:
             raise StoreError("the store is open already")
         await self._open()
-        self._is_open = True
+        self._is_open, self.__portal__ = True, Portal(None, lambda: StoreError("the store has been closed"))
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         self._is_open = False
+        if self.__portal__ is not None:
+            self.__portal__.close()
         await self._close()
 
     def _check_open(self) -> None:
@@ -207,13 +217,16 @@ class TrackedStore:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
 
+    @anywhere
     async def create(self, kind: str, name: str, **parts: Any) -> Record:
         return self._note(await self._store.create(kind, name, **parts))
 
+    @anywhere
     async def update(self, record: Record, **parts: Any) -> Record:
         changes = _changes(record, **parts)
         return self._note(await self._store.__write_changes__(record, changes)) if changes else record
 
+    @anywhere
     async def delete(self, record: Record, *, any_version: bool = False) -> Record:
         return self._note(await self._store.delete(record, any_version=any_version))
 

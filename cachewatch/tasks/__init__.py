@@ -2,21 +2,45 @@
 
 from ._background import Signal, keep_tail, open_background, signal_group
 from ._clock import WALL_CLOCK, wall_clock
+from ._foreign import (
+    ASYNCIO_LOOP,
+    Kept,
+    Patience,
+    anywhere,
+    busy_elsewhere,
+    call,
+    for_trio,
+    in_asyncio,
+    in_thread,
+    is_cancelled,
+    on_asyncio,
+)
 from ._portal import Portal
 from ._retry import LOG_WINDOW, Backoff, FailureLog, LogQuota, jittered, retry
 from ._turns import Turns
 
 __all__ = [
+    "ASYNCIO_LOOP",
     "LOG_WINDOW",
     "WALL_CLOCK",
     "Backoff",
     "FailureLog",
+    "Kept",
     "LogQuota",
+    "Patience",
     "Portal",
     "Signal",
     "Turns",
+    "anywhere",
+    "busy_elsewhere",
+    "call",
+    "for_trio",
+    "in_asyncio",
+    "in_thread",
+    "is_cancelled",
     "jittered",
     "keep_tail",
+    "on_asyncio",
     "open_background",
     "retry",
     "signal_group",

@@ -4,27 +4,48 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import trio
 
 T = TypeVar("T")
 
+#: In a user's function that runs off the Trio loop: the portal of that call, which stands in for all others.
+CALLER: ContextVar["Portal | None"] = ContextVar("caller", default=None)
+
 
 class Portal:
-    """Runs functions as tasks of a nursery. Make it on the nursery's thread, and close it once that has ended."""
+    """Runs functions as tasks of a nursery. Make it on the nursery's thread, and close it once that has ended.
 
-    def __init__(self, nursery: trio.Nursery, closed_error: Callable[[], Exception]) -> None:
+    Without a nursery they are system tasks, which `close` cancels.
+    """
+
+    def __init__(self, nursery: trio.Nursery | None, closed_error: Callable[[], Exception]) -> None:
         self._nursery = nursery
         self._closed_error = closed_error
         self._token = trio.lowlevel.current_trio_token()
         self._thread = threading.current_thread()
         self._lock = threading.Lock()
         self._pending: set[Future[Any]] = set()
-        self._closed = False
+        self._closed = self._retired = False
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def stands_in_on(self, token: trio.lowlevel.TrioToken) -> bool:
+        return token is self._token and not self._retired
+
+    def is_idle_here(self) -> bool:
+        """Whether it leads to the caller's loop, and has nothing under way there."""
+        return self._token is trio.lowlevel.current_trio_token() and not self._pending
 
     def submit(self, function: Callable[[], Awaitable[T]]) -> Future[T]:
         """Cancelling the future cancels the task."""
+        caller = CALLER.get()
+        if caller is not None and caller is not self and caller.stands_in_on(self._token):
+            return caller.submit(function)
         future: Future[T] = Future()
         future.add_done_callback(_announce_cancellation)
         with self._lock:
@@ -73,15 +94,24 @@ class Portal:
                 future.set_exception(self._closed_error())
         self._pending.clear()
 
+    def retire(self) -> None:
+        """Close that of a call which has returned. Tasks that it has left running use the other portals again."""
+        self._retired = True
+        self.close()
+
     def _spawn(self, function: Callable[[], Awaitable[T]], future: Future[T]) -> None:
         with suppress(RuntimeError):  # the nursery has closed, and `close` deals with it
-            self._nursery.start_soon(self._serve, function, future)
+            start = trio.lowlevel.spawn_system_task if self._nursery is None else self._nursery.start_soon
+            start(self._serve, function, future)
 
     async def _serve(self, function: Callable[[], Awaitable[T]], future: Future[T]) -> None:
         scope = trio.CancelScope()
         future.add_done_callback(lambda _: self.call_soon(scope.cancel))
+        if future.done():
+            scope.cancel()
         with scope, suppress(InvalidStateError):
             try:
+                await trio.lowlevel.checkpoint_if_cancelled()
                 result = await function()
             except Exception as error:
                 future.set_exception(error)

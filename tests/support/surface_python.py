@@ -96,6 +96,8 @@ def _set_in_init(cls):
 
 
 def _member(name, value):
+    if type(value).__name__ == "_Anywhere":
+        value = value.__wrapped__
     if isinstance(value, staticmethod | classmethod):
         return _function(name, value.__func__, bound=isinstance(value, classmethod))
     return _function(name, value, bound=True) if inspect.isfunction(value) else name

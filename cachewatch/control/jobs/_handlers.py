@@ -27,7 +27,6 @@ from cachewatch.base import (
     check_name,
     check_takes,
     declared,
-    is_async,
     parse_duration,
     read_tokens,
 )
@@ -171,7 +170,6 @@ class Handler:
         Checker().table(declared(HandlerOptions), options, "")
         self.action = check_name(action, "action")
         self.function = check_takes(function, "handler", "job", "context")
-        self.is_async = is_async(function)
         self.pool = options.get("pool", DEFAULT_POOL)
         self.needs = check_amounts(options.get("needs", {SLOTS: 1}), "needs")
         if not any(self.needs.values()):

@@ -26,6 +26,7 @@ from cachewatch.cache import Packed, unpacked
 from cachewatch.control.pools import Ledger
 from cachewatch.reading import WaitTimeout
 from cachewatch.store import Conflict, NotFound, StoreError, held_spec
+from cachewatch.tasks import anywhere
 
 from ._handlers import Handler
 from ._job import (
@@ -56,6 +57,7 @@ class Jobs:
         self._view = view
         self._handlers = handlers
         self._lists_packed = False
+        self.__portal__ = view.cache.__portal__
 
     def __for_json__(self) -> Jobs:
         """The same jobs, with large inputs left packed in lists: `msgspec.json` writes them as they are."""
@@ -63,6 +65,7 @@ class Jobs:
         jobs._lists_packed = True
         return jobs
 
+    @anywhere
     async def submit(
         self,
         action: str,
@@ -83,6 +86,7 @@ class Jobs:
         entry, id = await self._records.insert(name, request, again)
         return next(unpacked(job) for job in entry.jobs(self._ledger.state.tree) if job.id == id)
 
+    @anywhere
     async def get(self, job: Job | str) -> Job | None:
         """The job as it is now, finished or not."""
         key = _key(job)
@@ -95,6 +99,7 @@ class Jobs:
         ended = [archived(view.history[key])] if key in view.history else await self.history(name=key, limit=1)
         return unpacked(ended[0]) if ended else None
 
+    @anywhere
     async def list(
         self,
         *,
@@ -127,6 +132,7 @@ class Jobs:
                 await trio.lowlevel.checkpoint()
         return await self._listed(found)
 
+    @anywhere
     async def history(
         self,
         *,
@@ -156,6 +162,7 @@ class Jobs:
                 await trio.lowlevel.checkpoint()
         return jobs
 
+    @anywhere
     async def cancel(self, job: Job | str) -> Job:
         """End a waiting job, or have a running one stopped. Given a name, it cancels those that follow too."""
         key = _key(job)
@@ -176,6 +183,7 @@ class Jobs:
             raise not_found(key)
         raise JobError("finished", f'the job "{known.name}" has already finished')
 
+    @anywhere
     async def wait(self, job: Job | str, *, timeout: Duration | None = None) -> Job:
         """Wait until the job is in the history, and give it as it ended."""
         seconds = math.inf if timeout is None else parse_duration(timeout, "timeout", allow_zero=True)

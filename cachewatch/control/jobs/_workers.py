@@ -7,7 +7,6 @@ grants and releases that have come up since the last, so the busier a process is
 
 import contextlib
 import enum
-import inspect
 import logging
 import math
 import time
@@ -22,10 +21,10 @@ from cachewatch.cache import unpacked
 from cachewatch.control.pools import Grant, PoolState, why_never
 from cachewatch.reading import Cache
 from cachewatch.store import Conflict, NotFound, Store, StoreError, Unavailable
-from cachewatch.tasks import FailureLog, Signal, retry
+from cachewatch.tasks import FailureLog, Signal, for_trio, retry
 
 from .._election import process_name
-from ._handlers import MAX_MESSAGE_LENGTH, Handler, JobContext, Progress, check_not_stopped, clipped
+from ._handlers import MAX_MESSAGE_LENGTH, Handler, JobContext, Progress, clipped
 from ._job import FRESH_START, Entry, Job, JobFailed, State, read, unclaimed, update
 from ._queue import Planner, View
 
@@ -35,8 +34,6 @@ T = TypeVar("T")
 
 RENEWALS_PER_LEASE = 4
 _MAX_FAILED_RENEWALS = 3
-#: How long a plain handler, which can't be cancelled, is given to notice that it should stop.
-THREAD_GRACE = 5
 _ROLLBACK_TIMEOUT = 5
 _SHUTDOWN_GRACE = 15
 
@@ -192,13 +189,15 @@ class Run:
         return self._was_told_to_stop
 
     async def _call(self, job: Job, context: JobContext) -> tuple[State, str]:
+        token = trio.lowlevel.current_trio_token()
+
+        def tell() -> None:
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(self._news.set)
+
+        self._progress.on_news = tell
         try:
-            if self._handler.is_async:
-                self._progress.on_news = self._news.set
-                returned = await self._handler.function(unpacked(job), context)
-            else:
-                returned = await self._call_in_thread(job, context)
-                returned = await returned if inspect.isawaitable(returned) else returned
+            returned = await for_trio(self._handler.function)(unpacked(job), context)
         except (trio.Cancelled, KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as raised:  # such as SystemExit, or asyncio's CancelledError
@@ -211,33 +210,6 @@ class Run:
         if isinstance(returned, str):
             self._progress.message = clipped(returned, MAX_MESSAGE_LENGTH)
         return self._progress.verdict()
-
-    async def _call_in_thread(self, job: Job, context: JobContext) -> object:
-        token, started, ended = trio.lowlevel.current_trio_token(), [], trio.Event()
-
-        def tell(signal: Signal | trio.Event) -> None:
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(signal.set)
-
-        def call() -> object:
-            started.append(True)
-            try:
-                check_not_stopped(context)
-                return self._handler.function(unpacked(job), context)
-            finally:
-                tell(ended)
-
-        self._progress.on_news = lambda: tell(self._news)
-        try:
-            # Workers are limited already, and must not use up the threads that the store and the program need.
-            return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
-        except trio.Cancelled:
-            self._stop_at_deadline()
-            with trio.CancelScope(shield=True, relative_deadline=THREAD_GRACE if started else 0):
-                await ended.wait()
-            if started and not ended.is_set():
-                log.warning("the handler of job %s does not stop; its thread is left running", job.name)
-            raise
 
     async def _keep_claim(self) -> None:
         interval, failed = self._lease / RENEWALS_PER_LEASE, 0

@@ -14,6 +14,7 @@ import msgspec
 
 from cachewatch.base import ConfigError, check_flag, check_integer, check_name, suggest
 from cachewatch.cache import FrozenDict
+from cachewatch.tasks import Portal, anywhere
 
 from ._ledger import Ledger, PoolState, allocation_of
 from ._tree import (
@@ -296,22 +297,28 @@ class Pools:
     Bad input raises `ConfigError`, a refusal `PoolError` and a failed read or write `StoreError`.
     """
 
-    def __init__(self, ledger: Ledger, workload: Workload, operations: Operations) -> None:
+    def __init__(
+        self, ledger: Ledger, workload: Workload, operations: Operations, portal: Portal | None = None
+    ) -> None:
+        self.__portal__ = portal
         self._ledger = ledger
         self._workload = workload
         self._operations = operations
 
+    @anywhere
     async def get(self, pool: str = "/") -> Pool:
         """The pool with this path or id."""
         with self._operations.counted("get"):
             state = await self._ledger.read()
             return describe(state, await self._workload.demand())[state.tree.find(pool).id]
 
+    @anywhere
     async def lookup(self, path: str) -> str:
         """The id of the pool at a path."""
         with self._operations.counted("lookup"):
             return (await self._ledger.read()).tree.lookup(path).id
 
+    @anywhere
     async def query(self, *, parent: str | None = None) -> list[Pool]:
         """Every pool, each before its children; or the direct children of `parent`."""
         with self._operations.counted("query"):
@@ -321,6 +328,7 @@ class Pools:
                 return list(pools.values())
             return [pools[id] for id in pools[state.tree.find(parent).id].children]
 
+    @anywhere
     async def create(
         self, path: str, resources: Terms, *, controller_limit: float | None = None, policy: str = POLICY
     ) -> Pool:
@@ -338,6 +346,7 @@ class Pools:
             idle = parent if parent is not None and state.tree.is_leaf(parent) else None
             return describe(await self._change(add, idle=idle), demand)[id]
 
+    @anywhere
     async def update(
         self,
         pool: str,
@@ -376,6 +385,7 @@ class Pools:
 
             return describe(await self._change(revise), demand)[id]
 
+    @anywhere
     async def delete(self, pool: str) -> None:
         """Remove a leaf that has no jobs."""
         with self._operations.counted("delete"):

@@ -29,7 +29,7 @@ from cachewatch.store import (
     checked_data,
     checked_finalizers,
 )
-from cachewatch.tasks import FailureLog
+from cachewatch.tasks import FailureLog, Portal, anywhere, is_cancelled
 
 from ._cluster import Cluster, Condition, checked_manifest, next_status, timestamp, without_nulls
 from ._own_writes import OwnWrites
@@ -105,6 +105,8 @@ class Context:
     A write helper does nothing if nothing would change, and returns the new value. It raises the store's errors for
     Kubernetes objects too. It may be given a value from before this pass's own writes, and by several tasks at once.
 
+    A plain function calls the async methods without `await`.
+
     Attributes:
         cache: The cache itself, for reads that may be stale.
         writes: How many writes of this pass have changed something.
@@ -113,6 +115,7 @@ class Context:
     def __init__(self, shared: Shared, reconciler: str, wake: Callable[[], None]) -> None:
         self.cache: Cache = shared.cache
         self.writes = 0
+        self.__portal__ = shared.engine.portal
         self._shared = shared
         self._reconciler = reconciler
         self._wake = wake
@@ -122,6 +125,16 @@ class Context:
         self._newest: dict[str, Any] = {}  # these three by uid
         self._sources: dict[str, str] = {}
         self._locks: dict[str, trio.Lock] = {}
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the pass should stop. An async function is cancelled; a plain one has to look."""
+        return is_cancelled(self.__portal__)
+
+    def __cancelled__(self, closed: Portal) -> None:
+        """Threads that a cancelled function has started are not known as its own, but they do use its context."""
+        self.__portal__ = closed
+        vars(self.store)["__portal__"] = closed
 
     @cached_property
     def store(self) -> Store:
@@ -135,6 +148,7 @@ class Context:
     def get(self, kind: Key) -> Any: ...
     @overload
     def get(self, kind: str, name: str, *, scope: str | None = None, source: str | None = None) -> Any: ...
+    @anywhere
     def get(
         self, kind: Key | type | str, name: str | None = None, *, scope: str | None = None, source: str | None = None
     ) -> Any:
@@ -158,6 +172,7 @@ class Context:
         """The values that pass the filters, in key order."""
         return [value for _, value in self.items(kind, **filters)]
 
+    @anywhere
     def items(self, kind: type | str, **filters: Unpack[Filters]) -> builtins.list[tuple[Key, Any]]:
         """As `list`, with each value's key."""
         return self._read(Query(kind, **filters))
@@ -169,6 +184,7 @@ class Context:
         else:
             self._requeue_after = min(self._requeue_after, parse_duration(after, "after", allow_zero=True))
 
+    @anywhere
     async def apply(
         self, manifest: Mapping[str, Any], *, owner: Object | None = None, source: str | None = None
     ) -> Object:
@@ -181,6 +197,7 @@ class Context:
         self._sources[result.uid] = cluster.source.name
         return result
 
+    @anywhere
     async def apply_record(
         self,
         kind: str,
@@ -205,6 +222,7 @@ class Context:
         async with self._writing(current) as newest:
             return await self.store.update(newest, spec=spec, labels=labels)
 
+    @anywhere
     async def set_status(
         self, value: W, fields: Mapping[str, Any] | None = None, *, conditions: Iterable[Condition] = ()
     ) -> W:
@@ -224,14 +242,17 @@ class Context:
 
             return cast(W, await cluster.set_status(whole, old, status_after, self._wrote))
 
+    @anywhere
     async def add_finalizer(self, value: W, finalizer: str) -> W:
         """Add a finalizer, which holds back the object's deletion. Raises `Conflict` if it has changed meanwhile."""
         return await self._set_finalizer(value, finalizer, present=True)
 
+    @anywhere
     async def remove_finalizer(self, value: W, finalizer: str) -> W:
         """Remove a finalizer. Raises `Conflict` if the object has changed meanwhile."""
         return await self._set_finalizer(value, finalizer, present=False)
 
+    @anywhere
     async def delete(self, value: Record | Object) -> None:
         """Delete it, unless that has begun or happened. A successor of the same name raises `Conflict`."""
         with contextlib.suppress(NotFound):
@@ -242,6 +263,7 @@ class Context:
                 elif newest.metadata.deletion_timestamp is None:
                     await self._cluster(newest).delete(newest, self._wrote)
 
+    @anywhere
     async def record_event(
         self, value: Record | Object, reason: str, message: str = "", *, warning: bool = False
     ) -> None:

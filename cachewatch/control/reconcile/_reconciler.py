@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any, TypeAlias, TypedDict, TypeVar, Unpack, cast
+from typing import Annotated, Any, TypeAlias, TypedDict, TypeVar, Unpack
 
 import attrs
 
@@ -28,14 +28,15 @@ from cachewatch.control.pools import check_amount
 from cachewatch.kubernetes import Object, ObjectKind
 from cachewatch.reading import Reader
 from cachewatch.store import Record
+from cachewatch.tasks import for_trio
 
 from .._standing import StandingQuery
 from ._context import Context
 
 Predicate: TypeAlias = Callable[[Change[Any]], object]
 
-Reconcile: TypeAlias = Callable[[Key, Context], Awaitable[object]]
-OnGone: TypeAlias = Callable[[Key, Any, Context], Awaitable[object]]
+Reconcile: TypeAlias = Callable[[Key, Context], object]
+OnGone: TypeAlias = Callable[[Key, Any, Context], object]
 MapKeys: TypeAlias = Callable[[Key, Any, Reader], Key | str | Iterable[Key | str] | None]
 
 B = TypeVar("B", bound=Callable[[], Awaitable[object]])
@@ -158,17 +159,16 @@ class Definition:
 
     @checked
     def __init__(self, kind: type | str, function: object, **options: Unpack[ReconcilerOptions]) -> None:
-        _check_async(function, "reconciler", "key", "context")
+        self.function = _adapted(function, "reconciler", "key", "context")
         self.name = getattr(function, "__name__", "").strip("_") if (name := options.get("name")) is None else name
         if not _NAME.fullmatch(self.name):
             expected = "up to 63 letters, digits, '.', '_' and '-', with a letter or digit at each end"
             raise ConfigError("name", f"expected {expected}, got {self.name!r:.80}")
-        self.function = cast(Reconcile, function)
         filters: Any = {key: options.get(key) for key in ("source", "scope", "labels", "where", "expr")}
         self.own = _interest(kind, options.get("when"), filters)
         self.related: list[Interest] = []
         self.background: list[Callable[[], Awaitable[object]]] = []
-        self.on_gone: OnGone | None = None
+        self.on_gone: Callable[..., Awaitable[object]] | None = None
         self.workers = options.get("workers", 1)
         self.timeout = parse_duration(options.get("timeout", "5m"), "timeout")
         self.resync = parse_duration(options.get("resync", "10h"), "resync")
@@ -220,12 +220,11 @@ class Reconciler:
         return register
 
     def on_gone(self, function: G) -> G:
-        """Decorate `async f(key, last, context)`, to run in the reconciler's place for an object that is gone.
+        """Decorate `f(key, last, context)`, to run in the reconciler's place for an object that is gone.
 
         `last` is its last value, or None if the key was woken while absent.
         """
-        _check_async(function, "on_gone", "key", "last", "context")
-        self._definition.on_gone = function
+        self._definition.on_gone = _adapted(function, "on_gone", "key", "last", "context")
         return function
 
     def background(self, function: B) -> B:
@@ -233,9 +232,8 @@ class Reconciler:
 
         If it raises, it is started again with backoff.
         """
-        _check_async(function, "background")
         self._check_idle()
-        self._definition.background.append(function)
+        self._definition.background.append(_adapted(function, "background"))
         return function
 
     def wake(self, key: Key | str, *, after: Duration = 0) -> None:
@@ -269,10 +267,10 @@ def _interest(kind: type | str, when: Predicate | None, filters: Filters) -> Int
         raise ConfigError(error.parameter, error.problem) from None
 
 
-def _check_async(function: Any, setting: str, *parameters: str) -> None:
-    if not is_async(function):
+def _adapted(function: Any, setting: str, *parameters: str) -> Callable[..., Awaitable[object]]:
+    if not callable(function) or (not parameters and not is_async(function)):  # nothing could stop a plain `background`
         raise ConfigError(setting, f"expected `async def f({', '.join(parameters)})`, got {function!r:.80}")
-    check_takes(function, setting, *parameters)
+    return for_trio(check_takes(function, setting, *parameters))
 
 
 class Targets:

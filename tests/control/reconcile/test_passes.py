@@ -180,7 +180,7 @@ async def test_a_function_of_the_wrong_form_is_refused(autojump_clock):
     async def one_argument(key):
         pass
 
-    for function in (lambda key, context: None, one_argument):
+    for function in (lambda key: None, one_argument):
         with pytest.raises(ConfigError, match=r"\(key, context\)"):
             Control().reconciler("host")(function)
     with pytest.raises(ConfigError, match="kind"):

@@ -70,7 +70,7 @@ def test_a_level_keeps_the_given_order():
         (lambda: Script().plan({"A": "A"}), "cycle: A -> A"),
         (lambda: Plan([Step("volume"), Step("b", requires=["volumes"])]), 'step "volumes"; did you mean "volume"'),
         (lambda: Plan([Step("a"), Step("a")]), 'two are named "a"'),
-        (lambda: Plan([], strategy="eager"), 'strategy .* "parallel" or "serial"'),
+        (lambda: Plan([], strategy="eager"), "strategy .* parallel, serial, levels"),
         (lambda: Plan([], concurrency=0), "concurrency"),
         (lambda: Plan(["a"]), "expected Step objects"),
         (lambda: Step("a", requires="volume"), "requires .* a list"),
@@ -238,3 +238,28 @@ def test_plans_run_without_opentelemetry():
         "print(trio.run(Plan([Step('a')]).ensure, None).done)"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "True\n"
+
+
+async def test_levels_are_barriers_in_both_directions(autojump_clock):
+    script = Script(A_ensure=10.0)
+    assert (await script.plan(strategy="levels").ensure(None)).done
+    assert script.started["C"] - script.started["B"] == 10  # though it needs only B
+    script = Script(F_delete=10.0, D_delete=20.0)
+    assert (await script.plan({"A": "", "B": "", "D": "A", "F": "B"}, strategy="levels").clean_up(None)).done
+    assert script.started["B"] - script.started["F"] == 20
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "always", "ran", "after"),
+    [
+        ({"A_ensure": "made"}, "B", "AB", 0),
+        ({"A_ensure": "made"}, "C", "ABCDEF", None),
+        ({}, "B", "ABCDEF", None),
+        ({"A_ready": False}, "", "AB", 5),
+        ({"A_ensure": ValueError()}, "", "AB", 0),
+    ],
+)
+async def test_what_holds_later_levels_back(behaviour, always, ran, after):
+    script = Script(**behaviour)
+    outcome = await script.plan(always=always, strategy="levels").ensure(None)
+    assert ("".join(sorted(script.called("ensure"))), outcome.requeue_after) == (ran, after)
