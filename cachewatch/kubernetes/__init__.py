@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from cachewatch.base import load_on_use
+from cachewatch.base import AlreadyExists, Conflict, NotFound, load_on_use
 
 from ._names import may_be_same_resource as may_be_same_resource
 from ._object import (
@@ -16,15 +16,39 @@ from ._object import (
 )
 
 if TYPE_CHECKING:
+    from ._blocking import BlockingClient
+    from ._client import Client
     from ._feed import MIN_IDLE_TIMEOUT as MIN_IDLE_TIMEOUT, ListWatchFeed as ListWatchFeed, Watched as Watched
     from ._files import FileSource as FileSource, read_pipe as read_pipe
+    from ._manifests import (
+        is_model as is_model,
+        manifest_of as manifest_of,
+        object_of as object_of,
+        without_nulls as without_nulls,
+    )
+    from ._requests import EvictionRefused, Requests as Requests, choose_cluster as choose_cluster, text_at as text_at
     from ._source import Source
 else:  # a replica needs the entities, but no client
     __getattr__ = load_on_use(
         __name__,
+        _blocking=["BlockingClient"],
+        _client=["Client"],
+        _manifests=["is_model", "manifest_of", "object_of", "without_nulls"],
+        _requests=["EvictionRefused", "Requests", "choose_cluster", "text_at"],
         _source=["Source"],
         _files=["FileSource", "read_pipe"],
         _feed=["ListWatchFeed", "MIN_IDLE_TIMEOUT", "Watched"],
     )
 
-__all__ = ["Metadata", "Object", "OwnerReference", "Source"]
+__all__ = [
+    "AlreadyExists",
+    "BlockingClient",
+    "Client",
+    "Conflict",
+    "EvictionRefused",
+    "Metadata",
+    "NotFound",
+    "Object",
+    "OwnerReference",
+    "Source",
+]

@@ -44,7 +44,7 @@ _SIGN_IN_PATIENCE = 10
 #: Pages of large objects are made shorter, to be about this many bytes.
 _PAGE_BYTES = 16 * 2**20
 _MOVED = "the kubeconfig now names another server for this context; restart to follow it"
-_METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
+METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
 
 
 class _PageTooLong(Exception):
@@ -333,7 +333,7 @@ class _Attempt:
 
     async def _server_version(self) -> int:
         """Where the server is now. Raises `_Gap` unless that is at or after us."""
-        page = await self._page(_glance(self._feed.watched), {"Accept": _METADATA_ONLY.format("List")})
+        page = await self._page(_glance(self._feed.watched), {"Accept": METADATA_ONLY.format("List")})
         ours, theirs = version_number(self._sink.version), version_number(page.version)
         if ours is None or theirs is None or theirs < ours:
             raise _Gap
@@ -416,7 +416,7 @@ class _Attempt:
         await self._sink.resume()
 
     def _accept(self, suffix: str) -> dict[str, str]:
-        return {"Accept": _METADATA_ONLY.format(suffix) if self._feed.watched.metadata_only else api.JSON}
+        return {"Accept": METADATA_ONLY.format(suffix) if self._feed.watched.metadata_only else api.JSON}
 
     def _action(self, verb: str) -> str:
         return api.describe_action(verb, self._resource, self._feed.namespace)

@@ -35,10 +35,11 @@ from .columns import Definition, learn_definition
 _SURVEY_INTERVAL = 2.0
 #: Seconds for which the server's version is taken as known, and for which a feed waits for it.
 _VERSION_INTERVAL, _VERSION_PATIENCE = 60, 2
+BEHIND = "it has not brought a write of this process in time"
 
 
 class Shared:
-    """What the feeds of one source have in common. Reconcilers write through its client."""
+    """What the feeds of one source have in common. Writes go through its client."""
 
     def __init__(
         self, client: Client, watched: Sequence[Watched], restart_delays: tuple[float, float], shard: Shard | None
@@ -51,6 +52,7 @@ class Shared:
         self.restart_delays = restart_delays
         self.kinds: dict[str, ObjectKind] = {}
         self.claims: dict[str, dict[str | None, str]] = {}  # the feed of each resource and namespace
+        self.running: dict[str, _Feed] = {}  # the feeds that have claims, by name
         self._version, self._version_asked_at, self._asking = "", -math.inf, trio.Lock()
 
     def needs_finding(self, entry: Watched) -> bool:
@@ -107,13 +109,13 @@ class Shared:
             self.kinds[resource.name] = kind
         return self.kinds[resource.name]
 
-    def claim(self, resource: Resource, feed: Feed) -> None:
+    def claim(self, resource: Resource, feed: "_Feed") -> None:
         """Refuse a second feed of the same objects, as with "po" and "pods": the slower would undo the other."""
         claims = self.claims.setdefault(resource.name, {})
         for namespace, name in claims.items():
             if name != feed.name and (None in (namespace, feed.scope) or namespace == feed.scope):
                 raise NeedsAttention(f'"{feed.name}" and "{name}" both stand for {resource.name}; list it once')
-        claims[feed.scope] = feed.name
+        claims[feed.scope], self.running[feed.name] = feed.name, feed
 
 
 class Source(pipeline.Source):
@@ -223,6 +225,12 @@ class _Feed(ListWatchFeed):
         self.shared = shared
         self.coverage = watched.coverage(shared.shard)
         self.restart_delays = shared.restart_delays
+        self.attempt = trio.CancelScope()  # cancelled by a write that it is late with
+
+    async def watch(self, sink: Sink) -> None:
+        with trio.CancelScope() as self.attempt:
+            await super().watch(sink)
+        raise FeedError(BEHIND)
 
     async def declare(self, sink: Sink, resource: Resource) -> ObjectKind:
         await sink.cover(self.watched.coverage(self.shared.shard, unscoped=not resource.namespaced))
@@ -338,6 +346,7 @@ class _Finder(ListWatchFeed):
         gone = before.keys() - self._feeds.keys()
         for name, claims in shared.claims.items():
             shared.claims[name] = {scope: feed for scope, feed in claims.items() if feed not in gone}
+        shared.running = {name: feed for name, feed in shared.running.items() if name not in gone}
         kinds = [shared.kind_for(resource, entry.name) for entry, resource in self._chosen]
         if not shared.takes(None):
             unscoped = tuple(resource.name for _, resource in self._chosen if not resource.namespaced)

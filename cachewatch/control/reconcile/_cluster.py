@@ -13,17 +13,14 @@ import msgspec
 import trio
 from attrs import validators
 
-from cachewatch.base import FeedError, NeedsAttention, describe_error, printable
+from cachewatch.base import describe_error, printable
 from cachewatch.cache import Key, State, feed_doubt
-from cachewatch.kubernetes import Object, ObjectKind, Source, api
-from cachewatch.kubernetes.api import Resource, Verb
+from cachewatch.kubernetes import Object, ObjectKind, Requests, Source, manifest_of, text_at, without_nulls
+from cachewatch.kubernetes.api import Resource
 from cachewatch.store import (
     AlreadyExists,
     Conflict,
-    InvalidRecord,
     NotFound,
-    StoreError,
-    Unavailable,
     Written,
     checked_data,
     same_data,
@@ -93,29 +90,12 @@ def next_status(
     return status
 
 
-def checked_manifest(manifest: Mapping[str, Any], owner: Object | None) -> dict[str, Any]:
-    """A plain copy without nulls, with the owner's reference."""
-    copy: dict[str, Any] = without_nulls(checked_data("manifest", manifest))
-    metadata = copy["metadata"] if isinstance(copy.get("metadata"), dict) else {}
-    required = {"apiVersion": copy.get("apiVersion"), "kind": copy.get("kind"), "metadata.name": metadata.get("name")}
-    for field, value in required.items():
-        if not isinstance(value, str) or not value:
-            raise InvalidRecord(f"manifest.{field}", f"expected text, got {value!r:.80}")
-    if owner is not None:
-        if not isinstance(owner, Object):
-            raise InvalidRecord("owner", f"expected a Kubernetes object, got a {type(owner).__name__}")
-        # The garbage collector would look for the owner in the wrong namespace, and delete the object.
-        if owner.namespace and metadata.setdefault("namespace", owner.namespace) != owner.namespace:
-            raise InvalidRecord("owner", f"expected it in the object's namespace, but it is in {owner.namespace}")
-        reference = {"apiVersion": owner.api_version, "kind": owner.kind, "name": owner.name, "uid": owner.uid}
-        metadata["ownerReferences"] = [*metadata.get("ownerReferences", ()), {**reference, "controller": True}]
+def checked_manifest(manifest: object) -> dict[str, Any]:
+    """A plain copy without nulls."""
+    data = manifest if isinstance(manifest, Mapping) else manifest_of(manifest)
+    copy: dict[str, Any] = without_nulls(checked_data("manifest", data))
+    text_at(copy, "metadata.name")
     return copy
-
-
-def without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def contains(actual: Any, wanted: Any) -> bool:
@@ -155,11 +135,10 @@ def _shape(value: Any) -> Any:
 class Cluster:
     def __init__(self, source: Source, state: State, own_writes: OwnWrites) -> None:
         self.source = source
-        self._client = source.shared.client
+        self._requests = requests = Requests(source)
+        self._call, self._object = requests.call, requests.object
         self._state = state
         self._own_writes = own_writes
-        self._objects = ObjectKind("objects")
-        self._resources: dict[tuple[str, str], Resource] = {}
         self._without_status: set[Resource] = set()
         # The server respells some values ("0.5" as "500m"), so a manifest may be in force and yet differ.
         self._applied: OrderedDict[tuple[str, str], tuple[str, str]] = OrderedDict()
@@ -171,13 +150,9 @@ class Cluster:
         found = (self._own_writes.at(Key(source.name, t.kind.name, value.namespace, value.name)) for t in tables)
         return any(each is not None and each.uid == value.uid for each in found)
 
-    async def apply(self, manifest: dict[str, Any], manager: str, wrote: Wrote) -> Object:
+    async def apply(self, manifest: dict[str, Any], owner: Object | None, manager: str, wrote: Wrote) -> Object:
         """`manifest` is ours to change."""
-        resource, metadata = await self._resource(manifest["apiVersion"], manifest["kind"]), manifest["metadata"]
-        if resource.namespaced:
-            metadata["namespace"] = metadata.get("namespace") or self._client.namespace
-        else:
-            metadata.pop("namespace", None)
+        resource, metadata = await self._requests.place(manifest, owner), manifest["metadata"]
         namespace, name = metadata.get("namespace", ""), metadata["name"]
         # Comparing values can't show that a field was dropped from the manifest.
         mark = {f"shape.cachewatch.dev/{manager}": fingerprint(_shape(manifest))}
@@ -196,7 +171,7 @@ class Cluster:
     async def whole(self, value: Object) -> Object:
         """The object with all its fields, where the cache may keep only some."""
         resource = await self._resource_of(value)
-        if not any(each.metadata_only or each.transform for each in self._watched(resource)):
+        if not self._requests.is_trimmed(resource):
             return value
         whole = self._object(await self._call("get", resource, value.namespace, value.name))
         if (whole.uid, whole.resource_version) != (value.uid, value.resource_version):
@@ -270,16 +245,16 @@ class Cluster:
 
     def _note(self, resource: Resource, old: Object | None, new: Object, wrote: Wrote, *, gone: bool = False) -> Object:
         if gone or old is None or old.resource_version != new.resource_version:
-            feed, version = self._feed_name(resource, new.namespace), new.resource_version
+            feed, version = self._requests.feed_name(resource, new.namespace), new.resource_version
             key = Key(self.source.name, resource.name, new.namespace, new.name)
             wrote(Written(key, feed, new.uid, int(version), gone) if feed and version.isdecimal() else None, new)
         return new
 
     async def _current(self, resource: Resource, namespace: str, name: str) -> Object | None:
         """From the cache where it can tell, else from the server."""
-        feed = self._state.sources[self.source.name].feeds.get(self._feed_name(resource, namespace) or "")
-        watched = self._watched(resource)
-        if feed and not feed_doubt(feed) and not any(each.metadata_only or each.transform for each in watched):
+        feed = self._state.sources[self.source.name].feeds.get(self._requests.feed_name(resource, namespace) or "")
+        watched = self._requests.watched(resource)
+        if feed and not feed_doubt(feed) and not self._requests.is_trimmed(resource):
             cached: Object | None = self._own_writes.at(Key(self.source.name, resource.name, namespace, name))
             may_lack_it = feed.bad or any(each.label_selector or each.field_selector for each in watched)
             if cached is not None or not may_lack_it:
@@ -289,38 +264,9 @@ class Cluster:
         except NotFound:
             return None
 
-    def _feed_name(self, resource: Resource, namespace: str) -> str | None:
-        claims = self.source.shared.claims.get(resource.name, {})
-        return claims.get(namespace) or claims.get(None)
-
-    def _watched(self, resource: Resource) -> list[Any]:
-        table = self._state.sources[self.source.name].tables.get(resource.name)
-        return [each for each in self.source.shared.watched if table is not None and each.name in table.kind.names]
-
     async def _resource_of(self, value: Object) -> Resource:
         head = _decode_type(value.json)
-        return await self._resource(head.api_version, head.kind)
-
-    async def _resource(self, api_version: str, kind: str) -> Resource:
-        if (api_version, kind) not in self._resources:
-            group, _, version = api_version.rpartition("/")
-            try:
-                self._resources[api_version, kind] = await self._client.resource(f"{kind}.{version}.{group}")
-            except api.UnknownResource as error:
-                raise StoreError(f"{self.source.name} has no kind {kind} in {api_version}") from error
-            except FeedError as error:
-                raise _store_error(error) from error
-        return self._resources[api_version, kind]
-
-    async def _call(self, verb: Verb, resource: Resource, namespace: str, name: str | None, **options: Any) -> Any:
-        try:
-            return await self._client.call(verb, resource, namespace, name, **options)
-        except FeedError as error:
-            raise _store_error(error) from error
-
-    def _object(self, data: dict[str, Any]) -> Object:
-        data["metadata"].pop("managedFields", None)
-        return self._objects.decode(data)
+        return await self._requests.resource(head.kind, head.api_version)
 
 
 class _Type(msgspec.Struct, rename="camel"):
@@ -343,19 +289,3 @@ def _remember(memory: OrderedDict[Any, Any], key: object, value: object) -> None
     memory.move_to_end(key)
     if len(memory) > _REMEMBERED:
         memory.popitem(last=False)
-
-
-def _store_error(error: FeedError) -> StoreError:
-    """Programs catch the same errors for records and for objects."""
-    match error:
-        case api.NotFound():
-            return NotFound(str(error))
-        case api.AlreadyExists():
-            return AlreadyExists(str(error))
-        case api.Conflict():
-            return Conflict(str(error))
-        case api.Invalid():
-            return InvalidRecord("object", str(error))
-        case NeedsAttention():
-            return StoreError(str(error))
-    return Unavailable(str(error))

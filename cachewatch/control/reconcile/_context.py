@@ -11,9 +11,9 @@ from typing import Any, TypeVar, Unpack, cast, overload
 
 import trio
 
-from cachewatch.base import BadQuery, ConfigError, Duration, NotReady, Stale, parse_duration, some_of, suggest
+from cachewatch.base import BadQuery, Duration, NotReady, Stale, parse_duration, some_of
 from cachewatch.cache import FeedState, Filters, Key, Query, Selection
-from cachewatch.kubernetes import Object, Source
+from cachewatch.kubernetes import Object, Source, choose_cluster, object_of, without_nulls
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import (
     AlreadyExists,
@@ -31,7 +31,7 @@ from cachewatch.store import (
 )
 from cachewatch.tasks import FailureLog, Portal, anywhere, is_cancelled
 
-from ._cluster import Cluster, Condition, checked_manifest, next_status, timestamp, without_nulls
+from ._cluster import Cluster, Condition, checked_manifest, next_status, timestamp
 from ._own_writes import OwnWrites
 
 EVENT_LOG = "event-log"
@@ -76,18 +76,9 @@ class Shared:
     def cluster(self, source: str | None, value: Object | None = None) -> Cluster:
         """The Kubernetes source of that name; else the only one, or the one that holds `value`."""
         clusters = self._current_clusters()
-        if source is not None:
-            if source not in clusters:
-                raise ConfigError("source", f'"{source}" is not a Kubernetes source{suggest(source, clusters)}')
-            return clusters[source]
-        if not clusters:
-            raise ConfigError("source", "writing to Kubernetes needs a Kubernetes source in this process's cache")
-        if len(clusters) == 1:
-            return next(iter(clusters.values()))
-        for cluster in clusters.values():
-            if value is not None and cluster.holds(value):
-                return cluster
-        raise ConfigError("source", f"expected it to say which cluster is meant, of {some_of(sorted(clusters))}")
+        if source is None and value is not None and len(clusters) > 1:
+            source = next((name for name, cluster in clusters.items() if cluster.holds(value)), None)
+        return choose_cluster(clusters, source)
 
     def _current_clusters(self) -> dict[str, Cluster]:
         if self._layout != self.state.layout:  # a reload may have replaced a source
@@ -191,9 +182,9 @@ class Context:
         """Create or update a Kubernetes object by server-side apply. Fields that were applied before and are left out
         now are removed. An object that another owner controls raises `AlreadyExists`.
         """
-        wanted = checked_manifest(manifest, owner)
+        wanted, owner = checked_manifest(manifest), None if owner is None else object_of(owner, "owner")
         cluster = self._cluster(owner) if source is None and owner else self._shared.cluster(source)
-        result = await cluster.apply(wanted, self._reconciler, self._wrote)
+        result = await cluster.apply(wanted, owner, self._reconciler, self._wrote)
         self._sources[result.uid] = cluster.source.name
         return result
 
@@ -315,6 +306,10 @@ class Context:
         cluster = self._shared.cluster(self._sources.get(value.uid), value)
         self._sources[value.uid] = cluster.source.name
         return cluster
+
+    def __wrote__(self, value: Object | None) -> None:
+        """A `kubernetes.Client` of this context has changed something. It waits for the cache by itself."""
+        self._wrote(None, value)
 
     def _wrote(self, written: Written | None, value: Any) -> None:
         self.writes += 1

@@ -1,0 +1,146 @@
+"""Requests about single objects, as programs and reconcilers make them: where each goes, and what a refusal raises."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from cachewatch.base import (
+    AlreadyExists,
+    ConfigError,
+    Conflict,
+    FeedError,
+    InvalidRecord,
+    NeedsAttention,
+    NotFound,
+    StoreError,
+    Unavailable,
+    some_of,
+    suggest,
+)
+
+from . import api
+from ._object import Object, ObjectKind
+from ._source import Source
+from .api import Resource, Verb
+
+T = TypeVar("T")
+
+
+class EvictionRefused(StoreError):
+    """A PodDisruptionBudget does not allow the eviction now. The Pod is untouched, and a later try may succeed."""
+
+
+class Requests:
+    """To the cluster of one source."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._client = source.shared.client
+        self._objects = ObjectKind("objects")
+
+    async def resource(self, name: str, api_version: str | None = None) -> Resource:
+        """By any name that kubectl takes, or by a kind and its version."""
+        group, _, version = (api_version or "").rpartition("/")
+        try:
+            return await self._client.resource(f"{name}.{version}.{group}" if api_version else name)
+        except api.UnknownResource as error:
+            problem = f"{self.source.name} has no kind {name} in {api_version}" if api_version else str(error)
+            raise StoreError(problem) from error
+        except FeedError as error:
+            raise _public(error) from error
+
+    def namespace(self, resource: Resource, given: str | None) -> str:
+        return (given or self._client.namespace) if resource.namespaced else ""
+
+    async def place(self, manifest: dict[str, Any], owner: Object | None) -> Resource:
+        """Give a manifest its namespace, and its owner's reference."""
+        resource = await self.resource(text_at(manifest, "kind"), text_at(manifest, "apiVersion"))
+        metadata = manifest.setdefault("metadata", {})
+        if not isinstance(metadata, dict):
+            raise InvalidRecord("manifest.metadata", f"expected a mapping, got a {type(metadata).__name__}")
+        given = metadata.pop("namespace", None)
+        if owner is not None and owner.namespace:
+            if not resource.namespaced:
+                problem = f"a {resource.kind} has no namespace, so it would never be deleted with a {owner.kind}"
+                raise InvalidRecord("owner", f"{problem}; delete it in a finalizer")
+            # The garbage collector would look for the owner in the wrong namespace, and delete the object.
+            if (given := given or owner.namespace) != owner.namespace:
+                raise InvalidRecord("owner", f"expected it in the object's namespace, but it is in {owner.namespace}")
+        if resource.namespaced:
+            metadata["namespace"] = self.namespace(resource, given)
+        if owner is not None:
+            if not owner.uid or not (owner.namespace or not await self._is_namespaced(owner)):
+                raise InvalidRecord("owner", "expected it as read from the cluster, with its uid and namespace")
+            reference = {"apiVersion": owner.api_version, "kind": owner.kind, "name": owner.name, "uid": owner.uid}
+            others = [each for each in metadata.get("ownerReferences") or () if each.get("uid") != owner.uid]
+            metadata["ownerReferences"] = [*others, {**reference, "controller": True}]
+        return resource
+
+    async def call(self, verb: Verb, resource: Resource, namespace: str, name: str | None, **options: Any) -> Any:
+        """It is sent once, unless the answer is that the credentials have expired."""
+        try:
+            return await self._client.call(verb, resource, namespace, name, **options)
+        except FeedError as error:
+            raise _public(error) from error
+        except ValueError as error:  # as for a name that would lead to another path
+            raise InvalidRecord("object", str(error)) from None
+
+    def object(self, answer: dict[str, Any]) -> Object:
+        answer["metadata"].pop("managedFields", None)
+        answer["metadata"].setdefault("name", "")  # a review has none
+        return self._objects.decode(answer)
+
+    def feed_name(self, resource: Resource, namespace: str) -> str | None:
+        claims = self.source.shared.claims.get(resource.name, {})
+        return claims.get(namespace) or claims.get(None)
+
+    def watched(self, resource: Resource) -> list[Any]:
+        """The entries of `resources` that stand for it."""
+        kind = self.source.shared.kinds.get(resource.name)
+        return [each for each in self.source.shared.watched if kind is not None and each.name in kind.names]
+
+    def is_trimmed(self, resource: Resource) -> bool:
+        """Whether the cache may hold only part of each object."""
+        return any(each.metadata_only or each.transform for each in self.watched(resource))
+
+    async def _is_namespaced(self, value: Object) -> bool:
+        return (await self.resource(value.kind, value.api_version)).namespaced
+
+
+def choose_cluster(clusters: Mapping[str, T], source: str | None) -> T:
+    """That of the source with this name, or else the only one."""
+    if source is not None:
+        if source not in clusters:
+            raise ConfigError("source", f'"{source}" is not a Kubernetes source{suggest(source, clusters)}')
+        return clusters[source]
+    if not clusters:
+        raise ConfigError("source", "writing to Kubernetes needs a Kubernetes source in this process's cache")
+    if len(clusters) > 1:
+        raise ConfigError("source", f"expected it to say which cluster is meant, of {some_of(sorted(clusters))}")
+    return next(iter(clusters.values()))
+
+
+def text_at(manifest: Mapping[str, Any], path: str) -> str:
+    value: Any = manifest
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, Mapping) else None
+    if not isinstance(value, str) or not value:
+        raise InvalidRecord(f"manifest.{path}", f"expected text, got {value!r:.80}")
+    return value
+
+
+def _public(error: FeedError) -> StoreError:
+    """Programs catch the same errors for records and for objects."""
+    match error:
+        case api.NotFound():
+            return NotFound(str(error))
+        case api.AlreadyExists():
+            return AlreadyExists(str(error))
+        case api.Conflict():
+            return Conflict(str(error))
+        case api.APIError() if "DisruptionBudget" in error.causes:
+            return EvictionRefused(str(error))
+        case api.Invalid() | api.APIError(code=413):
+            return InvalidRecord("object", str(error))
+        case NeedsAttention() | api.APIError(code=405 | 406 | 415):
+            return StoreError(str(error))
+    return Unavailable(str(error))
