@@ -78,12 +78,16 @@ def job_routes(jobs: Jobs) -> list[Route]:
     async def cancel(request: Request) -> Response:
         return json_response(_item(await jobs.cancel(request.arguments["job"])))
 
+    async def retry(request: Request) -> Response:
+        return json_response(_item(await jobs.retry(request.arguments["job"])))
+
     return [
         Route("GET", "/v1/jobs", refusing(unfinished), parameters=(*_FILTERS, "pool", "limit")),
         Route("POST", "/v1/jobs", refusing(submit)),
         Route("GET", "/v1/jobs/history", refusing(history), parameters=(*_FILTERS, "name", "limit")),
         Route("GET", "/v1/jobs/{job}", refusing(show)),
         Route("POST", "/v1/jobs/{job}/cancel", refusing(cancel)),
+        Route("POST", "/v1/jobs/{job}/retry", refusing(retry)),
     ]
 
 
@@ -98,7 +102,7 @@ def _page(turns: Turns, jobs: list[Job], limit: int) -> Response:
 
 def _item(job: Job) -> dict[str, Any]:
     item = msgspec.structs.asdict(job)
-    for field in ("submitted_at", "started_at", "finished_at"):
+    for field in ("submitted_at", "started_at", "finished_at", "retry_at"):
         if item[field] is not None:
             item[field] = datetime.fromtimestamp(item[field], UTC)
     return item

@@ -461,6 +461,16 @@ paths:
       responses:
         "200": {$ref: "#/components/responses/Job"}
         default: {$ref: "#/components/responses/Error"}
+  /v1/jobs/{job}/retry:
+    post:
+      operationId: retryJob
+      summary: Submit a failed or cancelled job again, under a new id, or make one that waits for a retry due at once.
+      security: [{token: []}]
+      parameters:
+        - {name: job, in: path, required: true, description: An id or a name., schema: {type: string}}
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
 
   /v1/pools:
     get:
@@ -690,6 +700,8 @@ components:
         needs: {$ref: "#/components/schemas/Amounts"}
         priority: {type: integer}
         attempts: {type: integer}
+        retries: {type: integer, description: How often it has been queued again after a run that failed.}
+        retry_at: {type: [string, "null"], format: date-time, description: When it is tried again.}
         worker: {type: [string, "null"]}
         cancel_requested: {type: boolean}
         after: {type: [string, "null"], description: The id of the namesake that it waits for.}

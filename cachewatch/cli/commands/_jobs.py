@@ -22,6 +22,7 @@ from .._terminal import Line, Styled, in_trio, json_text, note, run_command, sho
 _job_argument = click.argument("key", metavar="JOB", help="A job's id, or its name.")
 _action_flag = click.option("--action", metavar="NAME", help="Only jobs of this action.")
 _subject_flag = click.option("--subject", metavar="TEXT", help="Only jobs with exactly this subject.")
+_wait_flag = click.option("--wait", is_flag=True, help="Wait for its end, and fail if it does.")
 _output_flag = output_flag("table", "json", "yaml", help="How to print the answer.")
 
 
@@ -32,7 +33,7 @@ def _limit_flag(default: int) -> Flag:
 
 @click.group()
 def jobs() -> None:
-    """Submit, follow and cancel the jobs of a running daemon.
+    """Submit, follow, cancel and retry the jobs of a running daemon.
 
     \b
     Examples:
@@ -48,7 +49,7 @@ def jobs() -> None:
 @click.option("--again", is_flag=True, help="If it is running, run it once more afterwards.")
 @click.option("--priority", metavar="N", type=int, help="Higher ones start first.")
 @click.option("--pool", metavar="PATH", help="Another pool than the action's.")
-@click.option("--wait", is_flag=True, help="Wait for its end, and fail if it does.")
+@_wait_flag
 @_output_flag
 @control_flags
 def _submit(input: str | None, wait: bool, form: str, server: ServerFlags, **fields: Any) -> None:
@@ -60,12 +61,25 @@ def _submit(input: str | None, wait: bool, form: str, server: ServerFlags, **fie
       cachewatch jobs submit page checkout/1 --input '{"severity": "high"}'
     """
     body = {key: value for key, value in (fields | {"input": _read_input(input)}).items() if value is not None}
-    run_command(functools.partial(_send, body, wait, form, server), is_verdict=wait)
+    run_command(functools.partial(_send, "/v1/jobs", body, wait, form, server), is_verdict=wait)
 
 
-async def _send(body: dict[str, Any], wait: bool, form: str, server: ServerFlags) -> None:
+@jobs.command("retry")
+@_job_argument
+@_wait_flag
+@_output_flag
+@control_flags
+def _retry(key: str, wait: bool, form: str, server: ServerFlags) -> None:
+    """Run a failed or cancelled job again, and print its new id.
+
+    A job that waits for a retry keeps its id, and is due at once.
+    """
+    run_command(functools.partial(_send, f"/v1/jobs/{_segment(key)}/retry", None, wait, form, server), is_verdict=wait)
+
+
+async def _send(path: str, body: object, wait: bool, form: str, server: ServerFlags) -> None:
     async with open_control_client(server, writes=True) as client:
-        job = await client.request("POST", "/v1/jobs", json=body)
+        job = await client.request("POST", path, json=body)
         pause = Backoff(0.05, 1)
         while wait and job["finished_at"] is None:
             await pause.sleep()
@@ -161,6 +175,9 @@ def _segment(text: str) -> str:
 def _row(job: Any) -> Line:
     age = (datetime.now(UTC) - datetime.fromisoformat(job["finished_at"] or job["submitted_at"])).total_seconds()
     progress = f"{job['progress']:.0f}% " if job["state"] == "working" and job["progress"] else ""
+    if job.get("retry_at"):
+        pause = (datetime.fromisoformat(job["retry_at"]) - datetime.now(UTC)).total_seconds()
+        progress = f"retry {job['retries']} in {format_duration(max(round(pause), 1))}: "
     message = progress + job["message"].rpartition("\n")[2][:100]
     state = styled_status(job["state"])
     return [job["id"], job["action"], job["subject"], job["pool"], state, format_duration(max(age, 1)), message]

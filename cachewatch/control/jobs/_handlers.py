@@ -33,15 +33,16 @@ from cachewatch.base import (
 from cachewatch.control.pools import DEFAULT_POOL, SLOTS, PoolError, Tree, check_amounts, why_never
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import InvalidRecord, checked_data
-from cachewatch.tasks import keep_tail, signal_group
+from cachewatch.tasks import Signal, jittered, keep_tail, signal_group
 
-from ._job import Job, JobFailed, State, Submission, job_name
+from ._job import MAX_PAUSE, Job, JobFailed, State, Submission, job_name
 
 MAX_SUBJECT_LENGTH = 1000
 #: Bytes of JSON. A record must hold a job and those that follow it.
 MAX_INPUT_SIZE = 256 * 1024
 _MAX_PRIORITY = 10**9
 _MAX_TIMEOUT = 1e9
+_MAX_BACKOFF = 300
 
 KEPT_PROBLEMS = 20
 MAX_MESSAGE_LENGTH = 4096
@@ -94,6 +95,17 @@ class Progress:
         return "warning" if self.warnings else "success", self.message
 
 
+@attrs.define
+class Term:
+    """How long a run may go on, by Trio's clock. Each renewal of its claim moves it."""
+
+    #: When it is told to stop.
+    ends_at: float = math.inf
+    #: When nothing may be left of it.
+    gone_by: float = math.inf
+    changed: Signal = attrs.Factory(Signal)
+
+
 class JobContext:
     """A handler's way to read the cache and to report. It never blocks, and works from a plain handler's thread too.
 
@@ -101,8 +113,9 @@ class JobContext:
         cache: The cache. Jobs don't wait for it to be ready: `await context.cache.ready()` if yours must.
     """
 
-    def __init__(self, cache: Cache, progress: Progress, is_cancelled: Callable[[], bool]) -> None:
+    def __init__(self, cache: Cache, progress: Progress, is_cancelled: Callable[[], bool], term: Term) -> None:
         self.cache = cache
+        self.__term__ = term
         self._progress = progress
         self._is_cancelled = is_cancelled
 
@@ -149,7 +162,9 @@ class HandlerOptions(TypedDict, total=False):
         needs: What a job holds of each resource while it runs; by default one of `slots`.
         priority: Within a pool, higher ones start first, and then older ones.
         timeout: The time limit of a run.
-        attempts: How often a job is started if its worker keeps getting lost. An error or a timeout is never retried.
+        attempts: How often a job is started if its worker keeps getting lost; by default 3.
+        retries: How often a run that fails or times out is tried again: by default never, and a webhook's 20 times,
+            which takes about an hour. The pauses double from 1 s to 5 minutes.
         group: Actions of one group exclude each other for a subject. By default each action is a group of its own.
         controller: Its jobs count against the pool's `controller_limit`.
         max_errors: The job fails once `item_done` has been given so many errors.
@@ -160,6 +175,7 @@ class HandlerOptions(TypedDict, total=False):
     priority: int
     timeout: Duration
     attempts: Annotated[int, Rule(least=1, most=1000)]
+    retries: Annotated[int, Rule(least=0, most=10_000)]
     group: str
     controller: bool
     max_errors: Count
@@ -177,10 +193,18 @@ class Handler:
         self.priority = _check_priority(options.get("priority", 0))
         self.timeout = min(parse_duration(options.get("timeout", "20m"), "timeout"), _MAX_TIMEOUT)
         self.attempts = options.get("attempts", 3)
+        self.retries = options.get("retries", 0)
         self.group = check_name(options.get("group", action), "group")
         self.controller = options.get("controller", False)
         self.max_errors = options.get("max_errors")
         self._fits: tuple[Tree, str, str] | None = None
+
+    def pause_before_retry(self, retries: int, failure: JobFailed | None = None) -> float | None:
+        """In seconds, for a job that has failed after so many retries. None if it is to end."""
+        if retries >= self.retries or getattr(failure, "final", False):
+            return None
+        asked: float = getattr(failure, "retry_after", 0)  # a subclass need not have called `__init__`
+        return min(max(jittered(min(2**retries, _MAX_BACKOFF)), asked), MAX_PAUSE)
 
     def place(self, tree: Tree, pool: str | None = None) -> str:
         """The id of the pool that a job goes to. Raises `ConfigError` if it could never start there."""

@@ -52,6 +52,7 @@ class Janitor:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._view.queue_retries)
             # Apart, so that a long clear-out never delays an expiry.
             nursery.start_soon(self._repeat, self._unhandled_jobs)
             nursery.start_soon(self._repeat, self._old_history)
@@ -94,10 +95,11 @@ class Janitor:
 
     async def _expire(self, entry: Entry) -> None:
         status = entry.status
-        lost = f"its worker {status.worker} was lost in attempt {status.attempts} of {entry.spec.max_attempts}"
+        attempt = status.attempts - status.retries
+        lost = f"its worker {status.worker} was lost in attempt {attempt} of {entry.spec.max_attempts}"
         if status.cancel_requested:
             await self._records.end(entry, "cancelled", "cancelled")
-        elif status.attempts >= entry.spec.max_attempts:
+        elif attempt >= entry.spec.max_attempts:
             await self._records.end(entry, "error", lost)
         else:
             await update(self._store, entry, **unclaimed(lost))

@@ -2,7 +2,7 @@
 
     reserved ──▶ pending ──claim──▶ working ──▶ success, warning, error, cancelled ──▶ history
                     ▲                  │
-                    └─ expiry, rollback┘
+                    └──────────────────┘ expiry, rollback, retry
 
 Every step is one compare-and-swap on this record, apart from the move to the history, which anyone may repeat.
 """
@@ -51,14 +51,16 @@ HISTORY_KIND = "job-history"
 #: What is left of a record must always hold the status, or the job could never end.
 _MAX_SPEC_SIZE = 3 * 2**18
 
-FRESH_START: dict[str, Any] = {"progress": 0, "message": "", "errors": (), "warnings": ()}
+FRESH_START: dict[str, Any] = {"progress": 0, "message": "", "errors": (), "warnings": (), "retry_at": None}
+#: The longest wait before a retry, in seconds.
+MAX_PAUSE = 3600
 
 
 class JobError(CachewatchError):
     """A request about a job was refused.
 
     Attributes:
-        code: `already_exists`, `not_found` or `finished`.
+        code: `already_exists`, `not_found`, `finished` or `not_failed`.
     """
 
     def __init__(self, code: str, message: str) -> None:
@@ -70,7 +72,17 @@ class JobError(CachewatchError):
 
 
 class JobFailed(CachewatchError):
-    """A handler raises this to end its job as `error`, with this message and no traceback in the log."""
+    """A handler raises this to fail with this message, and no traceback in the log.
+
+    Args:
+        final: Trying again can't help, so the job ends as `error` even if it has `retries` left.
+        retry_after: The next try comes no sooner than this many seconds, up to an hour.
+    """
+
+    def __init__(self, *message: object, final: bool = False, retry_after: float = 0) -> None:
+        super().__init__(*message)
+        self.final = final
+        self.retry_after = float(retry_after)
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
@@ -87,6 +99,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         needs: What it holds of each resource while it runs.
         priority: Within a pool, higher ones start first.
         attempts: How often it has been started, not counting runs that a shutdown rolled back.
+        retries: How often it has been queued again after a run that failed.
+        retry_at: When it is tried again, while it waits for that; else None.
         worker: The process that started it.
         cancel_requested: Whether someone has asked to cancel it.
         after: The id of the namesake that it waits for.
@@ -109,6 +123,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     needs: Mapping[str, float] = FrozenDict()
     priority: int = 0
     attempts: int = 0
+    retries: int = 0
+    retry_at: float | None = None
     worker: str | None = None
     cancel_requested: bool = False
     after: str | None = None
@@ -194,6 +210,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
     #: Grows with every claim, and whenever a grant is made void.
     epoch: int = 0
     attempts: int = 0
+    retries: int = 0
+    retry_at: float | None = None
     token: str | None = None
     worker: str | None = None
     #: The claim's length in seconds, and how often it has been renewed.
@@ -263,6 +281,8 @@ def _job(name: str, request: Submission, status: Status, tree: Tree, after: str 
         needs=request.needs.copy(),
         priority=request.priority,
         attempts=status.attempts,
+        retries=status.retries,
+        retry_at=status.retry_at if status.state == "pending" else None,
         worker=status.worker,
         cancel_requested=status.cancel_requested,
         after=after,

@@ -184,6 +184,24 @@ class Jobs:
         raise JobError("finished", f'the job "{known.name}" has already finished')
 
     @anywhere
+    async def retry(self, job: Job | str) -> Job:
+        """Submit a failed or cancelled job again, under a new id. One that waits for a retry is due at once."""
+        if (known := await self.get(job)) is None:
+            raise not_found(_key(job))
+        if known.state in ("error", "cancelled"):
+            asked = known.action, known.subject, known.input, known.priority, known.pool
+            name, request = await prepare(self._handlers, self._ledger, *asked)
+            entry, id = await self._records.insert(name, request, again=False)
+            return next(unpacked(each) for each in entry.jobs(self._ledger.state.tree) if each.id == id)
+        while (waiting := await read(self._records.store, known.name)) is not None and waiting.spec.id == known.id:
+            if waiting.status.state != "pending" or not waiting.status.retries:
+                break
+            with contextlib.suppress(Conflict, NotFound):
+                entry = self._records.noted(await update(self._records.store, waiting, retry_at=None))
+                return unpacked(entry.job(self._ledger.state.tree))
+        raise JobError("not_failed", f'the job "{known.name}" has not failed, or is being tried again already')
+
+    @anywhere
     async def wait(self, job: Job | str, *, timeout: Duration | None = None) -> Job:
         """Wait until the job is in the history, and give it as it ended."""
         seconds = math.inf if timeout is None else parse_duration(timeout, "timeout", allow_zero=True)

@@ -6,6 +6,7 @@ import contextlib
 import heapq
 import itertools
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping
 from secrets import token_hex
@@ -18,9 +19,9 @@ from cachewatch.cache import MID_BATCH, Added, Change, FeedState, Updated, feed_
 from cachewatch.control.pools import LEDGER_KIND, Admission, Grant, PerPool, PoolState, Tree, Turn, why_never
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import Record, StoreError
-from cachewatch.tasks import Signal
+from cachewatch.tasks import Signal, wall_clock
 
-from ._job import HISTORY_KIND, JOB_KIND, Entry, Records, decode
+from ._job import HISTORY_KIND, JOB_KIND, MAX_PAUSE, Entry, Records, decode
 
 log = logging.getLogger("cachewatch.control")
 
@@ -124,8 +125,11 @@ class View:
         self.entries: dict[str, Entry] = {}
         #: The name under which each job stands, by id.
         self.names: dict[str, str] = {}
-        #: The pending jobs, less those that have a grant.
+        #: The pending jobs, less those that have a grant or wait for a retry.
         self.queue = JobQueue()
+        #: A heap of those that wait for a retry: when each is due on our clock, its name and its record's version.
+        self._resting: list[tuple[float, str, int]] = []
+        self._rest_begun = Signal()
         #: For each record that someone should be moving on: since when, on our clock, no one has.
         self.unchanged_since: dict[str, float] = {}
         #: By job id.
@@ -183,6 +187,22 @@ class View:
         if self.entries.get(entry.name) is entry:
             self.queue.add(entry)
 
+    async def queue_retries(self) -> None:
+        """Queue each job that waits for a retry when its time comes."""
+        while True:
+            await self._rest_begun.wait(self._resting[0][0] if self._resting else math.inf)
+            while self._resting and self._resting[0][0] <= trio.current_time():
+                _, name, version = heapq.heappop(self._resting)
+                if (entry := self.entries.get(name)) is not None and entry.record.version == version:
+                    self.put_back(entry)
+                    self.news.set()
+
+    def _rest(self, entry: Entry, until: float) -> None:
+        # Only the time of day outlasts a restart. Another machine's may be wrong, hence the bound.
+        due = trio.current_time() + min(until - wall_clock()(), MAX_PAUSE)
+        heapq.heappush(self._resting, (due, entry.name, entry.record.version))
+        self._rest_begun.set()
+
     def _settled(self, feed: FeedState | None) -> None:
         if feed is None or feed.source.name == self.source:
             self.news.set()
@@ -213,7 +233,9 @@ class View:
             self.entries[name] = new
             for request in (new.spec, *new.spec.following):
                 self.names[request.id] = name
-            if new.status.state == "pending":
+            if new.status.state == "pending" and new.status.retry_at is not None:
+                self._rest(new, new.status.retry_at)
+            elif new.status.state == "pending":
                 self.queue.add(new)
             if new.status.state != "pending" or new.status.in_question:
                 same = since is not None and old is not None and _pulse(old) == _pulse(new)

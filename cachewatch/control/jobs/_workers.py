@@ -21,10 +21,10 @@ from cachewatch.cache import unpacked
 from cachewatch.control.pools import Grant, PoolState, why_never
 from cachewatch.reading import Cache
 from cachewatch.store import Conflict, NotFound, Store, StoreError, Unavailable
-from cachewatch.tasks import FailureLog, Signal, for_trio, retry
+from cachewatch.tasks import FailureLog, Signal, for_trio, retry, wall_clock
 
 from .._election import process_name
-from ._handlers import MAX_MESSAGE_LENGTH, Handler, JobContext, Progress, clipped
+from ._handlers import MAX_MESSAGE_LENGTH, Handler, JobContext, Progress, Term, clipped
 from ._job import FRESH_START, Entry, Job, JobFailed, State, read, unclaimed, update
 from ._queue import Planner, View
 
@@ -93,6 +93,14 @@ class Claim:
         while not self.entry.finished and not await self._write(finished_at=time.time(), **outcome):
             pass
 
+    async def postpone(self, pause: float, **outcome: Any) -> None:
+        """Queue a job whose run has failed again, for after a pause; or end it, if it has been cancelled meanwhile."""
+        later = {"retries": self.entry.status.retries + 1, "retry_at": wall_clock()() + pause}
+        while not self.entry.status.cancel_requested:
+            if await self._write(**unclaimed(outcome["message"]) | later):
+                return
+        await self.finish(state="cancelled", message="cancelled")
+
     async def roll_back(self) -> None:
         """Give the job back as if it had not been started; or end it, if it has been cancelled meanwhile."""
         while True:
@@ -139,6 +147,12 @@ class Run:
         self._scope = trio.CancelScope()
         self._ends_at = math.inf
         self._was_told_to_stop = False
+        self._term = Term()
+        self._failure: JobFailed | None = None
+
+    def pause_before_retry(self) -> float | None:
+        """After a run that failed. None if the job is to end."""
+        return self._handler.pause_before_retry(self.claim.entry.status.retries, self._failure)
 
     def stop(self, reason: Stop) -> None:
         self.stopped = self.stopped or reason
@@ -147,14 +161,14 @@ class Run:
     async def outcome(self, job: Job, cache: Cache) -> dict[str, Any] | None:
         """Run the handler, and give the fields of the final state. None if it is not ours to end the job."""
         self._ends_at = trio.current_time() + self._handler.timeout
-        self._scope.deadline = self._deadline()
+        self._extend()
         result: tuple[State, str] | None = None
         async with trio.open_nursery() as nursery:
             # The claim is kept while an interrupted handler cleans up, too.
             nursery.start_soon(self._keep_claim)
             with self._scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
-                result = await self._call(job, JobContext(cache, self._progress, self._tell_if_cancelled))
+                result = await self._call(job, JobContext(cache, self._progress, self._tell_if_cancelled, self._term))
             nursery.cancel_scope.cancel()
         self._progress.on_news = lambda: None
         # Whatever comes from a handler that was told to stop is only its way of stopping.
@@ -178,6 +192,11 @@ class Run:
 
     def _deadline(self) -> float:
         return min(self._ends_at, self._lapses_at())
+
+    def _extend(self) -> None:
+        self._scope.deadline = self._term.ends_at = self._deadline()
+        self._term.gone_by = self._lapses_at() + self._lease / 8  # half the time until others take the job
+        self._term.changed.set()
 
     def _is_cancelled(self) -> bool:
         # By the clock too: after a pause, a thread may run before the event loop has caught up.
@@ -204,6 +223,7 @@ class Run:
             if isinstance(raised, BaseExceptionGroup) and raised.subgroup((trio.Cancelled, KeyboardInterrupt)):
                 await trio.lowlevel.checkpoint_if_cancelled()
             if isinstance(error := most_telling(raised), JobFailed):
+                self._failure = error
                 return "error", clipped(error, MAX_MESSAGE_LENGTH)
             log.exception("the handler of job %s raised", job.name)
             return "error", clipped(describe_error(error))
@@ -237,7 +257,7 @@ class Run:
             await self.claim.renew(**self._progress.take())
         if attempt.cancelled_caught:
             raise Unavailable(f"the store did not renew a claim within {format_duration(timeout)}")
-        self._scope.deadline = self._deadline()
+        self._extend()
         if self.claim.entry.status.cancel_requested:
             self.stop(Stop.CANCELLED)
 
@@ -356,6 +376,9 @@ class Workers:
             if claim.entry.finished:
                 _log_end(claim.entry)
                 await self._records.archive(claim.entry)
+            elif claim.entry.status.retry_at is not None:
+                spec, why = claim.entry.spec, claim.entry.status.message[-200:]
+                log.warning("job %s for %s failed, and will be tried again: %s", spec.action, spec.subject, why)
         except StoreError as error:
             self._failures.record(error)  # the janitor takes it from wherever this got to
 
@@ -367,9 +390,16 @@ class Workers:
             log.warning("job %s was stopped, as its claim was lost or could not be renewed", claim.entry.name)
             return False
 
+        pause = run.pause_before_retry() if outcome is not None and outcome["state"] == "error" else None
+
         async def end_claim() -> bool:
             with trio.move_on_after(_ROLLBACK_TIMEOUT if self._stopping else math.inf):
-                await (claim.roll_back() if outcome is None else claim.finish(**outcome))
+                if outcome is None:
+                    await claim.roll_back()
+                elif pause is None:
+                    await claim.finish(**outcome)
+                else:
+                    await claim.postpone(pause, **outcome)
                 return True
             raise Unavailable(f"the store did not take job {claim.entry.name} back in time")
 
