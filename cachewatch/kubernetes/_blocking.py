@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 from cachewatch.cache import Key
 from cachewatch.reading import Reader
 
-from ._client import Client, Data, HasCache, Steps, way_into
+from ._client import Client, Data, HasCache, Steps, portal_of
 from ._object import Object
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ def _blocking(
 ) -> Callable[Concatenate[BlockingClient, P], T]:
     @wraps(method)
     def call(self: BlockingClient, /, *arguments: P.args, **options: P.kwargs) -> T:
-        return self._portal.block(partial(method, self._client, *arguments, **options))
+        return portal_of(self._holder).block(partial(method, self._client, *arguments, **options))
 
     return call
 
@@ -36,11 +36,14 @@ class BlockingClient:
 
     def __init__(self, cache: Reader | HasCache, source: str | None = None) -> None:
         self._client = Client(cache, source)
-        _, self._portal = way_into(cache)
+        self._holder = cache
 
     delete = _blocking(Client.delete)
+    """As `Client.delete`."""
     scale = _blocking(Client.scale)
+    """As `Client.scale`."""
     evict = _blocking(Client.evict)
+    """As `Client.evict`."""
 
     if TYPE_CHECKING:  # a decorator loses overloads
 
@@ -50,13 +53,15 @@ class BlockingClient:
         def get(self, what: type[T], name: str, *, namespace: str = ...) -> T | None: ...
         @overload
         def get(self, what: T) -> T | None: ...
-        def get(self, *arguments: Any, **options: Any) -> Any: ...
+        def get(self, *arguments: Any, **options: Any) -> Any:
+            """As `Client.get`."""
 
         @overload
         def create(self, manifest: Data, *, owner: object = ...) -> Object: ...
         @overload
         def create(self, manifest: T, *, owner: object = ...) -> T: ...
-        def create(self, *arguments: Any, **options: Any) -> Any: ...
+        def create(self, *arguments: Any, **options: Any) -> Any:
+            """As `Client.create`."""
 
         @overload
         def apply(
@@ -66,13 +71,15 @@ class BlockingClient:
         def apply(
             self, manifest: T, *, owner: object = ..., manager: str = ..., force: bool = ..., subresource: str = ...
         ) -> T: ...
-        def apply(self, *arguments: Any, **options: Any) -> Any: ...
+        def apply(self, *arguments: Any, **options: Any) -> Any:
+            """As `Client.apply`."""
 
         @overload
         def update(self, value: Data, *, subresource: str = ...) -> Object: ...
         @overload
         def update(self, value: T, *, subresource: str = ...) -> T: ...
-        def update(self, *arguments: Any, **options: Any) -> Any: ...
+        def update(self, *arguments: Any, **options: Any) -> Any:
+            """As `Client.update`."""
 
         @overload
         def patch(
@@ -98,7 +105,8 @@ class BlockingClient:
         ) -> T: ...
         @overload
         def patch(self, what: T, *, merge: Data = ..., json: Steps = ..., subresource: str = ...) -> T: ...
-        def patch(self, *arguments: Any, **options: Any) -> Any: ...
+        def patch(self, *arguments: Any, **options: Any) -> Any:
+            """As `Client.patch`."""
 
     else:
         get = _blocking(Client.get)

@@ -18,7 +18,6 @@ from cachewatch.base import (
     parse_duration,
 )
 from cachewatch.cache import Key
-from cachewatch.pipeline import Engine
 from cachewatch.reading import Reader, engine_of
 from cachewatch.tasks import Portal
 
@@ -56,17 +55,19 @@ class _Target(NamedTuple):
         return value if self.cls is None else value.decode(self.cls)
 
 
-def way_into(cache: Reader | HasCache) -> tuple[Engine, Portal]:
+def portal_of(cache: Reader | HasCache) -> Portal:
+    """A context's own is closed when its function is cancelled, so it is looked up for each call."""
     reader = getattr(cache, "cache", cache)
-    if not isinstance(reader, Reader) or (portal := engine_of(reader).portal) is None:
+    portal = isinstance(reader, Reader) and (getattr(cache, "__portal__", None) or engine_of(reader).portal)
+    if not portal:
         raise ConfigError("cache", f"expected a running cache, its handle or a context, got {cache!r:.80}")
-    return engine_of(reader), portal
+    return portal
 
 
 def _on_the_caches_loop(method: F) -> F:
     @wraps(method)
     async def call(self: Client, *arguments: Any, **options: Any) -> Any:
-        return await self._portal.run(partial(method, self, *arguments, **options))
+        return await portal_of(self._holder).run(partial(method, self, *arguments, **options))
 
     return cast(F, call)
 
@@ -89,8 +90,9 @@ class Client:
     """
 
     def __init__(self, cache: Reader | HasCache, source: str | None = None) -> None:
-        self._engine, self._portal = way_into(cache)
-        self._source = source
+        portal_of(cache)
+        self._holder, self._source = cache, source
+        self._engine = engine_of(cache if isinstance(cache, Reader) else cache.cache)
         self._wrote: Callable[[Object | None], None] | None = getattr(cache, "__wrote__", None)
         if source is not None:
             self._requests()
@@ -295,8 +297,10 @@ class Client:
             kind, version, namespace, name, uid = value.kind, value.api_version, value.namespace, value.name, value.uid
         if not isinstance(name, str) or not name:
             raise InvalidRecord("name", f"expected text, got {name!r:.80}")
-        requests = self._requests(source)
-        return _checked(requests, await requests.resource(kind, version), namespace, name, uid, cls)
+        resource = await (requests := self._requests(source)).resource(kind, version)
+        if resource.namespaced and cls is not None and cls is not what and not namespace:  # its class may lack it
+            raise InvalidRecord("what", "expected it to have its metadata.namespace")
+        return _checked(requests, resource, namespace, name, uid, cls)
 
     async def _placed(self, value: object, owner: object, *, needs_name: bool = True) -> tuple[_Target, dict[str, Any]]:
         requests, body = self._requests(), manifest_of(value)

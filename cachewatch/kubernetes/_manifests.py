@@ -20,7 +20,7 @@ def type_of(cls: type) -> tuple[str, str]:
 
 
 def is_model(value: object) -> bool:
-    return not isinstance(value, Object | Mapping)
+    return not isinstance(value, Object | Mapping) or hasattr(value, "to_dict")  # lightkube's generic ones are dicts
 
 
 def plain(value: object, field: str) -> Any:

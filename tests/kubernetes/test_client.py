@@ -10,11 +10,12 @@ import trio
 
 import cachewatch
 from cachewatch import Closed, ConfigError, Key, Stale
+from cachewatch.control import Control, on_asyncio
 from cachewatch.kubernetes import AlreadyExists, BlockingClient, Client, Conflict, EvictionRefused, NotFound
 from cachewatch.pipeline import Sink
 from cachewatch.store import InvalidRecord, StoreError, Unavailable
 from tests.support.kube import kube_source, open_link, synced
-from tests.support.reconcilers import one_pass
+from tests.support.reconcilers import one_pass, running
 from tests.support.waiting import until
 
 CONTAINERS = [{"name": "a", "image": "a:1", "args": ["x"]}, {"name": "b", "image": "b:1", "args": ["y"]}]
@@ -305,3 +306,26 @@ def test_threads_and_another_trio_loop_read_their_own_writes(handle, make, laggi
     handle.close()
     with pytest.raises(Closed):
         client.delete(make("e"))
+
+
+async def test_handlers_write_from_asyncio_and_from_plain_functions(kube_lab, kube_namespace, make, lagging):
+    control, seen = Control(), []
+
+    @control.handler("async")
+    @on_asyncio
+    async def with_asyncio(job, context):
+        await asyncio.sleep(0)
+        await Client(context).create(make("a"))
+        seen.append(context.cache.get("configmaps", "a").name)
+
+    @control.handler("plain")
+    def plainly(job, context):
+        BlockingClient(context).create(make("b"))
+        seen.append(context.cache.get("configmaps", "b").name)
+
+    async with running(control, kube_source(kube_lab, "configmaps", namespaces=[kube_namespace])) as cache:
+        await cache.ready()
+        for name in ("async", "plain"):
+            await control.jobs.submit(name, "s")
+        await until(lambda: len(seen) == 2)
+    assert sorted(seen) == ["a", "b"]

@@ -15,11 +15,12 @@ from attrs import validators
 
 from cachewatch.base import describe_error, printable
 from cachewatch.cache import Key, State, feed_doubt
-from cachewatch.kubernetes import Object, ObjectKind, Requests, Source, manifest_of, text_at, without_nulls
+from cachewatch.kubernetes import Object, ObjectKind, Requests, Source, is_model, manifest_of, text_at, without_nulls
 from cachewatch.kubernetes.api import Resource
 from cachewatch.store import (
     AlreadyExists,
     Conflict,
+    InvalidRecord,
     NotFound,
     Written,
     checked_data,
@@ -92,7 +93,7 @@ def next_status(
 
 def checked_manifest(manifest: object) -> dict[str, Any]:
     """A plain copy without nulls."""
-    data = manifest if isinstance(manifest, Mapping) else manifest_of(manifest)
+    data = manifest if isinstance(manifest, Mapping) and not is_model(manifest) else manifest_of(manifest)
     copy: dict[str, Any] = without_nulls(checked_data("manifest", data))
     text_at(copy, "metadata.name")
     return copy
@@ -167,6 +168,18 @@ class Cluster:
         new = self._object(await self._call("apply", resource, namespace, name, body=manifest, params=params))
         _remember(self._applied, (new.uid, manager), (new.resource_version, digest))
         return self._note(resource, current, new, wrote)
+
+    async def stored(self, part: Object) -> Object:
+        """The object that an instance of a class stands for, as it is now."""
+        resource = await self._resource_of(part)
+        if resource.namespaced and not part.namespace:
+            raise InvalidRecord("value", "expected it to have its metadata.namespace")
+        found = await self._current(resource, part.namespace, part.name)
+        if found is None or part.resource_version not in ("", found.resource_version):
+            found = self._object(await self._call("get", resource, part.namespace, part.name))
+        if part.uid not in ("", found.uid):
+            raise Conflict(f"{part.kind} {part.name} has been replaced since it was read")
+        return found
 
     async def whole(self, value: Object) -> Object:
         """The object with all its fields, where the cache may keep only some."""

@@ -13,7 +13,7 @@ import trio
 
 from cachewatch.base import BadQuery, Duration, NotReady, Stale, parse_duration, some_of
 from cachewatch.cache import FeedState, Filters, Key, Query, Selection
-from cachewatch.kubernetes import Object, Source, choose_cluster, object_of, without_nulls
+from cachewatch.kubernetes import Object, Source, choose_cluster, is_model, object_of, without_nulls
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import (
     AlreadyExists,
@@ -95,6 +95,7 @@ class Context:
 
     A write helper does nothing if nothing would change, and returns the new value. It raises the store's errors for
     Kubernetes objects too. It may be given a value from before this pass's own writes, and by several tasks at once.
+    An object may be an instance of a class, and comes back as one. `kubernetes.Client(context)` has other writes.
 
     A plain function calls the async methods without `await`.
 
@@ -175,18 +176,23 @@ class Context:
         else:
             self._requeue_after = min(self._requeue_after, parse_duration(after, "after", allow_zero=True))
 
-    @anywhere
+    @overload
     async def apply(
-        self, manifest: Mapping[str, Any], *, owner: Object | None = None, source: str | None = None
-    ) -> Object:
+        self, manifest: Mapping[str, Any], *, owner: object = None, source: str | None = None
+    ) -> Object: ...
+    @overload
+    async def apply(self, manifest: V, *, owner: object = None, source: str | None = None) -> V: ...
+    @anywhere
+    async def apply(self, manifest: object, *, owner: object = None, source: str | None = None) -> Any:
         """Create or update a Kubernetes object by server-side apply. Fields that were applied before and are left out
-        now are removed. An object that another owner controls raises `AlreadyExists`.
+        now are removed. An object that another owner controls raises `AlreadyExists`. An owner with a namespace can't
+        own an object without one.
         """
-        wanted, owner = checked_manifest(manifest), None if owner is None else object_of(owner, "owner")
+        wanted, owner = checked_manifest(manifest), None if owner is None else await self._identified(owner, "owner")
         cluster = self._cluster(owner) if source is None and owner else self._shared.cluster(source)
         result = await cluster.apply(wanted, owner, self._reconciler, self._wrote)
         self._sources[result.uid] = cluster.source.name
-        return result
+        return _like(manifest, result)
 
     @anywhere
     async def apply_record(
@@ -215,14 +221,14 @@ class Context:
 
     @anywhere
     async def set_status(
-        self, value: W, fields: Mapping[str, Any] | None = None, *, conditions: Iterable[Condition] = ()
-    ) -> W:
+        self, value: V, fields: Mapping[str, Any] | None = None, *, conditions: Iterable[Condition] = ()
+    ) -> V:
         """Set these top-level fields of the status (None removes one) and these conditions, in one write."""
         given = checked_data("status", {} if fields is None else fields)
         async with self._writing(value) as newest:
             if isinstance(newest, Record):
                 status = next_status(newest.status, given, conditions, newest.generation)
-                return cast(W, await self.store.update(newest, status=status))
+                return cast(V, await self.store.update(newest, status=status))
             cluster = self._cluster(newest)
             whole = await cluster.whole(newest)
             old, listed = whole.get("status") or {}, builtins.list(conditions)
@@ -231,23 +237,23 @@ class Context:
             def status_after(raised_by: int) -> Any:
                 return without_nulls(next_status(old, given, listed, generation and generation + raised_by))
 
-            return cast(W, await cluster.set_status(whole, old, status_after, self._wrote))
+            return _like(value, await cluster.set_status(whole, old, status_after, self._wrote))
 
     @anywhere
-    async def add_finalizer(self, value: W, finalizer: str) -> W:
+    async def add_finalizer(self, value: V, finalizer: str) -> V:
         """Add a finalizer, which holds back the object's deletion. Raises `Conflict` if it has changed meanwhile."""
         return await self._set_finalizer(value, finalizer, present=True)
 
     @anywhere
-    async def remove_finalizer(self, value: W, finalizer: str) -> W:
+    async def remove_finalizer(self, value: V, finalizer: str) -> V:
         """Remove a finalizer. Raises `Conflict` if the object has changed meanwhile."""
         return await self._set_finalizer(value, finalizer, present=False)
 
     @anywhere
-    async def delete(self, value: Record | Object) -> None:
+    async def delete(self, value: object) -> None:
         """Delete it, unless that has begun or happened. A successor of the same name raises `Conflict`."""
         with contextlib.suppress(NotFound):
-            async with self._writing(value) as newest:
+            async with self._writing(value, any_version=True) as newest:
                 if isinstance(newest, Record):
                     if newest.deleted_at is None:
                         await self.store.delete(newest, any_version=True)
@@ -255,17 +261,16 @@ class Context:
                     await self._cluster(newest).delete(newest, self._wrote)
 
     @anywhere
-    async def record_event(
-        self, value: Record | Object, reason: str, message: str = "", *, warning: bool = False
-    ) -> None:
+    async def record_event(self, value: object, reason: str, message: str = "", *, warning: bool = False) -> None:
         """Tell people what happened to it. A repeat of its last event is skipped, and a failure is only logged."""
-        _check_writable(value)
+        subject = _check_writable(value)
         event = {"type": "Warning" if warning else "Normal", "reason": reason[:128], "message": message[:_MAX_MESSAGE]}
         try:
-            if isinstance(value, Record):
-                await log_event(self.store, value, event)
+            if isinstance(subject, Record):
+                await log_event(self.store, subject, event)
             else:
-                await self._cluster(value).record_event(value, event, self._reconciler, self._wrote)
+                subject = await self._identified(value, "value")
+                await self._cluster(subject).record_event(subject, event, self._reconciler, self._wrote)
         except StoreError as error:
             self._shared.event_failures.record(error)
 
@@ -276,21 +281,26 @@ class Context:
             self._waits_on.update(Selection(self._shared.state, query).feeds())
             raise
 
-    async def _set_finalizer(self, value: W, finalizer: str, *, present: bool) -> W:
+    async def _set_finalizer(self, value: V, finalizer: str, *, present: bool) -> V:
         checked_finalizers([finalizer])
         async with self._writing(value) as newest:
             if isinstance(newest, Record):
-                return cast(W, await self.store.update(newest, finalizers=_with(newest.finalizers, finalizer, present)))
+                return cast(V, await self.store.update(newest, finalizers=_with(newest.finalizers, finalizer, present)))
             cluster = self._cluster(newest)
             whole = await cluster.whole(newest)
             if (finalizer in (finalizers := whole.metadata.finalizers)) == present:
-                return cast(W, newest)
-            return cast(W, await cluster.set_finalizers(whole, _with(finalizers, finalizer, present), self._wrote))
+                return _like(value, newest)
+            return _like(value, await cluster.set_finalizers(whole, _with(finalizers, finalizer, present), self._wrote))
 
     @contextlib.asynccontextmanager
-    async def _writing(self, value: Record | Object) -> AsyncIterator[Any]:
+    async def _writing(self, value: object, *, any_version: bool = False) -> AsyncIterator[Any]:
         """Give the object's turn, and its value after this pass's own writes."""
         given = _check_writable(value)
+        if given is not value and isinstance(given, Object):  # its class may lack fields, and it may have been edited
+            version, given = given.resource_version, await self._cluster(given).stored(given)
+            is_ours = given.uid in self._newest and _version(self._newest[given.uid]) == _version(given)
+            if not (any_version or is_ours or version in ("", given.resource_version)):
+                raise Conflict(f"{given.kind} {given.name} has changed since it was read")
         lock = self._locks.setdefault(given.uid, trio.Lock())
         try:
             lock.acquire_nowait()  # the usual case, without a pass through the scheduler
@@ -298,13 +308,19 @@ class Context:
             await lock.acquire()
         try:
             ours = self._newest.get(given.uid)
-            yield ours if ours is not None and _version(ours) >= _version(given) else value
+            yield ours if ours is not None and _version(ours) >= _version(given) else given
         finally:
             lock.release()
 
+    async def _identified(self, value: object, field: str) -> Object:
+        """With its uid, which its class may lack."""
+        given = object_of(value, field)
+        return await self._cluster(given).stored(given) if is_model(value) and not given.uid else given
+
     def _cluster(self, value: Object) -> Cluster:
         cluster = self._shared.cluster(self._sources.get(value.uid), value)
-        self._sources[value.uid] = cluster.source.name
+        if value.uid:
+            self._sources[value.uid] = cluster.source.name
         return cluster
 
     def __wrote__(self, value: Object | None) -> None:
@@ -338,9 +354,15 @@ class PassContext(Context):
 
 
 def _check_writable(value: object) -> Record | Object:
-    if not isinstance(value, Record | Object):
-        raise InvalidRecord("value", f"expected a record or a Kubernetes object, got a {type(value).__name__}")
-    return value
+    if isinstance(value, Record | Object):
+        return value
+    if is_model(value) and hasattr(value, "metadata"):
+        return object_of(value, "value")
+    raise InvalidRecord("value", f"expected a record or a Kubernetes object, got a {type(value).__name__}")
+
+
+def _like(given: V, result: Object) -> V:
+    return result.decode(type(given)) if is_model(given) else cast(V, result)
 
 
 def _version(value: Record | Object) -> int:

@@ -1,5 +1,6 @@
 """The write helpers, on a real API server."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -210,3 +211,29 @@ async def test_with_events_two_seconds_late_a_missing_child_is_created_once(plac
         await until(lambda: cache.list("configmaps"))
         assert metric(cache, "passes_total", result="requeue") > 1
     assert [each["metadata"]["name"] for each in place.lab.get(f"{place.core}/configmaps")["items"]] == ["child-0"]
+
+
+async def test_helpers_take_and_give_instances_of_a_class_that_lacks_most_fields(place):
+    metadata = dataclasses.make_dataclass("Metadata", [("name", str), ("namespace", str), ("resourceVersion", str)])
+    widget = dataclasses.make_dataclass("Widget", [("apiVersion", str), ("kind", str), ("metadata", metadata)])
+
+    async def write(context):
+        ours, theirs = (each.decode(widget) for each in context.list("widgets"))
+        await context.add_finalizer(ours, "a.b/one")
+        await context.add_finalizer(ours, "a.b/two")
+        assert type(await context.set_status(ours, {"ready": True})) is widget
+        child = await context.apply(place.manifest("ConfigMap", "c"), owner=ours)
+        await context.record_event(ours, "Done")
+        place.lab.patch(f"{place.custom}/widgets/theirs", {"spec": {"size": 2}})
+        with pytest.raises(Conflict):
+            await context.set_status(theirs, {"ready": True})
+        await context.delete(theirs)
+        return child.metadata.owner_references[0].uid
+
+    place.add_widget("ours")
+    place.add_widget("theirs")
+    owner = await one_pass(write, place.source())
+    [left] = place.lab.get(f"{place.custom}/widgets")["items"]
+    [event] = place.lab.get(f"{place.core}/events")["items"]
+    assert (left["metadata"]["finalizers"], left["status"]) == (["a.b/one", "a.b/two"], {"ready": True})
+    assert owner == event["involvedObject"]["uid"] == left["metadata"]["uid"]
