@@ -18,4 +18,4 @@ from ._client import (
     describe_action as describe_action,
 )
 from ._discovery import Resource as Resource, UnknownResource as UnknownResource, find_resource as find_resource
-from ._kubeconfig import Paths as Paths, load_access as load_access, read_pem as read_pem
+from ._kubeconfig import InMemory as InMemory, Paths as Paths, load_access as load_access, read_pem as read_pem

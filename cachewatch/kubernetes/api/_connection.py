@@ -143,7 +143,7 @@ class ClusterConnection:
 
     async def _reread(self) -> None:
         try:
-            access = await trio.to_thread.run_sync(self.access.reread)
+            access = await trio.to_thread.run_sync(self.access.reread) if self.access.files else self.access
         except ConfigError:
             access = self.access  # it is being edited, or was removed: what we have may still work
         self.has_moved = access.cluster.server != self.access.cluster.server
@@ -199,7 +199,7 @@ class ClusterConnection:
         tls = tls_context(cluster, ca_cert, credential) if cluster.is_tls else None
         headers = [("Accept-Encoding", "identity" if cluster.disable_compression else "gzip")]
         try:
-            return HTTPClient(
+            return access.http or HTTPClient(
                 cluster.server,
                 tls=tls,
                 server_name=cluster.tls_server_name,

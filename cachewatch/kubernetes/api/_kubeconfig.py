@@ -12,7 +12,7 @@ import attrs
 import msgspec
 
 from cachewatch.base import ConfigError, decode_text, load_yaml, printable, read_small_file, suggest
-from cachewatch.net import check_url
+from cachewatch.net import HTTPClient, check_url
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
@@ -106,16 +106,32 @@ class ClusterAccess:
     user_name: str = ""
     #: The file that defines the user, if any does.
     user_file: Path | None = None
+    #: What stands in for the network, if the cluster is a fake.
+    http: HTTPClient | None = None
 
     def reread(self) -> "ClusterAccess":
         """The same context as the files have it now, whichever has since been made the current one."""
         return self if self.context is None else _from_files(self.files, self.context)
 
 
+@attrs.frozen
+class InMemory(os.PathLike[str]):
+    """Passes for a kubeconfig, and leads to a fake cluster in this process."""
+
+    server: str
+    namespace: str
+    http: HTTPClient
+
+    def __fspath__(self) -> str:
+        return "<FakeKubernetes>"
+
+
 def load_access(kubeconfig: Paths | None = None, context: str | None = None) -> ClusterAccess:
     """Read the given files, else those of $KUBECONFIG, else ~/.kube/config, else the Pod's service account."""
     if not isinstance(context, str | None):
         raise ConfigError("context", f"expected a name, got {context!r:.80}")
+    if isinstance(kubeconfig, InMemory):
+        return ClusterAccess(None, (), Cluster(kubeconfig.server), User(), kubeconfig.namespace, http=kubeconfig.http)
     if kubeconfig is not None:
         given: Sequence[Any] = kubeconfig if isinstance(kubeconfig, list | tuple) else [kubeconfig]
         if not given or not all(isinstance(path, str | os.PathLike) for path in given):

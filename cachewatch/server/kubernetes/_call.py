@@ -127,7 +127,12 @@ class Call:
 
 def read_call(request: Request) -> Call:
     source, _, rest = request.path.removeprefix("/k8s/").partition("/")
-    call = Call(source=unquote(source), path=f"/{rest}", verb=request.method.lower(), parameters=request.query)
+    return parse_call(unquote(source), request.method, f"/{rest}", request.query)
+
+
+def parse_call(source: str, method: str, path: str, query: Parameters | str) -> Call:
+    parameters = Parameters(query) if isinstance(query, str) else query
+    call = Call(source=source, path=path, verb=method.lower(), parameters=parameters)
     match call.segments:
         case ["api", version, *parts] if parts:
             group = ""
@@ -135,10 +140,10 @@ def read_call(request: Request) -> Call:
             pass
         case _:
             return call
-    verb, namespace = _VERBS.get(request.method, ""), ""
+    verb, namespace = _VERBS.get(method, ""), ""
     if parts[0] in ("watch", "proxy") and len(parts) > 1:  # the old form, with the verb in the path
         verb, *parts = parts
-        verb = verb if request.method in ("GET", "HEAD") else "proxy"
+        verb = verb if method in ("GET", "HEAD") else "proxy"
     if parts[0] == "namespaces" and len(parts) > 1:
         namespace = parts[1]
         parts = parts[2:] if len(parts) > 2 and parts[2] not in ("status", "finalize") else parts

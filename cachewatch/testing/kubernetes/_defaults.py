@@ -1,0 +1,152 @@
+"""The defaults of built-in types that the server has in code, and not in their schemas."""
+
+import base64
+import copy
+import math
+import re
+from fractions import Fraction
+from typing import Any
+
+from cachewatch.server.kubernetes import StatusError
+
+from ._errors import Json
+
+_RBAC = "rbac.authorization.k8s.io"
+_CONTAINER = {"terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File"}
+_MODE = {"defaultMode": 0o644}
+_CONSTANT: dict[str, Json] = {
+    "ConfigMapVolumeSource": _MODE,
+    "Container": _CONTAINER,
+    "CronJobSpec": {
+        "concurrencyPolicy": "Allow",
+        "suspend": False,
+        "successfulJobsHistoryLimit": 3,
+        "failedJobsHistoryLimit": 1,
+    },
+    "CustomResourceDefinitionSpec": {"conversion": {"strategy": "None"}},
+    "DaemonSetSpec": {"revisionHistoryLimit": 10},
+    "DaemonSetUpdateStrategy": {"type": "RollingUpdate"},
+    "DeploymentSpec": {"replicas": 1, "revisionHistoryLimit": 10, "progressDeadlineSeconds": 600},
+    "DeploymentStrategy": {"type": "RollingUpdate"},
+    "DownwardAPIVolumeSource": _MODE,
+    "HTTPGetAction": {"path": "/", "scheme": "HTTP"},
+    "HostPathVolumeSource": {"type": ""},
+    "NamespaceStatus": {"phase": "Active"},
+    "ObjectFieldSelector": {"apiVersion": "v1"},
+    "PersistentVolumeClaimSpec": {"volumeMode": "Filesystem"},
+    "PersistentVolumeClaimStatus": {"phase": "Pending"},
+    "PodSpec": {
+        "dnsPolicy": "ClusterFirst",
+        "restartPolicy": "Always",
+        "schedulerName": "default-scheduler",
+        "securityContext": {},
+        "terminationGracePeriodSeconds": 30,
+    },
+    "Probe": {"timeoutSeconds": 1, "periodSeconds": 10, "successThreshold": 1, "failureThreshold": 3},
+    "ProjectedVolumeSource": _MODE,
+    "ReplicaSetSpec": {"replicas": 1},
+    "ResourceFieldSelector": {"divisor": "0"},
+    "Secret": {"type": "Opaque"},
+    "SecretVolumeSource": _MODE,
+    "ServiceAccountTokenProjection": {"expirationSeconds": 3600},
+    "ServiceSpec": {"type": "ClusterIP", "sessionAffinity": "None"},
+    "StatefulSetSpec": {
+        "replicas": 1,
+        "revisionHistoryLimit": 10,
+        "podManagementPolicy": "OrderedReady",
+        "persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain", "whenScaled": "Retain"},
+    },
+}
+_DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
+_BINARY = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
+_QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+))(?:([KMGTPE]i)|[eE]([+-]?\d{1,2})|([numkMGTPE]?))")
+
+
+def fill_in(title: str, value: Json) -> None:
+    """Complete a value of the named type, whose own fields are complete already."""
+    _merge(value, _CONSTANT.get(title, {}))
+    _merge(value, _dependent(title, value))
+
+
+def _merge(value: Json, defaults: Json) -> None:
+    for name, default in defaults.items():
+        if isinstance(default, dict):
+            _merge(value.setdefault(name, {}), default)
+        elif value.get(name, "") == "":
+            value[name] = copy.deepcopy(default)
+
+
+def _dependent(title: str, value: Json) -> Json:
+    match title:
+        case "Container":
+            image, _, digest = value.get("image", "").partition("@")
+            tag = image.rpartition("/")[2].partition(":")[2]
+            is_latest = tag == "latest" or (image and not tag and not digest)
+            return {"imagePullPolicy": "Always" if is_latest else "IfNotPresent"}
+        case "CustomResourceDefinitionNames":
+            return {"singular": value["kind"].lower(), "listKind": f"{value['kind']}List"}
+        case "DaemonSetUpdateStrategy" if value["type"] == "RollingUpdate":
+            return {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
+        case "DeploymentStrategy" if value["type"] == "RollingUpdate":
+            return {"rollingUpdate": {"maxSurge": "25%", "maxUnavailable": "25%"}}
+        case "Job":
+            spec, labels = value["spec"], value["spec"]["template"]["metadata"].get("labels")
+            defaults = {"parallelism": 1, "completionMode": "NonIndexed", "suspend": False, "manualSelector": False}
+            defaults["backoffLimit"] = 2**31 - 1 if "backoffLimitPerIndex" in spec else 6
+            defaults["podReplacementPolicy"] = "Failed" if "podFailurePolicy" in spec else "TerminatingOrFailed"
+            inherited = {"labels": labels} if labels and "labels" not in value["metadata"] else {}
+            return {"metadata": inherited, "spec": defaults | ({} if "parallelism" in spec else {"completions": 1})}
+        case "Namespace" if name := value["metadata"].get("name"):
+            return {"metadata": {"labels": {"kubernetes.io/metadata.name": name}}}
+        case "NetworkPolicyPort":
+            return {"protocol": "TCP"}
+        case "NetworkPolicySpec":
+            return {"policyTypes": ["Ingress", "Egress"] if "egress" in value else ["Ingress"]}
+        case "Pod":
+            for container in (*value["spec"].get("containers", ()), *value["spec"].get("initContainers", ())):
+                if limits := container["resources"].get("limits"):
+                    _merge(container["resources"], {"requests": limits})
+            return {"spec": {"enableServiceLinks": True}}
+        case "PodSpec" if account := value.get("serviceAccountName") or value.get("serviceAccount"):
+            value["serviceAccount"] = value["serviceAccountName"] = account
+        case "RoleRef":
+            return {"apiGroup": _RBAC}
+        case "Secret":
+            for key, text in value.pop("stringData", {}).items():
+                value.setdefault("data", {})[key] = base64.b64encode(text.encode()).decode()
+        case "ServicePort":
+            return {"targetPort": value["port"]}
+        case "ServiceSpec" if value["type"] != "ExternalName":
+            external = {} if value["type"] == "ClusterIP" else {"externalTrafficPolicy": "Cluster"}
+            balanced = {"allocateLoadBalancerNodePorts": True} if value["type"] == "LoadBalancer" else {}
+            sticky = {"sessionAffinityConfig": {"clientIP": {"timeoutSeconds": 10800}}}
+            return {"internalTrafficPolicy": "Cluster", **external, **balanced} | (
+                sticky if value["sessionAffinity"] == "ClientIP" else {}
+            )
+        case "StatefulSetSpec":
+            for claim in value.get("volumeClaimTemplates", ()):
+                claim.update(apiVersion="v1", kind="PersistentVolumeClaim")
+        case "StatefulSetUpdateStrategy" if "type" not in value:
+            return {"type": "RollingUpdate", "rollingUpdate": {"partition": 0}}
+        case "Subject" if value["kind"] in ("User", "Group"):
+            return {"apiGroup": _RBAC}
+        case "Volume" if list(value) == ["name"]:
+            return {"emptyDir": {}}
+    return {}
+
+
+def canonical_quantity(given: Any) -> str:
+    """As the server writes it back: 0.5 as "500m", and "1024Mi" as "1Gi"."""
+    if not (match := _QUANTITY.fullmatch(str(given))):
+        raise StatusError(400, f"quantities must match the regular expression, and {given!r:.80} does not")
+    number, binary, exponent, suffix = match.groups()
+    scale = 1024 ** _BINARY.index(binary) if binary else Fraction(10) ** int(exponent or _DECIMAL[suffix])
+    amount = Fraction(number) * scale
+    if not amount:
+        return "0"
+    if binary and amount.denominator == 1 and abs(amount) >= 1024:
+        power = max(each for each in range(len(_BINARY)) if amount % 1024**each == 0)
+        return f"{amount // 1024**power}{_BINARY[power]}"
+    nanos = math.ceil(amount * 10**9)
+    suffix, power = [each for each in _DECIMAL.items() if nanos % 10 ** (each[1] + 9) == 0][-1]
+    return f"{nanos // 10 ** (power + 9)}{f'e{power}' if exponent and power else suffix}"

@@ -1,0 +1,242 @@
+"""What the server adds to an object as it stores it, and what it refuses beyond the object's schema."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from cachewatch.cache import Requirement
+
+from ._errors import Json, NotModelled
+from ._types import DEFINITIONS, Type
+
+Problems: TypeAlias = Iterator[tuple[str, str]]
+
+_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_SUBDOMAIN = rf"(?=[^/]{{1,253}}(/|\Z)){_LABEL}(\.{_LABEL})*"
+_WORD = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_QUALIFIED = f"({_SUBDOMAIN}/)?{_WORD}"
+_SHORT = rf"(?=.{{1,63}}\Z){_LABEL}"
+_SEGMENT = r"(?!\.\.?\Z)[^/%]+"
+_NAMES = {
+    "Namespace": _SHORT,
+    "Service": f"(?=[a-z]){_SHORT}",
+    "StatefulSet": _SHORT,
+    "CronJob": rf"(?=.{{1,52}}\Z){_SUBDOMAIN}",
+    **dict.fromkeys(("Event", "PodDisruptionBudget", "Role", "RoleBinding"), _SEGMENT),
+    **dict.fromkeys(("ClusterRole", "ClusterRoleBinding"), _SEGMENT),
+}
+_IMMUTABLE = {
+    "ClusterRoleBinding": "roleRef",
+    "CustomResourceDefinition": "spec.scope spec.names.kind",
+    "DaemonSet": "spec.selector",
+    "Deployment": "spec.selector",
+    "Job": "spec.selector spec.template.spec.containers spec.completionMode",
+    "PersistentVolumeClaim": "spec.accessModes spec.volumeMode spec.selector",
+    "ReplicaSet": "spec.selector",
+    "RoleBinding": "roleRef",
+    "Secret": "type",
+    "StatefulSet": "spec.selector spec.serviceName spec.volumeClaimTemplates spec.podManagementPolicy",
+}
+_CHANGEABLE_IN_POD = ("activeDeadlineSeconds", "tolerations", "terminationGracePeriodSeconds", "schedulingGates")
+_WITH_GENERATION = re.compile(
+    "CronJob|CustomResourceDefinition|DaemonSet|Deployment|Ingress|Job|NetworkPolicy|Pod|PodDisruptionBudget"
+    "|ReplicaSet|StatefulSet"
+)
+_OPERATORS: Json = {"In": "in", "NotIn": "notin", "Exists": "exists", "DoesNotExist": "absent"}
+
+
+def at(value: Any, path: str, default: Any = None) -> Any:
+    for name in path.removeprefix(".").split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return default if value is None else value
+
+
+def selector_terms(selector: Json) -> list[Requirement]:
+    terms = [Requirement(key, "in", frozenset({value})) for key, value in selector.get("matchLabels", {}).items()]
+    for each in selector.get("matchExpressions", ()):
+        terms.append(Requirement(each["key"], _OPERATORS[each["operator"]], frozenset(each.get("values", ()))))
+    return terms
+
+
+def selects(selector: Json, value: Json) -> bool:
+    return all(term.matches(at(value, "metadata.labels", {})) for term in selector_terms(selector))
+
+
+def generation_of(type: Type, new: Json, old: Json | None) -> int | None:
+    if old is None:
+        return 1 if type.is_custom or _WITH_GENERATION.fullmatch(type.resource.kind) else None
+
+    def counted(value: Json) -> object:
+        if type.name == "deployments.apps":
+            return value["spec"], value["metadata"].get("annotations")
+        ignored = ("apiVersion", "metadata", "status" if "status" in type.subresources else "")
+        return {name: item for name, item in value.items() if name not in ignored}
+
+    generation = old["metadata"].get("generation")
+    return generation and generation + (counted(new) != counted(old))
+
+
+def complete(type: Type, new: Json, old: Json | None, allocate: Callable[[], int]) -> None:
+    """What the server's admission and allocators add."""
+    metadata, spec = new["metadata"], new.get("spec", {})
+    match type.name:
+        case "namespaces":
+            spec["finalizers"] = ["kubernetes"]
+            metadata.setdefault("labels", {})["kubernetes.io/metadata.name"] = metadata["name"]
+        case "pods" if old is None:
+            new["status"] = {"phase": "Pending"}
+        case "jobs.batch" if not spec["manualSelector"]:
+            labels = spec["template"]["metadata"].setdefault("labels", {})
+            for prefix in ("", "batch.kubernetes.io/"):
+                labels |= {f"{prefix}controller-uid": metadata["uid"], f"{prefix}job-name": metadata["name"]}
+            spec.setdefault("selector", {"matchLabels": {"batch.kubernetes.io/controller-uid": metadata["uid"]}})
+            metadata.setdefault("labels", dict(labels))
+        case "services" if spec["type"] != "ExternalName":
+            if spec.get("ipFamilyPolicy") == "RequireDualStack" or "IPv6" in spec.get("ipFamilies", ()):
+                raise NotModelled("a Service with IPv6")
+            address = (
+                spec.get("clusterIP") or at(old, "spec.clusterIP") or "10.96.{}.{}".format(*divmod(allocate(), 256))
+            )
+            spec |= {"clusterIP": address, "clusterIPs": [address], "ipFamilies": ["IPv4"]}
+            spec.setdefault("ipFamilyPolicy", "SingleStack")
+            held = {each.get("name"): each.get("nodePort") for each in at(old, "spec.ports", ())}
+            for port in (
+                spec.get("ports", ()) if spec.get("allocateLoadBalancerNodePorts", spec["type"] == "NodePort") else ()
+            ):
+                port["nodePort"] = port.get("nodePort") or held.get(port.get("name")) or 30000 + allocate()
+        case name if name == DEFINITIONS:
+            conditions = [{"type": each, "status": "True"} for each in ("NamesAccepted", "Established")]
+            stored = [
+                *at(old, "status.storedVersions", ()),
+                *(v["name"] for v in spec.get("versions", ()) if v["storage"]),
+            ]
+            new["status"] = {
+                "acceptedNames": spec["names"],
+                "conditions": conditions,
+                "storedVersions": [*dict.fromkeys(stored)],
+            }
+
+
+def rule_problems(type: Type, new: Json, old: Json | None) -> Problems:
+    kind = "" if type.is_custom else type.resource.kind
+    yield from _metadata_problems(kind, new["metadata"], old["metadata"] if old else {})
+    if not type.is_custom:
+        yield from _kind_problems(kind, new)
+        yield from _change_problems(kind, new, old) if old else ()
+
+
+def _misspelt(field: str, pattern: str, texts: Any) -> Problems:
+    return ((field, f"Invalid value: {text!r:.300}") for text in texts if not re.fullmatch(pattern, text))
+
+
+def _label_problems(field: str, labels: Json) -> Problems:
+    yield from _misspelt(field, _QUALIFIED, labels)
+    yield from _misspelt(field, f"({_WORD})?", labels.values())
+
+
+def _metadata_problems(kind: str, new: Json, old: Json) -> Problems:
+    annotations, finalizers, owners = (
+        new.get("annotations", {}),
+        new.get("finalizers", ()),
+        new.get("ownerReferences", ()),
+    )
+    yield from _misspelt("metadata.name", _NAMES.get(kind, _SUBDOMAIN), [new["name"]])
+    yield from _label_problems("metadata.labels", new.get("labels", {}))
+    yield from _misspelt("metadata.annotations", _QUALIFIED, map(str.lower, annotations))
+    standard = f"{_SUBDOMAIN}/{_WORD}|kubernetes|orphan|foregroundDeletion"
+    is_core = kind in ("ConfigMap", "Namespace", "Node", "PersistentVolumeClaim", "Pod", "Secret", "Service")
+    yield from _misspelt("metadata.finalizers", standard if is_core else _QUALIFIED, finalizers)
+    if sum(len(f"{key}{value}".encode()) for key, value in annotations.items()) > 2**18:
+        yield "metadata.annotations", "Too long: may not be more than 262144 bytes"
+    if not all(owner[field] for owner in owners for field in ("apiVersion", "kind", "name", "uid")):
+        yield "metadata.ownerReferences", "Invalid value: apiVersion, kind, name and uid must not be empty"
+    if sum(owner.get("controller", False) for owner in owners) > 1:
+        yield "metadata.ownerReferences", "Invalid value: Only one reference can have Controller set to true"
+    if "deletionTimestamp" in old and set(finalizers) - set(old.get("finalizers", ())):
+        yield "metadata.finalizers", "Forbidden: no new finalizers can be added if the object is being deleted"
+    for field in ("uid", "deletionTimestamp") if old else ():
+        if new.get(field) != old.get(field):
+            yield f"metadata.{field}", "Invalid value: field is immutable"
+
+
+def _kind_problems(kind: str, new: Json) -> Problems:
+    spec = new.get("spec", {})
+    if spec.get("replicas", 0) < 0:
+        yield "spec.replicas", "Invalid value: must be greater than or equal to 0"
+    if template := new if kind == "Pod" else spec.get("template") or at(spec, "jobTemplate.spec.template"):
+        yield from _pod_problems(kind, template)
+        if "selector" in spec and not (selector_terms(spec["selector"]) and selects(spec["selector"], template)):
+            yield "spec.template.metadata.labels", "Invalid value: `selector` does not match template `labels`"
+    match kind:
+        case "ConfigMap" | "Secret":
+            data = new.get("data", {}) | new.get("binaryData", {})
+            yield from _misspelt("data", r"(?!\.\.|\.\Z)[-._a-zA-Z0-9]{1,253}", data)
+            if sum(len(each.encode()) for each in data.values()) * (0.75 if kind == "Secret" else 1) > 2**20 + 2 * (
+                kind == "Secret"
+            ):
+                yield "data", "Too long: may not be more than 1048576 bytes"
+        case "Service":
+            ports = spec.get("ports", ())
+            if not ports and spec["type"] != "ExternalName" and spec["clusterIP"] != "None":
+                yield "spec.ports", "Required value"
+            if len({port.get("name") for port in ports} - {None}) < len(ports) > 1:
+                yield "spec.ports", "Required value: each of several ports needs a name of its own"
+            if not all(0 < port["port"] < 2**16 for port in ports):
+                yield "spec.ports", "Invalid value: must be between 1 and 65535, inclusive"
+        case "Event" if "eventTime" not in new:
+            if (new["involvedObject"].get("namespace") or "default") != new["metadata"]["namespace"]:
+                yield "involvedObject.namespace", "Invalid value: does not match event.namespace"
+        case "Lease" if spec.get("leaseDurationSeconds", 1) <= 0:
+            yield "spec.leaseDurationSeconds", "Invalid value: must be greater than 0"
+        case "CustomResourceDefinition":
+            if new["metadata"]["name"] != f"{spec['names']['plural']}.{spec['group']}":
+                yield "metadata.name", 'Invalid value: must be spec.names.plural+"."+spec.group'
+            yield from _misspelt("spec.scope", "Namespaced|Cluster", [spec["scope"]])
+            yield from _misspelt("spec.group", rf"(?=.*\.){_SUBDOMAIN}", [spec["group"]])
+            if sum(each["storage"] for each in spec.get("versions", ())) != 1:
+                yield "spec.versions", "Invalid value: must have exactly one version marked as storage version"
+            for version in spec.get("versions", ()):
+                yield from _untyped(at(version, "schema.openAPIV3Schema", {}), "spec.versions.schema.openAPIV3Schema")
+
+
+def _untyped(schema: Json, path: str) -> Problems:
+    if not any(map(schema.get, ("type", "x-kubernetes-int-or-string", "x-kubernetes-preserve-unknown-fields"))):
+        yield f"{path}.type", "Required value: must not be empty"
+    if schema.get("type") == "array" and "items" not in schema:
+        yield f"{path}.items", "Required value: must be specified"
+    for name, inner in [
+        *schema.get("properties", {}).items(),
+        *((n, schema.get(n)) for n in ("items", "additionalProperties")),
+    ]:
+        yield from _untyped(inner, f"{path}.{name}") if isinstance(inner, dict) else ()
+
+
+def _pod_problems(kind: str, template: Json) -> Problems:
+    spec, where = template["spec"], "spec" if kind == "Pod" else "spec.template.spec"
+    containers = [*spec.get("containers", ()), *spec.get("initContainers", ())]
+    yield from _label_problems("spec.template.metadata.labels", template["metadata"].get("labels", {}))
+    yield from _misspelt(f"{where}.containers.name", _SHORT, names := [each["name"] for each in containers])
+    if len(set(names)) < len(names):
+        yield f"{where}.containers.name", "Duplicate value"
+    if not all(each.get("image") for each in containers):
+        yield f"{where}.containers.image", "Required value"
+    volumes = {each["name"] for each in spec.get("volumes", ())}
+    for mount in (mount for each in containers for mount in each.get("volumeMounts", ())):
+        if mount["name"] not in volumes and kind != "StatefulSet":
+            yield f"{where}.containers.volumeMounts.name", f"Not found: {mount['name']!r}"
+    allowed = {"Pod": ".*", "Job": "Never|OnFailure", "CronJob": "Never|OnFailure"}.get(kind, "Always")
+    yield from _misspelt(f"{where}.restartPolicy", allowed, [spec["restartPolicy"]])
+
+
+def _change_problems(kind: str, new: Json, old: Json) -> Problems:
+    fields = _IMMUTABLE.get(kind, "").split() + (["immutable", "data", "binaryData"] if old.get("immutable") else [])
+    if kind == "Service" and "ExternalName" not in (new["spec"]["type"], old["spec"]["type"]):
+        fields.append("spec.clusterIP")
+    yield from ((field, "Invalid value: field is immutable") for field in fields if at(new, field) != at(old, field))
+
+    def fixed(pod: Json) -> Json:
+        spec = {name: item for name, item in pod["spec"].items() if name not in _CHANGEABLE_IN_POD}
+        return spec | {n: [each | {"image": ""} for each in spec.get(n, ())] for n in ("containers", "initContainers")}
+
+    if kind == "Pod" and fixed(new) != fixed(old):
+        yield "spec", "Forbidden: pod updates may not change fields other than images, deadlines and tolerations"

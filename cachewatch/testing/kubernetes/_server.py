@@ -1,0 +1,201 @@
+"""The fake's API: a request in, and a status and plain data out. Nothing here waits."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from cachewatch.base import load_yaml
+from cachewatch.cache import as_text
+from cachewatch.server.kubernetes import Call, StatusError, make_token, parse_fields, read_start
+
+from ._errors import Json, NotModelled
+from ._rules import at
+from ._storage import Storage, place_of, with_metadata
+from ._types import Type, server_version
+from ._writes import APPLY, Supply, Target
+
+_PARAMETERS = {
+    *("labelSelector", "fieldSelector", "limit", "continue", "resourceVersion", "resourceVersionMatch"),
+    *("watch", "allowWatchBookmarks", "timeoutSeconds", "timeout", "fieldManager", "fieldValidation", "force"),
+}
+_NO_SUCH_PATH = "the server could not find the requested resource"
+_MAX_BODY_SIZE = 3 * 2**20
+
+
+class View:
+    """The objects that a list or watch selects, in the form that it asks for."""
+
+    def __init__(self, type: Type, call: Call, accept: str) -> None:
+        self.type, self._labels, self._fields = type, call.labels(), parse_fields(call.field_selector)
+        self._namespace = call.namespace if type.resource.namespaced else ""
+        self.is_partial = "as=PartialObjectMetadata" in accept
+        for term in self._fields:
+            if term.field not in ("metadata.name", "metadata.namespace", *type.selectable):
+                if type.is_custom or type.name == "configmaps":
+                    raise StatusError(400, f"field label not supported: {term.field}")
+                raise NotModelled(f"a field selector on {term.field} of {type.name}")
+
+    def has(self, value: Json | None) -> bool:
+        if value is None or self._namespace not in ("", place_of(value)[0]):
+            return False
+        fields = all((as_text(at(value, it.field, "")) == it.value) != it.negated for it in self._fields)
+        return fields and all(each.matches(at(value, "metadata.labels", {})) for each in self._labels)
+
+    def show(self, value: Json) -> Json:
+        if self.is_partial:
+            return {"kind": "PartialObjectMetadata", "apiVersion": "meta.k8s.io/v1", "metadata": value["metadata"]}
+        return value | {"apiVersion": self.type.resource.api_version, "kind": self.type.resource.kind}
+
+
+class Watch:
+    """A place in the history. Use it under the server's lock."""
+
+    def __init__(self, storage: Storage, view: View, call: Call) -> None:
+        start = read_start(call)
+        self._storage, self.view = storage, view
+        self._version = start.version or storage.version
+        self._initial = [each for _, each in sorted(storage.tables[view.type.name].items())] if start.initial else []
+        self._has_bookmarks = call.flag("allowWatchBookmarks")
+        self.is_over = False
+
+    def events(self, *, last: bool = False) -> Iterator[Json]:
+        storage, view, initial, self._initial = self._storage, self.view, self._initial, []
+        yield from ({"type": "ADDED", "object": view.show(each)} for each in initial if view.has(each))
+        try:
+            changes = storage.changes_since(self._version)
+        except StatusError as error:
+            self.is_over = True
+            yield {"type": "ERROR", "object": error.status()}
+            return
+        for version, resource, old, new, _ in changes:
+            if resource == view.type.name and new and view.has(new):
+                yield {"type": "MODIFIED" if view.has(old) else "ADDED", "object": view.show(new)}
+            elif resource == view.type.name and old and view.has(old):
+                yield {"type": "DELETED", "object": view.show(with_metadata(old, resourceVersion=str(version)))}
+        self._version = max(self._version, storage.version)
+        self.is_over = last or not any(each.resource == view.type.resource for each in storage.types)
+        if last and self._has_bookmarks:
+            yield {"type": "BOOKMARK", "object": view.show({"metadata": {"resourceVersion": str(self._version)}})}
+
+
+class Server:
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self.lock = threading.RLock()
+        self.storage = Storage(changed)
+        self._supply = Supply()
+
+    def answer(self, call: Call, body: bytes, content_type: str, accept: str) -> tuple[int, Json | Watch]:
+        """Raises `NotModelled`."""
+        with self.lock:
+            try:
+                return self._route(call, body, content_type, accept) if call.resource else (200, self._describe(call))
+            except StatusError as error:
+                return error.code, error.status()
+            finally:
+                self.storage.collect_garbage()
+
+    def _route(self, call: Call, content: bytes, content_type: str, accept: str) -> tuple[int, Json | Watch]:
+        type = self._type_of(call)
+        given = {pair.partition("=")[0] for pair in call.parameters.text.split("&") if pair}
+        if unknown := given - _PARAMETERS:
+            raise NotModelled(f"the parameter {min(unknown)}")
+        if "as=Table" in accept:  # as an old server would, since the client then does without columns
+            raise StatusError(406, "only JSON objects and their metadata are served")
+        if len(content) > _MAX_BODY_SIZE:
+            raise StatusError(413, f"Request entity too large: limit is {_MAX_BODY_SIZE}")
+        body, target = _read_body(content, content_type), Target(self.storage, self._supply, type, call)
+        if call.verb != "patch" and not isinstance(body, dict):
+            raise StatusError(400, "the body is not an object")
+        match call.verb, call.subresource:
+            case "get", "" | "status" | "scale":
+                return 200, View(type, call, accept).show(target.get()) if not call.subresource else target.get()
+            case "list", "":
+                return 200, self._list(View(type, call, accept), call)
+            case "watch", "":
+                return 200, Watch(self.storage, View(type, call, accept), call)
+            case "create", "" if type.resource.namespaced and not call.namespace:
+                raise StatusError(405, "the server does not allow this method on the requested resource")
+            case "create", "" if not call.name:
+                return target.create(body)
+            case "create", "eviction":
+                return target.evict(body)
+            case "update", "" | "status" | "scale":
+                return target.update(body)
+            case "patch", "" | "status" | "scale":
+                return target.patch(content_type, body)
+            case "delete", "":
+                return target.delete(body)
+        raise NotModelled("this verb or subresource")
+
+    def _type_of(self, call: Call) -> Type:
+        for type in self.storage.types:
+            if (type.name, type.resource.version) == (call.kind_name, call.version):
+                if not type.schema or type.needs_conversion:
+                    raise NotModelled("conversion between versions" if type.schema else f"the resource {type.name}")
+                is_placed = type.resource.namespaced or not call.namespace or type.name == "namespaces"
+                if is_placed and call.subresource in ("", *type.subresources):
+                    return type
+        raise StatusError(404, _NO_SUCH_PATH)
+
+    def _list(self, view: View, call: Call) -> Json:
+        start, resource = read_start(call), view.type.resource
+        if start.version > self.storage.version:
+            raise StatusError(504, "Too large resource version", causes=[{"reason": "ResourceVersionTooLarge"}])
+        version = start.version if start.match == "exact" else self.storage.version
+        table = self.storage.table_at(resource.name, version)
+        places = [place for place in sorted(table) if place > (start.after or ("", "")) and view.has(table[place])]
+        page = places[: max(call.integer("limit"), 0) or None]
+        more = {"continue": make_token(version, page[-1])} if len(page) < len(places) else {}
+        head = view.show({"metadata": {"resourceVersion": str(version), **more}})
+        items = [view.show(table[place]) for place in page]
+        if not (view.type.is_custom or view.is_partial):
+            items = [
+                {name: item for name, item in each.items() if name not in ("apiVersion", "kind")} for each in items
+            ]
+        return head | {"kind": f"{head['kind']}List", "items": items}
+
+    def _describe(self, call: Call) -> Json:
+        versions: dict[tuple[str, str], list[Json]] = {}
+        for each in (type.resource for type in self.storage.types):
+            entry = {
+                "name": each.plural,
+                "singularName": each.singular,
+                "kind": each.kind,
+                "namespaced": each.namespaced,
+            }
+            entry |= {"verbs": each.verbs, "shortNames": each.short_names, "categories": each.categories}
+            versions.setdefault((each.group, each.version), []).append(entry)
+        match call.verb, call.segments:
+            case "get", ["version"]:
+                return server_version()
+            case "get", ["apis"]:
+                groups: dict[str, list[Json]] = {}
+                for group, version in versions:
+                    groups.setdefault(group, []).append({"groupVersion": f"{group}/{version}", "version": version})
+                listed = [
+                    {"name": it, "versions": known, "preferredVersion": known[0]} for it, known in groups.items() if it
+                ]
+                return {"kind": "APIGroupList", "apiVersion": "v1", "groups": listed}
+            case "get", ["api", _] | ["apis", _, _]:
+                *group_name, version = call.segments[1:]
+                if resources := versions.get(("".join(group_name), version)):
+                    return {
+                        "kind": "APIResourceList",
+                        "groupVersion": "/".join(call.segments[1:]),
+                        "resources": resources,
+                    }
+                raise StatusError(404, _NO_SUCH_PATH)
+            case "get", ["openapi", *_]:  # a cache does without it, and would read it in a thread
+                raise StatusError(404, _NO_SUCH_PATH)
+        raise NotModelled("this path")
+
+
+def _read_body(content: bytes, content_type: str) -> Any:
+    try:
+        if content_type == APPLY and not content.startswith(b"{"):
+            return load_yaml(content.decode(), strict=True)
+        return msgspec.json.decode(content or b"{}")
+    except ValueError as error:
+        raise StatusError(400, f"the body cannot be read: {error}") from None
