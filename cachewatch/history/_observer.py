@@ -242,7 +242,9 @@ class Observer:
             for kind, after in list(scopes[scope].items()):
                 if contents := self._contents(source, (name, kind, scope), after):
                     entries.append(contents)
-                    if contents.absence is not None:
+                    # The cache has no row for one that it never decoded, and so will tell of no removal.
+                    unheld = contents.spared and contents.spared.difference(row.name for row in contents.rows)
+                    if contents.absence is not None and not unheld:
                         del scopes[scope][kind]
             if not scopes[scope]:
                 del scopes[scope]

@@ -523,3 +523,13 @@ async def test_a_replica_knows_the_classes_of_its_past_while_its_upstream_is_dow
         then = datetime.fromtimestamp(await written(cache), UTC)
     async with recording(tmp_path, link) as cache:
         assert cache.at(then).list(Account) == [Account("ann", "<redacted>")]
+
+
+async def test_one_that_was_undecodable_at_a_restart_is_seen_to_go(tmp_path, autojump_clock):
+    await run(tmp_path, source := scripted(a=1, b=1))
+    source.corrupt("item", "a")
+    async with recording(tmp_path, source) as cache:
+        spared = await written(cache)
+        source.remove("item", "a")
+        gone = await written(cache)
+    assert (set(state(tmp_path, spared, "item")), set(state(tmp_path, gone, "item"))) == ({"a", "b"}, {"b"})

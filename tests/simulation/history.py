@@ -140,6 +140,7 @@ class Historian:
         """A time that was not yet on disk, and that the clock shows again, may stand for either moment."""
         self._excuse()
         self._clock.jump(seconds)
+        self._well_from = max(self._well_from, trio.current_time() + MAY_LOSE)
         written = self._recorder._seen / 1e6 if self._recorder else 0
         self._sights = [sight for sight in self._sights if sight.time <= max(written, self._clock())]
 
