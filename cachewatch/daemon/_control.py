@@ -33,7 +33,7 @@ from cachewatch.control.jobs import Command, Webhook
 from cachewatch.control.pools import DeclarationError, Resource, first_tree
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache
-from cachewatch.server import Route, job_routes, pool_routes
+from cachewatch.server import Route, job_routes, pool_routes, reconciler_routes
 from cachewatch.store import SQLiteStore, Store
 
 from ._outlook import Outlook
@@ -100,7 +100,7 @@ class ConfiguredControl:
                 await stack.enter_async_context(run_control(self.control, cache, store))
             except DeclarationError as error:
                 raise ConfigError("pools", f"with the pools that the store holds already, {error}") from error
-            yield [*job_routes(self.control.jobs), *pool_routes(self.control.pools)]
+            yield [*job_routes(self.control.jobs), *pool_routes(self.control.pools), *reconciler_routes(self.control)]
 
     def log_mistakes(self) -> None:
         for mistake in self.mistakes:

@@ -22,11 +22,13 @@ from ._settings import (
 
 if TYPE_CHECKING:
     from ._job_routes import job_routes as job_routes, pool_routes as pool_routes
+    from ._reconciler_routes import reconciler_routes as reconciler_routes
     from .juju import JujuAPI, open_juju_api, serve_juju_api as serve_juju_api, write_client_files as write_client_files
 else:  # only a daemon that has jobs loads the control layer
     __getattr__ = load_on_use(
         __name__,
         _job_routes=["job_routes", "pool_routes"],
+        _reconciler_routes=["reconciler_routes"],
         juju=["JujuAPI", "open_juju_api", "serve_juju_api", "write_client_files"],
     )
 

@@ -472,6 +472,28 @@ paths:
         "200": {$ref: "#/components/responses/Job"}
         default: {$ref: "#/components/responses/Error"}
 
+  /v1/reconcilers:
+    get:
+      operationId: listReconcilers
+      summary: Each reconciler's queue in this process, and its failing keys. A daemon with no control layer answers 404.
+      parameters:
+        - {name: name, in: query, description: Only this reconciler., schema: {type: string}}
+        - name: limit
+          in: query
+          description: How many failing keys to give for each, those that have failed longest first.
+          schema: {type: integer, minimum: 0, maximum: 1000, default: 20}
+      responses:
+        "200":
+          description: The reconcilers.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [items]
+                properties:
+                  items: {type: array, items: {$ref: "#/components/schemas/Reconciler"}}
+        default: {$ref: "#/components/responses/Error"}
+
   /v1/pools:
     get:
       operationId: listPools
@@ -685,6 +707,40 @@ components:
         allocation: {$ref: "#/components/schemas/Amounts"}
         demand: {$ref: "#/components/schemas/Amounts"}
         entitlement: {$ref: "#/components/schemas/Amounts"}
+
+    Reconciler:
+      type: object
+      description: The counts are of keys. They are null unless it runs in this process.
+      required: [name, kind, state, reason, waiting, running, scheduled, held, held_for, failing, failing_keys]
+      properties:
+        name: {type: string}
+        kind: {type: string}
+        state: {type: string, enum: [starting, standby, running]}
+        reason: {type: [string, "null"], description: Why it does not run here.}
+        waiting: {type: [integer, "null"], description: For a worker.}
+        running: {type: [integer, "null"]}
+        scheduled: {type: [integer, "null"], description: For a retry or a requeue.}
+        held: {type: [integer, "null"], description: Until their data is live.}
+        held_for: {type: array, items: {type: string}, description: Up to ten reasons.}
+        failing: {type: [integer, "null"], description: "Whose last pass failed. It counts all, whatever the limit."}
+        failing_keys:
+          type: array
+          items:
+            type: object
+            required: [source, kind, scope, name, error, failures, since, state, next_try]
+            properties:
+              source: {type: string}
+              kind: {type: string}
+              scope: {type: string}
+              name: {type: string}
+              error: {type: string, description: That of the last pass.}
+              failures: {type: integer, description: How many passes in a row have failed.}
+              since: {type: string, format: date-time}
+              state:
+                type: string
+                enum: [running, waiting, held, scheduled, terminal]
+                description: A terminal key runs again only when something wakes it.
+              next_try: {type: [string, "null"], format: date-time, description: Null unless it is scheduled.}
 
     Job:
       type: object

@@ -22,6 +22,7 @@ COMMANDS = {
     "kubeconfig": "Print a kubeconfig that reads a cluster from a daemon.",
     "jobs": "Submit, follow and cancel the jobs of a running daemon.",
     "pools": "Show and change the pools that govern a running daemon's jobs.",
+    "reconcilers": "Show a running daemon's reconcilers, and their failing keys.",
 }
 
 

@@ -12,11 +12,14 @@ from ._reconciler import (
     TerminalError,
     changed,
 )
-from ._runner import Reconcilers
+from ._report import MAX_ERRORS, Report
+from ._runner import BACKGROUND_TASK, Reconcilers
 
 __all__ = [
+    "BACKGROUND_TASK",
     "BUCKETS",
     "EVENT_LOG",
+    "MAX_ERRORS",
     "Condition",
     "Context",
     "Definition",
@@ -25,6 +28,7 @@ __all__ = [
     "Reconciler",
     "ReconcilerOptions",
     "Reconcilers",
+    "Report",
     "Statistics",
     "TerminalError",
     "brief",

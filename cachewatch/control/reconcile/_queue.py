@@ -10,6 +10,8 @@ import trio
 from cachewatch.cache import FeedState, Key, State, feed_doubt
 from cachewatch.tasks import Backoff
 
+from ._report import Failures
+
 RETRY_MIN, RETRY_MAX = 0.005, 1000.0
 #: A shared retry rate may be exceeded by this many seconds' worth.
 _BURST_SECONDS = 10
@@ -62,6 +64,16 @@ class KeyQueue:
 
     def __len__(self) -> int:
         return len(self._waiting)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._waiting
+
+    @property
+    def scheduled(self) -> int:
+        return len(self._timers)
+
+    def due(self, key: Key) -> float | None:
+        return self._timers[key][0] if key in self._timers else None
 
     @property
     def next_timer(self) -> float:
@@ -138,6 +150,7 @@ class Scheduler:
     def __init__(self, state: State, retry_rate: float | None) -> None:
         self.queue = KeyQueue(retry_rate)
         self.paused: dict[Key, None] = {}
+        self.failures = Failures()
         self._state = state
         self._idle = trio.lowlevel.ParkingLot()
         self._alarm = trio.CancelScope()
@@ -159,7 +172,23 @@ class Scheduler:
 
     def drop(self, key: Key) -> None:
         self.paused.pop(key, None)
+        self.failures.clear(key)
         self.queue.drop(key)
+
+    def state_of(self, key: Key) -> str:
+        """What a failing key does next."""
+        if key in self.queue.running:
+            return "running"
+        if key in self.queue:
+            return "waiting"
+        if key in self.paused:
+            return "held"
+        return "terminal" if self.queue.due(key) is None else "scheduled"
+
+    def held_for(self) -> list[str]:
+        """Why keys are paused."""
+        doubts = sorted(filter(None, map(feed_doubt, self._paused_on))) if self.paused else []
+        return doubts or ["the cache can't answer for one of its kinds yet"] * bool(self.paused)
 
     def pause(self, key: Key, feeds: Iterable[FeedState]) -> None:
         """Until one of these feeds is live and between batches, or the cache's kinds or feeds change."""

@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 import logging
 import math
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, cast
 
 import trio
 
-from cachewatch.base import BadQuery, ConfigError, Duration, NotReady, Stale, check_name, format_duration, leaves
+from cachewatch.base import (
+    BadQuery,
+    ConfigError,
+    Duration,
+    NotReady,
+    Stale,
+    check_name,
+    format_duration,
+    leaves,
+    some_of,
+)
 from cachewatch.cache import Added, Change, Forgotten, Key, Query, Removed, Selection, Updated, feed_doubt, key_doubt
-from cachewatch.reading import Cache, WaitTimeout, Watch
+from cachewatch.reading import Cache, WaitTimeout, Watch, engine_of
 from cachewatch.store import Conflict, Store
-from cachewatch.tasks import FailureLog, jittered, open_background, retry
+from cachewatch.tasks import FailureLog, jittered, open_background, retry, wall_clock
 
 from .._election import Election
 from ._context import PassContext, Shared
 from ._own_writes import Unknowable
 from ._queue import Scheduler
 from ._reconciler import Definition, Interest, Statistics, Targets, TerminalError
+from ._report import FailingKey, Failure, Observer, Report
 
 log = logging.getLogger("cachewatch.reconciler")
 
@@ -33,19 +46,35 @@ _UNKNOWN_RECHECK = 1.0
 
 #: Seconds between two reports that the cache has still not synced.
 _SYNC_PATIENCE = 120
+_MOST_REASONS = 10
+
+#: The name of the tasks that run `background` functions.
+BACKGROUND_TASK = "cachewatch reconciler's background"
+
+
+class _WakingFailures(FailureLog):
+    def __init__(self, name: str, observe: Observer) -> None:
+        super().__init__(f"waking the reconciler {name}")
+        self._observe = partial(observe, name, None)
+
+    def record(self, error: BaseException) -> None:
+        super().record(error)
+        self._observe(error)
 
 
 class Waker:
     """Turns changes, resyncs and outside events into keys to run."""
 
-    def __init__(self, reconciler: Definition, shared: Shared, targets: Targets, scheduler: Scheduler) -> None:
+    def __init__(
+        self, reconciler: Definition, shared: Shared, targets: Targets, scheduler: Scheduler, observe: Observer
+    ) -> None:
         #: Last values that `on_gone` has yet to be given.
         self.gone: dict[Key, Any] = {}
         self._reconciler = reconciler
         self._shared = shared
         self._targets = targets
         self._scheduler = scheduler
-        self._failures = FailureLog(f"waking the reconciler {reconciler.name}")
+        self._failures = _WakingFailures(reconciler.name, observe)
         self._token = trio.lowlevel.current_trio_token()
 
     def start(self, nursery: trio.Nursery) -> None:
@@ -54,7 +83,7 @@ class Waker:
         for interest in (reconciler.own, *reconciler.related):
             nursery.start_soon(retry, partial(self._follow, interest), Exception, self._failures)
         for function in reconciler.background:
-            nursery.start_soon(retry, function, Exception, self._failures)
+            nursery.start_soon(retry, function, Exception, self._failures, name=BACKGROUND_TASK)
         nursery.start_soon(self._resync)
 
     def wake_from_any_thread(self, wanted: Key | str, after: float) -> None:
@@ -85,6 +114,8 @@ class Waker:
 
     def _take_in(self, interest: Interest, change: Change[Any], *, routine: bool) -> None:
         is_own = interest is self._reconciler.own
+        if is_own and isinstance(change, Removed):
+            self._scheduler.failures.clear_terminal(change.key)
         if isinstance(change, Forgotten):  # it may well exist still, so no pass may take it for deleted
             if is_own:
                 self._scheduler.drop(change.key)
@@ -117,13 +148,14 @@ class Waker:
 class Runner:
     """One reconciler for one term as leader."""
 
-    def __init__(self, reconciler: Definition, shared: Shared, statistics: Statistics) -> None:
+    def __init__(self, reconciler: Definition, shared: Shared, statistics: Statistics, observe: Observer) -> None:
+        self._observe = observe
         self._reconciler = reconciler
         self._shared = shared
         self._statistics = statistics
         self._targets = Targets(reconciler, shared.state)
         self._scheduler = Scheduler(shared.state, reconciler.retry_rate)
-        self._waker = Waker(reconciler, shared, self._targets, self._scheduler)
+        self._waker = Waker(reconciler, shared, self._targets, self._scheduler, observe)
         self._passes: set[trio.CancelScope] = set()
         self._failures: dict[Key, FailureLog] = {}
         self._other_failures = FailureLog(f"reconciler {reconciler.name} on yet more keys")
@@ -149,6 +181,31 @@ class Runner:
     def end_passes(self, grace: float) -> None:
         for scope in self._passes:
             scope.deadline = min(scope.deadline, trio.current_time() + grace)
+
+    def report(self, limit: int) -> Report:
+        """With the `limit` keys that have been failing longest."""
+        reconciler, scheduler, queue = self._reconciler, self._scheduler, self._scheduler.queue
+        offset = wall_clock()() - trio.current_time()
+
+        def failing(failure: Failure) -> FailingKey:
+            state, due = scheduler.state_of(failure.key), queue.due(failure.key)
+            next_try = datetime.fromtimestamp(due + offset, UTC) if due is not None and state == "scheduled" else None
+            since = datetime.fromtimestamp(failure.since, UTC)
+            return FailingKey(*failure.key, failure.error, failure.count, since, state, next_try)
+
+        oldest = heapq.nsmallest(limit, scheduler.failures.described.values(), key=lambda each: (each.since, each.key))
+        return Report(
+            reconciler.name,
+            reconciler.own.query.describe(),
+            "running",
+            waiting=len(queue),
+            running=len(queue.running),
+            scheduled=queue.scheduled,
+            held=len(scheduler.paused),
+            held_for=scheduler.held_for()[:_MOST_REASONS],
+            failing=len(scheduler.failures.keys),
+            failing_keys=[*map(failing, oldest)],
+        )
 
     async def _work(self) -> None:
         while True:
@@ -205,6 +262,7 @@ class Runner:
         statistics.results["timeout" if limit.cancelled_caught else result] += 1
         statistics.waits.observe(began - since)
         statistics.durations.observe(trio.current_time() - began)
+        self._observe(reconciler.name, key, error)
 
     async def _call(self, key: Key, context: PassContext) -> None:
         on_gone, last = self._reconciler.on_gone, self._waker.gone.get(key)
@@ -227,6 +285,7 @@ class Runner:
 
     def _succeeded(self, key: Key, context: PassContext) -> str:
         self._failures.pop(key, None)
+        self._scheduler.failures.clear(key)
         after, with_backoff = context.requests()
         is_timed = after != math.inf
         if with_backoff:
@@ -244,12 +303,16 @@ class Runner:
             self._failure_log(key).record(error)
             self._failures.pop(key, None)
             self._scheduler.queue.reset_backoff(key)
+            self._scheduler.failures.record(key, error, terminal=True)
+            if self._shared.own_writes.at(key) is None:
+                self._scheduler.failures.clear_terminal(key)
             return "terminal"
         is_stale = _is_only(error, Stale | NotReady)
         if is_stale and (waits_on := context.refused_by() & self._shared.state.not_live):
             self._scheduler.pause(key, waits_on)
             return "paused"
         self._scheduler.retry(key)
+        self._scheduler.failures.record(key, error, terminal=False)
         if _is_only(error, Unknowable):  # no feed's health shows why
             self._failure_log(key).record(error)
         if is_stale or _is_only(error, Conflict):
@@ -281,6 +344,9 @@ class Reconcilers:
         self._by_name: dict[str, Definition] = {}
         #: By name, while they run or stand by.
         self.statistics: dict[str, Statistics] = {}
+        #: For tests.
+        self.observe: Observer = lambda name, key, error: None
+        self._leadership: _Leadership | None = None
         self._election: Callable[[Store], Election] | None = None
 
     def add(self, reconciler: Definition) -> None:
@@ -291,6 +357,16 @@ class Reconcilers:
     def queries(self) -> dict[str, list[Query]]:
         """What wakes each of them, by its name."""
         return {name: [i.query for i in (each.own, *each.related)] for name, each in self._by_name.items()}
+
+    def reports(self, cache: Cache, limit: int) -> list[Report]:
+        if self._leadership is not None and self._leadership.runners:
+            return [runner.report(limit) for runner in self._leadership.runners]
+        kinds = {name: each.own.query.describe() for name, each in self._by_name.items()}
+        if self._leadership is not None:
+            return [Report(name, kind, "standby", "this process is not the leader") for name, kind in kinds.items()]
+        behind = sorted(feed.describe() for feed in engine_of(cache).state.not_live if feed.required)
+        reason = "the cache has not synced" + (f": {some_of(behind)}" if behind else "")
+        return [Report(name, kind, "starting", reason) for name, kind in kinds.items()]
 
     def elect_leader(self, name: str, lease: Duration, renew_deadline: Duration, retry: Duration) -> None:
         record_name = f"reconcilers/{check_name(name, 'name')}"
@@ -307,10 +383,11 @@ class Reconcilers:
             with shared.engine.listen(shared.own_writes.feed_settled):
                 await _wait_for_gate(cache)
                 self._check_queries(shared)
-                leadership = _Leadership(shared, [(each, statistics[name]) for name, each in self._by_name.items()])
-                await leadership.run(self._election and self._election(store))
+                reconcilers = [(each, statistics[name]) for name, each in self._by_name.items()]
+                self._leadership = _Leadership(shared, reconcilers, self.observe)
+                await self._leadership.run(self._election and self._election(store))
         finally:
-            self.statistics = {}
+            self.statistics, self._leadership = {}, None
 
     def _check_queries(self, shared: Shared) -> None:
         may_learn_more = any(not feed.readable for feed in shared.state.not_live)
@@ -328,7 +405,10 @@ class Reconcilers:
 class _Leadership:
     """On shutdown, passes get their grace while the lease is still renewed. If it is lost, they get none."""
 
-    def __init__(self, shared: Shared, reconcilers: list[tuple[Definition, Statistics]]) -> None:
+    def __init__(self, shared: Shared, reconcilers: list[tuple[Definition, Statistics]], observe: Observer) -> None:
+        #: Those of this term as leader.
+        self.runners: list[Runner] = []
+        self._observe = observe
         self._shared = shared
         self._reconcilers = reconcilers
         self._campaign = trio.CancelScope(shield=True)
@@ -350,7 +430,7 @@ class _Leadership:
                 await (self._work() if election is None else election.lead(self._work))
 
     async def _work(self) -> None:
-        runners = [Runner(reconciler, self._shared, statistics) for reconciler, statistics in self._reconcilers]
+        runners = [Runner(each, self._shared, statistics, self._observe) for each, statistics in self._reconcilers]
 
         async def end_passes_if_deposed() -> None:
             try:
@@ -364,11 +444,11 @@ class _Leadership:
             async with open_background() as term:
                 term.start_soon(end_passes_if_deposed)
                 async with trio.open_nursery() as nursery:
-                    self._working = nursery.cancel_scope
+                    self._working, self.runners = nursery.cancel_scope, runners
                     for runner in runners:
                         nursery.start_soon(runner.run)
         finally:
-            self._working = None
+            self._working, self.runners = None, []
 
 
 async def _wait_for_gate(cache: Cache) -> None:
