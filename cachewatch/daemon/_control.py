@@ -1,4 +1,4 @@
-"""The part of the daemon that acts, and its tables: the store, pools, actions, triggers, collections and plugins.
+"""The part of the daemon that acts, and its tables: the store, pools, triggers, collections and plugins.
 
 A table's keys are the parameters of the method of `Control`, or the class, that it stands for.
 """
@@ -6,38 +6,33 @@ A table's keys are the parameters of the method of `Control`, or the class, that
 import contextlib
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any
 
 import attrs
 
-from cachewatch import net
 from cachewatch.base import (
     REQUIRED,
     ConfigError,
     Declared,
     PathLike,
-    Program,
     Rule,
     describe_error,
     is_async,
-    read_tokens,
-    suggest,
 )
 from cachewatch.control import STORE_SOURCE, Control, registry_of, run_control, store_source
 from cachewatch.control.collections import DirectoryRecords, HTTPRecords
-from cachewatch.control.jobs import Command, Webhook
 from cachewatch.control.pools import DeclarationError, Resource, first_tree
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache
 from cachewatch.server import Route, job_routes, pool_routes, reconciler_routes
 from cachewatch.store import SQLiteStore, Store
 
+from ._actions import Actions
 from ._outlook import Outlook
-from ._setting import Setting, keys_of
+from ._setting import Setting, keys_of, noted
 from ._sources import ConfiguredSource
 from ._state_dir import STORE_FILE_NAME, default_path
 
@@ -47,33 +42,6 @@ Settings = Mapping[str, Setting]
 
 _RECORD_SOURCES = {"directory": DirectoryRecords, "http": HTTPRecords}
 _Resources = Mapping[str, Annotated[Mapping[str, Any], Rule(keys=Resource)]]
-
-
-class _CommandKeys(TypedDict, total=False):
-    """The keys of an action that runs a program.
-
-    Args:
-        command: A program and its arguments. It runs without a shell, in the config file's directory.
-    """
-
-    command: Annotated[
-        Sequence[Annotated[str, Rule(least=0)]],
-        Rule('a program and its arguments, as in ["notify", "--urgent"]; no shell is used', least=1),
-    ]
-
-
-class _WebhookKeys(TypedDict, total=False):
-    """The keys of an action that calls a URL.
-
-    Args:
-        webhook: The URL that gets the job's input in a POST.
-        token_file: A file with the bearer token to send.
-        ca_cert_file: The CA to trust, in place of the system's.
-    """
-
-    webhook: str
-    token_file: PathLike
-    ca_cert_file: PathLike
 
 
 @attrs.frozen
@@ -148,8 +116,9 @@ def read_control(
         keys = keys_of(Control.pool, without=["path"]) | {"resources": Declared(_Resources, REQUIRED, Control.pool)}
         with table.blamed():
             control.pool(_pool_path(name), **table.options(keys))
+    actions = Actions(control, mistakes)
     for name, table in _tables(settings, "actions"):
-        _add_action(control, name, table, mistakes)
+        actions.add(name, table)
     if (election := settings.get("leader_election")) is not None:
         with election.blamed():
             control.elect_leader(**election.options(keys_of(Control.elect_leader)))
@@ -157,18 +126,11 @@ def read_control(
         _load_plugin(control, plugin)
     _add_collections(control, settings)
     _add_triggers(control, settings, sources, mistakes)
+    actions.check_fields(Outlook(sources, registry_of(control).kinds.values()))
     declared = registry_of(control).declared
     if declared.capacity is not None or declared.pools:  # a file that declares neither leaves them to the store
         _check_pools(control, settings)
     return ConfiguredControl(control, _read_store(settings, state_dir), mistakes)
-
-
-@contextlib.contextmanager
-def _noted(mistakes: list[ConfigError]) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        mistakes.append(error)
 
 
 def _tables(settings: Settings, key: str) -> Collection[tuple[str, Setting]]:
@@ -188,57 +150,6 @@ def _new_control(settings: Settings) -> Control:
         return control
     with jobs.blamed():
         return Control(capacity=capacity, **jobs.options(keys))
-
-
-def _add_action(control: Control, name: str, table: Setting, mistakes: list[ConfigError]) -> None:
-    # Only a function can report the items that `max_errors` counts.
-    common = keys_of(Control.handler, without=["action", "max_errors"])
-    given = table.children()
-    if ("command" in given) == ("webhook" in given):
-        table.refuse_unknown(common | keys_of(_CommandKeys, _WebhookKeys))
-        table.fail('expected either "command" or "webhook"')
-    options = table.options(common | keys_of(_CommandKeys if "command" in given else _WebhookKeys))
-    own = {key: options.pop(key) for key in options.keys() - common}
-    with table.blamed():
-        function: Command | Webhook
-        if "command" in own:
-            program = given["command"].items()[0]
-            function = Command((program.read(Program), *own["command"][1:]), table.directory)
-            with _noted(mistakes):
-                _check_program(program)
-        else:
-            function = _webhook(**own)
-        control.handler(name, **options)(function)
-
-
-def _check_program(setting: Setting) -> None:
-    program: str = setting.read(Program)
-    # A job runs in the config file's directory, which is where a relative part of PATH starts.
-    path = os.pathsep.join(str(setting.directory / part) for part in os.get_exec_path())
-    if not shutil.which(program, path=path):
-        setting.fail(_why_not_runnable(program, setting.directory))
-
-
-def _why_not_runnable(program: str, directory: Path) -> str:
-    file = directory / program
-    if "/" in program and file.exists():
-        return f"{program} is not an executable file"
-    if "/" in program:
-        return f"{program} does not exist{suggest(file.name, (each.name for each in file.parent.glob('*')))}"
-    if os.path.isfile(file):  # noqa: PTH113, since Path.is_file raises for a name that is too long
-        return f'there is no program "{program}" on PATH; for the one beside this file, write "./{program}"'
-    hint = "; no shell is used, so give each argument as an item of its own" if " " in program else ""
-    return f'there is no program "{program:.200}" on PATH{hint}'
-
-
-def _webhook(webhook: str, token_file: Path | None = None, ca_cert_file: Path | None = None) -> Webhook:
-    try:
-        net.check_url(webhook)
-    except ValueError as error:
-        raise ConfigError("webhook", str(error)) from None
-    if token_file:
-        read_tokens(token_file)
-    return Webhook(webhook, token_file, net.read_ca_file(ca_cert_file) if ca_cert_file else None)
 
 
 def _load_plugin(control: Control, setting: Setting) -> None:
@@ -289,7 +200,7 @@ def _add_triggers(
         if role == "trigger":
             with _blamed_on_plugins(settings, role, name):
                 registry.check_action(registry.triggers[name].action)
-        with _noted(mistakes), _blamed_on_plugins(settings, role, name):
+        with noted(mistakes), _blamed_on_plugins(settings, role, name):
             for query in queries:
                 outlook.check(query)
     for table in section.items() if section else ():
@@ -300,7 +211,7 @@ def _add_triggers(
             registry.check_action(options["action"])
             control.trigger(**options)
             outlook.check_source(query := next(reversed(registry.triggers.values())).query)
-        with _noted(mistakes), table.blamed():
+        with noted(mistakes), table.blamed():
             outlook.check(query)
 
 

@@ -85,6 +85,15 @@ class Outlook:
             hint = _hint(query.scope, scopes) if scopes else "; it has no scopes"
             raise ConfigError("scope", f'no source watches this kind in "{query.scope}"{hint}')
 
+    def why_no_field(self, query: Query, path: tuple[str, ...]) -> str | None:
+        """Why nothing that the query matches can have the path, where the kind's class tells."""
+        offers = [each for each in self._offers if query.source in (None, each.source)]
+        offers = [each for each in offers if each.has_kind(query.kinds[0])]
+        if any(each.kind for each in offers):
+            offers = [each for each in offers if each.kind or each.name is None]
+        problems = [each.kind.check_path(path) if each.kind else None for each in offers]
+        return problems[0] if problems and all(problems) else None
+
 
 def _hint(word: str, choices: Sequence[str]) -> str:
     return suggest(word, choices) or f"; expected one of {some_of(choices, 20)}"

@@ -37,6 +37,15 @@ class SettingError(ConfigError):
         return f"{self.setting}: {self.problem}"
 
 
+@contextlib.contextmanager
+def noted(mistakes: list[ConfigError]) -> Iterator[None]:
+    """Keep an error that stops only one part of the config from working."""
+    try:
+        yield
+    except ConfigError as error:
+        mistakes.append(error)
+
+
 def keys_of(*declarations: Any, without: Collection[str] = ()) -> dict[str, Declared]:
     """Those settings of functions, classes and `TypedDict`s that a file can give. The parameter `for_` is `for`."""
     return {

@@ -2,13 +2,10 @@
 
 import functools
 from collections.abc import Collection
-from datetime import UTC, datetime
 from typing import Any
 
-import msgspec
-
 from cachewatch.base import BadQuery, ConfigError, encode_json, suggest
-from cachewatch.control.jobs import Job, JobError, Jobs, not_found
+from cachewatch.control.jobs import Job, JobError, Jobs, job_fields, not_found
 from cachewatch.control.pools import PoolError, Pools
 from cachewatch.store import InvalidRecord, StoreError
 from cachewatch.tasks import Turns
@@ -68,18 +65,18 @@ def job_routes(jobs: Jobs) -> list[Route]:
     async def show(request: Request) -> Response:
         if (job := await jobs.get(request.arguments["job"])) is None:
             raise not_found(request.arguments["job"])
-        return json_response(_item(job))
+        return json_response(job_fields(job))
 
     async def submit(request: Request) -> Response:
         fields = await read_fields(request, ("action", "subject"), ("input", "again", "priority", "pool"))
         job = await jobs.submit(**fields)
-        return json_response(_item(job), 201, [("Location", f"/v1/jobs/{job.id}")])
+        return json_response(job_fields(job), 201, [("Location", f"/v1/jobs/{job.id}")])
 
     async def cancel(request: Request) -> Response:
-        return json_response(_item(await jobs.cancel(request.arguments["job"])))
+        return json_response(job_fields(await jobs.cancel(request.arguments["job"])))
 
     async def retry(request: Request) -> Response:
-        return json_response(_item(await jobs.retry(request.arguments["job"])))
+        return json_response(job_fields(await jobs.retry(request.arguments["job"])))
 
     return [
         Route("GET", "/v1/jobs", refusing(unfinished), parameters=(*_FILTERS, "pool", "limit")),
@@ -97,15 +94,7 @@ def _filters(request: Request, another: str) -> dict[str, Any]:
 
 def _page(turns: Turns, jobs: list[Job], limit: int) -> Response:
     start = b'{"more":%b,"items":[' % encode_json(len(jobs) > limit)
-    return list_response(turns, start, jobs[:limit], lambda job: encode_json(_item(job)))
-
-
-def _item(job: Job) -> dict[str, Any]:
-    item = msgspec.structs.asdict(job)
-    for field in ("submitted_at", "started_at", "finished_at", "retry_at"):
-        if item[field] is not None:
-            item[field] = datetime.fromtimestamp(item[field], UTC)
-    return item
+    return list_response(turns, start, jobs[:limit], lambda job: encode_json(job_fields(job)))
 
 
 def pool_routes(pools: Pools) -> list[Route]:

@@ -16,7 +16,7 @@ from ._foreign import (
     on_asyncio,
 )
 from ._portal import Portal
-from ._retry import LOG_WINDOW, Backoff, FailureLog, LogQuota, jittered, retry
+from ._retry import LOG_WINDOW, Backoff, FailureLog, LogQuota, asked_pause, jittered, retry
 from ._turns import Turns
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "Signal",
     "Turns",
     "anywhere",
+    "asked_pause",
     "busy_elsewhere",
     "call",
     "for_trio",

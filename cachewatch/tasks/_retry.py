@@ -3,8 +3,9 @@
 import logging
 import math
 import random
+import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
 import trio
@@ -26,6 +27,18 @@ jitter_source = random.Random()
 def jittered(seconds: float) -> float:
     """Shortened at random by up to a fifth, so that many who wait don't come back together."""
     return seconds * (1 - JITTER * jitter_source.random())
+
+
+def asked_pause(headers: Mapping[str, str]) -> float:
+    """The seconds that an answer's `Retry-After` asks for, as a number or a date; else 0. The caller bounds it."""
+    asked = headers.get("retry-after", "")
+    try:
+        return seconds if math.isfinite(seconds := float(asked)) else 0
+    except ValueError:
+        from email.utils import mktime_tz, parsedate_tz
+
+        date = parsedate_tz(asked)
+        return mktime_tz(date) - time.time() if date and date[0] <= 9999 else 0
 
 
 class Backoff:

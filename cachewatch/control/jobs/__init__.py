@@ -1,10 +1,13 @@
 """Durable jobs. Programs use the names that `cachewatch.control` exports."""
 
-from ._handlers import MAX_SUBJECT_LENGTH, Command, Handler, HandlerOptions, JobContext, Webhook, check_input
+from ._command import Command
+from ._handlers import MAX_SUBJECT_LENGTH, Handler, HandlerOptions, JobContext, check_input
 from ._janitor import Janitor
 from ._job import HISTORY_KIND, JOB_KIND, Job, JobError, JobFailed, Receipt, Records
 from ._jobs import Jobs, not_found, prepare
 from ._queue import View
+from ._templates import Field, Text, fields_in, job_fields, parse_body
+from ._webhook import SecretText, Webhook
 from ._workers import Workers
 
 __all__ = [
@@ -12,6 +15,7 @@ __all__ = [
     "JOB_KIND",
     "MAX_SUBJECT_LENGTH",
     "Command",
+    "Field",
     "Handler",
     "HandlerOptions",
     "Janitor",
@@ -22,10 +26,15 @@ __all__ = [
     "Jobs",
     "Receipt",
     "Records",
+    "SecretText",
+    "Text",
     "View",
     "Webhook",
     "Workers",
     "check_input",
+    "fields_in",
+    "job_fields",
     "not_found",
+    "parse_body",
     "prepare",
 ]

@@ -1,22 +1,14 @@
-"""Handlers: what they are given, what is registered under an action's name, and ready-made commands and webhooks."""
+"""Handlers: what they are given, and what is registered under an action's name."""
 
-import contextlib
 import math
-import os
-import signal
-import ssl
-import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from secrets import token_hex
 from typing import Annotated, Any, TypedDict, Unpack
 
 import attrs
 import msgspec
-import trio
 
-from cachewatch import net
 from cachewatch.base import (
     Checker,
     ConfigError,
@@ -28,14 +20,13 @@ from cachewatch.base import (
     check_takes,
     declared,
     parse_duration,
-    read_tokens,
 )
 from cachewatch.control.pools import DEFAULT_POOL, SLOTS, PoolError, Tree, check_amounts, why_never
-from cachewatch.reading import Cache, engine_of
+from cachewatch.reading import Cache
 from cachewatch.store import InvalidRecord, checked_data
-from cachewatch.tasks import Signal, jittered, keep_tail, signal_group
+from cachewatch.tasks import Signal, jittered
 
-from ._job import MAX_PAUSE, Job, JobFailed, State, Submission, job_name
+from ._job import MAX_PAUSE, JobFailed, State, Submission, job_name
 
 MAX_SUBJECT_LENGTH = 1000
 #: Bytes of JSON. A record must hold a job and those that follow it.
@@ -49,14 +40,6 @@ MAX_MESSAGE_LENGTH = 4096
 # How long after the last write each sort of news is worth another.
 _REPORT_INTERVAL = 0.5
 _ITEM_INTERVAL = 5.0
-
-#: Between SIGTERM and SIGKILL.
-KILL_GRACE = 2
-_KEPT_OUTPUT = MAX_MESSAGE_LENGTH - 200
-_DRAIN_TIMEOUT = 1
-
-_KEPT_ANSWER = 500
-_ANSWER_TIMEOUT = 5
 
 
 def clipped(text: object, most: int = 1000) -> str:
@@ -257,109 +240,3 @@ def check_input(input: object) -> Any:
     if size > MAX_INPUT_SIZE:
         raise ConfigError("input", f"expected at most {MAX_INPUT_SIZE} bytes as JSON, got {size}")
     return plain
-
-
-@attrs.frozen
-class Command:
-    """No shell is involved, and nothing from a job reaches the arguments: it comes on standard input, as JSON."""
-
-    arguments: Sequence[str]
-    directory: Path
-
-    async def __call__(self, job: Job, context: JobContext) -> str:
-        process = await self._start(job, _environment_without_secrets(context.cache))
-        output = bytearray()
-        assert process.stdin is not None
-        assert process.stdout is not None
-        async with process.stdin, process.stdout, trio.open_nursery() as nursery:
-            draining = trio.CancelScope(shield=True)  # a full pipe must not keep it from obeying SIGTERM
-            nursery.start_soon(_drain, process.stdout, output, draining)
-            nursery.start_soon(_feed, process.stdin, msgspec.json.encode(job.input) + b"\n")
-            try:
-                await process.wait()
-            finally:
-                with trio.CancelScope(shield=True):
-                    await _end_group(process)
-                draining.relative_deadline = _DRAIN_TIMEOUT  # a process that left the group may hold the pipe
-                nursery.cancel_scope.cancel()
-        text = output.decode(errors="replace").strip()
-        if status := process.returncode:
-            ending = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
-            raise JobFailed(f"{Path(self.arguments[0]).name:.100} {ending}: {text}".rstrip(": "))
-        return text
-
-    async def _start(self, job: Job, environment: dict[str, str]) -> trio.Process:
-        about = {
-            "CACHEWATCH_JOB_ID": job.id,
-            "CACHEWATCH_JOB_NAME": job.name,
-            "CACHEWATCH_JOB_ACTION": job.action,
-            "CACHEWATCH_JOB_SUBJECT": job.subject,
-            "CACHEWATCH_JOB_ATTEMPT": job.attempts,
-        }
-        try:
-            return await trio.lowlevel.open_process(
-                list(self.arguments),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                cwd=self.directory,
-                env=environment | {name: str(value) for name, value in about.items()},
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise JobFailed(f"cannot run {self.arguments[0]}: {error.strerror}") from error
-
-
-def _environment_without_secrets(cache: Cache) -> dict[str, str]:
-    """What a command prints is shown to every reader of the daemon."""
-    secret = {name for source in engine_of(cache).sources for name in source.__secret_variables__}
-    return {name: value for name, value in os.environ.items() if name not in secret}
-
-
-async def _feed(stdin: trio.abc.SendStream, data: bytes) -> None:
-    with contextlib.suppress(trio.BrokenResourceError):  # it need not read its input
-        await stdin.send_all(data)
-    await stdin.aclose()
-
-
-async def _drain(stdout: trio.abc.ReceiveStream, output: bytearray, scope: trio.CancelScope) -> None:
-    with scope:
-        await keep_tail(stdout, output, _KEPT_OUTPUT)
-
-
-async def _end_group(process: trio.Process) -> None:
-    """Leave nothing of the job running, since its room in the pool is about to be given to another."""
-    if process.returncode is None:
-        signal_group(process, signal.SIGTERM)
-        with trio.move_on_after(KILL_GRACE):
-            await process.wait()
-    signal_group(process, signal.SIGKILL)
-    await process.wait()
-
-
-@attrs.frozen
-class Webhook:
-    """The URL may be a secret, so no message holds it."""
-
-    url: str = attrs.field(repr=False)
-    token_file: Path | None = None
-    tls: ssl.SSLContext | None = None
-
-    async def __call__(self, job: Job, context: JobContext) -> str:
-        headers = {"Content-Type": "application/json", "Idempotency-Key": job.id}
-        if self.token_file is not None:
-            headers["Authorization"] = f"Bearer {read_tokens(self.token_file)[0]}"
-        body = msgspec.json.encode(job.input)
-        try:
-            async with (
-                net.HTTPClient(tls=self.tls, proxy=net.proxy_from_environment(self.url)) as client,
-                client.stream("POST", self.url, headers=headers, content=body, timeout=math.inf) as response,
-            ):
-                if 200 <= response.status < 300:
-                    return f"the webhook answered {response.status}"
-                reason = b""
-                with trio.move_on_after(_ANSWER_TIMEOUT):
-                    reason = (await response.receive())[:_KEPT_ANSWER]
-        except net.NetworkError as error:
-            raise JobFailed(f"the webhook failed: {error}") from error
-        raise JobFailed(f"the webhook answered {response.status}: {reason.decode(errors='replace')}".rstrip(": \n"))

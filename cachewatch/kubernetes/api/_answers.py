@@ -1,12 +1,11 @@
 """Why the API server refuses. Each error is a `FeedError`, so a feed can let it through."""
 
-import math
-import time
 from collections.abc import Mapping
 
 import msgspec
 
 from cachewatch.base import FeedError, NeedsAttention, printable
+from cachewatch.tasks import asked_pause
 
 #: The longest `Retry-After` that is honoured in full, in seconds.
 MAX_RETRY_AFTER = 600
@@ -84,16 +83,6 @@ def refusal(action: str, body: bytes, code: int = 0, headers: Mapping[str, str] 
     cls = AlreadyExists if status.reason == "AlreadyExists" else _BY_CODE.get(code, APIError)
     causes = tuple(cause.reason for cause in details.causes or ())
     error = cls(printable(f"{summary}: {explanation}" if explanation else summary), code, status.reason, causes)
-    asked = max(_seconds((headers or {}).get("retry-after", "")), details.retry_after_seconds)
+    asked = max(asked_pause(headers or {}), details.retry_after_seconds)
     error.retry_after = max(error.retry_after, min(asked, MAX_RETRY_AFTER))
     return error
-
-
-def _seconds(retry_after: str) -> float:
-    try:
-        return seconds if math.isfinite(seconds := float(retry_after)) else 0
-    except ValueError:
-        from email.utils import mktime_tz, parsedate_tz
-
-        date = parsedate_tz(retry_after)
-        return mktime_tz(date) - time.time() if date and date[0] <= 9999 else 0

@@ -13,7 +13,7 @@ import trio
 
 from cachewatch import juju
 from cachewatch.control import Control, open_control
-from cachewatch.control.jobs._handlers import Command, Webhook
+from cachewatch.control.jobs import Command, Webhook
 
 
 @contextlib.asynccontextmanager
