@@ -24,8 +24,19 @@ from ._changes import (
 )
 from ._coverage import EVERYTHING, FILTERED, Coverage, Shard, ShardSetting, admits, parse_shard
 from ._differences import Difference, differences
-from ._kind import REDACTED, FrozenDict, FrozenList, Hide, IndexFunction, Kind, Sampling, Withheld, freeze
-from ._state import ReadSet, State, refers_to, resolve_scope
+from ._kind import (
+    REDACTED,
+    FrozenDict,
+    FrozenList,
+    Hide,
+    IndexFunction,
+    Kind,
+    Sampling,
+    Unconvertible,
+    Withheld,
+    freeze,
+)
+from ._state import ReadSet, State, class_for, refers_to, resolve_scope
 from ._tables import (
     SLICE,
     FeedState,
@@ -90,8 +101,11 @@ from .queries import (
     Requirement,
     Selection,
     Turn,
+    TypedChanges,
+    as_asked,
     ask_for_poll,
     ask_for_reading,
+    asks_for_class,
     assess,
     bad_items,
     check_covered,
@@ -113,6 +127,7 @@ from .queries import (
     reach_of,
     read_page,
     reading_doubt,
+    rows_as_asked,
     schemas_are_coming,
     selected_rows,
     selection_doubts,

@@ -1,7 +1,7 @@
 """Keys, the ops that deltas translate to, and the changes that readers are told of."""
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 import msgspec
@@ -9,8 +9,16 @@ import msgspec
 V = TypeVar("V")
 
 
-class Key(NamedTuple):
-    """Where an entity stands.
+if TYPE_CHECKING:  # a default, so that a bare `Key` passes strict checks
+    import typing_extensions
+
+    Of = typing_extensions.TypeVar("Of", default=Any)
+else:
+    Of = TypeVar("Of")
+
+
+class Key(NamedTuple, Generic[Of]):
+    """Where an entity stands. In a reconciler, write `key: Key[Pod]` to have `context.get(key)` typed.
 
     Attributes:
         source: The name of its source.

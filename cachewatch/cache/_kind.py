@@ -53,6 +53,10 @@ class Withheld(str):
     __hash__ = str.__hash__
 
 
+class Unconvertible(ValueError):
+    """A value does not fit the class that a program reads it as."""
+
+
 @attrs.frozen
 class Sampling:
     """The top-level fields of a kind that the watching feeds which `found_by` discovers don't keep current."""
@@ -120,6 +124,23 @@ class Kind(Generic[V]):
 
     def __repr__(self) -> str:
         return f"Kind({self.name!r}, {self.cls.__name__})"
+
+    # For the built-in kinds whose values a program may read as classes of its own.
+
+    def __reads_as__(self, cls: type) -> bool:
+        return False
+
+    def __convert__(self, value: V, cls: type) -> Any:
+        """Raises `Unconvertible`."""
+        raise NotImplementedError
+
+    def __misfit__(self, cls: type, kept: Iterable[tuple[str, ...]]) -> str | None:
+        """Why no value can be read as a class that stands for this kind, if feeds keep only these top-level fields."""
+        return None
+
+    def __cure__(self, cls: type) -> str | None:
+        """What to do about a class that stands for none of the cache's kinds."""
+        return None
 
     def version(self, value: V) -> str:
         """For a kind that is `versioned`: the upstream's version of the value."""

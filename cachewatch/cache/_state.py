@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, is_typeddict
 
 import attrs
 
@@ -138,7 +138,7 @@ class State:
     def index_as_asked(self, table: Table) -> None:
         for reference, name, index in self.user_indexes:
             if refers_to(reference, table.kind):
-                table.add_index(name, index)
+                table.add_index(name, _index_for(reference, table.kind, index))
 
     def add_index(self, kind: KindRef, name: str, index: str | IndexFunction[Any]) -> None:
         """Index a kind in every source, including those that learn of it later."""
@@ -150,7 +150,7 @@ class State:
             raise BadQuery("index", str(problems[0]))
         self.user_indexes.append((kind, name, index))
         for table in tables:
-            table.add_index(name, index)
+            table.add_index(name, _index_for(kind, table.kind, index))
 
     def catalog_changed(self) -> None:
         self._tables.clear()
@@ -173,7 +173,7 @@ class State:
             return tables
         tables = [table for state in self.sources_named(source) for table in state.tables.values()]
         if kind is not None:
-            exact = [table for table in tables if table.kind.name == kind]
+            exact = [table for table in tables if table.kind.name == kind or _holds(table.kind, kind)]
             tables = exact or [table for table in tables if refers_to(kind, table.kind)]
             if isinstance(kind, str) and len(names := {table.kind.name for table in tables}) > 1:
                 raise BadQuery("kind", f'"{kind}" is ambiguous: it may be {some_of(sorted(names))}')
@@ -187,7 +187,27 @@ class State:
 
 
 def refers_to(reference: KindRef, kind: Kind[Any]) -> bool:
-    return reference in kind.names if isinstance(reference, str) else issubclass(kind.cls, reference)
+    if isinstance(reference, str):
+        return reference in kind.names
+    return _holds(kind, reference) or kind.__reads_as__(reference)
+
+
+def class_for(references: Iterable[KindRef], kind: Kind[Any]) -> type | None:
+    """The class among these that the kind's values are to be converted to."""
+    for each in references:
+        if each is not kind.cls and not isinstance(each, str) and kind.__reads_as__(each):
+            return each
+    return None
+
+
+def _holds(kind: Kind[Any], reference: KindRef) -> bool:
+    return not isinstance(reference, str) and not is_typeddict(reference) and issubclass(kind.cls, reference)
+
+
+def _index_for(reference: KindRef, kind: Kind[Any], index: str | IndexFunction[Any]) -> str | IndexFunction[Any]:
+    if isinstance(index, str) or (cls := class_for([reference], kind)) is None:
+        return index
+    return lambda value: index(kind.__convert__(value, cls))
 
 
 def resolve_scope(text: str, sources: list[SourceState]) -> tuple[list[SourceState], str]:

@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
-from typing import Annotated, Any, NamedTuple, TypeVar, Unpack
+from typing import Annotated, Any, NamedTuple, TypeVar, Unpack, overload
 
 import attrs
 import trio
@@ -15,7 +15,7 @@ import trio
 from cachewatch._open import CacheOptions, open_cache
 from cachewatch._start import Handle, opened_from_asyncio, start_opened
 from cachewatch.base import ConfigError, Count, Delay, Duration, Rule, checked, is_async, parse_duration, suggest
-from cachewatch.cache import Query
+from cachewatch.cache import Key, Query
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import RecordKind, SQLiteStore, Store, StoreError
@@ -42,7 +42,16 @@ from .jobs import (
     Workers,
 )
 from .pools import LEDGER_KIND, Declared, Ledger, Operations, Pools, PoolState, Terms, check_amounts, read_resources
-from .reconcile import EVENT_LOG, Definition, Reconcile, Reconciler, ReconcilerOptions, Reconcilers
+from .reconcile import (
+    EVENT_LOG,
+    Context,
+    Definition,
+    Reconcile,
+    Reconciler,
+    ReconcilerOptions,
+    Reconcilers,
+    Unconverted,
+)
 
 log = logging.getLogger("cachewatch.control")
 
@@ -196,6 +205,12 @@ class Control:
             raise ConfigError("path", f"{path} is declared already")
         self._registry.declared.pools[path] = (read_resources(resources), controller_limit)
 
+    @overload
+    def reconciler(
+        self, kind: type[T], **options: Unpack[ReconcilerOptions]
+    ) -> Callable[[Callable[[Key[T], Context], object]], Reconciler]: ...
+    @overload
+    def reconciler(self, kind: str, **options: Unpack[ReconcilerOptions]) -> Callable[[Reconcile], Reconciler]: ...
     def reconciler(self, kind: type | str, **options: Unpack[ReconcilerOptions]) -> Callable[[Reconcile], Reconciler]:
         """Register `f(key, context)`, to be run for each object of a kind whenever it may have changed.
 
@@ -256,7 +271,7 @@ class Control:
                 another's.
         """
         driver = Driver(plan, finalizer, default, validate, status)
-        options = {"name": plan.name, "when": asks_for_work, **options}
+        options = {"name": plan.name, "when": Unconverted(asks_for_work), **options}
         return self.reconciler(kind, **options)(driver)
 
     @checked

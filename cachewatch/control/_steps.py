@@ -31,7 +31,7 @@ from cachewatch.base import (
     suggest,
 )
 from cachewatch.cache import Change, FrozenDict, Key
-from cachewatch.kubernetes import Object
+from cachewatch.kubernetes import Object, told_type
 from cachewatch.store import InvalidRecord, NotFound, Record, StoreError, checked_finalizers
 from cachewatch.tasks import anywhere, call
 
@@ -352,7 +352,7 @@ async def _attempt(step: Step, parent: Any, context: Any, cleaning: bool) -> Ste
             result = await call(act, parent, context) if act else None
             if not (result is None or (isinstance(result, str) and result)):
                 raise TypeError(f"expected it to return a message or None, got {result!r:.80}")
-            if (change := result) and isinstance(context, Context) and isinstance(parent, Record | Object):
+            if (change := result) and isinstance(context, Context) and _has_events(parent):
                 await context.record_event(parent, "Deleted" if cleaning else "Ensured", f"{step.name}: {change}")
             if check and not await call(check, parent, context):
                 return StepOutcome("waiting", change)
@@ -396,7 +396,7 @@ class Driver:
 
     async def __call__(self, key: Key, context: Context) -> None:
         assert isinstance(context, PassContext)
-        if (parent := context.get(key)) is None:
+        if (parent := context.unconverted(key)) is None:
             return
         if not isinstance(parent, Record | Object):
             raise TerminalError("a parent must be a record or a Kubernetes object; for others, call the plan yourself")
@@ -439,9 +439,10 @@ class Driver:
             await self._conclude(parent, context, outcome, "Deleting")
 
     async def _with_defaults(self, parent: Any, context: PassContext) -> Any:
+        context.newest(parent)  # writes start from what is stored, so defaults never are
+        parent = context.as_declared(parent)
         if self._default is None:
             return parent
-        context.newest(parent)  # writes start from what is stored, so defaults never are
         defaulted = await call(self._default, parent)
         if type(defaulted) is not type(parent):
             raise TypeError(f"expected default() to return a {type(parent).__name__}, got {defaulted!r:.80}")
@@ -471,6 +472,10 @@ class Driver:
         if self._has_status:
             steps = None if outcome is None else {name: _line(step) for name, step in outcome.steps.items()}
             await context.set_status(parent, {"steps": steps}, conditions=[ready])
+
+
+def _has_events(parent: Any) -> bool:
+    return isinstance(parent, Record | Object) or told_type(parent.__class__) is not None
 
 
 async def _has_condition(parent: Record | Object, context: PassContext) -> bool:

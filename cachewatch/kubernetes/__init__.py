@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import AlreadyExists, Conflict, NotFound, load_on_use
 
+from ._classes import told_type as told_type
 from ._names import may_be_same_resource as may_be_same_resource
 from ._object import (
     Metadata,

@@ -7,16 +7,10 @@ import msgspec
 
 from cachewatch.base import InvalidRecord
 
+from ._classes import type_of
 from ._object import Object, ObjectKind
 
 _OBJECTS = ObjectKind("objects")
-
-
-def type_of(cls: type) -> tuple[str, str]:
-    """The `kind` and `apiVersion` of a class."""
-    if (info := getattr(cls, "_api_info", None)) is not None:  # lightkube's
-        return info.resource.kind, info.resource.api_version
-    raise InvalidRecord("kind", f"expected {cls.__name__} to say its apiVersion and kind")
 
 
 def is_model(value: object) -> bool:

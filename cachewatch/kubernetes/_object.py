@@ -7,8 +7,10 @@ from typing import Any, TypeVar, overload
 
 import msgspec
 
-from cachewatch.cache import REDACTED, FrozenDict, Hide, Kind, LazyView, Withheld
+from cachewatch.base import BadQuery, describe_error
+from cachewatch.cache import REDACTED, FrozenDict, Hide, Kind, LazyView, Unconvertible, Withheld
 
+from ._classes import told_type, top_fields, type_of
 from .columns import PrinterColumn, columns_of
 
 T = TypeVar("T")
@@ -309,6 +311,34 @@ class ObjectKind(Kind[Object]):
         details |= {} if self.serving is None else {"serving": msgspec.json.decode(_encode(self.serving))}
         return details | {key: value for key, value in rare.items() if value}
 
+    def __reads_as__(self, cls: type) -> bool:
+        kind, version = told_type(cls) or (None, "")
+        return kind == self.api_kind and version.rpartition("/")[0] == self.api_version.rpartition("/")[0]
+
+    def __convert__(self, value: Object, cls: type) -> Any:
+        try:
+            return value.decode(cls)
+        except Exception as error:  # the class is the user's code, and its message may quote the object
+            why = type(error).__name__ if self.name == "secrets" else describe_error(error)
+            raise Unconvertible(f"it does not fit the class {cls.__name__}: {why:.300}") from None
+
+    def __misfit__(self, cls: type, kept: Iterable[tuple[str, ...]]) -> str | None:
+        if (version := type_of(cls)[1]) != self.api_version:
+            return f"{cls.__name__} is of {version}, but {self.name} is watched in {self.api_version}; {_to_watch(cls)}"
+        for fields in kept:
+            if not (top_fields(cls) or {""}) <= set(fields):  # the rest would pass for unset
+                cure = "use a class without other fields, or the kind's name"
+                return f"only the {', '.join(fields)} of {self.name} is kept, and {cls.__name__} needs more; {cure}"
+        return None
+
+    def __cure__(self, cls: type) -> str | None:
+        if cls.__module__.startswith("cachewatch."):
+            return None
+        try:
+            return f"{cls.__name__} is not watched; {_to_watch(cls)}"
+        except BadQuery as error:
+            return error.problem
+
     def labels(self, value: Object) -> Mapping[str, str]:
         return value.labels
 
@@ -396,6 +426,13 @@ class ObjectKind(Kind[Object]):
         if len(json) <= _MAX_POOLED_BYTES:
             self._label_sets[json] = labels
         return labels
+
+
+def _to_watch(cls: type) -> str:
+    kind, api_version = type_of(cls)
+    group, _, version = api_version.rpartition("/")
+    name = f"{kind}.{version}.{group}" if group else kind
+    return f'put "{name.lower()}" in the source\'s `resources`'
 
 
 def restore_kind(name: str, details: Mapping[str, Any]) -> ObjectKind:

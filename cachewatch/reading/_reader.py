@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar, Unpack, overload
 
 import attrs
 
-from cachewatch.base import BadQuery, When
+from cachewatch.base import BadQuery, NotReady, When
 from cachewatch.cache import (
     FeedState,
     Filters,
@@ -18,14 +20,18 @@ from cachewatch.cache import (
     IndexFunction,
     Key,
     Query,
+    Row,
     SourceState,
     State,
     Status,
     all_unpacked,
+    as_asked,
+    asks_for_class,
     count_rows,
     describe_bad,
     get_row,
     list_rows,
+    rows_as_asked,
     unpacked,
 )
 from cachewatch.pipeline import Engine
@@ -163,6 +169,10 @@ class Counts(dict[Hashable, int]):
 class Reader:
     """Reads of a cache, safe on any thread. A kind is a class or a name.
 
+    For Kubernetes the class may be lightkube's, or one of your own that `Object.decode` takes and that has defaults for
+    `apiVersion` and `kind`. Values are then new instances of it, also for predicates and index functions. An object
+    that does not fit it is unknown: `get` raises `NotReady`, and a list or watch names it in `incomplete`.
+
     A read raises `NotReady` before the feeds that it depends on have synced, and with `fresh=True` raises `Stale`
     unless they are all live.
     """
@@ -193,7 +203,11 @@ class Reader:
         """
         with self._state.lock:
             row = get_row(self._state, kind, name, scope, source, fresh)
-        return None if row is None else unpacked(row.value)
+        if row is None:
+            return None
+        if isinstance(kind, str) or type(row.value) is kind:
+            return unpacked(row.value)
+        return as_asked((kind,), row.partition.table, row.key, row.value)
 
     @overload
     def list(self, kind: type[V], *, fresh: bool = False, **filters: Unpack[Filters]) -> Listing[V]: ...
@@ -204,6 +218,9 @@ class Reader:
         with self._state.lock:
             rows, freshness = list_rows(self._state, Query(kind, **filters), fresh=fresh)
             revision = self._state.revision
+        if asks_for_class((kind,), rows):
+            items, freshness = self._converted(kind, rows, freshness)
+            return listing([value for _, value in items], freshness, revision)
         return listing(all_unpacked([row.value for row in rows]), freshness, revision)
 
     @overload
@@ -215,7 +232,19 @@ class Reader:
         with self._state.lock:
             rows, freshness = list_rows(self._state, Query(kind, **filters), fresh=fresh)
             revision = self._state.revision
+        if asks_for_class((kind,), rows):
+            return listing(*self._converted(kind, rows, freshness), revision)
         return listing([(row.key, unpacked(row.value)) for row in rows], freshness, revision)
+
+    def _converted(
+        self, kind: type | str, rows: builtins.list[Row], freshness: Freshness
+    ) -> tuple[Sequence[tuple[Key, Any]], Freshness]:
+        unknown: list[str] = []
+        items = rows_as_asked((kind,), rows, unknown)
+        with self._state.lock:  # or the wait could be another thread's
+            if self._state.read_set is not None:
+                self._state.read_set.doubt(unknown)
+        return items, freshness.with_unknown(unknown)
 
     def count(self, kind: type | str, *, by: str, fresh: bool = False, **filters: Unpack[Filters]) -> Counts:
         """How many entities stand under each key of the index `by`. The counts are kept as changes arrive."""
@@ -266,6 +295,14 @@ class Reader:
         """
         query = Query(kind, name=name, **filters)
         found: PastChanges = past_of(self).changes(query, since, until, limit, newest_first, page)
+        for place, change in reversed(builtins.list(enumerate(found))):
+            convert = partial(as_asked, query.kinds, change.__table__, change.key)
+            try:
+                old, new = (None if value is None else convert(value) for value in (change.old, change.new))
+                found[place] = attrs.evolve(change, old=old, new=new)
+            except NotReady as error:
+                found.incomplete += (str(error),)
+                del found[place]
         return found
 
     def add_index(self, kind: type[V] | str, name: str, index: str | IndexFunction[V]) -> None:

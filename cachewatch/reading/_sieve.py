@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from cachewatch.cache import (
@@ -48,9 +48,9 @@ class Sieve:
         """About how many bytes its notes take. The keys and values are the cache's own."""
         return 50 * (len(self._values) + len(self._held)) + 250 * len(self._unknown)
 
-    def incomplete(self, selection: Selection) -> tuple[str, ...]:
+    def incomplete(self, selection: Selection, unconverted: Mapping[Key, str] | None = None) -> tuple[str, ...]:
         missing = tuple(feed for feed in selection.feeds() if not feed.readable)
-        unknown = (*selection_doubts(selection), *self._unknown.values())
+        unknown = (*selection_doubts(selection), *{**(unconverted or {}), **self._unknown}.values())
         return Freshness((), missing, selection.feeds_without_kind(), unknown).incomplete
 
     def admits(self, selection: Selection, added: Added[Any], is_current: bool = True) -> bool:

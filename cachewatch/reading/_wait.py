@@ -11,7 +11,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeAlias, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, Unpack
 
 import attrs
 import trio
@@ -26,8 +26,10 @@ from cachewatch.cache import (
     ReadSet,
     Row,
     Selection,
+    all_unpacked,
     ask_for_poll,
     ask_for_reading,
+    asks_for_class,
     assess,
     check_covered,
     describe_key,
@@ -39,10 +41,10 @@ from cachewatch.cache import (
     note_tested,
     parse_goal,
     reading_doubt,
+    rows_as_asked,
     same_item_tests,
     selected_rows,
     selection_doubts,
-    unpacked,
     unseen,
 )
 from cachewatch.pipeline import Engine
@@ -53,6 +55,12 @@ from ._sieve import RECHECK_INTERVAL
 log = logging.getLogger("cachewatch.waits")
 
 T = TypeVar("T")
+if TYPE_CHECKING:  # the default is for a kind that is given by name
+    import typing_extensions
+
+    V = typing_extensions.TypeVar("V", default=Any)
+else:
+    V = TypeVar("V")
 
 #: What an entity must satisfy: `where` clauses, or a function of its value. None: only that it exists.
 Test: TypeAlias = str | Expression | Iterable[str | Expression] | Callable[[Any], object] | None
@@ -293,10 +301,10 @@ class Wait:
         self._alarm.cancel()
 
 
-Condition: TypeAlias = Callable[[Reader], list[Any] | Blocked]
+Found: TypeAlias = Callable[[Reader], list[V] | Blocked]
 
 
-def all_of(kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> Condition:
+def all_of(kind: type[V] | str, test: Test = None, **filters: Unpack[Filters]) -> Found[V]:
     """Every selected entity passes the test, and there is at least one. The wait returns their values."""
     query = Query(kind, **filters)
     goal = _goal(query, test)
@@ -307,14 +315,15 @@ def all_of(kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> C
         _note_tested(reader, [goal], rows)
         if not rows and not doubts:
             blockers = [f"there is no {query.describe()}"]
+        values = [] if doubts or blockers else _values(query, passed, doubts)
         if (read_set := engine_of(reader).state.read_set) is not None:
             read_set.doubt(doubts)
-        return Blocked(doubts + blockers) if doubts or blockers else [unpacked(row.value) for row in passed]
+        return Blocked(doubts + blockers) if doubts or blockers else values
 
     return ReadyMade(condition)
 
 
-def at_least(count: int, kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> Condition:
+def at_least(count: int, kind: type[V] | str, test: Test = None, **filters: Unpack[Filters]) -> Found[V]:
     """So many selected entities pass the test. Only live feeds count, and the others don't hold it up."""
     if not isinstance(count, int) or count < 1:
         raise BadQuery("count", f"expected 1 or more, got {count!r}")
@@ -345,8 +354,8 @@ def at_least(count: int, kind: type | str, test: Test = None, **filters: Unpack[
             # A feed in the middle of a batch puts the verdict off, but only if it has a part in it.
             read_set.feeds.update(f for each in behind.values() for f in each if len(passed) >= count or f.in_batch)
         _note_tested(reader, [query, goal], _witnesses(passed, count) if len(passed) >= count else None)
-        if len(passed) >= count:
-            return [unpacked(row.value) for row in passed]
+        if len(passed) >= count and len(values := _values(query, passed, doubts)) >= count:
+            return values
         if read_set is not None:  # "too few" is not known either, should the condition be negated
             read_set.doubt([*doubts, *unseen(selection.feeds_without_kind()), *hidden(selection, refuse=False)])
         return Blocked([f"{len(passed)} of {count} wanted: {query.describe()}", *doubts, *blockers])
@@ -354,7 +363,7 @@ def at_least(count: int, kind: type | str, test: Test = None, **filters: Unpack[
     return ReadyMade(condition)
 
 
-def any_of(kind: type | str, test: Test = None, **filters: Unpack[Filters]) -> Condition:
+def any_of(kind: type[V] | str, test: Test = None, **filters: Unpack[Filters]) -> Found[V]:
     """At least one selected entity passes the test."""
     return at_least(1, kind, test, **filters)
 
@@ -369,6 +378,12 @@ def gone(kind: type | str, **filters: Unpack[Filters]) -> Callable[[Reader], boo
         return Blocked(blockers) if blockers else True
 
     return ReadyMade(condition)
+
+
+def _values(query: Query, rows: list[Row], unknown: list[str]) -> list[Any]:
+    if asks_for_class(query.kinds, rows):
+        return [value for _, value in rows_as_asked(query.kinds, rows, unknown)]
+    return all_unpacked([row.value for row in rows])
 
 
 def _all_rows(reader: Reader, query: Query) -> tuple[list[Row], list[str]]:

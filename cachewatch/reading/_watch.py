@@ -24,10 +24,10 @@ from cachewatch.cache import (
     Selection,
     State,
     Turn,
+    TypedChanges,
     Updated,
     assess,
     schemas_are_coming,
-    unpacked_change,
     weigh_change,
 )
 from cachewatch.pipeline import Engine
@@ -373,11 +373,12 @@ class AnyThreadWatch(BaseWatch[T]):
 
 
 class _ChangeWatch(BaseWatch[Change[V]]):
-    def __init__(self, engine: Engine, query: Query) -> None:
+    def __init__(self, engine: Engine, query: Query, *, converts: bool = True) -> None:
         super().__init__(engine)
         self._query = query
         self._subscription = Subscription(engine.state, query)
         self._takes_changes = False
+        self._typed = TypedChanges(query.kinds if converts else ())
 
     async def __aenter__(self) -> Self:
         await self._engine.learn(self._query)
@@ -402,7 +403,7 @@ class _ChangeWatch(BaseWatch[Change[V]]):
         """As for a list: what may be missing from the changes so far, or not be as they say."""
         with self._engine.state.lock:
             selection = self._subscription.selection
-            return () if selection is None else self._subscription.sieve.incomplete(selection)
+            return () if selection is None else self._subscription.sieve.incomplete(selection, self._typed.unknown)
 
     def _patience(self) -> float:
         return max(0.0, self._subscription.due_at - self._engine.state.clock())
@@ -415,7 +416,7 @@ class _ChangeWatch(BaseWatch[Change[V]]):
 
     def _take(self) -> Change[V] | None:
         change = self._subscription.take()
-        return None if change is None else unpacked_change(change)
+        return None if change is None else self._typed.convert(self._subscription.selection, change)
 
     def _has_more(self) -> bool:
         return self._subscription.has_news

@@ -24,3 +24,4 @@ from ._query import Filters, Query, Requirement, check_function, parse_labels
 from ._reach import reach_of
 from ._reads import Page, count_rows, get_row, layouts, list_rows, read_page, selected_rows, served_entity, served_row
 from ._selection import Selection, Turn, describe_key
+from ._typed import TypedChanges, as_asked, asks_for_class, rows_as_asked

@@ -10,8 +10,8 @@ from cachewatch.base import BadQuery, CachewatchError, describe_error, some_of, 
 from cachewatch.cache.fields import CelTest, Test, Unknown, Verdict
 
 from .._changes import Key, unpacked
-from .._kind import LABEL_INDEX
-from .._state import KindRef, State, resolve_scope
+from .._kind import LABEL_INDEX, Unconvertible
+from .._state import KindRef, State, class_for, resolve_scope
 from .._tables import SLICE, FeedState, Partition, Row, SourceState, Table, describe_bad, not_ready
 from ._checks import PathChecks, index_doubt, redacted_path, unindexed
 from ._query import Query
@@ -57,6 +57,7 @@ class Selection:
             self.tables = [table for table in self.tables if table.source in self.sources]
         self._by_name = {(table.source.name, table.kind.name): table for table in self.tables}
         self._check_filters()
+        self._check_classes()
         self._checks = PathChecks(state, self._tests, self.tables, patient=patient)
         self.warnings = self._checks.warnings
         self._cut_down = {table for table in self.tables if self._tests and _kept_fields(table, self.scope)}
@@ -84,6 +85,12 @@ class Selection:
                     raise BadQuery("index", f'{table.kind.name} has no index "{index}"{suggest(index, table.indexes)}')
                 if not isinstance(key, str) and index in table.indexed_paths.values():
                     raise BadQuery("index", f'"{index}" is a field path, so its keys are text; got {key!r:.80}')
+
+    def _check_classes(self) -> None:
+        for table in self.tables:
+            cls = class_for(self.query.kinds, table.kind)
+            if cls and (problem := table.kind.__misfit__(cls, _kept_fields(table, self.scope))):
+                raise BadQuery("kind", f"{table.source.name}: {problem}")
 
     def feeds(self) -> list[FeedState]:
         """The feeds that the answer depends on."""
@@ -155,7 +162,11 @@ class Selection:
             yield self._ask(test, table, value, scope)
         if self.query.predicate is not None:
             try:
-                passes: Verdict = bool(self.query.predicate(unpacked(value)))
+                cls = class_for(self.query.kinds, table.kind)
+                value = unpacked(value) if cls is None else table.kind.__convert__(value, cls)
+                passes: Verdict = bool(self.query.predicate(value))
+            except Unconvertible as error:
+                passes = Unknown(str(error))
             except CachewatchError:  # such as WaitFailed, which is meant for the caller
                 raise
             except Exception as error:
@@ -275,6 +286,8 @@ def _no_such_kind(kind: KindRef, sources: list[SourceState]) -> Exception:
     if waiting:
         return not_ready(waiting)
     kinds = [table.kind for source in sources for table in source.tables.values()]
+    if not isinstance(kind, str) and (cure := next(filter(None, (each.__cure__(kind) for each in kinds)), None)):
+        return BadQuery("kind", cure)
     hint = suggest(name, {alias for each in kinds for alias in each.names})
     if kinds and not hint:
         hint = f"; the cache has {some_of(sorted({each.name for each in kinds}), most=20)}"

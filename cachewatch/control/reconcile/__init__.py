@@ -10,6 +10,7 @@ from ._reconciler import (
     ReconcilerOptions,
     Statistics,
     TerminalError,
+    Unconverted as Unconverted,
     changed,
 )
 from ._report import MAX_ERRORS, Report

@@ -7,13 +7,13 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, TypeVar, Unpack, cast, overload
+from typing import Any, Never, TypeVar, Unpack, cast, overload
 
 import trio
 
 from cachewatch.base import BadQuery, Duration, NotReady, Stale, parse_duration, some_of
 from cachewatch.cache import FeedState, Filters, Key, Query, Selection
-from cachewatch.kubernetes import Object, Source, choose_cluster, is_model, object_of, without_nulls
+from cachewatch.kubernetes import Object, Source, choose_cluster, is_model, object_of, told_type, without_nulls
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import (
     AlreadyExists,
@@ -104,13 +104,14 @@ class Context:
         writes: How many writes of this pass have changed something.
     """
 
-    def __init__(self, shared: Shared, reconciler: str, wake: Callable[[], None]) -> None:
+    def __init__(self, shared: Shared, reconciler: str, wake: Callable[[], None], own: Query) -> None:
         self.cache: Cache = shared.cache
         self.writes = 0
         self.__portal__ = shared.engine.portal
         self._shared = shared
         self._reconciler = reconciler
         self._wake = wake
+        self._own = own
         self._requeue_after = math.inf
         self._requeue_with_backoff = False
         self._waits_on: set[FeedState] = set()  # the feeds behind reads that were refused
@@ -137,18 +138,21 @@ class Context:
     @overload
     def get(self, kind: type[V], name: str, *, scope: str | None = None, source: str | None = None) -> V | None: ...
     @overload
-    def get(self, kind: Key) -> Any: ...
+    def get(self, kind: Key[Never]) -> Any: ...  # a bare `Key` fits this and the next, and so gives `Any`
+    @overload
+    def get(self, kind: Key[V]) -> V | None: ...
     @overload
     def get(self, kind: str, name: str, *, scope: str | None = None, source: str | None = None) -> Any: ...
     @anywhere
     def get(
         self, kind: Key | type | str, name: str | None = None, *, scope: str | None = None, source: str | None = None
     ) -> Any:
-        """One entity, by its key or as the cache's `get` finds it; None if it is absent."""
+        """One entity, by its key or as the cache's `get` finds it; None if it is absent.
+
+        A key of the reconciler's own kind gives the class that the reconciler was registered with.
+        """
         if isinstance(kind, Key):
-            if (value := self._shared.own_writes.beyond_doubt(kind)) is not None:
-                return value
-            source, kind, scope, name = kind
+            return self._shared.own_writes.as_asked(self._own, kind, self._at(kind))
         if name is None:
             raise BadQuery("name", "expected a Key, or a kind and a name")
         found = self._read(Query(kind, source, scope, name))
@@ -164,6 +168,10 @@ class Context:
         """The values that pass the filters, in key order."""
         return [value for _, value in self.items(kind, **filters)]
 
+    @overload
+    def items(self, kind: type[V], **filters: Unpack[Filters]) -> builtins.list[tuple[Key, V]]: ...
+    @overload
+    def items(self, kind: str, **filters: Unpack[Filters]) -> builtins.list[tuple[Key, Any]]: ...
     @anywhere
     def items(self, kind: type | str, **filters: Unpack[Filters]) -> builtins.list[tuple[Key, Any]]:
         """As `list`, with each value's key."""
@@ -274,6 +282,10 @@ class Context:
         except StoreError as error:
             self._shared.event_failures.record(error)
 
+    def _at(self, key: Key) -> Any:
+        value = self._shared.own_writes.beyond_doubt(key)
+        return self.get(key.kind, key.name, scope=key.scope, source=key.source) if value is None else value
+
     def _read(self, query: Query) -> builtins.list[tuple[Key, Any]]:
         try:
             return self._shared.own_writes.items(query)
@@ -341,6 +353,14 @@ class PassContext(Context):
     def requests(self) -> tuple[float, bool]:
         """After how long the pass has asked to run again, and whether with backoff."""
         return self._requeue_after, self._requeue_with_backoff
+
+    def unconverted(self, key: Key) -> Any:
+        return self._at(key)
+
+    def as_declared(self, parent: Any) -> Any:
+        """One of the reconciler's own objects, as the class that it was registered with."""
+        (cls,) = self._own.kinds
+        return parent.decode(cls) if isinstance(parent, Object) and isinstance(cls, type) and told_type(cls) else parent
 
     def refused_by(self) -> set[FeedState]:
         return self._waits_on

@@ -9,8 +9,9 @@ from typing import Any
 import attrs
 import trio
 
-from cachewatch.base import Stale, some_of
-from cachewatch.cache import FeedState, Key, Query, Selection, State, Unknown, bad_items, list_rows, unpacked
+from cachewatch.base import NotReady, Stale, some_of
+from cachewatch.cache import FeedState, Key, Query, Selection, State, Unknown, as_asked, bad_items, list_rows, unpacked
+from cachewatch.kubernetes import Object
 from cachewatch.store import Written, is_shown
 
 
@@ -68,6 +69,18 @@ class OwnWrites:
 
     def items(self, query: Query) -> list[tuple[Key, Any]]:
         """What the query selects, in key order. Raises `NotReady` or `Stale` unless all of it is live and known."""
+        return [(key, self.as_asked(query, key, value)) for key, value in self._unconverted(query)]
+
+    def as_asked(self, query: Query, key: Key, value: Any) -> Any:
+        """A value as the class that the query gives for its kind, if it gives one."""
+        if not isinstance(value, Object) or all(isinstance(kind, str) for kind in query.kinds):
+            return value
+        try:
+            return as_asked(query.kinds, self._state.tables(key.kind, key.source)[0], key, value)
+        except NotReady as error:
+            raise Unknowable(str(error)) from None
+
+    def _unconverted(self, query: Query) -> list[tuple[Key, Any]]:
         rows, freshness = list_rows(self._state, query, fresh=True)
         if freshness.incomplete:
             raise Unknowable(f"the read of {query.describe()} is incomplete: {some_of(freshness.incomplete)}")

@@ -25,7 +25,7 @@ from cachewatch.base import (
 )
 from cachewatch.cache import Change, FeedState, Filters, Key, Query, Selection, State, Updated
 from cachewatch.control.pools import check_amount
-from cachewatch.kubernetes import Object, ObjectKind
+from cachewatch.kubernetes import Object, ObjectKind, object_of, told_type
 from cachewatch.reading import Reader
 from cachewatch.store import Record
 from cachewatch.tasks import for_trio
@@ -49,6 +49,16 @@ BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0)
 _RESULTS = ("success", "requeue", "conflict", "paused", "error", "terminal", "timeout")
 
 
+@attrs.frozen
+class Unconverted:
+    """A predicate that is given whole objects, since a program's class may lack the fields that it compares."""
+
+    predicate: Predicate
+
+    def __call__(self, change: Change[Any]) -> object:
+        return self.predicate(change)
+
+
 def changed(*fields: str) -> Predicate:
     """Pass an update only if one of these dotted fields differs; pass every addition and removal.
 
@@ -61,12 +71,14 @@ def changed(*fields: str) -> Predicate:
     def predicate(change: Change[Any]) -> bool:
         return not isinstance(change, Updated) or any(_read(change.old, f) != _read(change.new, f) for f in fields)
 
-    return predicate
+    return Unconverted(predicate)
 
 
 def _read(value: Any, field: str) -> Any:
     if isinstance(value, Record) and field == "generation":
         return value.generation, value.deleted_at
+    if told_type(value.__class__):
+        value = object_of(value, "value")
     if isinstance(value, Object):
         if field == "generation":  # a kind without one, such as ConfigMap, passes on any change
             metadata = value.metadata
@@ -222,7 +234,7 @@ class Reconciler:
     def on_gone(self, function: G) -> G:
         """Decorate `f(key, last, context)`, to run in the reconciler's place for an object that is gone.
 
-        `last` is its last value, or None if the key was woken while absent.
+        `last` is its last value, or None if the key was woken while absent or the value does not fit its class.
         """
         self._definition.on_gone = _adapted(function, "on_gone", "key", "last", "context")
         return function

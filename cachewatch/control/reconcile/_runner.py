@@ -6,11 +6,12 @@ import contextlib
 import heapq
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, cast
 
+import attrs
 import trio
 
 from cachewatch.base import (
@@ -33,7 +34,7 @@ from .._election import Election
 from ._context import PassContext, Shared
 from ._own_writes import Unknowable
 from ._queue import Scheduler
-from ._reconciler import Definition, Interest, Statistics, Targets, TerminalError
+from ._reconciler import Definition, Interest, MapKeys, Statistics, Targets, TerminalError, Unconverted
 from ._report import FailingKey, Failure, Observer, Report
 
 log = logging.getLogger("cachewatch.reconciler")
@@ -103,7 +104,7 @@ class Waker:
             await self._targets.own.visit(lambda row: self._scheduler.add(row.key, routine=True))
 
     async def _follow(self, interest: Interest) -> None:
-        async with Watch[Any](self._shared.engine, interest.query) as changes:
+        async with Watch[Any](self._shared.engine, interest.query, converts=False) as changes:
             is_first_pass = True
             async for change in changes:
                 try:
@@ -120,7 +121,7 @@ class Waker:
             if is_own:
                 self._scheduler.drop(change.key)
                 self.gone.pop(change.key, None)
-        elif interest.when is not None and not interest.when(change):
+        elif not self._matters(interest, change):
             pass
         elif is_own:
             if isinstance(change, Removed) and self._reconciler.on_gone and self._is_deletion(change):
@@ -129,11 +130,30 @@ class Waker:
         else:
             for value in (change.old, change.new) if isinstance(change, Updated) else (change.value,):
                 if interest.keys is not None:
-                    keys = self._targets.keys(interest.keys(change.key, value, self._shared.cache), change.key)
+                    keys = self._mapped(interest.query, interest.keys, change.key, value)
                 else:
                     keys = self._targets.owners(change.key, value, every=interest.owners == "all")
                 for key in keys:
                     self._scheduler.add(key, routine=routine)
+
+    def _matters(self, interest: Interest, change: Change[Any]) -> object:
+        if interest.when is None or isinstance(interest.when, Unconverted):
+            return interest.when is None or interest.when(change)
+        convert = partial(self._shared.own_writes.as_asked, interest.query, change.key)
+        try:
+            if isinstance(change, Updated):
+                return interest.when(attrs.evolve(change, old=convert(change.old), new=convert(change.new)))
+            return interest.when(attrs.evolve(change, value=convert(change.value)))
+        except Unknowable:
+            return True
+
+    def _mapped(self, query: Query, keys: MapKeys, key: Key, value: Any) -> Iterable[Key]:
+        try:
+            value = self._shared.own_writes.as_asked(query, key, value)
+        except Unknowable as error:  # it may concern any of them
+            self._failures.record(error)
+            return [row.key for row in self._targets.own.rows()]
+        return self._targets.keys(keys(key, value, self._shared.cache), key)
 
     def _is_deletion(self, change: Removed[Any]) -> bool:
         """It may also have merely left the filter."""
@@ -238,7 +258,7 @@ class Runner:
 
     async def _reconcile(self, key: Key, since: float) -> None:
         reconciler, statistics, began = self._reconciler, self._statistics, trio.current_time()
-        context = PassContext(self._shared, reconciler.name, partial(self._scheduler.add, key))
+        context = PassContext(self._shared, reconciler.name, partial(self._scheduler.add, key), reconciler.own.query)
         error: BaseException | None = None
         limit = trio.CancelScope(deadline=began + reconciler.timeout, shield=True)
         self._passes.add(limit)
@@ -270,7 +290,11 @@ class Runner:
             await self._reconciler.function(key, context)
             return
         try:
-            await on_gone(key, last, context)
+            typed = self._shared.own_writes.as_asked(self._reconciler.own.query, key, last)
+        except Unknowable:
+            typed = None
+        try:
+            await on_gone(key, typed, context)
         except TerminalError:
             self._end_of_gone(key, last)
             raise
