@@ -162,6 +162,12 @@ def server_side_apply(cluster):
     assert refused(cluster.apply, config_map("a", resourceVersion=version(first))) == 409
     assert refused(cluster.apply, config_map("b", uid="1")) == 409
     assert refused(cluster.apply, config_map("b", {"k": 1})) == 500
+    cluster.create(config_map("unmanaged"))
+    cluster.patch("cm", "unmanaged", {"data": {"k": "1"}})
+    assert refused(cluster.apply, config_map("unmanaged", {"k": "2"})) == 409
+    cluster.apply(config_map("unmanaged", {"l": "2"}))
+    cluster.apply(manifest("v1", "Secret", "s", stringData={"k": "1", "l": "1"}))
+    cluster.apply(manifest("v1", "Secret", "s", stringData={"k": "2"}))
 
 
 @scenario
@@ -300,6 +306,21 @@ def garbage_collection(cluster):
 
 
 @scenario
+def deleting_a_namespace(cluster):
+    name = f"{cluster.namespace}-doomed"
+    cluster.create(manifest("v1", "Namespace", name))
+    cluster.create(config_map("free", namespace=name))
+    cluster.create(config_map("held", namespace=name, finalizers=HOLD))
+    cluster.delete("ns", name)
+    eventually(
+        lambda: [("deletionTimestamp" in each["metadata"]) for each in cluster.list("cm", namespace=name)] == [True]
+    )
+    assert refused(cluster.create, config_map("late", namespace=name)) == 403
+    cluster.patch("cm", "held", {"metadata": {"finalizers": None}}, namespace=name)
+    eventually(lambda: cluster.get("ns", name) is None)
+
+
+@scenario
 def scale(cluster):
     cluster.create(workload())
     cluster.apply(widget(size=2))
@@ -314,6 +335,8 @@ def scale(cluster):
             == 409
         )
         assert refused(cluster.patch, resource, name, {"spec": {"replicas": -1}}, subresource="scale") == 422
+    cluster.apply(widget(size=2))
+    cluster.patch("wdg", "w", {"spec": {"replicas": 3}}, subresource="scale")
     assert refused(cluster.apply, widget(size=2)) == 409
 
 
@@ -378,7 +401,7 @@ def watches(cluster):
 
 def comparable(value, key=""):
     """Without what each server picks for itself."""
-    if key in ("resourceVersion", "time", "creationTimestamp", "deletionTimestamp", "nodePort"):
+    if key in ("resourceVersion", "time", "creationTimestamp", "deletionTimestamp", "nodePort", "lastTransitionTime"):
         return "..."
     if key == "managedFields":
         value = sorted(value, key=lambda each: (each["manager"], each["operation"], each.get("subresource", "")))
@@ -387,6 +410,16 @@ def comparable(value, key=""):
     if isinstance(value, list):
         return [comparable(item) for item in value]
     return re.sub(r"[-0-9a-f]{36}|10\.96\.\d+\.\d+|made-.{5}", "...", value) if isinstance(value, str) else value
+
+
+def differing(ours, theirs, path=""):
+    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
+        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        for key in ours | theirs:
+            yield from differing(ours.get(key, "nothing"), theirs.get(key, "nothing"), f"{path}.{key}")
+    elif ours != theirs:
+        yield f"{path} is {ours!r}, and on the real server {theirs!r}"
 
 
 def answers_to_writes(run, cluster):
@@ -417,17 +450,20 @@ def lab(kube_lab):
 
 @pytest.mark.parametrize("run", SCENARIOS)
 def test_the_fake_alone(run):
-    with FakeKubernetes(DEFINITIONS) as fake:
+    with FakeKubernetes(DEFINITIONS, namespace="shop") as fake:
         run(fake)
 
 
 @pytest.mark.parametrize("run", SCENARIOS)
 def test_the_fake_answers_as_the_real_server_does(run, lab, kube_namespace):
-    with lab.collecting() if run.__name__ == "garbage_collection" else contextlib.nullcontext():
+    with (
+        lab.collecting() if run.__name__ in ("garbage_collection", "deleting_a_namespace") else contextlib.nullcontext()
+    ):
         expected = answers_to_writes(run, RealKubernetes(lab, kube_namespace))
     with FakeKubernetes(DEFINITIONS, namespace=kube_namespace) as fake:
-        for ours, theirs in zip(answers_to_writes(run, fake), expected, strict=True):
-            assert json.dumps(ours, indent=1, sort_keys=True) == json.dumps(theirs, indent=1, sort_keys=True)
+        pairs = zip(answers_to_writes(run, fake), expected, strict=True)
+    differences = [f"{ours[0]}: {each}" for ours, theirs in pairs for each in differing(ours[1:], theirs[1:])]
+    assert not differences, "\n".join(differences)
 
 
 def test_the_built_in_schemas_are_the_real_servers(kube_lab):

@@ -8,6 +8,7 @@ from cachewatch.server.kubernetes import StatusError
 
 from ._errors import Json, Refusal
 from ._schemas import PRESERVES, field_schema
+from ._types import Type
 
 #: Its steps are written as in FieldsV1: `f:NAME`, `k:{KEYS}` or `v:VALUE`.
 Path: TypeAlias = tuple[str, ...]
@@ -46,6 +47,12 @@ def _walk(value: Any, schema: Json, path: Path = ()) -> Iterator[tuple[Path, Any
         is_member = parts is None or item == {} or step[2:] not in schema.get("properties", ())
         yield (*path, step), item if parts is None else _BRANCH, is_member
         yield from _walk(item, inner, (*path, step))
+
+
+def _empty_struct(schema: Json) -> Json:
+    fields = schema.get("properties", {})
+    lists: Json = {name: [] for name in schema.get("required", ()) if "items" in fields[name]}
+    return lists | {name: _empty_struct(each) for name, each in fields.items() if each.get("default") == {}}
 
 
 def _can_be_owned(path: Path) -> bool:
@@ -109,23 +116,33 @@ def _dotted(path: Path) -> str:
 
 
 class Ownership:
-    """The managers of one object, through one write by `manager`. `has_status` is true if that is a subresource."""
+    """The managers of one object, through one write by `manager`."""
 
-    def __init__(self, live: Json, schema: Json, manager: Manager, has_status: bool) -> None:
-        self._live, self._schema, self._manager, self._has_status = live, schema, manager, has_status
+    def __init__(self, old: Json | None, type: Type, manager: Manager) -> None:
+        # A built-in object starts as its empty struct, whose fields nobody comes to own by creating it.
+        empty = {} if type.is_custom else _empty_struct(type.schema)
+        self._empty = {path for path, _, _ in _walk(empty, type.schema)}
+        self._live = live = old or empty
+        self._schema, self._manager, self._has_status = type.schema, manager, "status" in type.subresources
         entries = live.get("metadata", {}).get("managedFields", ())
         self._entries = {Manager(it["manager"], it["operation"], it.get("subresource", "")): it for it in entries}
         self._owned = {manager: set(_read(entry["fieldsV1"])) for manager, entry in self._entries.items()}
         self._has_changed = False
+        # Once an object has no managers, the server tracks none until the next apply.
+        self._is_tracked = bool(entries) or old is None
 
-    def update(self, new: Json) -> None:
+    def update(self, new: Json, *, claims: bool = True) -> None:
         changed, removed = self._compare(new)
         self._take(changed | removed)
-        self._owned[self._manager] = self._owned.get(self._manager, set()) | changed
+        if self._is_tracked and claims:
+            self._owned[self._manager] = self._owned.get(self._manager, set()) | changed
 
     def apply(self, wanted: Json, *, force: bool) -> Json:
         """The object with these fields in it, and without those that only this manager's last apply had."""
         self._check_keys(wanted, self._schema)
+        if not self._is_tracked:
+            present = {path for path, _, _ in _walk(self._live, self._schema)} - self._empty
+            self._owned[Manager("before-first-apply", "Update")] = set(filter(self._may_write, present))
         before = self._owned.get(self._manager, set())
         ours = {path for path, _, is_member in _walk(wanted, self._schema) if is_member and self._may_write(path)}
         self._owned[self._manager] = ours

@@ -11,6 +11,9 @@ from ._types import DEFINITIONS, Type
 
 Problems: TypeAlias = Iterator[tuple[str, str]]
 
+#: The finalizer of a PersistentVolumeClaim.
+IN_USE = "kubernetes.io/pvc-protection"
+
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"(?=[^/]{{1,253}}(/|\Z)){_LABEL}(\.{_LABEL})*"
 _WORD = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -84,21 +87,46 @@ def complete(type: Type, new: Json, old: Json | None, allocate: Callable[[], int
             spec["finalizers"] = ["kubernetes"]
             metadata.setdefault("labels", {})["kubernetes.io/metadata.name"] = metadata["name"]
         case "pods" if old is None:
-            new["status"] = {"phase": "Pending"}
+            if "priorityClassName" in spec or "runtimeClassName" in spec:
+                raise NotModelled("a Pod's priority class or runtime class")
+            new["status"] = {"phase": "Pending", "qosClass": _quality(spec)}
+            spec |= {"priority": 0, "preemptionPolicy": "PreemptLowerPriority"}
+            for taint in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"):
+                given = spec.setdefault("tolerations", [])
+                if not any(
+                    it.get("key", taint) == taint and it.get("effect", "NoExecute") == "NoExecute" for it in given
+                ):
+                    given.append({"key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300})
+        case "persistentvolumeclaims" if old is None:
+            metadata["finalizers"] = [*dict.fromkeys([*metadata.get("finalizers", ()), IN_USE])]
+        case "daemonsets.apps":
+            key = "deprecated.daemonset.template.generation"
+            count = int(at(old, "metadata.annotations", {}).get(key, 0)) + (
+                spec["template"] != at(old, "spec.template")
+            )
+            metadata.setdefault("annotations", {})[key] = str(count)
         case "jobs.batch" if not spec["manualSelector"]:
             labels = spec["template"]["metadata"].setdefault("labels", {})
+            if metadata.get("labels", {}) == labels:
+                metadata["labels"] = labels
             for prefix in ("", "batch.kubernetes.io/"):
                 labels |= {f"{prefix}controller-uid": metadata["uid"], f"{prefix}job-name": metadata["name"]}
             spec.setdefault("selector", {"matchLabels": {"batch.kubernetes.io/controller-uid": metadata["uid"]}})
-            metadata.setdefault("labels", dict(labels))
         case "services" if spec["type"] != "ExternalName":
-            if spec.get("ipFamilyPolicy") == "RequireDualStack" or "IPv6" in spec.get("ipFamilies", ()):
+            is_bare = spec.get("clusterIP") == "None" and "selector" not in spec
+            if not is_bare and (
+                spec.get("ipFamilyPolicy") == "RequireDualStack" or "IPv6" in spec.get("ipFamilies", ())
+            ):
                 raise NotModelled("a Service with IPv6")
             address = (
                 spec.get("clusterIP") or at(old, "spec.clusterIP") or "10.96.{}.{}".format(*divmod(allocate(), 256))
             )
             spec |= {"clusterIP": address, "clusterIPs": [address], "ipFamilies": ["IPv4"]}
-            spec.setdefault("ipFamilyPolicy", "SingleStack")
+            if (
+                spec.setdefault("ipFamilyPolicy", "RequireDualStack" if is_bare else "SingleStack") != "SingleStack"
+                and is_bare
+            ):
+                spec["ipFamilies"].append("IPv6")
             held = {each.get("name"): each.get("nodePort") for each in at(old, "spec.ports", ())}
             for port in (
                 spec.get("ports", ()) if spec.get("allocateLoadBalancerNodePorts", spec["type"] == "NodePort") else ()
@@ -115,6 +143,18 @@ def complete(type: Type, new: Json, old: Json | None, allocate: Callable[[], int
                 "conditions": conditions,
                 "storedVersions": [*dict.fromkeys(stored)],
             }
+
+
+def _quality(spec: Json) -> str:
+    containers = (*spec.get("containers", ()), *spec.get("initContainers", ()))
+    pairs = [
+        (at(it, f"resources.requests.{name}"), at(it, f"resources.limits.{name}"))
+        for it in containers
+        for name in ("cpu", "memory")
+    ]
+    if all(request and request == limit for request, limit in pairs):
+        return "Guaranteed"
+    return "Burstable" if any(map(any, pairs)) else "BestEffort"
 
 
 def rule_problems(type: Type, new: Json, old: Json | None) -> Problems:
@@ -183,7 +223,7 @@ def _kind_problems(kind: str, new: Json) -> Problems:
                 yield "spec.ports", "Required value: each of several ports needs a name of its own"
             if not all(0 < port["port"] < 2**16 for port in ports):
                 yield "spec.ports", "Invalid value: must be between 1 and 65535, inclusive"
-        case "Event" if "eventTime" not in new:
+        case "Event" if not new["eventTime"]:
             if (new["involvedObject"].get("namespace") or "default") != new["metadata"]["namespace"]:
                 yield "involvedObject.namespace", "Invalid value: does not match event.namespace"
         case "Lease" if spec.get("leaseDurationSeconds", 1) <= 0:

@@ -99,7 +99,7 @@ def _has_format(value: Any, name: str | None) -> bool:
 
 
 def _type(validator: Any, expected: str, value: Any, schema: Json) -> Iterator[Exception]:
-    if value is not None or not schema.get("nullable"):
+    if value is not None or not (schema.get("nullable") or schema.get("title") in ("Time", "MicroTime")):
         yield from jsonschema.Draft4Validator.VALIDATORS["type"](validator, expected, value, schema)
 
 

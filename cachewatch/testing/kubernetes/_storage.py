@@ -12,7 +12,7 @@ import msgspec
 from cachewatch.server.kubernetes import StatusError
 
 from ._errors import Json, NotModelled
-from ._rules import at
+from ._rules import IN_USE, at
 from ._types import DEFINITIONS, Type, built_in_types, defined_types
 
 #: The namespace, which may be empty, and the name.
@@ -91,8 +91,10 @@ class Storage:
         self._record(resource, place, new := with_metadata(new, resourceVersion=str(self.version + 1)))
         return new
 
-    def delete(self, resource: str, old: Json, propagation: str | None = None, grace: int | None = None) -> Json | None:
-        """The object if it stays for now, or None."""
+    def delete(
+        self, resource: str, old: Json, propagation: str | None = None, grace: int | None = None
+    ) -> tuple[Json, bool]:
+        """The object as the deletion leaves it, and whether it stays for now."""
         metadata, finalizers = old["metadata"], at(old, "metadata.finalizers", [])
         if propagation is None and resource == "jobs.batch" and _FOREGROUND not in finalizers:
             propagation = "Orphan"
@@ -108,11 +110,12 @@ class Storage:
             new = with_metadata(new, generation=metadata["generation"] + 1)
         if resource == "namespaces":
             new["status"] = {"phase": "Terminating"}
-        self.put(resource, new)
-        return self.tables[resource].get(place_of(old))
+        new = self.put(resource, new)
+        stays = place_of(old) in self.tables[resource]
+        return new if stays or resource == "pods" else old, stays
 
     def collect_garbage(self) -> None:
-        """Do at once what the controllers of owners, namespaces and definitions would soon do."""
+        """Do at once what the controllers of owners, namespaces, definitions and claims would soon do."""
         while self._unsettled:
             resource, place = self._unsettled.popleft()
             if (value := self.tables[resource].get(place)) is not None:
@@ -133,6 +136,7 @@ class Storage:
             self.types = [*built_in_types(), *defined]
         self._unsettled += [(resource, place), ("namespaces", ("", place[0])), (DEFINITIONS, ("", resource))]
         if old is not None:
+            self._unsettled += [("persistentvolumeclaims", each) for each in _claims(old)]
             related = [*filter(None, self._owners(old)), *(self._dependents(old) if new is None else ())]
             self._unsettled += [(name, place_of(each)) for name, each in related]
         self._changed()
@@ -197,13 +201,20 @@ class Storage:
                 self._check_owners(name, each)
         references = (reference for _, each in self._dependents(value) for reference in _references(each))
         is_blocked = any(each["uid"] == uid and each.get("blockOwnerDeletion") for each in references)
-        done = (_ORPHAN,) if is_blocked else (_ORPHAN, _FOREGROUND)
+        users = (pod for pod in self.tables["pods"].values() if at(pod, "spec.nodeName"))
+        is_used = IN_USE in finalizers and any(place_of(value) in _claims(pod) for pod in users)
+        done = (_ORPHAN, None if is_blocked else _FOREGROUND, None if is_used else IN_USE)
         if self.tables[resource].get(place_of(value)) is value:
             self.put(resource, with_metadata(value, finalizers=[each for each in finalizers if each not in done]))
 
 
 def _references(value: Json) -> list[Json]:
     return value["metadata"].get("ownerReferences", [])  # type: ignore[no-any-return]
+
+
+def _claims(pod: Json) -> list[Place]:
+    volumes = at(pod, "spec.volumes", ()) if pod["kind"] == "Pod" else ()
+    return [(place_of(pod)[0], name) for each in volumes if (name := at(each, "persistentVolumeClaim.claimName"))]
 
 
 def _waits(owner: Json) -> bool:

@@ -23,6 +23,12 @@ MERGE, JSON_PATCH, APPLY = (f"application/{it}" for it in ("merge-patch+json", "
 _SERVERS_OWN = ("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds", "generation")
 #: A PUT of these must name a version, as must that of any custom resource.
 _CONDITIONAL = ("leases.coordination.k8s.io", "poddisruptionbudgets.policy", DEFINITIONS)
+_EVICTED = {
+    "type": "DisruptionTarget",
+    "status": "True",
+    "reason": "EvictionByEvictionAPI",
+    "message": "Eviction API: evicting",
+}
 _CREATED_BY_PUT = ("Event", "Lease", "Service", "Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding")
 
 
@@ -68,7 +74,7 @@ class Target:
     def create(self, body: Json) -> tuple[int, Json]:
         new = self._decode(body)
         if "resourceVersion" in new["metadata"]:
-            raise StatusError(500, "resourceVersion should not be set on objects to be created")
+            raise Refusal(500, "", "resourceVersion should not be set on objects to be created")
         return self._update(None, new)
 
     def update(self, body: Json) -> tuple[int, Json]:
@@ -115,9 +121,9 @@ class Target:
         if self.type.name == "namespaces" and self.call.name in ("default", "kube-system", "kube-public"):
             raise StatusError(403, f'namespaces "{self.call.name}" is forbidden: this namespace may not be deleted')
         self._check_preconditions(old, options.get("preconditions") or {})
-        left = self.storage.delete(self.type.name, old, propagation, options.get("gracePeriodSeconds"))
-        if left or self.type.name in ("pods", "services", "serviceaccounts", "persistentvolumeclaims"):
-            return 200, left or old
+        left, stays = self.storage.delete(self.type.name, old, propagation, options.get("gracePeriodSeconds"))
+        if stays or self.type.name in ("pods", "services", "serviceaccounts", "persistentvolumeclaims"):
+            return 200, left
         return 200, _success(details={"name": self.call.name, "uid": old["metadata"]["uid"]})
 
     def evict(self, eviction: Json) -> tuple[int, Json]:
@@ -129,7 +135,11 @@ class Target:
             pod, "metadata.deletionTimestamp"
         ):
             self._spend_budget(pod)
-        self.delete(options)
+        if "deletionTimestamp" not in pod["metadata"]:
+            others = [each for each in at(pod, "status.conditions", ()) if each["type"] != _EVICTED["type"]]
+            conditions = [*others, _EVICTED | {"lastProbeTime": None, "lastTransitionTime": timestamp()}]
+            self.storage.put("pods", pod | {"status": pod["status"] | {"conditions": conditions}})
+        self.delete(options | {"preconditions": None})
         return 201, _success(code=201)
 
     def _spend_budget(self, pod: Json) -> None:
@@ -188,7 +198,8 @@ class Target:
         for name in reversed(self.type.subresources["scale"]["specReplicasPath"].split(".")[1:]):
             patch = {name: patch}
         new = with_metadata(_merge(old, patch), resourceVersion=at(scale, "metadata.resourceVersion"))
-        return 200, self._scale(self._update(old, self._decode(new))[1])
+        claims = bool(at(scale, "spec.replicas"))  # a Scale leaves 0 out, so then nobody owns the field
+        return 200, self._scale(self._update(old, self._decode(new), claims=claims)[1])
 
     def _decode(self, body: Any, misfit: int = 400) -> Json:
         resource, head = self.type.resource, {"apiVersion": self.call.api_version, "kind": self.type.resource.kind}
@@ -214,17 +225,15 @@ class Target:
 
     def _ownership(self, old: Json | None, operation: str) -> Ownership:
         manager = Manager(self.call.option("fieldManager") or "cachewatch", operation, self.call.subresource)
-        # A built-in object starts as its empty struct, whose fields nobody comes to own by creating it.
-        empty = {} if self.type.is_custom else _empty(self.type.schema)
-        return Ownership(old or empty, self.type.schema, manager, "status" in self.type.subresources)
+        return Ownership(old, self.type, manager)
 
-    def _update(self, old: Json | None, new: Json) -> tuple[int, Json]:
+    def _update(self, old: Json | None, new: Json, *, claims: bool = True) -> tuple[int, Json]:
         entries, version = at(new, "metadata.managedFields"), at(new, "metadata.resourceVersion")
         is_current = old and version in (None, old["metadata"]["resourceVersion"])
         if is_current and entries not in (None, at(old, "metadata.managedFields")):
             raise NotModelled("a change to metadata.managedFields")
         ownership = self._ownership(old, "Update")
-        ownership.update(new)
+        ownership.update(new, claims=claims)
         return self._store(old, new, ownership)
 
     def _apply(self, wanted: Any) -> tuple[int, Json]:
@@ -297,10 +306,6 @@ class Target:
                 raise NotModelled("a change to annotations through the status of a built-in kind")
         kept = {name: before[name] for name in _SERVERS_OWN if name in before}
         return with_metadata(new, **kept, uid=new["metadata"].get("uid", before["uid"]), resourceVersion=version)
-
-
-def _empty(schema: Json) -> Json:
-    return {name: _empty(each) for name, each in schema.get("properties", {}).items() if each.get("default") == {}}
 
 
 def _timeless(entries: list[Json]) -> list[Json]:
