@@ -48,9 +48,9 @@ class BlockingClient:
     if TYPE_CHECKING:  # a decorator loses overloads
 
         @overload
-        def get(self, what: Key | str | Data, name: str = ..., *, namespace: str = ...) -> Object | None: ...
+        def get(self, what: Key | str | Data, name: str = ..., *, namespace: str | None = ...) -> Object | None: ...
         @overload
-        def get(self, what: type[T], name: str, *, namespace: str = ...) -> T | None: ...
+        def get(self, what: type[T], name: str, *, namespace: str | None = ...) -> T | None: ...
         @overload
         def get(self, what: T) -> T | None: ...
         def get(self, *arguments: Any, **options: Any) -> Any:
@@ -65,19 +65,31 @@ class BlockingClient:
 
         @overload
         def apply(
-            self, manifest: Data, *, owner: object = ..., manager: str = ..., force: bool = ..., subresource: str = ...
+            self,
+            manifest: Data,
+            *,
+            owner: object = ...,
+            manager: str = ...,
+            force: bool = ...,
+            subresource: str | None = ...,
         ) -> Object: ...
         @overload
         def apply(
-            self, manifest: T, *, owner: object = ..., manager: str = ..., force: bool = ..., subresource: str = ...
+            self,
+            manifest: T,
+            *,
+            owner: object = ...,
+            manager: str = ...,
+            force: bool = ...,
+            subresource: str | None = ...,
         ) -> T: ...
         def apply(self, *arguments: Any, **options: Any) -> Any:
             """As `Client.apply`."""
 
         @overload
-        def update(self, value: Data, *, subresource: str = ...) -> Object: ...
+        def update(self, value: Data, *, subresource: str | None = ...) -> Object: ...
         @overload
-        def update(self, value: T, *, subresource: str = ...) -> T: ...
+        def update(self, value: T, *, subresource: str | None = ...) -> T: ...
         def update(self, *arguments: Any, **options: Any) -> Any:
             """As `Client.update`."""
 
@@ -87,10 +99,10 @@ class BlockingClient:
             what: Key | str | Data,
             name: str = ...,
             *,
-            namespace: str = ...,
+            namespace: str | None = ...,
             merge: Data = ...,
             json: Steps = ...,
-            subresource: str = ...,
+            subresource: str | None = ...,
         ) -> Object: ...
         @overload
         def patch(
@@ -98,13 +110,13 @@ class BlockingClient:
             what: type[T],
             name: str,
             *,
-            namespace: str = ...,
+            namespace: str | None = ...,
             merge: Data = ...,
             json: Steps = ...,
-            subresource: str = ...,
+            subresource: str | None = ...,
         ) -> T: ...
         @overload
-        def patch(self, what: T, *, merge: Data = ..., json: Steps = ..., subresource: str = ...) -> T: ...
+        def patch(self, what: T, *, merge: Data = ..., json: Steps = ..., subresource: str | None = ...) -> T: ...
         def patch(self, *arguments: Any, **options: Any) -> Any:
             """As `Client.patch`."""
 

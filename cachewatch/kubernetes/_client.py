@@ -82,8 +82,9 @@ class Client:
     not be watched. `namespace` is by default the kubeconfig's. A result has the class that was given, or is an
     `Object`.
 
-    A refusal raises `NotFound`, `AlreadyExists`, `Conflict`, `InvalidRecord`, or for missing rights `StoreError`. After
-    `Unavailable`, a write may or may not have happened: it is never sent again for you.
+    It raises the errors of `cachewatch.store`: `NotFound`, `AlreadyExists`, `Conflict`, `InvalidRecord` (for a
+    misspelt field too), or for missing rights `StoreError`. After `Unavailable`, a write may or may not have happened:
+    it is never sent again for you.
 
     Args:
         cache: A cache, the handle from `start`, or the context of a reconciler or job handler.
@@ -99,9 +100,9 @@ class Client:
             self._requests()
 
     @overload
-    async def get(self, what: Key | str | Data, name: str = ..., *, namespace: str = ...) -> Object | None: ...
+    async def get(self, what: Key | str | Data, name: str = ..., *, namespace: str | None = ...) -> Object | None: ...
     @overload
-    async def get(self, what: type[T], name: str, *, namespace: str = ...) -> T | None: ...
+    async def get(self, what: type[T], name: str, *, namespace: str | None = ...) -> T | None: ...
     @overload
     async def get(self, what: T) -> T | None: ...
     @_on_the_caches_loop
@@ -131,11 +132,17 @@ class Client:
 
     @overload
     async def apply(
-        self, manifest: Data, *, owner: object = ..., manager: str = ..., force: bool = ..., subresource: str = ...
+        self,
+        manifest: Data,
+        *,
+        owner: object = ...,
+        manager: str = ...,
+        force: bool = ...,
+        subresource: str | None = ...,
     ) -> Object: ...
     @overload
     async def apply(
-        self, manifest: T, *, owner: object = ..., manager: str = ..., force: bool = ..., subresource: str = ...
+        self, manifest: T, *, owner: object = ..., manager: str = ..., force: bool = ..., subresource: str | None = ...
     ) -> T: ...
     @_on_the_caches_loop
     async def apply(
@@ -161,9 +168,9 @@ class Client:
         return target.result(await self._write("apply", target, body, subresource, params))
 
     @overload
-    async def update(self, value: Data, *, subresource: str = ...) -> Object: ...
+    async def update(self, value: Data, *, subresource: str | None = ...) -> Object: ...
     @overload
-    async def update(self, value: T, *, subresource: str = ...) -> T: ...
+    async def update(self, value: T, *, subresource: str | None = ...) -> T: ...
     @_on_the_caches_loop
     async def update(self, value: object, *, subresource: str | None = None) -> Any:
         """Replace an object with an edited copy. Raises `Conflict` if it has changed since it was read.
@@ -189,10 +196,10 @@ class Client:
         what: Key | str | Data,
         name: str = ...,
         *,
-        namespace: str = ...,
+        namespace: str | None = ...,
         merge: Data = ...,
         json: Steps = ...,
-        subresource: str = ...,
+        subresource: str | None = ...,
     ) -> Object: ...
     @overload
     async def patch(
@@ -200,13 +207,13 @@ class Client:
         what: type[T],
         name: str,
         *,
-        namespace: str = ...,
+        namespace: str | None = ...,
         merge: Data = ...,
         json: Steps = ...,
-        subresource: str = ...,
+        subresource: str | None = ...,
     ) -> T: ...
     @overload
-    async def patch(self, what: T, *, merge: Data = ..., json: Steps = ..., subresource: str = ...) -> T: ...
+    async def patch(self, what: T, *, merge: Data = ..., json: Steps = ..., subresource: str | None = ...) -> T: ...
     @_on_the_caches_loop
     async def patch(
         self,

@@ -68,10 +68,13 @@ class Requests:
         if resource.namespaced:
             metadata["namespace"] = self.namespace(resource, given)
         if owner is not None:
-            if not owner.uid or not (owner.namespace or not await self._is_namespaced(owner)):
+            if not owner.uid or (not owner.namespace and await self._is_namespaced(owner)):
                 raise InvalidRecord("owner", "expected it as read from the cluster, with its uid and namespace")
             reference = {"apiVersion": owner.api_version, "kind": owner.kind, "name": owner.name, "uid": owner.uid}
-            others = [each for each in metadata.get("ownerReferences") or () if each.get("uid") != owner.uid]
+            listed = metadata.get("ownerReferences") or []
+            if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+                raise InvalidRecord("manifest.metadata.ownerReferences", "expected a list of mappings")
+            others = [each for each in listed if each.get("uid") != owner.uid]
             metadata["ownerReferences"] = [*others, {**reference, "controller": True}]
         return resource
 
@@ -140,6 +143,8 @@ def _public(error: FeedError) -> StoreError:
         case api.APIError() if "DisruptionBudget" in error.causes:
             return EvictionRefused(str(error))
         case api.Invalid() | api.APIError(code=413):
+            return InvalidRecord("object", str(error))
+        case api.APIError(code=500) if "failed to create typed patch object" in str(error):  # apply, against the schema
             return InvalidRecord("object", str(error))
         case NeedsAttention() | api.APIError(code=405 | 406 | 415):
             return StoreError(str(error))

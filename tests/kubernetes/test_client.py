@@ -203,6 +203,8 @@ async def test_refusals_are_typed_and_say_why(watching, make, kube_namespace):
             (InvalidRecord, "resourceVersion", client.update(make("a"))),
             (InvalidRecord, "only part of secrets", client.update(secret)),
             (InvalidRecord, 'unknown field "dtaa"', client.create(make("b", dtaa={}))),
+            (InvalidRecord, "not declared in schema", client.apply(make("b", dtaa={}))),
+            (InvalidRecord, '^[^{]*unknown field "dtaa"$', client.patch(secret, merge={"dtaa": 1})),  # never quoted
             (InvalidRecord, "JSON", client.create(make("b", data={"k": object()}))),
             (InvalidRecord, "either merge=", client.patch(note, merge=[])),
             (InvalidRecord, "never be deleted", client.create(role, owner=note)),

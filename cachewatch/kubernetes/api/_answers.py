@@ -1,5 +1,6 @@
 """Why the API server refuses. Each error is a `FeedError`, so a feed can let it through."""
 
+import re
 from collections.abc import Mapping
 
 import msgspec
@@ -9,6 +10,8 @@ from cachewatch.tasks import asked_pause
 
 #: The longest `Retry-After` that is honoured in full, in seconds.
 MAX_RETRY_AFTER = 600
+#: The refusal of a patch quotes the whole patched object, which may be a Secret.
+_QUOTED_OBJECT = re.compile(r'(?<=patch: )Invalid value: "(?:[^"\\]++|\\.)*+": ')
 
 
 class Unreachable(FeedError):
@@ -79,7 +82,7 @@ def refusal(action: str, body: bytes, code: int = 0, headers: Mapping[str, str] 
         status.message = f"redirected to {location[:200]}; if that is the cluster, make it the kubeconfig's server"
     code, details = code or status.code, status.details or _Details()
     summary = " ".join(filter(None, [f"cannot {action}: {code}", status.reason]))
-    explanation = "" if status.message == status.reason else " ".join(status.message.split())
+    explanation = "" if status.message == status.reason else " ".join(_QUOTED_OBJECT.sub("", status.message).split())
     cls = AlreadyExists if status.reason == "AlreadyExists" else _BY_CODE.get(code, APIError)
     causes = tuple(cause.reason for cause in details.causes or ())
     error = cls(printable(f"{summary}: {explanation}" if explanation else summary), code, status.reason, causes)
