@@ -68,8 +68,8 @@ class _WebhookKeys(TypedDict, total=False):
     Args:
         webhook: The URL to POST to, or a secret that holds it. Any 2xx is success. Redirects are not followed, and the
             usual proxy variables are.
-        headers: By name, each a text with `{fields}`, or a secret. In a field, control characters are spelled out, and
-            only the first 1,000 characters are sent.
+        headers: By name, each a text with `{fields}`, or a secret. In a field, all but printable ASCII is spelled
+            out with backslashes, and only the first 1,000 characters are sent.
         body: What to send in place of the job's input: a table, a list or a string of JSON. Its strings may hold
             `{fields}`.
         escape: With `"slack"`, fields in the body can't make mentions or links. That is the default for Slack's URLs.
@@ -156,8 +156,8 @@ class Actions:
     def _header(self, name: str, value: str | Mapping[str, Any]) -> Text | SecretText:
         if not _HEADER_NAME.fullmatch(name) or name.lower() in ("content-length", "transfer-encoding"):
             raise ConfigError("headers", f"{name!r:.80} can't be the name of a header here")
-        if not (value if isinstance(value, str) else value.get("prefix", "")).isprintable():
-            raise ConfigError("headers", f"{name} has a line break or another control character")
+        if not re.fullmatch("[ -~]*", value if isinstance(value, str) else value.get("prefix", "")):
+            raise ConfigError("headers", f"{name} has a line break, or another character that is not printable ASCII")
         return Text(value, "headers") if isinstance(value, str) else self._secret(value, "headers")
 
     def _secret(self, keys: Mapping[str, Any], setting: str) -> SecretText:

@@ -42,6 +42,8 @@ def write_files_named_in(table, directory):
             trustme.CA().cert_pem.write_to_path(directory / value)
         elif key == "kubeconfig":
             (directory / value).write_text(json.dumps(KUBECONFIG))
+        elif key == "file":
+            (directory / value).write_text("https://hooks.example.com/example")
         elif key == "path" or key.endswith("_file"):
             assert not Path(value).is_absolute()
             (directory / value).write_text("example")

@@ -17,7 +17,7 @@ import msgspec
 import trio
 
 from cachewatch import net
-from cachewatch.base import ConfigError, printable, read_small_file, read_tokens
+from cachewatch.base import ConfigError, read_small_file, read_tokens
 from cachewatch.tasks import asked_pause
 
 from ._handlers import JobContext, clipped
@@ -44,8 +44,8 @@ class SecretText:
         where = self.file or f"the variable {self.env}"
         if not text:
             raise ConfigError(setting, f"{where} is empty{'' if self.file else ' or not set'}")
-        if not text.isprintable():
-            raise ConfigError(setting, f"expected {where} to hold one line, without invisible characters")
+        if not (text.isascii() and text.isprintable()):
+            raise ConfigError(setting, f"expected {where} to hold one line of ASCII")
         return self.prefix + text
 
 
@@ -114,7 +114,7 @@ class Webhook:
 
 
 def _header_text(text: str) -> str:
-    return clipped(printable(text))
+    return clipped(text.encode("unicode_escape").decode())
 
 
 def _private_part(url: str) -> str:

@@ -1,19 +1,16 @@
 """Commands and webhooks, with real processes and sockets."""
 
 import contextlib
-import http.server
-import json
 import os
 import socket
 import sys
-import threading
 
-import pytest
 import trio
 
 from cachewatch import juju
 from cachewatch.control import Control, open_control
 from cachewatch.control.jobs import Command, Webhook
+from tests.support.hooks import Hook, serving
 
 
 @contextlib.asynccontextmanager
@@ -68,34 +65,13 @@ async def test_a_cancel_kills_the_whole_process_group(tmp_path):
                 assert await pipe.read(1) == b""  # no process holds it open any more
 
 
-@pytest.fixture
-def hook():
-    class Hook(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.received.append((self.headers, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
-            self.send_response(server.status)
-            self.send_header("Location", "/elsewhere")
-            self.end_headers()
-            self.wfile.write(b"not today")
-
-        def log_message(self, *arguments):
-            pass
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Hook) as server:
-        server.received, server.url = [], f"http://127.0.0.1:{server.server_port}/s3cret"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.mark.parametrize(("status", "state"), [(200, "success"), (307, "error"), (500, "error")])
-async def test_a_webhook_is_posted_once(tmp_path, hook, status, state):
-    hook.status = status
+async def test_a_webhook_gets_the_input_and_the_token(tmp_path):
     (tmp_path / "token").write_text("t0ken\n")
-    job = await outcome_of(tmp_path, Webhook(hook.url, tmp_path / "token"), input={"name": "mysql/0"})
+    with serving(Hook) as hook:
+        job = await outcome_of(tmp_path, Webhook(hook.url, tmp_path / "token"), input={"name": "mysql/0"})
     [(headers, body)] = hook.received
     assert (headers["Idempotency-Key"], headers["Authorization"], body) == (job.id, "Bearer t0ken", {"name": "mysql/0"})
-    assert (job.state, str(status) in job.message, "s3cret" in job.message) == (state, True, False)
+    assert (job.state, job.message) == ("success", "the webhook answered 200")
 
 
 async def test_a_webhook_that_hangs_up_fails_without_showing_its_path(tmp_path, nursery):

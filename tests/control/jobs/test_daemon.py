@@ -70,6 +70,17 @@ def test_in_the_demo_a_unit_going_into_error_runs_a_configured_command_once(tmp_
     assert (page["name"], page["value"]["workload_status"]["current"], by_hand) == ("checkout/1", "error", None)
 
 
+def test_a_cancelled_job_is_retried_from_the_command_line(daemon):
+    first = cli(daemon, "jobs", "submit", "hang", "retried").strip()
+    assert "has not failed" in cli(daemon, "jobs", "retry", first, code=1)
+    cli(daemon, "jobs", "cancel", first)
+    daemon.wait_until(lambda: daemon.get(f"/v1/jobs/{first}").json()["finished_at"])
+    second = cli(daemon, "jobs", "retry", first).strip()
+    assert (second != first, daemon.get(f"/v1/jobs/{second}").json()["subject"]) == (True, "retried")
+    cli(daemon, "jobs", "cancel", second)
+    daemon.wait_until(lambda: daemon.get(f"/v1/jobs/{second}").json()["finished_at"])
+
+
 def test_the_demo_shows_jobs_at_work():
     with Daemon("--demo") as daemon:
         daemon.wait_until(lambda: daemon.get("/v1/jobs/history", state="success").json()["items"])
@@ -82,6 +93,7 @@ def test_the_demo_shows_jobs_at_work():
     [
         ("POST", "/v1/jobs"),
         ("POST", "/v1/jobs/a/cancel"),
+        ("POST", "/v1/jobs/a/retry"),
         ("POST", "/v1/pools"),
         ("PATCH", "/v1/pools/default"),
         ("DELETE", "/v1/pools/default"),
