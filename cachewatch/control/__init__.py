@@ -13,7 +13,7 @@ from ._control import (
 )
 from ._steps import Outcome, Plan, Step, StepOutcome
 from .collections import DirectoryRecords, Document, HTTPRecords, ReadFailed, RecordSource
-from .jobs import Job, JobContext, JobError, JobFailed, Jobs
+from .jobs import Job, JobClaim, JobContext, JobError, JobFailed, Jobs
 from .pools import Pool, PoolError, Pools, Resource
 from .reconcile import Condition, Context, Reconciler, TerminalError, changed
 
@@ -25,6 +25,7 @@ __all__ = [
     "Document",
     "HTTPRecords",
     "Job",
+    "JobClaim",
     "JobContext",
     "JobError",
     "JobFailed",

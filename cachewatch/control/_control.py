@@ -37,9 +37,11 @@ from .jobs import (
     Job,
     JobContext,
     Jobs,
+    Outside,
     Records,
     View,
     Workers,
+    external,
 )
 from .pools import LEDGER_KIND, Declared, Ledger, Operations, Pools, PoolState, Terms, check_amounts, read_resources
 from .reconcile import (
@@ -152,6 +154,12 @@ class Control:
             return function
 
         return register
+
+    def external(self, action: str, **options: Unpack[HandlerOptions]) -> None:
+        """Declare an action whose jobs wait for a worker to take them, with `Jobs.claim` or over HTTP."""
+        if "max_errors" in options:
+            raise ConfigError("max_errors", "only a handler counts items")
+        self.handler(action, **options)(external)
 
     @checked
     def trigger(
@@ -443,7 +451,8 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
         statistics = registry.reconcilers.statistics
         return [*families, *reconciler_families(statistics)] if statistics else families
 
-    registry.running = Running(cache, store, Jobs(view, handlers), Pools(ledger, view, operations, engine.portal))
+    jobs = Jobs(view, handlers, Outside(view, handlers, workers, lease))
+    registry.running = Running(cache, store, jobs, Pools(ledger, view, operations, engine.portal))
     engine.collectors.append(collect)
     patience = Patience()
     try:

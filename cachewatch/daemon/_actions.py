@@ -85,6 +85,16 @@ class _WebhookKeys(TypedDict, total=False):
     ca_cert_file: PathLike
 
 
+class _ExternalKeys(TypedDict, total=False):
+    """The key of an action that other programs carry out.
+
+    Args:
+        external: With `true`, its jobs wait for a worker to claim them over HTTP.
+    """
+
+    external: bool
+
+
 class Actions:
     """Registers each as a handler. What stops only one action from working goes to `mistakes`."""
 
@@ -99,9 +109,15 @@ class Actions:
         # Only a function can report the items that `max_errors` counts.
         common = keys_of(Control.handler, without=["action", "max_errors"])
         given = table.children()
-        if ("command" in given) == ("webhook" in given):
-            table.refuse_unknown(common | keys_of(_CommandKeys, _WebhookKeys))
-            table.fail('expected either "command" or "webhook"')
+        if "external" in given and given.keys().isdisjoint(("command", "webhook")):
+            options = table.options(common | keys_of(_ExternalKeys))
+            if options.pop("external"):
+                with table.blamed():
+                    self._control.external(name, **options)
+                return
+        if ("command" in given) == ("webhook" in given) or "external" in given:
+            table.refuse_unknown(common | keys_of(_CommandKeys, _WebhookKeys, _ExternalKeys))
+            table.fail('expected either "command" or "webhook", or else external = true')
         options = table.options(common | keys_of(_CommandKeys if "command" in given else _WebhookKeys))
         own = {key: options.pop(key) for key in options.keys() - common}
         with table.blamed():

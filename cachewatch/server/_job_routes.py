@@ -4,17 +4,25 @@ import functools
 from collections.abc import Collection
 from typing import Any
 
-from cachewatch.base import BadQuery, ConfigError, encode_json, suggest
-from cachewatch.control.jobs import Job, JobError, Jobs, job_fields, not_found
+from cachewatch.base import BadQuery, ConfigError, NotReady, encode_json, parse_duration, suggest
+from cachewatch.control.jobs import Job, JobClaim, JobError, Jobs, job_fields, not_found
 from cachewatch.control.pools import PoolError, Pools
 from cachewatch.store import InvalidRecord, StoreError
 from cachewatch.tasks import Turns
 
 from ._pages import list_response
-from ._routing import RETRY, Handler, HTTPError, Request, Response, Route, json_response
+from ._routing import RETRY, Handler, HTTPError, Request, Response, Route, Send, json_response
 
 _FILTERS = ("action", "subject", "state")
 _DEFAULT_LIMIT = 1000
+_LONGEST_WAIT = 300
+#: What a worker can do with its claim, and the fields that each requires and takes beside the token.
+_UNDER_CLAIM: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "renew": ((), ("message", "progress")),
+    "complete": ((), ("message",)),
+    "fail": (("message",), ("final",)),
+    "release": ((), ()),
+}
 
 
 def refusing(handler: Handler) -> Handler:
@@ -84,8 +92,45 @@ def job_routes(jobs: Jobs) -> list[Route]:
         Route("GET", "/v1/jobs/history", refusing(history), parameters=(*_FILTERS, "name", "limit")),
         Route("GET", "/v1/jobs/{job}", refusing(show)),
         Route("POST", "/v1/jobs/{job}/cancel", refusing(cancel)),
+        *_worker_routes(jobs),
         Route("POST", "/v1/jobs/{job}/retry", refusing(retry)),
     ]
+
+
+def _worker_routes(jobs: Jobs) -> list[Route]:
+    async def claim(request: Request) -> Response:
+        fields = await read_fields(request, ("actions", "worker"), ("wait", "lease"))
+        if (wait := parse_duration(fields.pop("wait", 0), "wait", allow_zero=True)) > _LONGEST_WAIT:
+            raise ConfigError("wait", f"expected at most {_LONGEST_WAIT} seconds")
+        if (taken := await jobs.claim(**fields)) is not None or not wait:
+            return json_response(_claimed(taken))
+
+        # As a stream, so that a worker that hangs up stops waiting, and is given no job.
+        async def answer_later(send: Send) -> None:
+            try:
+                taken = await jobs.claim(**fields, wait=wait)
+            except (StoreError, NotReady) as error:
+                raise HTTPError(503, "store_failed", str(error)) from error
+            await send(json_response(_claimed(taken)).body)
+
+        return Response(stream=answer_later)
+
+    def under_claim(verb: str, required: Collection[str], optional: Collection[str]) -> Route:
+        async def act(request: Request) -> Response:
+            fields = await read_fields(request, ("token", *required), optional)
+            held = await jobs.__claim_by_token__(request.arguments["job"], fields.pop("token"))
+            return json_response(job_fields(await getattr(held, verb)(**fields)))
+
+        return Route("POST", f"/v1/jobs/{{job}}/{verb}", refusing(act))
+
+    routes = [under_claim(verb, *fields) for verb, fields in _UNDER_CLAIM.items()]
+    return [Route("POST", "/v1/jobs/claim", refusing(claim)), *routes]
+
+
+def _claimed(claim: JobClaim | None) -> dict[str, Any]:
+    return (
+        {"job": None} if claim is None else {"job": job_fields(claim.job), "token": claim.token, "lease": claim.lease}
+    )
 
 
 def _filters(request: Request, another: str) -> dict[str, Any]:

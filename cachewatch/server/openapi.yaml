@@ -472,6 +472,132 @@ paths:
         "200": {$ref: "#/components/responses/Job"}
         default: {$ref: "#/components/responses/Error"}
 
+  /v1/jobs/claim:
+    post:
+      operationId: claimJob
+      summary: Take the next job of these external actions for which its pool has room.
+      description: If the store fails during the wait, the connection is cut. Up to 1,000 workers may wait at once.
+      security: [{token: []}]
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [actions, worker]
+              properties:
+                actions: {type: array, minItems: 1, items: {type: string}}
+                worker: {type: string, description: The name that the job will show.}
+                wait: {type: [number, string], default: 0, description: How long to wait for a job. At most 5 minutes.}
+                lease: {type: [number, string], description: From a second to a day. By default `jobs.lease`.}
+      responses:
+        "200":
+          description: The claim. If there is no job, `job` is null and the rest is left out.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [job]
+                properties:
+                  job: {oneOf: [{$ref: "#/components/schemas/Job"}, {type: "null"}]}
+                  token: {type: string, description: Tells this attempt from all others.}
+                  lease: {type: number, description: Seconds for which the claim lasts without a renewal.}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/jobs/{job}/renew:
+    post:
+      operationId: renewJob
+      summary: Keep a claim. Release the job if the answer has `cancel_requested`.
+      description: A claim that has lapsed or ended gets 409 `claim_lost`, and changes nothing.
+      security: [{token: []}]
+      parameters:
+        - {name: job, in: path, required: true, description: The job's id., schema: {type: string}}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [token]
+              properties:
+                token: {type: string, description: The claim's.}
+                message: {type: string, description: Becomes the job's message. Cut to 4096 characters.}
+                progress: {type: number, minimum: 0, maximum: 100}
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/jobs/{job}/complete:
+    post:
+      operationId: completeJob
+      summary: End a claimed job as a success. A repeat gives the same answer.
+      description: A claim that has lapsed or ended gets 409 `claim_lost`, and changes nothing.
+      security: [{token: []}]
+      parameters:
+        - {name: job, in: path, required: true, description: The job's id., schema: {type: string}}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [token]
+              properties:
+                token: {type: string, description: The claim's.}
+                message: {type: string, description: Becomes the job's message. Cut to 4096 characters.}
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/jobs/{job}/fail:
+    post:
+      operationId: failJob
+      summary: End a claimed job as an error, or queue it again if it has retries left.
+      description: A claim that has lapsed or ended gets 409 `claim_lost`, and changes nothing.
+      security: [{token: []}]
+      parameters:
+        - {name: job, in: path, required: true, description: The job's id., schema: {type: string}}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [token, message]
+              properties:
+                token: {type: string, description: The claim's.}
+                message: {type: string, description: Becomes the job's message. Cut to 4096 characters.}
+                final: {type: boolean, description: Do not retry it.}
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/jobs/{job}/release:
+    post:
+      operationId: releaseJob
+      summary: Give a claimed job back without using up an attempt.
+      description: A claim that has lapsed or ended gets 409 `claim_lost`, and changes nothing.
+      security: [{token: []}]
+      parameters:
+        - {name: job, in: path, required: true, description: The job's id., schema: {type: string}}
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [token]
+              properties:
+                token: {type: string, description: The claim's.}
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
+
   /v1/reconcilers:
     get:
       operationId: listReconcilers

@@ -1,10 +1,11 @@
 """Durable jobs. Programs use the names that `cachewatch.control` exports."""
 
 from ._command import Command
-from ._handlers import MAX_SUBJECT_LENGTH, Handler, HandlerOptions, JobContext, check_input
+from ._handlers import MAX_SUBJECT_LENGTH, Handler, HandlerOptions, JobContext, check_input, external
 from ._janitor import Janitor
 from ._job import HISTORY_KIND, JOB_KIND, Job, JobError, JobFailed, Receipt, Records
 from ._jobs import Jobs, not_found, prepare
+from ._outside import JobClaim, Outside
 from ._queue import View
 from ._templates import Field, Text, fields_in, job_fields, parse_body
 from ._webhook import SecretText, Webhook
@@ -20,10 +21,12 @@ __all__ = [
     "HandlerOptions",
     "Janitor",
     "Job",
+    "JobClaim",
     "JobContext",
     "JobError",
     "JobFailed",
     "Jobs",
+    "Outside",
     "Receipt",
     "Records",
     "SecretText",
@@ -32,6 +35,7 @@ __all__ = [
     "Webhook",
     "Workers",
     "check_input",
+    "external",
     "fields_in",
     "job_fields",
     "not_found",

@@ -164,11 +164,16 @@ class HandlerOptions(TypedDict, total=False):
     max_errors: Count
 
 
+def external(job: Job, context: JobContext) -> None:
+    """Stands for the handler of an action whose jobs other programs claim. It is never called."""
+
+
 class Handler:
     def __init__(self, action: str, function: Callable[..., Any], **options: Unpack[HandlerOptions]) -> None:
         Checker().table(declared(HandlerOptions), options, "")
         self.action = check_name(action, "action")
         self.function = check_takes(function, "handler", "job", "context")
+        self.is_external = function is external
         self.pool = options.get("pool", DEFAULT_POOL)
         self.needs = check_amounts(options.get("needs", {SLOTS: 1}), "needs")
         if not any(self.needs.values()):

@@ -60,7 +60,7 @@ class JobError(CachewatchError):
     """A request about a job was refused.
 
     Attributes:
-        code: `already_exists`, `not_found`, `finished` or `not_failed`.
+        code: `already_exists`, `claim_lost`, `not_found`, `finished` or `not_failed`.
     """
 
     def __init__(self, code: str, message: str) -> None:
@@ -402,7 +402,10 @@ class Records:
     async def _archive_one(self, entry: Entry) -> Entry | None:
         job = entry.job(self.ledger.state.tree)
         with contextlib.suppress(AlreadyExists):
+            status: dict[str, str]
             spec, status, labels = plain(job), {"state": job.state}, {"job": job.name}
+            if entry.status.token is not None:  # by which an outside worker's repeated request is known
+                status["token"] = entry.status.token
             await self.store.create(HISTORY_KIND, history_name(job), spec=spec, status=status, labels=labels)
             self.archived[job.action, job.state] += 1
         await self._acknowledge(entry.spec.receipt)

@@ -6,7 +6,7 @@ import builtins
 import contextlib
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import trio
@@ -14,6 +14,7 @@ from msgspec.structs import replace as changed
 
 from cachewatch.base import (
     ConfigError,
+    Delay,
     Duration,
     check_choice,
     check_flag,
@@ -42,6 +43,7 @@ from ._job import (
     read,
     update,
 )
+from ._outside import JobClaim, Outside
 from ._queue import View, order
 
 
@@ -51,7 +53,8 @@ class Jobs:
     Bad input raises `ConfigError`, a refusal `JobError` and a failed read or write `StoreError`.
     """
 
-    def __init__(self, view: View, handlers: Mapping[str, Handler]) -> None:
+    def __init__(self, view: View, handlers: Mapping[str, Handler], outside: Outside) -> None:
+        self._outside = outside
         self._records = view.records
         self._ledger = view.records.ledger
         self._view = view
@@ -61,7 +64,7 @@ class Jobs:
 
     def __for_json__(self) -> Jobs:
         """The same jobs, with large inputs left packed in lists: `msgspec.json` writes them as they are."""
-        jobs = Jobs(self._view, self._handlers)
+        jobs = Jobs(self._view, self._handlers, self._outside)
         jobs._lists_packed = True
         return jobs
 
@@ -226,6 +229,28 @@ class Jobs:
         if known.id not in history:
             raise WaitTimeout(seconds, [f'the job "{known.name}" has not finished'])
         return unpacked(archived(history[known.id]))
+
+    @anywhere
+    async def claim(
+        self, actions: str | Iterable[str], *, worker: str, wait: Delay = 0, lease: Duration | None = None
+    ) -> JobClaim | None:
+        """Take the next job of these external actions for which its pool has room. None if there is none.
+
+        Args:
+            actions: One action or several.
+            worker: Your name, which the job will show.
+            wait: How long to wait for a job.
+            lease: How long the claim lasts without a renewal, from a second to a day. By default, the control's.
+        """
+        return await self._outside.claim(self._outside.asker(actions, worker, lease), wait)
+
+    async def __claim_by_token__(self, job: str, token: object) -> JobClaim:
+        if not isinstance(token, str) or not token:
+            raise ConfigError("token", f"expected the one that came with the claim, got {token!r:.80}")
+        if (known := await self.get(job)) is None:
+            raise not_found(job)
+        self._outside.check_external({known.action}, "job")
+        return JobClaim(self._outside, known, token, 0)
 
     async def _cancel(self, entry: Entry, ids: set[str]) -> Entry:
         following = (changed(each, cancelled=True) if each.id in ids else each for each in entry.spec.following)

@@ -27,6 +27,7 @@ from .._election import process_name
 from ._handlers import MAX_MESSAGE_LENGTH, Handler, JobContext, Progress, Term, clipped
 from ._job import FRESH_START, Entry, Job, JobFailed, State, read, unclaimed, update
 from ._queue import Planner, View
+from ._takers import Asker, Takers
 
 log = logging.getLogger("cachewatch.control")
 
@@ -68,7 +69,7 @@ class Claim:
                     worker=worker,
                     lease=lease,
                     in_question=False,
-                    started_at=time.time(),
+                    started_at=wall_clock()(),
                     **FRESH_START,
                 )
                 return
@@ -101,17 +102,19 @@ class Claim:
                 return
         await self.finish(state="cancelled", message="cancelled")
 
-    async def roll_back(self) -> None:
+    async def roll_back(self, why: str = "a shutdown interrupted it") -> None:
         """Give the job back as if it had not been started; or end it, if it has been cancelled meanwhile."""
         while True:
             status = self.entry.status
             if status.cancel_requested:
                 return await self.finish(state="cancelled", message="cancelled")
-            if await self._write(**unclaimed("a shutdown interrupted it"), attempts=status.attempts - 1):
+            if await self._write(**unclaimed(why), attempts=status.attempts - 1):
                 return None
 
     async def _write(self, **changes: Any) -> bool:
         """False if the record had changed, and is still ours."""
+        if self.entry.finished:  # by another request of an outside worker
+            return True
         try:
             self.entry = await update(self._store, self.entry, **changes)
         except (Conflict, NotFound):
@@ -271,7 +274,8 @@ class Workers:
         self._count = count
         self._lease = lease
         self._name = process_name()
-        self._planner = Planner(view.queue, handlers)
+        self.takers = Takers(handlers)
+        self._planner = Planner(view.queue, self.takers)
         self._failures = FailureLog("running jobs")
         self._stopping = False
         #: By the token of their grant.
@@ -330,7 +334,10 @@ class Workers:
             nonlocal wrote
             take_back()
             releases.update(self._releases)
-            free = 0 if self._stopping or not self._view.live else self._count - len(self.runs)
+            may_start = self._view.live and not self._stopping
+            free = self.takers.begin(
+                self._count - len(self.runs) if may_start else 0, planner.chosen, outside=may_start
+            )
             planned = planner.plan(state, releases, free)
             wrote = planned is not None
             return planned
@@ -346,12 +353,18 @@ class Workers:
                 planner.hopeless = []
         for token in releases:
             del self._releases[token]
-        for entry, grant in planner.chosen:
+        for (entry, grant), asker in zip(planner.chosen, self.takers.assigned(), strict=True):
             claim = Claim(self._records.store, entry, grant)
+            if asker is not None:
+                asker.is_being_served = True
+                nursery.start_soon(self._hand_over, claim, asker)
+                continue
             run = self.runs[grant.token] = Run(claim, self._handlers[entry.spec.action], self._lease, self._failures)
             if self._stopping:
                 run.stop(Stop.SHUTDOWN)
             nursery.start_soon(self._see_through, run, name=f"job {entry.name}")
+        for asker in self.takers.unserved:
+            asker.considered.set()
         planner.chosen = []
         return wrote
 
@@ -371,16 +384,38 @@ class Workers:
                 if self._by_name.get(name) is run:
                     del self._by_name[name]
                 self._view.news.set()
-            if is_void:
-                self.release(claim.entry.spec.id, grant)
-            if claim.entry.finished:
-                _log_end(claim.entry)
-                await self._records.archive(claim.entry)
-            elif claim.entry.status.retry_at is not None:
-                spec, why = claim.entry.spec, claim.entry.status.message[-200:]
-                log.warning("job %s for %s failed, and will be tried again: %s", spec.action, spec.subject, why)
+            await self.wind_up(claim, is_void=is_void)
         except StoreError as error:
             self._failures.record(error)  # the janitor takes it from wherever this got to
+
+    async def _hand_over(self, claim: Claim, asker: Asker) -> None:
+        try:
+            with contextlib.suppress(LeaseLost):
+                await self._retry(partial(claim.take, asker.worker, asker.lease), Unavailable)
+                if asker in self.takers.askers:
+                    del self.takers.askers[asker]
+                    asker.entry = self._records.noted(claim.entry)
+                    asker.considered.set()
+                    asker.served.set()
+                    return
+                await claim.roll_back("the worker that asked for it has left")
+            await self.wind_up(claim, is_void=True)
+        except StoreError as error:
+            self._failures.record(error)
+        finally:
+            asker.is_being_served = False
+            self._view.news.set()
+
+    async def wind_up(self, claim: Claim, *, is_void: bool) -> None:
+        """After an attempt: free its room if its claim has ended, and move a finished job to the history."""
+        if is_void:
+            self.release(claim.entry.spec.id, claim.grant)
+        if claim.entry.finished:
+            _log_end(claim.entry)
+            await self._records.archive(claim.entry)
+        elif claim.entry.status.retry_at is not None:
+            spec, why = claim.entry.spec, claim.entry.status.message[-200:]
+            log.warning("job %s for %s failed, and will be tried again: %s", spec.action, spec.subject, why)
 
     async def _carry_out(self, run: Run) -> bool:
         """Run a claimed job, and say whether the claim has ended."""
