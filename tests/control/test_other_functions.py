@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,9 +11,21 @@ import pytest
 import trio
 from aiohttp import web
 
-from cachewatch import Closed, ConfigError
-from cachewatch.control import Control, Plan, Step, in_thread, on_asyncio, open_control, start_control
-from cachewatch.store import SQLiteStore
+from cachewatch import Cache, Closed, ConfigError
+from cachewatch.control import (
+    Context,
+    Control,
+    JobClaim,
+    Jobs,
+    Plan,
+    Pools,
+    Step,
+    in_thread,
+    on_asyncio,
+    open_control,
+    start_control,
+)
+from cachewatch.store import SQLiteStore, Store
 from cachewatch.tasks import _foreign
 
 
@@ -241,3 +254,8 @@ def test_an_error_that_ends_the_control_interrupts_an_asyncio_program(path):
 
     with pytest.raises(ConfigError, match="reconciler lost"):
         asyncio.run(main())
+
+
+@pytest.mark.parametrize("cls", [Cache, Context, JobClaim, Jobs, Plan, Pools, Store])
+def test_no_public_method_is_for_trio_alone(cls):
+    assert [name for name, each in vars(cls).items() if name[0] != "_" and inspect.iscoroutinefunction(each)] == []

@@ -164,7 +164,7 @@ class HandlerOptions(TypedDict, total=False):
     max_errors: Count
 
 
-def external(job: Job, context: JobContext) -> None:
+def external(job: object, context: JobContext) -> None:
     """Stands for the handler of an action whose jobs other programs claim. It is never called."""
 
 

@@ -128,7 +128,7 @@ class JobClaim:
     @anywhere
     async def fail(self, message: str, *, final: bool = False) -> Job:
         """End the job as an error, or queue it again if its action has `retries` left and this is not `final`."""
-        why = _report(message, None, final).get("message", "")
+        why = str(_report(message, None, final).get("message", ""))
         return await self._end(lambda claim: self._fail(claim, why, final), "error", "cancelled", "pending")
 
     @anywhere
