@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trio
+from lightkube.models.meta_v1 import ObjectMeta
+from lightkube.resources.core_v1 import ConfigMap
 
 import cachewatch
 from cachewatch import Closed, ConfigError, Key, Stale
@@ -331,3 +333,15 @@ async def test_handlers_write_from_asyncio_and_from_plain_functions(kube_lab, ku
             await control.jobs.submit(name, "s")
         await until(lambda: len(seen) == 2)
     assert sorted(seen) == ["a", "b"]
+
+
+async def test_lightkubes_models_go_in_and_come_out(watching, kube_namespace):
+    async with watching() as cache:
+        client = Client(cache)
+        note = await client.create(ConfigMap(metadata=ObjectMeta(generateName="note-", namespace=kube_namespace)))
+        note.data = {"k": "1"}
+        note = await client.patch(await client.update(note), merge={"data": {"l": "2"}})
+        assert (type(note), note.data) == (ConfigMap, {"k": "1", "l": "2"})
+        assert cache.list(ConfigMap) == [await client.get(ConfigMap, note.metadata.name, namespace=kube_namespace)]
+        await client.delete(note)
+        assert cache.list(ConfigMap) == []
