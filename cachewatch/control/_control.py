@@ -24,6 +24,7 @@ from cachewatch.tasks import FailureLog, Kept, Patience, in_asyncio, open_backgr
 from ._election import LEASE_KIND
 from ._matches import Trigger
 from ._metrics import health_family, job_families, reconciler_families
+from ._rechecks import Rechecks
 from ._standing import Health
 from ._steps import Driver, Plan, asks_for_work
 from ._triggers import OCCURRENCE_KIND, Firing, make_trigger
@@ -92,9 +93,10 @@ class Registry:
     kept: list[Kept[Any]] = attrs.Factory(list)
     running: Running | None = None
 
-    def check_action(self, action: str) -> None:
-        if action not in self.handlers:
-            raise ConfigError("action", f'no action is named "{action}"{suggest(action, self.handlers)}')
+    def check_actions(self, trigger: Trigger) -> None:
+        for setting, action in {"action": trigger.action, "resolved": trigger.resolved}.items():
+            if action is not None and action not in self.handlers:
+                raise ConfigError(setting, f'no action is named "{action}"{suggest(action, self.handlers)}')
 
     def queries(self) -> dict[tuple[str, str], list[Query]]:
         """Those of the triggers and reconcilers, by role and name."""
@@ -174,6 +176,10 @@ class Control:
         expr: str | Iterable[str] | None = None,
         for_: Delay = 0,
         name: str | None = None,
+        recheck: bool = False,
+        cooldown: Delay = 0,
+        resolved: str | None = None,
+        max_per_scope: Count | None = None,
     ) -> None:
         """Submit a job each time that an entity has come to match all the filters.
 
@@ -188,12 +194,30 @@ class Control:
                 second per 2,000.
             for_: How long the entity must have matched. The count starts again with the process, and after a spell of
                 unknown.
-            name: What its occurrences are remembered under. By default it follows from the other settings, so an edited
-                trigger is a new one, and fires for all that match.
+            name: What its occurrences are remembered under. By default it follows from the settings above, so an edited
+                trigger is a new one: it fires for all that match, and sends no recovery for what the old one fired.
+            recheck: Start a job, or its retry, only while the entity matches on live data. The job waits while that
+                is unknown, and ends as `cancelled` once the entity has recovered or gone.
+            cooldown: The least time between two firings for one entity. One that matches when the time is up fires
+                then. A job that never started does not count.
+            resolved: An action to submit once the entity has recovered or gone, with the firing's subject and input. It
+                runs after the firing's job has ended, however that was, and only if that job was started.
+            max_per_scope: How many of its jobs run at once for one model or namespace, in all processes together.
+                Those of other scopes pass the ones that wait.
         """
         self._registry.check_idle()
         filters = {"source": source, "scope": scope, "labels": labels, "where": where, "expr": expr}
-        trigger = make_trigger(kind, action, for_, name, **filters)
+        trigger = make_trigger(
+            kind,
+            action,
+            for_,
+            name,
+            filters,
+            recheck=recheck,
+            cooldown=cooldown,
+            resolved=resolved,
+            max_per_scope=max_per_scope,
+        )
         if trigger.name in self._registry.triggers:
             raise ConfigError("name" if name else "action", "there is such a trigger already")
         self._registry.triggers[trigger.name] = trigger
@@ -437,13 +461,14 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
     registry = registry_of(control)
     registry.check_idle()
     for trigger in registry.triggers.values():
-        registry.check_action(trigger.action)
+        registry.check_actions(trigger)
     engine, handlers, lease, ledger = engine_of(cache), registry.handlers, registry.lease, Ledger(store)
     records, operations = Records(store, ledger), Operations()
     view = View(cache, STORE_SOURCE, records)
     workers = Workers(view, handlers, registry.workers, lease)
     janitor = Janitor(view, workers, handlers, lease, registry.retention, registry.max_history)
     firings = [Firing(trigger, engine, records, handlers, lease) for trigger in registry.triggers.values()]
+    rechecks = Rechecks(view, registry.triggers, lease)
     health = Health(engine, STORE_SOURCE, registry.queries())
 
     def collect() -> list[Any]:
@@ -459,7 +484,7 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
         with view.following():
             async with _holding(registry.kept), open_background() as nursery:
                 await _start_declaring(registry, ledger, nursery)
-                for run in (workers.run, janitor.run, health.run, *(firing.run for firing in firings)):
+                for run in (workers.run, janitor.run, health.run, rechecks.run, *(firing.run for firing in firings)):
                     patience.start_soon(nursery, run)
                 # Reconcilers are the first to stop, since they use the rest.
                 async with registry.collections.running(store), open_background() as reconciling:

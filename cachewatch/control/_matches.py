@@ -11,6 +11,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from itertools import product
+from typing import Any
 
 import attrs
 import trio
@@ -28,10 +29,13 @@ from cachewatch.cache import (
     Query,
     Row,
     Selection,
+    State,
     Unknown,
+    check_covered,
     feed_doubt,
     is_seen_since,
     key_doubt,
+    unseen,
 )
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Subscription
@@ -53,6 +57,11 @@ class Trigger:
     action: str
     #: How long an entity must have matched.
     delay: float
+    #: The filters as data, if its jobs are to be checked against them before they start.
+    recheck: dict[str, Any] | None = None
+    cooldown: float = 0
+    resolved: str | None = None
+    max_per_scope: int | None = None
 
 
 @attrs.define(eq=False)
@@ -67,6 +76,8 @@ class Episode:
     identity: str = ""
     #: It began with a fact from a feed that only patches, which comes some time after a start.
     patched: bool = False
+    #: It is not due before then, as its trigger is cooling down.
+    not_before: float = -math.inf
     due: bool = False
     fired: bool = False
     ended: bool = False
@@ -76,6 +87,15 @@ def _interrupt(episode: Episode | None) -> None:
     """It may not have matched all along, so a delay that has yet to run out starts again."""
     if episode is not None and not episode.due:
         episode.since = None
+
+
+def absence_doubt(state: State, key: Key) -> str | None:
+    """Why an entity that the cache lacks may exist all the same: what is no longer watched has not recovered."""
+    try:
+        selection = Selection(state, Query(key.kind, source=key.source, scope=key.scope))
+        return next(iter(check_covered(selection) + unseen(selection.feeds_without_kind())), None)
+    except (BadQuery, NotReady) as error:
+        return str(error)
 
 
 class Matches:
@@ -93,7 +113,8 @@ class Matches:
         self._feeds: dict[_Place, list[FeedState]] = {}
         self._marked: dict[_Place, dict[Key, None]] = {}
         self._forgotten: set[Key] = set()
-        self._remembered: set[Key] = set()
+        #: With the name that the scope had, if that was stored.
+        self._remembered: dict[Key, str | None] = {}
         self._timers: deque[tuple[float, Key]] = deque()
         self._unfinished = Signal()
         #: Oldest first. All but the last have ended.
@@ -120,14 +141,14 @@ class Matches:
                 await self._unfinished.wait(self._timers[0][0] if self._timers else math.inf)
 
     async def keep_time(self) -> None:
-        await self._standing.visit_as_time_passes(lambda row: self._look_again(row.key))
+        await self._standing.visit_as_time_passes(lambda row: self.look_again(row.key))
 
-    def recall(self, key: Key) -> None:
+    def recall(self, key: Key, scope_name: str | None) -> None:
         """The store remembers an occurrence: find out whether it has ended."""
-        self._remembered.add(key)
-        self._look_again(key)
+        self._remembered[key] = scope_name
+        self.look_again(key)
 
-    def _look_again(self, key: Key) -> None:
+    def look_again(self, key: Key) -> None:
         self._mark(key)
         self._unfinished.set()
 
@@ -143,6 +164,7 @@ class Matches:
                 self.changed[key] = None
             if not episodes[-1].ended:
                 episodes[-1].due = episodes[-1].fired = False
+                episodes[-1].not_before = -math.inf
                 self._mark(key)
         self._unfinished.set()
 
@@ -216,7 +238,7 @@ class Matches:
         row = None if partition is None else partition.rows.get(key.name)
         episodes = self.episodes.get(key, [])
         current = episodes[-1] if episodes and not episodes[-1].ended else None
-        if (row is None and key in self._forgotten) or key_doubt(table, key.scope, key.name, feeds):
+        if (row is None and self._is_out_of_sight(key, current)) or key_doubt(table, key.scope, key.name, feeds):
             _interrupt(current)
             return False
         self._forgotten.discard(key)
@@ -233,9 +255,16 @@ class Matches:
             return True
         return self._matched(key, row, current, feeds, patched)
 
+    def _is_out_of_sight(self, key: Key, current: Episode | None) -> bool:
+        if key in self._forgotten:
+            return True
+        # One that only the store remembers was not seen to go. Sources choose their scopes by name.
+        named = self._remembered.get(key) if current is None else None
+        return named is not None and absence_doubt(self._state, key._replace(scope=named)) is not None
+
     def _matched(self, key: Key, row: Row, current: Episode | None, feeds: list[FeedState], patched: bool) -> bool:
         table = row.partition.table
-        self._remembered.discard(key)
+        self._remembered.pop(key, None)
         now, identity = trio.current_time(), table.kind.identity(row.value)
         identity = "" if identity is None else str(identity)
         if current is not None and current.identity != identity:
@@ -250,18 +279,18 @@ class Matches:
                 self._timers.append((now + self._trigger.delay, key))
                 self._unfinished.set()
         current.row, current.scope_name = row, table.source.scope_name(key.scope) or key.scope
-        due_at = current.since + self._trigger.delay
+        due_at = max(current.since + self._trigger.delay, current.not_before)
         if current.due or now < due_at:
             return True
-        is_timed = self._trigger.delay or self._trigger.query.uses_time
+        is_timed = self._trigger.delay or self._trigger.query.uses_time or current.not_before > -math.inf
         if is_timed and not all(is_seen_since(feed, due_at) for feed in feeds):
             return False
         current.due = True
-        self._announce(key)
+        self.announce(key)
         return True
 
     def _end(self, key: Key, episode: Episode | None) -> None:
-        self._remembered.discard(key)
+        self._remembered.pop(key, None)
         if not self._keeps_ended():
             self.episodes.pop(key, None)
             self.changed.pop(key, None)
@@ -272,8 +301,8 @@ class Matches:
         episode.ended = True
         if len(episodes) > 2:  # it flaps faster than the store is written: one run stands for all of those
             episodes.remove(episodes[1] if episode.due else episode)
-        self._announce(key)
+        self.announce(key)
 
-    def _announce(self, key: Key) -> None:
+    def announce(self, key: Key) -> None:
         self.changed[key] = None
         self.news.set()

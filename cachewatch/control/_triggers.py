@@ -3,6 +3,9 @@
 An occurrence is a record that exists from when the trigger fires until the entity stops matching. Only the elected
 process writes a trigger's records: two caches never agree at the same moment, and the one that lags would end what
 the other has just begun.
+
+Its status gains flags: `delivered` once its job is queued, `skipped` if that ends without having started, `ended` if
+the record must outlast the match, and `resolved` once the recovery is queued.
 """
 
 from __future__ import annotations
@@ -11,12 +14,14 @@ import contextlib
 import hashlib
 import logging
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import msgspec
 import trio
+from msgspec.structs import replace as changed
 
 from cachewatch.base import (
     BadQuery,
@@ -38,7 +43,7 @@ from cachewatch.tasks import Backoff, FailureLog, retry
 
 from ._election import Election
 from ._matches import Episode, Matches, Trigger
-from .jobs import MAX_SUBJECT_LENGTH, Handler, Receipt, Records, check_input, prepare
+from .jobs import MAX_SUBJECT_LENGTH, Handler, Origin, Receipt, Records, Submission, check_input, prepare
 
 log = logging.getLogger("cachewatch.control")
 
@@ -49,8 +54,23 @@ PATCH_GRACE = 120
 _AT_ONCE = 32
 
 
-def make_trigger(kind: type | str, action: str, delay: Duration, name: str | None, **filters: Any) -> Trigger:
+def make_trigger(
+    kind: type | str,
+    action: str,
+    delay: Duration,
+    name: str | None,
+    filters: dict[str, Any],
+    *,
+    recheck: bool,
+    cooldown: Duration,
+    resolved: str | None,
+    max_per_scope: int | None,
+) -> Trigger:
     check_name(action, "action")
+    if resolved is not None:
+        check_name(resolved, "resolved")
+    if isinstance(where := filters["where"], Iterable) and not isinstance(where, str):
+        filters["where"] = list(where)  # it is read twice
     if not isinstance(kind, str | type) or kind == "":
         raise ConfigError("kind", f"expected a class or a name, got {kind!r:.80}")
     try:
@@ -67,7 +87,10 @@ def make_trigger(kind: type | str, action: str, delay: Duration, name: str | Non
         name = f"{action[:50]}-{hashlib.sha256(ascii(meaning).encode()).hexdigest()[:12]}"
     elif not check_name(name, "name")[-1].isalnum():
         raise ConfigError("name", f"expected it to end with a letter or digit, got {name!r}")
-    return Trigger(name, query, action, seconds)
+    labels = dict(filters["labels"]) if isinstance(filters["labels"], Mapping) else filters["labels"]
+    tests = {"labels": labels, "where": filters["where"], "expr": [each.source for each in query.expr]}
+    pause = parse_duration(cooldown, "cooldown", allow_zero=True)
+    return Trigger(name, query, action, seconds, tests if recheck else None, pause, resolved, max_per_scope)
 
 
 class Firing:
@@ -77,7 +100,7 @@ class Firing:
         self.trigger = trigger
         self.fired = 0
         self._labels = {"trigger": trigger.name}
-        self._prepare = partial(prepare, handlers, records.ledger, trigger.action)
+        self._prepare = partial(prepare, handlers, records.ledger)
         self._records = records
         self._store = self._records.store
         self._patience = lease / 2
@@ -88,6 +111,10 @@ class Firing:
         self._failures = FailureLog(f"trigger {trigger.name}")
         self._first_live_at = math.inf
         self._has_been_live = trio.Event()
+        #: The uid of each entity's occurrence, and when its cooldown ends.
+        self._cooldowns: dict[Key, tuple[str, float]] = {}
+        #: When to look again at those that have ended and are cooling down.
+        self._wakes: dict[Key, float] = {}
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -115,8 +142,11 @@ class Firing:
         matches, pause = self._matches, Backoff(0.1, 5)
         matches.not_before = self._election.rival_seen_at
         matches.start_over(keep_ended=self._is_alone())
+        self._wakes.clear()
+        self._cooldowns.clear()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._recall)
+            nursery.start_soon(self._wake_as_cooldowns_end)
             live_at = trio.current_time()
             while trio.current_time() < live_at + 2 * self._patience:
                 if await self._write_changes():
@@ -124,7 +154,7 @@ class Firing:
                     await matches.news.wait(trio.current_time() + self._patience)
                 else:
                     await pause.sleep()
-                if matches.changed or matches.has_live_feed:
+                if matches.has_live_feed or matches.changed.keys() & matches.episodes.keys():
                     live_at = trio.current_time()
             nursery.cancel_scope.cancel()
 
@@ -135,15 +165,17 @@ class Firing:
         for record in records:
             with contextlib.suppress(msgspec.ValidationError):
                 key = Key(*msgspec.convert(record.spec.get("key"), tuple[str, str, str, str]))
-                if record.spec.get("patched"):
-                    later.append(key)
+                if record.status.get("ended"):
+                    self._matches.announce(key)
+                elif record.spec.get("patched"):
+                    later.append((key, record.spec.get("scope_name")))
                 else:
-                    self._matches.recall(key)
+                    self._matches.recall(key, record.spec.get("scope_name"))
         if later:
             await self._has_been_live.wait()
             await trio.sleep_until(self._first_live_at + PATCH_GRACE)
-        for key in later:
-            self._matches.recall(key)
+        for key, scope_name in later:
+            self._matches.recall(key, scope_name)
 
     async def _write_changes(self) -> bool:
         """Whether all were written. The others are left to be tried again."""
@@ -167,51 +199,123 @@ class Firing:
 
     async def _write(self, key: Key) -> None:
         name = f"{self.trigger.name}-{_digest(ascii(tuple(key)))}"
+        if not any(episode.due or episode.ended for episode in self._matches.episodes.get(key, ())):
+            record = await self._store.get(OCCURRENCE_KIND, name)
+            if record is not None and record.status.get("ended"):
+                await self._close(key, record)
         while episodes := self._matches.episodes.get(key):
             episode = episodes[0]
             if episode.due and not episode.fired:
-                await self._fire(name, key, episode)
-                episode.fired = True
+                episode.due = episode.fired = await self._fire(name, key, episode)
             if not episode.ended:
                 return
             if (record := await self._store.get(OCCURRENCE_KIND, name)) is not None:
-                await self._forget(record)
+                await self._close(key, record)
             del episodes[0]
             if not episodes and self._matches.episodes.get(key) is episodes:
                 del self._matches.episodes[key]
 
-    async def _forget(self, record: Record) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()  # which it is, once the lease has run out
-        with contextlib.suppress(NotFound):
-            await self._store.delete(record, any_version=True)
-
-    async def _fire(self, name: str, key: Key, episode: Episode) -> None:
-        record = await self._occurrence(name, key, episode)
-        if record.status.get("delivered"):
-            return
-
-        async def is_owed() -> bool:
-            current = await self._store.get(OCCURRENCE_KIND, name)
-            if not self._election.leading:
-                await trio.sleep_forever()  # the term is over, and this task with it
-            return current is not None and current.uid == record.uid and not current.status.get("delivered")
-
-        subject = _subject(key, episode)
-        job, request = await self._prepare(subject, _entity(key, episode))
-        if await self._records.deliver(job, request, Receipt(OCCURRENCE_KIND, name, record.uid), is_owed):
-            self.fired += 1
-            log.info("trigger %s: %s for %s", self.trigger.name, self.trigger.action, subject)
-
-    async def _occurrence(self, name: str, key: Key, episode: Episode) -> Record:
+    async def _fire(self, name: str, key: Key, episode: Episode) -> bool:
+        """False if it has to wait for a cooldown."""
+        subject, entity = _subject(key, episode), _entity(key, episode)
+        job, request = await self._prepare(self.trigger.action, subject, entity)
         spec = {"key": list(key), "identity": episode.identity, "patched": episode.patched}
+        spec["scope_name"] = episode.scope_name
+        if self.trigger.resolved:  # by then the entity may be gone, and this process too
+            spec |= {"job": job, "subject": subject, "input": entity}
+        if (record := await self._occurrence(name, key, spec)) is None:
+            episode.not_before = self._wakes.get(key, -math.inf)
+            return False
+        if not record.status.get("delivered"):
+            request = changed(request, origin=self._origin(key, record, recheck=self.trigger.recheck))
+            if await self._deliver(job, request, record, "delivered", lambda status: True):
+                self.fired += 1
+        return True
+
+    async def _occurrence(self, name: str, key: Key, spec: dict[str, Any]) -> Record | None:
         while True:
             if (record := await self._store.get(OCCURRENCE_KIND, name)) is None:
                 with contextlib.suppress(AlreadyExists):
-                    return await self._store.create(OCCURRENCE_KIND, name, spec=spec, labels=self._labels)
-            elif record.spec.get("identity") == episode.identity:
+                    record = await self._store.create(OCCURRENCE_KIND, name, spec=spec, labels=self._labels)
+                    self._cools_at(key, record)
+                    return record
+            elif record.spec.get("identity") == spec["identity"] and not record.status.get("ended"):
                 return record
-            else:
-                await self._forget(record)  # it was of an earlier object of that name
+            elif not await self._close(key, record):  # it has ended, or was of an earlier object of that name
+                return None
+
+    async def _close(self, key: Key, record: Record) -> bool:
+        """End an occurrence, and say whether its record is gone. It stays while the trigger is cooling down."""
+        await trio.lowlevel.checkpoint_if_cancelled()  # which it is, once the lease has run out
+        resolved = self.trigger.resolved if "job" in record.spec and not record.status.get("resolved") else None
+        is_cooling = _ran(record.status) and trio.current_time() < self._cools_at(key, record)
+        if (resolved or is_cooling) and not record.status.get("ended"):
+            # First, or after a crash a relapse could pass for the occurrence whose recovery has been told.
+            await self._records.acknowledge(_receipt(record, "ended"))
+        if resolved:
+            _, request = await self._prepare(resolved, record.spec["subject"], record.spec["input"])
+            request = changed(request, origin=self._origin(key, record, resolves=True))
+            # Under the firing's name, so that it follows that job, and the next firing follows it.
+            await self._deliver(record.spec["job"], request, record, "resolved", _ran)
+        if is_cooling:
+            # A job that turns out never to have run starts no cooldown, so look again before long.
+            self._wakes[key] = min(self._cools_at(key, record), trio.current_time() + 4 * self._patience)
+            return False
+        await trio.lowlevel.checkpoint_if_cancelled()
+        with contextlib.suppress(NotFound):
+            await self._store.delete(record, any_version=True)
+        self._cooldowns.pop(key, None)
+        return True
+
+    def _cools_at(self, key: Key, record: Record) -> float:
+        """The wall clock is asked once, and a wrong one can't make a cooldown outlast its length from now."""
+        if not (cooldown := self.trigger.cooldown):
+            return -math.inf
+        if key not in self._cooldowns or self._cooldowns[key][0] != record.uid:
+            left = min(record.created_at + cooldown - time.time(), cooldown)
+            self._cooldowns[key] = record.uid, trio.current_time() + left
+        return self._cooldowns[key][1]
+
+    async def _wake_as_cooldowns_end(self) -> None:
+        while self.trigger.cooldown:
+            await trio.sleep(1)
+            now = trio.current_time()
+            for key in [key for key, at in self._wakes.items() if at <= now]:
+                del self._wakes[key]
+                self._matches.look_again(key)
+                self._matches.announce(key)
+
+    def _origin(self, key: Key, record: Record, **role: Any) -> Origin:
+        trigger = self.trigger
+        is_tracked = trigger.resolved or trigger.cooldown or trigger.recheck is not None
+        occurrence = _receipt(record, "skipped") if is_tracked else None
+        return Origin(
+            trigger=trigger.name, entity=key, occurrence=occurrence, max_per_scope=trigger.max_per_scope, **role
+        )
+
+    async def _deliver(
+        self, job: str, request: Submission, record: Record, flag: str, is_due: Callable[[Mapping[str, Any]], bool]
+    ) -> bool:
+        async def is_owed() -> bool:
+            current = await self._store.get(OCCURRENCE_KIND, record.name)
+            if not self._election.leading:
+                await trio.sleep_forever()  # the term is over, and this task with it
+            if current is None or current.uid != record.uid:
+                return False
+            return not current.status.get(flag) and is_due(current.status)
+
+        if is_new := await self._records.deliver(job, request, _receipt(record, flag), is_owed):
+            log.info("trigger %s: %s for %s", self.trigger.name, request.action, request.subject)
+        return is_new
+
+
+def _receipt(record: Record, flag: str) -> Receipt:
+    return Receipt(OCCURRENCE_KIND, record.name, record.uid, flag)
+
+
+def _ran(status: Mapping[str, Any]) -> bool:
+    """Or may yet run."""
+    return bool(status.get("delivered")) and not status.get("skipped")
 
 
 def _digest(text: str) -> str:

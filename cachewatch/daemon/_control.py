@@ -199,7 +199,7 @@ def _add_triggers(
     for (role, name), queries in registry.queries().items():  # so far, those of plugins
         if role == "trigger":
             with _blamed_on_plugins(settings, role, name):
-                registry.check_action(registry.triggers[name].action)
+                registry.check_actions(registry.triggers[name])
         with noted(mistakes), _blamed_on_plugins(settings, role, name):
             for query in queries:
                 outlook.check(query)
@@ -208,9 +208,9 @@ def _add_triggers(
         if "for" in options:
             options["for_"] = options.pop("for")
         with table.blamed():
-            registry.check_action(options["action"])
             control.trigger(**options)
-            outlook.check_source(query := next(reversed(registry.triggers.values())).query)
+            registry.check_actions(trigger := next(reversed(registry.triggers.values())))
+            outlook.check_source(query := trigger.query)
         with noted(mistakes), table.blamed():
             outlook.check(query)
 

@@ -894,6 +894,15 @@ components:
         submitted_at: {type: string, format: date-time}
         started_at: {type: [string, "null"], format: date-time}
         finished_at: {type: [string, "null"], format: date-time}
+        trigger: {type: [string, "null"], description: The name of the trigger that queued it.}
+        entity:
+          type: [object, "null"]
+          description: The key of the entity that the trigger fired for.
+          properties:
+            source: {type: string}
+            kind: {type: string}
+            scope: {type: string}
+            name: {type: string}
 
     State: {type: string, enum: [starting, syncing, live, stale]}
 

@@ -143,7 +143,7 @@ async def _cancel(key: str, form: str, server: ServerFlags) -> None:
 async def _show_many(path: str, form: str, server: ServerFlags, **filters: Any) -> None:
     async with open_control_client(server) as client:
         page = await client.get(path, **filters)
-    headings = ["id", "action", "subject", "pool", "state", "age", "message"]
+    headings = ["id", "action", "subject", "trigger", "pool", "state", "age", "message"]
     show(form, page, table(headings, map(_row, page["items"])) if page["items"] else [])
     if page["more"]:
         note("there are more; raise --limit")
@@ -180,13 +180,16 @@ def _row(job: Any) -> Line:
         progress = f"retry {job['retries']} in {format_duration(max(round(pause), 1))}: "
     message = progress + job["message"].rpartition("\n")[2][:100]
     state = styled_status(job["state"])
-    return [job["id"], job["action"], job["subject"], job["pool"], state, format_duration(max(age, 1)), message]
+    about = [job["action"], job["subject"], job.get("trigger") or ""]
+    return [job["id"], *about, job["pool"], state, format_duration(max(age, 1)), message]
 
 
 def _details(job: Any) -> Iterator[Line]:
     for field, value in job.items():
         if field == "input" and value is not None:
             texts = [json_text(value).strip()]
+        elif field == "entity" and value is not None:
+            texts = [", ".join(f"{part} {text}" for part, text in value.items() if text)]
         elif isinstance(value, dict):
             texts = [", ".join(f"{amount:g} {kind}" for kind, amount in value.items())]
         else:

@@ -3,8 +3,9 @@
 from ._command import Command
 from ._handlers import MAX_SUBJECT_LENGTH, Handler, HandlerOptions, JobContext, check_input, external
 from ._janitor import Janitor
-from ._job import HISTORY_KIND, JOB_KIND, Job, JobError, JobFailed, Receipt, Records
+from ._job import HISTORY_KIND, JOB_KIND, Entry, Job, JobError, JobFailed, Records, Submission, update
 from ._jobs import Jobs, not_found, prepare
+from ._origin import Origin, Receipt
 from ._outside import JobClaim, Outside
 from ._queue import View
 from ._templates import Field, Text, fields_in, job_fields, parse_body
@@ -16,6 +17,7 @@ __all__ = [
     "JOB_KIND",
     "MAX_SUBJECT_LENGTH",
     "Command",
+    "Entry",
     "Field",
     "Handler",
     "HandlerOptions",
@@ -26,10 +28,12 @@ __all__ = [
     "JobError",
     "JobFailed",
     "Jobs",
+    "Origin",
     "Outside",
     "Receipt",
     "Records",
     "SecretText",
+    "Submission",
     "Text",
     "View",
     "Webhook",
@@ -41,4 +45,5 @@ __all__ = [
     "not_found",
     "parse_body",
     "prepare",
+    "update",
 ]

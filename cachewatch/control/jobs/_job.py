@@ -21,7 +21,7 @@ import msgspec
 from msgspec.structs import replace as changed
 
 from cachewatch.base import CachewatchError, ConfigError
-from cachewatch.cache import FrozenDict
+from cachewatch.cache import FrozenDict, Key
 from cachewatch.control.pools import Grant, Ledger, Tree
 from cachewatch.store import (
     AlreadyExists,
@@ -36,6 +36,8 @@ from cachewatch.store import (
     packed_class,
     plain,
 )
+
+from ._origin import Origin, Receipt
 
 State: TypeAlias = Literal["pending", "working", "success", "warning", "error", "cancelled"]
 
@@ -90,7 +92,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
     Attributes:
         id: The same in every attempt and in the history, and never used again.
-        name: Follows from subject and action. No two unfinished jobs of one name run at once.
+        name: Follows from subject and action; a recovery takes its firing's. No two jobs of one name run at once.
         action: What is to be done.
         subject: What it is done to.
         input: The JSON data that was submitted.
@@ -111,6 +113,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         submitted_at: When it was submitted.
         started_at: When it was started; None until then.
         finished_at: When it ended; None until then.
+        trigger: The name of the trigger that queued it, if one did.
+        entity: The key of the entity that the trigger fired for.
     """
 
     id: str
@@ -135,6 +139,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     submitted_at: float = 0
     started_at: float | None = None
     finished_at: float | None = None
+    trigger: str | None = None
+    entity: Key | None = None
 
     @property
     def finished(self) -> bool:
@@ -187,14 +193,7 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
     submitted_at: float
     #: Only of a request that follows another: it goes straight to the history when its turn comes.
     cancelled: bool = False
-
-
-class Receipt(msgspec.Struct, frozen=True, gc=False):
-    """A record that must say `delivered` before the job that it led to may forget it."""
-
-    kind: str
-    name: str
-    uid: str
+    origin: Origin | None = None
 
 
 class Spec(Submission, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -220,6 +219,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
     cancel_requested: bool = False
     #: A process without a handler for the action asks whether any has one.
     in_question: bool = False
+    #: It has been started before, and has come back to the queue.
+    ran: bool = False
     progress: float = 0
     message: str = ""
     errors: tuple[str, ...] = ()
@@ -247,6 +248,10 @@ class Entry(NamedTuple):
     @property
     def finished(self) -> bool:
         return self.status.state in FINAL_STATES
+
+    @property
+    def has_started(self) -> bool:
+        return self.status.ran or self.status.started_at is not None
 
     def awaits_claim(self, id: str, grant: Grant) -> bool:
         """Whether the holder of the grant can still claim this job."""
@@ -293,6 +298,8 @@ def _job(name: str, request: Submission, status: Status, tree: Tree, after: str 
         submitted_at=request.submitted_at,
         started_at=status.started_at,
         finished_at=status.finished_at,
+        trigger=request.origin.trigger if request.origin else None,
+        entity=request.origin.entity if request.origin else None,
     )
 
 
@@ -368,23 +375,22 @@ class Records:
     ) -> bool:
         """Queue a request on behalf of another record exactly once, however often and by whomever this is called.
 
-        The job's record holds the receipt until the other says `delivered`. So if `is_owed` finds that it doesn't,
+        The job's record holds the receipt until the other has its flag. So if `is_owed` finds that it hasn't,
         and the job's record is the same before and after, no one has delivered it. Absence can't be compared like
         that, as a job may come and go unseen: hence the name is reserved first.
         """
         while True:
             with contextlib.suppress(AlreadyExists, Conflict, NotFound):
                 entry = await self._unfinished(name) or await create(self.store, name, spec_of(request), _RESERVED)
+                await self.acknowledge(entry.spec.receipt)
                 if entry.spec.receipt == receipt:
-                    await self._acknowledge(receipt)
                     return False
                 if not await is_owed():
                     if entry.status.state == "reserved":
                         await self.store.delete(entry.record)
                     return False
-                await self._acknowledge(entry.spec.receipt)
                 await self._join(entry, request, receipt)
-                await self._acknowledge(receipt)
+                await self.acknowledge(receipt)
                 return True
 
     async def end(self, entry: Entry, state: State, message: str, spec: Spec | None = None) -> Entry:
@@ -408,15 +414,21 @@ class Records:
                 status["token"] = entry.status.token
             await self.store.create(HISTORY_KIND, history_name(job), spec=spec, status=status, labels=labels)
             self.archived[job.action, job.state] += 1
-        await self._acknowledge(entry.spec.receipt)
+        await self.acknowledge(entry.spec.receipt)
+        following = entry.spec.following
+        if not entry.has_started and (skipped := _occurrence(entry.spec)) and not _resolves(entry.spec):
+            await self.acknowledge(skipped)
+            following = tuple(
+                changed(each, cancelled=True) if _occurrence(each) == skipped else each for each in following
+            )
         # A finished record is never changed but in these two ways, so a conflict means that it has been done.
         with contextlib.suppress(Conflict, NotFound):
-            if not entry.spec.following:
+            if not following:
                 self.wrote(await self.store.delete(entry.record))
                 return None
-            request = entry.spec.following[0]
+            request = following[0]
             dropped = Status(state="cancelled", message="cancelled before it started", finished_at=time.time())
-            spec = spec_of(changed(request, cancelled=False), entry.spec.following[1:])
+            spec = spec_of(changed(request, cancelled=False), following[1:])
             return self.noted(await replace(self.store, entry, spec, dropped if request.cancelled else NEW))
         return None
 
@@ -438,28 +450,65 @@ class Records:
         spec = changed(entry.spec, receipt=receipt)
         if entry.status.state == "reserved":
             return self.noted(await replace(self.store, entry, spec_of(request, (), receipt), NEW)), request.id
-        twin = next((each for each in spec.following if each.action == request.action and not each.cancelled), None)
-        if twin is not None:
-            following = (changed(twin, input=request.input) if each is twin else each for each in spec.following)
-            spec, id = changed(spec, following=tuple(following)), twin.id
-        elif entry.status.state == "pending" and spec.action == request.action:
-            spec, id = changed(spec, input=request.input), spec.id
+        line: list[Submission] = [spec, *spec.following]
+        if (place := (_place_in_pairs if _occurrence(request) else _place_of_twin)(entry, line, request)) is None:
+            line.append(request)
         else:
-            spec, id = changed(spec, following=(*spec.following, request)), request.id
+            origin = request.origin or line[place].origin
+            line[place] = changed(line[place], input=request.input, origin=origin, cancelled=False)
+        assert isinstance(line[0], Spec)
+        spec, id = changed(line[0], following=tuple(line[1:])), line[-1 if place is None else place].id
         if len(msgspec.json.encode(spec)) > _MAX_SPEC_SIZE:
             raise ConfigError("input", f'too much waits under the name "{entry.name}" already')
         return self.noted(await update(self.store, entry, spec)), id
 
-    async def _acknowledge(self, receipt: Receipt | None) -> None:
+    async def acknowledge(self, receipt: Receipt | None) -> None:
         while receipt is not None:
             record = await self.store.get(receipt.kind, receipt.name)
-            if record is None or record.uid != receipt.uid or record.status.get("delivered"):
+            if record is None or record.uid != receipt.uid or record.status.get(receipt.flag):
                 return
             with contextlib.suppress(Conflict, NotFound):
-                await self.store.update(record, status={"delivered": True})
+                await self.store.update(record, status={**record.status, receipt.flag: True})
                 return
+
+
+def _occurrence(request: Submission) -> Receipt | None:
+    return request.origin.occurrence if request.origin else None
+
+
+def _resolves(request: Submission) -> bool:
+    return request.origin is not None and request.origin.resolves
+
+
+def _place_of_twin(entry: Entry, line: list[Submission], request: Submission) -> int | None:
+    """One that has been tried keeps its input: its id may have told a receiver that it has had this one."""
+    for place in (*range(1, len(line)), *([] if entry.has_started else [0])):
+        if line[place].action == request.action and not line[place].cancelled and not _occurrence(line[place]):
+            return place
+    return None
+
+
+def _place_in_pairs(entry: Entry, line: list[Submission], request: Submission) -> int | None:
+    """A trigger's firings and recoveries alternate. A firing that has yet to start serves for the next one too, and the
+    recovery between them is called off until then, so an entity has at most two pairs however it flaps.
+    """
+    trigger = request.origin and request.origin.trigger
+    own = [
+        n for n, each in enumerate(line) if each.origin and each.origin.occurrence and each.origin.trigger == trigger
+    ]
+    recovery = own.pop() if own and _resolves(line[own[-1]]) else None
+    if _resolves(request):
+        return recovery if recovery and line[recovery].cancelled else None
+    if not own or (last := line[own[-1]]).action != request.action or last.cancelled:
+        return None
+    if own[-1] == 0 and entry.has_started:
+        return None
+    if recovery:
+        line[recovery] = changed(line[recovery], cancelled=True)
+    return own[-1]
 
 
 def unclaimed(why: str) -> dict[str, Any]:
     """The fields of a job that goes back to the queue."""
-    return {**FRESH_START, "state": "pending", "token": None, "worker": None, "started_at": None, "message": why}
+    unowned = {"state": "pending", "token": None, "worker": None, "started_at": None}
+    return {**FRESH_START, **unowned, "ran": True, "message": why}

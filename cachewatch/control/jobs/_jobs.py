@@ -43,6 +43,7 @@ from ._job import (
     read,
     update,
 )
+from ._origin import Origin
 from ._outside import JobClaim, Outside
 from ._queue import View, order
 
@@ -194,6 +195,8 @@ class Jobs:
         if known.state in ("error", "cancelled"):
             asked = known.action, known.subject, known.input, known.priority, known.pool
             name, request = await prepare(self._handlers, self._ledger, *asked)
+            if known.trigger and known.entity:
+                request = changed(request, origin=Origin(trigger=known.trigger, entity=known.entity))
             entry, id = await self._records.insert(name, request, again=False)
             return next(unpacked(each) for each in entry.jobs(self._ledger.state.tree) if each.id == id)
         while (waiting := await read(self._records.store, known.name)) is not None and waiting.spec.id == known.id:

@@ -7,7 +7,7 @@ import heapq
 import itertools
 import logging
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Container, Iterator, Mapping
 from secrets import token_hex
 from typing import Any
@@ -32,8 +32,21 @@ def order(entry: Entry) -> tuple[int, int]:
     return -entry.spec.priority, entry.sequence
 
 
+def _share(entry: Entry) -> str:
+    return entry.spec.origin.share if entry.spec.origin else ""
+
+
+def _lane_key(entry: Entry) -> tuple[str, bool, str]:
+    return entry.spec.action, entry.spec.controller, _share(entry)
+
+
+def _is_within_share(entry: Entry, running: Counter[str]) -> bool:
+    origin = entry.spec.origin
+    return origin is None or origin.max_per_scope is None or running[origin.share] < origin.max_per_scope
+
+
 class Lane:
-    """The jobs of one action in one pool, so that a process finds those it can run without passing over others."""
+    """The jobs of one action, pool and share, so that a process finds those it can run without passing over others."""
 
     def __init__(self) -> None:
         self.members: dict[str, Entry] = {}
@@ -65,8 +78,10 @@ class Lane:
 class JobQueue:
     def __init__(self) -> None:
         self._waiting: dict[str, Entry] = {}
-        #: By pool, then by action and whether they are controller jobs. None is empty.
-        self.lanes: dict[str, dict[tuple[str, bool], Lane]] = {}
+        #: By pool, then by action, whether they are controller jobs, and share. None is empty.
+        self.lanes: dict[str, dict[tuple[str, bool, str], Lane]] = {}
+        #: Asked just before a job starts. Who says no must see to it that the job is put back, or ended.
+        self.may_start: Callable[[Entry], bool] = lambda entry: True
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -78,8 +93,8 @@ class JobQueue:
         self.discard(entry.name)
         spec = entry.spec
         lanes = self.lanes.setdefault(spec.pool, {})
-        if (lane := lanes.get((spec.action, spec.controller))) is None:
-            lane = lanes[spec.action, spec.controller] = Lane()
+        if (lane := lanes.get(_lane_key(entry))) is None:
+            lane = lanes[_lane_key(entry)] = Lane()
         lane.add(entry)
         self._waiting[entry.name] = entry
 
@@ -88,23 +103,23 @@ class JobQueue:
             return
         spec = entry.spec
         lanes = self.lanes[spec.pool]
-        lane = lanes[spec.action, spec.controller]
+        lane = lanes[_lane_key(entry)]
         lane.remove(name)
         if not lane.members:
-            del lanes[spec.action, spec.controller]
+            del lanes[_lane_key(entry)]
             if not lanes:
                 del self.lanes[spec.pool]
 
-    def head(self, pool: str, actions: Container[str], controller: bool) -> Entry | None:
+    def head(self, pool: str, actions: Container[str], controller: bool, running: Counter[str]) -> Entry | None:
         """The first of a pool's ordinary jobs, or of its controller jobs, among those of these actions."""
         lanes = self.lanes.get(pool, {})
         heads = [lane.head() for key, lane in lanes.items() if key[1] == controller and key[0] in actions]
-        return min(heads, key=order, default=None)
+        return min((entry for entry in heads if _is_within_share(entry, running)), key=order, default=None)
 
     def each_lane(self) -> Iterator[tuple[str, str, Lane]]:
         """With its pool and action. It walks copies, so a scrape may call it from its own thread."""
         for pool, lanes in list(self.lanes.items()):
-            for (action, _), lane in list(lanes.items()):
+            for (action, *_), lane in list(lanes.items()):
                 yield pool, action, lane
 
     def demand(self) -> PerPool:
@@ -268,6 +283,7 @@ class Planner:
         self.hopeless: list[Entry] = []
         #: Pools whose controller jobs have had to let others pass, and so go first once they can.
         self._set_aside: set[str] = set()
+        self._running = Counter[str]()  # by share
         self._tree: Tree | None = None
         self._could_start: set[tuple[object, ...]] = set()
 
@@ -291,6 +307,7 @@ class Planner:
         tree = state.tree
         if tree is not self._tree:
             self._tree, self._could_start = tree, set()
+        self._running = Counter(grant.share for grant in grants.values())
         rank = {pool: place for place, pool in enumerate(state.served)}
         pools = sorted(self._queue.lanes, key=lambda pool: (rank.get(pool, -1), pool))
         waiting = deque(pool for pool in pools if self._heads(tree, pool))
@@ -316,7 +333,9 @@ class Planner:
             entry = self._next(tree, admission, pool)
             if entry is not None and admission.admits(pool, entry.spec.needs):
                 spec = entry.spec
-                grant = Grant(entry.name, pool, spec.needs, entry.status.epoch + 1, token_hex(8), spec.controller)
+                epoch, share = entry.status.epoch + 1, _share(entry)
+                grant = Grant(entry.name, pool, spec.needs, epoch, token_hex(8), spec.controller, share)
+                self._running[share] += 1
                 admission.allocate(grant)
                 self._queue.discard(entry.name)
                 self.chosen.append((entry, grant))
@@ -343,12 +362,13 @@ class Planner:
         """The first ordinary job and the first controller job, of those that this process can run."""
         heads = {}
         for controller in {key[1] for key in self._queue.lanes.get(pool, ())}:
-            while (entry := self._queue.head(pool, self._actions, controller)) is not None:
-                if self._is_possible(tree, entry):
+            while (entry := self._queue.head(pool, self._actions, controller, self._running)) is not None:
+                if not self._is_possible(tree, entry):
+                    self.hopeless.append(entry)
+                elif self._queue.may_start(entry):
                     heads[controller] = entry
                     break
                 self._queue.discard(entry.name)
-                self.hopeless.append(entry)
         return heads
 
     def _is_possible(self, tree: Tree, entry: Entry) -> bool:

@@ -25,7 +25,7 @@ def job_fields(job: Job) -> dict[str, Any]:
     for name, value in fields.items():
         if name.endswith("_at") and value is not None:
             fields[name] = datetime.fromtimestamp(value, UTC)
-    return fields
+    return fields | {"entity": job.entity and job.entity._asdict()}
 
 
 @attrs.frozen

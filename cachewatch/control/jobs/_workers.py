@@ -102,13 +102,13 @@ class Claim:
                 return
         await self.finish(state="cancelled", message="cancelled")
 
-    async def roll_back(self, why: str = "a shutdown interrupted it") -> None:
+    async def roll_back(self, why: str = "a shutdown interrupted it", *, ran: bool = True) -> None:
         """Give the job back as if it had not been started; or end it, if it has been cancelled meanwhile."""
         while True:
             status = self.entry.status
             if status.cancel_requested:
                 return await self.finish(state="cancelled", message="cancelled")
-            if await self._write(**unclaimed(why), attempts=status.attempts - 1):
+            if await self._write(**unclaimed(why) | {"ran": ran}, attempts=status.attempts - 1):
                 return None
 
     async def _write(self, **changes: Any) -> bool:
@@ -392,13 +392,15 @@ class Workers:
         try:
             with contextlib.suppress(LeaseLost):
                 await self._retry(partial(claim.take, asker.worker, asker.lease), Unavailable)
+                if await self._fails_recheck(claim):
+                    return await self.wind_up(claim, is_void=True)
                 if asker in self.takers.askers:
                     del self.takers.askers[asker]
                     asker.entry = self._records.noted(claim.entry)
                     asker.considered.set()
                     asker.served.set()
-                    return
-                await claim.roll_back("the worker that asked for it has left")
+                    return None
+                await claim.roll_back("the worker that asked for it has left", ran=claim.entry.status.ran)
             await self.wind_up(claim, is_void=True)
         except StoreError as error:
             self._failures.record(error)
@@ -417,9 +419,18 @@ class Workers:
             spec, why = claim.entry.spec, claim.entry.status.message[-200:]
             log.warning("job %s for %s failed, and will be tried again: %s", spec.action, spec.subject, why)
 
+    async def _fails_recheck(self, claim: Claim) -> bool:
+        """Give the job back if it may not start after all: claiming it may have taken long."""
+        if self._view.queue.may_start(claim.entry):
+            return False
+        await self._retry(partial(claim.roll_back, "", ran=claim.entry.status.ran), StoreError)
+        return True
+
     async def _carry_out(self, run: Run) -> bool:
         """Run a claimed job, and say whether the claim has ended."""
         claim = run.claim
+        if await self._fails_recheck(claim):
+            return True
         outcome = await run.outcome(claim.entry.job(self._ledger.state.tree), self._view.cache)
         if outcome is None and run.stopped is Stop.LEASE_LOST:
             log.warning("job %s was stopped, as its claim was lost or could not be renewed", claim.entry.name)

@@ -30,6 +30,8 @@ class Grant(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     epoch: int
     token: str
     controller: bool = False
+    #: What it counts against, if its trigger has a limit for each scope.
+    share: str = ""
 
 
 class _Spec(msgspec.Struct):
