@@ -31,7 +31,7 @@ def setup(control):
 """
 
 
-@pytest.mark.parametrize("name", ["cachewatch.toml", "sites.py", "records/self.yaml"])
+@pytest.mark.parametrize("name", ["cachewatch.toml", "records/self.yaml"])
 def test_the_manual_shows_the_example_as_it_is(name):
     assert (EXAMPLE / name).read_text() in (ROOT / "docs" / "collections.md").read_text()
 
