@@ -21,7 +21,8 @@ from cachewatch.reading import Cache, engine_of
 from cachewatch.store import RecordKind, SQLiteStore, Store, StoreError
 from cachewatch.tasks import FailureLog, Kept, Patience, in_asyncio, open_background, retry
 
-from ._election import LEASE_KIND
+from ._election import STORE_SOURCE as STORE_SOURCE, Candidacy, checked_timing
+from ._leases import LEASE_KIND
 from ._matches import Trigger
 from ._metrics import health_family, job_families, reconciler_families
 from ._rechecks import Rechecks
@@ -61,7 +62,6 @@ log = logging.getLogger("cachewatch.control")
 F = TypeVar("F", bound=Callable[[Job, JobContext], Any])
 T = TypeVar("T")
 
-STORE_SOURCE = "store"
 _MAX_LEASE = 86400
 _FIRST_TRY_TIMEOUT = 5
 _CACHED_KINDS = (JOB_KIND, HISTORY_KIND, LEDGER_KIND, OCCURRENCE_KIND)
@@ -326,20 +326,31 @@ class Control:
         index: str = DEFAULT_INDEX,
         ephemeral: bool = False,
         prune: bool = False,
+        target: str | None = None,
+        namespace: str | None = None,
     ) -> None:
-        """Keep a record for each live entry of an index.
+        """Keep a child, a store record or a Kubernetes object, for each live entry of an index.
 
         Args:
             source: The name of a record source.
-            kind: The record kind of the children. Only entries of this kind count.
+            kind: The record kind or Kubernetes resource of the children. Only entries of this kind count.
             index: The index's path in the source, without a file ending. Records lie beside it.
             ephemeral: Records end at `created_at` plus `ttl`. A durable collection ignores `ttl`.
             prune: Delete a child whose entry has gone or expired, or whose record has ended.
+            target: The Kubernetes source in whose cluster the children are made. It must watch `kind`. Without it they
+                are store records, with a warning if a cluster has a resource of that name. `"store"` says that this is
+                meant.
+            namespace: The children's namespace. By default, that of the kubeconfig's context or of the Pod.
         """
-        spec = Spec(source=source, kind=kind, index=index, ephemeral=ephemeral, prune=prune)
-        self._cache_children(kind, "kind")
-        self._with_collections().declare(name, spec)
+        cluster = None if target == STORE_SOURCE else target
+        spec = Spec(
+            source=source, kind=kind, index=index, ephemeral=ephemeral, prune=prune, target=cluster, namespace=namespace
+        )
+        if cluster is None:
+            self._cache_children(kind, "kind")
+        self._with_collections().declare(name, spec, is_placed=target is not None)
 
+    @checked
     def elect_leader(
         self,
         name: str = "default",
@@ -347,18 +358,28 @@ class Control:
         lease: Duration = "15s",
         renew_deadline: Duration = "10s",
         retry: Duration = "2s",
+        source: str | None = None,
+        namespace: str | None = None,
     ) -> None:
-        """Run the reconcilers in only one of the processes that share the store.
+        """Run the reconcilers in only one of the processes that share a Kubernetes `Lease`, or the store.
+
+        Jobs and triggers are shared out through the store alone.
 
         Args:
-            name: Processes with one name compete. Give different programs on one store different names.
+            name: Processes with one name compete. Give different programs different names. A `Lease` is
+                called this, and needs one other than the default.
             lease: How long a standby waits after the last renewal that it saw.
             renew_deadline: A leader that can't renew for this long cancels its passes at once, and stands by. It must
                 be less than `lease`.
             retry: The time between two attempts. Times 1.2, it must be less than `renew_deadline`.
+            source: The Kubernetes source in whose cluster the `Lease` is kept; `config/lease.yaml` has the rights.
+                Without it the store holds the election, with a warning if that is SQLite, since replicas with files
+                of their own would all lead. `"store"` says that they share the file.
+            namespace: The namespace of the `Lease`. By default, that of the kubeconfig's context or of the Pod.
         """
         self._registry.check_idle()
-        self._registry.reconcilers.elect_leader(name, lease, renew_deadline, retry)
+        timing = checked_timing(lease, renew_deadline, retry)
+        self._registry.reconcilers.candidacy = Candidacy(name, timing, source, namespace)
 
     @property
     def cache(self) -> Cache:

@@ -1,6 +1,6 @@
-"""Leader election on one record of the store.
+"""Leader election on one record of the store or on a Kubernetes `Lease`, by client-go's rules.
 
-No clock is compared with another: a contender times the lease on its own, from when it saw the record last change.
+No clock is compared with another: a contender times the lease on its own, from when it saw it last change.
 The leader gives up sooner than that, counted from before its last write. This is not fencing: check `leading` again
 after anything that may have taken long.
 """
@@ -12,19 +12,24 @@ import os
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import attrs
 import trio
 
-from cachewatch.base import ConfigError, Duration, parse_duration
-from cachewatch.store import AlreadyExists, Conflict, NotFound, Record, Store, StoreError
+from cachewatch.base import ConfigError, Duration, check_name, parse_duration
+from cachewatch.kubernetes import is_object_name
+from cachewatch.pipeline import Engine
+from cachewatch.store import AlreadyExists, Conflict, NotFound, SQLiteStore, Store, StoreError
 from cachewatch.tasks import FailureLog, jittered, open_background
+
+from ._leases import Claim, ClusterLease, Lease, StoreLease
 
 log = logging.getLogger("cachewatch.control")
 
 T = TypeVar("T")
 
-LEASE_KIND = "lease"
+STORE_SOURCE = "store"
 _RELEASE_TIMEOUT = 5
 
 
@@ -33,20 +38,59 @@ def process_name() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
+class Timing(NamedTuple):
+    lease: float
+    renew_deadline: float
+    retry: float
+
+
+def checked_timing(lease: Duration, renew_deadline: Duration, retry: Duration) -> Timing:
+    timing = Timing(*map(parse_duration, (lease, renew_deadline, retry), Timing._fields))
+    if timing.lease <= timing.renew_deadline:
+        raise ConfigError("lease", "expected it to be longer than renew_deadline")
+    if timing.renew_deadline <= 1.2 * timing.retry:
+        raise ConfigError("renew_deadline", "expected it to be longer than 1.2 times retry")
+    return timing
+
+
+@attrs.frozen
+class Candidacy:
+    """What `Control.elect_leader` was told."""
+
+    name: str
+    timing: Timing
+    source: str | None
+    namespace: str | None
+
+    def __attrs_post_init__(self) -> None:
+        check_name(self.name, "name")
+        if self.source in (None, STORE_SOURCE):
+            if self.namespace is not None:
+                raise ConfigError("namespace", "only a Lease has one; name its Kubernetes source as `source`")
+        elif self.name == "default" or not is_object_name(self.name):  # two programs would keep each other from running
+            raise ConfigError("name", 'a Lease needs a lower-case name of its own, such as "site-operator"')
+
+    def election(self, engine: Engine, store: Store) -> "Election":
+        if self.source is not None and self.source != STORE_SOURCE:
+            lease = ClusterLease(engine, self.source, self.namespace, self.name)
+            lease.requests()  # refuses a source that there isn't
+            return Election(lease, self.timing)
+        if self.source is None and isinstance(store, SQLiteStore):
+            log.warning(
+                "the election is held in a SQLite file, so replicas with files of their own will all lead; set its "
+                '`source` to a Kubernetes source to elect on a Lease, or to "store" if they do share the file'
+            )
+        return Election(StoreLease(store, f"reconcilers/{self.name}"), self.timing)
+
+
 class Election:
-    def __init__(self, store: Store, name: str, *, lease: Duration, renew_deadline: Duration, retry: Duration) -> None:
-        self._lease = parse_duration(lease, "lease")
-        self._renew_deadline = parse_duration(renew_deadline, "renew_deadline")
-        self._retry = parse_duration(retry, "retry")
-        if self._lease <= self._renew_deadline:
-            raise ConfigError("lease", "expected it to be longer than renew_deadline")
-        if self._renew_deadline <= 1.2 * self._retry:
-            raise ConfigError("renew_deadline", "expected it to be longer than 1.2 times retry")
-        self._store = store
-        self._name = name
+    def __init__(self, lease: Lease, timing: Timing) -> None:
+        self._lease, self._renew_deadline, self._retry = timing
+        self._place = lease
+        self._name = name = lease.name
         self._holder = f"{process_name()}:{secrets.token_hex(4)}"
         self._failures = FailureLog(f"the election for {name}")
-        self._seen: tuple[str, int] | None = None
+        self._seen: object = None
         self._seen_at = 0.0
         self._outwaited = False
         self._term = trio.CancelScope(deadline=-math.inf)
@@ -83,15 +127,10 @@ class Election:
         """Take or renew the lease, and return the time from which it runs."""
         began = trio.current_time()
         try:
-            record = await self._store.get(LEASE_KIND, self._name)
-            if self._is_taken(record):
+            if self._is_taken(claim := await self._place.read()):
                 self._term.cancel()
                 return None
-            spec = {"holder": self._holder, "lease": self._lease, "renewal": secrets.token_hex(4)}
-            if record is None:
-                await self._store.create(LEASE_KIND, self._name, spec=spec)
-            else:
-                await self._store.update(record, spec=spec)
+            await self._place.hold(claim, self._holder, self._lease)
         except (AlreadyExists, Conflict, NotFound):
             return None
         except StoreError as error:
@@ -99,28 +138,26 @@ class Election:
             return None
         return began
 
-    def _is_taken(self, record: Record | None) -> bool:
-        if record is not None and record.spec.get("holder") in (None, self._holder):
-            record = None
-        now, seen = trio.current_time(), None if record is None else (record.uid, record.version)
+    def _is_taken(self, claim: Claim) -> bool:
+        is_rivals = claim.holder not in (None, self._holder)
+        now, seen = trio.current_time(), claim.mark if is_rivals else None
         if seen != self._seen:
             if self._seen is not None and not self._outwaited:
                 self.rival_seen_at = now
             self._seen, self._seen_at = seen, now
-        lease = None if record is None else record.spec.get("lease")
+        lease = claim.seconds if is_rivals else None
         self._outwaited = now >= self._seen_at + (lease if isinstance(lease, int | float) else self._lease)
-        return record is not None and not self._outwaited
+        return is_rivals and not self._outwaited
 
     async def _release(self) -> None:
         """Spare the next leader the wait."""
         with trio.CancelScope(shield=True, relative_deadline=_RELEASE_TIMEOUT):
             try:
                 for _ in range(3):  # a renewal that was cancelled may land in between
-                    record = await self._store.get(LEASE_KIND, self._name)
-                    if record is None or record.spec.get("holder") != self._holder:
+                    if (claim := await self._place.read()).holder != self._holder:
                         return
                     with contextlib.suppress(Conflict, NotFound):
-                        await self._store.delete(record)
+                        await self._place.release(claim)
                         return
             except StoreError as error:
                 self._failures.record(error)

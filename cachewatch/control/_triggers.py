@@ -41,7 +41,8 @@ from cachewatch.pipeline import Engine
 from cachewatch.store import AlreadyExists, NotFound, Record, StoreError
 from cachewatch.tasks import Backoff, FailureLog, retry
 
-from ._election import Election
+from ._election import Election, Timing
+from ._leases import StoreLease
 from ._matches import Episode, Matches, Trigger
 from .jobs import MAX_SUBJECT_LENGTH, Handler, Origin, Receipt, Records, Submission, check_input, prepare
 
@@ -105,7 +106,7 @@ class Firing:
         self._store = self._records.store
         self._patience = lease / 2
         self._election = Election(
-            self._store, f"trigger/{trigger.name}", lease=lease / 2, renew_deadline=lease / 3, retry=lease / 15
+            StoreLease(self._store, f"trigger/{trigger.name}"), Timing(lease / 2, lease / 3, lease / 15)
         )
         self._matches = Matches(engine, trigger, keeps_ended=lambda: self._election.leading or self._is_alone())
         self._failures = FailureLog(f"trigger {trigger.name}")

@@ -21,6 +21,7 @@ from cachewatch.base import (
     Rule,
     describe_error,
     is_async,
+    suggest,
 )
 from cachewatch.control import STORE_SOURCE, Control, registry_of, run_control, store_source
 from cachewatch.control.collections import DirectoryRecords, HTTPRecords
@@ -121,10 +122,11 @@ def read_control(
         actions.add(name, table)
     if (election := settings.get("leader_election")) is not None:
         with election.blamed():
-            control.elect_leader(**election.options(keys_of(Control.elect_leader)))
+            control.elect_leader(**(options := election.options(keys_of(Control.elect_leader))))
+            _check_cluster("source", options, sources)
     for plugin in settings["plugins"].items() if "plugins" in settings else ():
         _load_plugin(control, plugin)
-    _add_collections(control, settings)
+    _add_collections(control, settings, sources)
     _add_triggers(control, settings, sources, mistakes)
     actions.check_fields(Outlook(sources, registry_of(control).kinds.values()))
     declared = registry_of(control).declared
@@ -135,6 +137,12 @@ def read_control(
 
 def _tables(settings: Settings, key: str) -> Collection[tuple[str, Setting]]:
     return settings[key].named_tables().items() if key in settings else ()
+
+
+def _check_cluster(key: str, options: Mapping[str, Any], sources: Collection[ConfiguredSource]) -> None:
+    clusters = [source.name for source in sources if source.type == "kubernetes"]
+    if (name := options.get(key, STORE_SOURCE)) not in (STORE_SOURCE, *clusters):
+        raise ConfigError(key, f'"{name}" is not a Kubernetes source{suggest(name, clusters)}')
 
 
 def _pool_path(name: str) -> str:
@@ -168,7 +176,7 @@ def _load_plugin(control: Control, setting: Setting) -> None:
         setting.fail(f"{setting.raw} failed: {describe_error(error)}")
 
 
-def _add_collections(control: Control, settings: Settings) -> None:
+def _add_collections(control: Control, settings: Settings, sources: Collection[ConfiguredSource]) -> None:
     """After the plugins, which may add record sources."""
     common = keys_of(Control.record_source, without=["name"])
     for name, table in _tables(settings, "record_sources"):
@@ -181,6 +189,7 @@ def _add_collections(control: Control, settings: Settings) -> None:
         options = table.options(keys_of(Control.collection, without=["name"]))
         with table.blamed():
             control.collection(name, **options)
+            _check_cluster("target", options, sources)
             registry_of(control).collections.check_source(options["source"])
     try:
         registry_of(control).collections.check_declared()

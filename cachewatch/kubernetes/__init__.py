@@ -5,7 +5,11 @@ from typing import TYPE_CHECKING
 from cachewatch.base import AlreadyExists, Conflict, NotFound, load_on_use
 
 from ._classes import told_type as told_type
-from ._names import may_be_same_resource as may_be_same_resource
+from ._names import (
+    is_built_in as is_built_in,
+    is_object_name as is_object_name,
+    may_be_same_resource as may_be_same_resource,
+)
 from ._object import (
     Metadata,
     Object,

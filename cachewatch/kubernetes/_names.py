@@ -37,6 +37,18 @@ _BUILT_IN: dict[str, list[str]] = {name.partition(".")[0]: short.split() for nam
     name: [] for name in ("clusterrolebindings", "clusterroles", "jobs", "leases", "rolebindings", "roles", "secrets")
 }
 _LONGEST_SHORT_NAME = 5
+_DNS_PART = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_SUBDOMAIN = re.compile(rf"{_DNS_PART}(\.{_DNS_PART})*")
+
+
+def is_object_name(text: str) -> bool:
+    """Whether it is a DNS-1123 subdomain, as the names of most objects must be."""
+    return len(text) <= 253 and bool(_SUBDOMAIN.fullmatch(text))
+
+
+def is_built_in(plural: str) -> bool:
+    """Whether it is the name of a common built-in resource."""
+    return plural in _BUILT_IN
 
 
 def may_be_same_resource(one: str, other: str) -> bool:

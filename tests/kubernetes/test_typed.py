@@ -16,12 +16,13 @@ import pydantic
 import pytest
 from lightkube.generic_resource import create_namespaced_resource
 from lightkube.models import apps_v1, core_v1
+from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.autoscaling_v1 import HorizontalPodAutoscaler
-from lightkube.resources.core_v1 import ConfigMap, Pod
+from lightkube.resources.core_v1 import ConfigMap, Pod, Secret
 
 import cachewatch
 from cachewatch import Added, BadQuery, NotReady, Removed, Updated, WaitTimeout, all_of, any_of, gone
-from cachewatch.control import Control, changed, open_control
+from cachewatch.control import Control, Plan, Step, changed, open_control
 from cachewatch.kubernetes import Object, told_type
 from tests.support.kube import kube_source, synced
 from tests.support.stores import InlineStore
@@ -221,3 +222,21 @@ def test_type_checkers_know_the_classes(checker, tmp_path):
         command, cwd=tmp_path, env={**os.environ, "MYPYPATH": str(root)}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+async def test_steps_get_their_class_and_write_with_it(kube_lab, kube_namespace, maps, put):
+    put("a", "1")
+    control, seen = Control(), []
+
+    async def copy(parent, context):
+        manifest = Secret(metadata=ObjectMeta(name=f"of-{parent.metadata.name}"), type="Opaque")
+        seen.append((type(parent), type(await context.apply(manifest, owner=parent))))
+
+    plan = Plan([Step("copy", copy, delete=lambda parent, context: seen.append(type(parent)))], name="copies")
+    control.steps(ConfigMap, plan, finalizer="a.dev/b", status=False)
+    source = kube_source(kube_lab, "configmaps", namespaces=[kube_namespace])
+    async with InlineStore() as store, open_control(control, source, store=store):
+        await until(lambda: seen)
+        kube_lab.delete(f"{maps}/a")
+        await until(lambda: not kube_lab.get(maps)["items"])
+    assert set(seen) == {(ConfigMap, Secret), ConfigMap}

@@ -2,14 +2,14 @@
 
 import hashlib
 import math
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
 import attrs
 
 from cachewatch.base import ConfigError, check_flag, check_name, parse_duration, suggest
+from cachewatch.kubernetes import is_object_name
 from cachewatch.store import InvalidRecord, Record, RecordKind, check_kind, same_data
 
 from ._sources import PART_RULE, is_part, is_path
@@ -17,9 +17,6 @@ from ._watch import ReadResult
 
 MAX_LIVE_ENTRIES = 256
 DEFAULT_INDEX = "self"
-
-_DNS_PART = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
-_SUBDOMAIN = re.compile(rf"{_DNS_PART}(\.{_DNS_PART})*")
 
 COLLECTION = "collection"
 #: Leaves room for the longest key in a path.
@@ -42,14 +39,18 @@ class Index:
     doubtful: frozenset[str | None] = frozenset()
     #: The latest expiry that has passed.
     last_expiry: float = -math.inf
+    #: By key, the kinds of entries that no collection here takes. Each is another program's, or a slip.
+    strays: Mapping[str, str] = attrs.Factory(dict)
 
     def may_list(self, key: str) -> bool:
         """Whether the entry is live, or a slip in the index may be all that hides it."""
-        return key in self.live or key in self.doubtful or None in self.doubtful
+        return key in self.live or key in self.strays or key in self.doubtful or None in self.doubtful
 
 
-def parse_index(data: Mapping[str, Any], kind: str, now: float, own_name: str = DEFAULT_INDEX) -> Index:
-    """Raises `ValueError` for an index that is wrong as a whole."""
+def parse_index(
+    data: Mapping[str, Any], kind: str, now: float, own_name: str = DEFAULT_INDEX, others: Collection[str] = ()
+) -> Index:
+    """`others` are the kinds of the collections that share it. Raises `ValueError` if it is wrong as a whole."""
     entries = data.get("entries")
     if not isinstance(entries, list | tuple):
         raise ValueError('expected a list under "entries"; an empty index is "entries: []"')
@@ -57,12 +58,17 @@ def parse_index(data: Mapping[str, Any], kind: str, now: float, own_name: str = 
     problems: list[str] = []
     doubtful: set[str | None] = set()
     last_expiry = -math.inf
+    strays: dict[str, str] = {}
+    listed: set[str] = set()
     for number, entry in enumerate(entries, 1):
         key = None
         try:
             key = _key(entry, own_name)
-            if _kind(entry) != kind:
+            if entry.get("kind") != kind:
+                if entry.get("kind") not in tuple(others):
+                    strays[key] = _kind(entry)
                 continue
+            listed.add(key)
             if now < (expiry := _expiry(entry)):
                 live[key] = max(expiry, live.get(key, expiry))
             else:
@@ -72,7 +78,9 @@ def parse_index(data: Mapping[str, Any], kind: str, now: float, own_name: str = 
             doubtful.add(key)
     if len(live) > MAX_LIVE_ENTRIES:
         raise ValueError(f"expected at most {MAX_LIVE_ENTRIES} live entries of a kind, got {len(live)}")
-    return Index(tuple(live), min(live.values(), default=math.inf), tuple(problems), frozenset(doubtful), last_expiry)
+    strays = {key: each for key, each in strays.items() if key not in listed}
+    next_expiry = min(live.values(), default=math.inf)
+    return Index(tuple(live), next_expiry, tuple(problems), frozenset(doubtful), last_expiry, strays)
 
 
 def _key(entry: object, own_name: str) -> str:
@@ -88,13 +96,13 @@ def _key(entry: object, own_name: str) -> str:
     return key
 
 
-def _kind(entry: Mapping[str, Any]) -> object:
+def _kind(entry: Mapping[str, Any]) -> str:
     """One that no collection can have is a slip, and not another collection's entry."""
     try:
         check_kind(kind := entry.get("kind", ""))
     except InvalidRecord as error:
         raise ValueError(f'"kind": {error.problem}') from None
-    return kind
+    return str(kind)
 
 
 def _expiry(entry: Mapping[str, Any]) -> float:
@@ -137,7 +145,7 @@ def _time(data: Mapping[str, Any], name: str) -> float:
 
 def child_name(key: str) -> str:
     """The key if it is a DNS-1123 subdomain, else a name made of its hash."""
-    return key if len(key) <= 253 and _SUBDOMAIN.fullmatch(key) else hashed_name(key)
+    return key if is_object_name(key) else hashed_name(key)
 
 
 def hashed_name(key: str) -> str:
@@ -151,10 +159,19 @@ class Spec:
     index: str = DEFAULT_INDEX
     ephemeral: bool = False
     prune: bool = False
+    #: A Kubernetes source, or None for the store.
+    target: str | None = None
+    namespace: str | None = None
 
     def __attrs_post_init__(self) -> None:
         check_name(self.source, "source")
-        RecordKind(self.kind)
+        if self.target is None:
+            RecordKind(self.kind)
+        else:
+            check_name(self.target, "target")
+            check_name(self.kind, "kind")
+        if self.namespace is not None and (self.target is None or not is_object_name(str(self.namespace))):
+            raise ConfigError("namespace", "expected the name of a namespace, and a Kubernetes source as `target`")
         if not is_path(self.index) or len(self.index) > _MAX_INDEX_LENGTH:
             raise ConfigError("index", f"expected a path whose parts are {PART_RULE}, got {self.index!a:.80}")
         check_flag(self.ephemeral, "ephemeral")
@@ -167,6 +184,10 @@ class Spec:
             raise ConfigError("spec", f"unknown name {name!a:.80}{suggest(name, known)}")
         fields: dict[str, Any] = {"source": None, "kind": None, **data}
         return cls(**fields)
+
+    def stored(self) -> dict[str, Any]:
+        """Without what is unset, since release 0.1 refuses names that it doesn't know."""
+        return attrs.asdict(self, filter=lambda _, value: value is not None)
 
     @property
     def index_name(self) -> str:
@@ -197,6 +218,8 @@ class Decision:
     unlisted: list[Record] = attrs.Factory(list)
     #: The keys of records that have run out since they were read, unless they have been extended meanwhile.
     to_read_again: list[str] = attrs.Factory(list)
+    #: Why children are kept though no entry of their kind lists them.
+    spared: list[str] = attrs.Factory(list)
     #: The Unix time at which the decision changes by itself.
     expires_at: float = math.inf
 
@@ -240,6 +263,9 @@ class Situation:
                 decision.rows[key] = row(key, "BoundBy", child.name)
         if self._spec.prune:
             decision.unlisted = [child for child in self._owned if child.deleted_at is None and self._has_left(child)]
+        for key, kind in self._index.strays.items():
+            if (child := self._bound.get(self._spec.address(key))) is not None and self._owns(child):
+                decision.spared.append(f'"{key}" has the kind "{kind}", which no collection takes; its child stays')
         return decision
 
     def _ours(self, key: str, child: Record, reading: ReadResult | None, now: float, decision: Decision) -> Row:

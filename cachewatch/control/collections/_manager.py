@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
@@ -15,10 +16,12 @@ import trio
 from cachewatch.base import ConfigError, check_name, some_of, suggest
 from cachewatch.cache import Change, Key, Updated
 from cachewatch.control.reconcile import Condition, Context, Definition, Reconciler, brief, changed
-from cachewatch.reading import Reader
-from cachewatch.store import AlreadyExists, Conflict, InvalidRecord, NotFound, Record, Store, StoreError, checked_labels
+from cachewatch.kubernetes import Object, ObjectKind, is_built_in
+from cachewatch.reading import Reader, engine_of
+from cachewatch.store import AlreadyExists, Conflict, InvalidRecord, NotFound, Record, Store, StoreError
 from cachewatch.tasks import FailureLog, jittered, open_background, retry
 
+from ._children import COLLECTION_LABEL, Children, ObjectChildren, StoreChildren, label_of
 from ._decision import (
     COLLECTION,
     Decision,
@@ -26,7 +29,6 @@ from ._decision import (
     Situation,
     Spec,
     child_name,
-    hashed_name,
     parse_index,
     row,
     stated_address,
@@ -34,7 +36,7 @@ from ._decision import (
 from ._sources import ReadFailed, RecordSource
 from ._watch import IndexWatch, ReadResult
 
-COLLECTION_LABEL = "cachewatch.dev/collection"
+log = logging.getLogger("cachewatch.control")
 
 _REASONS = {
     "transient": "RecordReadRetrying",
@@ -59,19 +61,24 @@ async def report(
 
 
 class Pass:
-    def __init__(self, context: Context, collection: Record, spec: Spec, watch: IndexWatch) -> None:
+    def __init__(self, context: Context, collection: Record, memory: _Memory, children: Children) -> None:
         self._context = context
         self._collection = collection
-        self._spec = spec
-        self._watch = watch
+        self._memory = memory
+        self._spec = memory.spec
+        self._watch = memory.watch
+        self._children = children
         self._limiter = trio.CapacityLimiter(_WRITES_AT_ONCE)
         self._undeleted: list[str] = []
 
-    async def run(self, list_children: Callable[[Index], list[Record]]) -> None:
+    async def run(self, kinds: list[str]) -> None:
+        """`kinds` are those of all that may share the index."""
         reading = await self._watch.index()
-        if (index := await self._parse(reading)) is None:
+        if (index := await self._parse(reading, kinds)) is None:
             return
-        spec, situation = self._spec, Situation(self._collection, self._spec, index, list_children(index))
+        spec, live = self._spec, index.live
+        self._memory.claims = frozenset([*map(child_name, live), *live, *map(spec.address, live)])
+        situation = Situation(self._collection, spec, index, self._children.list())
         paths = {spec.path(key): key for key in situation.keys_to_read()}
         records = {paths[path]: found for path, found in (await self._watch.records(paths, reading)).items()}
         decision = situation.decide(records, time.time())
@@ -82,7 +89,7 @@ class Pass:
             self._context.requeue(after=min(max(decision.expires_at - time.time(), 0), _LONGEST_TIMER))
         await self._report(reading, index, records, decision)
 
-    async def _parse(self, reading: ReadResult) -> Index | None:
+    async def _parse(self, reading: ReadResult, kinds: list[str]) -> Index | None:
         """The index; else say why there is none, and leave the rows, the count and the children as they are."""
         if reading.failure is not None:
             reason, message = _REASONS.get(reading.failure, "IndexReadFailed"), reading.message
@@ -92,7 +99,7 @@ class Pass:
             return Index()
         else:
             try:
-                return parse_index(reading.document.data, self._spec.kind, time.time(), self._spec.index_name)
+                return parse_index(reading.document.data, self._spec.kind, time.time(), self._spec.index_name, kinds)
             except ValueError as error:
                 reason, message = "IndexInvalid", f"{self._spec.index}: {error}"
         self._watch.drop_records()
@@ -126,21 +133,18 @@ class Pass:
                 nursery.start_soon(self._delete, child)
 
     async def _create(self, decision: Decision, key: str, name: str, spec: Mapping[str, Any]) -> None:
-        labels, owners = _labels(self._collection.name), [self._collection.as_owner()]
-        store, kind = self._context.store, self._spec.kind
-        error = await self._try(lambda: store.create(kind, name, spec=spec, labels=labels, owners=owners))
+        error = await self._try(lambda: self._children.create(name, spec))
         if isinstance(error, AlreadyExists):
             decision.rows[key] = row(key, "NameConflict", name)
         elif error is not None:
             decision.rows[key] = row(key, "CreateFailed", "", brief(error))
 
     async def _update(self, decision: Decision, key: str, child: Record, spec: Mapping[str, Any]) -> None:
-        if (error := await self._try(lambda: self._context.store.update(child, spec=spec))) is not None:
+        if (error := await self._try(lambda: self._children.update(child, spec))) is not None:
             decision.rows[key] = row(key, "Bound", child.name, f"not updated: {brief(error)}")
 
     async def _delete(self, child: Record) -> None:
-        """Only the version that was seen to be ours: someone may have taken it over since."""
-        if await self._try(lambda: self._context.store.delete(child)) is not None:
+        if await self._try(lambda: self._children.delete(child)) is not None:
             self._undeleted.append(child.name)
 
     async def _try(self, write: Callable[[], Awaitable[object]]) -> StoreError | None:
@@ -166,6 +170,8 @@ class Pass:
             "try its name without the file ending": reading.document is None and has_ending,
             f"cannot read for now: {some_of(retrying, 3)}": retrying,
             "malformed entries are dropped": index.problems,
+            some_of(decision.spared, 3): decision.spared,
+            self._memory.warning: self._memory.warning,
             f"could not delete: {some_of(sorted(self._undeleted), 3)}": self._undeleted,
         }
         await report(
@@ -182,13 +188,6 @@ class Pass:
         )
 
 
-def _labels(collection_name: str) -> Mapping[str, str]:
-    try:
-        return checked_labels({COLLECTION_LABEL: collection_name})
-    except InvalidRecord:
-        return {COLLECTION_LABEL: hashed_name(collection_name)}
-
-
 @attrs.define
 class _Memory:
     uid: str
@@ -196,6 +195,7 @@ class _Memory:
     watch: IndexWatch
     #: The names and addresses of its live entries. Whoever's child has one of them concerns it.
     claims: frozenset[str] = frozenset()
+    warning: str = ""
 
 
 class Collections:
@@ -217,6 +217,8 @@ class Collections:
         self.reconciler.background(self._watch_only_while_leading)
         self._store_source = store_source
         self._allowed: set[tuple[str, str]] = set()  # a source, and a kind of child that may come of it
+        self._watched: set[tuple[str, str]] = set()  # where children are, and their kind
+        self._unplaced: set[str] = set()  # collections that were declared without a target
         self._memories: dict[str, _Memory] = {}
         #: The version from which each declared collection's record is as this run declares it.
         self._declared_at: dict[str, int] = {}
@@ -231,11 +233,17 @@ class Collections:
         for kind in kinds:
             self._allow(name, kind)
 
-    def declare(self, name: str, spec: Spec) -> None:
+    def declare(self, name: str, spec: Spec, *, is_placed: bool) -> None:
         if check_name(name, "name") in self.declared:
             raise ConfigError("name", f'two collections are named "{name}"')
         self.declared[name] = spec
-        self._allow(spec.source, spec.kind)
+        if not is_placed:
+            self._unplaced.add(name)
+        if spec.target is None:
+            self._allow(spec.source, spec.kind)
+        elif (spec.target, spec.kind) not in self._watched:
+            self._watched.add((spec.target, spec.kind))
+            self.reconciler.watches(spec.kind, source=spec.target)(self._concerned_by_object)
 
     def check_source(self, name: str) -> None:
         if name not in self.sources:
@@ -296,18 +304,24 @@ class Collections:
             await report(context, collection, False, reason, str(error))
             return context.requeue()
         memory = self._memory(key, collection, spec)
-
-        def list_children(index: Index) -> list[Record]:
-            memory.claims = frozenset([*map(child_name, index.live), *index.live, *map(spec.address, index.live)])
-            return context.list(spec.kind, source=self._store_source)
-
-        return await Pass(context, collection, spec, memory.watch).run(list_children)
+        if key.name in self._unplaced and not memory.warning and (warning := _slip_in_target(context.cache, spec)):
+            memory.warning = warning
+            log.warning('collection "%s": %s', key.name, warning)
+        children: Children = StoreChildren(context, collection, spec.kind, self._store_source)
+        if spec.target is not None:
+            children = await ObjectChildren.find(context, collection, spec)
+        sharing = {*self._allowed, *((each.source, each.kind) for each in self.declared.values())}
+        kinds = [kind for source, kind in sharing if source == spec.source]
+        return await Pass(context, collection, memory, children).run(kinds)
 
     def _spec_of(self, collection: Record) -> Spec:
         spec = Spec.parse(collection.spec)
         if DECLARED_LABEL in collection.labels and collection.name not in self.declared:
             raise ConfigError("collection", "it is no longer declared, so its children are left as they are")
-        if spec.source in self.sources and (spec.source, spec.kind) not in self._allowed:
+        if spec.target is not None:  # or whoever may write to the store could write to the cluster
+            if spec != self.declared.get(collection.name):
+                raise ConfigError("target", "only a collection as it is declared can have one")
+        elif spec.source in self.sources and (spec.source, spec.kind) not in self._allowed:
             kinds = sorted(kind for source, kind in self._allowed if source == spec.source)
             raise ConfigError("kind", f"expected one of the source's allowed kinds: {some_of(kinds) or 'none'}")
         return spec
@@ -331,8 +345,25 @@ class Collections:
         return [
             Key(self._store_source, COLLECTION, "", name)
             for name, memory in self._memories.items()
-            if memory.spec.kind == child.kind and (memory.uid in owners or not memory.claims.isdisjoint(marks))
+            if (memory.spec.target, memory.spec.kind) == (None, child.kind)
+            and (memory.uid in owners or not memory.claims.isdisjoint(marks))
         ]
+
+    def _concerned_by_object(self, key: Key, child: Object, cache: Reader) -> Iterable[Key]:
+        label = child.labels.get(COLLECTION_LABEL)
+        return [
+            Key(self._store_source, COLLECTION, "", name)
+            for name, memory in self._memories.items()
+            if memory.spec.target == key.source and (label == label_of(name) or child.name in memory.claims)
+        ]
+
+
+def _slip_in_target(cache: Reader, spec: Spec) -> str | None:
+    kinds = [table.kind for table in engine_of(cache).state.tables(None, None) if isinstance(table.kind, ObjectKind)]
+    if not is_built_in(spec.kind) and not any(spec.kind in kind.names for kind in kinds):
+        return None
+    cure = 'set `target` to a Kubernetes source, or to "store" if that is meant'
+    return f"its children are store records, not the {spec.kind} of Kubernetes; {cure}"
 
 
 def _may_matter(change: Change[Any]) -> bool:
@@ -348,9 +379,9 @@ async def _put_into_store(store: Store, name: str, spec: Spec) -> Record:
     while True:
         with contextlib.suppress(AlreadyExists, Conflict):  # another replica is starting too
             if (found := await store.get(COLLECTION, name)) is None:
-                return await store.create(COLLECTION, name, spec=attrs.asdict(spec), labels={DECLARED_LABEL: "true"})
+                return await store.create(COLLECTION, name, spec=spec.stored(), labels={DECLARED_LABEL: "true"})
             if found.deleted_at is None:
                 labels = {**found.labels, DECLARED_LABEL: "true"}
-                return await store.update(found, spec=attrs.asdict(spec), labels=labels)
+                return await store.update(found, spec=spec.stored(), labels=labels)
             raise StoreError("its last record is still being deleted")
         await trio.sleep(jittered(0.1))

@@ -6,10 +6,10 @@ import contextlib
 import heapq
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import attrs
 import trio
@@ -17,10 +17,8 @@ import trio
 from cachewatch.base import (
     BadQuery,
     ConfigError,
-    Duration,
     NotReady,
     Stale,
-    check_name,
     format_duration,
     leaves,
     some_of,
@@ -30,7 +28,7 @@ from cachewatch.reading import Cache, WaitTimeout, Watch, engine_of
 from cachewatch.store import Conflict, Store
 from cachewatch.tasks import FailureLog, jittered, open_background, retry, wall_clock
 
-from .._election import Election
+from .._election import Candidacy, Election
 from ._context import PassContext, Shared
 from ._own_writes import Unknowable
 from ._queue import Scheduler
@@ -371,7 +369,7 @@ class Reconcilers:
         #: For tests.
         self.observe: Observer = lambda name, key, error: None
         self._leadership: _Leadership | None = None
-        self._election: Callable[[Store], Election] | None = None
+        self.candidacy: Candidacy | None = None
 
     def add(self, reconciler: Definition) -> None:
         if reconciler.name in self._by_name:
@@ -392,16 +390,12 @@ class Reconcilers:
         reason = "the cache has not synced" + (f": {some_of(behind)}" if behind else "")
         return [Report(name, kind, "starting", reason) for name, kind in kinds.items()]
 
-    def elect_leader(self, name: str, lease: Duration, renew_deadline: Duration, retry: Duration) -> None:
-        record_name = f"reconcilers/{check_name(name, 'name')}"
-        self._election = partial(Election, name=record_name, lease=lease, renew_deadline=renew_deadline, retry=retry)
-        self._election(cast(Store, None))  # refuses bad durations now, not once the cache has synced
-
     async def run(self, cache: Cache, store: Store) -> None:
         """Until cancelled. Raises `ConfigError` for a kind, source or filter that the cache can never have."""
         if not self._by_name:
             return
         shared, statistics = Shared(cache, store), {name: Statistics() for name in self._by_name}
+        election = None if self.candidacy is None else self.candidacy.election(shared.engine, store)
         self.statistics = statistics
         try:
             with shared.engine.listen(shared.own_writes.feed_settled):
@@ -409,7 +403,7 @@ class Reconcilers:
                 self._check_queries(shared)
                 reconcilers = [(each, statistics[name]) for name, each in self._by_name.items()]
                 self._leadership = _Leadership(shared, reconcilers, self.observe)
-                await self._leadership.run(self._election and self._election(store))
+                await self._leadership.run(election)
         finally:
             self.statistics, self._leadership = {}, None
 

@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from cachewatch.control import ReadFailed
+from cachewatch.control import Control, ReadFailed
 from cachewatch.store import Unavailable
 from tests.support.collections import NOON_TEXT, MemoryRecords, collecting
 from tests.support.jobs import Link
@@ -129,3 +129,16 @@ async def test_the_policy_of_the_last_run_is_not_applied_while_the_new_one_is_on
         async with collecting(source, store=link, prune=False) as sites:
             await trio.sleep(100)
             assert (list(sites.children), sites.indexed) == (["shop"], ("True", "IndexEmpty"))
+
+
+async def test_a_slip_in_an_entrys_kind_keeps_its_child_and_a_move_to_another_collection_does_not(autojump_clock):
+    control = Control()
+    control.collection("pages", source="memory", kind="page")
+    async with collecting(source := MemoryRecords("shop", "blog"), control=control, prune=True) as sites:
+        source.list({"key": "shop", "kind": "stie"}, {"key": "blog", "kind": "page"}, {"key": "x", "kind": "theirs"})
+        await trio.sleep(60)
+        assert list(sites.children) == ["shop"]
+        assert sites.status["message"] == '"shop" has the kind "stie", which no collection takes; its child stays'
+        source.list()
+        await trio.sleep(60)
+        assert not sites.children
