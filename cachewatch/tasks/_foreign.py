@@ -196,6 +196,8 @@ async def _in_thread(function: Callable[[], Any], portal: Portal, outcome: Futur
 
 
 async def _in_task(function: Callable[[], Any], portal: Portal, outcome: Future[Any], ended: trio.Event) -> None:
+    import asyncio
+
     loop, tasks = ASYNCIO_LOOP.get() or _loop_in_a_thread(os.getpid()), []
 
     async def run() -> None:
@@ -203,6 +205,10 @@ async def _in_task(function: Callable[[], Any], portal: Portal, outcome: Future[
             CALLER.set(portal)
             try:
                 outcome.set_result(await function())
+            except asyncio.CancelledError as error:  # to Trio, a cancellation that it didn't ask for is a failure
+                failure = RuntimeError("its asyncio task was cancelled")
+                failure.__cause__ = error
+                outcome.set_exception(failure)
             except BaseException as error:
                 outcome.set_exception(error)
 

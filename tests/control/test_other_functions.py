@@ -217,6 +217,16 @@ async def test_blocking_steps_run_side_by_side_and_asyncio_ones_time_out():
     assert isinstance(outcome.errors["c"], TimeoutError)
 
 
+async def test_a_stray_asyncio_cancellation_fails_its_step_alone():
+    @on_asyncio
+    async def stray(parent, context):
+        (future := asyncio.Future()).cancel()
+        await future
+
+    outcome = await Plan([Step("a", stray), Step("b")]).ensure(None)
+    assert [step.state for step in outcome.steps.values()] == ["failed", "done"]
+
+
 def test_a_blocking_program(path):
     control = Control()
     control.handler("note")(lambda job, context: control.store.create("note", job.subject).name)

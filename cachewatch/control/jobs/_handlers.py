@@ -104,11 +104,11 @@ class JobContext:
 
     @property
     def cancelled(self) -> bool:
-        """Whether the handler should stop. An async one is cancelled; a plain one has to look."""
+        """Whether the handler should stop. A plain one has to look; `report` and `item_done` then raise too."""
         return self._is_cancelled()
 
     def report(self, message: str | None = None, *, total: int | None = None) -> None:
-        """Say what is going on, or how many items there are."""
+        """Say what is going on, or how many items there are. It is written within half a second."""
         check_not_stopped(self)
         if total is not None:
             self._progress.total = check_integer(total, "total", 0)
@@ -117,7 +117,10 @@ class JobContext:
         self._progress.note(_REPORT_INTERVAL)
 
     def item_done(self, *, error: object = None, warning: object = None) -> None:
-        """Count one item. An error makes the job end as `error`, and raises `JobFailed` at the `max_errors`th."""
+        """Count one item; it is written within 5 s. Warnings make the job end as `warning`.
+
+        An error makes it end as `error`, and raises `JobFailed` at the `max_errors`th.
+        """
         check_not_stopped(self)
         progress = self._progress
         progress.done += 1

@@ -146,7 +146,7 @@ class Jobs:
         name: str | None = None,
         limit: int | None = None,
     ) -> builtins.list[Job]:
-        """The finished jobs, latest first."""
+        """The finished jobs, latest first. Decoded inputs can take thirty times their JSON, so give a `limit`."""
         _check_filters(state, FINAL_STATES, limit)
         await self._view.catch_up()
         records = builtins.list(self._view.history.values())

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from cachewatch import ConfigError
-from cachewatch.control import Control, JobError
+from cachewatch.control import Control, JobError, open_control
 from cachewatch.store import StoreError
 from tests.support.daemon import Daemon
 from tests.support.jobs import LEASE, Sleeper, moment
@@ -47,6 +47,14 @@ async def test_a_claim_is_renewed_and_completed_and_a_repeat_changes_nothing(aut
     assert [job.state for job in await jobs.list()] == ["pending"]
     with pytest.raises(JobError, match="has ended as success"):
         await claim.release()
+
+
+async def test_each_store_remembers_which_attempt_completed(store):
+    (control := Control()).external("render")
+    async with open_control(control, store=store):
+        await control.jobs.submit("render", "a")
+        claim = await control.jobs.claim("render", worker="w", wait=60)
+        assert await claim.complete() == await claim.complete() == await control.jobs.wait(claim.job)
 
 
 async def test_a_late_worker_cannot_touch_the_next_attempt(autojump_clock, world):
