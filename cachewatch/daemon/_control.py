@@ -69,7 +69,8 @@ class ConfiguredControl:
                 await stack.enter_async_context(run_control(self.control, cache, store))
             except DeclarationError as error:
                 raise ConfigError("pools", f"with the pools that the store holds already, {error}") from error
-            yield [*job_routes(self.control.jobs), *pool_routes(self.control.pools), *reconciler_routes(self.control)]
+            reports = reconciler_routes(registry_of(self.control).reconcilers, cache)
+            yield [*job_routes(self.control.jobs), *pool_routes(self.control.pools), *reports]
 
     def log_mistakes(self) -> None:
         for mistake in self.mistakes:

@@ -16,13 +16,6 @@ from ._routing import RETRY, Handler, HTTPError, Request, Response, Route, Send,
 _FILTERS = ("action", "subject", "state")
 _DEFAULT_LIMIT = 1000
 _LONGEST_WAIT = 300
-#: What a worker can do with its claim, and the fields that each requires and takes beside the token.
-_UNDER_CLAIM: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "renew": ((), ("message", "progress")),
-    "complete": ((), ("message",)),
-    "fail": (("message",), ("final",)),
-    "release": ((), ()),
-}
 
 
 def refusing(handler: Handler) -> Handler:
@@ -115,16 +108,21 @@ def _worker_routes(jobs: Jobs) -> list[Route]:
 
         return Response(stream=answer_later)
 
-    def under_claim(verb: str, required: Collection[str], optional: Collection[str]) -> Route:
+    def under_claim(verb: str, required: Collection[str], optional: Collection[str]) -> Handler:
         async def act(request: Request) -> Response:
             fields = await read_fields(request, ("token", *required), optional)
             held = await jobs.__claim_by_token__(request.arguments["job"], fields.pop("token"))
             return json_response(job_fields(await getattr(held, verb)(**fields)))
 
-        return Route("POST", f"/v1/jobs/{{job}}/{verb}", refusing(act))
+        return refusing(act)
 
-    routes = [under_claim(verb, *fields) for verb, fields in _UNDER_CLAIM.items()]
-    return [Route("POST", "/v1/jobs/claim", refusing(claim)), *routes]
+    return [
+        Route("POST", "/v1/jobs/claim", refusing(claim)),
+        Route("POST", "/v1/jobs/{job}/renew", under_claim("renew", (), ("message", "progress"))),
+        Route("POST", "/v1/jobs/{job}/complete", under_claim("complete", (), ("message",))),
+        Route("POST", "/v1/jobs/{job}/fail", under_claim("fail", ("message",), ("final",))),
+        Route("POST", "/v1/jobs/{job}/release", under_claim("release", (), ())),
+    ]
 
 
 def _claimed(claim: JobClaim | None) -> dict[str, Any]:

@@ -1,17 +1,15 @@
 """`/v1/reconcilers`. Only a daemon that has a control imports this."""
 
 from cachewatch.base import BadQuery, suggest
-from cachewatch.control import Control, registry_of
-from cachewatch.control.reconcile import MAX_ERRORS
+from cachewatch.control.reconcile import MAX_ERRORS, Reconcilers
+from cachewatch.reading import Cache
 
 from ._routing import HTTPError, Request, Response, Route, json_response
 
 _DEFAULT_LIMIT = 20
 
 
-def reconciler_routes(control: Control) -> list[Route]:
-    reconcilers, cache = registry_of(control).reconcilers, control.cache
-
+def reconciler_routes(reconcilers: Reconcilers, cache: Cache) -> list[Route]:
     async def reports(request: Request) -> Response:
         name, limit = request.query.one("name"), request.query.integer("limit", _DEFAULT_LIMIT, least=0)
         if limit > MAX_ERRORS:

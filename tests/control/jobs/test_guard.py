@@ -49,7 +49,10 @@ def runs(config):
 
 def start_one(daemon, config):
     daemon.wait_ready()
-    token, body = (config.parent / "cachewatch/token").read_text().strip(), json.dumps({"action": "hang", "subject": "a"})
+    token, body = (
+        (config.parent / "cachewatch/token").read_text().strip(),
+        json.dumps({"action": "hang", "subject": "a"}),
+    )
     assert daemon.get("/v1/jobs", method="POST", token=token, body=body).status == 201
     eventually(lambda: runs(config))
 
