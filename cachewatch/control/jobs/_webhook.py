@@ -17,12 +17,12 @@ import msgspec
 import trio
 
 from cachewatch import net
-from cachewatch.base import ConfigError, read_small_file, read_tokens
+from cachewatch.base import ConfigError, read_small_file, read_tokens, some_of
 from cachewatch.tasks import asked_pause
 
 from ._handlers import JobContext, clipped
 from ._job import Job, JobFailed
-from ._templates import Text, fill_body
+from ._templates import Text, fields_in, fill_body
 
 _KEPT_ANSWER = 500
 _ANSWER_TIMEOUT = 5
@@ -89,7 +89,7 @@ class Webhook:
                 client.stream("POST", url, headers=headers, content=body, timeout=math.inf) as response,
             ):
                 if 200 <= (status := response.status) < 300:
-                    return f"the webhook answered {status}"
+                    return f"the webhook answered {status}{self._note_absent(job)}"
                 answer = b""
                 with trio.move_on_after(_ANSWER_TIMEOUT), contextlib.suppress(net.NetworkError):
                     # More than is kept, so that a secret in what is kept is whole, and can be found.
@@ -104,6 +104,11 @@ class Webhook:
             final=status not in (408, 429) and status < 500,
             retry_after=asked_pause(response.headers),
         )
+
+    def _note_absent(self, job: Job) -> str:
+        """A field may be misspelt where `check` can't tell, and that is no reason to lose a page."""
+        absent = {each.path.text for each in fields_in([self.body, self.headers]) if each.value(job) is None}
+        return f"; the job has no {some_of(sorted(absent))}" if absent else ""
 
     def _body(self, job: Job, url: str) -> object:
         if self.body is None:

@@ -55,6 +55,7 @@ async def test_fields_stay_text_in_the_body_and_in_headers(tmp_path, hook):
     job = await first_try(tmp_path, f'webhook = "{hook.url}"' + keys)
     [(headers, body)] = hook.received
     assert (job.state, body) == ("success", {"text": "{web/0}: " + NASTY, "as": ["80", 80, 1]})
+    assert job.message == "the webhook answered 200; the job has no value.absent"
     assert headers["X-Message"] == r'<"}, {name} \\ <\xe9>\r\nX-Admin: 1 >'
     assert (headers["X-Admin"], headers.get_all("Content-Type")) == (None, ["application/vnd.pager+json"])
 
