@@ -14,7 +14,7 @@ import trio
 import yaml
 
 from cachewatch.kubernetes.api import Client, find_resource
-from cachewatch.testing.kubernetes import Handle
+from cachewatch.testing.kubernetes import ClusterCalls
 
 from .kube_lab import KubeLab
 from .waiting import PATIENCE
@@ -43,7 +43,7 @@ def served(kubeconfig):
         return thread.submit(trio.run, ask).result()
 
 
-class RealKubernetes(Handle):
+class RealKubernetes(ClusterCalls):
     def __init__(self, lab, namespace):
         self.lab, self.namespace = lab, namespace
         self.kubeconfig = lab.directory / f"kubeconfig-{namespace}"

@@ -128,6 +128,15 @@ def custom_resources(cluster):
 
 
 @scenario
+def cel_rules(cluster):
+    assert refused(cluster.create, widget(colour="green", size=5)) == refused(cluster.create, widget(size=7)) == 422
+    cluster.create(widget(size=7, code="s", serial="1", parts=[{"name": "a", "label": "1"}]))
+    assert refused(cluster.patch, "wdg", "w", {"spec": {"serial": "2"}}) == 422
+    cluster.patch("wdg", "w", {"spec": {"parts": [{"name": "b", "label": "2"}, {"name": "a", "label": "1"}]}})
+    assert refused(cluster.patch, "wdg", "w", {"spec": {"parts": [{"name": "a", "label": "2"}]}}) == 422
+
+
+@scenario
 def status_and_generation(cluster):
     def after(resource, patch, **options):
         value = cluster.patch(resource, "w", patch, **options)
@@ -138,12 +147,20 @@ def status_and_generation(cluster):
     assert after("wdg", {"status": {"size": 3}, "spec": {"size": 3}}, subresource="status") == (1, {"size": 3})
     assert after("wdg", {"spec": {"size": 2}}) == (2, {"size": 3})
     assert refused(cluster.patch, "wdg", "w", {"status": {"size": "x"}}, subresource="status") == 422
+    path = f"/apis/contract.example.com/v1/namespaces/{cluster.namespace}/widgets/w/status?fieldManager=m"
+    for status, code in (({"size": 4}, 409), ({"a": 1, "b": 1}, 200), ({"a": 1}, 200)):
+        body = widget(size=9) | {"status": status}
+        assert cluster.request("PATCH", path, body, "application/apply-patch+yaml")[0] == code
+    assert cluster.update(cluster.get("wdg", "w") | {"status": {}}, subresource="status")["spec"]["size"] == 2
     cluster.create(manifest("contract.example.com/v1", "Gizmo", "w"))
     assert after("gizmos", {"status": {"a": 1}}) == (2, {"a": 1})
     assert refused(cluster.patch, "gizmos", "w", {}, subresource="status") == 404
     cluster.create(workload(name="w"))
     assert after("deploy", {"metadata": {"annotations": {"a": "b"}}}) == (2, {})
-    assert after("deploy", {"status": {"replicas": 1}}, subresource="status") == (2, {"replicas": 1})
+    assert after("deploy", {"status": {"replicas": 1, "readyReplicas": 0}}, subresource="status") == (
+        2,
+        {"replicas": 1},
+    )
 
 
 @scenario
@@ -199,15 +216,16 @@ def applied_lists(cluster):
 def built_in_kinds(cluster):
     container = {
         "name": "c",
+        "tty": False,
         "image": "i",
         "ports": [{"containerPort": 80}],
-        "env": [{"name": "N", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
+        "env": [{"name": "E", "value": ""}, {"name": "N", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
         "resources": {
             "limits": {"cpu": 0.5, "memory": "1024Mi", "ephemeral-storage": "1.5Gi"},
             "requests": {"cpu": "0.25", "memory": 1000},
         },
         "readinessProbe": {"httpGet": {"port": 80}},
-        "volumeMounts": [{"name": "v", "mountPath": "/v"}],
+        "volumeMounts": [{"name": "v", "mountPath": "/v", "readOnly": False}],
     }
     full = template(
         containers=[container],
@@ -217,7 +235,7 @@ def built_in_kinds(cluster):
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     job, rbac = {"template": template(restartPolicy="Never")}, "rbac.authorization.k8s.io/v1"
     for each in (
-        workload(template=full),
+        workload(template=full, paused=False, minReadySeconds=0, replicas=0),
         workload("StatefulSet", serviceName="s", volumeClaimTemplates=[{"metadata": {"name": "c"}, "spec": claim}]),
         workload("DaemonSet"),
         workload("ReplicaSet"),
@@ -266,6 +284,23 @@ def built_in_kinds(cluster):
     assert refused(cluster.update, manifest("coordination.k8s.io/v1", "Lease", "l", spec={})) == 422
     assert refused(cluster.patch, "lease", "l", {"spec": {"renewTime": "2026-01-01T00:00:00Z"}}) == 422
     cluster.update(manifest("coordination.k8s.io/v1", "Lease", "new", spec={}))
+
+
+@scenario
+def kinds_without_namespaces(cluster):
+    name = cluster.namespace
+    for each in (
+        manifest("v1", "Node", name, spec={"unschedulable": False}),
+        manifest(
+            "rbac.authorization.k8s.io/v1",
+            "ClusterRole",
+            f"a:{name}",
+            rules=[{"nonResourceURLs": ["/"], "verbs": ["get"]}],
+        ),
+    ):
+        made = cluster.create(each)
+        assert "namespace" not in made["metadata"]
+        cluster.delete(made["kind"], made["metadata"]["name"])
 
 
 @scenario

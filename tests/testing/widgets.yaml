@@ -21,7 +21,11 @@ spec:
             spec:
               type: object
               required: [colour]
+              x-kubernetes-validations:
+                - {rule: "self.colour != 'green' || self.size < 5", message: a green one is small}
+                - {rule: "self.size != 7 || self.code.startsWith('s')"}
               properties:
+                serial: {type: string, x-kubernetes-validations: [{rule: self == oldSelf}]}
                 colour: {type: string, enum: [red, green, blue]}
                 size: {type: integer, minimum: 0, maximum: 9, default: 1}
                 code: {type: string, pattern: "^[a-z]+$"}
@@ -35,6 +39,7 @@ spec:
                 parts:
                   type: array
                   x-kubernetes-list-type: map
+                  maxItems: 9
                   x-kubernetes-list-map-keys: [name]
                   items:
                     type: object
@@ -42,7 +47,7 @@ spec:
                     properties:
                       name: {type: string}
                       weight: {type: integer, default: 5}
-                      label: {type: string}
+                      label: {type: string, maxLength: 9, x-kubernetes-validations: [{rule: self == oldSelf}]}
             status:
               type: object
               x-kubernetes-preserve-unknown-fields: true

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from time import time as wall_clock
 from typing import TYPE_CHECKING
@@ -91,6 +91,13 @@ def _program(text: str) -> Program:
             "expr", f"expressions need the package cel-expr-python, which can't be loaded: {error}"
         ) from None
     return Program(text)
+
+
+def cel_program(text: str, names: Iterable[str]) -> Callable[[Mapping[str, object]], object]:
+    """Plain CEL over these variables, with no bound on its cost: for text that is the program's own."""
+    from ._cel import program
+
+    return program(text, names)
 
 
 def parse_expr(expr: str | Expression | Iterable[str | Expression | CelTest] | None) -> tuple[CelTest, ...]:

@@ -62,7 +62,7 @@ class Connection(HTTPClient):
             return Response(response.status, response.headers, await response.read())
 
     @asynccontextmanager
-    async def stream(self, method: str, url: str, **options: Any) -> AsyncIterator[StreamedResponse]:  # type: ignore[override]
+    async def stream(self, method: str, url: str, **options: Any) -> AsyncIterator[StreamedResponse]:
         query = urlencode({name: value for name, value in options.get("params", {}).items() if value is not None})
         call, headers, code = parse_call("", method, url, query), options.get("headers", {}), 0
         verb = "apply" if headers.get("Content-Type") == APPLY else call.verb

@@ -59,6 +59,29 @@ _CONSTANT: dict[str, Json] = {
         "persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain", "whenScaled": "Retain"},
     },
 }
+#: The server leaves these out when they are false, 0 or empty. A schema doesn't say which fields are like that.
+_NEVER_ZERO = {
+    "Container": "stdin stdinOnce tty workingDir",
+    "ContainerPort": "name hostPort hostIP",
+    "DaemonSetSpec": "minReadySeconds",
+    "DeploymentSpec": "paused minReadySeconds",
+    "DeploymentStatus": "observedGeneration replicas updatedReplicas readyReplicas availableReplicas unavailableReplicas",
+    "EnvVar": "value",
+    "Event": "reason message count type action",
+    "JobStatus": "active succeeded failed",
+    "NodeSpec": "unschedulable",
+    "ObjectReference": "apiVersion kind namespace name uid resourceVersion fieldPath",
+    "PodSpec": "hostNetwork hostPID hostIPC nodeName serviceAccountName priorityClassName hostname subdomain",
+    "Probe": "initialDelaySeconds",
+    "ReplicaSetSpec": "minReadySeconds",
+    "ServicePort": "name nodePort",
+    "ServiceSpec": "publishNotReadyAddresses",
+    "StatefulSetSpec": "minReadySeconds",
+    "StatefulSetStatus": "observedGeneration readyReplicas currentReplicas updatedReplicas",
+    "Taint": "value",
+    "Toleration": "key operator value effect",
+    "VolumeMount": "readOnly subPath",
+}
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 _BINARY = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 _QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+))(?:([KMGTPE]i)|[eE]([+-]?\d{1,2})|([numkMGTPE]?))")
@@ -66,6 +89,9 @@ _QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+))(?:([KMGTPE]i)|[eE]([+-]?\d{1
 
 def fill_in(title: str, value: Json) -> None:
     """Complete a value of the named type, whose own fields are complete already."""
+    for name in _NEVER_ZERO.get(title, "").split():
+        if not value.get(name):
+            value.pop(name, None)
     _merge(value, _CONSTANT.get(title, {}))
     _merge(value, _dependent(title, value))
 

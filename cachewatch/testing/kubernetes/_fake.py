@@ -27,7 +27,7 @@ from ._writes import APPLY, JSON_PATCH, MERGE
 _MANAGER = "test"
 
 
-class Handle(abc.ABC):
+class ClusterCalls(abc.ABC):
     """These calls need only the API, so the project's own tests make them of a real server too."""
 
     namespace: str
@@ -46,15 +46,11 @@ class Handle(abc.ABC):
                 continue
             try:
                 text = read_small_file(path, "manifests", mebibytes=64, what=str(path))
-                documents = [
-                    item
-                    for each in _documents(text)
-                    for item in (each["items"] if each.get("kind") == "List" else [each])
-                ]
+                for document in _documents(text):
+                    for each in document["items"] if document.get("kind") == "List" else [document]:
+                        self.apply(each)
             except ValueError as error:
                 raise ValueError(f"{path}: {error}") from None
-            for document in documents:
-                self.apply(document)
 
     def create(self, manifest: Mapping[str, Any] | str) -> Json:
         """Create an object, from a mapping or from YAML, and return it as stored."""
@@ -155,7 +151,7 @@ def _documents(text: str) -> list[Json]:
     return documents
 
 
-class FakeKubernetes(Handle):
+class FakeKubernetes(ClusterCalls):
     """A Kubernetes API server in memory, with no socket, thread or delay. It needs `cachewatch[testing]`.
 
     Use it in `async with`, or in `with` from any kind of test, and give the program its `kubeconfig`. The test's own
@@ -170,11 +166,12 @@ class FakeKubernetes(Handle):
     The built-in kinds are ConfigMap, Secret, Service, ServiceAccount, Pod, Node, Namespace, PersistentVolumeClaim,
     core Event, Lease, Deployment, StatefulSet, DaemonSet, ReplicaSet, Job, CronJob, Ingress, NetworkPolicy,
     PodDisruptionBudget, and the roles and their bindings. Each has its real schema, its usual defaults and the main
-    checks. A real server checks more, runs admission, and leaves out some fields that are false, 0 or empty. Everyone
+    checks. A real server checks more, runs admission, and leaves out rarer fields that are false, 0 or empty. Everyone
     has every right, no OpenAPI is served, and timestamps are by the real clock.
 
     Anything else raises `NotModelled` in the test, even if the program swallows the error: other kinds, subresources
-    and parameters, strategic merge patches, dry runs, conversion between versions, and a definition's CEL rules.
+    and parameters, strategic merge patches, dry runs, conversion between versions, and CEL rules that need
+    Kubernetes' own functions or types.
 
     Args:
         *manifests: Files or directories to `load`, such as CustomResourceDefinitions.
@@ -246,17 +243,18 @@ class FakeKubernetes(Handle):
             self.check()
 
     async def __aenter__(self) -> Self:
-        """As `with`, but for Trio. It also ends the block as soon as there is something to report."""
-        self._block = trio.lowlevel.current_trio_token(), trio.CancelScope().__enter__()
+        """As `with`. Under Trio, it also ends the block as soon as there is something to report."""
+        if trio.lowlevel.in_trio_task():
+            self._block = trio.lowlevel.current_trio_token(), trio.CancelScope().__enter__()
         return self.__enter__()
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        assert self._block
-        (_, scope), self._block = self._block, None
+        block, self._block = self._block, None
         try:
-            scope.__exit__(kind, error, traceback)
+            if block:
+                block[1].__exit__(kind, error, traceback)
         finally:
             self.__exit__(kind, error, traceback)
 

@@ -149,7 +149,14 @@ class KubernetesFaults:
 
     def _name(self, resource: str) -> str:
         name, slash, subresource = resource.partition("/")
-        return resource if resource == "*" else f"{self._full_name(name)}{slash}{subresource}"
+        if resource == "*":
+            return resource
+        full = self._full_name(name)
+        if slash and not any(
+            each.name == full and subresource in each.subresources for each in self._server.storage.types
+        ):
+            raise LookupError(f'{full} has no subresource "{subresource}"')
+        return f"{full}{slash}{subresource}"
 
     def _set(self, effect: str | StatusError, verb: str | tuple[str, ...], resource: str, times: int | None) -> Fault:
         if isinstance(verb, str) and verb not in _VERBS:

@@ -75,7 +75,7 @@ def generation_of(type: Type, new: Json, old: Json | None) -> int | None:
         ignored = ("apiVersion", "metadata", "status" if "status" in type.subresources else "")
         return {name: item for name, item in value.items() if name not in ignored}
 
-    generation = old["metadata"].get("generation")
+    generation: int | None = old["metadata"].get("generation")
     return generation and generation + (counted(new) != counted(old))
 
 

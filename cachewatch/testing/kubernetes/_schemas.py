@@ -2,19 +2,22 @@
 
 import base64
 import copy
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 import jsonschema
 
+from cachewatch.cache.fields import cel_program
 from cachewatch.server.kubernetes import StatusError
 
 from ._defaults import canonical_quantity, fill_in
 from ._errors import Json, NotModelled
 
 PRESERVES = "x-kubernetes-preserve-unknown-fields"
+_RULES = "x-kubernetes-validations"
 _DATE_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)")
 #: The server checks these too. It ignores any format that it doesn't know.
 _OTHER_FORMATS = re.compile(
@@ -123,9 +126,10 @@ def _list_type(validator: Any, kind: str, value: Any, schema: Json) -> Iterator[
             yield jsonschema.ValidationError(f"Duplicate value: {repeated[0]!r:.80}")
 
 
-def _rules(validator: Any, rules: list[Json], value: Any, schema: Json) -> None:
-    if rules:
-        raise NotModelled(f"a definition's x-kubernetes-validations, such as {rules[0].get('rule')!r}")
+def _rules(validator: Any, rules: list[Json], value: Any, schema: Json) -> Iterator[Exception]:
+    """Only marks the place: a rule may need the old value, which is found by the error's path."""
+    if value is not None:
+        yield jsonschema.ValidationError("")
 
 
 _Validator = jsonschema.validators.extend(
@@ -135,16 +139,68 @@ _Validator = jsonschema.validators.extend(
         "format": _format,
         "x-kubernetes-int-or-string": _int_or_string,
         "x-kubernetes-list-type": _list_type,
-        "x-kubernetes-validations": _rules,
+        _RULES: _rules,
     },
 )
 
 
-def schema_problems(value: Json, old: Json | None, schema: Json) -> Iterator[tuple[str, str]]:
+def schema_problems(value: Json, old: Json | None, schema: Json) -> list[tuple[str, str]]:
     """As in the server, what an update leaves as it was need not pass a schema that has since grown stricter."""
-    for error in _Validator(schema).iter_errors(value):
-        before: Any = old
-        for step in error.absolute_path:
-            before = before.get(step) if isinstance(before, dict) else None
-        if before is None or before != error.instance:
-            yield error.json_path.removeprefix("$").removeprefix("."), error.message[:300]
+    problems = []
+    for error in sorted(_Validator(schema).iter_errors(value), key=lambda each: each.validator == _RULES):
+        before, field = _counterpart(value, old, schema, error.absolute_path), error.json_path[2:]
+        is_same = before is not None and before == error.instance
+        if error.validator != _RULES and not is_same:
+            problems.append((field, error.message[:300]))
+        elif error.validator == _RULES and not problems:
+            for rule in error.validator_value:
+                is_due = before is not None if "oldSelf" in rule["rule"] else not is_same
+                if (is_due or rule.get("optionalOldSelf")) and not _holds(rule, error.instance, before, error.schema):
+                    problems.append((field, f"Invalid value: {rule.get('message') or 'failed rule: ' + rule['rule']}"))
+    return problems
+
+
+def _counterpart(new: Any, old: Any, schema: Json, path: Iterable[Any]) -> Any:
+    """The old value at a path of the new one. Items of a list correspond only by their keys."""
+    for step in path:
+        new = new[step]
+        if isinstance(step, str):
+            old, schema = old.get(step) if isinstance(old, dict) else None, field_schema(schema, step) or {}
+        else:
+            keys = schema.get("x-kubernetes-list-map-keys") if isinstance(new, dict) else None
+            same = (each for each in old or () if keys and all(each.get(key) == new.get(key) for key in keys))
+            old, schema = next(same, None), schema.get("items", {})
+    return old
+
+
+def _holds(rule: Json, value: Any, before: Any, schema: Json) -> bool:
+    text = rule["rule"]
+    if rule.get("optionalOldSelf") or "__" in text or _is_special(schema, text):
+        raise NotModelled(f"the rule {text!r}, for its optionalOldSelf, escaped names, or the types that it reads")
+    try:
+        return _compiled(text)({"self": value, "oldSelf": before}) is True
+    except Exception as error:  # also where the engine is not installed
+        if "key not found" in str(error).lower():
+            return False
+        raise NotModelled(f"the rule {text!r} ({error})") from None
+
+
+def _is_special(schema: Json, rule: str) -> bool:
+    """Whether the rule may read a value that the server's CEL doesn't take as plain JSON, such as a time or a set."""
+    is_unordered = schema.get("x-kubernetes-list-type") in ("set", "map") and re.search(
+        r"[=!]= *oldSelf|oldSelf *[=!]=", rule
+    )
+    if (
+        is_unordered
+        or schema.get("format") in ("byte", "date", "date-time", "duration")
+        or schema.get("type") == "number"
+    ):
+        return True
+    inner = [each for name, each in schema.get("properties", {}).items() if name in rule]
+    inner += [schema[key] for key in ("items", "additionalProperties") if isinstance(schema.get(key), dict)]
+    return any(_is_special(each, rule) for each in inner)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(rule: str) -> Callable[[Json], object]:
+    return cel_program(rule, ("self", "oldSelf"))

@@ -83,7 +83,8 @@ class Storage:
         """Store it, unless that would change nothing. One that nothing holds back any longer is removed."""
         place, metadata = place_of(new), new["metadata"]
         old = self.tables[resource].get(place)
-        if metadata.get("deletionGracePeriodSeconds") == 0 and not self._is_held(resource, new):
+        is_due = "deletionTimestamp" in metadata and not metadata.get("deletionGracePeriodSeconds")
+        if is_due and not self._is_held(resource, new):
             self._record(resource, place, None)
             return new
         if old is not None and msgspec.json.encode(old, order="sorted") == msgspec.json.encode(new, order="sorted"):
@@ -109,7 +110,9 @@ class Storage:
         if "deletionTimestamp" not in metadata and "generation" in metadata:
             new = with_metadata(new, generation=metadata["generation"] + 1)
         if resource == "namespaces":
-            new["status"] = {"phase": "Terminating"}
+            since = metadata.get("deletionTimestamp", timestamp())
+            new = with_metadata(new, deletionTimestamp=since, deletionGracePeriodSeconds=None)
+            new["status"] = new["status"] | {"phase": "Terminating"}
         new = self.put(resource, new)
         stays = place_of(old) in self.tables[resource]
         return new if stays or resource == "pods" else old, stays

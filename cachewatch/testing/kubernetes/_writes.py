@@ -263,7 +263,7 @@ class Target:
         entries = ownership.entries(self.call.api_version, timestamp())
         new = with_metadata(new, generation=generation_of(type, new, old), managedFields=None)
         name = new["metadata"]["name"]
-        refuse_invalid(type.resource, name, list(schema_problems(new, old, type.schema)))
+        refuse_invalid(type.resource, name, schema_problems(new, old, type.schema))
         refuse_invalid(type.resource, name, list(rule_problems(type, new, old)))
         if old is None and (self._namespace, name) in self.storage.tables[type.name]:
             raise Refusal(409, "AlreadyExists", f'{type.name} "{name}" already exists', name=name)
@@ -302,8 +302,9 @@ class Target:
             given = new["metadata"]
             new = {name: item for name, item in rest.items() if name != "status"}
             new |= {"status": status["status"]} if "status" in status else {}
-            if rest is old and not self.type.is_custom and given.get("annotations") != before.get("annotations"):
-                raise NotModelled("a change to annotations through the status of a built-in kind")
+            differs = any(given.get(name) != before.get(name) for name in ("labels", "annotations", "finalizers"))
+            if differs and rest is old and not self.type.is_custom:
+                raise NotModelled("a change to metadata through the status of a built-in kind")
         kept = {name: before[name] for name in _SERVERS_OWN if name in before}
         return with_metadata(new, **kept, uid=new["metadata"].get("uid", before["uid"]), resourceVersion=version)
 
