@@ -44,6 +44,7 @@ capacity = { slots = 1 }
 pools.NAME.resources.slots = {}
 actions.command = { command = ["true"], pool = "/NAME" }
 actions.webhook = { webhook = "http://127.0.0.1:1", pool = "/NAME" }
+actions.external = { external = true, pool = "/NAME" }
 triggers = [{ kind = "unit", action = "command" }]
 record_sources.directory = { type = "directory", path = ".", kinds = ["a"] }
 record_sources.http = { type = "http", url = "http://127.0.0.1:1" }
