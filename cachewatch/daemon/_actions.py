@@ -136,7 +136,7 @@ class Actions:
         """Note each field of an entity that none of the action's triggers can give it."""
         triggers = registry_of(self._control).triggers.values()
         for name, setting, field in self._fields:
-            queries = [each.query for each in triggers if name in (each.action, getattr(each, "resolved", None))]
+            queries = [each.query for each in triggers if name in (each.action, each.resolved)]
             for path, _ in field.path.reads() if field.path.head[0] == "value" else ():
                 problems = [outlook.why_no_field(query, path[1:]) for query in queries]
                 if problems and all(problems):

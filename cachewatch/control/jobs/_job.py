@@ -408,10 +408,12 @@ class Records:
     async def _archive_one(self, entry: Entry) -> Entry | None:
         job = entry.job(self.ledger.state.tree)
         with contextlib.suppress(AlreadyExists):
-            status: dict[str, str]
+            status: dict[str, Any]
             spec, status, labels = plain(job), {"state": job.state}, {"job": job.name}
             if entry.status.token is not None:  # by which an outside worker's repeated request is known
                 status["token"] = entry.status.token
+            if entry.spec.origin is not None:  # so that a retry is rechecked and limited too
+                status["origin"] = plain(entry.spec.origin)
             await self.store.create(HISTORY_KIND, history_name(job), spec=spec, status=status, labels=labels)
             self.archived[job.action, job.state] += 1
         await self.acknowledge(entry.spec.receipt)

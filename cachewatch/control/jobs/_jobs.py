@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
 import trio
 from msgspec.structs import replace as changed
 
@@ -189,15 +190,19 @@ class Jobs:
 
     @anywhere
     async def retry(self, job: Job | str) -> Job:
-        """Submit a failed or cancelled job again, under a new id. One that waits for a retry is due at once."""
+        """Submit a failed or cancelled job again, under a new id. One that waits for a retry is due at once.
+
+        A trigger's job keeps its `recheck`; `submit` runs the action without one.
+        """
         if (known := await self.get(job)) is None:
             raise not_found(_key(job))
         if known.state in ("error", "cancelled"):
             asked = known.action, known.subject, known.input, known.priority, known.pool
-            name, request = await prepare(self._handlers, self._ledger, *asked)
-            if known.trigger and known.entity:
-                request = changed(request, origin=Origin(trigger=known.trigger, entity=known.entity))
-            entry, id = await self._records.insert(name, request, again=False)
+            _, request = await prepare(self._handlers, self._ledger, *asked)
+            await self.wait(known)
+            if (record := self._view.history.get(known.id)) is not None and "origin" in record.status:
+                request = changed(request, origin=msgspec.convert(record.status["origin"], Origin).for_retry())
+            entry, id = await self._records.insert(known.name, request, again=False)
             return next(unpacked(each) for each in entry.jobs(self._ledger.state.tree) if each.id == id)
         while (waiting := await read(self._records.store, known.name)) is not None and waiting.spec.id == known.id:
             if waiting.status.state != "pending" or not waiting.status.retries:

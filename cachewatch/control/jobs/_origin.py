@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from cachewatch.cache import Key
 
@@ -28,6 +29,11 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
     #: The filters that the entity must still pass.
     recheck: dict[str, Any] | None = None
     max_per_scope: int | None = None
+
+    def for_retry(self) -> "Origin":
+        """The occurrence is kept only to be rechecked, with a flag that it has already: a retry settles nothing."""
+        rechecked = self.occurrence if self.recheck is not None else None
+        return replace(self, occurrence=rechecked and replace(rechecked, flag="delivered"), resolves=False)
 
     @property
     def share(self) -> str:

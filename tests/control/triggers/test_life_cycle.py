@@ -278,3 +278,15 @@ async def test_the_settings_are_checked(autojump_clock, world):
     with pytest.raises(ConfigError, match=r'resolved.*did you mean "calm"'):
         async with open_control(OnCall(resolved="clam"), store=world.store):
             pass
+
+
+async def test_a_job_that_is_retried_by_hand_is_rechecked_too(autojump_clock, world):
+    await world.start(control := OnCall(fails=True, recheck=True), source := lab())
+    await become(source, DOWN)
+    [failed] = await control.jobs.history(action="page")
+    again = await control.jobs.wait(await control.jobs.retry(failed))
+    assert (again.state, again.trigger, again.entity) == ("error", "down", failed.entity)
+    await become(source, UP)
+    late = await control.jobs.wait(await control.jobs.retry(failed))
+    assert (late.state, control.told) == ("cancelled", ["page", "page", "calm"])
+    assert await is_tidy(world)
