@@ -6,6 +6,8 @@ import runpy
 import sqlite3
 import subprocess
 import threading
+import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -129,7 +131,7 @@ def alertmanager(directory, port, receiver):
 
 
 async def test_an_alert_fires_in_alertmanager_past_its_timeout_until_the_unit_recovers(tmp_path, model):
-    [port] = free_ports(1)
+    [port], began = free_ports(1), time.time()
     config = copied("config/alertmanager.toml", tmp_path, REAL_SOURCE | {":9093": f":{port}"})
 
     def told(name):
@@ -152,4 +154,5 @@ async def test_an_alert_fires_in_alertmanager_past_its_timeout_until_the_unit_re
             await soon(lambda: len(told("JujuUnitFailed")) == 2)
     firing, resolved = told("JujuUnitFailed")
     assert (firing["status"], resolved["status"], firing["labels"]["unit"]) == ("firing", "resolved", "web/1")
+    assert began <= datetime.fromisoformat(firing["startsAt"]).timestamp() + 1 <= time.time() + 1
     assert firing["annotations"] == {"summary": 'web/1 has failed: hook failed: "install"'}
