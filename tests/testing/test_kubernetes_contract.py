@@ -131,9 +131,9 @@ def custom_resources(cluster):
 def cel_rules(cluster):
     assert refused(cluster.create, widget(colour="green", size=5)) == refused(cluster.create, widget(size=7)) == 422
     cluster.create(widget(size=7, code="s", serial="1", parts=[{"name": "a", "label": "1"}]))
-    assert refused(cluster.patch, "wdg", "w", {"spec": {"serial": "2"}}) == 422
-    cluster.patch("wdg", "w", {"spec": {"parts": [{"name": "b", "label": "2"}, {"name": "a", "label": "1"}]}})
-    assert refused(cluster.patch, "wdg", "w", {"spec": {"parts": [{"name": "a", "label": "2"}]}}) == 422
+    assert refused(cluster.patch, "cwdg", "w", {"spec": {"serial": "2"}}) == 422
+    cluster.patch("cwdg", "w", {"spec": {"parts": [{"name": "b", "label": "2"}, {"name": "a", "label": "1"}]}})
+    assert refused(cluster.patch, "cwdg", "w", {"spec": {"parts": [{"name": "a", "label": "2"}]}}) == 422
 
 
 @scenario
@@ -143,18 +143,18 @@ def status_and_generation(cluster):
         return value["metadata"]["generation"], value.get("status")
 
     assert "status" not in cluster.create(widget() | {"status": {"size": 3}})
-    assert after("wdg", {"status": {"size": 3}, "metadata": {"labels": {"a": "b"}}}) == (1, None)
-    assert after("wdg", {"status": {"size": 3}, "spec": {"size": 3}}, subresource="status") == (1, {"size": 3})
-    assert after("wdg", {"spec": {"size": 2}}) == (2, {"size": 3})
-    assert refused(cluster.patch, "wdg", "w", {"status": {"size": "x"}}, subresource="status") == 422
+    assert after("cwdg", {"status": {"size": 3}, "metadata": {"labels": {"a": "b"}}}) == (1, None)
+    assert after("cwdg", {"status": {"size": 3}, "spec": {"size": 3}}, subresource="status") == (1, {"size": 3})
+    assert after("cwdg", {"spec": {"size": 2}}) == (2, {"size": 3})
+    assert refused(cluster.patch, "cwdg", "w", {"status": {"size": "x"}}, subresource="status") == 422
     path = f"/apis/contract.example.com/v1/namespaces/{cluster.namespace}/widgets/w/status?fieldManager=m"
     for status, code in (({"size": 4}, 409), ({"a": 1, "b": 1}, 200), ({"a": 1}, 200)):
         body = widget(size=9) | {"status": status}
         assert cluster.request("PATCH", path, body, "application/apply-patch+yaml")[0] == code
-    assert cluster.update(cluster.get("wdg", "w") | {"status": {}}, subresource="status")["spec"]["size"] == 2
+    assert cluster.update(cluster.get("cwdg", "w") | {"status": {}}, subresource="status")["spec"]["size"] == 2
     cluster.create(manifest("contract.example.com/v1", "Gizmo", "w"))
-    assert after("gizmos", {"status": {"a": 1}}) == (2, {"a": 1})
-    assert refused(cluster.patch, "gizmos", "w", {}, subresource="status") == 404
+    assert after("gizmos.contract", {"status": {"a": 1}}) == (2, {"a": 1})
+    assert refused(cluster.patch, "gizmos.contract", "w", {}, subresource="status") == 404
     cluster.create(workload(name="w"))
     assert after("deploy", {"metadata": {"annotations": {"a": "b"}}}) == (2, {})
     assert after("deploy", {"status": {"replicas": 1, "readyReplicas": 0}}, subresource="status") == (
@@ -199,7 +199,7 @@ def applied_lists(cluster):
     for spec in ({"args": ["b"]}, {"whole": {"b": "1"}}, {"free": {"x": {"y": 2}}}):
         assert refused(cluster.apply, widget(**spec), manager="two") == 409
     cluster.apply(widget(tags=["c", "b"], parts=[{"name": "d"}, {"name": "b", "label": "l"}], size=4), manager="two")
-    cluster.patch("wdg", "w", [{"op": "replace", "path": "/spec/parts/0/weight", "value": 6}])
+    cluster.patch("cwdg", "w", [{"op": "replace", "path": "/spec/parts/0/weight", "value": 6}])
     cluster.apply(widget(parts=parts("c", "a"), tags=["a"]), manager="one")
     cluster.apply(widget(), manager="one")
     assert cluster.apply(widget(), manager="two")["spec"] == {"colour": "red", "size": 1}
@@ -308,14 +308,14 @@ def finalizers(cluster):
     made = cluster.create(widget(metadata={"finalizers": HOLD}))
     path = f"/apis/contract.example.com/v1/namespaces/{cluster.namespace}/widgets/w"
     assert cluster.request("DELETE", path, {"preconditions": {"uid": "other"}})[0] == 409
-    cluster.delete("wdg", "w")
-    held = cluster.get("wdg", "w")
+    cluster.delete("cwdg", "w")
+    held = cluster.get("cwdg", "w")
     assert (held["metadata"]["generation"], "deletionTimestamp" in held["metadata"]) == (2, True)
-    cluster.delete("wdg", "w")
-    assert version(cluster.get("wdg", "w")) == version(held) != version(made)
-    assert refused(cluster.patch, "wdg", "w", {"metadata": {"finalizers": [*HOLD, "example.com/late"]}}) == 422
-    assert version(cluster.patch("wdg", "w", {"metadata": {"finalizers": None}})) == version(held)
-    assert (cluster.get("wdg", "w"), refused(cluster.delete, "wdg", "w")) == (None, 404)
+    cluster.delete("cwdg", "w")
+    assert version(cluster.get("cwdg", "w")) == version(held) != version(made)
+    assert refused(cluster.patch, "cwdg", "w", {"metadata": {"finalizers": [*HOLD, "example.com/late"]}}) == 422
+    assert version(cluster.patch("cwdg", "w", {"metadata": {"finalizers": None}})) == version(held)
+    assert (cluster.get("cwdg", "w"), refused(cluster.delete, "cwdg", "w")) == (None, 404)
 
 
 @scenario
@@ -359,7 +359,7 @@ def deleting_a_namespace(cluster):
 def scale(cluster):
     cluster.create(workload())
     cluster.apply(widget(size=2))
-    for resource, name, field in (("deploy", "d", "replicas"), ("wdg", "w", "size")):
+    for resource, name, field in (("deploy", "d", "replicas"), ("cwdg", "w", "size")):
         scaled = cluster.patch(resource, name, {"spec": {"replicas": 4}}, subresource="scale")
         assert (scaled["kind"], cluster.get(resource, name)["spec"][field]) == ("Scale", 4)
         cluster.patch(resource, name, {"spec": {"replicas": 0}}, subresource="scale")
@@ -371,7 +371,7 @@ def scale(cluster):
         )
         assert refused(cluster.patch, resource, name, {"spec": {"replicas": -1}}, subresource="scale") == 422
     cluster.apply(widget(size=2))
-    cluster.patch("wdg", "w", {"spec": {"replicas": 3}}, subresource="scale")
+    cluster.patch("cwdg", "w", {"spec": {"replicas": 3}}, subresource="scale")
     assert refused(cluster.apply, widget(size=2)) == 409
 
 
@@ -405,12 +405,12 @@ def pods_and_eviction(cluster):
 def lists(cluster):
     for name, colour in zip("abc", ("red", "blue", "red"), strict=True):
         cluster.create(widget(name, {"labels": {"n": name}}, colour=colour))
-    assert names(cluster, "wdg", labels="n in (a,b)", fields="spec.colour=red") == ["a"]
-    assert names(cluster, "wdg", fields="metadata.name!=a") == ["b", "c"]
-    assert refused(cluster.list, "wdg", fields="spec.size=1") == refused(cluster.list, "wdg", labels="a b") == 400
+    assert names(cluster, "cwdg", labels="n in (a,b)", fields="spec.colour=red") == ["a"]
+    assert names(cluster, "cwdg", fields="metadata.name!=a") == ["b", "c"]
+    assert refused(cluster.list, "cwdg", fields="spec.size=1") == refused(cluster.list, "cwdg", labels="a b") == 400
     path = f"/apis/contract.example.com/v1/namespaces/{cluster.namespace}/widgets?limit=2"
     token = cluster.request("GET", path)[1]["metadata"]["continue"]
-    cluster.delete("wdg", "c")
+    cluster.delete("cwdg", "c")
     cluster.create(widget("d"))
     assert [each["metadata"]["name"] for each in cluster.request("GET", f"{path}&continue={token}")[1]["items"]] == [
         "c"
@@ -479,8 +479,12 @@ def answers_to_writes(run, cluster):
 
 @pytest.fixture(scope="module")
 def lab(kube_lab):
-    RealKubernetes(kube_lab, "default").load(DEFINITIONS)
-    return kube_lab
+    cluster = RealKubernetes(kube_lab, "default")
+    cluster.load(DEFINITIONS)
+    yield kube_lab
+    for plural in ("widgets", "gizmos"):  # other tests use these names too
+        cluster.delete("crd", f"{plural}.contract.example.com")
+        kube_lab.wait_for(f"/apis/contract.example.com/v1/{plural}", 404)
 
 
 @pytest.mark.parametrize("run", SCENARIOS)

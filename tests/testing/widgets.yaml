@@ -5,7 +5,7 @@ metadata:
 spec:
   group: contract.example.com
   scope: Namespaced
-  names: {plural: widgets, kind: Widget, shortNames: [wdg]}
+  names: {plural: widgets, kind: Widget, shortNames: [cwdg]}
   versions:
     - name: v1
       served: true

@@ -65,7 +65,8 @@ _NEVER_ZERO = {
     "ContainerPort": "name hostPort hostIP",
     "DaemonSetSpec": "minReadySeconds",
     "DeploymentSpec": "paused minReadySeconds",
-    "DeploymentStatus": "observedGeneration replicas updatedReplicas readyReplicas availableReplicas unavailableReplicas",
+    "DeploymentStatus": "observedGeneration replicas updatedReplicas readyReplicas availableReplicas"
+    " unavailableReplicas",
     "EnvVar": "value",
     "Event": "reason message count type action",
     "JobStatus": "active succeeded failed",
