@@ -11,7 +11,7 @@ import trio
 
 from cachewatch.base import ConfigError, Duration, PathLike, Rule, checked, is_async, parse_duration
 from cachewatch.pipeline import AppliedBatch, Engine, Gate, ReadinessRule, Source
-from cachewatch.reading import Cache
+from cachewatch.reading import Cache, Gauge, Meters
 from cachewatch.tasks import open_background
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class CacheOptions(TypedDict, total=False):
     ready_when_restored: bool
     history: History | bool
     registry: CollectorRegistry | None
+    gauges: Iterable[Gauge]
     gate: Gate | None
     on_batch: Callable[[AppliedBatch], object] | None
     on_exit: Callable[[BaseException | None], object] | None
@@ -48,6 +49,7 @@ async def open_cache(
     ready_when_restored: bool = False,
     history: History | bool = False,
     registry: CollectorRegistry | None = None,
+    gauges: Iterable[Gauge] = (),
     gate: Gate | None = None,
     on_batch: Callable[[AppliedBatch], object] | None = None,
     on_exit: Callable[[BaseException | None], object] | None = None,
@@ -64,6 +66,7 @@ async def open_cache(
         ready_when_restored: Restored data counts as ready, before its feeds have confirmed it.
         history: Keep every change, for `at` and `history`. `True` takes the defaults of `History`.
         registry: A Prometheus registry, which has the cache's metrics for as long as it runs.
+        gauges: Metrics of your own, to be served with the cache's.
         gate: An object whose `set()` is called when the gate opens, such as a `threading.Event`.
         on_batch: Called after each whole batch.
         on_exit: Called with the error that ended the cache, or None, once nothing runs any more.
@@ -71,6 +74,8 @@ async def open_cache(
     _check_hooks(gate, on_batch=on_batch, on_exit=on_exit)
     engine = Engine(ReadinessRule(parse_duration(max_staleness), ready_when_restored), gate, on_batch)
     plan = engine.plan(sources)
+    if gauges := list(gauges):
+        engine.collectors.append(Meters(engine.state, gauges).collect)
     kept: AbstractAsyncContextManager[None] = nullcontext()
     if state_dir is not None:
         from cachewatch.replication import WarmStart  # only those who save pay for the import

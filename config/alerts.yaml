@@ -52,6 +52,25 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "What is known of model {{ $labels.model }} is out of date"
+      # Without the status, so that going from one failure to another does not start the delay again.
+      - alert: JujuUnitFailed
+        expr: max without (status) (cachewatch_juju_unit_trouble{status!="blocked"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Unit {{ $labels.unit }} in {{ $labels.model }} has failed or is lost"
+      - alert: JujuMachineFailed
+        expr: max without (status) (cachewatch_juju_machine_trouble) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Machine {{ $labels.machine }} in {{ $labels.model }} has failed or is down"
+      - alert: JujuTroublesLeftOut
+        expr: cachewatch_juju_troubles_left_out > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} more units and machines in {{ $labels.model }} are in trouble"
       - alert: JujuApplicationError
         # An application that sets its own status may stay active while one of its units is in error.
         expr: >

@@ -55,6 +55,7 @@ from ._weight import CHANGE_SIZE, untrack as untrack, weigh, weigh_change
 from ._writer import Steps, Writer, drop_kind, drop_source, hand_over, retire
 from .fields import (
     Cell,
+    CelTest,
     Column,
     Columns,
     Expression,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias, is_typeddict
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar, is_typeddict
 
 import attrs
 
@@ -45,6 +46,9 @@ class ReadSet:
         self.doubts |= dict.fromkeys(doubts)
 
 
+_T = TypeVar("_T")
+
+
 class State:
     """One task writes, holding `lock` for a slice at a time; any thread may read while holding it."""
 
@@ -68,6 +72,17 @@ class State:
     def feeds(self) -> Iterator[FeedState]:
         for source in self.sources.values():
             yield from source.feeds.values()
+
+    def in_slices(self, steps: Generator[None, None, _T]) -> _T:
+        """`Engine.in_slices`, for callers without an event loop. It takes the lock itself."""
+        while True:
+            try:
+                with self.lock:
+                    next(steps)
+            except StopIteration as stop:
+                result: _T = stop.value
+                return result
+            time.sleep(0.0001)  # locks are not fair: without a pause, this thread would get it back before the writer
 
     def add_source(self, source: SourceState) -> None:
         self.sources[source.name] = source

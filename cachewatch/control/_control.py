@@ -28,7 +28,7 @@ from ._metrics import health_family, job_families, reconciler_families
 from ._rechecks import Rechecks
 from ._standing import Health
 from ._steps import Driver, Plan, asks_for_work
-from ._triggers import OCCURRENCE_KIND, Firing, make_trigger
+from ._triggers import OCCURRENCE_KIND, Firing, make_trigger, sweep_orphans
 from .collections import COLLECTION, DEFAULT_INDEX, Collections, RecordSource, Spec
 from .jobs import (
     HISTORY_KIND,
@@ -114,7 +114,7 @@ class Control:
     Args:
         workers: How many jobs this process runs at once. With 0 it only submits.
         lease: How long a job's claim lasts without a renewal. At most a day.
-        retention: How long finished jobs are kept.
+        retention: How long finished jobs are kept, and what a trigger remembered once no process has it.
         max_history: How many finished jobs are kept at most.
         capacity: What the pools share, as an amount for each kind of resource. A new store has 16 `slots`.
     """
@@ -489,6 +489,7 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
     workers = Workers(view, handlers, registry.workers, lease)
     janitor = Janitor(view, workers, handlers, lease, registry.retention, registry.max_history)
     firings = [Firing(trigger, engine, records, handlers, lease) for trigger in registry.triggers.values()]
+    sweep = partial(sweep_orphans, store, registry.triggers, registry.retention)
     rechecks = Rechecks(view, registry.triggers, lease)
     health = Health(engine, STORE_SOURCE, registry.queries())
 
@@ -505,7 +506,14 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
         with view.following():
             async with _holding(registry.kept), open_background() as nursery:
                 await _start_declaring(registry, ledger, nursery)
-                for run in (workers.run, janitor.run, health.run, rechecks.run, *(firing.run for firing in firings)):
+                for run in (
+                    workers.run,
+                    janitor.run,
+                    health.run,
+                    rechecks.run,
+                    sweep,
+                    *(firing.run for firing in firings),
+                ):
                     patience.start_soon(nursery, run)
                 # Reconcilers are the first to stop, since they use the rest.
                 async with registry.collections.running(store), open_background() as reconciling:

@@ -15,7 +15,8 @@ import hashlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -38,11 +39,11 @@ from cachewatch.cache import (
     served_entity,
 )
 from cachewatch.pipeline import Engine
-from cachewatch.store import AlreadyExists, NotFound, Record, StoreError
+from cachewatch.store import AlreadyExists, NotFound, Record, Store, StoreError
 from cachewatch.tasks import Backoff, FailureLog, retry
 
 from ._election import Election, Timing
-from ._leases import StoreLease
+from ._leases import LEASE_KIND, StoreLease
 from ._matches import Episode, Matches, Trigger
 from .jobs import MAX_SUBJECT_LENGTH, Handler, Origin, Receipt, Records, Submission, check_input, prepare
 
@@ -53,6 +54,7 @@ OCCURRENCE_KIND = "occurrence"
 #: How long after a start the feeds that only patch are given to tell again what they told before it.
 PATCH_GRACE = 120
 _AT_ONCE = 32
+_SWEEP_INTERVAL = 3600
 
 
 def make_trigger(
@@ -308,6 +310,28 @@ class Firing:
         if is_new := await self._records.deliver(job, request, _receipt(record, flag), is_owed):
             log.info("trigger %s: %s for %s", self.trigger.name, request.action, request.subject)
         return is_new
+
+
+async def sweep_orphans(store: Store, triggers: Container[str], retention: float) -> None:
+    """Delete the occurrences of triggers that we lack, once no process has been seen to lead them for `retention`."""
+    failures, idle = FailureLog("tidying up after triggers"), dict[str, tuple[int | None, float]]()
+    while True:
+        await trio.sleep(_SWEEP_INTERVAL)
+        try:
+            orphans = defaultdict[str, list[Record]](list)
+            for record in await store.__list_packed__(OCCURRENCE_KIND):
+                if (name := record.labels.get("trigger")) and name not in triggers:
+                    orphans[name].append(record)
+            idle = {name: seen for name, seen in idle.items() if name in orphans}
+            for name, records in orphans.items():
+                lease = await store.get(LEASE_KIND, f"trigger/{name}")
+                version = None if lease is None else lease.version
+                if name not in idle or idle[name][0] != version:
+                    idle[name] = version, trio.current_time()
+                for record in records if trio.current_time() >= idle[name][1] + retention else ():
+                    await store.delete(record)
+        except StoreError as error:
+            failures.record(error)
 
 
 def _receipt(record: Record, flag: str) -> Receipt:

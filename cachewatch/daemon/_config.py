@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ._control import ConfiguredControl
 
 _SERVER = keys_of(ServerOptions)
-_CACHE = keys_of(cachewatch.open_cache, without=["history", "registry", "gate", "on_batch", "on_exit"])
+_CACHE = keys_of(cachewatch.open_cache, without=["history", "registry", "gauges", "gate", "on_batch", "on_exit"])
 _LOG = keys_of(set_up_logging)
 _PLAIN_KEYS = _SERVER | _CACHE | _LOG
 #: Only a file with one of these pays for importing `cachewatch.control`.
@@ -68,7 +68,7 @@ def load_config(
 ) -> Config:
     """Raises `ConfigError`. `overrides` are top-level keys given as flags; None stands for an absent one."""
     root = read_file(path) if path else Setting({}, "serve", Path.cwd())
-    root.refuse_unknown([*_PLAIN_KEYS, "sources", "history", *_CONTROL_KEYS])
+    root.refuse_unknown([*_PLAIN_KEYS, "sources", "history", "gauges", *_CONTROL_KEYS])
     settings = root.children()
     overrides = dict(overrides or {})
     wants_history = overrides.pop("history", None)  # it leaves the file's [history] as it is
@@ -88,6 +88,8 @@ def load_config(
             with source.setting.blamed():
                 server.check_source(source.built)
         control = _read_control(settings, sources, state_dir, demo="demo" in (flags or {}))
+        if "gauges" in settings:
+            cache["gauges"] = _read_gauges(settings["gauges"], sources, control)
         history = read_history(settings.get("history"), wants_history, sources, state_dir, path)
     if not sources and not control:
         flag_names = ", ".join(source_type.flag for source_type in SOURCE_TYPES.values())
@@ -117,6 +119,27 @@ def _read_sources(settings: Mapping[str, Setting], flags: SourceFlags) -> tuple[
                 setting.fail("this key belongs at the top of the file, above the first [table]")
     from_file = [read_source(name, table) for name, table in tables.items()]
     return (*from_file, *sources_from_flags(flags, taken=tables))
+
+
+def _read_gauges(
+    section: Setting, sources: tuple[ConfiguredSource, ...], control: "ConfiguredControl | None"
+) -> list[cachewatch.Gauge]:
+    from cachewatch.control import registry_of
+
+    from ._outlook import Outlook
+
+    outlook, gauges = Outlook(sources, registry_of(control.control).kinds.values() if control else ()), []
+    for name, table in section.named_tables().items():
+        options = table.options(keys_of(cachewatch.Gauge, without=["name"]))
+        with table.blamed():
+            gauges.append(gauge := cachewatch.Gauge(name, **options))
+            outlook.check(gauge.__definition__.query)
+            for setting, term in gauge.__definition__.terms.items():
+                try:
+                    outlook.check(gauge.__definition__.asking(term))
+                except ConfigError as error:
+                    raise ConfigError(setting, error.problem) from None
+    return gauges
 
 
 def _read_control(

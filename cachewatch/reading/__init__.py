@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from cachewatch.base import load_on_use
 
 from ._cache import Cache
+from ._gauges import Gauge, Meters
 from ._log import LOG_SIZE, ChangeLog, Entry
 from ._past import Gap, PastChange, PastChanges
 from ._reader import FeedHealth, Listing, Reader, Readiness, SourceHealth, engine_of, listing, past_of

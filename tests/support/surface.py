@@ -38,6 +38,7 @@ users: [{name: a, user: {token: a}}]
 # Every kind of table, each named for its type. Loading it contacts nothing.
 EVERY_TABLE = """
 history = {}
+gauges.NAME = { kind = "unit" }
 jobs = {}
 leader_election = {}
 capacity = { slots = 1 }
@@ -144,6 +145,7 @@ def metric_families():
 
         async with FakeJuju() as fake:
             source, options = source_for(fake, machine_metrics=True), {"registry": registry, "state_dir": directory}
+            options["gauges"] = [cachewatch.Gauge("NAME", "unit")]
             async with (
                 open_control(control, source, store=Path(directory, "store.db"), history=True, **options) as cache,
                 open_server(cache, listen="127.0.0.1:0") as server,

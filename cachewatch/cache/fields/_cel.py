@@ -71,15 +71,23 @@ def parse(text: str) -> Node:
     return _node(_fields(_fields(packed)[2][0])[2][0])  # Any.value, then ParsedExpr.expr
 
 
-def program(text: str, names: Iterable[str]) -> Callable[[Mapping[str, object]], object]:
+#: What an expression may be asked for, and the types that will do.
+_RESULTS = {
+    "true or false": {"BOOL"},
+    "a number": {"BOOL", "INT", "UINT", "DOUBLE", "TIMESTAMP", "DURATION"},
+    "text": {"BOOL", "INT", "UINT", "DOUBLE", "STRING"},
+}
+
+
+def program(text: str, names: Iterable[str], wanted: str) -> Callable[[Mapping[str, object]], object]:
     """Check the expression's functions and types. What is returned takes the names' values, as plain data."""
     compiled = _compile(text, names, check=True)
     try:
         gives = compiled.return_type().name()
     except RuntimeError:
         gives = "optional"
-    if gives not in ("BOOL", "DYN"):
-        raise CelError(f"expected an expression that is true or false, got one of type {gives.lower()}")
+    if gives != "DYN" and gives not in _RESULTS[wanted]:
+        raise CelError(f"expected an expression that is {wanted}, got one of type {gives.lower()}")
 
     def run(values: Mapping[str, object]) -> object:
         try:

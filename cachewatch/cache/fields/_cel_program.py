@@ -15,7 +15,7 @@ from cachewatch.base import BadQuery
 
 from ._cel import CelError, parse, program, time_value
 from ._cel_analysis import MAX_TURNS, Cost, Field, Reads
-from ._clauses import Unknown, Verdict
+from ._clauses import Unknown
 from ._paths import LazyView, field_names
 
 #: For an entity of the usual size, and for any one entity: about a millisecond, and fifty.
@@ -34,11 +34,12 @@ Path = tuple[str, ...]
 
 
 class Program:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, gives: str = "true or false") -> None:
+        self._gives = gives
         try:
             tree = parse(text)
             reads = Reads(tree)
-            self._run = program(text, reads.names)
+            self._run = program(text, reads.names, gives)
             if (usual := Cost(tree, _USUAL_ITEMS, _USUAL_BYTES)).total > _MAX_USUAL_COST:
                 raise CelError(_TOO_COSTLY)
             usual.check_patterns()
@@ -55,7 +56,7 @@ class Program:
         self._starts = [start for start in starts if not any(start[:n] in starts for n in range(len(start)))]
         self._lookalikes = {each: alike for each in self._ends if (alike := _lookalikes(each.literals))}
 
-    def verdict(self, view: object, unknown: Mapping[Path, str], now: float) -> Verdict:
+    def verdict(self, view: object, unknown: Mapping[Path, str], now: float) -> Any:
         """What is unknown is left out. To read it is then an error, which CEL's `&&` and `||` treat as Kleene would."""
         hidden = {_hiding(each): unknown[each.path] for each in self._ends if each.path in unknown} if unknown else {}
         if self._root in hidden:
@@ -73,6 +74,8 @@ class Program:
             result = self._run(names)
         except CelError as error:
             return Unknown(self._reason(str(error), hidden, extract.nulls))
+        if self._gives != "true or false":
+            return result
         return result if isinstance(result, bool) else Unknown(f"the expression gives {result!r:.80}, not a bool")
 
     def _decode(self, view: LazyView) -> object:

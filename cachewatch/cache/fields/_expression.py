@@ -42,6 +42,8 @@ class CelTest:
     source: str
     #: Values of these classes pass unasked.
     spares: tuple[type, ...] = ()
+    #: With "a number" or "text" it is no test, and its verdict is whatever it comes to.
+    gives: str = "true or false"
     _program: Program = attrs.field(init=False, eq=False, repr=False)
 
     parameter = "expr"
@@ -53,7 +55,7 @@ class CelTest:
             raise BadQuery("expr", f"expected a CEL expression, got {text!r:.80}")
         if len(text) > _MAX_LENGTH:
             raise BadQuery("expr", f"an expression has at most {_MAX_LENGTH:,} characters")
-        return _program(text)
+        return _program(text, self.gives)
 
     @property
     def paths(self) -> tuple[tuple[str, ...], ...]:
@@ -83,14 +85,14 @@ class CelTest:
 
 
 @lru_cache(maxsize=256)
-def _program(text: str) -> Program:
+def _program(text: str, gives: str) -> Program:
     try:
         from ._cel_program import Program
     except ImportError as error:
         raise BadQuery(
             "expr", f"expressions need the package cel-expr-python, which can't be loaded: {error}"
         ) from None
-    return Program(text)
+    return Program(text, gives)
 
 
 def cel_program(text: str, names: Iterable[str]) -> Callable[[Mapping[str, object]], object]:

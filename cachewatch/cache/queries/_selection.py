@@ -193,6 +193,10 @@ class Selection:
         except Exception as error:
             return _failed(error)
 
+    def results(self, table: Table, value: object, scope: str) -> list[object]:
+        """What each test comes to, for expressions that give values."""
+        return [self._ask(test, table, value, scope) for test in self._tests]
+
     def explain(self, table: Table, value: object, scope: str | None = None) -> str:
         """Why a value is not known to pass."""
         found = []

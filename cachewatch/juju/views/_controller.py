@@ -11,7 +11,7 @@ from cachewatch.juju import model as entities
 from cachewatch.juju.model import CONTROLLER_NAME, Controller
 from cachewatch.reading import Blocked, Cache, Listing, Reader, engine_of, listing
 
-from ._data import ModelData, assess_models, find_model, in_slices, models_in, select_models, staleness, walk
+from ._data import ModelData, assess_models, find_model, models_in, select_models, staleness, walk
 from ._model import ModelView
 from ._summaries import Summary, SummaryTracker, read_summaries
 from ._watcher import Watcher
@@ -191,7 +191,7 @@ class ControllerView:
         Models whose users are unknown are named in `incomplete`; if all are, it raises `BadQuery`. It is a filter, not
         access control.
         """
-        return in_slices(self._state, read_summaries(self._state, self._source, None, user, self._fresh))
+        return self._state.in_slices(read_summaries(self._state, self._source, None, user, self._fresh))
 
     def watch_summaries(self, *, user: str | None = None) -> Watcher[Listing[Summary]]:
         """All summaries, then those that change. A model that goes, or that the user loses, is told as `removed`.
@@ -218,7 +218,7 @@ class ControllerView:
             freshness, report.revision = assess_models(state, self._source, fresh=self._fresh), state.revision
             models = models_in(select_models(state, self._source))
         drafts: list[Draft] = []
-        in_slices(state, walk(state, models, lambda data, stale: drafts.append(draft(data, stale))))
+        state.in_slices(walk(state, models, lambda data, stale: drafts.append(draft(data, stale))))
         for each in drafts:
             report[each.key(report.__contains__)] = each.whole()
         report.stale = freshness.stale or any(each.head["stale"] for each in drafts)

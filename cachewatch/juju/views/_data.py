@@ -350,15 +350,3 @@ def walk(
         if time.perf_counter() - began > SLICE_SECONDS:
             yield
             began = time.perf_counter()
-
-
-def in_slices(state: State, steps: Generator[None, None, T]) -> T:
-    """`Engine.in_slices`, for callers without an event loop. It takes the lock itself."""
-    while True:
-        try:
-            with state.lock:
-                next(steps)
-        except StopIteration as stop:
-            result: T = stop.value
-            return result
-        time.sleep(0.0001)  # locks are not fair: without a pause, this thread would get it back before the writer

@@ -1,5 +1,6 @@
-"""Prometheus series for Juju's entities. But for the per-machine ones, they come from kept counts."""
+"""Prometheus series for Juju's entities. But for the per-machine states, they come from kept counts."""
 
+import heapq
 from collections import Counter
 from collections.abc import Generator, Iterable, Mapping
 
@@ -11,10 +12,12 @@ from cachewatch.reading import Reader, engine_of
 
 from ._data import (
     MACHINE_COUNTS,
+    MACHINE_TROUBLES,
     UNIT_COUNTS,
+    UNIT_TROUBLES,
     ModelData,
+    SummaryMessage,
     colour,
-    in_slices,
     is_juju,
     most_severe,
     walk,
@@ -33,7 +36,11 @@ _FAMILIES: dict[str, tuple[str, Labels]] = {
     "cachewatch_juju_model_stale": ("1 while the model's feed is not live.", _MODEL),
     "cachewatch_juju_application_status": ("1, under the application's status.", _APPLICATION),
     "cachewatch_juju_application_units": ("The application's units with each workload status.", _APPLICATION),
+    "cachewatch_juju_unit_trouble": ("1 for a unit in error, failed, lost or blocked.", (*_MODEL, "unit", "status")),
+    "cachewatch_juju_machine_trouble": ("1 for a machine that has failed or is down.", (*_MODEL, "machine", "status")),
+    "cachewatch_juju_troubles_left_out": ("Units and machines in trouble past the 1,000 that get a series.", _MODEL),
 }
+_MAX_TROUBLES = 1000
 _NEEDED_KINDS = {"model", "application", "unit", "machine"}
 
 
@@ -43,7 +50,8 @@ def collect_metrics(reader: Reader) -> Iterable[Metric]:
         detailed = {source.name for source in engine.sources if getattr(source, "machine_metrics", False)}
         starts = sum(source.counters["data_starts"] for source in engine.state.sources.values() if is_juju(source))
     scrape = _Scrape(detailed)
-    in_slices(engine.state, scrape.steps(engine.state))
+    engine.state.in_slices(scrape.steps(engine.state))
+    scrape.name_troubles()
     families: list[Metric] = [_gauge(name, *_FAMILIES[name], series) for name, series in scrape.series.items()]
     # It is a counter, but as one the client library would add "_total" to Juju's name for it.
     text = "Attempts to watch or poll models."
@@ -59,6 +67,7 @@ class _Scrape:
         self.series: dict[str, Counter[Labels]] = {name: Counter() for name in _FAMILIES}
         self.machines: list[tuple[str, list[Row]]] = []
         self._detailed = detailed
+        self._troubles: list[tuple[Labels, str, tuple[SummaryMessage, ...]]] = []
 
     def steps(self, state: State) -> Generator[None, None, None]:
         models = [
@@ -76,6 +85,9 @@ class _Scrape:
         series["juju_cache_machines"].update(data.tally(MACHINE_COUNTS))
         series["juju_cache_units"].update(units.by_state)
         series["cachewatch_juju_model_stale"][place] = stale
+        for kind, tally in (("machine", MACHINE_TROUBLES), ("unit", UNIT_TROUBLES)):
+            if troubles := data.tally(tally).messages:
+                self._troubles.append((place, kind, troubles))
         for name, row in data.rows(Application).items():
             workloads: Mapping[str, int] = units.by_application.get(name, {})
             status = row.value.status.current
@@ -86,6 +98,20 @@ class _Scrape:
                 series["cachewatch_juju_application_units"][*place, name, workload] = count
         if data.row is not None:
             self._read_model(data, data.model, place)
+
+    def name_troubles(self) -> None:
+        """The blocked come last, and models take turns, so that one's storm does not hide another's failure."""
+        left_out = self.series["cachewatch_juju_troubles_left_out"]
+        for place, _, troubles in self._troubles:
+            left_out[place] += len(troubles)
+        ranked = (
+            (each.status == "blocked", turn, place, kind, each.agent, each.status)
+            for place, kind, troubles in self._troubles
+            for turn, each in enumerate(heapq.nsmallest(_MAX_TROUBLES, troubles, lambda each: each.status == "blocked"))
+        )
+        for _, _, place, kind, name, status in heapq.nsmallest(_MAX_TROUBLES, ranked):
+            self.series[f"cachewatch_juju_{kind}_trouble"][*place, name, status] = 1
+            left_out[place] -= 1
 
     def _read_model(self, data: ModelData, model: Model, place: Labels) -> None:
         self.series["juju_cache_models"][model.life or "unknown", model.status.current] += 1

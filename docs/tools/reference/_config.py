@@ -26,6 +26,7 @@ _GUIDES = {
     "sources.kubernetes": "kubernetes.md",
     "sources.upstream": "replication.md",
     "history": "history.md",
+    "gauges": "operations.md#metrics",
     "actions": "jobs.md",
     "triggers": "jobs.md",
     "jobs": "jobs.md",

@@ -18,7 +18,7 @@ UP, DOWN = Host(role="web"), Host(role="down")
 
 class OnCall(Control):
     def __init__(self, told=None, *, takes=0, workers=16, fails=False, has_trigger=True, **trigger):
-        super().__init__(workers=workers)
+        super().__init__(workers=workers, retention="7d" if has_trigger else 200)
         self.told, self.jobs_run = [] if told is None else told, []
         if has_trigger:
             self.trigger("host", where="role=down", action="page", name="down", **{"resolved": "calm", **trigger})
@@ -269,6 +269,18 @@ async def test_one_scopes_storm_holds_up_no_other_in_any_daemon(autojump_clock, 
     assert sorted(job.entity.scope for each in controls for job in each.jobs_run) == ["quiet", "storm", "storm"]
     await trio.sleep(100)
     assert len(await controls[0].jobs.list(state="working")) == 2
+
+
+async def test_what_a_removed_trigger_remembered_is_dropped_in_the_end(autojump_clock, world, monkeypatch):
+    monkeypatch.setattr("cachewatch.control._triggers._SWEEP_INTERVAL", 50)
+    await world.start(owner := OnCall(), lab(DOWN))
+    await world.start(OnCall(has_trigger=False), lab(DOWN))
+    await trio.sleep(400)
+    await world.stop(owner)
+    await trio.sleep(150)
+    assert len(await world.store.list("occurrence")) == 1
+    await trio.sleep(150)
+    assert await is_tidy(world)
 
 
 async def test_the_settings_are_checked(autojump_clock, world):

@@ -91,3 +91,28 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, hostname: one, juju_model: shop}
             exp_annotations: {summary: Machine one in shop is not started}
+  - interval: 1m
+    input_series:
+      - {series: 'cachewatch_juju_unit_trouble{model="shop",unit="web/0",status="error"}', values: 1+0x2 stale}
+      - {series: 'cachewatch_juju_unit_trouble{model="shop",unit="web/0",status="lost"}', values: _x3 1+0x7}
+      - {series: 'cachewatch_juju_unit_trouble{model="shop",unit="web/1",status="error"}', values: 1+0x2 stale}
+      - {series: 'cachewatch_juju_unit_trouble{model="shop",unit="web/2",status="blocked"}', values: 1+0x10}
+      - {series: 'cachewatch_juju_machine_trouble{model="shop",machine="3",status="down"}', values: 1+0x10}
+      - {series: 'cachewatch_juju_troubles_left_out{model="shop"}', values: 0+0x10}
+      - {series: 'cachewatch_juju_troubles_left_out{model="lab"}', values: 7+0x10}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: JujuUnitFailed
+        exp_alerts:
+          - exp_labels: {severity: critical, model: shop, unit: web/0}
+            exp_annotations: {summary: Unit web/0 in shop has failed or is lost}
+      - eval_time: 6m
+        alertname: JujuMachineFailed
+        exp_alerts:
+          - exp_labels: {severity: critical, model: shop, machine: "3"}
+            exp_annotations: {summary: Machine 3 in shop has failed or is down}
+      - eval_time: 6m
+        alertname: JujuTroublesLeftOut
+        exp_alerts:
+          - exp_labels: {severity: warning, model: lab}
+            exp_annotations: {summary: 7 more units and machines in lab are in trouble}

@@ -109,6 +109,22 @@ async def test_series_per_machine_are_opt_in():
             assert states == {"rack-1 shop metal": 1, "box shop lxd": 0, "guest shop kvm": 1}
 
 
+async def test_those_in_trouble_are_named_up_to_a_limit_that_models_share(monkeypatch):
+    monkeypatch.setattr("cachewatch.juju.views._metrics._MAX_TROUBLES", 4)
+    async with FakeJuju() as fake:
+        for name, failing in (("a-storm", range(1, 7)), ("quiet", [3])):
+            (each := fake.add_model(name)).add_application("web", units=7)
+            each.set_status("web/0", "blocked")
+            for number in failing:
+                each.fail_hook(f"web/{number}")
+        each.set_status(broken := each.add_machine(), "provisioning error")
+        async with synced(fake, models=["a-storm", "quiet"]) as cache:
+            assert series(cache, "cachewatch_juju_unit_trouble", "unit") == {"web/1": 1, "web/2": 1, "web/3": 1}
+            assert series(cache, "cachewatch_juju_machine_trouble", "machine") == {broken: 1}
+            left_out = series(cache, "cachewatch_juju_troubles_left_out", "model")
+            assert left_out == {"admin/a-storm": 5, "admin/quiet": 1}
+
+
 def test_promtool_accepts_the_rules_and_each_fires_as_tested():
     promtool = need_tool("promtool", "install Prometheus")
     for arguments in (["check", "rules", RULES], ["test", "rules", RULE_TESTS]):
@@ -121,7 +137,9 @@ def test_promtool_accepts_the_rules_and_each_fires_as_tested():
 
 async def test_the_rules_use_only_metrics_and_labels_that_are_served(tmp_path):
     async with FakeJuju() as fake:
-        fake.add_model("shop").add_application("web", units=1)
+        (shop := fake.add_model("shop")).add_application("web", units=1)
+        shop.fail_hook("web/0")
+        shop.set_status(shop.add_machine(), "provisioning error")
         async with cachewatch.open_cache(
             source_for(fake, machine_metrics=True), state_dir=tmp_path, history=True
         ) as cache:
