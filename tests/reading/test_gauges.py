@@ -105,7 +105,7 @@ async def test_a_scrape_that_runs_out_of_time_gives_no_part_of_a_sum_and_the_nex
         ('by = { unit = "name" }', None),
         ('value = "size(nmae)"', r'gauges.g.value.*did you mean "name"'),
         ("value = \"'text'\"", r"gauges.g.value.*a number"),
-        ('by = { unit = "nmae" }', r'gauges.g.by.*did you mean "name"'),
+        ('by = { unit = "nmae" }', r'gauges.g.*by.unit.*did you mean "name"'),
         ('by = { "a-b" = "name" }', r"gauges.g.by"),
         ('by = { scope = "name" }', r"gauges.g.by"),
         ('expr = "life =="', r"gauges.g.expr"),

@@ -79,7 +79,7 @@ _RESULTS = {
 }
 
 
-def program(text: str, names: Iterable[str], wanted: str) -> Callable[[Mapping[str, object]], object]:
+def program(text: str, names: Iterable[str], wanted: str = "true or false") -> Callable[[Mapping[str, object]], object]:
     """Check the expression's functions and types. What is returned takes the names' values, as plain data."""
     compiled = _compile(text, names, check=True)
     try:
