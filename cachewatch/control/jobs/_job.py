@@ -101,8 +101,6 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         needs: What it holds of each resource while it runs.
         priority: Within a pool, higher ones start first.
         attempts: How often it has been started, not counting runs that a shutdown rolled back.
-        retries: How often it has been queued again after a run that failed.
-        retry_at: When it is tried again, while it waits for that; else None.
         worker: The process that started it.
         cancel_requested: Whether someone has asked to cancel it.
         after: The id of the namesake that it waits for.
@@ -115,6 +113,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         finished_at: When it ended; None until then.
         trigger: The name of the trigger that queued it, if one did.
         entity: The key of the entity that the trigger fired for.
+        retries: How often it has been queued again after a run that failed.
+        retry_at: When it is tried again, while it waits for that; else None.
     """
 
     id: str
@@ -127,8 +127,6 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     needs: Mapping[str, float] = FrozenDict()
     priority: int = 0
     attempts: int = 0
-    retries: int = 0
-    retry_at: float | None = None
     worker: str | None = None
     cancel_requested: bool = False
     after: str | None = None
@@ -141,6 +139,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     finished_at: float | None = None
     trigger: str | None = None
     entity: Key | None = None
+    retries: int = 0
+    retry_at: float | None = None
 
     @property
     def finished(self) -> bool:
