@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import trio
 
-from cachewatch.base import ConfigError, check_name, some_of, suggest
+from cachewatch.base import BadQuery, ConfigError, check_name, some_of, suggest
 from cachewatch.cache import Change, Key, Updated
 from cachewatch.control.reconcile import Condition, Context, Definition, Reconciler, brief, changed
 from cachewatch.kubernetes import Object, ObjectKind, is_built_in
@@ -312,7 +312,11 @@ class Collections:
             children = await ObjectChildren.find(context, collection, spec)
         sharing = {*self._allowed, *((each.source, each.kind) for each in self.declared.values())}
         kinds = [kind for source, kind in sharing if source == spec.source]
-        return await Pass(context, collection, memory, children).run(kinds)
+        try:
+            return await Pass(context, collection, memory, children).run(kinds)
+        except BadQuery as error:  # the target does not watch the children's namespace
+            await report(context, collection, False, "RepoRefInvalid", error.problem)
+            return context.requeue()
 
     def _spec_of(self, collection: Record) -> Spec:
         spec = Spec.parse(collection.spec)

@@ -33,16 +33,16 @@ def maps(kube_namespace):
 @pytest.fixture
 def collecting(kube_lab, kube_namespace):
     @contextlib.asynccontextmanager
-    async def collecting(source, **watching):
+    async def collecting(source, namespace=kube_namespace, **watching):
         """Each has a store of its own."""
         control = Control()
         control.record_source("memory", source)
-        place = {"target": "cluster", "namespace": kube_namespace}
+        place = {"target": "cluster", "namespace": namespace}
         control.collection("sites", source="memory", kind="configmaps", prune=True, **place)
         cluster = kube_source(kube_lab, "configmaps", namespaces=[kube_namespace], **watching)
         async with InlineStore() as store, open_control(control, cluster, store=store):
             sites = Sites(control)
-            await until(lambda: sites.record and "entries" in sites.status, lambda: sites.record)
+            await until(lambda: sites.record and "conditions" in sites.status, lambda: sites.record)
             yield sites
 
     return collecting
@@ -88,6 +88,12 @@ async def test_it_takes_over_nothing_and_a_record_cannot_name_another_object(kub
         listing(source)
         await until(lambda: len(kube_lab.get(maps)["items"]) == 1)
     assert kube_lab.get(f"{maps}/theirs") == theirs
+
+
+async def test_a_namespace_that_is_not_watched_is_named_in_the_status(collecting):
+    async with collecting(records(shop={}), "elsewhere") as sites:
+        assert sites.indexed == ("False", "RepoRefInvalid")
+        assert '"elsewhere" is not watched' in sites.status["message"]
 
 
 async def test_a_collection_made_at_run_time_cannot_write_to_the_cluster(collecting):
