@@ -20,7 +20,7 @@ from ._record import (
     checked_labels as checked_labels,
     held_spec as held_spec,
 )
-from ._sqlite import SQLiteStore
+from ._sqlite import MemoryStore as MemoryStore, SQLiteStore
 from ._store import (
     Store,
     TrackedStore as TrackedStore,

@@ -29,6 +29,7 @@ from cachewatch.tasks import Backoff, Signal
 
 from ._record import Record
 from ._sqlite_file import (
+    SCHEMA,
     Batch,
     connect,
     is_busy,
@@ -369,3 +370,38 @@ class SQLiteStore(Store):
             return await trio.to_thread.run_sync(in_thread, limiter=self._reader_slots)
         except sqlite3.Error as error:
             raise store_error(error, self._path) from error
+
+
+class MemoryStore(SQLiteStore):
+    """The same SQL on a database in memory, with no thread and no polling: for tests on virtual time."""
+
+    def __init__(self) -> None:
+        super().__init__("memory")
+
+    async def _open(self) -> None:
+        self._db = sqlite3.connect(":memory:", isolation_level=None)
+        for statement in SCHEMA:
+            self._db.execute(statement)
+
+    async def _close(self) -> None:
+        self._db.close()
+
+    def _writer(self) -> Any:
+        return self
+
+    def _feed(self, kinds: frozenset[str]) -> Feed:
+        feed = SQLiteFeed(kinds, self._read, self._feeds, lambda: None)
+        feed.pauses = (math.inf, math.inf)
+        return feed
+
+    async def _read(self, read: Callable[..., T], *arguments: object) -> T:
+        await trio.lowlevel.checkpoint()
+        return read(self._db, *arguments)
+
+    async def write(self, method: Callable[[Batch, Record, Any], Record], record: Record, argument: object) -> Record:
+        batch = await self._read(Batch, self._path, [record])
+        result = method(batch, record, argument)
+        batch.store()
+        self._committed(Commit(batch.after, batch.head, batch.ops, batch.size))
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        return result

@@ -29,7 +29,7 @@ _APPLICATION_ID = int.from_bytes(b"cwst")
 #: A reader that is more versions behind than this starts again from a snapshot.
 LOG_LENGTH = 20_000
 
-_SCHEMA = (
+SCHEMA = (
     # `body` is the record as JSON. Its uid and version are those of the columns.
     "CREATE TABLE records (version INTEGER PRIMARY KEY, kind TEXT NOT NULL, name TEXT NOT NULL, uid TEXT NOT NULL,"
     " body TEXT NOT NULL, UNIQUE (kind, name))",
@@ -93,7 +93,7 @@ def _set_up(db: sqlite3.Connection, path: Path) -> None:
         raise StoreError(f"{path} is on a file system where SQLite has no write-ahead log")
     if is_new:
         with transaction(db, "BEGIN IMMEDIATE"):
-            for statement in _SCHEMA if _is_new(db, path) else ():
+            for statement in SCHEMA if _is_new(db, path) else ():
                 db.execute(statement)
 
 

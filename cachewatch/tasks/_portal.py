@@ -29,6 +29,7 @@ class Portal:
         self._lock = threading.Lock()
         self._pending: set[Future[Any]] = set()
         self._closed = self._retired = False
+        self._serving = 0
 
     @property
     def closed(self) -> bool:
@@ -39,7 +40,7 @@ class Portal:
 
     def is_idle_here(self) -> bool:
         """Whether it leads to the caller's loop, and has nothing under way there."""
-        return self._token is trio.lowlevel.current_trio_token() and not self._pending
+        return self._token is trio.lowlevel.current_trio_token() and not self._serving
 
     def submit(self, function: Callable[[], Awaitable[T]]) -> Future[T]:
         """Cancelling the future cancels the task."""
@@ -103,6 +104,7 @@ class Portal:
         with suppress(RuntimeError):  # the nursery has closed, and `close` deals with it
             start = trio.lowlevel.spawn_system_task if self._nursery is None else self._nursery.start_soon
             start(self._serve, function, future)
+            self._serving += 1
 
     async def _serve(self, function: Callable[[], Awaitable[T]], future: Future[T]) -> None:
         scope = trio.CancelScope()
@@ -117,6 +119,7 @@ class Portal:
                 future.set_exception(error)
             else:
                 future.set_result(result)
+        self._serving -= 1
         self._pending.discard(future)
 
 

@@ -12,9 +12,16 @@ from ._scripted import ScriptedSource
 from ._state import Fault
 
 if TYPE_CHECKING:
+    from ._harness import Harness
+    from ._threaded import in_a_thread as in_a_thread
     from .kubernetes import FakeKubernetes, KubernetesFaults, NotModelled
-else:  # it needs the extra `testing`
-    __getattr__ = load_on_use(__name__, kubernetes=["FakeKubernetes", "KubernetesFaults", "NotModelled"])
+else:  # the daemon's demo needs none of these, and the fake cluster needs the extra `testing`
+    __getattr__ = load_on_use(
+        __name__,
+        _harness=["Harness"],
+        _threaded=["in_a_thread"],
+        kubernetes=["FakeKubernetes", "KubernetesFaults", "NotModelled"],
+    )
 
 __all__ = [
     "FakeJuju",
@@ -22,6 +29,7 @@ __all__ = [
     "FakeModel",
     "Fault",
     "Faults",
+    "Harness",
     "KubernetesFaults",
     "NotModelled",
     "ScriptedSource",

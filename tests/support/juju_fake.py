@@ -25,19 +25,10 @@ def source_for(fake, name="prod", **options):
 
 def dial_in_memory(fake, monkeypatch):
     """Make sources reach `fake` without sockets or TLS, so that a test can run on virtual time."""
+    from cachewatch.testing._in_memory import Socket
 
     async def open_in_memory(dialer, route, path):
-        requests, replies = fake.connect(path.removeprefix("/model/").removesuffix("/api") or None)
-
-        async def receive(max_message_size):
-            async for reply in replies:
-                return reply, True
-            raise ConnectionError("the controller closed the connection")
-
-        async def ping(on_pong):
-            on_pong()
-
-        return SimpleNamespace(send=requests.send, receive=receive, ping=ping, close=requests.close)
+        return Socket(fake, path)
 
     monkeypatch.setattr("cachewatch.juju.api._dialer.Dialer._open", open_in_memory)
 

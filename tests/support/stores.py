@@ -1,17 +1,13 @@
 """Stores on each back end. Import the fixtures into a conftest.py, with `# noqa: F401`."""
 
 import functools
-import math
-import sqlite3
 from pathlib import Path
 
 import pytest
 import trio
 import yaml
 
-from cachewatch.store import KubernetesStore, SQLiteStore, _sqlite_file
-from cachewatch.store._sqlite import Commit
-from cachewatch.store._sqlite_file import Batch
+from cachewatch.store import KubernetesStore, MemoryStore, SQLiteStore
 
 from .waiting import PATIENCE
 
@@ -32,32 +28,16 @@ def store_from(settings):
     return (SQLiteStore if "path" in settings else KubernetesStore)(**{"timeout": PATIENCE, **settings})
 
 
-class InlineStore(SQLiteStore):
-    """The real SQL on a database in memory, with no threads: for virtual time. Replicas share one open object.
+class InlineStore(MemoryStore):
+    """For virtual time. Replicas share one open object.
 
     `failure`, if set, is raised by every call; `writes` counts those that changed something; the cache hears of each
     write `delay` seconds late.
     """
 
     def __init__(self):
-        super().__init__("inline")
+        super().__init__()
         self.failure, self.writes, self.delay = None, 0, 0
-
-    async def _open(self):
-        self._db = sqlite3.connect(":memory:", isolation_level=None)
-        for statement in _sqlite_file._SCHEMA:
-            self._db.execute(statement)
-
-    async def _close(self):
-        self._db.close()
-
-    def _writer(self):
-        return self
-
-    def _feed(self, kinds):
-        feed = super()._feed(kinds)
-        feed.pauses = (math.inf, math.inf)
-        return feed
 
     async def _read(self, read, *arguments):
         await trio.lowlevel.checkpoint()
@@ -65,23 +45,17 @@ class InlineStore(SQLiteStore):
             raise self.failure
         return read(self._db, *arguments)
 
-    async def write(self, method, record, argument):
-        batch = await self._read(Batch, self._path, [record])
-        result = method(batch, record, argument)
-        batch.store()
-        self.writes += batch.head != batch.after
+    def _committed(self, commit):
+        self.writes += commit.head != commit.after
         if self.delay:
-            trio.lowlevel.spawn_system_task(
-                self._tell_late, batch, trio.current_time() + self.delay + batch.head * 1e-9
-            )
+            when = trio.current_time() + self.delay + commit.head * 1e-9
+            trio.lowlevel.spawn_system_task(self._tell_late, commit, when)
         else:
-            self._committed(Commit(batch.after, batch.head, batch.ops, batch.size))
-        await trio.lowlevel.cancel_shielded_checkpoint()
-        return result
+            super()._committed(commit)
 
-    async def _tell_late(self, batch, when):
+    async def _tell_late(self, commit, when):
         await trio.sleep_until(when)
-        self._committed(Commit(batch.after, batch.head, batch.ops, batch.size))
+        super()._committed(commit)
 
 
 @pytest.fixture(params=["sqlite", pytest.param("kubernetes", marks=pytest.mark.xdist_group("kube_lab"))])

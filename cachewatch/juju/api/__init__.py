@@ -7,7 +7,7 @@ from ._access import (
     read_controller as read_controller,
 )
 from ._deltas import DeltaTranslator as DeltaTranslator, decode_constraints as decode_constraints, digest as digest
-from ._dialer import WAY_OUT as WAY_OUT
+from ._dialer import IN_MEMORY as IN_MEMORY, WAY_OUT as WAY_OUT
 from ._renewal import RenewedLogin as RenewedLogin
 from ._rpc import (
     Client as Client,

@@ -5,7 +5,8 @@ import functools
 import math
 import re
 import ssl
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import attrs
@@ -36,6 +37,9 @@ WAY_OUT = ' (where `juju status` works, so does --via cli, or via = "cli")'
 _ENDPOINT = re.compile(
     r"(?:wss://)?(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|([A-Za-z0-9_][\w.-]*))(?::(\d{1,5}))?((?:/[\w.~%@+-]+)*)/?", re.A
 )
+
+#: For tests on virtual time: what stands in for the socket to a path, by endpoint.
+IN_MEMORY: ContextVar[Mapping[str, Callable[[str], WebSocket]]] = ContextVar("controllers in memory")
 
 
 class Endpoint(NamedTuple):
@@ -169,6 +173,8 @@ class Dialer:
         raise TimeoutError(f"no answer within {patience} s")
 
     async def _open(self, route: Route, path: str) -> WebSocket:
+        if connect := IN_MEMORY.get({}).get(str(route.endpoint)):
+            return connect(path)
         public_name = self.place.public_hostname
         if self.place.ca_cert is None:
             return await route.open(path, self._context, public_name or route.endpoint.host)

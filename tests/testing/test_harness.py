@@ -1,0 +1,316 @@
+"""`Harness` and the pytest fixtures, as an operator's author meets them."""
+
+import asyncio
+import itertools
+import socket
+import threading
+import time
+import traceback
+from datetime import datetime
+
+import pytest
+import trio
+
+import cachewatch
+from cachewatch import ConfigError, juju, kubernetes
+from cachewatch._pytest import cachewatch_harness, cachewatch_juju, cachewatch_kubernetes  # noqa: F401
+from cachewatch.control import Condition, Control, TerminalError, on_asyncio
+from cachewatch.store import KubernetesStore, SQLiteStore, Unavailable
+from cachewatch.testing import FakeJuju, Harness
+from tests.support.docs import run_pytest
+from tests.support.hosts import upstream
+from tests.support.stores import CRDS
+from tests.support.waiting import PATIENCE
+
+
+def config_map(name, **data):
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "namespace": "default"}, "data": data}
+
+
+@pytest.fixture
+def cluster(request):
+    fake = request.getfixturevalue("cachewatch_kubernetes")
+    fake.create(config_map("a", text="one"))
+    return fake
+
+
+@pytest.fixture
+def harness(request):
+    return request.getfixturevalue("cachewatch_harness")
+
+
+@pytest.fixture
+def run(cluster, harness):
+    """Give a harness for a reconciler of the ConfigMap "a"."""
+
+    def run(function, also=lambda control, reconciler: None, **options):
+        def setup(control):
+            also(control, control.reconciler("configmaps", where="metadata.name=a", name="it")(function))
+
+        return harness(setup, kubernetes.Source(resources=["configmaps"], kubeconfig=cluster.kubeconfig), **options)
+
+    return run
+
+
+async def copy(key, context):
+    await context.apply(config_map("copy", **context.get(key)["data"]))
+
+
+@on_asyncio
+async def copy_on_asyncio(key, context):
+    await asyncio.sleep(0.02)
+    await context.apply(config_map("copy", **context.get(key)["data"]))
+
+
+def copy_in_a_thread(key, context):
+    time.sleep(0.02)
+    context.apply(config_map("copy", **context.get(key)["data"]))
+
+
+async def copy_after_a_thread_and_a_socket(key, context):
+    await trio.to_thread.run_sync(time.sleep, 0.01)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        threading.Timer(0.01, theirs.send, [b"x"]).start()
+        await trio.lowlevel.wait_readable(ours)
+    await copy(key, context)
+
+
+@pytest.mark.parametrize("function", [copy, copy_on_asyncio, copy_in_a_thread, copy_after_a_thread_and_a_socket])
+def test_it_runs_only_when_asked_and_real_work_takes_no_virtual_time(cluster, run, function):
+    operator = run(function)
+    operator.run_until_idle()
+    cluster.patch("cm", "a", {"data": {"text": "two"}})
+    assert cluster.get("cm", "copy")["data"] == {"text": "one"}
+    operator.run_until_idle()
+    assert (cluster.get("cm", "copy")["data"], operator.passes, operator.now) == ({"text": "two"}, {"it": 2}, 0)
+
+
+async def divide(key, context):
+    return 1 / 0
+
+
+def divide_in_a_thread(key, context):
+    return 1 / 0
+
+
+@on_asyncio
+async def divide_on_asyncio(key, context):
+    return 1 / 0
+
+
+@pytest.mark.parametrize("function", [divide, divide_in_a_thread, divide_on_asyncio])
+def test_an_error_fails_the_test_with_its_traceback_and_key(run, function):
+    with pytest.raises(ZeroDivisionError) as caught:
+        run(function).run_until_idle()
+    assert traceback.extract_tb(caught.tb)[-1].name == function.__name__
+    assert "in the reconciler it, on " in caught.value.__notes__[0]
+
+
+def test_so_does_one_in_a_mapping(run):
+    with pytest.raises(ZeroDivisionError, match="in what wakes the reconciler it"):
+        run(copy, lambda control, it: it.watches("configmaps")(lambda key, value, cache: 1 / 0)).run_until_idle()
+
+
+def test_allowed_errors_and_conflicts_are_retried_with_backoff(cluster, run):
+    operator = run(copy)
+    cluster.faults.fail("apply", "configmaps", 503, times=12)
+    with pytest.raises(Unavailable):
+        operator.run_until_idle()
+    operator.run_until_idle(allow=Unavailable)
+    assert cluster.get("cm", "copy") and operator.now > 10
+
+
+def test_a_terminal_error_that_is_allowed_leaves_it_idle(run):
+    async def refuse(key, context):
+        raise TerminalError("no")
+
+    (operator := run(refuse)).run_until_idle(allow=TerminalError)
+    assert (operator.passes["it"], operator.now) == (1, 0)
+
+
+def test_a_key_that_never_stops_failing_is_named(run):
+    with pytest.raises(AssertionError, match=r"not idle after 10m .*\n  it has failed \d+ times on .*a: ZeroDivision"):
+        run(divide).run_until_idle(allow=ZeroDivisionError)
+
+
+def test_so_is_a_resource_that_never_syncs(cluster, harness):
+    def setup(control):
+        control.reconciler("widgets")(copy)
+
+    with pytest.raises(AssertionError, match=r"(?s)not idle .*widgets"):
+        harness(setup, kubernetes.Source(resources=["widgets"], kubeconfig=cluster.kubeconfig)).run_until_idle()
+
+
+def test_a_pass_that_waits_for_ever_times_out(run):
+    async def wait(key, context):
+        await trio.sleep_forever()
+
+    with pytest.raises(TimeoutError, match="the pass took over 5m"):
+        run(wait).run_until_idle()
+
+
+COUNTER = itertools.count()
+
+
+async def rewrite(key, context):
+    await context.apply(config_map("a", count=str(next(COUNTER))))
+
+
+async def requeue_at_once(key, context):
+    context.requeue(after=0)
+
+
+@pytest.mark.parametrize("function", [rewrite, requeue_at_once])
+def test_a_hot_loop_fails_the_test(run, function):
+    with pytest.raises(AssertionError, match="it is in a hot loop: over 20 passes"):
+        run(function, max_passes=20).run_until_idle()
+
+
+def test_a_pass_that_never_rests_fails_in_real_time(run):
+    spins = []
+
+    async def spin(key, context):
+        while spins:
+            await trio.lowlevel.checkpoint()
+        context.requeue(after=1)
+
+    (operator := run(spin)).run_until_idle()
+    spins.append(True)
+    operator._run._patience = 0.2
+    with pytest.raises(AssertionError, match="of real time"):
+        operator.advance(1)
+    operator._run._patience = PATIENCE
+
+
+def test_requeues_wait_for_time_to_pass_and_conditions_see_it(harness):
+    def setup(control):
+        control.record_kind("lamp")
+
+        @control.reconciler("lamp", when=lambda change: isinstance(change, cachewatch.Added))
+        async def blink(key, context):
+            is_on = operator.passes["blink"] % 2 == 0
+            await context.set_status(context.get(key), conditions=[Condition("On", is_on, "Blinked")])
+            context.requeue(after="10m")
+
+    def changed_at():
+        [condition] = operator.control.cache.get("lamp", "a").status["conditions"]
+        return datetime.fromisoformat(condition["lastTransitionTime"])
+
+    operator = harness(setup)
+    operator.call(lambda control: control.store.create("lamp", "a"))
+    operator.run_until_idle()
+    first = changed_at()
+    operator.advance("59m")
+    assert (operator.passes["blink"], operator.now) == (6, 3540)
+    assert (changed_at() - first).total_seconds() == 3000
+    with pytest.raises(cachewatch.store.AlreadyExists):
+        operator.call(lambda control: control.store.create("lamp", "a"))
+
+
+def test_a_restart_sets_up_afresh_keeps_the_store_and_misses_what_happens_meanwhile(cluster, run):
+    gone, controls = [], []
+
+    def also(control, it):
+        controls.append(control)
+        it.on_gone(lambda key, last, context: gone.append(key))
+
+    operator = run(copy, also)
+    operator.call(lambda control: control.store.create("note", "kept"))
+    operator.restart()
+    cluster.delete("cm", "a")
+    operator.run_until_idle()
+    assert (len(controls), gone) == (2, [])
+    assert operator.call(lambda control: control.store.get("note", "kept"))
+
+
+@pytest.mark.parametrize("fault", ["drop_watches", "expire"])
+def test_idle_means_that_the_cache_has_caught_up(cluster, run, fault):
+    (operator := run(copy)).run_until_idle()
+    for text in "xyz":
+        getattr(cluster.faults, fault)()
+        cluster.patch("cm", "a", {"data": {"text": text}})
+        operator.run_until_idle()
+        assert cluster.get("cm", "copy")["data"] == {"text": text}
+
+
+def test_it_waits_out_an_election_in_a_store_on_the_fake(cluster, run):
+    cluster.load(CRDS)
+    store = KubernetesStore(kubeconfig=cluster.kubeconfig, namespace="default")
+    operator = run(copy, lambda control, it: control.elect_leader(), store=store)
+    for passes in (1, 2):
+        operator.run_until_idle()
+        operator.advance(30)
+        assert operator.passes["it"] == passes
+        operator.restart()
+
+
+def test_it_takes_a_control_and_a_scripted_source(harness):
+    control, source, seen = Control(), upstream(hosts="ab"), []
+    control.reconciler("host", name="it")(lambda key, context: seen.append((key.name, context.get(key) is None)))
+    (operator := harness(control, source)).run_until_idle()
+    source.remove("host", "a")
+    operator.run_until_idle()
+    assert seen[2:] == [("a", True)]
+
+
+@pytest.mark.parametrize("version", ["3.6", "4.0"])
+def test_it_follows_a_fake_juju_by_watching_or_polling(harness, version):
+    fake, seen = FakeJuju(version), set()
+    model = fake.add_model("shop")
+    operator = harness(lambda control: control.reconciler("unit", name="it")(lambda key, _: seen.add(key.name)), fake)
+    for name in ("db", "web", "cache"):
+        model.add_application(name, units=1)
+        operator.run_until_idle()
+        assert f"{name}/0" in seen
+
+
+def test_what_cannot_keep_virtual_time_is_refused(request, tmp_path):
+    request.getfixturevalue("cachewatch_juju")
+    with (
+        pytest.raises(ConfigError, match="reads a socket"),
+        Harness(Control(), juju.Source.from_client_files("fake")) as it,
+    ):
+        it.run_until_idle()
+    with pytest.raises(ConfigError, match="leave it out"):
+        Harness(Control(), store=SQLiteStore(tmp_path / "store.db"))
+
+
+async def test_an_async_test_is_refused():
+    with pytest.raises(RuntimeError, match="plain `def` test"), Harness(Control()):
+        pass
+
+
+PLAIN_TESTS = """
+import sys
+
+def test_a_suite_that_does_not_use_them_pays_for_nothing():
+    assert "cachewatch._pytest" in sys.modules
+    assert not {"trio", "attrs", "msgspec", "yaml", "pytest_trio", "cachewatch.testing"} & set(sys.modules)
+
+def test_a_blocking_program_reads_the_controller(cachewatch_juju):
+    import cachewatch
+    from cachewatch import juju
+
+    shop = cachewatch_juju.add_model("shop")
+    shop.add_application("mysql", units=2)
+    with cachewatch.start(juju.Source.from_client_files("fake")) as cache:
+        cachewatch_juju.wait_for_watchers()
+        with cachewatch_juju.faults.outage():
+            shop.remove("unit", "mysql/1")
+        cache.wait_for(lambda cache: [unit.name for unit in cache.list("unit")] == ["mysql/0"])
+    assert shop in cachewatch_juju.models
+    cachewatch_juju.remove_model(shop)
+
+def test_a_harness_takes_the_controller(cachewatch_juju, cachewatch_harness):
+    cachewatch_juju.add_model("shop").add_application("mysql", units=2)
+    operator = cachewatch_harness(lambda control: None, cachewatch_juju)
+    operator.run_until_idle()
+    assert len(operator.control.cache.list("unit")) == 2
+"""
+
+
+@pytest.mark.slow
+def test_the_fixtures_need_no_other_plugin(tmp_path):
+    (tmp_path / "test_plain.py").write_text(PLAIN_TESTS)
+    assert "3 passed" in run_pytest(tmp_path)
