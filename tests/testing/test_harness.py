@@ -15,11 +15,10 @@ import cachewatch
 from cachewatch import ConfigError, juju, kubernetes
 from cachewatch._pytest import cachewatch_harness, cachewatch_juju, cachewatch_kubernetes  # noqa: F401
 from cachewatch.control import Condition, Control, TerminalError, on_asyncio
-from cachewatch.store import KubernetesStore, SQLiteStore, Unavailable
+from cachewatch.store import SQLiteStore, Unavailable
 from cachewatch.testing import FakeJuju, Harness
 from tests.support.docs import run_pytest
 from tests.support.hosts import upstream
-from tests.support.stores import CRDS
 from tests.support.waiting import PATIENCE
 
 
@@ -139,7 +138,9 @@ def test_so_is_a_resource_that_never_syncs(cluster, harness):
         control.reconciler("widgets")(copy)
 
     with pytest.raises(AssertionError, match=r"(?s)not idle .*widgets"):
-        harness(setup, kubernetes.Source(resources=["widgets"], kubeconfig=cluster.kubeconfig)).run_until_idle()
+        harness(setup, kubernetes.Source(resources=["widgets"], kubeconfig=cluster.kubeconfig)).run_until_idle(
+            within=10
+        )
 
 
 def test_a_pass_that_waits_for_ever_times_out(run):
@@ -234,12 +235,13 @@ def test_idle_means_that_the_cache_has_caught_up(cluster, run, fault):
         assert cluster.get("cm", "copy")["data"] == {"text": text}
 
 
-def test_it_waits_out_an_election_in_a_store_on_the_fake(cluster, run):
-    cluster.load(CRDS)
-    store = KubernetesStore(kubeconfig=cluster.kubeconfig, namespace="default")
-    operator = run(copy, lambda control, it: control.elect_leader(), store=store)
+def test_it_waits_out_a_rival_s_lease_and_keeps_its_own(cluster, run):
+    lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "it"}}
+    cluster.create(lease | {"spec": {"holderIdentity": "rival", "leaseDurationSeconds": 40}})
+    operator = run(copy, lambda control, it: control.elect_leader("it", source="kubernetes"))
     for passes in (1, 2):
         operator.run_until_idle()
+        assert operator.now >= 40
         operator.advance(30)
         assert operator.passes["it"] == passes
         operator.restart()

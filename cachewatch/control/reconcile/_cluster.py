@@ -26,6 +26,7 @@ from cachewatch.store import (
     checked_data,
     same_data,
 )
+from cachewatch.tasks import wall_clock
 
 from ._own_writes import OwnWrites
 
@@ -66,7 +67,7 @@ def brief(error: BaseException) -> str:
 
 
 def timestamp() -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(wall_clock()()))
 
 
 def next_status(
