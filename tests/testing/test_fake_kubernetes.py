@@ -86,7 +86,7 @@ async def test_a_reconciler_runs_through_faults_with_no_socket_or_thread(fake, a
 async def test_the_store_runs_on_it(fake, autojump_clock):
     fake.load(Path(__file__).parents[2] / "config/crds.yaml")
     async with KubernetesStore(kubeconfig=fake.kubeconfig) as store:
-        await store.create("note", "a", spec={"text": "kept"})
+        await store.update(await store.create("note", "a", spec={"text": "first"}), spec={"text": "kept"})
         assert (await store.get("note", "a")).spec == {"text": "kept"}
 
 

@@ -179,6 +179,9 @@ def server_side_apply(cluster):
     assert refused(cluster.apply, config_map("a", resourceVersion=version(first))) == 409
     assert refused(cluster.apply, config_map("b", uid="1")) == 409
     assert refused(cluster.apply, config_map("b", {"k": 1})) == 500
+    assert "managedFields" not in cluster.patch("cm", "a", {"metadata": {"managedFields": [{}]}})["metadata"]
+    made = cluster.create(widget(metadata={"managedFields": [{}]}))
+    cluster.update(widget(metadata={"managedFields": [{}], "resourceVersion": version(made)}, size=2))
     cluster.create(config_map("unmanaged"))
     cluster.patch("cm", "unmanaged", {"data": {"k": "1"}})
     assert refused(cluster.apply, config_map("unmanaged", {"k": "2"})) == 409

@@ -98,8 +98,8 @@ def complete(type: Type, new: Json, old: Json | None, allocate: Callable[[], int
                 ):
                     given.append({"key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300})
         case "nodes" if old is None:
-            taint = {"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"}
-            spec["taints"] = [*(each for each in spec.get("taints", ()) if each != taint), taint]
+            unready = {"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"}
+            spec["taints"] = [*(each for each in spec.get("taints", ()) if each != unready), unready]
         case "persistentvolumeclaims" if old is None:
             metadata["finalizers"] = [*dict.fromkeys([*metadata.get("finalizers", ()), IN_USE])]
         case "daemonsets.apps":

@@ -230,9 +230,12 @@ class Target:
     def _update(self, old: Json | None, new: Json, *, claims: bool = True) -> tuple[int, Json]:
         entries, version = at(new, "metadata.managedFields"), at(new, "metadata.resourceVersion")
         is_current = old and version in (None, old["metadata"]["resourceVersion"])
-        if is_current and entries not in (None, at(old, "metadata.managedFields")):
-            raise NotModelled("a change to metadata.managedFields")
-        ownership = self._ownership(old, "Update")
+        managed = old
+        if old and entries == [{}] and not self.call.subresource:  # this clears them
+            managed = with_metadata(old, managedFields=None)
+        elif is_current and not self.call.subresource and entries not in (None, at(old, "metadata.managedFields")):
+            raise NotModelled("a change to metadata.managedFields, other than clearing it")
+        ownership = self._ownership(managed, "Update")
         ownership.update(new, claims=claims)
         return self._store(old, new, ownership)
 
