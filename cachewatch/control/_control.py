@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeVar, Unpack, overload
 
@@ -501,19 +501,13 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
     jobs = Jobs(view, handlers, Outside(view, handlers, workers, lease))
     registry.running = Running(cache, store, jobs, Pools(ledger, view, operations, engine.portal))
     engine.collectors.append(collect)
+    chores: list[Callable[[], Awaitable[object]]] = [workers.run, janitor.run, health.run, rechecks.run, sweep]
     patience = Patience()
     try:
         with view.following():
             async with _holding(registry.kept), open_background() as nursery:
                 await _start_declaring(registry, ledger, nursery)
-                for run in (
-                    workers.run,
-                    janitor.run,
-                    health.run,
-                    rechecks.run,
-                    sweep,
-                    *(firing.run for firing in firings),
-                ):
+                for run in (*chores, *(firing.run for firing in firings)):
                     patience.start_soon(nursery, run)
                 # Reconcilers are the first to stop, since they use the rest.
                 async with registry.collections.running(store), open_background() as reconciling:

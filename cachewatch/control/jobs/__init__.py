@@ -3,11 +3,12 @@
 from ._command import Command
 from ._handlers import MAX_SUBJECT_LENGTH, Handler, HandlerOptions, JobContext, check_input, external
 from ._janitor import Janitor
-from ._job import HISTORY_KIND, JOB_KIND, Entry, Job, JobError, JobFailed, Records, Submission, update
+from ._job import HISTORY_KIND, JOB_KIND, Entry, Job, JobError, JobFailed, Submission, update
 from ._jobs import Jobs, not_found, prepare
 from ._origin import Origin, Receipt
 from ._outside import JobClaim, Outside
 from ._queue import View
+from ._records import Records
 from ._templates import Field, Text, fields_in, job_fields, parse_body
 from ._webhook import SecretText, Webhook
 from ._workers import Workers

@@ -21,7 +21,8 @@ from cachewatch.reading import Cache, engine_of
 from cachewatch.store import Record, StoreError
 from cachewatch.tasks import Signal, wall_clock
 
-from ._job import HISTORY_KIND, JOB_KIND, MAX_PAUSE, Entry, Records, decode
+from ._job import HISTORY_KIND, JOB_KIND, MAX_PAUSE, Entry, decode
+from ._records import Records
 
 log = logging.getLogger("cachewatch.control")
 
