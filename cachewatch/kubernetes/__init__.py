@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from cachewatch.base import AlreadyExists, Conflict, NotFound, load_on_use
+from cachewatch.base import load_on_use
 
 from ._classes import told_type as told_type
 from ._names import (
@@ -46,13 +46,10 @@ else:  # a replica needs the entities, but no client
     )
 
 __all__ = [
-    "AlreadyExists",
     "BlockingClient",
     "Client",
-    "Conflict",
     "EvictionRefused",
     "Metadata",
-    "NotFound",
     "Object",
     "OwnerReference",
     "Source",

@@ -13,9 +13,9 @@ from lightkube.resources.core_v1 import ConfigMap
 import cachewatch
 from cachewatch import Closed, ConfigError, Key, Stale
 from cachewatch.control import Control, on_asyncio
-from cachewatch.kubernetes import AlreadyExists, BlockingClient, Client, Conflict, EvictionRefused, NotFound
+from cachewatch.kubernetes import BlockingClient, Client, EvictionRefused
 from cachewatch.pipeline import Sink
-from cachewatch.store import InvalidRecord, StoreError, Unavailable
+from cachewatch.store import AlreadyExists, Conflict, InvalidRecord, NotFound, StoreError, Unavailable
 from tests.support.kube import kube_source, open_link, synced
 from tests.support.reconcilers import one_pass, running
 from tests.support.waiting import until
