@@ -301,4 +301,5 @@ async def test_a_job_that_is_retried_by_hand_is_rechecked_too(autojump_clock, wo
     await become(source, UP)
     late = await control.jobs.wait(await control.jobs.retry(failed))
     assert (late.state, control.told) == ("cancelled", ["page", "page", "calm"])
+    await moment()
     assert await is_tidy(world)
