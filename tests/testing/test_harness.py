@@ -17,7 +17,7 @@ from cachewatch._pytest import cachewatch_harness, cachewatch_juju, cachewatch_k
 from cachewatch.control import Condition, Control, TerminalError, on_asyncio
 from cachewatch.store import SQLiteStore, Unavailable
 from cachewatch.testing import FakeJuju, Harness
-from tests.support.docs import run_pytest
+from tests.support.docs import define, examples, run_pytest
 from tests.support.hosts import upstream
 from tests.support.waiting import PATIENCE
 
@@ -281,6 +281,12 @@ def test_what_cannot_keep_virtual_time_is_refused(request, tmp_path):
 async def test_an_async_test_is_refused():
     with pytest.raises(RuntimeError, match="plain `def` test"), Harness(Control()):
         pass
+
+
+def test_the_example_in_the_manual_passes(request, harness):
+    names = define(next(each for each in examples("testing.md") if "cachewatch_harness" in each))
+    [test] = [value for name, value in names.items() if name.startswith("test_")]
+    test(harness, request.getfixturevalue("cachewatch_kubernetes"))
 
 
 PLAIN_TESTS = """
