@@ -247,6 +247,7 @@ class Control:
         """Register `f(key, context)`, to be run for each object of a kind whenever it may have changed.
 
         An `async def` runs under Trio unless it is marked with `on_asyncio`. A plain function runs in a thread.
+        The kind is a name or a class. For one of your own in the store, call `record_kind` first.
         """
         if not isinstance(kind, type | str):
             raise ConfigError("kind", 'expected a name or a class, as in @control.reconciler("unit")')

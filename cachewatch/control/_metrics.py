@@ -57,7 +57,8 @@ def reconciler_families(reconcilers: Mapping[str, Statistics]) -> Iterator[Metri
     depth = GaugeMetricFamily(f"{prefix}_queue_depth", "Keys that wait for a worker.", labels=by)
     running = GaugeMetricFamily(f"{prefix}_running_keys", "Keys that are being reconciled.", labels=by)
     paused = GaugeMetricFamily(f"{prefix}_paused_keys", "Keys that wait for their data to be live.", labels=by)
-    passes = CounterMetricFamily(f"{prefix}_passes", "Passes, by how they ended.", labels=[*by, "result"])
+    ends = "Passes, by how they ended: success, requeue, conflict, paused, error, terminal or timeout."
+    passes = CounterMetricFamily(f"{prefix}_passes", ends, labels=[*by, "result"])
     writes = CounterMetricFamily(f"{prefix}_writes", "Writes that changed something.", labels=by)
     waits = HistogramMetricFamily(f"{prefix}_queue_seconds", "How long keys waited for a worker.", labels=by)
     durations = HistogramMetricFamily(f"{prefix}_pass_seconds", "How long passes took.", labels=by)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cachewatch.base import BadQuery, ConfigError, some_of, suggest
 from cachewatch.cache import Kind, Query, Selection, SourceState, State
 from cachewatch.control import STORE_SOURCE
-from cachewatch.kubernetes import Object, may_be_same_resource
+from cachewatch.kubernetes import Object, may_be_same_resource, told_type
 
 from ._sources import ConfiguredSource
 
@@ -39,7 +39,9 @@ class _Offer(NamedTuple):
         if self.name is None:
             return True
         if not isinstance(wanted, str):
-            return issubclass(Object, wanted)
+            if (told := told_type(wanted)) is None:
+                return issubclass(Object, wanted)
+            wanted = told[0]
         if "*" in self.name:
             return wanted not in self.excluded
         return may_be_same_resource(wanted, self.name)

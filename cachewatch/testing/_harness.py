@@ -109,7 +109,7 @@ class Harness:
     def __exit__(self, *exception: object) -> None:
         run = self._opened()
         try:
-            if not self._is_stuck:
+            if not (self._is_stuck or run.has_ended or isinstance(exception[1], KeyboardInterrupt)):
                 self._allowed, self._failure = BaseException, None
                 run.call(self._stop)
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import queue
+import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -47,6 +48,8 @@ class SteppedRun:
         self._moved_at = time.monotonic()
         self._ticks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._ended: list[Any] = []
+        self._interrupted = False
+        tests_handler = signal.getsignal(signal.SIGINT)
         trio.lowlevel.start_guest_run(
             self._main,
             run_sync_soon_threadsafe=self._ticks.put,
@@ -54,11 +57,21 @@ class SteppedRun:
             host_uses_signal_set_wakeup_fd=True,
             clock=self.clock,
         )
+        self._handler = signal.getsignal(signal.SIGINT)
+        self._tests_handler = tests_handler
         self._tick_until(lambda: hasattr(self, "nursery"))
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._ended)
 
     async def _main(self) -> None:
         async with trio.open_nursery() as self.nursery:
-            await trio.sleep_forever()
+            while True:
+                try:
+                    await trio.sleep_forever()
+                except KeyboardInterrupt:
+                    self._interrupted = True
 
     def call(self, function: Callable[[], Awaitable[T]]) -> T:
         results: list[T] = []
@@ -89,17 +102,35 @@ class SteppedRun:
             self.clock.rate = 1000
             self.nursery.cancel_scope.cancel()
             self._tick_until(lambda: self._ended)
+            self._raise_end()
+
+    def _raise_end(self) -> None:
+        try:
             self._ended[0].unwrap()
+        except BaseExceptionGroup as group:
+            raise KeyboardInterrupt if group.subgroup(KeyboardInterrupt) else group from None
 
     def _tick_until(self, is_done: Callable[[], object]) -> None:
         self._moved_at = time.monotonic()
-        while not is_done():
-            if self._ended:
-                self._ended[0].unwrap()  # Ctrl-C
-            if (left := self._moved_at + self._patience - time.monotonic()) <= 0:
-                raise Stuck
-            with contextlib.suppress(queue.Empty):
-                self._ticks.get(timeout=left)()
+        self._handle_ctrl_c(self._handler)
+        try:
+            while not is_done():
+                if self._interrupted:
+                    self._interrupted = False
+                    raise KeyboardInterrupt
+                if self._ended:
+                    self._raise_end()
+                if (left := self._moved_at + self._patience - time.monotonic()) <= 0:
+                    raise Stuck("the reconcilers do not stop")
+                with contextlib.suppress(queue.Empty):
+                    self._ticks.get(timeout=left)()
+        finally:
+            self._handle_ctrl_c(self._tests_handler)
+
+    def _handle_ctrl_c(self, handler: Any) -> None:
+        """Trio's handler would put it off for as long as the test's own code runs."""
+        if self._handler is not self._tests_handler:
+            signal.signal(signal.SIGINT, handler)
 
     async def quiet(self) -> Waits:
         """Wait until nothing can happen unless time passes. Work off the loop takes real time, and no virtual."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import signal
 import socket
 import threading
 import time
@@ -15,10 +16,11 @@ import cachewatch
 from cachewatch import ConfigError, juju, kubernetes
 from cachewatch._pytest import cachewatch_harness, cachewatch_juju, cachewatch_kubernetes  # noqa: F401
 from cachewatch.control import Condition, Control, TerminalError, on_asyncio
-from cachewatch.store import SQLiteStore, Unavailable
+from cachewatch.store import KubernetesStore, SQLiteStore, Unavailable
 from cachewatch.testing import FakeJuju, Harness
 from tests.support.docs import define, examples, run_pytest
 from tests.support.hosts import upstream
+from tests.support.stores import CRDS
 from tests.support.waiting import PATIENCE
 
 
@@ -245,6 +247,39 @@ def test_it_waits_out_a_rival_s_lease_and_keeps_its_own(cluster, run):
         operator.advance(30)
         assert operator.passes["it"] == passes
         operator.restart()
+
+
+def test_the_store_may_be_in_the_fake_cluster(cluster, run):
+    cluster.load(CRDS)
+    store = KubernetesStore(kubeconfig=cluster.kubeconfig, namespace="default")
+    run(copy, store=store).call(lambda control: control.store.create("note", "a", spec={"text": "kept"}))
+    assert "kept" in str(cluster.list("records"))
+
+
+def test_a_thread_that_never_returns_fails_the_test_and_is_left_behind():
+    control, release = Control(), threading.Event()
+    control.reconciler("host", name="it")(lambda key, context: key.name == "b" and release.wait())
+    with Harness(control, source := upstream(hosts="a")) as operator:
+        operator.run_until_idle()
+        source.put("host", "b", operator.control.cache.get("host", "a"))
+        operator._run._patience = 0.2
+        with pytest.raises(AssertionError, match="of real time"):
+            operator.run_until_idle()
+        operator._run._patience = PATIENCE
+    release.set()
+
+
+def test_ctrl_c_interrupts_a_call_and_the_test_s_own_code():
+    control, handler = Control(), signal.getsignal(signal.SIGINT)
+
+    @control.reconciler("host")
+    async def interrupt(key, context):
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt), Harness(control, upstream(hosts="a")) as operator:
+        assert signal.getsignal(signal.SIGINT) is handler
+        operator.run_until_idle()
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_it_takes_a_control_and_a_scripted_source(harness):

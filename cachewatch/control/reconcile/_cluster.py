@@ -48,6 +48,8 @@ _REMEMBERED = 10_000
 class Condition:
     """One aspect of an object's state.
 
+    Its `observedGeneration` follows the object, and its `lastTransitionTime` moves only when its status does.
+
     Attributes:
         type: Its name, such as `Ready`. An object has one condition of each type.
         status: Whether it holds. None is "Unknown".

@@ -195,6 +195,10 @@ class Context:
         """Create or update a Kubernetes object by server-side apply. Fields that were applied before and are left out
         now are removed. An object that another owner controls raises `AlreadyExists`. An owner with a namespace can't
         own an object without one.
+
+        `owner` becomes the controlling owner. With several Kubernetes sources, it or `source` says which is meant. The
+        kind need not be cached, but then each call costs a read. The annotation `shape.cachewatch.dev/RECONCILER` is a
+        fingerprint of which fields were set, without their values.
         """
         wanted, owner = checked_manifest(manifest), None if owner is None else await self._identified(owner, "owner")
         cluster = self._cluster(owner) if source is None and owner else self._shared.cluster(source)
@@ -270,7 +274,11 @@ class Context:
 
     @anywhere
     async def record_event(self, value: object, reason: str, message: str = "", *, warning: bool = False) -> None:
-        """Tell people what happened to it. A repeat of its last event is skipped, and a failure is only logged."""
+        """Tell people what happened to it. A repeat of its last event is skipped, and a failure is only logged.
+
+        A Kubernetes object gets a core `Event`, whose repeats are counted once ten minutes have passed. A record's last
+        20 are in the record of kind `event-log` that is named after its uid, and goes with it.
+        """
         subject = _check_writable(value)
         event = {"type": "Warning" if warning else "Normal", "reason": reason[:128], "message": message[:_MAX_MESSAGE]}
         try:

@@ -219,6 +219,8 @@ class Reconciler:
         """Decorate `f(key, value, cache)`, which says what to wake when an entity of `kind`, in any source, changes.
 
         It returns a key, a name, several of them or None. An update asks it about both the old and the new value.
+        A name means the object in the changed entity's source and scope; if that source lacks the reconciler's kind,
+        every object of that name.
         """
         interest = _interest(kind, when, filters)
 
