@@ -24,6 +24,7 @@ from ._changes import (
 )
 from ._coverage import EVERYTHING, FILTERED, Coverage, Shard, ShardSetting, admits, parse_shard
 from ._differences import Difference, differences
+from ._display import Display, Tie
 from ._kind import (
     REDACTED,
     FrozenDict,

@@ -11,6 +11,7 @@ import msgspec
 
 from cachewatch.base import BadQuery, ConfigError
 
+from ._display import Display
 from .fields import Columns, check_path, columns_named, field_names, parse_path, texts_at
 
 V = TypeVar("V")
@@ -102,6 +103,8 @@ class Kind(Generic[V]):
     __sampling__: Sampling | None = None
     # For the built-in kinds: the `Deriver` that keeps the values of their source in step with each other.
     __deriver__: Any = None
+    # For the built-in kinds: how the page arranges and links their entities.
+    __display__: Display = Display()
 
     def __init__(
         self,

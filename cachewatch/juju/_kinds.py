@@ -13,6 +13,7 @@ from cachewatch.cache import FrozenDict, Hide, IndexFunction, Kind, freeze
 
 from . import model as entities, views
 from ._columns import COLUMNS
+from ._display import DISPLAYS
 from ._fields import check_word, sampling_of, untold_field
 from ._joining import Joiner
 from .model import NAMING, Config, ConfigChange, Packing
@@ -47,6 +48,7 @@ class JujuKind(Kind[V]):
         plural = "branches" if name == "branch" else f"{name}s"
         super().__init__(name, cls, indexes=indexes, parent=parent, aliases=[plural])
         self.columns = COLUMNS[name]
+        self.__display__ = DISPLAYS[name]
         self.__sampling__ = sampling_of(cls)
         self._packing = packing
 

@@ -11,6 +11,7 @@ from cachewatch.base import BadQuery, describe_error
 from cachewatch.cache import REDACTED, FrozenDict, Hide, Kind, LazyView, Unconvertible, Withheld
 
 from ._classes import told_type, top_fields, type_of
+from ._display import display_of
 from .columns import PrinterColumn, columns_of
 
 T = TypeVar("T")
@@ -301,6 +302,7 @@ class ObjectKind(Kind[Object]):
         self.printer_columns = printer_columns
         self.serving = serving
         self.columns = columns_of(name, printer_columns, metadata_only=metadata_only)
+        self.__display__ = display_of(name)
         self._texts: dict[str, str] = {}
         self._label_sets: dict[bytes, Mapping[str, str]] = {}
 

@@ -49,9 +49,9 @@ _CLASSES = (
 )
 _VOLUME_MODE = _text("VolumeMode", "spec.volumeMode", default="<unset>", wide=True)
 _FIRST_SEEN = ("firstTimestamp", "deprecatedFirstTimestamp", "eventTime")
-_LAST_SEEN = ("series.lastObservedTime", "lastTimestamp", "deprecatedLastTimestamp", *_FIRST_SEEN)
+LAST_SEEN = ("series.lastObservedTime", "lastTimestamp", "deprecatedLastTimestamp", *_FIRST_SEEN)
 _EVENTS = table(
-    Column("Last Seen", age(*_LAST_SEEN, default=UNKNOWN)),
+    Column("Last Seen", age(*LAST_SEEN, default=UNKNOWN)),
     Column("Type", field("type"), is_status=True),
     _text("Reason", "reason"),
     Column("Object", cells.event_subject),
