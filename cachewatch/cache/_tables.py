@@ -326,6 +326,7 @@ class Row(msgspec.Struct, eq=False):
     feed: FeedState
     generation: int  # of the feed's last snapshot that held it: this is the mark
     digest: Hashable = None
+    health: Any = None  # the `Health` of its value, once a reader has worked it out
 
     @property
     def key(self) -> Key:
@@ -458,6 +459,9 @@ class Partition:
             keys = (key for row in self.rows.values() for key in self.table.index_keys(index, row.value))
             self._counts[index], self.derived = Counter(keys), True
         return self._counts[index]
+
+    def has_counts(self, index: str) -> bool:
+        return index in self._counts
 
     def folded(self, index: str, fold: Callable[[Counter[Any]], T]) -> T:
         """What `fold` makes of an index's counts. It is kept until they change, so an index has only one fold."""

@@ -1,4 +1,4 @@
-"""The page at `/` and `/openapi.json`. They hold no data, so they need no token: the page asks for one."""
+"""The page at `/` and `/openapi.json`. Their files hold no data, so they need no token; what the page shows does."""
 
 import functools
 from importlib import resources
@@ -8,7 +8,7 @@ import trio
 
 from cachewatch.base import __version__
 
-from ._routing import HTTPError, Permission, Request, Response, Route, Served, json_response
+from ._routing import Handler, HTTPError, Permission, Request, Response, Route, Served, json_response
 
 _MEDIA_TYPES = {
     "html": "text/html; charset=utf-8",
@@ -49,10 +49,20 @@ async def _serve(request: Request) -> Response:
 
 
 def page_routes(served: Served) -> list[Route]:
+    @functools.cache
+    def answers() -> Handler:
+        from .views import VIEWS, Answers  # so that a daemon which no one looks at never loads it
+
+        return Answers(served, VIEWS).handle
+
+    async def view(request: Request) -> Response:
+        return await answers()(request)
+
     # Portals and sign-in proxies add parameters of their own to a link.
     return [
         Route("GET", "/", _serve, access=Permission.OPEN, parameters=None),
         Route("GET", "/page/{name}", _serve, access=Permission.OPEN),
+        Route("GET", "/page/api/{view}", view, parameters=None),
     ]
 
 

@@ -32,13 +32,17 @@ def described():
     }
 
 
+#: Only the page of the same release asks here.
+PRIVATE = "/page/api/{view}"
+
+
 def routes_in_source():
     """Every `Route("METHOD", "/path", ...)`, so that those which only an extension adds count too."""
     for file in Path(cachewatch.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Route" and len(node.args) > 1:
                 method, path = node.args[:2]
-                if isinstance(method, ast.Constant) and isinstance(path, ast.Constant):
+                if isinstance(method, ast.Constant) and isinstance(path, ast.Constant) and path.value != PRIVATE:
                     yield method.value.replace("*", "GET"), path.value.replace("...}", "}")
 
 
@@ -46,7 +50,7 @@ def routes_in_source():
 async def built_in(nursery):
     async with cachewatch.open_cache(item_source()) as cache:
         context = Served(cache, None, Settings(), nursery)
-        routes = [route for make in ROUTES for route in make(context)]
+        routes = [route for make in ROUTES for route in make(context) if route.path != PRIVATE]
         yield {(r.method.replace("*", "GET"), r.path.replace("...}", "}")): r for r in routes}
 
 

@@ -5,8 +5,9 @@ import functools
 import threading
 
 import trio
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'&amp;"
 QUIET_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -23,6 +24,16 @@ def open_browser(executable):
         browser = playwright.chromium.launch(executable_path=executable, args=QUIET_FLAGS)
         with contextlib.closing(browser):
             yield browser
+
+
+def link(page, name, section=None):
+    area = page.get_by_role("region", name=section, exact=True) if section else page
+    return area.get_by_role("link", name=name, exact=True).first
+
+
+def expect_live(page):
+    expect(page.locator("#session .status")).to_have_text("Live")
+    expect(page.locator(".banner, .doubted")).to_have_count(0)
 
 
 class Background:
@@ -74,8 +85,6 @@ class Proxy:
         self._prefix = f"GET {prefix}/".encode()
         self._scopes = set()
         self.is_open = True
-        #: Cut the next answer that passes this many bytes, and close.
-        self.cut_after = None
         listeners = background.start(functools.partial(trio.serve_tcp, self._serve, 0, host="127.0.0.1"))
         self.url = f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}{prefix}"
 
@@ -93,18 +102,10 @@ class Proxy:
         async with await trio.open_tcp_stream("127.0.0.1", self._port) as server, trio.open_nursery() as nursery:
             self._scopes.add(nursery.cancel_scope)
             nursery.start_soon(self._copy, client, server, self._request, nursery.cancel_scope)
-            nursery.start_soon(self._copy, server, client, self._answer, nursery.cancel_scope)
+            nursery.start_soon(self._copy, server, client, bytes, nursery.cancel_scope)
 
     def _request(self, data):
         return b"GET /" + data.removeprefix(self._prefix) if data.startswith(self._prefix) else None
-
-    def _answer(self, data):
-        if self.cut_after is not None:
-            self.cut_after -= len(data)
-            if self.cut_after < 0:
-                self.cut_after = None
-                return self._close()
-        return data
 
     async def _copy(self, source, target, change, scope):
         with contextlib.suppress(trio.BrokenResourceError):

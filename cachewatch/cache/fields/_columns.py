@@ -103,12 +103,15 @@ class Columns:
     def describe(self) -> dict[str, Any]:
         return {"scope": self.scope, "columns": [column.describe() for column in self.columns]}
 
+    def rate(self, data: Any) -> Health:
+        try:
+            return self.health(data)
+        except _MISSHAPEN:
+            return Health("unknown", "unreadable", "it does not have the shape of its kind")
+
     def row(self, name: str, data: Any, doubt: str | None = None) -> dict[str, Any]:
         """`doubt` says why the entity may no longer be as the data has it."""
-        try:
-            found = self.health(data) if doubt is None else Health("unknown", "unreadable", doubt)
-        except _MISSHAPEN:
-            found = Health("unknown", "unreadable", "it does not have the shape of its kind")
+        found = self.rate(data) if doubt is None else Health("unknown", "unreadable", doubt)
         cells = [name if column.read is None else _cell(column.read, data) for column in self.columns]
         return {"cells": cells, "level": found.level, "status": found.status, "reason": found.reason}
 

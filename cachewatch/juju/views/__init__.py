@@ -6,12 +6,16 @@ from cachewatch.base import load_on_use
 
 from ._controller import ControllerView as ControllerView, draft as draft, entries as entries
 from ._data import (
+    CONTAINER_COUNT as CONTAINER_COUNT,
+    UNIT_TROUBLES as UNIT_TROUBLES,
     ModelData as ModelData,
     SummaryMessage as SummaryMessage,
     assess_models as assess_models,
+    colour as colour,
     find_model as find_model,
     hosts_of as hosts_of,
     is_juju as is_juju,
+    messages as messages,
     models_in as models_in,
     select_models as select_models,
     staleness as staleness,

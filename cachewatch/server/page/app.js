@@ -1,142 +1,154 @@
-// The page's state, and drawing it.
+// Draws the frame, and in it the view that the address names. The daemon decides what there is to show.
 
-import { hasToken, setToken } from "./api.js";
-import { banner, trouble } from "./banner.js";
+import { PENDING, Refusal, askAgain, lock, question, session, sweep, tryToken } from "./ask.js";
 import { h, patch, visible } from "./dom.js";
-import { Fleet } from "./fleet.js";
-import { shorten } from "./format.js";
-import { Health } from "./health.js";
-import { here } from "./location.js";
-import { Stream } from "./stream.js";
-import { browse } from "./view-browse.js";
-import { changes } from "./view-changes.js";
-import { entity } from "./view-entity.js";
-import { feeds } from "./view-feeds.js";
-import { overview } from "./view-overview.js";
-import { search } from "./view-search.js";
-import { tokenForm } from "./view-token.js";
+import { clock, duration, fullTime, momentText, present, sentence, setClock, shorten } from "./format.js";
+import { address, amended, forgetPlaces, go, here, keepingPlace } from "./place.js";
+import { feeds, overview } from "./view-overview.js";
 import { empty, heading, status } from "./widgets.js";
 
-const VIEWS = new Map(Object.entries({ "": overview, browse, entity, changes, feeds, search }));
+/** Each takes the address's parameters, and gives {title, content}. */
+const VIEWS = {
+  "": overview,
+  feeds,
+};
 const SECTIONS = [
   ["", "Overview"],
-  ["changes", "Changes"],
   ["feeds", "Feeds"],
 ];
-const SHORTEST_REST_MS = 200;
-const LONGEST_REST_MS = 1000;
+/** For how long the last view stays while the next is awaited, so that a quick answer needs no flash of nothing. */
+const GRACE_MS = 400;
+/** An answer that is older no longer passes for live. */
+const BEHIND_MS = 8000;
 
 const part = (id) => document.getElementById(id);
-const notice = (title, text) => ({ title, content: [heading([], title), empty(text)] });
+const notice = (title, ...text) => ({ title, content: [heading([], title), empty(text)] });
+const seconds = (milliseconds) => milliseconds / 1000;
 
-export class App {
-  fleet = new Fleet();
-  health = new Health();
-  stream = new Stream(
-    (frame, line) => this.#onFrame(frame, line),
-    (phase) => this.#onPhase(phase),
+let movedAt = -Infinity;
+
+export function draw({ moved = false } = {}) {
+  if (moved) {
+    movedAt = performance.now();
+    setTimeout(draw, GRACE_MS + 1);
+  }
+  if (session.isLocked) return drawLocked();
+  const place = here();
+  const pulse = question("pulse", { at: null });
+  const then = place.at ? question("pulse") : pulse;
+  const moment = then.answer?.data?.at ?? null;
+  // "15m" or "03:00" would mean another moment to whoever is sent the address.
+  if (moment && !/^\d{4}-.*Z$/.test(place.at))
+    return go(address({ ...place, at: momentText(moment) }), { replace: true, stay: true });
+  setClock({ moment });
+  const view = drawView(place);
+  const asked = sweep();
+  const shown = then.answer && view;
+  const failure = asked.find((each) => each.failure)?.failure;
+  if (!shown && !failure && performance.now() - movedAt < GRACE_MS) return;
+
+  const trouble = troubleOf(asked, failure, shown) ?? then.answer?.data?.trouble;
+  const { title, content } = shown ?? { title: "", content: empty(failure ? "No data yet." : "Loading…") };
+  const words = [place.at && "Past", trouble?.title].filter(Boolean);
+  const link = ([name, text]) =>
+    h("a", { href: address({ view: name }), "aria-current": name === place.view && "page" }, text);
+  const state = trouble ? status(trouble.level, trouble.title) : shown ? status("green", "Live") : status("busy", "Loading");
+  keepingPlace(
+    () => {
+      document.body.dataset.phase = failure ? "disconnected" : "open";
+      document.body.toggleAttribute("data-past", Boolean(place.at));
+      patch(part("banner"), place.at && pastBanner(moment), trouble && banner(trouble, moment));
+      patch(part("sections"), SECTIONS.map(link));
+      patch(
+        part("session"),
+        place.at ? status("past", "Past") : state,
+        session.token && h("button", { type: "button", key: "forget", onclick: () => lock("") }, "Forget token"),
+      );
+      patch(part("main"), h("div", { key: place.view }, content));
+      document.documentElement.style.setProperty("--banners", `${part("banner").offsetHeight}px`);
+    },
+    !shown ? "none" : asked.every((each) => each.answer) ? "whole" : "part",
   );
-  pausedChanges = null;
-  tokenProblem = "";
-  #timer = null;
-  #restUntil = 0;
+  setTitle(...words.map((word) => word.toUpperCase()), moment && clock(moment), shorten(title, 80));
+}
 
-  feeds() {
-    return this.health.feeds(this.stream.phase !== "not-ready");
-  }
+function setTitle(...parts) {
+  document.title = visible([...parts, "cachewatch"].filter(Boolean).join(" · "));
+}
 
-  isCurrent() {
-    return this.stream.phase === "live" && !trouble(this);
+/** Null while its answer is awaited. */
+function drawView(place) {
+  if (!Object.hasOwn(VIEWS, place.view)) return notice("No such view", "The address may be cut short or mistyped.");
+  try {
+    return VIEWS[place.view](place);
+  } catch (error) {
+    if (error === PENDING) return null;
+    // Or the last view would stay on show, and pass for live.
+    if (!(error instanceof Refusal)) console.error(error);
+    if (error.code === "not_ready") return notice("Not known yet", "It may exist. ", sentence(error.message));
+    const isAboutTime = place.at && ["at", "history"].includes(error.parameter);
+    const text = error.message.replace(`${error.parameter}: `, "");
+    return notice(isAboutTime ? "That moment cannot be shown" : "This cannot be shown", sentence(text));
   }
+}
 
-  doubt(source, scope, tables) {
-    return this.health.doubt(source, scope, tables) ?? (this.stream.phase === "live" ? null : "stale");
-  }
+/** What only the tab can know: that the daemon does not answer, or that its answers are old. */
+function troubleOf(asked, failure, shown) {
+  const followed = asked.filter((each) => each.isFollowed && each.answer);
+  const behind = Math.max(0, ...followed.map((each) => Date.now() - each.currentAt));
+  const since = shown && !here().at && present() - seconds(behind);
+  if (failure) return { level: "red", title: "Disconnected", text: `No answer from the daemon: ${failure}. Trying again.`, since };
+  if (behind < BEHIND_MS || !since || asked.some((each) => each.answer?.data?.trouble)) return null;
+  return { level: "yellow", title: "Behind", text: "This view is being brought up to date.", since };
+}
 
-  unlock(token) {
-    const fitsHeader = /^[!-~]+$/.test(token);
-    this.tokenProblem = fitsHeader ? "" : "A token has only ASCII letters, digits and punctuation.";
-    this.draw();
-    if (!fitsHeader) return;
-    setToken(token);
-    this.stream.connect();
-  }
+function banner({ level, title, text, cause, since }, moment) {
+  const old = since && `${clock(since)}, ${duration((moment ?? present()) - since)} ${moment ? "earlier" : "ago"}`;
+  const action = cause
+    ? h("a", { href: address({ view: "feeds" }) }, "See feeds")
+    : h("button", { type: "button", onclick: askAgain }, "Try now");
+  // A screen reader is told of the trouble, but not of every retry or tick of the clock.
+  const details = h("span", { "aria-live": "off" }, old && `Showing data from ${old}. `, cause);
+  return h("div.banner", { class: level, key: "trouble" }, h("strong", title), h("p", text, " ", details), action);
+}
 
-  /** Once a second: ages move on, and silence is noticed. */
-  async tick() {
-    this.stream.checkSilence();
-    this.drawSoon();
-    if (this.stream.isInTouch && !document.hidden && (await this.health.poll())) this.drawSoon();
-  }
+function pastBanner(moment) {
+  const ago = moment && h("i", { "aria-live": "off" }, `, ${duration(present() - moment)} ago`);
+  return h(
+    "div.banner.past",
+    h("strong", "Past"),
+    h("p", moment ? ["As it was on ", h("b", fullTime(moment)), ago] : "This is not the present."),
+    h("a.back", { href: amended({ at: null, page: here().page }), "data-stay": true }, "Back to now"),
+  );
+}
 
-  drawSoon() {
-    this.#timer ??= setTimeout(() => this.draw(), this.#restUntil - performance.now());
-  }
-
-  draw() {
-    clearTimeout(this.#timer);
-    this.#timer = null;
-    const began = performance.now();
-    const place = here();
-    const problem = trouble(this);
-    this.#drawFrame(place, problem);
-    const { title, content } = this.#view(place);
-    const focused = document.activeElement;
-    patch(part("main"), h("div", { key: place.view }, content));
-    // Moving an element, as when a tile changes its rank, takes the focus from it.
-    if (focused.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true });
-    document.title = visible(
-      [problem?.title.toUpperCase(), shorten(title, 80), "cachewatch"].filter(Boolean).join(" · "),
-    );
-    const ended = performance.now();
-    this.#restUntil = ended + Math.min(Math.max(SHORTEST_REST_MS, 8 * (ended - began)), LONGEST_REST_MS);
-  }
-
-  #drawFrame(place, problem) {
-    const isLocked = this.stream.phase === "locked";
-    document.body.dataset.phase = this.stream.phase;
-    patch(part("banner"), problem && banner(this, problem));
-    const link = ([view, text]) => h("a", { href: `#/${view}`, "aria-current": view === place.view && "page" }, text);
-    patch(part("sections"), !isLocked && SECTIONS.map(link));
-    const forget = () => {
-      setToken(null);
-      this.stream.lock("");
-    };
-    patch(
-      part("session"),
-      !isLocked && (problem ? status(problem.level, problem.title) : status("green", "Live")),
-      !isLocked && hasToken() && h("button", { type: "button", key: "forget", onclick: forget }, "Forget token"),
-    );
-  }
-
-  #view(place) {
-    const { phase } = this.stream;
-    if (phase === "locked") return tokenForm(this);
-    if (!this.fleet.isWhole) return phase === "not-ready" ? feeds(this) : { title: "", content: empty("No data yet.") };
-    const view = VIEWS.get(place.view);
-    if (!view) return notice("No such view", "The address may be cut short or mistyped.");
-    try {
-      this.fleet.settle();
-      return view(this, place);
-    } catch (error) {
-      // Or the last view would stay on show, and pass for live.
-      console.error(error);
-      return notice("This cannot be shown", String(error));
-    }
-  }
-
-  #onFrame(frame, line) {
-    this.fleet.apply(frame, line);
-    this.health.apply(frame);
-    this.drawSoon();
-  }
-
-  #onPhase(phase) {
-    if (phase !== "locked") return this.tick();
-    this.tokenProblem = hasToken() ? "The daemon does not accept that token." : "";
-    setToken(null);
-    Object.assign(this, { fleet: new Fleet(), health: new Health(), pausedChanges: null });
-    this.draw();
-    part("token").focus();
-  }
+/** The field has no name and the policy allows no form to be sent, so a token cannot reach an address. */
+function drawLocked() {
+  const isNew = document.body.dataset.phase !== "locked";
+  const checking = session.token && question("pulse", { at: null });
+  sweep();
+  if (isNew) forgetPlaces();
+  const submit = (event) => {
+    event.preventDefault();
+    const token = part("token").value.trim();
+    part("token").value = "";
+    tryToken(token);
+  };
+  const waiting = checking?.failure ? `No answer from the daemon: ${checking.failure}. Trying again.` : "Checking…";
+  const form = h(
+    "form.token.card",
+    { onsubmit: submit },
+    h("h1", "This daemon needs a token"),
+    h("p.muted", "Use a line of its token_file. It is kept until you close this tab."),
+    h("label", { for: "token" }, "Token"),
+    h("input", { id: "token", type: "password", required: true, autocomplete: "off", "aria-describedby": "problem" }),
+    h("p", { id: "problem", role: "alert", class: checking && !checking.failure ? "muted" : "problem" }, checking ? waiting : session.problem),
+    h("button.primary", { type: "submit" }, "Connect"),
+  );
+  document.body.dataset.phase = "locked";
+  document.body.removeAttribute("data-past");
+  for (const id of ["banner", "sections", "session"]) patch(part(id));
+  patch(part("main"), form);
+  setTitle("Token needed");
+  if (isNew) part("token").focus();
 }

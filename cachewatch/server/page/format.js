@@ -1,39 +1,55 @@
-// Numbers, times and text, as people read them.
+// Numbers, times and text, as people read them. Times are the daemon's: Unix time, in seconds.
 
 const numbers = new Intl.NumberFormat("en");
 const times = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+const days = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+const zones = new Intl.DateTimeFormat(undefined, { timeZoneName: "short" });
+
+let skew = 0;
+let shownMoment = null;
+
+/** `daemon` is its present time, which this machine's clock may differ from. `moment` is the one shown, or null. */
+export function setClock({ daemon, moment }) {
+  if (daemon !== undefined) skew = daemon - Date.now() / 1000;
+  if (moment !== undefined) shownMoment = moment;
+}
+
+export const present = () => Date.now() / 1000 + skew;
+/** The moment that is shown, from which ages count. */
+export const now = () => shownMoment ?? present();
 
 export const number = (n) => numbers.format(n);
-export const count = (n, noun, plural = `${noun}s`) => `${number(n)} ${n === 1 ? noun : plural}`;
-export const clock = (milliseconds) => times.format(milliseconds);
+export const count = (n, noun, plural = noun.replace(/y$/, "ie") + "s") => `${number(n)} ${n === 1 ? noun : plural}`;
 export const shorten = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
+export const sentence = (text) => text && `${text[0].toUpperCase()}${text.slice(1)}${/[.?!]$/.test(text) ? "" : "."}`;
 
-/** A bare number, as machines have, needs its kind beside it. */
-export const fullName = (kind, name) => (/^\d+(\/|$)/.test(name) ? `${kind} ${name}` : name);
+/** The time of day, after the date unless that is today's. */
+export function clock(time) {
+  const day = days.format(1000 * time);
+  return `${day === days.format(1000 * present()) ? "" : `${day}, `}${times.format(1000 * time)}`;
+}
 
-export function duration(milliseconds) {
-  const seconds = Math.max(0, Math.floor(milliseconds / 1000));
+/** With the date and the zone, for a moment that others may be told of. */
+export const fullTime = (time) =>
+  `${days.format(1000 * time)}, ${times.format(1000 * time)} ${zones.formatToParts(1000 * time).at(-1).value}`;
+
+/** As `at` takes it. It is rounded up, so that what happened at `time` has happened. */
+export const momentText = (time) => new Date(Math.ceil(1000 * time)).toISOString().replace(".000", "");
+
+export function duration(span) {
+  const seconds = Math.max(0, Math.floor(span));
   if (seconds < 120) return `${seconds}s`;
   if (seconds < 7200) return `${Math.floor(seconds / 60)}m`;
   return seconds < 172800 ? `${Math.floor(seconds / 3600)}h` : `${Math.floor(seconds / 86400)}d`;
 }
 
+export const age = (time) => duration(now() - time);
+
+/** A bare number, as machines have, needs its kind beside it. */
+export const fullName = (kind, name) => (/^\d+(\/|$)/.test(name) ? `${kind} ${name}` : name);
+
 /** A cell of the daemon's. One that shows elapsed time is `{since, text}`. */
 export function cellText(cell) {
-  if (cell?.since !== undefined) return cell.text.replace("{}", duration(Date.now() - 1000 * cell.since));
-  return cell === null || cell === "<none>" ? "" : String(cell);
+  if (cell?.since !== undefined) return cell.text.replace("{}", age(cell.since));
+  return cell == null || cell === "<none>" ? "" : String(cell);
 }
-
-export function someOf(texts, most = 3) {
-  const rest = texts.length - most;
-  return (
-    texts
-      .slice(0, most)
-      .map((text) => shorten(text, 200))
-      .join("; ") + (rest > 0 ? `; and ${number(rest)} more` : "")
-  );
-}
-
-/** Compares so that mysql/2 comes before mysql/10. A collator is too slow for 100,000 names. */
-export const sortKey = (name) => name.replace(/\d+/g, (digits) => digits.padStart(8, "0"));
-export const bySortKey = (a, b) => (a.sortKey < b.sortKey ? -1 : a.sortKey > b.sortKey ? 1 : 0);

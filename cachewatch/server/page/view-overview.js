@@ -1,59 +1,78 @@
-// The whole fleet: models, the kinds of other sources, feeds and the latest changes.
+// The whole fleet: models, the kinds of other sources, and the health of feeds.
 
+import { ask } from "./ask.js";
 import { h } from "./dom.js";
-import { count } from "./format.js";
-import { scopeAddress } from "./location.js";
-import { kindSummary, modelSummaries, spanSources, tiles } from "./tiles.js";
-import { changeList } from "./view-changes.js";
-import { sourceList } from "./view-feeds.js";
-import { byLevel, empty, paged, section, worstFirst } from "./widgets.js";
+import { age, count, number, sentence } from "./format.js";
+import { address, scopeAddress } from "./place.js";
+import { empty, heading, levelChips, pager, section, status, table, tiles } from "./widgets.js";
 
-const TILES_PER_PAGE = 24; // few enough that the other sources stay within reach
-const KINDS_SHOWN = 12;
-const CHANGES_SHOWN = 6;
-
-export function overview(app) {
-  const { fleet } = app;
-  const models = modelSummaries(app);
-  const { shown, filter } = byLevel(models);
-  const draw = (page) => (page.length ? tiles(page, spanSources(models)) : empty("No model has this status."));
-  const sources = new Set(app.feeds().map((feed) => feed.source));
-  const others = Map.groupBy(
-    fleet.tables().filter((table) => table.origin !== "juju"),
-    (table) => table.source,
-  );
+export function overview({ page, show }) {
+  const { models, others, sources, source_count, entities } = ask("overview", { page, show });
+  const modelCount = Object.values(models.counts).reduce((sum, each) => sum + each, 0);
+  const modelTiles = models.items.length ? tiles(models.items) : empty("No model has this status.");
   const sections = [
-    models.length > 0 && section("Models", filter, paged(shown, draw, TILES_PER_PAGE)),
-    ...[...others].map(([source, tables]) => {
-      const kinds = tables.map((table) => kindSummary(app, table));
-      if (!sources.has(source) && kinds.every((kind) => kind.size === 0)) return false; // it was taken out of the config
-      const label =
-        kinds.length > KINDS_SHOWN
-          ? `All ${kinds.length} kinds`
-          : tables[0].origin === "kubernetes"
-            ? "Namespaces"
-            : "Browse";
-      return section(source, h("a", { href: scopeAddress(source) }, label), tiles(worstFirst(kinds, KINDS_SHOWN)));
+    modelCount > 0 && section("Models", levelChips(models.counts), modelTiles, pager(models)),
+    ...others.map((each) => {
+      const label = each.total > each.tiles.length ? `All ${each.total} kinds` : each.is_cluster ? "Namespaces" : "Browse";
+      return section(each.source, h("a", { href: scopeAddress(each.source) }, label), tiles(each.tiles));
     }),
   ].filter(Boolean);
-  const totals = [models.length > 0 && count(models.length, "model"), count(fleet.size, "entity", "entities")];
+  const totals = [modelCount > 0 && count(modelCount, "model"), entities > 0 && count(entities, "entity")];
+  const isWaiting = sources.some((source) => source.live < source.feeds);
   return {
     title: "Overview",
     content: [
       h("div.heading", h("div.title", h("h1", "Overview"), h("span.muted", totals.filter(Boolean).join(" · ")))),
       h(
         "div.columns",
-        h("div", sections.length ? sections : empty("The cache holds no models or objects.")),
+        h("div", sections.length ? sections : empty(isWaiting ? "No data yet." : "There are no models or objects.")),
         h(
           "aside",
-          section("Feeds", h("a", { href: "#/feeds" }, "Details"), sourceList(app)),
-          section(
-            "Recent changes",
-            h("a", { href: "#/changes" }, "All"),
-            changeList(fleet.changes().slice(0, CHANGES_SHOWN), 2),
-          ),
+          section("Feeds", h("a", { href: address({ view: "feeds" }) }, "Details"), sourceList(sources, source_count)),
         ),
       ),
+    ],
+  };
+}
+
+function sourceList(sources, total) {
+  if (!total) return empty("There are no feeds.");
+  const line = ({ source, level, state, live, feeds, problem }) =>
+    h(
+      "li",
+      { key: source },
+      h(
+        "div.change-head",
+        h("a", { href: scopeAddress(source) }, source),
+        status(level, state),
+        h("span.tally", live === feeds ? count(live, "feed") : `${number(live)} of ${count(feeds, "feed")} live`),
+      ),
+      problem && h("div.muted", problem),
+    );
+  const rest = total - sources.length;
+  return h("ul.changes.card", sources.map(line), rest > 0 && h("li.muted", `and ${number(rest)} more`));
+}
+
+export function feeds({ page, show }) {
+  const list = ask("feeds", { page, show });
+  const columns = [
+    ["Feed", (feed) => feed.name, "name"],
+    ["State", (feed) => status(feed.level, feed.state), "state"],
+    ["Not live for", (feed) => feed.since && age(feed.since)],
+    ["Received", (feed) => feed.received > 0 && number(feed.received)],
+    ["Last contact", (feed) => "contact" in feed && (feed.contact ? `${age(feed.contact)} ago` : "never")],
+    ["Restarts", (feed) => "restarts" in feed && number(feed.restarts)],
+    ["Required", (feed) => (feed.required ? "yes" : "no")],
+    ["Problem", (feed) => feed.problem, "prose"],
+  ];
+  return {
+    title: "Feeds",
+    content: [
+      heading([], "Feeds"),
+      list.history && h("p.message.card.yellow", sentence(`history: ${list.history}`)),
+      levelChips(list.counts),
+      list.items.length ? table(list.items, columns, (feed) => feed.name) : empty("No feeds to show."),
+      pager(list),
     ],
   };
 }

@@ -3,6 +3,8 @@ import contextlib
 import pytest
 from playwright.sync_api import expect
 
+import cachewatch
+from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
 from tests.support.browser import Background, open_browser
 from tests.support.daemon import Daemon
@@ -13,7 +15,7 @@ from tests.support.waiting import PATIENCE
 # Playwright keeps an asyncio loop running in this thread, so it must end before the tests of another module begin.
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=40_000)
+    expect.set_options(timeout=20_000)
     with open_browser(need_tool("chromium", "apt-get install chromium")) as running:
         yield running
 
@@ -35,6 +37,25 @@ def page(browser):
         tab.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
         yield tab
     assert not problems
+
+
+@pytest.fixture(scope="session")
+def demo():
+    """One daemon with an hour of history and an incident 20 minutes ago, for the tests that only look."""
+    with Daemon("--demo") as daemon:
+        daemon.wait_ready()
+        yield daemon
+
+
+@pytest.fixture
+def embed(background):
+    """Serves sources from this process, which is quicker than a daemon. Gives the address."""
+
+    def start(*sources, **options):
+        cache = background.enter(cachewatch.open_cache(*sources, **options))
+        return background.enter(open_server(cache, listen="127.0.0.1:0")).url
+
+    return start
 
 
 @pytest.fixture

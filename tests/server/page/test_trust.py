@@ -5,19 +5,13 @@ import signal
 
 from playwright.sync_api import expect
 
-from cachewatch.testing import generate_fleet
-from tests.support.browser import Proxy
+from tests.support.browser import Proxy, expect_live
 from tests.support.daemon import fetch
 
 
 def expect_banner(page, title):
     expect(page.locator(".banner strong")).to_have_text(title)
     expect(page.locator(".banner")).to_be_in_viewport()
-
-
-def expect_live(page):
-    expect(page.locator("#session .status")).to_have_text("Live")
-    expect(page.locator(".banner, .doubted")).to_have_count(0)
 
 
 def shop_tile(page):
@@ -28,8 +22,8 @@ def test_an_outage_goes_from_not_ready_to_live_to_stale_and_back(page, backgroun
     outage = background.call(fake.faults.outage)
     page.goto(serve().url)
     expect_banner(page, "Not ready")
-    expect(page.locator(".banner")).to_contain_text("Waiting: prod/controller is starting")
-    expect(page.locator("tr", has_text="prod/controller")).to_contain_text("starting")
+    expect(page.locator(".banner")).to_contain_text("prod/controller is starting")
+    expect(page.get_by_role("region", name="Feeds")).to_contain_text("starting")
     background.call(outage.clear)
     expect_live(page)
 
@@ -57,15 +51,13 @@ def test_a_model_that_cannot_be_read_is_unknown_and_alone_in_that(page, backgrou
     expect_banner(page, "Incomplete")
     expect(page.locator(".tile.unknown")).to_contain_text("the database is busy")
     expect(page.locator(".tile.green:not(.doubted)")).to_contain_text("controller")
-    shop_tile(page).click()
-    expect(page.locator("main")).to_contain_text("It may exist")
     page.get_by_role("link", name="See feeds").click()
     expect(page.locator("tbody tr").first).to_contain_text("the database is busy")
     background.call(fault.clear)
     expect_live(page)
 
 
-def test_a_restarted_daemon_is_resynced_with_what_happened_meanwhile(page, background, shop, serve):
+def test_a_restarted_daemon_is_found_again(page, background, shop, serve):
     background.call(shop.update, "application", "web", config={"password": "unchanged"})
     options = {"source": 'status_interval = "off"'}
     daemon = serve(**options)
@@ -73,66 +65,40 @@ def test_a_restarted_daemon_is_resynced_with_what_happened_meanwhile(page, backg
     expect_live(page)
     daemon.kill()
     expect_banner(page, "Disconnected")
-    expect(shop_tile(page).locator(".flag")).to_have_text("stale")
+    expect(page.locator(".banner")).to_contain_text(re.compile(r"Showing data from .*s ago"))
     background.call(shop.remove, "unit", "web/1")
     background.call(shop.fail_hook, "web/0")
     serve(listen=daemon.url.removeprefix("http://"), **options)
     expect_live(page)
     expect(shop_tile(page)).to_contain_text("Failing")
     expect(shop_tile(page)).to_contain_text("1 unit ")
-    changes = page.locator(".changes li", has_text="found on resync")
-    expect(changes).to_have_count(3)  # the application's status follows that of its units
-    of_units = changes.filter(has_text="web/")
-    expect(of_units.get_by_role("link")).to_have_text(["web/1", "web/0"])
-    expect(of_units.first).to_contain_text("removed")
 
 
-def test_a_silent_connection_is_found_by_its_missed_heartbeats(page, shop, serve):
+def test_a_daemon_that_hangs_is_noticed(page, shop, serve):
     daemon = serve()
     page.clock.install()
     page.goto(daemon.url)
     expect_live(page)
     daemon.process.send_signal(signal.SIGSTOP)
     try:
-        page.clock.run_for(8000)
-        expect(page.locator(".banner")).to_contain_text("heartbeats have stopped")
+        page.clock.run_for(10_000)
+        expect(page.locator(".banner")).to_contain_text("has not answered")
         expect_banner(page, "Disconnected")
     finally:
         daemon.process.send_signal(signal.SIGCONT)
     expect_live(page)
 
 
-def test_behind_a_path_prefix_a_broken_stream_resumes_where_it_was(page, background, shop, serve):
-    daemon = serve(source='status_interval = "off"')
-    proxy = Proxy(background, daemon.url)
-    page.goto(proxy.url + "/#/changes")
+def test_behind_a_path_prefix_it_goes_on_after_a_break(page, background, shop, serve):
+    proxy = Proxy(background, serve().url)
+    page.goto(proxy.url + "/")
     expect_live(page)
-    background.call(shop.set_status, "web/0", "active", "one")
-    messages = page.locator(".changes li", has_text="web/0").locator("ins")
-    expect(messages).to_have_text(["one"])
     proxy.close()
     expect_banner(page, "Disconnected")
-    for message in ("two", "three"):
-        background.call(shop.set_status, "web/0", "active", message)
-        daemon.wait_until(
-            lambda text=message: daemon.entities("unit", where=f"workload_status.message={text}")["total"]
-        )
+    background.call(shop.fail_hook, "web/0")
     proxy.is_open = True
     expect_live(page)
-    expect(messages).to_have_text(["three", "two", "one"])  # a snapshot would have skipped "two"
-
-
-def test_half_a_snapshot_is_neither_shown_nor_resumed(page, background, fake, serve):
-    background.call(generate_fleet, fake, models=2, units=2000)
-    daemon = serve()
-    daemon.wait_ready()
-    proxy = Proxy(background, daemon.url)
-    proxy.cut_after = 1_000_000
-    page.goto(proxy.url + "/#/browse?kind=unit")
-    expect_banner(page, "Disconnected")
-    expect(page.locator("main")).to_have_text("No data yet.")
-    proxy.is_open = True
-    expect(page.locator(".pager")).to_contain_text("of 2,000")
+    expect(shop_tile(page)).to_contain_text("Failing")
 
 
 def test_a_token_is_asked_for_kept_out_of_addresses_and_can_be_revoked(page, shop, serve, tmp_path):
@@ -146,14 +112,14 @@ def test_a_token_is_asked_for_kept_out_of_addresses_and_can_be_revoked(page, sho
         page.get_by_label("Token", exact=True).fill(text)
         page.keyboard.press("Enter")
 
-    page.goto(daemon.url + "/#/browse?scope=shop")
+    page.goto(daemon.url + "/#/feeds")
     for wrong, complaint in (("wrong", "does not accept"), ("“quoted”", "only ASCII")):
         enter(wrong)
         expect(page.locator(".problem")).to_contain_text(complaint)
     enter(f" {token} ")
-    expect(page.locator("h1")).to_have_text("admin/shop")
+    expect(page.locator("h1")).to_have_text("Feeds")
     page.reload()
-    expect(page.locator("h1")).to_have_text("admin/shop")
+    expect(page.locator("h1")).to_have_text("Feeds")
     page.get_by_role("button", name="Forget token").click()
     assert page.evaluate("sessionStorage.length + localStorage.length + document.cookie.length") == 0
     enter(token)
@@ -161,7 +127,7 @@ def test_a_token_is_asked_for_kept_out_of_addresses_and_can_be_revoked(page, sho
 
     (tmp_path / "tokens").write_text("another-token-altogether")
     expect(page.locator(".problem")).to_contain_text("does not accept")
-    assert "shop" not in page.content()
+    assert "prod" not in page.content()
     assert not [url for url in (*requested, page.url) if token in url]
 
 

@@ -1,0 +1,11 @@
+"""What the page shows. Each view is one function, served at `/page/api/NAME`; only the page of this release asks."""
+
+from ._answers import Answers as Answers, View
+from ._feeds import feeds, pulse
+from ._overview import overview
+
+VIEWS: dict[str, View] = {
+    "pulse": pulse,
+    "overview": overview,
+    "feeds": feeds,
+}

@@ -1,0 +1,229 @@
+"""The whole fleet: a tile for each Juju model, and for each kind of the other sources."""
+
+import functools
+import heapq
+import math
+import time
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from cachewatch.base import BadQuery
+from cachewatch.cache import FeedState, Level, Partition, Row, SourceState, Table, natural_order
+
+from ._answers import Data, Look, Steps
+from ._feeds import source_line
+from ._rows import (
+    WORST_FIRST,
+    clip,
+    colour_of,
+    doubt_of,
+    health_of,
+    is_tallied,
+    page_by_level,
+    scope_label,
+    tally,
+    title_of,
+)
+
+_TILES_PER_PAGE = 24  # few enough that the other sources stay within reach
+_KINDS_SHOWN = 12
+_SOURCES_SHOWN = 8
+_TROUBLES_SHOWN = 2
+#: A first look at a very large fleet takes longer. It is then shown as far as it has come.
+_PATIENCE = 0.3
+_IN_MODELS = ("model", "application", "unit", "machine")
+
+_in_order = functools.lru_cache(maxsize=2**14)(natural_order)
+
+
+class _Model(NamedTuple):
+    source: SourceState
+    scope: str
+    level: Level
+    doubt: str | None
+
+
+class _Budget:
+    """For work that is done only once. What is already known is not held against it."""
+
+    def __init__(self, look: Look) -> None:
+        self.left = math.inf if look.is_past else _PATIENCE
+        self.ran_out = False
+
+    def allows(self) -> bool:
+        self.ran_out |= self.left <= 0
+        return self.left > 0
+
+
+def overview(look: Look) -> Steps[Data]:
+    sources = [source for _, source in sorted(look.state.sources.items())]
+    models = defaultdict[Level, list[_Model]](list)
+    budget, others = _Budget(look), []
+    for source in sources:
+        if holds_models(source):
+            for model in (yield from _models(look, source, budget)):
+                models[model.level].append(model)
+        elif (section := (yield from _kinds(look, source, budget))) is not None:
+            others.append(section)
+    several = len({model.source.name for group in models.values() for model in group}) > 1
+    yield
+    lines = sorted(map(source_line, sources), key=lambda line: WORST_FIRST.index(line["level"]))
+    return {
+        "models": page_by_level(look, models, functools.partial(_model_tile, with_source=several), _TILES_PER_PAGE),
+        "others": others,
+        "sources": lines[:_SOURCES_SHOWN],
+        "source_count": len(lines),
+        "entities": None if look.is_past else sum(map(len, look.state.tables(None, None))),
+        "unfinished": budget.ran_out,
+    }
+
+
+def holds_models(source: SourceState) -> bool:
+    """Whether it is Juju's, with every kind that a model's colour rests on."""
+    if not all(kind in source.tables for kind in _IN_MODELS):
+        return False
+    from cachewatch.juju.views import is_juju  # so that a daemon without Juju never loads it
+
+    return is_juju(source)
+
+
+def _model_feeds(source: SourceState, scope: str) -> list[FeedState]:
+    near = source.feeds_near(scope)
+    return [feed for feed in near if feed.has_kind({"unit"}) and not feed.discovers and feed.may_share(scope)]
+
+
+def _models(look: Look, source: SourceState, budget: _Budget) -> Steps[list[_Model]]:
+    """One whose feed has delivered nothing has a tile too: it must not look as if it did not exist."""
+    from cachewatch.juju.views import UNIT_TROUBLES, ModelData, colour
+
+    lagging = [feed for feed in look.state.not_live if feed.source is source]
+    scopes = {scope for kind in _IN_MODELS for scope in source.tables[kind].partitions}
+    scopes.update(feed.scope for feed in lagging if feed.scope and not feed.readable)
+    models, units = [], source.tables["unit"]
+    for scope in sorted(scopes, key=lambda scope: _in_order(source.scope_name(scope) or scope)):
+        doubt = doubt_of(_model_feeds(source, scope)) if lagging else None
+        level: Level = "unknown"
+        is_new = (partition := units.partitions.get(scope)) is not None and not partition.has_counts(
+            UNIT_TROUBLES.index.name
+        )
+        if doubt != "incomplete" and is_new and not budget.allows():
+            doubt = "checking"
+        elif doubt != "incomplete":
+            began = time.perf_counter()
+            level = colour(ModelData(source, scope))
+            budget.left -= is_new * (time.perf_counter() - began)
+            if level == "green" and _undecodable(source, scope):
+                level = "unknown"
+        models.append(_Model(source, scope, level, doubt))
+        if look.is_due():
+            yield
+    return models
+
+
+def _undecodable(source: SourceState, scope: str) -> list[str]:
+    feeds = source.troubled if source.has_bad_items() else ()
+    bad = [item for feed in feeds if feed.scope in (None, scope) for item in feed.bad.items()]
+    return [why for (kind, where, _), why in bad if kind in (None, *_IN_MODELS) and where in (None, scope)]
+
+
+def _model_tile(model: _Model, *, with_source: bool) -> Data:
+    from cachewatch.juju.views import CONTAINER_COUNT, ModelData, messages
+
+    source, scope = model.source, model.scope
+    title = (f"{source.name}:" if with_source else "") + scope_label(source, scope)
+    tile = {"title": title, "source": source.name, "scope": scope, "level": model.level, "doubt": model.doubt}
+    if model.doubt == "checking":
+        return tile
+    if model.doubt == "incomplete":
+        return tile | {"note": _waiting(_model_feeds(source, scope))}
+    data = ModelData(source, scope)
+    try:
+        said, containers = messages(data), data.tally(CONTAINER_COUNT)
+    except BadQuery:  # the source went between two slices
+        return tile
+    apps, units, machines = (
+        len(p.rows) if (p := source.tables[k].partitions.get(scope)) else 0 for k in _IN_MODELS[1:]
+    )
+    worst = heapq.nsmallest(_TROUBLES_SHOWN, said, key=lambda each: each.status == "blocked")
+    counts = {"app": apps, "unit": units, "machine": machines - containers, "container": containers}
+    return tile | {
+        "troubles": [
+            {
+                "title": clip(f"machine {each.agent}" if each.agent[:1].isdigit() else each.agent, 120),
+                "status": clip(each.status, 80),
+                "reason": clip(each.message, 200),
+            }
+            for each in worst
+        ],
+        "more": len(said) - len(worst),
+        "counts": {noun: count for noun, count in counts.items() if count or noun != "container"},
+        "note": "".join(f"Something in it cannot be read: {clip(why, 200)}" for why in _undecodable(source, scope)[:1]),
+    }
+
+
+def _waiting(feeds: list[FeedState]) -> str:
+    feed = next((feed for feed in feeds if not feed.readable), None)
+    return "" if feed is None else clip(feed.error or f"Its feed is {feed.status}", 200)
+
+
+def _kinds(look: Look, source: SourceState, budget: _Budget) -> Steps[Data | None]:
+    """A source that has yet to tell of its kinds has a tile of its own, so that it does not vanish."""
+    tiles = []
+    for _, table in sorted(source.tables.items()):
+        tiles.append((yield from _kind_tile(look, table, budget)))
+    if not tiles and not source.carried() and (note := _waiting(list(source.feeds.values()))):
+        tile = {"title": source.name, "source": source.name, "level": "unknown", "doubt": "incomplete"}
+        tiles.append(tile | {"note": note})
+    if not tiles or not (source.feeds or any(source.tables.values())):
+        return None
+    tiles.sort(key=lambda tile: WORST_FIRST.index(tile["level"]))
+    is_cluster = any(table.kind.origin == "kubernetes" for table in source.tables.values())
+    return {"source": source.name, "tiles": tiles[:_KINDS_SHOWN], "total": len(tiles), "is_cluster": is_cluster}
+
+
+def _kind_tile(look: Look, table: Table, budget: _Budget) -> Steps[Data]:
+    source, counts = table.source, Counter[Level]()
+    feeds = [feed for feed in look.state.not_live if feed.source is source and feed.may_bring(table)]
+    doubt, troubled = doubt_of(feeds), list[Row]()
+    for scope in list(table.sorted_scopes()):
+        if (partition := table.partitions.get(scope)) is None:
+            continue
+        if not (yield from _rate(look, partition, budget)):
+            doubt = doubt or "checking"
+            continue
+        found = yield from tally(look, partition)
+        counts += found.counts
+        troubled += filter(None, map(partition.rows.get, found.troubled))
+        if look.is_due():
+            yield
+    worst = heapq.nsmallest(_TROUBLES_SHOWN, troubled, key=lambda row: health_of(row).level != "red")
+    noun = "object" if table.kind.origin == "kubernetes" else "entity"
+    return {
+        "title": table.kind.name,
+        "source": source.name,
+        "kind": table.kind.name,
+        "level": colour_of({**counts, "unknown": 1} if doubt in ("incomplete", "checking") else counts),
+        "doubt": doubt,
+        "troubles": [
+            {"title": title_of(row), "in": scope_label(source, row.partition.scope), **health_of(row)._asdict()}
+            for row in worst
+        ],
+        "more": counts["red"] + counts["yellow"] - len(worst),
+        "counts": {} if doubt == "checking" or (doubt == "incomplete" and not counts) else {noun: counts.total()},
+        "note": _waiting(feeds),
+    }
+
+
+def _rate(look: Look, partition: Partition, budget: _Budget) -> Steps[bool]:
+    """Work out the health of those that lack it, and say whether the budget lasted."""
+    if is_tallied(partition):
+        return True
+    for row in [row for row in partition.rows.values() if row.health is None]:
+        if not budget.allows():
+            return False
+        began = time.perf_counter()
+        health_of(row)
+        budget.left -= time.perf_counter() - began
+        if look.is_due():
+            yield
+    return True

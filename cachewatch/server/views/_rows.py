@@ -1,0 +1,166 @@
+"""What several views tell of entities and lists: health, names, doubts and pages."""
+
+import functools
+import heapq
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from cachewatch.cache import (
+    SLICE,
+    FeedState,
+    Health,
+    Level,
+    Partition,
+    Row,
+    SourceState,
+    at,
+    key_doubt,
+    natural_order,
+    served_row,
+)
+from cachewatch.store import JOB_KINDS
+
+from ._answers import Data, Look, Steps
+
+T = TypeVar("T")
+
+WORST_FIRST: tuple[Level, ...] = ("red", "yellow", "unknown", "busy", "green", "plain")
+ROWS_PER_PAGE = 50
+_LONGEST_TEXT = 500
+_TROUBLES_KEPT = 2
+
+_share = functools.lru_cache(maxsize=4096)(Health)
+
+
+def clip(text: str, most: int = _LONGEST_TEXT) -> str:
+    """It keeps the end, where a unit has its number and an error its cause."""
+    return text if len(text) <= most else f"{text[: most * 3 // 4]}…{text[-(most // 4) :]}"
+
+
+def health_of(row: Row) -> Health:
+    """As the commands have it. It is worked out once for each value."""
+    table, scope = row.partition.table, row.partition.scope
+    doubt = table.source.has_bad_items() and not row.feed.retired
+    if doubt and (why := key_doubt(table, scope, row.name, table.source.feeds_near(scope))):
+        return Health("unknown", "unreadable", why)
+    if row.health is None:
+        try:
+            level, status, reason = table.kind.columns.rate(table.kind.encode(table.redacted(row.value)))
+        except RecursionError:
+            level, status, reason = "unknown", "unreadable", "it is nested too deeply"
+        row.health = _share(level, clip(status, 80), clip(reason))
+    found: Health = row.health
+    return found
+
+
+def shown_rows(partition: Partition) -> list[Row]:
+    """Without those of half a first snapshot."""
+    hidden = {feed for feed in partition.feeds if not feed.shows(partition)}
+    rows = list(partition.rows.values())
+    return [row for row in rows if row.feed not in hidden] if hidden else rows
+
+
+def by_level(look: Look, partition: Partition) -> Steps[dict[Level, list[Row]]]:
+    """Every level, worst first, with its rows in no order."""
+    groups: dict[Level, list[Row]] = {level: [] for level in WORST_FIRST}
+    rows, is_plain = shown_rows(partition), not partition.table.source.has_bad_items()
+    for position, row in enumerate(rows):
+        known = row.health if is_plain else None
+        groups[(known or health_of(row)).level].append(row)
+        if (known is None or not position % SLICE) and look.is_due():
+            yield
+    return groups
+
+
+class Tally(NamedTuple):
+    counts: Counter[Level]
+    #: The names of the first few that are red or yellow, worst first.
+    troubled: list[str]
+
+
+_tallies = weakref.WeakKeyDictionary[Partition, tuple[int, Tally]]()
+
+
+def is_tallied(partition: Partition) -> bool:
+    return partition in _tallies and _tallies[partition][0] == partition.revision
+
+
+def tally(look: Look, partition: Partition) -> Steps[Tally]:
+    """It is kept until the partition changes."""
+    is_sure = not partition.table.source.has_bad_items() and all(feed.shows(partition) for feed in partition.feeds)
+    if is_sure and is_tallied(partition):
+        return _tallies[partition][1]
+    revision = partition.revision
+    groups = yield from by_level(look, partition)
+    worst = (heapq.nsmallest(_TROUBLES_KEPT, (row.name for row in groups[level])) for level in WORST_FIRST[:2])
+    counts = Counter({level: len(rows) for level, rows in groups.items() if rows})
+    found = Tally(counts, [name for names in worst for name in sorted(names, key=natural_order)][:_TROUBLES_KEPT])
+    if is_sure:
+        _tallies[partition] = revision, found
+    return found
+
+
+def colour_of(counts: Mapping[Level, int]) -> Level:
+    """Of many entities together. A few that are on their way don't make the rest less healthy."""
+    order: tuple[Level, ...] = ("red", "yellow", "unknown", "green", "busy")
+    return next((level for level in order if counts.get(level)), "plain")
+
+
+def doubt_of(feeds: Sequence[FeedState]) -> str | None:
+    """The word for what rests on these feeds, unless all are live."""
+    if any(not feed.readable for feed in feeds):
+        return "incomplete"
+    return "stale" if any(feed.status != "live" for feed in feeds) else None
+
+
+def scope_label(source: SourceState, scope: str) -> str:
+    """Models of one owner and name are told apart by the start of their UUIDs."""
+    if not (name := source.scope_name(scope)):
+        return clip(scope, 200)
+    return clip(name, 200) + (f" ({scope[:8]})" if len(source.scopes_called(name)) > 1 else "")
+
+
+def title_of(row: Row) -> str:
+    """What people call it."""
+    table = row.partition.table
+    if table.kind.name in JOB_KINDS:
+        data = table.kind.encode(table.redacted(row.value))
+        if (action := at(data, "spec.action")) and (subject := at(data, "spec.subject")):
+            return clip(f"{action} for {subject}", 200)
+    return clip(row.name, 300)
+
+
+def entity_row(row: Row, *, with_cells: bool = False) -> Data:
+    """For the page's `entityTable`. The cells are its kind's, by heading."""
+    table, scope, found = row.partition.table, row.partition.scope, health_of(row)
+    item = {**row.key._asdict(), "in": scope_label(table.source, scope), "title": title_of(row), **found._asdict()}
+    if with_cells:
+        cells = zip(table.kind.columns.columns, served_row(row, with_cells=True)["row"]["cells"], strict=True)
+        item["cells"] = [
+            (column.name, clip(cell) if isinstance(cell, str) else cell)
+            for column, cell in cells
+            if column.read is not None and not column.wide
+        ]
+    return item
+
+
+def page_of(
+    look: Look, items: Sequence[T], draw: Callable[[T], object], size: int = ROWS_PER_PAGE, parameter: str = "page"
+) -> Data:
+    """For the page's `pager`. A number past the end gives the last page, since lists shrink while they are shown."""
+    text = look.text(parameter) or ""
+    asked = int(text) if text.isascii() and text.isdigit() and len(text) < 10 else 1
+    page = max(1, min(asked, -(-len(items) // size)))
+    shown = items[(page - 1) * size : page * size]
+    return {"page": page, "size": size, "total": len(items), "items": [draw(item) for item in shown]}
+
+
+def page_by_level(
+    look: Look, groups: Mapping[Level, Sequence[T]], draw: Callable[[T], object], size: int = ROWS_PER_PAGE
+) -> Data:
+    """As `page_of`: worst first, or only the level that `show` names. Its `counts` are for the page's `levelChips`."""
+    levels = [level for level in WORST_FIRST if level == look.text("show")] or WORST_FIRST
+    items = [item for level in levels for item in groups.get(level, ())]
+    return page_of(look, items, draw, size) | {"counts": {level: len(each) for level, each in groups.items() if each}}
