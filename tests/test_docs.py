@@ -65,7 +65,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/tutorials/*.md"))], ids=lambda page: page.name
+)
 def test_every_link_leads_somewhere(page):
     def is_broken(link):
         path, _, anchor = link.partition("#")

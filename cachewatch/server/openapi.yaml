@@ -848,7 +848,7 @@ components:
         scheduled: {type: [integer, "null"], description: For a retry or a requeue.}
         held: {type: [integer, "null"], description: Until their data is live.}
         held_for: {type: array, items: {type: string}, description: Up to ten reasons.}
-        failing: {type: [integer, "null"], description: "Whose last pass failed. It counts all, whatever the limit."}
+        failing: {type: [integer, "null"], description: "Whose last pass failed, or whose object can't be read. It counts all, whatever the limit."}
         failing_keys:
           type: array
           items:
@@ -860,7 +860,7 @@ components:
               scope: {type: string}
               name: {type: string}
               error: {type: string, description: That of the last pass.}
-              failures: {type: integer, description: How many passes in a row have failed.}
+              failures: {type: integer, description: How many tries in a row have failed.}
               since: {type: string, format: date-time}
               state:
                 type: string

@@ -15,7 +15,7 @@ import trio
 import cachewatch
 from cachewatch import ConfigError, juju, kubernetes
 from cachewatch._pytest import cachewatch_harness, cachewatch_juju, cachewatch_kubernetes  # noqa: F401
-from cachewatch.control import Condition, Control, TerminalError, on_asyncio
+from cachewatch.control import Condition, Control, Plan, Step, TerminalError, on_asyncio
 from cachewatch.store import KubernetesStore, SQLiteStore, Unavailable
 from cachewatch.testing import FakeJuju, Harness
 from tests.support.docs import define, examples, run_pytest
@@ -111,6 +111,12 @@ def test_an_error_fails_the_test_with_its_traceback_and_key(run, function):
 def test_so_does_one_in_a_mapping(run):
     with pytest.raises(ZeroDivisionError, match="in what wakes the reconciler it"):
         run(copy, lambda control, it: it.watches("configmaps")(lambda key, value, cache: 1 / 0)).run_until_idle()
+
+
+def test_so_does_one_in_a_step(run):
+    plan = Plan([Step("divide", divide)], name="plan")
+    with pytest.raises(ZeroDivisionError):
+        run(copy, lambda control, it: control.steps("configmaps", plan, status=False)).run_until_idle()
 
 
 def test_allowed_errors_and_conflicts_are_retried_with_backoff(cluster, run):

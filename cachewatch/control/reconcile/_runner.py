@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import trio
@@ -23,7 +23,19 @@ from cachewatch.base import (
     leaves,
     some_of,
 )
-from cachewatch.cache import Added, Change, Forgotten, Key, Query, Removed, Selection, Updated, feed_doubt, key_doubt
+from cachewatch.cache import (
+    Added,
+    Change,
+    Forgotten,
+    Key,
+    Query,
+    Removed,
+    Selection,
+    Unknown,
+    Updated,
+    feed_doubt,
+    key_doubt,
+)
 from cachewatch.reading import Cache, WaitTimeout, Watch, engine_of
 from cachewatch.store import Conflict, Store
 from cachewatch.tasks import FailureLog, jittered, open_background, retry, wall_clock
@@ -247,7 +259,10 @@ class Runner:
             return False
         value = self._shared.own_writes.at(key)
         verdict = value is None or key in self._waker.gone or selection.verdict(table, value, key.scope)
-        if key_doubt(table, key.scope, key.name, feeds) or not isinstance(verdict, bool):
+        doubt = key_doubt(table, key.scope, key.name, feeds)
+        if doubt or not isinstance(verdict, bool):
+            reason = doubt or cast(Unknown, verdict).reason
+            self._scheduler.failures.record(key, Unknowable(f"it gets no pass: {reason}"), terminal=False)
             self._scheduler.add_after(key, _UNKNOWN_RECHECK)
             return False
         if not verdict:

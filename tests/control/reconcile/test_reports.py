@@ -62,6 +62,18 @@ async def test_a_terminal_failure_has_no_next_try_and_goes_with_its_object(autoj
         assert report(control).failing == 0
 
 
+async def test_an_object_that_cannot_be_decoded_shows_as_failing(autojump_clock):
+    control, source = failing_with(errors := {"a": ValueError()}), upstream(hosts="a")
+    async with running(control, source):
+        errors.clear()
+        source.corrupt("host", "a")
+        await trio.sleep(5)
+        assert report(control).failing_keys[0].error.startswith("it gets no pass: ")
+        source.remove("host", "a")
+        await trio.sleep(5)
+        assert report(control).failing == 0
+
+
 async def test_all_failing_keys_are_counted_and_only_some_errors_kept(autojump_clock, monkeypatch):
     monkeypatch.setattr(_report, "MAX_ERRORS", 3)
     control = failing_with(dict.fromkeys("abcde", ValueError("x" * 5000)))
