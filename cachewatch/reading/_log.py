@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import bisect
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import accumulate, takewhile
 from typing import Any, Literal
 
@@ -19,6 +21,7 @@ from cachewatch.tasks import Signal
 LOG_SIZE = 64 * 2**20
 CAPACITY = 10_000
 MAX_AGE = 300.0
+TAIL_SIZE = 4 * 2**20
 _HEALTH_SIZE = 1000
 
 
@@ -35,6 +38,9 @@ class Entry(msgspec.Struct, eq=False):
     reading: Reading | None = None
     routine: bool = False  # it says only that a poll has ended
     size: int = CHANGE_SIZE  # the bytes that only this entry keeps alive
+    #: For a change that a snapshot brought: when its feeds were last live; -inf if that was before this run.
+    after: float | None = None
+    is_first_sight: bool = False  # they had delivered nothing before
 
 
 class ChangeLog:
@@ -57,6 +63,10 @@ class ChangeLog:
         self._started = False
         self._holds: dict[Callable[[], object], int] = {}  # positions, lowest first
         self.first = self.size = 0
+        #: It has every change after this time, on the cache's clock.
+        self.begins = math.inf
+        #: For people who look back: the last `TAIL_SIZE` bytes outlast `MAX_AGE`, and it goes on after a flood.
+        self.keeps_tail = False
         self.news = Signal()
 
     @property
@@ -67,7 +77,7 @@ class ChangeLog:
         """Record, as someone may ask for what follows. Until then a first sync makes no change objects at all."""
         self._wanted_at = self._state.revision
         if not self._started:
-            self._started = True
+            self._started, self.begins = True, self._state.clock()
             self._committed = self._resumable_from = self._state.revision
             self._listening.enter_context(self._engine.listen(self._settled, changed=self._changed))
             self._settled(None)
@@ -76,6 +86,7 @@ class ChangeLog:
         if self._started:
             self._started = False
             self._drop(len(self._entries))
+            self.begins = math.inf
             self._listening.close()
 
     def join(self) -> None:
@@ -118,19 +129,27 @@ class ChangeLog:
                 while True:
                     await trio.sleep(MAX_AGE / 5)
                     oldest = self._state.clock() - MAX_AGE
-                    self._drop_unheld(bisect.bisect_left(self._entries, oldest, key=lambda entry: entry.at))
+                    count = bisect.bisect_left(self._entries, oldest, key=lambda entry: entry.at)
+                    if self.keeps_tail:
+                        count = min(count, self._count_beyond(TAIL_SIZE))
+                        self.start()
+                    self._drop_unheld(count)
         finally:
             self.stop()
 
     def _changed(self, changes: list[Change[Any]]) -> None:
         now, table_of = self._state.clock(), self._state.table
+        lateness = cache(_lateness) if self.keeps_tail and self._state.not_live else None
         for change in changes:
             source, kind, scope, _ = change.key
             table = table_of(source, kind)
             name = table.source.scope_name(scope)
             if table.kind.owns_scope and not isinstance(change, Added | Updated):
                 name = table.kind.scope_name(change.value)
-            self._append(Entry(change.revision, now, "change", change, table, name or scope, size=weigh_change(change)))
+            entry = Entry(change.revision, now, "change", change, table, name or scope, size=weigh_change(change))
+            if lateness is not None:
+                entry.after, entry.is_first_sight = lateness(table, scope)
+            self._append(entry)
         self._appended()
         if not self._readers and self._resumable_from > self._wanted_at:
             self.stop()  # no one holds a revision that it could go on from
@@ -198,11 +217,14 @@ class ChangeLog:
         if len(self._entries) > CAPACITY * 1.25:
             self._drop_unheld(len(self._entries) - CAPACITY)
         if self.size > self._max_size:
-            sizes = accumulate(entry.size for entry in self._entries)
-            excess = self.size - self._max_size * 0.9
-            self._drop(next(count for count, size in enumerate(sizes, 1) if size >= excess))
+            self._drop(self._count_beyond(self._max_size * 0.9))
         if self._readers:
             self.news.set()
+
+    def _count_beyond(self, kept: float) -> int:
+        """How many of the oldest entries must go for the rest to fit in so many bytes."""
+        sizes = accumulate((entry.size for entry in self._entries), initial=0)
+        return next(count for count, size in enumerate(sizes) if self.size - size <= kept)
 
     def _drop_unheld(self, count: int) -> None:
         self._drop(min(count, next(iter(self._holds.values()), self.end) - self.first))
@@ -210,12 +232,21 @@ class ChangeLog:
     def _drop(self, count: int) -> None:
         if count:
             self._resumable_from = max(self._resumable_from, self._entries[count - 1].revision)
+            self.begins = max(self.begins, self._entries[count - 1].at)
             self.first += count
             self.size -= sum(entry.size for entry in self._entries[:count])
             del self._entries[:count]
             for passed in list(takewhile(lambda each: self._holds[each] < self.first, self._holds)):
                 del self._holds[passed]
                 passed()
+
+
+def _lateness(table: Table, scope: str) -> tuple[float | None, bool]:
+    feeds = [feed for feed in table.reporters(scope) if feed.status == "syncing"] or table.reporters(scope)
+    if not feeds or any(feed.status == "live" for feed in feeds):
+        return None, False
+    after = min(feed.not_live_since if feed.confirmed else -math.inf for feed in feeds)
+    return after, not any(feed.readable for feed in feeds)
 
 
 def _is_reported(feed: FeedState) -> bool:
