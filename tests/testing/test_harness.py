@@ -115,7 +115,7 @@ def test_so_does_one_in_a_mapping(run):
 
 def test_so_does_one_in_a_step(run):
     plan = Plan([Step("divide", divide)], name="plan")
-    with pytest.raises(ZeroDivisionError):
+    with pytest.RaisesGroup(ZeroDivisionError):
         run(copy, lambda control, it: control.steps("configmaps", plan, status=False)).run_until_idle()
 
 

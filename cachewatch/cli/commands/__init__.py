@@ -20,7 +20,7 @@ COMMANDS = {
     "record": "Write the state and its changes to a file that --file replays.",
     "juju-data": "Write Juju client files that point at a daemon.",
     "kubeconfig": "Print a kubeconfig that reads a cluster from a daemon.",
-    "jobs": "Submit, follow and cancel the jobs of a running daemon.",
+    "jobs": "Submit, follow, cancel and retry the jobs of a running daemon.",
     "pools": "Show and change the pools that govern a running daemon's jobs.",
     "reconcilers": "Show a running daemon's reconcilers, and their failing keys.",
 }
