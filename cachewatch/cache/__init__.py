@@ -23,7 +23,7 @@ from ._changes import (
     unpacked_change as unpacked_change,
 )
 from ._coverage import EVERYTHING, FILTERED, Coverage, Shard, ShardSetting, admits, parse_shard
-from ._differences import Difference, differences
+from ._differences import Difference, differences, path_to
 from ._display import Display, Tie
 from ._kind import (
     REDACTED,

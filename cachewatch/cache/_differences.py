@@ -84,6 +84,15 @@ def differences(table: Table, old: object, new: object, *, whole: bool = False) 
     return listed
 
 
+def _step(name: str) -> str:
+    return f".{name}" if _PLAIN_KEY.fullmatch(name) else f"[{_json(name)}]"
+
+
+def path_to(parent: str, name: str) -> str:
+    """The path of a field, as `where` takes it."""
+    return (parent + _step(name)).removeprefix(".")
+
+
 class _Place(NamedTuple):
     path: str = ""
     #: The fields on the way, without the items of lists.
@@ -91,8 +100,8 @@ class _Place(NamedTuple):
     depth: int = 0
 
     def field(self, name: str) -> "_Place":
-        step = f".{name}" if _PLAIN_KEY.fullmatch(name) else f"[{_json(name)}]"
-        return _Place((self.path + step).removeprefix("."), (*self.names, name), self.depth + 1 + step.count("."))
+        step = _step(name)
+        return _Place(path_to(self.path, name), (*self.names, name), self.depth + 1 + step.count("."))
 
     def item(self, step: str) -> "_Place":
         return _Place(f"{self.path}[{step}]", self.names, self.depth + 2)

@@ -4,6 +4,8 @@ import { PENDING, Refusal, askAgain, lock, question, session, sweep, tryToken } 
 import { h, patch, visible } from "./dom.js";
 import { clock, duration, fullTime, momentText, present, sentence, setClock, shorten } from "./format.js";
 import { address, amended, forgetPlaces, go, here, keepingPlace } from "./place.js";
+import { browse } from "./view-browse.js";
+import { entity } from "./view-entity.js";
 import { feeds, overview } from "./view-overview.js";
 import { empty, heading, status } from "./widgets.js";
 
@@ -11,6 +13,8 @@ import { empty, heading, status } from "./widgets.js";
 const VIEWS = {
   "": overview,
   feeds,
+  browse,
+  entity,
 };
 const SECTIONS = [
   ["", "Overview"],

@@ -73,27 +73,40 @@ export function table(items, columns, keyOf) {
   return h("div.card.scrolls", h("table", h("thead", h("tr", head)), h("tbody", body)));
 }
 
+const textOf = (row, title) => cellText(row.cells?.find(([each]) => each === title)?.[1]);
+
+/** A cell of an `entity_row`, as a link if it names another entity. */
+export function cellOf(row, title) {
+  const name = textOf(row, title);
+  return name && row.links[title] ? h("a", { href: entityAddress({ ...row.links[title], name }) }, name) : name;
+}
+
+/** Such as "dying". */
+export const marks = (row) => row.marks.map((word) => [" ", h("span.tag", { "data-word": word }, word)]);
+
 /** The columns of the rows' kind that say more than each row's name, status and message do. */
 function columnsOfKind(rows) {
-  const text = (row, title) => cellText(row.cells?.find(([each]) => each === title)?.[1]);
   const addsTo = (row, cell) => cell && ![row.name, row.status, row.reason, "unset"].includes(cell);
   return (rows[0].cells ?? [])
-    .filter(([title]) => title !== "Message" && rows.some((row) => addsTo(row, text(row, title))))
-    .map(([title]) => [title, (row) => text(row, title), rows.some((row) => text(row, title).length > 60) && "long"]);
+    .filter(([title]) => title !== "Message" && rows.some((row) => addsTo(row, textOf(row, title))))
+    .map(([title]) => [title, (row) => cellOf(row, title), rows.some((row) => textOf(row, title).length > 60) && "long"]);
 }
 
 /** Of the daemon's `entity_row`s. Rows of one kind get that kind's columns; a mixture gets the kind's name. */
-export function entityTable(rows, { withScope = false } = {}) {
+export function entityTable(rows, { withScope = false, withKind = false } = {}) {
   if (!rows.length) return empty("Nothing here.");
   const isMixed = rows.some((row) => row.kind !== rows[0].kind || row.source !== rows[0].source);
-  const scopeLink = (row) => h("a.quiet", { href: scopeAddress(row.source, row.scope) }, row.in || row.source);
+  const hasSources = rows.some((row) => row.source !== rows[0].source);
+  const place = (row) => [(hasSources || !row.in) && row.source, row.in].filter(Boolean).join(":");
+  const scopeLink = (row) => h("a.quiet", { href: scopeAddress(row.source, row.scope) }, place(row));
+  const name = (row) => [row.nested && h("span.nested"), h("a", { href: entityAddress(row) }, row.title), marks(row)];
   const columns = [
-    ["Name", (row) => h("a", { href: entityAddress(row) }, row.title), "name"],
-    ["Kind", (row) => (isMixed || withScope) && here().kind !== row.kind && row.kind],
+    ["Name", name, "name"],
+    ["Kind", (row) => (isMixed || withKind || (withScope && here().kind !== row.kind)) && row.kind],
     ["In", (row) => withScope && scopeLink(row)],
     ["Status", (row) => status(row.level, row.status), "state"],
     ...(isMixed ? [] : columnsOfKind(rows)),
-    ["Message", (row) => row.reason || cellText(row.cells?.find(([title]) => title === "Message")?.[1]), "prose"],
+    ["Message", (row) => row.reason || textOf(row, "Message"), "prose"],
   ];
   return table(rows, columns, entityAddress);
 }

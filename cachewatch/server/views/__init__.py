@@ -1,6 +1,8 @@
 """What the page shows. Each view is one function, served at `/page/api/NAME`; only the page of this release asks."""
 
 from ._answers import Answers as Answers, View
+from ._browse import browse
+from ._entity import entity
 from ._feeds import feeds, pulse
 from ._overview import overview
 
@@ -8,4 +10,6 @@ VIEWS: dict[str, View] = {
     "pulse": pulse,
     "overview": overview,
     "feeds": feeds,
+    "browse": browse,
+    "entity": entity,
 }

@@ -1,10 +1,11 @@
-"""The whole fleet: a tile for each Juju model, and for each kind of the other sources."""
+"""The whole fleet: a tile for each Juju model and for each kind of the other sources; and the tiles of one source."""
 
 import functools
 import heapq
 import math
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from cachewatch.base import BadQuery
@@ -20,6 +21,7 @@ from ._rows import (
     health_of,
     is_tallied,
     page_by_level,
+    page_of,
     scope_label,
     tally,
     title_of,
@@ -78,6 +80,49 @@ def overview(look: Look) -> Steps[Data]:
     }
 
 
+def source_tiles(look: Look, sources: list[SourceState]) -> Steps[Data]:
+    """A page of the scopes of a source and of those that it carries, and a page of their kinds."""
+    budget, kinds = _Budget(look), []
+    scopes = defaultdict[Level, list[_Model | Data]](list)
+    for source in sources:
+        tables = [table for _, table in sorted(source.tables.items())]
+        if holds_models(source):
+            for model in (yield from _models(look, source, budget)):
+                scopes[model.level].append(model)
+        else:
+            for scope in sorted({scope for table in tables for scope in table.partitions if scope}, key=_in_order):
+                tile = yield from _scope_tile(look, source, scope, budget)
+                scopes[tile["level"]].append(tile)
+        for table in tables:
+            kinds.append((yield from _kind_tile(look, table, budget)))
+    kinds.sort(key=lambda tile: WORST_FIRST.index(tile["level"]))
+    nouns = Counter(table.kind.columns.scope for source in sources for table in source.tables.values())
+
+    def draw(each: _Model | Data) -> Data:
+        return _model_tile(each, with_source=len(sources) > 1) if isinstance(each, _Model) else each
+
+    return {
+        "noun": f"{max(nouns, key=nouns.__getitem__, default='') or 'Scope'}s",
+        "scopes": page_by_level(look, scopes, draw, _TILES_PER_PAGE),
+        "kinds": page_of(look, kinds, dict, 2 * _TILES_PER_PAGE, "kinds"),
+        "unfinished": budget.ran_out,
+    }
+
+
+def scope_tiles(look: Look, places: Iterable[tuple[SourceState, str]]) -> Steps[list[Data]]:
+    """Each names its source, and is rated however long that takes."""
+    tiles, budget = [], _Budget(look)
+    budget.left = math.inf
+    for source, scope in places:
+        if holds_models(source):
+            [model] = yield from _models(look, source, budget, only=scope)
+            tiles.append(_model_tile(model, with_source=True))
+        else:
+            tile = yield from _scope_tile(look, source, scope, budget)
+            tiles.append(tile | {"title": f"{source.name}:{tile['title']}"})
+    return tiles
+
+
 def holds_models(source: SourceState) -> bool:
     """Whether it is Juju's, with every kind that a model's colour rests on."""
     if not all(kind in source.tables for kind in _IN_MODELS):
@@ -92,7 +137,7 @@ def _model_feeds(source: SourceState, scope: str) -> list[FeedState]:
     return [feed for feed in near if feed.has_kind({"unit"}) and not feed.discovers and feed.may_share(scope)]
 
 
-def _models(look: Look, source: SourceState, budget: _Budget) -> Steps[list[_Model]]:
+def _models(look: Look, source: SourceState, budget: _Budget, only: str | None = None) -> Steps[list[_Model]]:
     """One whose feed has delivered nothing has a tile too: it must not look as if it did not exist."""
     from cachewatch.juju.views import UNIT_TROUBLES, ModelData, colour
 
@@ -100,7 +145,9 @@ def _models(look: Look, source: SourceState, budget: _Budget) -> Steps[list[_Mod
     scopes = {scope for kind in _IN_MODELS for scope in source.tables[kind].partitions}
     scopes.update(feed.scope for feed in lagging if feed.scope and not feed.readable)
     models, units = [], source.tables["unit"]
-    for scope in sorted(scopes, key=lambda scope: _in_order(source.scope_name(scope) or scope)):
+    for scope in (
+        sorted(scopes, key=lambda scope: _in_order(source.scope_name(scope) or scope)) if only is None else [only]
+    ):
         doubt = doubt_of(_model_feeds(source, scope)) if lagging else None
         level: Level = "unknown"
         is_new = (partition := units.partitions.get(scope)) is not None and not partition.has_counts(
@@ -182,12 +229,26 @@ def _kinds(look: Look, source: SourceState, budget: _Budget) -> Steps[Data | Non
 
 
 def _kind_tile(look: Look, table: Table, budget: _Budget) -> Steps[Data]:
-    source, counts = table.source, Counter[Level]()
+    source = table.source
     feeds = [feed for feed in look.state.not_live if feed.source is source and feed.may_bring(table)]
-    doubt, troubled = doubt_of(feeds), list[Row]()
-    for scope in list(table.sorted_scopes()):
-        if (partition := table.partitions.get(scope)) is None:
-            continue
+    tile = yield from _tile(look, source, list(map(table.partitions.__getitem__, table.sorted_scopes())), feeds, budget)
+    return tile | {"title": table.kind.name, "kind": table.kind.name}
+
+
+def _scope_tile(look: Look, source: SourceState, scope: str, budget: _Budget) -> Steps[Data]:
+    """Of a scope that is no model."""
+    near = source.feeds_near(scope) if look.state.not_live else []
+    feeds = [feed for feed in near if not feed.only_patches and feed.may_share(scope)]
+    tile = yield from _tile(look, source, source.partitions_in(scope), feeds, budget)
+    troubles = [each | {"in": ""} for each in tile["troubles"]]
+    return tile | {"title": scope_label(source, scope), "scope": scope, "troubles": troubles}
+
+
+def _tile(
+    look: Look, source: SourceState, partitions: list[Partition], feeds: list[FeedState], budget: _Budget
+) -> Steps[Data]:
+    doubt, troubled, counts = doubt_of(feeds), list[Row](), Counter[Level]()
+    for partition in partitions:
         if not (yield from _rate(look, partition, budget)):
             doubt = doubt or "checking"
             continue
@@ -197,11 +258,9 @@ def _kind_tile(look: Look, table: Table, budget: _Budget) -> Steps[Data]:
         if look.is_due():
             yield
     worst = heapq.nsmallest(_TROUBLES_SHOWN, troubled, key=lambda row: health_of(row).level != "red")
-    noun = "object" if table.kind.origin == "kubernetes" else "entity"
+    noun = "object" if any(table.kind.origin == "kubernetes" for table in source.tables.values()) else "entity"
     return {
-        "title": table.kind.name,
         "source": source.name,
-        "kind": table.kind.name,
         "level": colour_of({**counts, "unknown": 1} if doubt in ("incomplete", "checking") else counts),
         "doubt": doubt,
         "troubles": [

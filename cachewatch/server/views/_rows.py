@@ -62,10 +62,10 @@ def shown_rows(partition: Partition) -> list[Row]:
     return [row for row in rows if row.feed not in hidden] if hidden else rows
 
 
-def by_level(look: Look, partition: Partition) -> Steps[dict[Level, list[Row]]]:
-    """Every level, worst first, with its rows in no order."""
+def by_level(look: Look, partition: Partition, rows: list[Row] | None = None) -> Steps[dict[Level, list[Row]]]:
+    """Every level, worst first, with its rows: in no order, unless they are given."""
     groups: dict[Level, list[Row]] = {level: [] for level in WORST_FIRST}
-    rows, is_plain = shown_rows(partition), not partition.table.source.has_bad_items()
+    rows, is_plain = shown_rows(partition) if rows is None else rows, not partition.table.source.has_bad_items()
     for position, row in enumerate(rows):
         known = row.health if is_plain else None
         groups[(known or health_of(row)).level].append(row)
@@ -132,17 +132,24 @@ def title_of(row: Row) -> str:
     return clip(row.name, 300)
 
 
-def entity_row(row: Row, *, with_cells: bool = False) -> Data:
+def entity_row(row: Row, *, with_cells: bool = False, wide: bool = False) -> Data:
     """For the page's `entityTable`. The cells are its kind's, by heading."""
     table, scope, found = row.partition.table, row.partition.scope, health_of(row)
     item = {**row.key._asdict(), "in": scope_label(table.source, scope), "title": title_of(row), **found._asdict()}
+    display = table.kind.__display__
+    item["marks"] = list(display.marks(row.value))
     if with_cells:
         cells = zip(table.kind.columns.columns, served_row(row, with_cells=True)["row"]["cells"], strict=True)
         item["cells"] = [
             (column.name, clip(cell) if isinstance(cell, str) else cell)
             for column, cell in cells
-            if column.read is not None and not column.wide
+            if column.read is not None and (wide or not column.wide or column.name in display.wide)
         ]
+        item["links"] = {
+            heading: {"source": table.source.name, "kind": kind, "scope": scope if where is None else where}
+            for heading, (kind, where) in display.links.items()
+            if kind in table.source.tables
+        }
     return item
 
 
