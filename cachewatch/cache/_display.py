@@ -33,8 +33,10 @@ class Display:
     under: Callable[[Any], str | None] | None = None
     #: Words to set beside its name.
     marks: Callable[[Any], Iterable[str]] = lambda value: ()
-    #: Puts the latest first in a list of ties.
-    time: Callable[[Any], float] | None = None
+    #: The Unix time of its status, for lists of several kinds.
+    time: Callable[[Any], float | None] = lambda value: None
+    #: Whether a list of ties has the latest first, rather than the worst.
+    by_time: bool = False
     #: Wide columns that its table shows all the same.
     wide: tuple[str, ...] = ()
     #: The columns whose cells name an entity, with its kind and its scope; None for the same scope.

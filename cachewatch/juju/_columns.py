@@ -6,6 +6,8 @@ from typing import Any
 
 from cachewatch.cache import Column, Columns, Health, Level, age, field, health, level_of, text_of, usual_health
 
+FAILED_AGENTS = ("error", "lost", "failed")
+
 
 def _told(status: Any, level: Level) -> Health:
     return health(status["current"], status["message"], level)
@@ -23,7 +25,7 @@ def _workload_health(status: Any) -> Health:
 
 def _unit_health(unit: Any) -> Health:
     agent, workload = unit["agent_status"], unit["workload_status"]
-    if agent["current"] in ("error", "lost", "failed"):
+    if agent["current"] in FAILED_AGENTS:
         return health(agent["current"], agent["message"] or workload["message"], "red")
     return _workload_health(workload)
 

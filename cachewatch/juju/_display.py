@@ -5,7 +5,8 @@ from typing import Any
 
 from cachewatch.cache import Display, Tie
 
-from .model import Action, Application, Machine, Offer, Relation, Unit
+from ._columns import FAILED_AGENTS
+from .model import Action, Application, Machine, Offer, Relation, Status, Unit
 
 
 def _named(title: str, kind: str, name: str | None) -> list[Tie]:
@@ -60,12 +61,19 @@ def _life(entity: Any) -> list[str]:
     return [entity.life] if entity.life in ("dying", "dead") else []
 
 
+def _since(first: Status, second: Status, troubles: tuple[str, ...]) -> float | None:
+    """Of the status that decides the health: the first if it is in trouble."""
+    since = (first if first.current in troubles else second).since
+    return since.timestamp() if since else None
+
+
 DISPLAYS = {
     "application": Display(
         title="Applications",
         rank=1,
         ties=_of_application,
         marks=_life,
+        time=lambda application: _since(application.status, application.status, ()),
         members=("Units active", "unit", lambda unit: unit.application),
     ),
     "unit": Display(
@@ -74,9 +82,17 @@ DISPLAYS = {
         ties=_of_unit,
         under=lambda unit: unit.principal,
         marks=lambda unit: ["leader"] * bool(unit.leader) + _life(unit),
+        time=lambda unit: _since(unit.agent_status, unit.workload_status, FAILED_AGENTS),
         links={"Machine": ("machine", None)},
     ),
-    "machine": Display(title="Machines and containers", rank=3, ties=_of_machine, under=_host, marks=_life),
+    "machine": Display(
+        title="Machines and containers",
+        rank=3,
+        ties=_of_machine,
+        under=_host,
+        marks=_life,
+        time=lambda machine: _since(machine.instance_status, machine.agent_status, ("provisioning error",)),
+    ),
     "remote-application": Display(
         title="Remote applications", rank=4, ties=lambda remote: [_relations(remote.name)], marks=_life
     ),

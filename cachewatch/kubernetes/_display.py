@@ -16,7 +16,7 @@ _LEADING = ("deployments.apps", "statefulsets.apps", "daemonsets.apps", "pods", 
 def display_of(resource: str) -> Display:
     rank = _LEADING.index(resource) if resource in _LEADING else None
     if resource in _EVENTS:
-        return Display(rank=rank, ties=_of_event, time=_last_seen, wide=("Count",))
+        return Display(rank=rank, ties=_of_event, time=_last_seen, by_time=True, wide=("Count",))
     if resource == "pods":
         return Display(rank=rank, ties=partial(_ties, resource), wide=("Node",), links={"Node": ("nodes", "")})
     return Display(rank=rank, ties=partial(_ties, resource))
@@ -68,7 +68,7 @@ def _of_event(event: Any) -> Iterator[Tie]:
         )
 
 
-def _last_seen(event: Any) -> float:
+def _last_seen(event: Any) -> float | None:
     with suppress(ValueError):
         return unix_time(field(*LAST_SEEN)(event.decode()))
-    return 0.0
+    return None

@@ -1,7 +1,7 @@
 // Pieces that several views use.
 
 import { h } from "./dom.js";
-import { cellText, count, number, shorten } from "./format.js";
+import { age, cellText, count, number, shorten } from "./format.js";
 import { address, amended, entityAddress, here, scopeAddress } from "./place.js";
 
 /** The levels of health that the daemon gives, worst first. Each has a shape and a word as well as a colour. */
@@ -105,7 +105,7 @@ export function entityTable(rows, { withScope = false, withKind = false } = {}) 
     ["Kind", (row) => (isMixed || withKind || (withScope && here().kind !== row.kind)) && row.kind],
     ["In", (row) => withScope && scopeLink(row)],
     ["Status", (row) => status(row.level, row.status), "state"],
-    ...(isMixed ? [] : columnsOfKind(rows)),
+    ...(isMixed ? [["When", (row) => row.time && `${age(row.time)} ago`]] : columnsOfKind(rows)),
     ["Message", (row) => row.reason || textOf(row, "Message"), "prose"],
   ];
   return table(rows, columns, entityAddress);

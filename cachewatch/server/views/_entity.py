@@ -145,13 +145,13 @@ def _follow(look: Look, place: Place, tie: Tie) -> Steps[list[Row]]:
 
 
 def _arranged(look: Look, rows: list[Row]) -> Steps[list[Row]]:
-    """The latest first if they have times; else the worst, and then by name."""
+    """The latest first if their kind says so; else the worst, and then by name."""
     names = yield from in_order(look, [row.name for row in rows])
     positions = {name: position for position, name in enumerate(names)}
     keys: dict[Row, float] = {}
     for row in rows:
-        if time_of := row.partition.table.kind.__display__.time:
-            keys[row] = -time_of(row.value)
+        if (display := row.partition.table.kind.__display__).by_time:
+            keys[row] = -(display.time(row.value) or 0)
         else:
             keys[row] = WORST_FIRST.index(health_of(row).level) * len(rows) + positions[row.name]
         if look.is_due():

@@ -137,7 +137,7 @@ def entity_row(row: Row, *, with_cells: bool = False, wide: bool = False) -> Dat
     table, scope, found = row.partition.table, row.partition.scope, health_of(row)
     item = {**row.key._asdict(), "in": scope_label(table.source, scope), "title": title_of(row), **found._asdict()}
     display = table.kind.__display__
-    item["marks"] = list(display.marks(row.value))
+    item |= {"marks": list(display.marks(row.value)), "time": display.time(row.value)}
     if with_cells:
         cells = zip(table.kind.columns.columns, served_row(row, with_cells=True)["row"]["cells"], strict=True)
         item["cells"] = [
