@@ -4,7 +4,12 @@ use_directory_urls: false  # so that it can be read from the disk
 
 # A page that is not listed joins "Guides", or "Start" if it is a tutorial.
 nav:
-  - Start: [index.md]
+  - Start:
+      - index.md
+      - tutorials/juju-wait.md
+      - tutorials/web-app.md
+      - tutorials/shared-cache.md
+      - tutorials/operator.md
   - Guides:
       - python-api.md
       - command-line.md
