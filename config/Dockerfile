@@ -1,4 +1,4 @@
-# From the root of the repository: docker build -f config/Dockerfile -t cachewatch:0.1.0 .
+# From the root of the repository: docker build -f config/Dockerfile -t cachewatch:0.2.0 .
 
 FROM python:3.13-slim AS build
 WORKDIR /src

@@ -82,7 +82,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: cachewatch
-          image: cachewatch:0.1.0  # Built from config/Dockerfile; put your registry in front.
+          image: cachewatch:0.2.0  # Built from config/Dockerfile; put your registry in front.
           args: [serve, /etc/cachewatch/cachewatch.toml]
           ports:
             - name: http

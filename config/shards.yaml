@@ -82,7 +82,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: cachewatch
-          image: cachewatch:0.1.0  # Built from config/Dockerfile; put your registry in front.
+          image: cachewatch:0.2.0  # Built from config/Dockerfile; put your registry in front.
           args: [serve, /etc/cachewatch/shard.toml]
           env:
             - name: ORDINAL
@@ -163,7 +163,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: cachewatch
-          image: cachewatch:0.1.0  # Built from config/Dockerfile; put your registry in front.
+          image: cachewatch:0.2.0  # Built from config/Dockerfile; put your registry in front.
           args: [serve, /etc/cachewatch/whole.toml]
           ports:
             - name: http

@@ -72,7 +72,7 @@ from ._text import (
 from ._times import When, format_time, parse_time
 from ._yaml import load_yaml
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "REQUIRED",
