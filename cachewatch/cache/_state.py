@@ -58,6 +58,7 @@ class State:
         self.lock = threading.RLock()
         self.sources: dict[str, SourceState] = {}
         self.schemas = Schemas()
+        self.secret_key: bytes | None = None  # for the fingerprints of secrets, if one outlasts restarts
         self.revision = 0
         self.layout = 0  # moves when sources, kinds, feeds or the names of scopes change
         self.not_live: set[FeedState] = set()

@@ -41,6 +41,8 @@ class Origin(abc.ABC):
     gave_up_on_status = False
     #: The past moment that all its answers are about.
     at: datetime | None = None
+    #: What was wrong with the daemon's history when `sources` last answered.
+    history_problem: str | None = None
 
     @abc.abstractmethod
     async def page(self, selector: Selector, after: Any = None, *, rows: bool = False) -> Document:
@@ -137,7 +139,9 @@ class DaemonOrigin(Origin):
         return page
 
     async def sources(self) -> list[Document]:
-        return list((await self._get("/v1/sources"))["items"])
+        answer = await self._get("/v1/sources")
+        self.history_problem = answer.get("history", {}).get("problem")
+        return list(answer["items"])
 
     async def summaries(self, source: str | None) -> Document:
         return await self._get("/v1/summaries", source=source)

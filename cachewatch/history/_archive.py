@@ -18,7 +18,19 @@ from cachewatch.base import BadQuery, NotReady, describe_error, format_time
 from cachewatch.cache import Bad, Table, describe_key, freeze
 from cachewatch.replication import Decoder
 
-from ._format import REMOVED, Values, count_of, last_change, open_to_read, state_of, unpack_entity
+from ._format import (
+    ADDED,
+    REMOVED,
+    VALUE_THEN,
+    Values,
+    count_of,
+    last_change,
+    last_of,
+    open_to_read,
+    state_of,
+    tag_of,
+    unpack_entity,
+)
 
 T = TypeVar("T")
 
@@ -29,7 +41,7 @@ _MOST_IDLE = 2
 check_wanted: ContextVar[Callable[[], None]] = ContextVar("check_wanted", default=lambda: None)
 
 _EACH = "(SELECT value FROM json_each(?))"
-_VALUE_THEN = "changes.id = (SELECT max(id) FROM changes WHERE life = born AND id <= :change)"
+_NAMED = "tag = :tag AND name = :name"
 _ALIVE_THEN = "born <= :change AND (died IS NULL OR died > :change)"
 
 
@@ -145,9 +157,11 @@ class Reading:
         return [Part(*row) for row in rows]
 
     def parts_called(self, text: str) -> list[Part]:
-        """Those whose scope last went by this `[OWNER/]NAME`."""
-        sql = """SELECT id, kind, scope, scope_name FROM partitions
-            WHERE scope_name != '' AND (scope_name = ?1 OR substr(scope_name, -length(?1) - 1) = '/' || ?1)"""
+        """Those whose scope has gone by this `[OWNER/]NAME`, each with that name in full."""
+        sql = """SELECT * FROM (
+                SELECT id, kind, scope, scope_name FROM partitions UNION ALL
+                SELECT id, kind, scope, former_names.scope_name FROM former_names CROSS JOIN partitions ON id = part
+            ) WHERE scope_name != '' AND (scope_name = ?1 OR substr(scope_name, -length(?1) - 1) = '/' || ?1)"""
         return [Part(*row) for row in self.db.execute(sql, (text,))]
 
     def state(self, part: int, change: int) -> Iterator[tuple[str, bytes]]:
@@ -156,9 +170,9 @@ class Reading:
     def value(self, part: int, name: str, change: int) -> bytes | None:
         sql = f"""SELECT dictionary, value FROM (
                 SELECT born, died FROM lives INDEXED BY lives_by_name
-                WHERE name = :name AND part = :part AND born <= :change ORDER BY born DESC LIMIT 1
-            ) CROSS JOIN changes ON {_VALUE_THEN} WHERE {_ALIVE_THEN}"""
-        row = self.db.execute(sql, {"name": name, "part": part, "change": change}).fetchone()
+                WHERE {_NAMED} AND part = :part AND born <= :change ORDER BY born DESC LIMIT 1
+            ) CROSS JOIN changes ON {VALUE_THEN} WHERE {_ALIVE_THEN}"""
+        row = self.db.execute(sql, {**_named(name), "part": part, "change": change}).fetchone()
         return None if row is None else self._raw(*row)
 
     def count(self, part: int, change: int, most: int = -1) -> int:
@@ -167,7 +181,7 @@ class Reading:
     def records(self, parts: Sequence[int], change: int, cls: type[T]) -> Iterator[tuple[int, str, int, T]]:
         """`state` for many partitions of a reserved kind, which have few lives: partition, name, time and record."""
         sql = f"""SELECT lives.part, name, time, dictionary, value FROM lives INDEXED BY lives_by_span
-            CROSS JOIN changes ON {_VALUE_THEN}
+            CROSS JOIN changes ON {VALUE_THEN}
             WHERE lives.part IN (SELECT value FROM json_each(:parts)) AND {_ALIVE_THEN}"""
         decode = msgspec.json.Decoder(cls).decode
         for part, name, time, dictionary, value in self.db.execute(sql, {"parts": json.dumps(parts), "change": change}):
@@ -186,36 +200,49 @@ class Reading:
             yield part, name, time, None if value is None else decode(self._raw(dictionary, value))
 
     def numbers(
-        self, parts: Sequence[int], name: str | None, low: int, high: int, most: int = -1, *, backwards: bool = False
+        self, parts: Sequence[int], name: str | None, low: int, high: int, most: int, *, backwards: bool = False
     ) -> list[int]:
         """Of the changes after `low` and up to `high`. SQLite leaves each life or partition once it has enough."""
-        if name is None:
-            among, given = f"changes_by_part WHERE part IN {_EACH}", [json.dumps(parts)]
-        else:
-            lives = f"SELECT born FROM lives INDEXED BY lives_by_name WHERE name = ? AND part IN {_EACH}"
-            among, given = f"changes_by_life WHERE life IN ({lives})", [name, json.dumps(parts)]
-        order = "DESC" if backwards else "ASC"
-        sql = f"SELECT id FROM changes INDEXED BY {among} AND id > ? AND id <= ? ORDER BY id {order} LIMIT ?"
-        return [number for (number,) in self.db.execute(sql, (*given, low, high, most))]
+        among = "part IN (SELECT value FROM json_each(:parts))"
+        ways = [("id", f"changes INDEXED BY changes_by_part WHERE {among}")]
+        if name is not None:
+            lives = f"lives INDEXED BY lives_by_name WHERE {_NAMED} AND {among}"
+            later = f"changes INDEXED BY changes_by_life WHERE life IN (SELECT born FROM {lives}) AND id != life"
+            ways = [("born", lives), ("id", later)]
+        given = {**_named(name), "parts": json.dumps(parts), "low": low, "high": high, "most": most}
+        found: list[int] = []
+        for column, rows in ways:
+            sql = f"""SELECT {column} FROM {rows} AND {column} > :low AND {column} <= :high
+                ORDER BY {column} {"DESC" if backwards else "ASC"} LIMIT :most"""
+            found += (number for (number,) in self.db.execute(sql, given))
+        return sorted(found, reverse=backwards)[:most]
 
     def change(self, number: int) -> Stored:
-        sql = """SELECT new.id, new.time, new.after, new.type, kind, scope, scope_name, name,
+        sql = f"""SELECT new.id, new.time, new.after, new.type, kind, scope, scope_name, name,
                 new.dictionary, new.value, old.dictionary, old.value
             FROM changes AS new CROSS JOIN lives ON born = new.life CROSS JOIN partitions ON partitions.id = new.part
-            LEFT JOIN changes AS old ON old.id = (SELECT max(id) FROM changes WHERE life = new.life AND id < new.id)
+            LEFT JOIN changes AS old ON new.id != new.life AND old.id = {last_of("new.life", "id < new.id")}
             WHERE new.id = ?"""
         row = self.db.execute(sql, (number,)).fetchone()
         return Stored._make((*row[:8], row[9] and self._raw(*row[8:10]), row[11] and self._raw(*row[10:])))
 
     def runs(self, part: int, name: str | None, low: int, high: int) -> list[Run]:
-        if name is None:
-            rows = "changes INDEXED BY changes_by_part CROSS JOIN lives ON born = life WHERE changes.part = :part"
-        else:
-            rows = """lives INDEXED BY lives_by_name CROSS JOIN changes INDEXED BY changes_by_life ON life = born
-                WHERE name = :name AND lives.part = :part"""
+        rows = "changes INDEXED BY changes_by_part CROSS JOIN lives ON born = life WHERE changes.part = :part"
+        if name is not None:
+            rows = f"""(
+                SELECT name, born AS id, {ADDED} AS type FROM lives INDEXED BY lives_by_name
+                WHERE {_NAMED} AND part = :part
+                UNION ALL
+                SELECT name, id, type FROM lives INDEXED BY lives_by_name CROSS JOIN changes INDEXED BY changes_by_life
+                ON life = born AND id != life WHERE {_NAMED} AND lives.part = :part
+            ) WHERE 1"""
         sql = f"""SELECT name, min(id), max(id), count(*), max(type = {REMOVED})
             FROM {rows} AND id > :low AND id <= :high GROUP BY name"""
-        return [Run(*row) for row in self.db.execute(sql, {"part": part, "name": name, "low": low, "high": high})]
+        return [Run(*row) for row in self.db.execute(sql, {**_named(name), "part": part, "low": low, "high": high})]
+
+
+def _named(name: str | None) -> dict[str, object]:
+    return {} if name is None else {"name": name, "tag": tag_of(name)}
 
 
 def decode(table: Table, scope: str, name: str, raw: bytes) -> Any:

@@ -13,7 +13,19 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import msgspec
 
 from cachewatch.base import BadQuery, NotReady, format_time, some_of
-from cachewatch.cache import Key, Kind, Query, Selection, State, Table, Unknown, check_covered, describe_key, narrowing
+from cachewatch.cache import (
+    Key,
+    Kind,
+    Partition,
+    Query,
+    Selection,
+    State,
+    Table,
+    Unknown,
+    check_covered,
+    describe_key,
+    narrowing,
+)
 from cachewatch.reading import Gap, PastChange, PastChanges
 from cachewatch.replication import KindFrame
 
@@ -123,7 +135,11 @@ class Search:
         selections = [Selection(state, _within(query, owner or query.source, scope)) for scope in asked]
         self._selection = selections[0]
         chosen = [number for number, table in self._tables.items() if table in self._selection.tables]
-        self.parts = [part.id for part in file.parts(chosen, scopes)]
+        parts = file.parts(chosen, scopes)
+        self.parts = [part.id for part in parts]
+        for part in parts:  # a saved file covers only the scopes that it holds
+            table = self._tables[part.kind]
+            table.partitions[part.scope] = Partition(table, part.scope, {}, set())
         self.doubt(*check_covered(self._selection))
         self._read_outages(file, ends)
         outages = [(start, end) for start, end, _, _ in self._gaps if end is not None]

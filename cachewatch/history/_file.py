@@ -6,9 +6,10 @@ SQLite and zstd give up the GIL in each call, and a busy event loop is slow to h
 from __future__ import annotations
 
 import sqlite3
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,15 @@ from ._format import (
     UPDATED,
     Values,
     check_format,
+    last_of,
     span_of,
+    tag_of,
 )
 
 _PAGE = 4096
 _ROWS = 4000  # in one statement, which takes 32,766 parameters
-_WIDTH = 8  # of a row of `changes`
+_WIDTH = 8  # of an unwritten change
+_MOST_RAW = 2 * 1024 * 1024  # of values not yet compressed: memory that is used again is much cheaper than new
 _DICTIONARY_SIZE = 16 * 1024
 _SAMPLES_SIZE = 256 * 1024
 _SAMPLES = 400
@@ -40,12 +44,22 @@ _COMPRESSION = zstandard.ZstdCompressionParameters.from_level(
     1, source_size=1024, dict_size=_DICTIONARY_SIZE, window_log=20, format=zstandard.FORMAT_ZSTD1_MAGICLESS
 )
 
-_LATEST = "changes.id = (SELECT max(id) FROM changes WHERE life = born)"
+# Rows come as JSON, and their bytes as one blob: a statement with a parameter for each cell is slow to compile. The
+# LIMIT has each row cut out of the JSON once. A blob starts with a spare byte, as `substr` takes an empty one for null.
+_GIVEN = "(SELECT key, value FROM json_each(:rows) LIMIT -1 OFFSET 0)"
+_CELL = [f"json_extract(value, '$[{position}]')" for position in range(_WIDTH)]
+_ADD_CHANGES = f"""
+INSERT INTO changes SELECT :first + key, {", ".join(_CELL[:6])}, substr(:blob, {_CELL[6]}, {_CELL[7]}) FROM {_GIVEN}"""
+_ADD_LIVES = f"""
+INSERT INTO lives
+SELECT {_CELL[0]}, {_CELL[1]}, CAST(substr(:blob, {_CELL[2]}, {_CELL[3]}) AS TEXT), {_CELL[4]}, NULL, {ALIVE}
+FROM {_GIVEN}"""
+_LATEST = f"changes.id = {last_of('born')}"
 _NEWS = "SELECT * FROM changes WHERE id > :trimmed AND id <= :to"
 # A change makes the one before it needless, and a departure itself too.
 _TRIM = f"""
 DELETE FROM changes WHERE id IN (
-    SELECT (SELECT max(id) FROM changes WHERE life = news.life AND id < news.id) FROM ({_NEWS}) AS news
+    SELECT {last_of("news.life", "id < news.id")} FROM ({_NEWS}) AS news WHERE id != life
     UNION ALL SELECT id FROM ({_NEWS}) WHERE value IS NULL
 )"""
 _COUNT_USES = """
@@ -65,7 +79,7 @@ class StoredKind:
     #: The bytes of its values so far, and how many more the dictionary is good for.
     taken: int = 0
     allowance: int = 0
-    #: Where its unwritten values are among the cells.
+    #: Where its values that have yet to be compressed are among the cells.
     waiting: list[int] = attrs.Factory(list)
     samples: deque[bytes] = attrs.Factory(lambda: deque(maxlen=_SAMPLES))
 
@@ -117,11 +131,14 @@ class HistoryFile:
         self.kinds: dict[tuple[str, str], StoredKind] = {}
         self.partitions: dict[tuple[str, str, str], StoredPartition] = {}
         self._cells: list[Any] = []  # of the unwritten changes, row after row
+        self._blob = bytearray(1)  # their values, compressed
+        self._uses: Counter[int] = Counter()  # of each dictionary by those
         self._births: list[Any] = []
         self._deaths: list[int] = []
         self._described: dict[StoredKind, None] = {}
         self._placed: dict[StoredPartition, None] = {}
-        self._unwritten = 0
+        self._renamed: list[tuple[int, str]] = []
+        self._unwritten = self._raw = 0
         self._most_unwritten = min(max_size // 16, 32 * 1024 * 1024)
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
@@ -185,32 +202,37 @@ class HistoryFile:
             self._last_partition += 1
             part = self.partitions[key] = StoredPartition(self._last_partition, self.kind(*key[:2]), key[2])
             self._placed[part] = None
+        if part.scope_name and scope_name not in ("", part.scope_name):
+            self._renamed.append((part.id, part.scope_name))
         if scope_name not in ("", part.scope_name) or view not in ("", part.view):
             part.scope_name, part.view, self._placed[part] = scope_name or part.scope_name, view or part.view, None
         return part
 
     def put(self, part: StoredPartition, name: str, raw: bytes, digest: int, time: int, after: int | None) -> None:
+        """With a digest of 0, it is taken for news, and has none."""
         number, heads, cells = self._last + 1, part.heads, self._cells
         digest %= _DIGEST
         if (head := heads.get(name)) is None:
             life, how = number, ADDED
-            self._births += (life, part.id, name, None, ALIVE)
-        elif head % _DIGEST == digest:
+            self._births += (life, part.id, name)
+        elif digest and head % _DIGEST == digest:
             return
         else:
             life, how = head >> 64, UPDATED
         self._last, heads[name] = number, life << 64 | digest
-        cells += (number, time, after, how, part.id, life, None, raw)
+        cells += (time, after, how, part.id, life, None, None, raw)
         part.kind.waiting.append(len(cells) - 1)
-        self._unwritten += len(raw) + 200
-        if self._unwritten >= self._most_unwritten or len(cells) >= 4 * _ROWS * _WIDTH:
+        self._raw += len(raw) + 200
+        if self._raw >= _MOST_RAW:
+            self._compress()
+        if self._raw + self._unwritten >= self._most_unwritten or len(cells) >= 4 * _ROWS * _WIDTH:
             self.commit()
 
     def remove(self, part: StoredPartition, name: str, how: int, time: int, after: int | None) -> None:
         if (head := part.heads.pop(name, None)) is not None:
             self._last += 1
             life = head >> 64
-            self._cells += (self._last, time, after, how, part.id, life, None, None)
+            self._cells += (time, after, how, part.id, life, None, None, None)
             self._deaths += (life, self._last, span_of(life, self._last))
             self._unwritten += 200
             if self._unwritten >= self._most_unwritten or len(self._cells) >= 4 * _ROWS * _WIDTH:
@@ -219,7 +241,7 @@ class HistoryFile:
     def latest(self, part: StoredPartition, names: Sequence[str]) -> dict[str, bytes]:
         """The values that these entities have now."""
         lives = {part.heads[name] // _DIGEST: name for name in names}
-        if not lives.keys().isdisjoint(self._cells[5::_WIDTH]):
+        if not lives.keys().isdisjoint(self._cells[4::_WIDTH]):
             self.commit()
         query = f"""
             SELECT json_group_array(json_array(born, dictionary, hex(value)))
@@ -232,24 +254,24 @@ class HistoryFile:
     def commit(self, seen: int | None = None) -> None:
         """Write what is waiting. With `seen`, that is all up to this time; without, its last moment may go on."""
         if self._cells:
-            self.last_time = self._cells[1 - _WIDTH]
+            self.last_time = self._cells[-_WIDTH]
         seen = max(self.seen, self.last_time - 1) if seen is None else seen
+        self._compress()
         with self._transaction():
-            for kind in self.kinds.values():
-                if kind.waiting:
-                    self._compress(kind)
             kinds = [cell for k in self._described for cell in (k.id, k.source, k.name, k.record)]
             placed = [cell for p in self._placed for cell in (p.id, p.kind.id, p.scope, p.scope_name, p.view)]
             self._insert("REPLACE INTO kinds {}", kinds, 4)
             self._insert("REPLACE INTO partitions {}", placed, 5)
-            self._insert("INSERT INTO changes {}", self._cells, _WIDTH)
-            self._insert("INSERT INTO lives {}", self._births, 5)
+            self._insert("REPLACE INTO former_names {}", [cell for row in self._renamed for cell in row], 2)
+            self._add_rows()
             ended = "UPDATE lives SET died = column2, span = column3 FROM ({}) WHERE born = column1"
             self._insert(ended, self._deaths, 3)
             self._db.execute("UPDATE extent SET seen = ?", (seen,))
         self.seen, has_grown, self._unwritten = seen, bool(self._cells), 0
-        for waiting in (self._described, self._placed, self._cells, self._births, self._deaths):
+        for waiting in (self._described, self._placed, self._renamed, self._cells, self._births, self._deaths):
             waiting.clear()
+        self._uses.clear()
+        del self._blob[1:]
         if has_grown:
             self.make_room()
 
@@ -268,22 +290,41 @@ class HistoryFile:
             places = ",".join([f"({','.join('?' * width)})"] * (len(some) // width))
             self._db.execute(statement.format(f"VALUES {places}"), some)
 
-    def _compress(self, kind: StoredKind) -> None:
-        cells, places, kind.waiting = self._cells, kind.waiting, []
-        values = [cells[place] for place in places]
-        kind.learn(values)
-        if kind.allowance < 0:
-            content = zstandard.compress(kind.new_dictionary())
-            kind.dictionary = (
-                self._db.execute("INSERT INTO dictionaries VALUES (NULL, 0, ?)", (content,)).lastrowid or 0
-            )
-        assert kind.compressor is not None
-        packed: Any = kind.compressor.multi_compress_to_buffer(values)
-        dictionary = kind.dictionary
-        for number, place in enumerate(places):
-            # SQLite's binding looks for an adapter for `bytes`, and not for this.
-            cells[place - 1], cells[place] = dictionary, bytearray(packed[number])
-        self._db.execute("UPDATE dictionaries SET uses = uses + ? WHERE id = ?", (len(values), dictionary))
+    def _add_rows(self) -> None:
+        if cells := self._cells:
+            rows = zip(*[iter(cells)] * _WIDTH, strict=True)
+            self._add(_ADD_CHANGES, rows, self._blob, first=self._last - len(cells) // _WIDTH + 1)
+            uses = [cell for each in self._uses.items() for cell in each]
+            self._insert("UPDATE dictionaries SET uses = uses + column2 FROM ({}) WHERE id = column1", uses, 2)
+        if births := self._births:
+            names = list(map(str.encode, births[2::3]))
+            sizes = list(map(len, names))
+            columns = births[::3], births[1::3], accumulate(sizes, initial=2), sizes, map(tag_of, births[2::3])
+            self._add(_ADD_LIVES, zip(*columns, strict=False), b"".join([b" ", *names]))
+
+    def _add(self, statement: str, rows: Iterable[Any], blob: bytes | bytearray, **more: int) -> None:
+        self._db.execute(statement, {"rows": msgspec.json.encode(list(rows)).decode(), "blob": blob, **more})
+
+    def _compress(self) -> None:
+        cells, blob = self._cells, self._blob
+        for kind in [kind for kind in self.kinds.values() if kind.waiting]:
+            places, kind.waiting = kind.waiting, []
+            values = [cells[place] for place in places]
+            kind.learn(values)
+            if kind.allowance < 0:  # if its values are never written, trimming drops it
+                content = zstandard.compress(kind.new_dictionary())
+                added = self._db.execute("INSERT INTO dictionaries VALUES (NULL, 0, ?)", (content,))
+                kind.dictionary = added.lastrowid or 0
+            assert kind.compressor is not None
+            packed: Any = kind.compressor.multi_compress_to_buffer(values)
+            dictionary, size = kind.dictionary, len(blob)
+            for number, place in enumerate(places):
+                cells[place - 2], cells[place - 1] = dictionary, len(blob) + 1
+                blob += (value := packed[number])
+                cells[place] = len(value)
+            self._uses[dictionary] += len(values)
+            self._unwritten += len(blob) - size + 200 * len(values)
+        self._raw = 0
 
     def make_room(self) -> None:
         """The last quarter of `max_size` is for the next transaction, and for SQLite's log."""
@@ -325,6 +366,8 @@ class HistoryFile:
             )
             empty = "SELECT value FROM json_each(?) WHERE NOT EXISTS (SELECT 1 FROM lives WHERE part = value)"
             gone = {row[0] for row in db.execute(f"DELETE FROM partitions WHERE id IN ({empty}) RETURNING id", (left,))}
+            if gone:
+                db.execute("DELETE FROM former_names WHERE part NOT IN (SELECT id FROM partitions)")
             db.execute("UPDATE extent SET begins = ?, trimmed = ?", (begins, to))
         self.begins, self._trimmed = begins, to
         if gone:

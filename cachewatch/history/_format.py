@@ -7,6 +7,7 @@ knows besides its entities is kept as entities of three reserved kinds, so it is
 from __future__ import annotations
 
 import sqlite3
+import zlib
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -50,11 +51,15 @@ CREATE TABLE partitions (
     id INTEGER PRIMARY KEY, kind INTEGER NOT NULL, scope TEXT NOT NULL, scope_name TEXT NOT NULL, view TEXT NOT NULL,
     UNIQUE (scope, kind)
 );
--- An entity, from the change that added it to the one that took it away. It lasted under 8 ** `span` changes.
+-- What the scope of a partition was called before its `scope_name`.
+CREATE TABLE former_names (part INTEGER, scope_name TEXT, PRIMARY KEY (part, scope_name)) WITHOUT ROWID;
+-- An entity, from the change that added it to the one that took it away. It lasted under 8 ** `span` changes. `tag` is
+-- a short hash of its name, which an index would otherwise hold a second time.
 CREATE TABLE lives (
-    born INTEGER PRIMARY KEY, part INTEGER NOT NULL, name TEXT NOT NULL, died INTEGER, span INTEGER NOT NULL
+    born INTEGER PRIMARY KEY, part INTEGER NOT NULL, name TEXT NOT NULL, tag INTEGER NOT NULL, died INTEGER,
+    span INTEGER NOT NULL
 );
-CREATE INDEX lives_by_name ON lives (name, part);
+CREATE INDEX lives_by_name ON lives (part, tag);
 CREATE INDEX lives_by_span ON lives (part, span);
 -- `life` is its `born`. `value` is the new one, or null; the old one is that of the life's previous change. With
 -- `after`, it happened at some time between that and `time`.
@@ -62,11 +67,20 @@ CREATE TABLE changes (
     id INTEGER PRIMARY KEY, time INTEGER NOT NULL, after INTEGER, type INTEGER NOT NULL, part INTEGER NOT NULL,
     life INTEGER NOT NULL, dictionary INTEGER, value BLOB
 );
-CREATE INDEX changes_by_life ON changes (life);
+-- A life's first change is found by its number.
+CREATE INDEX changes_by_life ON changes (life) WHERE id != life;
 CREATE INDEX changes_by_part ON changes (part);
 -- `content` is a zstd dictionary, itself compressed, and `uses` counts the values that need it.
 CREATE TABLE dictionaries (id INTEGER PRIMARY KEY AUTOINCREMENT, uses INTEGER NOT NULL, content BLOB NOT NULL);
 """
+
+
+def last_of(life: str, among: str = "1") -> str:
+    """SQL for the number of a life's last change among some, which must include its first."""
+    return f"coalesce((SELECT max(id) FROM changes WHERE life = {life} AND id != life AND {among}), {life})"
+
+
+VALUE_THEN = f"changes.id = {last_of('born', 'id <= :change')}"
 
 _SPANS = ", ".join(f"({span}, {8**span})" for span in range(1, 16))
 # Within a span, few of the lives that were born late enough have ended, so churn at other times costs nothing.
@@ -79,7 +93,7 @@ WHERE died IS NULL OR died > :change
 """
 _STATE = f"""
 SELECT name, dictionary, value FROM ({_LIVING})
-CROSS JOIN changes ON changes.id = (SELECT max(id) FROM changes WHERE life = born AND id <= :change)
+CROSS JOIN changes ON {VALUE_THEN}
 """
 _BISECT = """
 WITH RECURSIVE bounds (low, high) AS (
@@ -121,6 +135,10 @@ class FeedRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
 class GapRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     #: Why nothing was recorded from this change to the next. Empty once recording goes on.
     reason: str = ""
+
+
+def tag_of(name: str) -> int:
+    return zlib.crc32(name.encode()) & 0x7FFF
 
 
 def span_of(born: int, died: int) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import deque
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
@@ -21,14 +20,13 @@ from cachewatch.cache import (
     SourceState,
     State,
     Table,
-    is_position,
-    parse_path,
     refers_to,
 )
 from cachewatch.replication import KindFrame, set_coverage
 
 from ._archive import MICROSECONDS, Archive, Reading, decode
 from ._format import EVER, FEEDS, GAPS, KINDS, FeedRecord, GapRecord, KindRecord
+from ._ignoring import ignoring
 
 T = TypeVar("T")
 
@@ -63,7 +61,7 @@ class PastState(State):
         if not record.kept:
             self.left_out.append((source.name, kind))
             return None
-        table = source.tables[kind.name] = make(source, _ignoring(kind, record.ignored) if record.ignored else kind)
+        table = source.tables[kind.name] = make(source, ignoring(kind, record.ignored) if record.ignored else kind)
         self.index_as_asked(table)
         if record.ignored:
             table.left_out = (f"history ignores changes to {some_of(record.ignored)} of {kind.name}",)
@@ -107,23 +105,6 @@ class PastState(State):
 
 def not_live_since(time: int, record: FeedRecord) -> int:
     return time if record.live_until in (None, EVER) else min(time, record.live_until or time)
-
-
-def _ignoring(kind: Kind[Any], ignored: tuple[str, ...]) -> Kind[Any]:
-    """The kind, with whatever leads to, through or above an ignored path unknown."""
-    paths = [[*parse_path(text).reads()][-1][0] for text in ignored]
-    texts = [".".join(name for name in path if not is_position(name)) + "." for path in paths]
-
-    def unknown_field(value: Any, path: tuple[str, ...]) -> str | None:
-        asked = "".join(f"{name}." for name in path if not is_position(name))
-        for text in texts:
-            if text.startswith(asked) or asked.startswith(text):
-                return f"history ignores changes to {text[:-1]}"
-        return kind.unknown_field(value, path)
-
-    copied = copy.copy(kind)
-    vars(copied)["unknown_field"] = unknown_field
-    return copied
 
 
 class Moment(PastState):
@@ -314,9 +295,6 @@ class _Source(SourceState):
     def _find_called(self, text: str) -> dict[str, str]:
         with self._moment.reading() as file:
             parts = file.parts_called(text)
-            is_scope = bool(file.parts([number for number, *_ in file.kinds()], [text]))
-        if not (parts or is_scope):  # the file has only the last name of each, and this may be an earlier one
-            return super().scopes_called(text)
         scopes = {part.scope for part in parts}
         scopes.update(feed.scope for feed in self.feeds.values() if feed.scope and goes_by(feed.scope_name, text))
         return {scope: name for scope in scopes if (name := self.scope_name(scope)) and goes_by(name, text)}

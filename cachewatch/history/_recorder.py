@@ -10,7 +10,6 @@ import errno
 import fcntl
 import logging
 import os
-import secrets
 import sqlite3
 import threading
 import time
@@ -27,7 +26,7 @@ import zstandard
 from cachewatch.base import ConfigError, PathLike, check_path, describe_error, format_duration, some_of
 from cachewatch.cache import Change, FeedState, Kind, weigh_change
 from cachewatch.pipeline import Engine
-from cachewatch.replication import Catalog, KindFrame
+from cachewatch.replication import Catalog, KindFrame, kept_key
 from cachewatch.tasks import wall_clock
 
 from ._file import HistoryFile
@@ -46,11 +45,10 @@ _SECOND = 1_000_000
 _BEAT = 0.25  # between writes, in real seconds
 _SLOW_BATCH = _SECOND // 20
 _PAUSE = 10.0  # with no beat for so long, the process was stopped or the clock has jumped
-_DISTRUST = 3600.0  # after a pause nothing expires for so long: a wrong clock must not wipe history
+_DISTRUST = 3600.0  # after a pause, or as long an outage, nothing expires for so long: the clock may be wrong
 _SLOW_WRITE = 5.0
 _CLOSE_PATIENCE = 10.0
 _WEIGH_EVERY = 61  # weighing a change costs more than storing it
-_KEY_SIZE = 32
 
 _NOT_RUNNING = "cachewatch was not running"
 
@@ -200,7 +198,7 @@ class Recorder:
             weight, self._held = self._held + 300 * len(entries) + 8 * rows, 0
             self._queue.append((moment, entries, weight))
             self._weight_in += weight
-            if self._queued > MAX_QUEUED // 16:
+            if self._queued > MAX_QUEUED // 64:
                 self._wake.set()
 
     def _microseconds(self) -> int:
@@ -255,10 +253,12 @@ class Recorder:
     def _open(self) -> Known:
         self._close_file()
         # Fingerprints of secrets are keyed, and the key is not in the history file, so that can't test a guess.
-        if len(key := os.pread(self._lock, _KEY_SIZE, 0)) < _KEY_SIZE:
-            os.pwrite(self._lock, key := secrets.token_bytes(_KEY_SIZE), 0)
+        key = kept_key(self._lock)
+        self._state.secret_key = self._state.secret_key or key
         file = HistoryFile(self.path, self._rules.max_size, self._microseconds())
         self._scribe, known = Scribe(file, key), Known(file.seen)
+        if not self._has_started and self.now() - file.seen / _SECOND > _DISTRUST:
+            self._trusted_from = time.monotonic() + _DISTRUST
         for part, name, raw in file.load():
             if part.kind.name == FEEDS:
                 known.feeds[part.kind.source, part.scope, name] = msgspec.json.decode(raw, type=FeedRecord)

@@ -10,11 +10,12 @@ import msgspec
 
 from cachewatch.base import describe_error, encode_json, printable
 from cachewatch.cache import Added, Change, Forgotten, Kind, Removed, Row, Table, Updated
-from cachewatch.cache.fields import Path, field_names, flat, parse_path, values_at
+from cachewatch.cache.fields import field_names
 from cachewatch.replication import FeedFrame, Fingerprints, Redactor, new_packer
 
 from ._file import HistoryFile, StoredPartition
 from ._format import FEEDS, FORGOTTEN, KINDS, REMOVED, FeedRecord, unpack_entity
+from ._ignoring import plain_without
 
 #: Source, kind and scope.
 PartitionKey = tuple[str, str, str]
@@ -79,7 +80,6 @@ class Scribe:
         self.file = file
         self._redactor = Redactor(key)
         self._pack = new_packer().pack
-        self._paths: dict[tuple[str, ...], list[Path]] = {}
         self._unstored: set[tuple[PartitionKey, str]] = set()
 
     def write(self, time: int, entries: Iterable[Entry]) -> None:
@@ -191,11 +191,7 @@ class Scribe:
 
     def _essence(self, place: Place, value: Any, prints: Fingerprints | None) -> bytes:
         assert place.table is not None
-        if (paths := self._paths.get(place.ignored)) is None:
-            paths = self._paths[place.ignored] = [parse_path(path) for path in place.ignored]
-        plain = msgspec.json.decode(place.table.kind.to_json(value))
-        for path in paths:
-            _cut(plain, path)
+        plain = plain_without(place.table.kind, value, place.ignored)
         return msgspec.json.encode((plain, prints or None), order="sorted")
 
     def _mark(self, key: PartitionKey, name: str, time: int, problem: str | None) -> None:
@@ -216,23 +212,3 @@ class Scribe:
 def _no_longer_known(kind: Kind[Any], old: Any, new: Any) -> dict[str, Any]:
     names = [name for name in field_names(type(new)) if getattr(new, name) is None and getattr(old, name) is not None]
     return {name: getattr(old, name) for name in names if kind.unknown_field(new, (name,))}
-
-
-def _cut(plain: object, path: Path) -> None:
-    """Take out of plain data all that the path leads to."""
-    *steps, key = path.steps
-    if not isinstance(key, str):
-        for parent in values_at(plain, Path(tuple(steps))):
-            picked = {id(item) for item in key.pick(parent)}
-            if isinstance(parent, list):
-                parent[:] = [item for item in parent if id(item) not in picked]
-            elif picked:
-                parent.clear()
-        return
-    while True:
-        for parent in flat(values_at(plain, Path(tuple(steps)))):
-            if isinstance(parent, dict):
-                parent.pop(key, None)
-        if not steps or not isinstance(steps[-1], str):
-            return
-        key = f"{steps.pop()}.{key}"  # keys may hold dots themselves

@@ -3,7 +3,7 @@
 Programs use `cachewatch.UpstreamSource` and `open_cache(state_dir=...)`.
 """
 
-from ._describe import Decoder, Redactor, feed_frame, kind_frame, set_coverage
+from ._describe import Decoder, Redactor, feed_frame, kept_key, kind_frame, set_coverage
 from ._follower import Catalog, Rebuild
 from ._frames import JSON_LINES, MSGPACK, FeedFrame, Fingerprints, KindFrame, new_packer, unpack_extension
 from ._publisher import Publisher

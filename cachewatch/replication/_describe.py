@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,13 @@ Redact: TypeAlias = Callable[[Table, Any], tuple[Any, Fingerprints]]
 ROWS_PER_FRAME = 250
 #: A piece of a snapshot ends with the entity that takes it past this many bytes.
 PIECE_SIZE = 256 * 1024
+
+
+def kept_key(file: int) -> bytes:
+    """The key for a `Redactor` that this open file holds, or is now given."""
+    if len(key := os.pread(file, 32, 0)) < 32:
+        os.pwrite(file, key := secrets.token_bytes(32), 0)
+    return key
 
 
 class Redactor:

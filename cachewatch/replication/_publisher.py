@@ -35,7 +35,7 @@ class Publisher:
         self.snapshots = Snapshots(engine, self.log)
         self._encodings = Encodings(_ENTRY_ENCODINGS)
         self._turns = Turns()  # its own, so that a change does not queue behind snapshots
-        self._redactor = Redactor()
+        self._redactor = Redactor(engine.state.secret_key)
         self._streams: set[Stream] = set()
         self._waiting = trio.lowlevel.ParkingLot()
         self._past_resyncs = 0

@@ -28,6 +28,7 @@ from ._describe import (
     entity_frame,
     feed_frame,
     keep_secrets,
+    kept_key,
     kind_frame,
     set_coverage,
 )
@@ -357,7 +358,9 @@ class WarmStart:
 
     @asynccontextmanager
     async def keep(self, engine: Engine, sources: Sequence[Source]) -> AsyncIterator[None]:
-        with _exclusive(self._directory):
+        with _exclusive(self._directory) as lock:
+            with suppress(OSError):  # without it, a replica can't tell after our restart that a secret is unchanged
+                engine.state.secret_key = kept_key(lock)
             for source in sources:
                 if source.warm_start:
                     await self._restore(engine, source, [*engine.state.sources, *(other.name for other in sources)])
@@ -441,7 +444,7 @@ def _is_mid_batch(source: SourceState) -> bool:
 
 
 @contextmanager
-def _exclusive(directory: Path) -> Iterator[None]:
+def _exclusive(directory: Path) -> Iterator[int]:
     """The lock goes with the process, however that ends."""
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -453,6 +456,6 @@ def _exclusive(directory: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError("state_dir", f"another cachewatch is using {directory}") from None
-        yield
+        yield lock
     finally:
         os.close(lock)

@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import random
 import re
 import shlex
 import threading
@@ -152,3 +153,15 @@ def test_an_older_daemon_cannot_pass_the_present_off_as_the_past(status, body, l
                 assert "keeps no history" in answer.stderr and not answer.stdout
         finally:
             server.shutdown()
+
+
+def test_status_says_when_history_is_not_recorded(tmp_path):
+    text = random.Random(1).randbytes(1_200_000).hex()
+    huge = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "huge"}, "data": {"text": text}}
+    (tmp_path / "saved.json").write_text(json.dumps(huge))
+    (config := tmp_path / "config.toml").write_text(
+        'history = { directory = "past", max_size = "1MiB" }\nsources.saved = { type = "file", path = "saved.json" }'
+    )
+    with Daemon(config) as daemon:
+        daemon.wait_log("history has a gap")
+        assert "HISTORY  not recording: cannot write history.db" in invoke("status", "--server", daemon.url).stdout

@@ -218,3 +218,24 @@ async def test_a_scope_that_was_not_watched_is_not_taken_for_quiet(story):
     assert cache.history("note", scope="a").gaps[-1].reason == "a of other was not watched, or not kept"
     with pytest.raises(BadQuery, match="is not watched"):
         cache.history("note", scope="a", since=minute(15))
+
+
+async def test_a_renamed_scope_is_found_by_each_of_its_names(story):
+    async with story.run(site("1", "ann/blog"), pod("web", scope="1")) as cache:
+        await story.at(10, site("1", "ann/news"))
+        await story.at(20, pod("web", "Failed", scope="1"))
+        for name in ("blog", "ann/blog", "news"):
+            assert told(cache.history("pod", scope=name)) == ["found web", "updated web"]
+        await story.at(30, site("2", "ann/blog"), pod("other", scope="2"))
+        assert [each.phase for each in cache.at(minute(5)).list("pod", scope="blog")] == ["Running"]
+        assert cache.at(minute(5)).get("pod", "web", scope="blog")
+
+
+async def test_names_that_share_a_tag_are_told_apart(story, monkeypatch):
+    monkeypatch.setattr("zlib.crc32", lambda data: 7)
+    names = ["a", "b\0c", "é"]
+    async with story.run(*(pod(name, name) for name in names)) as cache:
+        await story.at(10, gone("a"), pod("é", "Failed"))
+        assert [cache.at(minute(5)).get("pod", name, scope="a").phase for name in names] == names
+        assert [len(cache.history("pod", name)) for name in names] == [2, 1, 2]
+        assert [each.type for each in net(cache, 5, name="é").entries] == ["changed"]

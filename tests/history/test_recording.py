@@ -533,3 +533,25 @@ async def test_one_that_was_undecodable_at_a_restart_is_seen_to_go(tmp_path, aut
         source.remove("item", "a")
         gone = await written(cache)
     assert (set(state(tmp_path, spared, "item")), set(state(tmp_path, gone, "item"))) == ({"a", "b"}, {"b"})
+
+
+async def test_a_clock_that_is_far_ahead_at_a_start_wipes_nothing(tmp_path, autojump_clock):
+    await run(tmp_path, scripted(a=1))
+    begins, now = extent(tmp_path)[0], wall_clock()
+    WALL_CLOCK.set(lambda: now() + 10**8)
+    await run(tmp_path, scripted(a=2))
+    assert (extent(tmp_path)[0], len(changes(tmp_path))) == (begins, 2)
+
+
+@pytest.mark.parametrize("kept", ["state_dir", "history"])
+async def test_a_replica_takes_no_restart_of_its_primary_for_a_change_of_secrets(tmp_path, autojump_clock, kept):
+    link, source, place = MemoryLink(), scripted(), tmp_path / "primary"
+    options = {kept: History(directory=place) if kept == "history" else place}
+    counts = []
+    for password in ("hunter2", "hunter2", "hunter3"):
+        source.put("account", "ann", Account("ann", password))
+        async with publishing(source, links=[link], **options):
+            await trio.sleep(1)
+            await run(tmp_path, link)
+        counts.append(len(changes(tmp_path)))
+    assert counts == [1, 1, 2]

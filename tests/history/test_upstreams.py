@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 import cachewatch
+from cachewatch._files import file_source
 from cachewatch.reading import engine_of
 from cachewatch.testing import FakeJuju
 from tests.support.history_file import changes, extent, is_live, news, state
@@ -113,3 +114,10 @@ async def test_a_list_after_a_watch_finds_only_what_happened_in_kubernetes(tmp_p
     old, new = (change.fingerprints for change in changes(tmp_path) if change.name == "edited")
     assert [name for name in old if old[name] != new[name]] == ["password"]
     assert base64.b64encode(b"hunter").decode() not in repr(changes(tmp_path))
+
+
+async def test_a_namespace_of_a_saved_file_has_a_history(tmp_path):
+    (path := tmp_path / "pod.yaml").write_text("{apiVersion: v1, kind: Pod, metadata: {name: web, namespace: shop}}")
+    async with recording(tmp_path, file_source(path, "saved")) as cache:
+        assert [change.key.name for change in cache.history("pods", scope="shop")] == ["web"]
+        assert cache.history("pods").narrowed == cache.list("pods").narrowed == ("saved has pods only in shop",)

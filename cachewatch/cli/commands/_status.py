@@ -141,6 +141,8 @@ async def _fleet(origin: Origin, selector: Selector) -> list[Line]:
     summaries, sources = await origin.summaries(selector.source), await origin.sources()
     sources = [source for source in sources if selector.source in (None, source["name"])]
     banners = [*([past_banner(origin.at)] if origin.at else ()), *_banners(summaries, sources)]
+    if origin.history_problem:
+        banners.append(banner("HISTORY", origin.history_problem))
     return separated([banners, _feed_lines(sources, past=bool(origin.at)), _fleet_lines(summaries["items"])])
 
 
