@@ -105,6 +105,9 @@ class Kind(Generic[V]):
     __deriver__: Any = None
     # For the built-in kinds: how the page arranges and links their entities.
     __display__: Display = Display()
+    # For the built-in kinds that are very numerous: all that a search looks at, sooner than their columns give it.
+    # It is given values that are not redacted, so it must read no secret.
+    __search_text__: Callable[[V], str] | None = None
 
     def __init__(
         self,
@@ -144,6 +147,10 @@ class Kind(Generic[V]):
     def __cure__(self, cls: type) -> str | None:
         """What to do about a class that stands for none of the cache's kinds."""
         return None
+
+    def __addresses__(self, value: V) -> Iterable[str]:
+        """For the built-in kinds: the entity's own addresses and host names, which a search ranks after its name."""
+        return ()
 
     def version(self, value: V) -> str:
         """For a kind that is `versioned`: the upstream's version of the value."""

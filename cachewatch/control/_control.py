@@ -502,6 +502,7 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
     jobs = Jobs(view, handlers, Outside(view, handlers, workers, lease))
     registry.running = Running(cache, store, jobs, Pools(ledger, view, operations, engine.portal))
     engine.collectors.append(collect)
+    engine.reconciler_reports = partial(registry.reconcilers.reports, cache)
     chores: list[Callable[[], Awaitable[object]]] = [workers.run, janitor.run, health.run, rechecks.run, sweep]
     patience = Patience()
     try:
@@ -519,7 +520,7 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
                         patience.run_out()
     finally:
         engine.collectors.remove(collect)
-        registry.running = None
+        registry.running = engine.reconciler_reports = None
 
 
 @contextlib.asynccontextmanager

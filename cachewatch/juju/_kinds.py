@@ -24,6 +24,7 @@ WATCHED_KINDS = frozenset(name for name, _ in NAMING.values())
 STATUS_KINDS = WATCHED_KINDS - {"charm", "branch", "annotation", "action", "block"}
 
 _CONTROLLER_SECRET = re.compile(r"secret|password|token|private-key|static-(key|session)|caas-image-repo")
+_LISTED_ADDRESSES = re.compile(r'"ip-addresses": ?\["([^]]*)"\]')
 
 
 def _hidden(config: Config | None, hide: Hide) -> Config | None:
@@ -136,6 +137,34 @@ class RelationKind(JujuKind[entities.Relation]):
         return value.id
 
 
+class UnitKind(JujuKind[entities.Unit]):
+    def __addresses__(self, value: entities.Unit) -> Iterable[str]:
+        return () if value.principal else filter(None, (value.public_address, value.private_address))
+
+    def __search_text__(self, unit: entities.Unit) -> str:
+        workload, agent = unit.workload_status, unit.agent_status
+        return (
+            f"{workload.current} {workload.message or ''} {agent.current} {agent.message or ''} {unit.life or ''} "
+            f"{unit.public_address or ''} {unit.private_address or ''} {unit.provider_id or ''}"
+        )
+
+
+class MachineKind(ConfiguredKind):
+    def __addresses__(self, value: entities.Machine) -> Iterable[str]:
+        reported = [address.value for address in value.addresses or ()]
+        # Only status has those of a machine's other interfaces.
+        others = _LISTED_ADDRESSES.findall(value.extras) if value.extras else ()
+        names = value.dns_name, value.hostname, *reported, *(value.ip_addresses or ())
+        return filter(None, [*names, *(each for listed in others for each in listed.split('","'))])
+
+    def __search_text__(self, machine: entities.Machine) -> str:
+        statuses = filter(None, (machine.agent_status, machine.instance_status, machine.modification_status))
+        hardware = machine.hardware_characteristics
+        facts = machine.life, machine.instance_id, machine.base, machine.series, hardware and hardware.availability_zone
+        said = [f"{status.current} {status.message or ''}" for status in statuses]
+        return " ".join([*said, *filter(None, facts), *self.__addresses__(machine)])
+
+
 def _by_status(*fields: str) -> dict[str, str]:
     return {field: f"{field}.current" for field in fields}
 
@@ -158,8 +187,8 @@ def make_kinds(joiner: Joiner | None = None) -> tuple[Kind[Any], ...]:
         ApplicationKind(entities.Application, packing, _by_status("status")),
         JujuKind(entities.RemoteApplication, packing),
         JujuKind(entities.Offer, packing),
-        ConfiguredKind(entities.Machine, packing, _by_status("agent_status", "instance_status")),
-        JujuKind(entities.Unit, packing, placement | _by_status("workload_status", "agent_status")),
+        MachineKind(entities.Machine, packing, _by_status("agent_status", "instance_status")),
+        UnitKind(entities.Unit, packing, placement | _by_status("workload_status", "agent_status")),
         RelationKind(entities.Relation, packing, {"application": _related_applications}),
         BranchKind(entities.Branch, packing, {"name": "name"}),
         JujuKind(entities.Annotation, packing),

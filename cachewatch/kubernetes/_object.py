@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 import msgspec
 
 from cachewatch.base import BadQuery, describe_error
-from cachewatch.cache import REDACTED, FrozenDict, Hide, Kind, LazyView, Unconvertible, Withheld
+from cachewatch.cache import REDACTED, FrozenDict, Hide, Kind, LazyView, Unconvertible, Withheld, at, parse_path, texts_at
 
 from ._classes import told_type, top_fields, type_of
 from ._display import display_of
@@ -31,6 +31,13 @@ _HARMLESS = frozenset(
     ]
 )
 _VERSIONS = ("metadata.resourceVersion", "metadata.generation")
+_BALANCERS = ("status.loadBalancer.ingress.ip", "status.loadBalancer.ingress.hostname")
+_ADDRESSES = {
+    "pods": ("status.podIP", "status.podIPs.ip"),
+    "nodes": ("status.addresses.address",),
+    "services": ("spec.clusterIP", "spec.clusterIPs", "spec.externalIPs", *_BALANCERS),
+    "ingresses.networking.k8s.io": ("spec.rules.host", *_BALANCERS),
+}
 _HEAD = {"apiVersion", "kind", "metadata"}
 #: Distinct namespaces and sets of labels that are remembered for sharing.
 _POOL_SIZE = 8192
@@ -340,6 +347,12 @@ class ObjectKind(Kind[Object]):
             return f"{cls.__name__} is not watched; {_to_watch(cls)}"
         except BadQuery as error:
             return error.problem
+
+    def __addresses__(self, value: Object) -> Iterable[str]:
+        data = value.decode() if self.name in _ADDRESSES else None
+        if data is None or at(data, "spec.hostNetwork"):  # it would be its node's
+            return ()
+        return [text for path in _ADDRESSES[self.name] for text in texts_at(data, parse_path(path))]
 
     def labels(self, value: Object) -> Mapping[str, str]:
         return value.labels

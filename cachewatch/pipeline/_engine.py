@@ -81,6 +81,8 @@ class Engine:
         self.collectors: list[Callable[[], Iterable[Any]]] = []
         #: The running `history.Recorder`, if history is kept.
         self.history: Any = None
+        #: While a control runs: gives the `Report` of each reconciler, with up to so many failing keys.
+        self.reconciler_reports: Callable[[int], Sequence[Any]] | None = None
         #: A long read takes one before each slice, so that the feeds and probes never wait for many.
         self.turns = Turns()
         self._scans = trio.Semaphore(_SCANS_AT_ONCE)

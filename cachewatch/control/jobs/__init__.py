@@ -3,7 +3,7 @@
 from ._command import Command
 from ._handlers import MAX_SUBJECT_LENGTH, Handler, HandlerOptions, JobContext, check_input, external
 from ._janitor import Janitor
-from ._job import HISTORY_KIND, JOB_KIND, Entry, Job, JobError, JobFailed, Submission, update
+from ._job import HISTORY_KIND, JOB_KIND, Entry, Job, JobError, JobFailed, Submission, archived, decode, update
 from ._jobs import Jobs, not_found, prepare
 from ._origin import Origin, Receipt
 from ._outside import JobClaim, Outside
@@ -39,7 +39,9 @@ __all__ = [
     "View",
     "Webhook",
     "Workers",
+    "archived",
     "check_input",
+    "decode",
     "external",
     "fields_in",
     "job_fields",

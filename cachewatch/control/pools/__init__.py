@@ -1,6 +1,6 @@
 """Resource pools, which share a capacity among jobs. Programs use the names that `cachewatch.control` exports."""
 
-from ._ledger import LEDGER_KIND, Admission, Grant, Ledger, PoolState, why_never
+from ._ledger import LEDGER_KIND, Admission, Grant, Ledger, PoolState, state_in, why_never
 from ._pools import DeclarationError, Declared, Operations, Pool, Pools, Terms, describe, read_resources
 from ._tree import (
     DEFAULT_POOL,
@@ -39,5 +39,6 @@ __all__ = [
     "describe",
     "first_tree",
     "read_resources",
+    "state_in",
     "why_never",
 ]

@@ -53,6 +53,15 @@ class PoolState(NamedTuple):
     served: tuple[str, ...] = ()
 
 
+def state_in(record: Record, tree: Tree | None = None) -> PoolState:
+    """`tree` is the record's, if that is known already."""
+    try:
+        status = msgspec.convert(record.status, _Status)
+        return PoolState(tree or Tree(msgspec.convert(record.spec, _Spec).pools), status.grants, tuple(status.served))
+    except (msgspec.ValidationError, KeyError) as error:
+        raise StoreError(f'the record {LEDGER_KIND} "{_NAME}" is damaged: {error}') from error
+
+
 def allocation_of(grants: Iterable[Grant]) -> PerPool:
     allocation: PerPool = {}
     for grant in grants:
@@ -81,12 +90,7 @@ class Ledger:
         if record.name != _NAME or (known is not None and record.version <= known.version):
             return
         same_tree = known is not None and (known.uid, known.generation) == (record.uid, record.generation)
-        try:
-            tree = self.state.tree if same_tree else Tree(msgspec.convert(record.spec, _Spec).pools)
-            status = msgspec.convert(record.status, _Status)
-        except (msgspec.ValidationError, KeyError) as error:
-            raise StoreError(f'the record {LEDGER_KIND} "{_NAME}" is damaged: {error}') from error
-        self._record, self.state = record, PoolState(tree, status.grants, tuple(status.served))
+        self._record, self.state = record, state_in(record, self.state.tree if same_tree else None)
 
     async def read(self) -> PoolState:
         """The state as it is now."""
