@@ -49,6 +49,8 @@ async def _serve(request: Request) -> Response:
 
 
 def page_routes(served: Served) -> list[Route]:
+    served.publisher.log.keeps_tail = served.engine.history is None
+
     @functools.cache
     def answers() -> Handler:
         from .views import VIEWS, Answers  # so that a daemon which no one looks at never loads it

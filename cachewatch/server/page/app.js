@@ -7,17 +7,22 @@ import { address, amended, forgetPlaces, go, here, keepingPlace } from "./place.
 import { browse } from "./view-browse.js";
 import { entity } from "./view-entity.js";
 import { feeds, overview } from "./view-overview.js";
+import { changes } from "./view-changes.js";
+import { momentForm, timeline } from "./view-timeline.js";
 import { empty, heading, status } from "./widgets.js";
 
 /** Each takes the address's parameters, and gives {title, content}. */
 const VIEWS = {
   "": overview,
+  changes,
+  timeline,
   feeds,
   browse,
   entity,
 };
 const SECTIONS = [
   ["", "Overview"],
+  ["changes", "Changes"],
   ["feeds", "Feeds"],
 ];
 /** For how long the last view stays while the next is awaited, so that a quick answer needs no flash of nothing. */
@@ -65,6 +70,7 @@ export function draw({ moved = false } = {}) {
       patch(part("sections"), SECTIONS.map(link));
       patch(
         part("session"),
+        pulse.answer?.data && momentForm(),
         place.at ? status("past", "Past") : state,
         session.token && h("button", { type: "button", key: "forget", onclick: () => lock("") }, "Forget token"),
       );

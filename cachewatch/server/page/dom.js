@@ -68,6 +68,7 @@ function update(node, child, id) {
     const value = child.attributes[name];
     if (name === "key" || value === before[name]) continue;
     if (name.startsWith("on")) node[name] = value ?? null;
+    else if (name === "style") node.style.cssText = value ?? ""; // the policy forbids the attribute
     else if (value == null || value === false) node.removeAttribute(name);
     else node.setAttribute(name, value === true ? "" : visible(String(value)));
   }

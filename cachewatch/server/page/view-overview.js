@@ -4,6 +4,8 @@ import { ask } from "./ask.js";
 import { h } from "./dom.js";
 import { age, count, number, sentence } from "./format.js";
 import { address, scopeAddress } from "./place.js";
+import { recentChanges } from "./view-changes.js";
+import { recentFailures } from "./view-timeline.js";
 import { empty, heading, levelChips, pager, section, status, table, tiles } from "./widgets.js";
 
 export function overview({ page, show }) {
@@ -28,7 +30,9 @@ export function overview({ page, show }) {
         h("div", sections.length ? sections : empty(isWaiting ? "No data yet." : "There are no models or objects.")),
         h(
           "aside",
+          recentFailures(),
           section("Feeds", h("a", { href: address({ view: "feeds" }) }, "Details"), sourceList(sources, source_count)),
+          recentChanges(),
         ),
       ),
     ],

@@ -2,9 +2,11 @@
 
 from ._answers import Answers as Answers, View
 from ._browse import browse
+from ._changes import change, changes
 from ._entity import entity
 from ._feeds import feeds, pulse
 from ._overview import overview
+from ._timeline import incidents, timeline
 
 VIEWS: dict[str, View] = {
     "pulse": pulse,
@@ -12,4 +14,8 @@ VIEWS: dict[str, View] = {
     "feeds": feeds,
     "browse": browse,
     "entity": entity,
+    "changes": changes,
+    "change": change,
+    "incidents": incidents,
+    "timeline": timeline,
 }

@@ -15,6 +15,7 @@ from cachewatch.cache import (
     Partition,
     Row,
     SourceState,
+    Table,
     at,
     key_doubt,
     natural_order,
@@ -46,13 +47,17 @@ def health_of(row: Row) -> Health:
     if doubt and (why := key_doubt(table, scope, row.name, table.source.feeds_near(scope))):
         return Health("unknown", "unreadable", why)
     if row.health is None:
-        try:
-            level, status, reason = table.kind.columns.rate(table.kind.encode(table.redacted(row.value)))
-        except RecursionError:
-            level, status, reason = "unknown", "unreadable", "it is nested too deeply"
-        row.health = _share(level, clip(status, 80), clip(reason))
+        row.health = health_of_value(table, row.value)
     found: Health = row.health
     return found
+
+
+def health_of_value(table: Table, value: object) -> Health:
+    try:
+        level, status, reason = table.kind.columns.rate(table.kind.encode(table.redacted(value)))
+    except RecursionError:
+        level, status, reason = "unknown", "unreadable", "it is nested too deeply"
+    return _share(level, clip(status, 80), clip(reason))
 
 
 def shown_rows(partition: Partition) -> list[Row]:
@@ -124,12 +129,15 @@ def scope_label(source: SourceState, scope: str) -> str:
 
 def title_of(row: Row) -> str:
     """What people call it."""
-    table = row.partition.table
+    return title_of_value(row.partition.table, row.name, row.value)
+
+
+def title_of_value(table: Table, name: str, value: object) -> str:
     if table.kind.name in JOB_KINDS:
-        data = table.kind.encode(table.redacted(row.value))
+        data = table.kind.encode(table.redacted(value))
         if (action := at(data, "spec.action")) and (subject := at(data, "spec.subject")):
             return clip(f"{action} for {subject}", 200)
-    return clip(row.name, 300)
+    return clip(name, 300)
 
 
 def entity_row(row: Row, *, with_cells: bool = False, wide: bool = False) -> Data:

@@ -1,0 +1,250 @@
+"""Health over time: the lanes of a scope's units or Pods, and the failures of a scope or of the fleet."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import attrs
+
+from cachewatch.base import BadQuery
+from cachewatch.cache import Health, Key, Query, Selection, Table, at, differences, natural_order
+from cachewatch.reading import PastChange, engine_of
+
+from ._answers import Data, Look, Steps
+from ._changes import entry, identify, is_about_status
+from ._rows import WORST_FIRST, clip, health_of, page_of, scope_label, shown_rows
+from ._trail import Trail, healths, is_chatter, walk
+
+_LANE_KINDS = ("unit", "pods")
+#: Their health only sums up that of others.
+_SUMS = ("model", "application", "replicasets")
+_LANES_PER_PAGE = 30
+_MOST_SEGMENTS = 100
+_MOST_MARKS = 200
+_MOST_EXAMINED = 5000
+_LONGEST_SPAN = 366 * 86400
+_DAY = 86400
+#: Failures in one scope with no longer between them are one incident.
+_PAUSE = 300
+#: Feeds may bring a cause a moment after its effect.
+_SLACK = 2
+_INCIDENTS_SHOWN, _FAILURES_SHOWN, _CAUSES_SHOWN = 4, 4, 3
+
+
+class _Turn(NamedTuple):
+    """A change to an entity's health. None stands for not being there."""
+
+    time: float
+    before: Health | None
+    after: Health | None
+    how: str
+
+
+@attrs.define
+class _Story:
+    """What a walk finds. It keeps no entity's value."""
+
+    look: Look
+    application: str | None = None
+    with_edits: bool = False
+    #: All newest first.
+    turns: defaultdict[Key, list[_Turn]] = attrs.Factory(lambda: defaultdict(list))
+    failures: list[Data] = attrs.Factory(list)
+    edits: list[Data] = attrs.Factory(list)
+
+    def visit(self, change: PastChange) -> bool:
+        table, key = change.__table__, change.key
+        if is_chatter(table):
+            return True
+        if self.with_edits and _is_edit(change):
+            if len(self.edits) == _MOST_MARKS:
+                return False
+            self.edits.append(entry(self.look, change))
+        value = change.old if change.new is None else change.new
+        if key.kind.partition(".")[0] in _SUMS or not _belongs(table, key.name, value, self.application):
+            return True
+        before, after = healths(change)
+        if before == after:
+            return True
+        later = self.turns[key]
+        if after is not None and change.type != "found" and _severity(after) > _severity(before):
+            end = next((turn for turn in reversed(later) if not _severity(turn.after)), None)
+            outcome = end and {"time": end.time, "how": end.how}
+            self.failures.append(identify(self.look, change) | after._asdict() | {"end": outcome})
+        later.append(_Turn(change.time.timestamp(), before, after, change.type))
+        return True
+
+    def incidents(self) -> list[Data]:
+        """Failures come before warnings, and then the latest first. Each lists its entities as they began to fail."""
+        groups: list[list[Data]] = []
+        latest: dict[tuple[str, str], list[Data]] = {}
+        for failure in reversed(self.failures):
+            group = latest.get(place := (failure["source"], failure["scope"]))
+            if group is None or failure["time"] - group[-1]["time"] > _PAUSE:
+                groups.append(group := [])
+                latest[place] = group
+            group.append(failure)
+        groups.sort(key=lambda group: (all(each["level"] != "red" for each in group), -group[0]["time"]))
+        return [self._incident(group) for group in groups]
+
+    def _incident(self, group: list[Data]) -> Data:
+        worst: dict[tuple[str, str], Data] = {}
+        for failure in sorted(group, key=lambda each: each["level"] != "red"):
+            worst.setdefault((failure["kind"], failure["name"]), failure)
+        began = group[0]["time"]
+        causes = [edit for edit in self.edits if edit["time"] <= began + _SLACK]
+        return {"time": began, "failures": list(worst.values()), "causes": causes[:_CAUSES_SHOWN]}
+
+
+def _severity(health: Health | None) -> int:
+    return {"red": 2, "yellow": 1}.get(health.level, 0) if health else 0
+
+
+def _is_edit(change: PastChange) -> bool:
+    """Whether someone may have done it, as with config, a charm or an image; not a report of how things stand."""
+    table = change.__table__
+    if change.type == "found" or table.kind.name == "unit":
+        return False
+    if table.kind.name == "pods":
+        return change.type == "updated" and _images(table, change.old) != _images(table, change.new)
+    if change.type != "updated":
+        return True
+    return any(not (each.noise or is_about_status(each)) for each in differences(table, change.old, change.new))
+
+
+def _images(table: Table, pod: object) -> list[Any]:
+    containers = at(table.kind.encode(pod), "spec.containers")
+    return [at(each, "image") for each in containers] if isinstance(containers, list | tuple) else []
+
+
+def _belongs(table: Table, name: str, value: object, application: str | None) -> bool:
+    """A Pod belongs to the workload that made it."""
+    if application is None:
+        return True
+    if table.kind.name != "pods":
+        return table.kind.name == "unit" and name.rpartition("/")[0] == application
+    owners = at(table.kind.encode(value), "metadata.ownerReferences")
+    names = application, f"{application}-{table.kind.labels(value).get('pod-template-hash')}"
+    return isinstance(owners, list | tuple) and any(at(owner, "name") in names for owner in owners)
+
+
+async def _follow(story: _Story, query: Query, since: float) -> Trail:
+    """Kinds that only chatter would use up the walk, so they are not asked for."""
+    look = story.look
+    with look.state.lock:
+        tables = look.state.tables(None, query.source)
+    if any(map(is_chatter, tables)) and (kinds := {table.kind.name for table in tables if not is_chatter(table)}):
+        try:
+            narrow = Query(sorted(kinds), query.source, query.scope)
+            return await walk(look, narrow, story.visit, most=_MOST_EXAMINED, since=since)
+        except BadQuery as error:
+            if error.parameter != "kind":  # history leaves one of them out
+                raise
+    return await walk(look, query, story.visit, most=_MOST_EXAMINED, since=since)
+
+
+def _brief(look: Look, incidents: list[Data], size: int) -> Data:
+    def draw(incident: Data) -> Data:
+        failures = incident["failures"]
+        return incident | {"failures": failures[:size], "more": max(0, len(failures) - size)}
+
+    return page_of(look, incidents, draw, _INCIDENTS_SHOWN, "incidents")
+
+
+async def incidents(look: Look) -> Data:
+    """What began to fail in the last day, in any scope."""
+    story = _Story(look)
+    trail = await _follow(story, Query(), look.now - _DAY)
+    reach = {"since": trail.since // 60 * 60 + 60 if trail.since < look.now - 60 else int(trail.since)}
+    return _brief(look, story.incidents(), 2) | reach | {"history": trail.is_history, "has_gaps": bool(trail.gaps())}
+
+
+async def timeline(look: Look) -> Data:
+    """The `span` of seconds up to the moment shown. Lanes are worked out backwards, from how things then stood."""
+    text = look.text("span") or "3600"
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and 0 < int(text) <= _LONGEST_SPAN):
+        raise BadQuery("span", f"expected a number of seconds up to a year, got {text!r:.80}")
+    until = look.now
+    query = Query(None, look.text("source"), look.text("scope") or "")
+    story = _Story(look, look.text("application"), with_edits=True)
+    standing = look
+    if look.engine.history is not None and not look.is_past and any(f.readable for f in look.state.not_live):
+        # A warm start may have restored something older than history has.
+        standing = attrs.evolve(look, engine=engine_of(await look.engine.history.past.open("now")))
+    label, rows = await standing.read(_standing(standing, query, story.application))
+    trail = await _follow(story, query, until - int(text))
+    order = await look.read(_in_order(look, rows, story))
+
+    def lane(key: Key) -> Data:
+        turns = story.turns.get(key, [])
+        last = turns[0].after if turns else rows[key]
+        gone = {"gone": turns[0].how, "time": turns[0].time} if last is None else {}
+        return {**key._asdict(), "title": clip(key.name, 300), "segments": _segments(turns, last, trail, until), **gone}
+
+    named = (each["in"] for each in (*story.edits, *story.failures))
+    return {
+        "in": label or next(named, query.scope or query.source),
+        "since": until - int(text),
+        "until": until,
+        "known_since": trail.since,
+        "is_cut": trail.older is not None,
+        "history": trail.is_history,
+        "lanes": page_of(look, order, lane, _LANES_PER_PAGE),
+        "gaps": trail.gaps(),
+        "edits": list(map(_mark, story.edits)),
+        "incidents": _brief(look, story.incidents(), _FAILURES_SHOWN),
+    }
+
+
+def _mark(edit: Data) -> Data:
+    text = ", ".join(each["path"] for each in edit["differences"][:2]) or edit["type"]
+    return {name: edit[name] for name in ("source", "scope", "kind", "title", "time")} | {"text": clip(text, 200)}
+
+
+def _standing(look: Look, query: Query, application: str | None) -> Steps[tuple[str, dict[Key, Health]]]:
+    """The scope's name, and the health of those that get a lane even if nothing happened to them."""
+    selection, found = Selection(look.state, query), dict[Key, Health]()
+    has_lanes = any(table.kind.name in _LANE_KINDS for table in selection.tables) and bool(query.scope)
+    for partition in selection.partitions():
+        table = partition.table
+        is_wanted = table.kind.name in _LANE_KINDS if has_lanes else not is_chatter(table)
+        for row in shown_rows(partition) if is_wanted else ():
+            if _belongs(table, row.name, row.value, application):
+                found[row.key] = health_of(row)
+            if look.is_due():
+                yield
+    scope = selection.scope or ""
+    return next((scope_label(each, scope) for each in selection.sources if each.scope_name(scope)), ""), found
+
+
+def _in_order(look: Look, rows: dict[Key, Health], story: _Story) -> Steps[list[Key]]:
+    """By the worst health of the span. An entity of another kind gets a lane if it was troubled."""
+    groups: dict[int, list[tuple[list[str | int], Key]]] = defaultdict(list)
+    for key in rows.keys() | story.turns.keys():
+        seen = [each for turn in story.turns.get(key, ()) for each in (turn.before, turn.after) if each] or [rows[key]]
+        if key in rows or key.kind in _LANE_KINDS or any(map(_severity, seen)):
+            groups[min(WORST_FIRST.index(each.level) for each in seen)].append((natural_order(key.name), key))
+        if look.is_due():
+            yield
+    order: list[Key] = []
+    for _, group in sorted(groups.items()):
+        order += [key for _, key in sorted(group)]
+        yield
+    return order
+
+
+def _segments(turns: list[_Turn], last: Health | None, trail: Trail, until: float) -> list[Data]:
+    """Where there are too many to tell apart, each slot of time shows its worst."""
+    spans: list[tuple[float, float, Health]] = []
+    end, health = until, last
+    for start, before in [*((turn.time, turn.before) for turn in turns), (trail.since, None)]:
+        if health is not None and start <= end:
+            spans.append((start, end, health))
+        end, health = min(start, end), before
+    slot = (until - trail.since) / _MOST_SEGMENTS if len(spans) > _MOST_SEGMENTS else 0
+    merged: list[tuple[float, float, Health]] = []
+    for start, end, each in reversed(spans):
+        if merged and end - merged[-1][0] < slot:
+            began, _, other = merged.pop()
+            start, each = began, min(other, each, key=lambda health: WORST_FIRST.index(health.level))
+        merged.append((start, end, each))
+    return [{"start": a, "end": b, **each._replace(reason=clip(each.reason, 160))._asdict()} for a, b, each in merged]
