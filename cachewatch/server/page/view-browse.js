@@ -71,7 +71,7 @@ function scopeView(data, list) {
   const summary = () => [
     part("Needs attention", data.attention, attention),
     data.sections.map((each) => part(each.title, each, scopeAddress(source, scope, each.kind))),
-    !data.sections.length && empty(data.doubt ? "Nothing is known to be here yet." : "Nothing here."),
+    !data.sections.length && empty(data.doubt ? "Nothing is known of this yet. It may exist, and hold anything." : "Nothing here."),
   ];
   return {
     title,
