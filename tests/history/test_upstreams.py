@@ -117,7 +117,7 @@ async def test_a_list_after_a_watch_finds_only_what_happened_in_kubernetes(tmp_p
 
 
 async def test_a_namespace_of_a_saved_file_has_a_history(tmp_path):
-    (path := tmp_path / "pod.yaml").write_text("{apiVersion: v1, kind: Pod, metadata: {name: web, namespace: shop}}")
+    (path := tmp_path / "pod.yaml").write_text("apiVersion: v1\nkind: Pod\nmetadata: {name: web, namespace: shop}")
     async with recording(tmp_path, file_source(path, "saved")) as cache:
         assert [change.key.name for change in cache.history("pods", scope="shop")] == ["web"]
         assert cache.history("pods").narrowed == cache.list("pods").narrowed == ("saved has pods only in shop",)
