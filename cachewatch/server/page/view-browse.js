@@ -4,6 +4,7 @@ import { ask } from "./ask.js";
 import { h } from "./dom.js";
 import { number, sentence } from "./format.js";
 import { address, entityAddress, here, scopeAddress } from "./place.js";
+import { recentChanges } from "./view-changes.js";
 import { chip, empty, entityTable, flag, heading, levelChips, pager, section, tiles, verdict } from "./widgets.js";
 
 export function browse(place) {
@@ -60,6 +61,8 @@ function scopeView(data, list) {
   const attention = address({ view: "browse", source, scope, list: "attention" });
   const tabs = [
     chip(scopeAddress(source, scope), !data.list, "Summary"),
+    h("a.chip", { href: address({ view: "timeline", source, scope }) }, "Timeline"),
+    scope && h("a.chip", { href: address({ view: "changes", source, scope }) }, "Changes"),
     data.list && !kind && list && chip(attention, true, "Needs attention"),
     data.tabs.map((tab) => chip(scopeAddress(source, scope, tab.kind), tab.kind === kind, tab.title, h("b", number(tab.total)))),
     owner && h("a.chip", { href: entityAddress(owner) }, "Settings"),
@@ -72,6 +75,7 @@ function scopeView(data, list) {
     part("Needs attention", data.attention, attention),
     data.sections.map((each) => part(each.title, each, scopeAddress(source, scope, each.kind))),
     !data.sections.length && empty(data.doubt ? "Nothing is known of this yet. It may exist, and hold anything." : "Nothing here."),
+    scope && recentChanges({ source, scope }),
   ];
   return {
     title,

@@ -82,8 +82,10 @@ function changeList({ items, gaps, doubts, since, older, history }, selection) {
   ];
 }
 
-export const gapText = ({ start, end }) =>
-  end ? `${clock(start)} to ${clock(end)} (${duration(end - start)})` : `since ${clock(start)}`;
+export function gapText({ start, end }) {
+  if (!end) return `since ${clock(start)}`;
+  return end - start < 1 ? `for a moment at ${clock(start)}` : `from ${clock(start)} to ${clock(end)} (${duration(end - start)})`;
+}
 
 const gapItem = (gap) =>
   h("li.gap.hatched", { key: gap.start }, h("b", `Not watching ${gapText(gap)}`), h("div.muted", sentence(gap.why)));

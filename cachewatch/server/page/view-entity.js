@@ -5,6 +5,8 @@ import { h } from "./dom.js";
 import { clock, count, fullName, momentText, number } from "./format.js";
 import { address, amended, scopeAddress } from "./place.js";
 import { absent, notes } from "./view-browse.js";
+import { recentChanges } from "./view-changes.js";
+import { timelineLink } from "./view-timeline.js";
 import { cellOf, entityTable, flag, heading, marks, pager, section, status } from "./widgets.js";
 
 export function entity({ view, ...place }) {
@@ -13,8 +15,9 @@ export function entity({ view, ...place }) {
   if (data.absent) {
     const { key, gone } = data;
     const name = key.name && fullName(key.kind, key.name);
-    if (!gone) return absent(trail(key), name, data.absent);
-    return { title: name, content: [heading(trail(key), name), departure(gone), notes(data.absent.why)] };
+    const changes = key.source && key.kind && key.name && recentChanges(key);
+    if (!gone) return absent(trail(key), name, data.absent, changes);
+    return { title: name, content: [heading(trail(key), name), departure(gone), notes(data.absent.why), changes] };
   }
   const row = data.entity;
   const title = fullName(row.kind, row.title);
@@ -22,12 +25,13 @@ export function entity({ view, ...place }) {
   return {
     title,
     content: [
-      heading(trail(row), title, status(row.level, row.status), marks(row), flag(data.doubt)),
+      heading(trail(row), title, status(row.level, row.status), marks(row), flag(data.doubt), timelineLink(row)),
       row.reason && h("p.message.card", { class: row.level }, row.reason),
       row.status === "unreadable" ? notes(["What follows is its last value that could be read"]) : notes(data.notes),
       facts(row),
       data.ties.map((tie) => tied(tie, row)),
       unwatched.length > 0 && notes([`Not watched, so not shown: ${unwatched.join(", ")}`]),
+      recentChanges(row),
       data.fields && fields(data.fields, place),
     ],
   };

@@ -2,7 +2,7 @@
 
 import { ask } from "./ask.js";
 import { h } from "./dom.js";
-import { clock, duration, fullName, fullTime, momentText, number, present } from "./format.js";
+import { clock, duration, fullName, fullTime, momentText, number, present, sentence } from "./format.js";
 import { address, amended, go, here, scopeAddress } from "./place.js";
 import { aside, changeItem, gapText, hasHistory, subject, when } from "./view-changes.js";
 import { LABELS, chip, empty, heading, mark, pager, section, status } from "./widgets.js";
@@ -58,15 +58,22 @@ export function timeline(place) {
   };
 }
 
+/** For an entity: an application or workload has a timeline of its own, and a unit or Pod is on that of its scope. */
+export function timelineLink({ source, scope, kind, name }) {
+  const isOwner = /^(application|(deployments|statefulsets|daemonsets|replicasets|jobs)(\.(apps|batch))?)$/.test(kind);
+  const href = address({ view: "timeline", source, scope, application: isOwner ? name : null });
+  return scope && (isOwner || ["model", "unit", "pods"].includes(kind)) && h("a", { href }, "Timeline");
+}
+
 function failure(item) {
-  const { time, after, end } = item;
-  const ending = end ? `${ENDINGS[end.how] ?? "recovered"} at ${clock(end.time)}, after ${duration(end.time - time)}` : "not recovered";
+  const { time, after, end, times } = item;
+  const ending = end ? `${ENDINGS[end.how] ?? "recovered"} at ${clock(end.time)}, after ${duration(end.time - time)}` : "no recovery seen";
   const late = after === null ? "" : `Found on resync: it began ${after ? `after ${clock(after)}` : "earlier"}; `;
   return h(
     "li",
     h("div.change-head", subject(item), status(item.level, item.status), when(time)),
     item.reason && h("div", item.reason),
-    h("div.muted", late, ending),
+    h("div.muted", late, times > 1 && `${number(times)} times; `, ending),
   );
 }
 
@@ -92,7 +99,7 @@ export function recentFailures() {
   const item = ({ time, failures, more }) => {
     const { source, scope } = failures[0];
     const end = here().at ? timeOf(here().at) : present();
-    const [span] = SPANS.find(([seconds]) => seconds >= (end - time) * 1.1 + 600) ?? SPANS.at(-1);
+    const [span] = SPANS.find(([seconds]) => seconds >= end - time + 1800) ?? SPANS.at(-1);
     const href = address({ view: "timeline", source, scope: scope || null, span, until: here().at });
     const rest = more > 0 && h("li", h("a", { href }, `and ${number(more)} more`));
     const head = h("h3", failures[0].in, h("a", { href }, "What happened"));
@@ -205,7 +212,7 @@ function ticksOf(since, until) {
   return times.map((time) => [time, step < 60 ? clock(time) : (step < 86400 ? hours : days).format(1000 * time)]);
 }
 
-function notes({ since, known_since, is_cut, history, gaps }) {
+function notes({ since, known_since, is_cut, history, gaps, doubts }) {
   const reach = is_cut
     ? `There are too many changes to go back beyond ${clock(known_since)}${history ? "; choose Earlier for more" : ""}.`
     : history
@@ -215,7 +222,8 @@ function notes({ since, known_since, is_cut, history, gaps }) {
     "div.reach.muted",
     history && h("p", "Click a lane to see everything as it then was. On the axis, the arrow keys move in time, and Page Up and Page Down from change to change."),
     (known_since > since + 1 || !history) && h("p", reach),
-    gaps.map((gap) => h("p", `Not watching ${gapText(gap)}. ${gap.why}`)),
+    gaps.map((gap) => h("p", `Not watching ${gapText(gap)}. ${sentence(gap.why)}`)),
+    doubts.map((doubt) => h("p", sentence(doubt))),
   );
 }
 
@@ -228,7 +236,7 @@ export function momentForm() {
     field.value = "";
     if (text) go(amended({ at: text.toLowerCase() === "now" ? null : (localTime(text) ?? text), before: null, until: null }), { stay: true });
   };
-  const attributes = { id: "at", placeholder: "Go back: 15m, 03:00", "aria-label": "Go to a time", autocomplete: "off", enterkeyhint: "go" };
+  const attributes = { id: "at", placeholder: "Go to: 15m, 03:00", "aria-label": "Go to a time", autocomplete: "off", enterkeyhint: "go" };
   return hasHistory() && h("form", { key: "at", onsubmit }, h("input", attributes));
 }
 

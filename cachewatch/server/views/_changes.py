@@ -50,7 +50,7 @@ async def changes(look: Look) -> Data:
         "items": items,
         "folded": folded,
         "gaps": [gap for gap in trail.gaps() if newest is None or gap["start"] < newest],
-        "doubts": [clip(doubt) for doubt in trail.doubts[:5]],
+        "doubts": trail.doubts,
         "since": int(trail.since),
         "older": trail.older,
         "history": trail.is_history,
@@ -95,7 +95,15 @@ def _is_bookkeeping(change: PastChange, *, is_asked_for: bool) -> bool:
     if not is_asked_for and table.kind.name in JOB_KINDS:  # a job is news once, when it has an outcome
         before, after = healths(change)
         return after is None or after.level in ("busy", "plain") or (before is not None and before.level == after.level)
-    return change.type == "updated" and all(each.noise for each in _differences(change))
+    listed = _differences(change)
+    return change.type == "updated" and (all(each.noise for each in listed) or (not is_asked_for and _is_hook(listed)))
+
+
+def _is_hook(listed: Sequence[Difference]) -> bool:
+    """A unit starts or ends a hook, as it does all day."""
+    words = [word for each in listed if each.path == "agent_status.current" for word in (each.old, each.new)]
+    is_turn = words in (["idle", "executing"], ["executing", "idle"])
+    return is_turn and all(each.path.startswith("agent_status.") for each in listed)
 
 
 def _id(change: PastChange, listed: Sequence[Difference]) -> str:

@@ -83,16 +83,22 @@ class _Story:
                 groups.append(group := [])
                 latest[place] = group
             group.append(failure)
-        groups.sort(key=lambda group: (all(each["level"] != "red" for each in group), -group[0]["time"]))
+        groups.sort(key=lambda group: (all(map(_is_mild, group)), -group[0]["time"]))
         return [self._incident(group) for group in groups]
 
     def _incident(self, group: list[Data]) -> Data:
-        worst: dict[tuple[str, str], Data] = {}
-        for failure in sorted(group, key=lambda each: each["level"] != "red"):
-            worst.setdefault((failure["kind"], failure["name"]), failure)
+        """An entity that failed several times is told by the first of its worst, and by how the last ended."""
+        each: defaultdict[tuple[str, str], list[Data]] = defaultdict(list)
+        for failure in group:
+            each[failure["kind"], failure["name"]].append(failure)
+        failures = [min(own, key=_is_mild) | {"times": len(own), "end": own[-1]["end"]} for own in each.values()]
         began = group[0]["time"]
         causes = [edit for edit in self.edits if edit["time"] <= began + _SLACK]
-        return {"time": began, "failures": list(worst.values()), "causes": causes[:_CAUSES_SHOWN]}
+        return {"time": began, "failures": sorted(failures, key=_is_mild), "causes": causes[:_CAUSES_SHOWN]}
+
+
+def _is_mild(failure: Data) -> bool:
+    return bool(failure["level"] != "red")
 
 
 def _severity(health: Health | None) -> int:
@@ -165,12 +171,18 @@ async def timeline(look: Look) -> Data:
         raise BadQuery("span", f"expected a number of seconds up to a year, got {text!r:.80}")
     until = look.now
     query = Query(None, look.text("source"), look.text("scope") or "")
+    if not (query.source or query.scope):
+        raise BadQuery("scope", "the address names no model or namespace")
     story = _Story(look, look.text("application"), with_edits=True)
     standing = look
     if look.engine.history is not None and not look.is_past and any(f.readable for f in look.state.not_live):
         # A warm start may have restored something older than history has.
         standing = attrs.evolve(look, engine=engine_of(await look.engine.history.past.open("now")))
     label, rows = await standing.read(_standing(standing, query, story.application))
+    if look.engine.history is not None:
+        # What history leaves out would seem never to have changed.
+        unkept = [kind for kind in {key.kind for key in rows} if not await _is_kept(look, kind, query)]
+        rows = {key: health for key, health in rows.items() if key.kind not in unkept} if unkept else rows
     trail = await _follow(story, query, until - int(text))
     order = await look.read(_in_order(look, rows, story))
 
@@ -190,9 +202,20 @@ async def timeline(look: Look) -> Data:
         "history": trail.is_history,
         "lanes": page_of(look, order, lane, _LANES_PER_PAGE),
         "gaps": trail.gaps(),
+        "doubts": trail.doubts,
         "edits": list(map(_mark, story.edits)),
         "incidents": _brief(look, story.incidents(), _FAILURES_SHOWN),
     }
+
+
+async def _is_kept(look: Look, kind: str, query: Query) -> bool:
+    try:
+        await walk(look, Query(kind, query.source, query.scope), lambda _: False, most=1, since=look.now - 1)
+    except BadQuery as error:
+        if error.parameter != "kind":
+            raise
+        return False
+    return True
 
 
 def _mark(edit: Data) -> Data:

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 _CHUNK = 200
 _MOST_GAPS = 100
+_MOST_DOUBTS = 5
+#: A gap that ends so soon after the beginning is only the first sync.
+_FIRST_SYNC = 2
 _TICK = timedelta(microseconds=1)
 
 #: Takes each change, newest first, and says whether it had room for it. With history, it is called in a thread.
@@ -43,7 +46,8 @@ class Trail:
         """Those that reach past `since`, newest first. Feeds that failed together make one."""
         merged: list[tuple[float, float, dict[str | None, str]]] = []
         for start, end, feed, reason in sorted(self.lapses, key=lambda lapse: lapse[0]):
-            if (end := math.inf if end is None else end) <= self.since:
+            end = math.inf if end is None else end
+            if end <= self.since + (_FIRST_SYNC if self.older is None else 0):
                 continue
             if not merged or (start > merged[-1][1] + 1 and len(merged) < _MOST_GAPS):
                 merged.append((start, end, {}))
@@ -118,7 +122,7 @@ def _walk_history(
                 (gap.start.timestamp(), gap.end.timestamp() if gap.end else None, gap.feed, gap.reason)
                 for gap in page.gaps
             ]
-        trail.doubts = tuple(dict.fromkeys((*trail.doubts, *page.incomplete, *page.narrowed)))
+        trail.doubts = tuple(dict.fromkeys(map(clip, (*trail.doubts, *page.incomplete, *page.narrowed))))[:_MOST_DOUBTS]
         end = page.until
         for position, change in enumerate(page[done:], done):
             if not visit(change):
@@ -150,7 +154,7 @@ def _walk_log(
     offset, selection = time.time() - state.clock(), Selection(state, query)
     trail = Trail(False, max(since or 0, min(log.begins, state.clock()) + offset))
     entries, first = log.read(log.first, log.end - log.first), log.first
-    trail.lapses = _lapses(entries, selection, offset)
+    trail.lapses = [each for each in _lapses(entries, selection, offset) if until is None or each[0] <= until]
     if start is not None:
         prefix, _, number = start.partition("~")
         if prefix != run or not (number.isascii() and number.isdigit() and len(number) < 19):
