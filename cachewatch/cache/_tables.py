@@ -327,6 +327,7 @@ class Row(msgspec.Struct, eq=False):
     generation: int  # of the feed's last snapshot that held it: this is the mark
     digest: Hashable = None
     health: Any = None  # the `Health` of its value, once a reader has worked it out
+    text: str | None = None  # and what a search looks at, where that is costly to make
 
     @property
     def key(self) -> Key:

@@ -4,6 +4,7 @@ Programs use `open_cache(history=...)`, `cache.at` and `cache.history`.
 """
 
 from ._format import FILE_NAME
+from ._moment import PastState as PastState
 from ._net import NetChange
 from ._past import Past
 from ._recorder import Recorder

@@ -8,7 +8,18 @@ from typing import Any, TypeVar, overload
 import msgspec
 
 from cachewatch.base import BadQuery, describe_error
-from cachewatch.cache import REDACTED, FrozenDict, Hide, Kind, LazyView, Unconvertible, Withheld, at, parse_path, texts_at
+from cachewatch.cache import (
+    REDACTED,
+    FrozenDict,
+    Hide,
+    Kind,
+    LazyView,
+    Unconvertible,
+    Withheld,
+    at,
+    parse_path,
+    texts_at,
+)
 
 from ._classes import told_type, top_fields, type_of
 from ._display import display_of

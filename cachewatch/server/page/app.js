@@ -6,9 +6,11 @@ import { clock, duration, fullTime, momentText, present, sentence, setClock, sho
 import { address, amended, forgetPlaces, go, here, keepingPlace } from "./place.js";
 import { browse } from "./view-browse.js";
 import { entity } from "./view-entity.js";
+import { job, jobs, pools, reconcilers } from "./view-jobs.js";
 import { feeds, overview } from "./view-overview.js";
 import { changes } from "./view-changes.js";
 import { momentForm, timeline } from "./view-timeline.js";
+import { search } from "./view-search.js";
 import { empty, heading, status } from "./widgets.js";
 
 /** Each takes the address's parameters, and gives {title, content}. */
@@ -17,12 +19,18 @@ const VIEWS = {
   changes,
   timeline,
   feeds,
+  search,
+  jobs,
+  job,
+  pools,
+  reconcilers,
   browse,
   entity,
 };
 const SECTIONS = [
   ["", "Overview"],
   ["changes", "Changes"],
+  ["jobs", "Jobs"],
   ["feeds", "Feeds"],
 ];
 /** For how long the last view stays while the next is awaited, so that a quick answer needs no flash of nothing. */
@@ -67,7 +75,7 @@ export function draw({ moved = false } = {}) {
       document.body.dataset.phase = failure ? "disconnected" : "open";
       document.body.toggleAttribute("data-past", Boolean(place.at));
       patch(part("banner"), place.at && pastBanner(moment), trouble && banner(trouble, moment));
-      patch(part("sections"), SECTIONS.map(link));
+      patch(part("sections"), SECTIONS.filter(([name]) => name !== "jobs" || pulse.answer?.data?.jobs).map(link));
       patch(
         part("session"),
         pulse.answer?.data && momentForm(),

@@ -3,6 +3,7 @@
 import { draw } from "./app.js";
 import { askAgain, session } from "./ask.js";
 import { address, go, here, startPlaces } from "./place.js";
+import { openBest } from "./view-search.js";
 
 const TYPING_REST_MS = 120;
 
@@ -12,8 +13,9 @@ let typing = null;
 
 /** A search is one step of history, however many keys it took. */
 function searchNow() {
-  const isOpen = here().view === "search";
-  if (isOpen || search.value) go(address({ view: "search", q: search.value }), { replace: isOpen });
+  const { view, show } = here();
+  const isOpen = view === "search";
+  if (isOpen || search.value) go(address({ view: "search", q: search.value, show: isOpen ? show : null }), { replace: isOpen });
 }
 
 search.addEventListener("input", () => {
@@ -21,6 +23,11 @@ search.addEventListener("input", () => {
   typing = setTimeout(searchNow, TYPING_REST_MS);
 });
 search.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && !event.isComposing && search.value.trim()) {
+    searchNow();
+    openBest();
+    draw();
+  }
   if (event.key !== "Escape") return;
   event.preventDefault();
   main.focus({ preventScroll: true });

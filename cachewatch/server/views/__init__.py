@@ -5,7 +5,9 @@ from ._browse import browse
 from ._changes import change, changes
 from ._entity import entity
 from ._feeds import feeds, pulse
+from ._jobs import job, jobs, pools, reconcilers
 from ._overview import overview
+from ._search import search
 from ._timeline import incidents, timeline
 
 VIEWS: dict[str, View] = {
@@ -18,4 +20,9 @@ VIEWS: dict[str, View] = {
     "change": change,
     "incidents": incidents,
     "timeline": timeline,
+    "search": search,
+    "jobs": jobs,
+    "job": job,
+    "pools": pools,
+    "reconcilers": reconcilers,
 }

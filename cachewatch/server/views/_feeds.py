@@ -6,13 +6,14 @@ from cachewatch.base import some_of
 from cachewatch.cache import FeedState, Level, SourceState, describe_bad
 
 from ._answers import Data, Look, Steps
-from ._rows import WORST_FIRST, clip, page_by_level
+from ._rows import WORST_FIRST, clip, holds_jobs, page_by_level
 
 
 async def pulse(look: Look) -> Data:
     """Why what is shown cannot be taken for the whole truth of its moment."""
     with look.state.lock:
-        return {"at": look.state.as_of, "history": look.engine.history is not None, "trouble": _trouble(look)}
+        has = {"history": look.engine.history is not None, "jobs": any(map(holds_jobs, look.state.sources.values()))}
+        return {"at": look.state.as_of, **has, "trouble": _trouble(look)}
 
 
 def _trouble(look: Look) -> Data | None:

@@ -21,7 +21,7 @@ from cachewatch.cache import (
     natural_order,
     served_row,
 )
-from cachewatch.store import JOB_KINDS
+from cachewatch.store import BOOKKEEPING_KINDS, JOB_KINDS
 
 from ._answers import Data, Look, Steps
 
@@ -29,6 +29,14 @@ T = TypeVar("T")
 
 WORST_FIRST: tuple[Level, ...] = ("red", "yellow", "unknown", "busy", "green", "plain")
 ROWS_PER_PAGE = 50
+JOB_WORDS = {
+    "pending": "waiting",
+    "working": "running",
+    "success": "succeeded",
+    "warning": "ended with warnings",
+    "error": "failed",
+    "cancelled": "cancelled",
+}
 _LONGEST_TEXT = 500
 _TROUBLES_KEPT = 2
 
@@ -38,6 +46,24 @@ _share = functools.lru_cache(maxsize=4096)(Health)
 def clip(text: str, most: int = _LONGEST_TEXT) -> str:
     """It keeps the end, where a unit has its number and an error its cause."""
     return text if len(text) <= most else f"{text[: most * 3 // 4]}…{text[-(most // 4) :]}"
+
+
+def last_line(output: str) -> str:
+    """That is where a command or a traceback says what went wrong."""
+    return clip(output.strip().rpartition("\n")[2].strip(), 300)
+
+
+def holds_jobs(source: SourceState) -> bool:
+    return source.name == "store" and any(kind in source.tables for kind in JOB_KINDS)
+
+
+def is_job(table: Table) -> bool:
+    return table.kind.name in JOB_KINDS and holds_jobs(table.source)
+
+
+def is_bookkeeping(table: Table) -> bool:
+    """Whether its changes are only steps on the way to one that people want to hear of."""
+    return table.kind.name in BOOKKEEPING_KINDS and holds_jobs(table.source)
 
 
 def health_of(row: Row) -> Health:
@@ -57,6 +83,8 @@ def health_of_value(table: Table, value: object) -> Health:
         level, status, reason = table.kind.columns.rate(table.kind.encode(table.redacted(value)))
     except RecursionError:
         level, status, reason = "unknown", "unreadable", "it is nested too deeply"
+    if is_job(table):
+        status, reason = JOB_WORDS.get(status, status), last_line(reason)
     return _share(level, clip(status, 80), clip(reason))
 
 
@@ -127,16 +155,24 @@ def scope_label(source: SourceState, scope: str) -> str:
     return clip(name, 200) + (f" ({scope[:8]})" if len(source.scopes_called(name)) > 1 else "")
 
 
+def job_title(action: str, subject: str, entity: Sequence[str] | None) -> str:
+    """`entity` is the key that a trigger fired for. A bare number, as machines have, needs its kind beside it."""
+    if entity:
+        _, kind, _, name = entity
+        subject = f"{kind} {name}" if name[:1].isdigit() else name
+    return clip(f"{action} for {subject}", 200)
+
+
 def title_of(row: Row) -> str:
     """What people call it."""
     return title_of_value(row.partition.table, row.name, row.value)
 
 
 def title_of_value(table: Table, name: str, value: object) -> str:
-    if table.kind.name in JOB_KINDS:
+    if is_job(table):
         data = table.kind.encode(table.redacted(value))
         if (action := at(data, "spec.action")) and (subject := at(data, "spec.subject")):
-            return clip(f"{action} for {subject}", 200)
+            return job_title(action, subject, at(data, "spec.entity") or at(data, "spec.origin.entity"))
     return clip(name, 300)
 
 
