@@ -268,7 +268,7 @@ def container(name, restarts=0, **state):
     return {"name": name, "ready": is_up, "started": is_up, "restartCount": restarts, "state": state}
 
 
-def event(name, minutes, count, **subject):
+def event(name, minutes, count, /, **subject):
     seen = (datetime.now(UTC) - timedelta(minutes=minutes)).isoformat()
     return thing(
         "Event", name, type="Warning", reason="BackOff", lastTimestamp=seen, count=count, involvedObject=subject
