@@ -28,11 +28,13 @@ from cachewatch.control.collections import DirectoryRecords, HTTPRecords
 from cachewatch.control.pools import DeclarationError, Resource, first_tree
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache
-from cachewatch.server import Route, job_routes, pool_routes, reconciler_routes
+from cachewatch.server import Route
 from cachewatch.store import SQLiteStore, Store
 
 from ._actions import Actions
+from ._job_routes import job_routes, pool_routes
 from ._outlook import Outlook
+from ._reconciler_routes import reconciler_routes
 from ._setting import Setting, keys_of, noted
 from ._sources import ConfiguredSource
 from ._state_dir import STORE_FILE_NAME, default_path

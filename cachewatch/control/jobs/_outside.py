@@ -14,11 +14,12 @@ from cachewatch.control.pools import Grant
 from cachewatch.store import StoreError, Unavailable
 from cachewatch.tasks import anywhere, wall_clock
 
+from ._claim import Claim, LeaseLost
 from ._handlers import MAX_MESSAGE_LENGTH, Handler, clipped
 from ._job import HISTORY_KIND, Entry, Job, JobError, archived, history_name, read
 from ._queue import View
 from ._takers import Asker
-from ._workers import Claim, LeaseLost, Workers
+from ._workers import Workers
 
 _MAX_LEASE = 86400
 _MAX_ASKERS = 1000

@@ -7,11 +7,9 @@ from typing import Any
 from cachewatch.base import BadQuery, ConfigError, NotReady, encode_json, parse_duration, suggest
 from cachewatch.control.jobs import Job, JobClaim, JobError, Jobs, job_fields, not_found
 from cachewatch.control.pools import PoolError, Pools
+from cachewatch.server import RETRY, Handler, HTTPError, Request, Response, Route, Send, json_response, list_response
 from cachewatch.store import InvalidRecord, StoreError
 from cachewatch.tasks import Turns
-
-from ._pages import list_response
-from ._routing import RETRY, Handler, HTTPError, Request, Response, Route, Send, json_response
 
 _FILTERS = ("action", "subject", "state")
 _DEFAULT_LIMIT = 1000

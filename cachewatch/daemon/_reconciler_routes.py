@@ -3,8 +3,7 @@
 from cachewatch.base import BadQuery, suggest
 from cachewatch.control.reconcile import MAX_ERRORS, Reconcilers
 from cachewatch.reading import Cache
-
-from ._routing import HTTPError, Request, Response, Route, json_response
+from cachewatch.server import HTTPError, Request, Response, Route, json_response
 
 _DEFAULT_LIMIT = 20
 
