@@ -17,11 +17,13 @@ from cachewatch.tasks import Kept
 from ._election import STORE_SOURCE, Candidacy, checked_timing
 from ._leases import LEASE_KIND
 from ._matches import Trigger
-from ._triggers import OCCURRENCE_KIND, make_trigger
+from ._occurrences import OCCURRENCE_KIND
+from ._triggers import make_trigger
 from .collections import COLLECTION, DEFAULT_INDEX, Collections, RecordSource, Spec
 from .jobs import (
     HISTORY_KIND,
     JOB_KIND,
+    MAX_LEASE,
     Handler,
     HandlerOptions,
     Job,
@@ -45,7 +47,6 @@ from .steps import Driver, Plan, asks_for_work
 F = TypeVar("F", bound=Callable[[Job, JobContext], Any])
 T = TypeVar("T")
 
-_MAX_LEASE = 86400
 _CACHED_KINDS = (JOB_KIND, HISTORY_KIND, LEDGER_KIND, OCCURRENCE_KIND)
 _OWN_KINDS = (*_CACHED_KINDS, LEASE_KIND, EVENT_LOG, COLLECTION)
 
@@ -118,7 +119,7 @@ class Control:
             max_history,
             Declared(None if capacity is None else check_amounts(capacity, "capacity")),
         )
-        if self._registry.lease > _MAX_LEASE:
+        if self._registry.lease > MAX_LEASE:
             raise ConfigError("lease", f"expected at most a day, got {lease!r:.80}")
 
     def handler(self, action: str, **options: Unpack[HandlerOptions]) -> Callable[[F], F]:
@@ -177,7 +178,7 @@ class Control:
             for_: How long the entity must have matched. The count starts again with the process, and after a spell of
                 unknown.
             name: What its occurrences are remembered under. By default it follows from the settings above, so an edited
-                trigger is a new one: it fires for all that match, and sends no recovery for what the old one fired.
+                trigger is a new one: it fires for all that match.
             recheck: Start a job, or its retry, only while the entity matches on live data. The job waits while that
                 is unknown, and ends as `cancelled` once the entity has recovered or gone.
             cooldown: The least time between two firings for one entity. One that matches when the time is up fires

@@ -57,8 +57,9 @@ class Trigger:
     action: str
     #: How long an entity must have matched.
     delay: float
-    #: The filters as data, if its jobs are to be checked against them before they start.
-    recheck: dict[str, Any] | None = None
+    #: The filters on a value as data, for processes that lack the trigger.
+    tests: dict[str, Any]
+    recheck: bool = False
     cooldown: float = 0
     resolved: str | None = None
     max_per_scope: int | None = None

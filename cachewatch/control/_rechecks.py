@@ -7,7 +7,8 @@ seen the failure yet, and must not take that for a recovery.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from typing import Any
 
 import msgspec
 import trio
@@ -15,16 +16,17 @@ import trio
 from cachewatch.base import BadQuery, NotReady, printable
 from cachewatch.cache import MID_BATCH, SLICE, Key, Query, Row, Selection, Unknown, feed_doubt, key_doubt
 from cachewatch.reading import engine_of
-from cachewatch.store import Conflict, NotFound, Record, StoreError
+from cachewatch.store import Conflict, NotFound, StoreError
 from cachewatch.tasks import FailureLog, Signal
 
 from ._matches import absence_doubt
-from .jobs import Entry, Origin, Receipt, View, update
+from .jobs import Entry, Origin, View, update
 
 _REST = 0.25
 _REST_PER_JOB = 0.5e-3
 _MOST_SELECTIONS = 1000
 _GONE, _RECOVERED = "its entity is gone", "its entity no longer matches"
+RECOVERIES = (_GONE, _RECOVERED)
 
 
 class Rechecks:
@@ -78,14 +80,14 @@ class Rechecks:
         assert origin is not None
         assert origin.occurrence is not None
         if not self._is_open(origin):
-            if not _stands(origin.occurrence, await records.store.get(origin.occurrence.kind, origin.occurrence.name)):
+            if not origin.occurrence.stands(await records.store.get(origin.occurrence.kind, origin.occurrence.name)):
                 why = _GONE if self._objection(origin) == _GONE else _RECOVERED
                 await records.end(entry, "cancelled", f"not run: {why}")
             return
         if self._held.get(entry.name) is not entry:
             return
         objection, now = self._objection(origin), trio.current_time()
-        if objection in (_GONE, _RECOVERED) and origin.trigger not in self._triggers:
+        if objection in RECOVERIES and origin.trigger not in self._triggers:
             # The trigger may have been removed, and then no one will end the occurrence.
             if now >= self._unmatched_since.setdefault(entry.spec.id, now) + 4 * self._lease:
                 await records.end(entry, "cancelled", f"not run: {objection}")
@@ -95,27 +97,30 @@ class Rechecks:
             del self._held[entry.name]
             self._view.put_back(entry)
             self._view.news.set()
-        elif objection not in (_GONE, _RECOVERED, MID_BATCH) and not entry.status.message:
+        elif objection not in (*RECOVERIES, MID_BATCH) and not entry.status.message:
             await update(records.store, entry, message=f"waiting for a recheck: {printable(objection):.500}")
 
     def _is_open(self, origin: Origin) -> bool:
         """Whether the cache shows the occurrence, and not as ended."""
         assert origin.occurrence is not None
-        row = self._row(Key(self._view.source, origin.occurrence.kind, "", origin.occurrence.name))
-        return row is not None and _stands(origin.occurrence, row.value)
+        row = self.rows(self._view.source, origin.occurrence.kind, "").get(origin.occurrence.name)
+        return row is not None and origin.occurrence.stands(row.value)
 
-    def _row(self, key: Key) -> Row | None:
-        source = self._state.sources.get(key.source)
-        table = None if source is None else source.tables.get(key.kind)
-        partition = None if table is None else table.partitions.get(key.scope)
-        return None if partition is None else partition.rows.get(key.name)
+    def rows(self, source: str, kind: str, scope: str) -> Mapping[str, Row]:
+        table = self._state.sources[source].tables.get(kind) if source in self._state.sources else None
+        partition = None if table is None else table.partitions.get(scope)
+        return {} if partition is None else partition.rows
 
     def _objection(self, origin: Origin, is_claimed: bool = False) -> str | None:
+        return self.objection(origin.entity, origin.recheck or {}, is_claimed=is_claimed)
+
+    def objection(
+        self, key: Key, tests: Mapping[str, Any], *, scope_name: str = "", is_claimed: bool = False
+    ) -> str | None:
         """Why the entity is not known to match now. A claimed job has just passed between two batches."""
-        key = origin.entity
         with self._state.lock:
             try:
-                selection = self._selection(origin)
+                selection = self._selection(key, tests)
             except (BadQuery, NotReady) as error:
                 return str(error)
             feeds = selection.feeds()
@@ -124,18 +129,18 @@ class Rechecks:
             for doubt in (*map(feed_doubt, feeds), key_doubt(table, key.scope, key.name, feeds)):
                 if doubt and not (is_claimed and doubt == MID_BATCH):
                     return doubt
-            if (row := self._row(key)) is None:
-                return absence_doubt(self._state, key) or _GONE
+            if (row := self.rows(*key[:3]).get(key.name)) is None:
+                return absence_doubt(self._state, key._replace(scope=scope_name or key.scope)) or _GONE
             verdict = selection.verdict(table, row.value, key.scope)
         return verdict.reason if isinstance(verdict, Unknown) else None if verdict else _RECOVERED
 
-    def _selection(self, origin: Origin) -> Selection:
-        source, kind, scope, _ = origin.entity
-        place = msgspec.json.encode(origin.recheck), source, kind, scope
+    def _selection(self, key: Key, tests: Mapping[str, Any]) -> Selection:
+        source, kind, scope, _ = key
+        place = msgspec.json.encode(tests), source, kind, scope
         if (selection := self._selections.get(place)) is None or selection.layout != self._state.layout:
             if len(self._selections) >= _MOST_SELECTIONS:
                 self._selections.clear()
-            query = Query(kind, source=source, scope=scope, **origin.recheck or {})
+            query = Query(kind, source=source, scope=scope, **tests)
             selection = self._selections[place] = Selection(self._state, query, patient=True)
         return selection
 
@@ -143,7 +148,3 @@ class Rechecks:
 def _rechecked(entry: Entry) -> Origin | None:
     origin = entry.spec.origin
     return origin if origin is not None and origin.recheck is not None and origin.occurrence is not None else None
-
-
-def _stands(occurrence: Receipt, record: Record | None) -> bool:
-    return record is not None and record.uid == occurrence.uid and not record.status.get("ended")

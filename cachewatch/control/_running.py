@@ -22,9 +22,10 @@ from cachewatch.tasks import FailureLog, Kept, Patience, in_asyncio, open_backgr
 from ._control import Control, Registry, Running, registry_of
 from ._election import STORE_SOURCE
 from ._metrics import health_family, job_families, reconciler_families
+from ._orphans import Orphans
 from ._rechecks import Rechecks
 from ._standing import Health
-from ._triggers import Firing, sweep_orphans
+from ._triggers import Firing
 from .jobs import (
     Janitor,
     Jobs,
@@ -103,8 +104,8 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
     workers = Workers(view, handlers, registry.workers, lease)
     janitor = Janitor(view, workers, handlers, lease, registry.retention, registry.max_history)
     firings = [Firing(trigger, engine, records, handlers, lease) for trigger in registry.triggers.values()]
-    sweep = partial(sweep_orphans, store, registry.triggers, registry.retention)
     rechecks = Rechecks(view, registry.triggers, lease)
+    orphans = Orphans(view, rechecks, registry.triggers, handlers, lease, registry.retention)
     health = Health(engine, STORE_SOURCE, registry.queries())
 
     def collect() -> list[Any]:
@@ -116,7 +117,7 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
     registry.running = Running(cache, store, jobs, Pools(ledger, view, operations, engine.portal))
     engine.collectors.append(collect)
     engine.reconciler_reports = partial(registry.reconcilers.reports, cache)
-    chores: list[Callable[[], Awaitable[object]]] = [workers.run, janitor.run, health.run, rechecks.run, sweep]
+    chores: list[Callable[[], Awaitable[object]]] = [workers.run, janitor.run, health.run, rechecks.run, orphans.run]
     patience = Patience()
     try:
         with view.following():

@@ -3,9 +3,6 @@
 An occurrence is a record that exists from when the trigger fires until the entity stops matching. Only the elected
 process writes a trigger's records: two caches never agree at the same moment, and the one that lags would end what
 the other has just begun.
-
-Its status gains flags: `delivered` once its job is queued, `skipped` if that ends without having started, `ended` if
-the record must outlast the match, and `resolved` once the recovery is queued.
 """
 
 from __future__ import annotations
@@ -15,8 +12,7 @@ import hashlib
 import logging
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -39,22 +35,19 @@ from cachewatch.cache import (
     served_entity,
 )
 from cachewatch.pipeline import Engine
-from cachewatch.store import AlreadyExists, NotFound, Record, Store, StoreError
+from cachewatch.store import AlreadyExists, Conflict, NotFound, Record, StoreError, plain
 from cachewatch.tasks import Backoff, FailureLog, retry
 
 from ._election import Election, Timing
-from ._leases import LEASE_KIND, StoreLease
+from ._leases import StoreLease
 from ._matches import Episode, Matches, Trigger
-from .jobs import MAX_SUBJECT_LENGTH, Handler, Origin, Receipt, Records, Submission, check_input, prepare
+from ._occurrences import OCCURRENCE_KIND, PATCH_GRACE, deliver, has_run, key_of, receipt
+from .jobs import MAX_SUBJECT_LENGTH, Handler, Origin, Records, check_input, prepare
 
 log = logging.getLogger("cachewatch.control")
 
 
-OCCURRENCE_KIND = "occurrence"
-#: How long after a start the feeds that only patch are given to tell again what they told before it.
-PATCH_GRACE = 120
 _AT_ONCE = 32
-_SWEEP_INTERVAL = 3600
 
 
 def make_trigger(
@@ -93,7 +86,7 @@ def make_trigger(
     labels = dict(filters["labels"]) if isinstance(filters["labels"], Mapping) else filters["labels"]
     tests = {"labels": labels, "where": filters["where"], "expr": [each.source for each in query.expr]}
     pause = parse_duration(cooldown, "cooldown", allow_zero=True)
-    return Trigger(name, query, action, seconds, tests if recheck else None, pause, resolved, max_per_scope)
+    return Trigger(name, query, action, seconds, tests, recheck, pause, resolved, max_per_scope)
 
 
 class Firing:
@@ -167,7 +160,7 @@ class Firing:
         later = []
         for record in records:
             with contextlib.suppress(msgspec.ValidationError):
-                key = Key(*msgspec.convert(record.spec.get("key"), tuple[str, str, str, str]))
+                key = key_of(record)
                 if record.status.get("ended"):
                     self._matches.announce(key)
                 elif record.spec.get("patched"):
@@ -225,13 +218,15 @@ class Firing:
         spec = {"key": list(key), "identity": episode.identity, "patched": episode.patched}
         spec["scope_name"] = episode.scope_name
         if self.trigger.resolved:  # by then the entity may be gone, and this process too
-            spec |= {"job": job, "subject": subject, "input": entity}
+            recovery = {"action": self.trigger.resolved, "tests": self.trigger.tests}
+            spec |= {"job": job, "subject": subject, "input": entity, "recovery": plain(recovery)}
         if (record := await self._occurrence(name, key, spec)) is None:
             episode.not_before = self._wakes.get(key, -math.inf)
             return False
         if not record.status.get("delivered"):
-            request = changed(request, origin=self._origin(key, record, recheck=self.trigger.recheck))
-            if await self._deliver(job, request, record, "delivered", lambda status: True):
+            recheck = self.trigger.tests if self.trigger.recheck else None
+            origin = self._origin(key, record, recheck=recheck, has_recovery=bool(self.trigger.resolved))
+            if await deliver(self._records, job, changed(request, origin=origin), record, self._while_leading):
                 self.fired += 1
         return True
 
@@ -243,7 +238,10 @@ class Firing:
                     self._cools_at(key, record)
                     return record
             elif record.spec.get("identity") == spec["identity"] and not record.status.get("ended"):
-                return record
+                if "recovery" not in spec or plain(record.spec.get("recovery")) == spec["recovery"]:
+                    return record
+                with contextlib.suppress(Conflict, NotFound):  # the trigger has gained `resolved`, or was edited
+                    return await self._store.update(record, spec={**spec, **record.spec, "recovery": spec["recovery"]})
             elif not await self._close(key, record):  # it has ended, or was of an earlier object of that name
                 return None
 
@@ -251,15 +249,14 @@ class Firing:
         """End an occurrence, and say whether its record is gone. It stays while the trigger is cooling down."""
         await trio.lowlevel.checkpoint_if_cancelled()  # which it is, once the lease has run out
         resolved = self.trigger.resolved if "job" in record.spec and not record.status.get("resolved") else None
-        is_cooling = _ran(record.status) and trio.current_time() < self._cools_at(key, record)
+        is_cooling = has_run(record) and trio.current_time() < self._cools_at(key, record)
         if (resolved or is_cooling) and not record.status.get("ended"):
             # First, or after a crash a relapse could pass for the occurrence whose recovery has been told.
-            await self._records.acknowledge(_receipt(record, "ended"))
+            await self._records.acknowledge(receipt(record, "ended"))
         if resolved:
             _, request = await self._prepare(resolved, record.spec["subject"], record.spec["input"])
             request = changed(request, origin=self._origin(key, record, resolves=True))
-            # Under the firing's name, so that it follows that job, and the next firing follows it.
-            await self._deliver(record.spec["job"], request, record, "resolved", _ran)
+            await deliver(self._records, record.spec["job"], request, record, self._while_leading)
         if is_cooling:
             # A job that turns out never to have run starts no cooldown, so look again before long.
             self._wakes[key] = min(self._cools_at(key, record), trio.current_time() + 4 * self._patience)
@@ -290,57 +287,15 @@ class Firing:
 
     def _origin(self, key: Key, record: Record, **role: Any) -> Origin:
         trigger = self.trigger
-        is_tracked = trigger.resolved or trigger.cooldown or trigger.recheck is not None
-        occurrence = _receipt(record, "skipped") if is_tracked else None
+        is_tracked = trigger.resolved or trigger.cooldown or trigger.recheck
+        occurrence = receipt(record, "skipped") if is_tracked else None
         return Origin(
             trigger=trigger.name, entity=key, occurrence=occurrence, max_per_scope=trigger.max_per_scope, **role
         )
 
-    async def _deliver(
-        self, job: str, request: Submission, record: Record, flag: str, is_due: Callable[[Mapping[str, Any]], bool]
-    ) -> bool:
-        async def is_owed() -> bool:
-            current = await self._store.get(OCCURRENCE_KIND, record.name)
-            if not self._election.leading:
-                await trio.sleep_forever()  # the term is over, and this task with it
-            if current is None or current.uid != record.uid:
-                return False
-            return not current.status.get(flag) and is_due(current.status)
-
-        if is_new := await self._records.deliver(job, request, _receipt(record, flag), is_owed):
-            log.info("trigger %s: %s for %s", self.trigger.name, request.action, request.subject)
-        return is_new
-
-
-async def sweep_orphans(store: Store, triggers: Container[str], retention: float) -> None:
-    """Delete the occurrences of triggers that we lack, once no process has been seen to lead them for `retention`."""
-    failures, idle = FailureLog("tidying up after triggers"), dict[str, tuple[int | None, float]]()
-    while True:
-        await trio.sleep(_SWEEP_INTERVAL)
-        try:
-            orphans = defaultdict[str, list[Record]](list)
-            for record in await store.__list_packed__(OCCURRENCE_KIND):
-                if (name := record.labels.get("trigger")) and name not in triggers:
-                    orphans[name].append(record)
-            idle = {name: seen for name, seen in idle.items() if name in orphans}
-            for name, records in orphans.items():
-                lease = await store.get(LEASE_KIND, f"trigger/{name}")
-                version = None if lease is None else lease.version
-                if name not in idle or idle[name][0] != version:
-                    idle[name] = version, trio.current_time()
-                for record in records if trio.current_time() >= idle[name][1] + retention else ():
-                    await store.delete(record)
-        except StoreError as error:
-            failures.record(error)
-
-
-def _receipt(record: Record, flag: str) -> Receipt:
-    return Receipt(OCCURRENCE_KIND, record.name, record.uid, flag)
-
-
-def _ran(status: Mapping[str, Any]) -> bool:
-    """Or may yet run."""
-    return bool(status.get("delivered")) and not status.get("skipped")
+    async def _while_leading(self) -> None:
+        if not self._election.leading:
+            await trio.sleep_forever()  # the term is over, and this task with it
 
 
 def _digest(text: str) -> str:

@@ -3,7 +3,19 @@
 from ._command import Command
 from ._handlers import MAX_SUBJECT_LENGTH, Handler, HandlerOptions, JobContext, check_input, external
 from ._janitor import Janitor
-from ._job import HISTORY_KIND, JOB_KIND, Entry, Job, JobError, JobFailed, Submission, archived, decode, update
+from ._job import (
+    HISTORY_KIND,
+    JOB_KIND,
+    MAX_LEASE,
+    Entry,
+    Job,
+    JobError,
+    JobFailed,
+    Submission,
+    archived,
+    decode,
+    update,
+)
 from ._jobs import Jobs, not_found, prepare
 from ._origin import Origin, Receipt
 from ._outside import JobClaim, Outside
@@ -16,6 +28,7 @@ from ._workers import Workers
 __all__ = [
     "HISTORY_KIND",
     "JOB_KIND",
+    "MAX_LEASE",
     "MAX_SUBJECT_LENGTH",
     "Command",
     "Entry",

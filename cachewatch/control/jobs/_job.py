@@ -48,13 +48,14 @@ HISTORY_KIND = "job-history"
 FRESH_START: dict[str, Any] = {"progress": 0, "message": "", "errors": (), "warnings": (), "retry_at": None}
 #: The longest wait before a retry, in seconds.
 MAX_PAUSE = 3600
+MAX_LEASE = 86400
 
 
 class JobError(CachewatchError):
     """A request about a job was refused.
 
     Attributes:
-        code: `already_exists`, `claim_lost`, `not_found`, `finished` or `not_failed`.
+        code: `already_exists`, `claim_lost`, `not_found`, `finished`, `not_failed` or `outdated`.
     """
 
     def __init__(self, code: str, message: str) -> None:

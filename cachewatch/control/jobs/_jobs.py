@@ -192,7 +192,8 @@ class Jobs:
     async def retry(self, job: Job | str) -> Job:
         """Submit a failed or cancelled job again, under a new id. One that waits for a retry is due at once.
 
-        A trigger's job keeps its `recheck`; `submit` runs the action without one.
+        A trigger's job keeps its `recheck`. With `resolved`, a firing is refused once its entity has recovered, and a
+        recovery while the entity has fired again. `submit` runs the action regardless.
         """
         if (known := await self.get(job)) is None:
             raise not_found(_key(job))
@@ -201,7 +202,8 @@ class Jobs:
             _, request = await prepare(self._handlers, self._ledger, *asked)
             await self.wait(known)
             if (record := self._view.history.get(known.id)) is not None and "origin" in record.status:
-                request = changed(request, origin=msgspec.convert(record.status["origin"], Origin).for_retry())
+                origin = msgspec.convert(record.status["origin"], Origin)
+                request = changed(request, origin=await self._origin_of_retry(origin))
             entry, id = await self._records.insert(known.name, request, again=False)
             return next(unpacked(each) for each in entry.jobs(self._ledger.state.tree) if each.id == id)
         while (waiting := await read(self._records.store, known.name)) is not None and waiting.spec.id == known.id:
@@ -260,6 +262,22 @@ class Jobs:
         self._outside.check_external({known.action}, "job")
         return JobClaim(self._outside, known, token, 0)
 
+    async def _origin_of_retry(self, origin: Origin) -> Origin:
+        """A retry must not leave a receiver with the opposite of what is so."""
+        if (occurrence := origin.occurrence) is None:
+            return origin
+        record = await self._records.store.get(occurrence.kind, occurrence.name)
+        if origin.resolves:
+            if record is not None and record.uid != occurrence.uid and not record.status.get("ended"):
+                raise JobError("outdated", "its entity has fired again since, so this recovery would be false")
+            return origin
+        occurrence = changed(occurrence, flag="retried")
+        if occurrence.stands(record):
+            await self._records.acknowledge(occurrence)
+        elif origin.has_recovery and origin.recheck is None:
+            raise JobError("outdated", "its entity has recovered since, so no recovery would follow this job")
+        return changed(origin, occurrence=occurrence)
+
     async def _cancel(self, entry: Entry, ids: set[str]) -> Entry:
         following = (changed(each, cancelled=True) if each.id in ids else each for each in entry.spec.following)
         spec, store = changed(entry.spec, following=tuple(following)), self._records.store
@@ -267,7 +285,8 @@ class Jobs:
             return self._records.noted(await update(store, entry, spec))
         if entry.status.state == "working":
             return self._records.noted(await update(store, entry, spec, cancel_requested=True))
-        return await self._records.end(entry, "cancelled", "cancelled before it started", spec)
+        message = "cancelled" if entry.has_started else "cancelled before it started"
+        return await self._records.end(entry, "cancelled", message, spec)
 
 
 async def prepare(

@@ -3,9 +3,9 @@
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from cachewatch.cache import Key
+from cachewatch.store import Record
 
 
 class Receipt(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -15,6 +15,10 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     name: str
     uid: str
     flag: str = "delivered"
+
+    def stands(self, record: Record | None) -> bool:
+        """Whether that is this very occurrence, and it has not ended."""
+        return record is not None and record.uid == self.uid and not record.status.get("ended")
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -26,14 +30,11 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
     occurrence: Receipt | None = None
     #: It tells of the occurrence's end.
     resolves: bool = False
+    #: A job that does will follow this one.
+    has_recovery: bool = False
     #: The filters that the entity must still pass.
     recheck: dict[str, Any] | None = None
     max_per_scope: int | None = None
-
-    def for_retry(self) -> "Origin":
-        """The occurrence is kept only to be rechecked, with a flag that it has already: a retry settles nothing."""
-        rechecked = self.occurrence if self.recheck is not None else None
-        return replace(self, occurrence=rechecked and replace(rechecked, flag="delivered"), resolves=False)
 
     @property
     def share(self) -> str:

@@ -16,12 +16,11 @@ from cachewatch.tasks import anywhere, wall_clock
 
 from ._claim import Claim, LeaseLost
 from ._handlers import MAX_MESSAGE_LENGTH, Handler, clipped
-from ._job import HISTORY_KIND, Entry, Job, JobError, archived, history_name, read
+from ._job import HISTORY_KIND, MAX_LEASE, Entry, Job, JobError, archived, history_name, read
 from ._queue import View
 from ._takers import Asker
 from ._workers import Workers
 
-_MAX_LEASE = 86400
 _MAX_ASKERS = 1000
 _STORE_TIMEOUT = 10
 
@@ -48,7 +47,7 @@ class Outside:
         if not 0 < len(worker) <= 200 or not worker.isprintable():
             raise ConfigError("worker", f"expected 1 to 200 printable characters, got {worker!r:.80}")
         seconds = self._lease if lease is None else parse_duration(lease, "lease")
-        if lease is not None and not 1 <= seconds <= _MAX_LEASE:
+        if lease is not None and not 1 <= seconds <= MAX_LEASE:
             raise ConfigError("lease", f"expected from a second to a day, got {lease!r:.80}")
         return Asker(wanted, worker, seconds)
 

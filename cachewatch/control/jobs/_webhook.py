@@ -1,5 +1,6 @@
 """The handler that posts a job to a URL."""
 
+import base64
 import contextlib
 import html
 import math
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import attrs
 import msgspec
@@ -124,7 +125,9 @@ def _header_text(text: str) -> str:
 
 def _private_part(url: str) -> str:
     parts = urlsplit(url)
-    return f"{parts.password or ''} {parts.path} {parts.query}"
+    written = f"{parts.password or ''} {parts.path} {parts.query}"
+    login = unquote(f"{parts.username}:{parts.password or ''}") if parts.username is not None else ""
+    return f"{written} {unquote(written)} {base64.b64encode(login.encode()).decode()}"
 
 
 def _without(secrets: Iterable[str], answer: str) -> str:

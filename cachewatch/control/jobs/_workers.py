@@ -185,7 +185,7 @@ class Workers:
             _log_end(claim.entry)
             await self._records.archive(claim.entry)
         elif claim.entry.status.retry_at is not None:
-            spec, why = claim.entry.spec, claim.entry.status.message[-200:]
+            spec, why = claim.entry.spec, _gist(claim.entry.status.message)
             log.warning("job %s for %s failed, and will be tried again: %s", spec.action, spec.subject, why)
 
     async def _fails_recheck(self, claim: Claim) -> bool:
@@ -250,9 +250,14 @@ class Workers:
         self._view.news.set()
 
 
+def _gist(message: str) -> str:
+    """A webhook's status comes first, and a command's last words last."""
+    return message if len(message) <= 250 else f"{message[:100]} ... {message[-145:]}"
+
+
 def _log_end(entry: Entry) -> None:
     level = logging.WARNING if entry.status.state == "error" else logging.INFO
     if log.isEnabledFor(level):
-        message = f": {entry.status.message[-200:]}" if entry.status.message else ""
+        message = f": {_gist(entry.status.message)}" if entry.status.message else ""
         spec = entry.spec
         log.log(level, "job %s for %s ended as %s%s", spec.action, spec.subject, entry.status.state, message)

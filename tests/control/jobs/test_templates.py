@@ -75,6 +75,14 @@ async def test_secrets_are_sent_and_never_shown(tmp_path, hook, monkeypatch, cap
     assert "from-the" not in caplog.text
 
 
+async def test_a_login_in_the_url_is_redacted_as_it_was_sent_and_the_log_keeps_the_status(tmp_path, hook, caplog):
+    hook.answers = [(401, {}, "not Basic bWU6cEBzc3dvcmQ=, which is p@ssword" + "." * 400)]
+    job = await first_try(tmp_path, f'webhook = "{hook.url.replace("//", "//me:p%40ssword@")}"')
+    assert hook.received[0][0]["Authorization"] == "Basic bWU6cEBzc3dvcmQ="
+    assert job.message.rstrip(".") == "the webhook answered 401: not Basic <redacted>=, which is <redacted>"
+    assert "the webhook answered 401" in caplog.text
+
+
 async def test_a_command_is_not_given_a_webhooks_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("PAGER_URL", "http://127.0.0.1:1/s3cret")
     keys = 'command = ["sh", "-c", "echo ${PAGER_URL-unset}"]\n[actions.page]\nwebhook.env = "PAGER_URL"'

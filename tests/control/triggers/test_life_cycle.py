@@ -8,7 +8,7 @@ import trio
 
 from cachewatch import ConfigError, Key
 from cachewatch.cache import Forget
-from cachewatch.control import Control, JobFailed, open_control
+from cachewatch.control import Control, JobError, JobFailed, open_control
 from cachewatch.store import Unavailable
 from tests.support.hosts import Host, upstream
 from tests.support.jobs import LEASE, Link, moment, open_world
@@ -271,9 +271,8 @@ async def test_one_scopes_storm_holds_up_no_other_in_any_daemon(autojump_clock, 
     assert len(await controls[0].jobs.list(state="working")) == 2
 
 
-async def test_what_a_removed_trigger_remembered_is_dropped_in_the_end(autojump_clock, world, monkeypatch):
-    monkeypatch.setattr("cachewatch.control._triggers._SWEEP_INTERVAL", 50)
-    await world.start(owner := OnCall(), lab(DOWN))
+async def test_what_a_removed_trigger_remembered_is_dropped_in_the_end(autojump_clock, world):
+    await world.start(owner := OnCall(resolved=None), lab(DOWN))
     await world.start(OnCall(has_trigger=False), lab(DOWN))
     await trio.sleep(400)
     await world.stop(owner)
@@ -281,6 +280,58 @@ async def test_what_a_removed_trigger_remembered_is_dropped_in_the_end(autojump_
     assert len(await world.store.list("occurrence")) == 1
     await trio.sleep(150)
     assert await is_tidy(world)
+
+
+@pytest.mark.parametrize("end", [UP, None])
+async def test_a_removed_or_edited_trigger_still_sends_the_recoveries_that_it_owes(autojump_clock, world, end):
+    await world.start(owner := OnCall(), lab(DOWN))
+    await world.start(OnCall(owner.told, has_trigger=False), lagging := lab())
+    await become(lagging, end, every=400)
+    assert owner.told == ["page"]  # the trigger's own process is the judge
+    await become(lagging, DOWN)
+    await world.stop(owner)
+    await world.start(OnCall(owner.told, has_trigger=False), source := lab(DOWN))
+    await trio.sleep(400)  # past the retention
+    with source.outage(), lagging.outage():
+        await become(lagging, end)
+        await become(source, end, every=100)
+        assert owner.told == ["page"]
+    await trio.sleep(5 * LEASE)
+    assert owner.told == ["page", "calm"]
+    assert await is_tidy(world)
+
+
+async def test_a_trigger_that_gains_a_recovery_sends_it_for_what_it_has_fired(autojump_clock, world):
+    await world.start(first := OnCall(resolved=None), lab(DOWN))
+    await moment()
+    await world.stop(first)
+    await world.start(OnCall(first.told), source := lab(DOWN))
+    await become(source, DOWN, UP)
+    assert first.told == ["page", "calm"]
+
+
+async def test_a_page_that_never_started_and_is_retried_by_hand_has_its_recovery(autojump_clock, world):
+    await world.start(control := OnCall(workers=1), source := lab())
+    await occupy(control, 20)
+    await become(source, DOWN)
+    page = await control.jobs.cancel((await control.jobs.list(action="page"))[0])
+    await control.jobs.wait(await control.jobs.retry(page))
+    await become(source, UP)
+    assert control.told == ["page", "calm"]
+    assert await is_tidy(world)
+
+
+async def test_a_retry_by_hand_never_tells_the_opposite_of_what_is_so(autojump_clock, world):
+    await world.start(control := OnCall(fails=True), source := lab())
+    await become(source, DOWN, UP)
+    calm, page = await control.jobs.history()
+    with pytest.raises(JobError, match="has recovered since"):
+        await control.jobs.retry(page)
+    again = await control.jobs.wait(await control.jobs.retry(calm))
+    await become(source, DOWN)
+    with pytest.raises(JobError, match="has fired again"):
+        await control.jobs.retry(again)
+    assert control.told == ["page", "calm", "calm", "page"]
 
 
 async def test_the_settings_are_checked(autojump_clock, world):
