@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 import attrs
 import trio
@@ -149,7 +149,7 @@ class Daemon:
             routes: Sequence[Route] = await enter(config.control.run(cache, store)) if config.control else ()
             apis = JujuAPIs(await enter(open_background()), cache, settings, state_dir)
             await apis.serve(config.juju_apis)
-            server = await enter(sockets.serve(cache, self._registry, [*routes, apis.route]))
+            server = await enter(sockets.serve(cache, self._registry, [*routes, apis.route], _job_views))
             if config.history:
                 log.info("%s", config.history.describe())
             if server.probe_url:
@@ -240,3 +240,9 @@ def _raise_descriptor_limit() -> None:
     if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _job_views() -> Mapping[str, object]:
+    from ._job_views import JOB_VIEWS  # so that a daemon which no one looks at never loads it
+
+    return JOB_VIEWS

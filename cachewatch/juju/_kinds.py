@@ -159,8 +159,8 @@ class MachineKind(ConfiguredKind):
 
     def __search_text__(self, machine: entities.Machine) -> str:
         statuses = filter(None, (machine.agent_status, machine.instance_status, machine.modification_status))
-        hardware = machine.hardware_characteristics
-        facts = machine.life, machine.instance_id, machine.base, machine.series, hardware and hardware.availability_zone
+        zone = machine.hardware_characteristics.availability_zone if machine.hardware_characteristics else None
+        facts = machine.life, machine.instance_id, machine.base, machine.series, zone
         said = [f"{status.current} {status.message or ''}" for status in statuses]
         return " ".join([*said, *filter(None, facts), *self.__addresses__(machine)])
 

@@ -55,7 +55,7 @@ def page_routes(served: Served) -> list[Route]:
     def answers() -> Handler:
         from .views import VIEWS, Answers  # so that a daemon which no one looks at never loads it
 
-        return Answers(served, VIEWS).handle
+        return Answers(served, {**VIEWS, **(served.job_views() if served.job_views else {})}).handle
 
     async def view(request: Request) -> Response:
         return await answers()(request)

@@ -182,6 +182,8 @@ class Served:
     settings: Settings
     nursery: trio.Nursery
     """For tasks that live as long as the server."""
+    job_views: Callable[[], Mapping[str, Any]] | None = None
+    """Loads the page's views of jobs, which only a daemon has."""
     publisher: Publisher = attrs.field(init=False)
     """The one log of changes, with the snapshots and encodings that its readers share."""
 

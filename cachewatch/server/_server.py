@@ -6,8 +6,8 @@ import logging
 import socket
 import ssl
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from typing import Unpack
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, Unpack
 
 import attrs
 import trio
@@ -155,13 +155,17 @@ class Sockets:
 
     @contextlib.asynccontextmanager
     async def serve(
-        self, cache: Reader, registry: CollectorRegistry | None, extra_routes: Sequence[Route] = ()
+        self,
+        cache: Reader,
+        registry: CollectorRegistry | None,
+        extra_routes: Sequence[Route] = (),
+        job_views: Callable[[], Mapping[str, Any]] | None = None,
     ) -> AsyncIterator[Server]:
         for source in engine_of(cache).sources:
             self._settings.check_source(source)
             self._settings.warn_of_source(source)
         async with open_background() as nursery:
-            served = Served(cache, registry, self._settings, nursery)
+            served = Served(cache, registry, self._settings, nursery, job_views)
             routes = [*(route for make_routes in ROUTES for route in make_routes(served)), *extra_routes]
             yield Server(*[self._start(nursery, each, routes) for each in self._sockets])
 

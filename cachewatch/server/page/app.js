@@ -6,7 +6,7 @@ import { clock, duration, fullTime, momentText, present, sentence, setClock, sho
 import { address, amended, forgetPlaces, go, here, keepingPlace } from "./place.js";
 import { browse } from "./view-browse.js";
 import { entity } from "./view-entity.js";
-import { job, jobs, pools, reconcilers } from "./view-jobs.js";
+import { isJob, job, jobs, pools, reconcilers } from "./view-jobs.js";
 import { feeds, overview } from "./view-overview.js";
 import { changes } from "./view-changes.js";
 import { momentForm, timeline } from "./view-timeline.js";
@@ -25,7 +25,7 @@ const VIEWS = {
   pools,
   reconcilers,
   browse,
-  entity,
+  entity: (place) => (isJob(place) ? job({ id: place.name }) : entity(place)),
 };
 const SECTIONS = [
   ["", "Overview"],

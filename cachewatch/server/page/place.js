@@ -21,11 +21,8 @@ export const amended = (changes) => address({ ...here(), page: null, ...changes 
 
 export const scopeAddress = (source, scope, kind) => address({ view: "browse", source, scope, kind });
 
-/** A job has a view of its own, which follows it from one kind of record to the other. */
 export const entityAddress = ({ source, kind, scope, name }) =>
-  source === "store" && ["job", "job-history"].includes(kind)
-    ? address({ view: "job", id: name })
-    : address({ view: "entity", source, kind, scope: scope || null, name });
+  address({ view: "entity", source, kind, scope: scope || null, name });
 
 /** A browser may be set to refuse storage; what it would hold then lasts until the page is reloaded. */
 export function stored(key, text) {

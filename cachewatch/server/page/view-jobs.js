@@ -1,6 +1,6 @@
 // What the daemon does by itself: jobs, the pools that they share, and reconcilers.
 
-import { ask } from "./ask.js";
+import { Refusal, ask } from "./ask.js";
 import { h } from "./dom.js";
 import { age, clock, count, duration, fullName, fullTime, momentText, now, number, sentence } from "./format.js";
 import { address, amended, entityAddress, here } from "./place.js";
@@ -16,6 +16,16 @@ const took = ({ started_at, finished_at }) =>
 const filterLink = (name, value) => value && h("a.quiet", { href: address({ view: "jobs", [name]: value }) }, value);
 const entityLink = (entity, text) => h("a", { href: entityAddress(entity) }, text);
 const warnings = (problems = []) => problems.map((each) => h("p.message.card.yellow", `Some jobs may be missing: ${each}`));
+
+const hasJobs = () => ask("pulse", { at: null }).jobs;
+
+/** An address of a job's record leads to the job, which is followed from one kind of record to the other. */
+export const isJob = ({ source, kind, record }) => source === "store" && ["job", "job-history"].includes(kind) && !record && hasJobs();
+
+function askOfJobs(name, parameters) {
+  if (!hasJobs()) throw new Refusal({ message: "this server has no jobs to show" });
+  return ask(name, parameters);
+}
 
 function tabbed(view, ...content) {
   const tabs = Object.entries(TABS).map(([name, text]) => chip(address({ view: name }), name === view, text));
@@ -46,7 +56,7 @@ function jobTable(items) {
 }
 
 export function jobs({ action, trigger, pool, subject, state, page, queue }) {
-  const { under_way, finished, states, problems } = ask("jobs", { action, trigger, pool, subject, state, page, queue });
+  const { under_way, finished, states, problems } = askOfJobs("jobs", { action, trigger, pool, subject, state, page, queue });
   const filters = FILTERS.filter((name) => here()[name]).map((name) =>
     chip(amended({ [name]: null, queue: null }), true, `${capital(name)} ${here()[name]}`, h("b", { "aria-label": "remove" }, "×")),
   );
@@ -68,7 +78,7 @@ export function jobs({ action, trigger, pool, subject, state, page, queue }) {
 }
 
 export function job({ id }) {
-  const { job, others, problems } = ask("job", { id });
+  const { job, others, problems } = askOfJobs("job", { id });
   const trail = [["Jobs", address({ view: "jobs" })]];
   if (!job) {
     const text = "No job has this id or name. Finished jobs are kept for a limited time.";
@@ -99,7 +109,7 @@ export function job({ id }) {
       news(job) && h("p.message.card", { class: job.level }, news(job)),
       section(
         "Details",
-        h("a", { href: address({ view: "entity", ...job.record }) }, "Its record"),
+        h("a", { href: address({ view: "entity", ...job.record, record: 1 }) }, "Its record"),
         h("dl.facts.card", facts.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value)))),
       ),
       text("Output", message !== summary && message),
@@ -112,7 +122,7 @@ export function job({ id }) {
 }
 
 export function pools({ page }) {
-  const list = ask("pools", { page });
+  const list = askOfJobs("pools", { page });
   const name = ({ path, is_leaf }) =>
     is_leaf ? h("a", { href: address({ view: "jobs", pool: path }) }, path) : path === "/" ? "All pools" : path;
   const use = ({ kind, used, limit }) =>
@@ -132,7 +142,7 @@ export function pools({ page }) {
 
 export function reconcilers({ page }) {
   if (here().at) return tabbed("reconcilers", empty("History does not keep what reconcilers were doing."));
-  const { runs_here, reconcilers, failing, unlisted } = ask("reconcilers", { page });
+  const { runs_here, reconcilers, failing, unlisted } = askOfJobs("reconcilers", { page });
   if (!reconcilers.length)
     return tabbed("reconcilers", empty(runs_here ? "This daemon has no reconcilers." : "Only the daemon that runs a reconciler can tell of it."));
   const columns = [

@@ -12,7 +12,8 @@ from ._rows import WORST_FIRST, clip, holds_jobs, page_by_level
 async def pulse(look: Look) -> Data:
     """Why what is shown cannot be taken for the whole truth of its moment."""
     with look.state.lock:
-        has = {"history": look.engine.history is not None, "jobs": any(map(holds_jobs, look.state.sources.values()))}
+        has_jobs = bool(look.served.job_views) and any(map(holds_jobs, look.state.sources.values()))
+        has = {"history": look.engine.history is not None, "jobs": has_jobs}
         return {"at": look.state.as_of, **has, "trouble": _trouble(look)}
 
 

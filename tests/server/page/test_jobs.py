@@ -11,7 +11,8 @@ from playwright.sync_api import expect
 import cachewatch
 from cachewatch import History, Kind
 from cachewatch.control import Control, JobFailed, TerminalError, open_control
-from cachewatch.server import open_server
+from cachewatch.daemon._job_views import JOB_VIEWS
+from cachewatch.server import Settings, bind
 from cachewatch.testing import ScriptedSource
 from tests.support.browser import MARKUP, link
 from tests.support.daemon import fetch
@@ -31,6 +32,12 @@ class Site:
     control: Control
     source: ScriptedSource
     submit: object
+
+
+def serve_with_jobs(background, cache):
+    """As a daemon does."""
+    sockets = background.enter(bind(Settings(listen="127.0.0.1:0")))
+    return background.enter(sockets.serve(cache, None, job_views=lambda: JOB_VIEWS)).url
 
 
 @pytest.fixture
@@ -66,7 +73,7 @@ def site(background, tmp_path):
         job = background.run(control.jobs.submit, action, subject)
         return background.run(control.jobs.wait, job) if wait else job
 
-    return Site(background.enter(open_server(cache, listen="127.0.0.1:0")).url, control, source, submit)
+    return Site(serve_with_jobs(background, cache), control, source, submit)
 
 
 def fact(page, name):
@@ -105,7 +112,7 @@ def test_the_latest_comes_first_in_the_list_and_in_search(page, site):
 
 def test_a_link_to_a_job_under_way_still_leads_to_it_once_it_has_ended(page, site):
     job = site.submit("repair", "web", wait=True)
-    page.goto(f"{site.url}/#/job?id={job.name}")
+    page.goto(f"{site.url}/#/entity?source=store&kind=job&name={job.name}")
     expect(page.locator(".title")).to_have_text("repair for webfailed")
     site.submit("repair", "web", wait=True)
     expect(page.get_by_role("region", name="Other runs").locator("tbody tr")).to_have_count(1)
@@ -137,7 +144,7 @@ def test_pools_show_what_is_used_and_why_jobs_wait(page, site):
     expect(page.locator("td.state")).to_have_text(["running", "waiting", "waiting"])
 
 
-def test_a_replica_and_the_past_have_the_jobs_too(background, site, embed):
+def test_a_replica_and_the_past_have_the_jobs_too(background, site):
     def view(url, name, **parameters):
         return fetch(url, f"/page/api/{name}", **parameters).json().get("data")
 
@@ -145,7 +152,7 @@ def test_a_replica_and_the_past_have_the_jobs_too(background, site, embed):
     running = site.submit("hold", "db")
     eventually(lambda: view(site.url, "jobs")["under_way"]["items"][0]["status"] == "running")
     expected, then = {name: view(site.url, name) for name in ("jobs", "pools")}, datetime.now(UTC).isoformat()
-    replica = embed(cachewatch.UpstreamSource(site.url))
+    replica = serve_with_jobs(background, background.enter(cachewatch.open_cache(cachewatch.UpstreamSource(site.url))))
     eventually(lambda: {name: view(replica, name) for name in expected} == expected)
     assert view(replica, "search", q="job error")["items"][0]["title"] == "repair for web"
     assert not view(replica, "reconcilers")["runs_here"]
@@ -163,6 +170,22 @@ def test_failing_keys_have_their_errors_and_next_tries(page, background, site):
     expect(page.locator("tr", has=link(page, "bad"))).to_contain_text(re.compile("when it changes.*no such zone"))
     expect(page.locator("tr", has=link(page, "flaky"))).to_contain_text(re.compile(r"in \d+s.*timed out"))
     expect(link(page, "bad")).to_have_attribute("href", "#/entity?source=lab&kind=host&name=bad")
+
+
+def test_one_job_is_one_entry_in_changes_and_it_leads_to_the_job(page, background, site):
+    eventually(lambda: fetch(site.url, "/v1/history").json().get("items"))
+    page.goto(f"{site.url}/#/changes")
+    background.call(site.source.put, "host", "web", Host("error"))
+    eventually(lambda: fetch(site.url, "/v1/history", kind="job-history").json().get("items"))
+    page.reload()
+    expect(page.locator("main a[href^='#/entity'][href*='source=store']")).to_have_text(["repair for web"])
+    link(page, "repair for web").click()
+    expect(fact(page, "Trigger")).to_have_text("host-down")
+
+
+def test_the_demo_shows_its_jobs(page, demo):
+    page.goto(f"{demo.url}/#/jobs?trigger=application-deployed")
+    expect(page.locator("td.name").first).to_contain_text("inspect for ")
 
 
 def test_a_daemon_without_jobs_says_so(page, embed):

@@ -1,4 +1,4 @@
-"""Jobs, pools and reconcilers. The first two come from cached records, so replicas and the past have them."""
+"""The page's views of jobs, pools and reconcilers. The first two read cached records, as replicas and the past have."""
 
 import json
 from collections import Counter, defaultdict
@@ -23,10 +23,20 @@ from cachewatch.control.pools import (
     why_never,
 )
 from cachewatch.control.reconcile import MAX_ERRORS, Report
+from cachewatch.server.views import (
+    JOB_WORDS,
+    Data,
+    Look,
+    Steps,
+    View,
+    clip,
+    job_title,
+    last_line,
+    page_of,
+    scope_label,
+    shown_rows,
+)
 from cachewatch.store import Record, StoreError, held_spec, plain
-
-from ._answers import Data, Look, Steps
-from ._rows import JOB_WORDS, clip, job_title, last_line, page_of, scope_label, shown_rows
 
 _FILTERS = ("action", "trigger", "pool", "subject")
 _UNDER_WAY_PER_PAGE = 20
@@ -48,8 +58,6 @@ def _record(row: Row) -> Record:
 
 
 def _records(look: Look, kind: str, problems: list[str]) -> Steps[list[Record]]:
-    if STORE_SOURCE not in look.state.sources:
-        raise BadQuery("source", "this daemon has no jobs: it is given no action, trigger or plugin")
     selection = Selection(look.state, Query(kind, STORE_SOURCE))
     problems += assess(look.state, selection).incomplete
     records = []
@@ -307,3 +315,6 @@ def _reconciler(report: Report) -> Data:
     why = report.reason or "; ".join(f"it waits for live data: {each}" for each in report.held_for)
     fields = ("name", "kind", "running", "waiting", "scheduled", "held", "failing")
     return {"level": level, "status": status, "why": clip(why), **{name: getattr(report, name) for name in fields}}
+
+
+JOB_VIEWS: dict[str, View] = {"jobs": jobs, "job": job, "pools": pools, "reconcilers": reconcilers}
