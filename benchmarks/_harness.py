@@ -81,6 +81,11 @@ def cpu_of(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)  # Linux's clock_getcpuclockid; /proc counts only in 10 ms
 
 
+def memory_of(pid: int) -> dict[str, int]:
+    """In bytes, under Linux's names."""
+    return {name: _bytes(text) for name, text in _proc_fields(f"/proc/{pid}/status").items() if text.endswith(" kB")}
+
+
 class Usage(NamedTuple):
     """CPU seconds (user and system, all threads), and resident memory now and at its peak in bytes."""
 

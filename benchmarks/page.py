@@ -1,99 +1,110 @@
-"""The page in headless Chromium, with 100,000 changing units: time to load, freezes, memory and size of the DOM.
+"""The page in headless Chromium, with a million entities in 1,000 models: time to show, memory, and the daemon's cost.
 
-The units are in 1,000 models, and then in one. A freeze is a task of the page's thread that lasts over 50 ms. Loading
-is compared with a script that only fetches the same snapshot and parses each line.
+The first tab finds the daemon with nothing worked out. A freeze is a task of the page's thread that lasts over 50 ms.
+A tab's memory is its process's own, as the browser's task manager has it: without the libraries that all tabs share.
 """
 
-import resource
 import shutil
-import sys
-import tempfile
 import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tests.support.browser import open_browser
 
-from ._harness import MB, Child, fake_controller, figure, free_port, ratio, wait_until_ready
-from .juju_sync import write_config
+from ._harness import MB, figure, http_get, memory_of, ratio
+from ._scale import Controller, Daemon, open_daemon
 
-CHANGES_A_SECOND = 200
+CHANGES_A_SECOND = 9000
+TABS = 50
 SECONDS_PER_VIEW = 3
 
-RECORD_FREEZES = """
+RECORD = """
     window.freezes = [];
     new PerformanceObserver((list) => freezes.push(...list.getEntries().map((task) => task.duration)))
         .observe({type: "longtask"});
+    new MutationObserver(() => {
+        if (!document.querySelector(".tile")) return;
+        window.shownAt ??= performance.now();
+        if (!document.querySelector(".chip .unknown, .doubted")) window.ratedAt ??= performance.now();
+    }).observe(document, {childList: true, subtree: true});
 """
-ONLY_PARSE = """async () => {
-    const reader = (await fetch("v1/watch")).body.pipeThrough(new TextDecoderStream()).getReader();
-    for (let rest = ""; ; ) {
-        const lines = (rest + (await reader.read()).value).split("\\n");
-        rest = lines.pop();
-        if (lines.some((line) => JSON.parse(line).type === "synced")) return reader.cancel();
-    }
-}"""
+VIEWS = {
+    "the overview": "",
+    "a model": "browse?scope=copy-10",
+    "all units": "browse?kind=unit",
+    "a search that finds most": "search?q=e",
+    "changes": "changes",
+}
 
 
 def run(quick: bool) -> None:
     if not (chromium := shutil.which("chromium")):
         print("  skipped: chromium is not on PATH")
         return
-    units = 5_000 if quick else 100_000
-    for models in (units // 100, 1):
-        fleet = ("--models", models, "--units", units, "--change-rate", CHANGES_A_SECOND)
-        with fake_controller(*fleet) as controller, tempfile.TemporaryDirectory() as directory:
-            print(f"  {controller['entities']:,} entities, models: {models:,}", flush=True)
-            address = f"127.0.0.1:{free_port()}"
-            config = write_config(Path(directory), controller, address, status=False)
-            serve = [sys.executable, "-m", "cachewatch", "serve", config, "--log-level", "warning"]
-            with Child(serve) as daemon, open_browser(chromium) as browser:
-                wait_until_ready(f"http://{address}", daemon)
-                measure(browser, f"http://{address}", list(controller["models"].values())[-1])
+    with (
+        Controller(models=100 if quick else 1000, units_per_model=725) as controller,
+        open_daemon(controller) as daemon,
+    ):
+        print(f"  {controller.details['entities']:,} entities", flush=True)
+        daemon.ask("synced", 1)
+        daemon.settle()
+        with open_browser(chromium) as browser:
+            open_overview(browser, daemon.url, "first tab").close()
+            page = open_overview(browser, daemon.url, "next tab")
+            controller.tell("change", 200, SECONDS_PER_VIEW * len(VIEWS))
+            walk(page)
+            own, resident = largest_renderer(browser)
+            controller.read_json()
+        ratio("the tab's own memory, against the limit", own / MB, 100, "MB", at_most=1)
+        figure("the same with shared libraries", resident / MB, "MB")
+        alone, watched = (cpu_under_change(controller, daemon, tabs, 4 if quick else 15) for tabs in (0, TABS))
+        ratio(f"daemon's CPU at {CHANGES_A_SECOND:,} changes/s: {TABS} tabs, none", watched, alone, "cores")
 
 
-def measure(browser: Any, url: str, model: str) -> None:
-    page = browser.new_page()
-    page.goto(f"{url}/livez")
-    began = time.perf_counter()
-    page.evaluate(ONLY_PARSE)
-    parsing = time.perf_counter() - began
-    page.close()
-
+def open_overview(browser: Any, url: str, label: str) -> Any:
     page = browser.new_page()
     page.set_default_timeout(300_000)
-    page.add_init_script(RECORD_FREEZES)
-    began = time.perf_counter()
+    page.add_init_script(RECORD)
     page.goto(url)
-    page.wait_for_selector(".tile")
-    ratio("load, against parsing alone", time.perf_counter() - began, parsing, "s")
-    figure("longest freeze while loading", longest_freeze(page), "ms")
+    page.wait_for_function("() => window.ratedAt")
+    shown, rated = page.evaluate("[shownAt / 1000, ratedAt / 1000]")
+    ratio(f"{label}: the overview shows, against the limit", shown, 1, "s", at_most=1)
+    figure(f"{label}: every model has its colour", rated, "s")
+    return page
 
-    views = {
-        "overview": "",
-        "a model": f"browse?scope={model}",
-        "all units": "browse?kind=unit",
-        "a search that finds most": "search?q=e",
-        "changes": "changes",
-    }
+
+def walk(page: Any) -> None:
     elements = 0
-    for name, fragment in views.items():
+    for name, fragment in VIEWS.items():
         page.evaluate("fragment => location.hash = `#/${fragment}`", fragment)
         page.wait_for_timeout(SECONDS_PER_VIEW * 1000)
-        figure(f"longest freeze in {name}", longest_freeze(page), "ms")
+        page.wait_for_selector("main :is(.tile, tbody tr, .changes li)")
+        figure(f"longest freeze in {name}", page.evaluate("Math.max(0, ...freezes.splice(0))"), "ms")
         elements = max(elements, page.evaluate("document.querySelectorAll('*').length"))
-    if (state := page.inner_text("#session")) != "Live":
-        raise RuntimeError(f"the page did not keep up: it says {state!r}")
     figure("most elements in a view", elements)
-    figure("resident memory of the tab's process", largest_renderer(browser) / MB, "MB")
 
 
-def largest_renderer(browser: Any) -> int:
-    """The size of the JavaScript heap would leave out decoded text, which is most of what the page holds."""
+def largest_renderer(browser: Any) -> tuple[int, int]:
     processes = browser.new_browser_cdp_session().send("SystemInfo.getProcessInfo")["processInfo"]
-    sizes = [Path(f"/proc/{each['id']}/statm").read_text().split() for each in processes if each["type"] == "renderer"]
-    return max(int(pages[1]) for pages in sizes) * resource.getpagesize()
+    sizes = [memory_of(each["id"]) for each in processes if each["type"] == "renderer"]
+    return max((each["RssAnon"] + each["RssShmem"], each["VmRSS"]) for each in sizes)
 
 
-def longest_freeze(page: Any) -> float:
-    return page.evaluate("Math.max(0, ...freezes.splice(0))")
+def cpu_under_change(controller: Controller, daemon: Daemon, tabs: int, seconds: int) -> float:
+    """Threads stand in for the tabs: each asks once a second for what the overview does."""
+
+    def follow(number: int) -> None:
+        time.sleep(number / tabs)
+        while time.monotonic() < began + seconds:
+            for view in ("pulse", "overview"):
+                status, body = http_get(f"{daemon.url}/page/api/{view}")
+                if status != 200 or b'"data":' not in body:
+                    raise RuntimeError(f"{view} answered {status}: {body[:200]!r}")
+            time.sleep(1)
+
+    before, began = daemon.settle(), time.monotonic()
+    controller.tell("change", CHANGES_A_SECOND, seconds)
+    with ThreadPoolExecutor(TABS) as threads:
+        list(threads.map(follow, range(tabs)))
+    controller.read_json()
+    return (daemon.settle().cpu - before.cpu) / seconds

@@ -4,8 +4,11 @@ import contextlib
 import functools
 import threading
 
+import attrs
 import trio
 from playwright.sync_api import expect, sync_playwright
+
+from cachewatch import Kind
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'&amp;"
 QUIET_FLAGS = [
@@ -16,6 +19,14 @@ QUIET_FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+
+
+@attrs.frozen
+class Task:
+    state: str
+
+
+TASK = Kind("task", Task)
 
 
 @contextlib.contextmanager

@@ -121,7 +121,7 @@ class Answers:
 
         async def stream(send: Send) -> None:  # a stream, since that is cancelled when the tab loses interest
             async with shared.lock:
-                if shared.ended < now and not self._serves(shared):
+                if shared.ended <= now and not self._serves(shared):
                     await self._make(shared, name, request)
             await send(self._envelope(shared, request))
 

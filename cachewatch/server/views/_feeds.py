@@ -21,6 +21,8 @@ def _trouble(look: Look) -> Data | None:
     state = look.state
     lagging = [feed for feed in state.not_live if not feed.only_patches]
     stale, missing = [f for f in lagging if f.readable], [f for f in lagging if not f.readable]
+    unread = [feed for source in state.sources.values() if source.has_bad_items() for feed in source.troubled]
+    missing += unread
     is_ready = look.is_past or look.engine.is_ready()
     is_late = not is_ready and (look.engine.gate.opened.is_set() or bool(stale))
     words = [word for word, holds in (("not ready", not is_ready), ("stale", stale), ("incomplete", missing)) if holds]
@@ -34,6 +36,9 @@ def _trouble(look: Look) -> Data | None:
     causes = [f"{feed}: {why}" for feed, why in state.unready.items()][:1]
     if lagging:
         causes.append(min(lagging, key=lambda feed: (not feed.required, not feed.error, str(feed))).describe())
+    elif unread:
+        feed = min(unread, key=str)
+        causes.append(f"{feed.source.name} has sent what cannot be read: {describe_bad(next(iter(feed.bad)))}")
     more = f", and {len(lagging) - 1:,} more" if len(lagging) > 1 else ""
     return {
         "level": "red" if is_late else "yellow",

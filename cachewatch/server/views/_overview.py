@@ -5,11 +5,22 @@ import heapq
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from cachewatch.base import BadQuery
-from cachewatch.cache import FeedState, Level, Partition, Row, SourceState, Table, natural_order
+from cachewatch.cache import (
+    FeedState,
+    Level,
+    Partition,
+    Row,
+    SourceState,
+    Table,
+    bad_items,
+    describe_bad,
+    natural_order,
+    reach_of,
+)
 
 from ._answers import Data, Look, Steps
 from ._feeds import source_line
@@ -62,10 +73,12 @@ def overview(look: Look) -> Steps[Data]:
     models = defaultdict[Level, list[_Model]](list)
     budget, others = _Budget(look), []
     for source in sources:
-        if holds_models(source):
-            for model in (yield from _models(look, source, budget)):
-                models[model.level].append(model)
-        elif (section := (yield from _kinds(look, source, budget))) is not None:
+        is_juju = holds_models(source)
+        found = (yield from _models(look, source, budget)) if is_juju else []
+        for model in found:
+            models[model.level].append(model)
+        tables = [] if is_juju else [table for _, table in sorted(source.tables.items())]
+        if not found and (section := (yield from _kinds(look, source, tables, budget))):
             others.append(section)
     several = len({model.source.name for group in models.values() for model in group}) > 1
     yield
@@ -150,16 +163,15 @@ def _models(look: Look, source: SourceState, budget: _Budget, only: str | None =
     ):
         doubt = doubt_of(_model_feeds(source, scope)) if lagging else None
         level: Level = "unknown"
-        is_new = (partition := units.partitions.get(scope)) is not None and not partition.has_counts(
-            UNIT_TROUBLES.index.name
-        )
+        partition = units.partitions.get(scope)
+        is_new = partition is not None and not partition.has_counts(UNIT_TROUBLES.index.name)
         if doubt != "incomplete" and is_new and not budget.allows():
             doubt = "checking"
         elif doubt != "incomplete":
             began = time.perf_counter()
             level = colour(ModelData(source, scope))
             budget.left -= is_new * (time.perf_counter() - began)
-            if level == "green" and _undecodable(source, scope):
+            if level == "green" and _undecodable(source, _IN_MODELS, scope):
                 level = "unknown"
         models.append(_Model(source, scope, level, doubt))
         if look.is_due():
@@ -167,10 +179,11 @@ def _models(look: Look, source: SourceState, budget: _Budget, only: str | None =
     return models
 
 
-def _undecodable(source: SourceState, scope: str) -> list[str]:
-    feeds = source.troubled if source.has_bad_items() else ()
-    bad = [item for feed in feeds if feed.scope in (None, scope) for item in feed.bad.items()]
-    return [why for (kind, where, _), why in bad if kind in (None, *_IN_MODELS) and where in (None, scope)]
+def _undecodable(source: SourceState, kinds: Collection[str], scope: str | None = None) -> str:
+    """Says so if an item of these kinds could not be read, since that one may be failing."""
+    keys = bad_items(source, source.troubled, scope) if source.has_bad_items() else []
+    named = (describe_bad((kind, None, name)) for kind, _, name in keys if kind is None or kind in kinds)
+    return next((f"Cannot read {clip(each, 200)}" for each in named), "")
 
 
 def _model_tile(model: _Model, *, with_source: bool) -> Data:
@@ -204,7 +217,7 @@ def _model_tile(model: _Model, *, with_source: bool) -> Data:
         ],
         "more": len(said) - len(worst),
         "counts": {noun: count for noun, count in counts.items() if count or noun != "container"},
-        "note": "".join(f"Something in it cannot be read: {clip(why, 200)}" for why in _undecodable(source, scope)[:1]),
+        "note": _undecodable(source, _IN_MODELS, scope),
     }
 
 
@@ -213,12 +226,13 @@ def _waiting(feeds: list[FeedState]) -> str:
     return "" if feed is None else clip(feed.error or f"Its feed is {feed.status}", 200)
 
 
-def _kinds(look: Look, source: SourceState, budget: _Budget) -> Steps[Data | None]:
-    """A source that has yet to tell of its kinds has a tile of its own, so that it does not vanish."""
+def _kinds(look: Look, source: SourceState, tables: list[Table], budget: _Budget) -> Steps[Data | None]:
+    """A source that has yet to tell of its kinds or models has a tile of its own, so that it does not vanish."""
     tiles = []
-    for _, table in sorted(source.tables.items()):
+    for table in tables:
         tiles.append((yield from _kind_tile(look, table, budget)))
-    if not tiles and not source.carried() and (note := _waiting(list(source.feeds.values()))):
+    feeds = [feed for feed in source.feeds.values() if not feed.only_patches]
+    if not tiles and not source.carried() and (note := _waiting(feeds)):
         tile = {"title": source.name, "source": source.name, "level": "unknown", "doubt": "incomplete"}
         tiles.append(tile | {"note": note})
     if not tiles or not (source.feeds or any(source.tables.values())):
@@ -231,21 +245,25 @@ def _kinds(look: Look, source: SourceState, budget: _Budget) -> Steps[Data | Non
 def _kind_tile(look: Look, table: Table, budget: _Budget) -> Steps[Data]:
     source = table.source
     feeds = [feed for feed in look.state.not_live if feed.source is source and feed.may_bring(table)]
-    tile = yield from _tile(look, source, list(map(table.partitions.__getitem__, table.sorted_scopes())), feeds, budget)
-    return tile | {"title": table.kind.name, "kind": table.kind.name}
+    partitions = [table.partitions[scope] for scope in table.sorted_scopes()]
+    tile = yield from _tile(look, source, partitions, feeds, _undecodable(source, table.kind.names), budget)
+    narrowed = clip("; ".join(reach_of(table).notes(None)), 200)
+    return tile | {"title": table.kind.name, "kind": table.kind.name, "note": tile["note"] or narrowed}
 
 
 def _scope_tile(look: Look, source: SourceState, scope: str, budget: _Budget) -> Steps[Data]:
     """Of a scope that is no model."""
     near = source.feeds_near(scope) if look.state.not_live else []
     feeds = [feed for feed in near if not feed.only_patches and feed.may_share(scope)]
-    tile = yield from _tile(look, source, source.partitions_in(scope), feeds, budget)
+    tile = yield from _tile(
+        look, source, source.partitions_in(scope), feeds, _undecodable(source, source.tables, scope), budget
+    )
     troubles = [each | {"in": ""} for each in tile["troubles"]]
     return tile | {"title": scope_label(source, scope), "scope": scope, "troubles": troubles}
 
 
 def _tile(
-    look: Look, source: SourceState, partitions: list[Partition], feeds: list[FeedState], budget: _Budget
+    look: Look, source: SourceState, partitions: list[Partition], feeds: list[FeedState], unread: str, budget: _Budget
 ) -> Steps[Data]:
     doubt, troubled, counts = doubt_of(feeds), list[Row](), Counter[Level]()
     for partition in partitions:
@@ -261,7 +279,7 @@ def _tile(
     noun = "object" if any(table.kind.origin == "kubernetes" for table in source.tables.values()) else "entity"
     return {
         "source": source.name,
-        "level": colour_of({**counts, "unknown": 1} if doubt in ("incomplete", "checking") else counts),
+        "level": colour_of({**counts, "unknown": 1} if unread or doubt in ("incomplete", "checking") else counts),
         "doubt": doubt,
         "troubles": [
             {"title": title_of(row), "in": scope_label(source, row.partition.scope), **health_of(row)._asdict()}
@@ -269,7 +287,7 @@ def _tile(
         ],
         "more": counts["red"] + counts["yellow"] - len(worst),
         "counts": {} if doubt == "checking" or (doubt == "incomplete" and not counts) else {noun: counts.total()},
-        "note": _waiting(feeds),
+        "note": _waiting(feeds) or unread,
     }
 
 

@@ -1,5 +1,6 @@
 """The overview: its tiles, and what they say."""
 
+import json
 import re
 
 from playwright.sync_api import expect
@@ -7,6 +8,10 @@ from playwright.sync_api import expect
 import cachewatch
 from cachewatch.server import open_server
 from cachewatch.store import SQLiteStore
+from cachewatch.testing import ScriptedSource
+from tests.support.browser import MARKUP, TASK, Task, expect_live
+from tests.support.daemon import Daemon
+from tests.support.data import capture
 
 
 def tile_colours(page):
@@ -67,3 +72,95 @@ def test_a_tile_names_a_failed_job_by_its_action_and_subject(page, background, t
     cache = background.enter(cachewatch.open_cache(store.source(["job-history"])))
     page.goto(background.enter(open_server(cache, listen="127.0.0.1:0")).url)
     expect(page.locator(".tile.red")).to_contain_text("backup for db/0 failed: disk full")
+
+
+def test_a_replica_shows_captured_models_as_the_summaries_have_them(page):
+    patterns = {"fullstatus": "dashboard-*", "status": "k8s-*.json"}
+    files = [file for folder, pattern in patterns.items() for file in capture(folder).glob(pattern)]
+    with Daemon(*(f"--file={file}" for file in files)) as daemon, Daemon("--upstream", daemon.url) as replica:
+        daemon.wait_ready()
+        page.goto(replica.url)
+        summaries = daemon.get("/v1/summaries").json()["items"]
+        expect_live(page)
+        expect(page.locator(".tile")).to_have_count(len(summaries))
+        colours = {name.partition(":")[0]: colour for name, colour in tile_colours(page).items()}
+        assert colours == {each["source"]: each["status"] for each in summaries}
+        assert set(colours.values()) >= {"red", "green"}
+
+
+def test_a_models_tile_says_why_and_counts_and_names_as_the_commands_do(page, background, fake, shop, serve):
+    def build():
+        shop.set_agent_status("web/1", "failed", "resolver loop error")
+        shop.add_machine(host="0")
+        fake.add_model("shop", owner="bob")
+        twins = [fake.add_model("twin") for _ in range(2)]
+        fake.add_model(MARKUP)
+        return twins
+
+    twins = background.call(build)
+    daemon = serve()
+    page.goto(daemon.url)
+    tile = page.locator(".tile.red")
+    expect(tile.locator("h3")).to_have_text("admin/shop")
+    expect(tile.locator("li")).to_have_text(["web/1 failed: resolver loop error"])
+    assert daemon.get("/v1/summaries", scope=shop.uuid).json()["items"][0]["machine_count"] == 2
+    expect(tile.locator(".contents")).to_have_text("1 app · 2 units · 2 machines · 1 container")
+    names = {"bob/shop", f"admin/{MARKUP}", *(f"admin/twin ({twin.uuid[:8]})" for twin in twins)}
+    assert names < set(tile_colours(page))
+    assert page.locator("main img, main script").count() == 0
+
+
+def test_the_tiles_of_a_cluster_agree_with_kubectl(page, tmp_path):
+    def thing(kind, name, status, group="", **spec):
+        metadata = {"name": name, **({} if kind == "Node" else {"namespace": "shop"})}
+        return {"apiVersion": f"{group}v1", "kind": kind, "metadata": metadata, "spec": spec, "status": status}
+
+    def condition(name, holds, **more):
+        return {"conditions": [{"type": name, "status": str(holds), **more}]}
+
+    killed = {"name": "web", "state": {"terminated": {"reason": "OOMKilled", "exitCode": 137}}}
+    quota = condition("ReplicaFailure", True, reason="FailedCreate", message="exceeded quota")
+    items = [
+        thing("Pod", "a", {"phase": "Failed", "containerStatuses": [killed]}, containers=[{"name": "web"}]),
+        thing("Pod", "b", {"phase": "Unknown", "reason": "NodeLost", **condition("Ready", False)}),
+        thing("Deployment", "web", {"readyReplicas": 3, **quota}, "apps/", replicas=3),
+        thing("Node", "one", condition("Ready", True), unschedulable=True),
+        thing("Job", "backup", {"active": 1}, "batch/"),
+    ]
+    (tmp_path / "saved.json").write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+    with Daemon("--file", tmp_path / "saved.json") as daemon:
+        page.goto(daemon.url)
+        expect(page.locator(".tile.red", has_text="pods").locator("li")).to_have_text(
+            ["a in shop OOMKilled: web: OOMKilled", "b in shop NodeLost"]
+        )
+        expect(page.locator(".tile.red", has_text="deployments")).to_contain_text("FailedCreate: exceeded quota")
+        expect(page.locator(".tile.yellow")).to_contain_text("one Ready,SchedulingDisabled")
+        expect(page.locator(".tile.busy")).to_contain_text("jobs")
+
+
+def test_an_optional_source_that_is_down_keeps_a_tile(page, background, fake, shop, serve):
+    outage = background.call(fake.faults.outage)
+    page.goto(serve(source="required = false").url)
+    expect(page.locator(".tile.unknown")).to_contain_text(re.compile("prod.*incomplete"))
+    expect(page.locator(".banner strong")).to_have_text("Incomplete")
+    background.call(outage.clear)
+    expect_live(page)
+    expect(page.locator(".tile.green")).to_have_count(2)
+
+
+def test_a_kind_is_not_green_while_part_of_it_is_missing_or_cannot_be_read(page, background, embed):
+    source = ScriptedSource("work", [TASK], required=False, restart_max="100ms")
+    for name in "ab":
+        source.put("task", name, Task("done"))
+    outage = source.outage()
+    outage.__enter__()
+    page.goto(embed(source))
+    expect(page.locator(".tile.unknown")).to_contain_text("connection refused")
+    background.call(outage.__exit__, None, None, None)
+    expect(page.locator(".tile.green")).to_contain_text("2 entities")
+    background.call(source.corrupt, "task", "never-seen")
+    expect(page.locator(".tile.unknown")).to_contain_text("Cannot read task never-seen")
+    expect(page.locator(".banner strong")).to_have_text("Incomplete")
+    background.call(source.put, "task", "never-seen", Task("failed"))
+    expect(page.locator(".tile.red")).to_contain_text("never-seen failed")
+    expect_live(page)

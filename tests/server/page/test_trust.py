@@ -31,6 +31,7 @@ def test_an_outage_goes_from_not_ready_to_live_to_stale_and_back(page, backgroun
     expect_banner(page, "Stale")
     assert page.title().startswith("STALE")
     expect(page.locator(".banner")).to_contain_text(re.compile(r"prod/\w+ is stale"))
+    expect(page.locator(".banner")).to_contain_text(re.compile(r"Showing data from \d\d:.*, \d+s ago"))
     expect(shop_tile(page).locator(".flag")).to_have_text("stale")
     background.call(shop.fail_hook, "web/0")
     background.call(outage.clear)
@@ -129,6 +130,38 @@ def test_a_token_is_asked_for_kept_out_of_addresses_and_can_be_revoked(page, sho
     expect(page.locator(".problem")).to_contain_text("does not accept")
     assert "prod" not in page.content()
     assert not [url for url in (*requested, page.url) if token in url]
+
+
+def test_the_token_form_says_that_the_daemon_hangs(page, serve, tmp_path):
+    (tmp_path / "tokens").write_text(token := "correct-horse-battery-staple")
+    daemon = serve(top='token_file = "tokens"')
+    assert daemon.get("/page/api/overview").status == 401
+    page.clock.install()
+    page.goto(daemon.url)
+    page.get_by_label("Token", exact=True).fill(token)
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        page.keyboard.press("Enter")
+        expect(page.locator("#problem")).to_have_text("Checking…")
+        page.clock.run_for(8000)
+        expect(page.locator("#problem")).to_contain_text("has not answered")
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    expect_live(page)
+
+
+def test_a_view_whose_answer_is_late_does_not_pass_for_live(page, demo):
+    page.clock.install()
+    page.goto(demo.url)
+    expect_live(page)
+    held = []
+    page.route("**/page/api/overview", lambda route: held.append(route))
+    with page.expect_request("**/page/api/overview"):
+        page.clock.run_for(2000)
+    page.clock.set_system_time(page.evaluate("Date.now() / 1000 + 20"))
+    expect_banner(page, "Behind")
+    page.unroute("**/page/api/overview")
+    expect_live(page)
 
 
 def test_only_the_files_of_the_page_are_served(serve):
