@@ -7,7 +7,7 @@ from typing import Any
 
 from cachewatch.cache import Display, Tie, at, field, unix_time
 
-from .columns import LAST_SEEN
+from .columns import LAST_SEEN, items
 
 _EVENTS = ("events", "events.events.k8s.io")
 _LEADING = ("deployments.apps", "statefulsets.apps", "daemonsets.apps", "pods", "jobs.batch", "nodes", *_EVENTS)
@@ -28,14 +28,13 @@ def _ties(resource: str, value: Any) -> Iterator[Tie]:
     below = () if value.namespace else None
 
     def is_child(other: Any) -> bool:
-        return uid in other.json and any(owner.uid == value.uid for owner in other.metadata.owner_references)
+        return uid in other.json and any(at(owner, "uid") == value.uid for owner in _owners(other))
 
     def is_about(event: Any) -> bool:
-        return name in event.json and _is_subject(_subject(event), kind, value)
+        return name in event.json and _refers_to(_subject(event), kind, value)
 
-    for owner in value.metadata.owner_references:
-        test = partial(lambda wanted, other: other.uid == wanted, owner.uid)
-        yield Tie("Owners", (), owner.name, test, (value.namespace, ""), f"{owner.kind} {owner.name}")
+    for owner in _owners(value):
+        yield _referred("Owners", owner, value.namespace)
     if resource == "pods" and (node := _node(value)):
         yield Tie("Node", ("nodes",), node, scopes=("",))
     if uid:
@@ -43,6 +42,10 @@ def _ties(resource: str, value: Any) -> Iterator[Tie]:
     if resource == "nodes":
         yield Tie("Pods", ("pods",), test=lambda pod: name in pod.json and _node(pod) == value.name, scopes=None)
     yield Tie("Events", _EVENTS, test=is_about, scopes=below)
+
+
+def _owners(value: Any) -> list[Any]:
+    return items(value.get("metadata"), "ownerReferences")
 
 
 def _node(pod: Any) -> str:
@@ -53,19 +56,22 @@ def _subject(event: Any) -> Any:
     return event.get("involvedObject") or event.get("regarding")
 
 
-def _is_subject(reference: Any, kind: str, value: Any) -> bool:
+def _refers_to(reference: Any, kind: str, value: Any) -> bool:
     """A kubelet gives its Node's name for the UID."""
     is_named = (at(reference, "kind"), at(reference, "name")) == (kind, value.name)
     return is_named and at(reference, "uid") in (None, "", value.uid, value.name)
 
 
-def _of_event(event: Any) -> Iterator[Tie]:
+def _referred(title: str, reference: Any, namespace: str) -> Tie:
+    kind, name = field("kind")(reference), field("name")(reference)
+    return Tie(
+        title, (), name, lambda other: _refers_to(reference, other.kind, other), (namespace, ""), f"{kind} {name}"
+    )
+
+
+def _of_event(event: Any) -> list[Tie]:
     subject = _subject(event)
-    kind, name, namespace = (field(key)(subject) for key in ("kind", "name", "namespace"))
-    if name:
-        yield Tie(
-            "About", (), name, lambda other: _is_subject(subject, other.kind, other), (namespace, ""), f"{kind} {name}"
-        )
+    return [_referred("About", subject, field("namespace")(subject))] if at(subject, "name") else []
 
 
 def _last_seen(event: Any) -> float | None:

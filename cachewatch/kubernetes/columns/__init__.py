@@ -7,3 +7,4 @@ from ._custom import (
     columns_of as columns_of,
     learn_definition as learn_definition,
 )
+from ._health import items as items

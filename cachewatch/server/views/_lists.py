@@ -57,23 +57,23 @@ def _ordered_rows(look: Look, partition: Partition) -> Steps[list[Row]]:
 def _nested(look: Look, partition: Partition) -> Steps[tuple[list[Row], set[str]]]:
     """With the names of those that stand under another. A family goes where its worst member would."""
     rows, under = (yield from _ordered_rows(look, partition)), partition.table.kind.__display__.under
+    if under is None:
+        return [row for group in (yield from by_level(look, partition, rows)).values() for row in group], set()
     heads: list[Row] = []
     members = defaultdict[str, list[Row]](list)
     for part in slices(rows):
         for row in part:
-            head = partition.rows.get(under(row.value) or "") if under else None
-            (heads if head is None or (under and under(head.value)) else members[head.name]).append(row)
+            head = partition.rows.get(under(row.value) or "")
+            (heads if head is None or under(head.value) else members[head.name]).append(row)
         if look.is_due():
             yield
     ranked: dict[Level, list[Row]] = {level: [] for level in WORST_FIRST}
-    nested: set[str] = set()
+    nested = {row.name for family in members.values() for row in family}
     for part in slices(heads):
         for row in part:
-            level = health_of(row).level
-            if family := members.pop(row.name, ()):
-                nested.update(each.name for each in family)
-                level = min(level, *(health_of(each).level for each in family), key=WORST_FIRST.index)
-            ranked[level] += (row, *family)
+            family = (row, *members.pop(row.name, ()))
+            levels = {health_of(each).level for each in family}
+            ranked[levels.pop() if len(levels) == 1 else min(levels, key=WORST_FIRST.index)] += family
         if look.is_due():
             yield
     # What is left belongs to one that came between two slices.
