@@ -35,11 +35,13 @@ from ._format import (
 _PAGE = 4096
 _ROWS = 4000  # in one statement, which takes 32,766 parameters
 _WIDTH = 8  # of an unwritten change
+_ROW_SIZE = 200  # without its value
 _MOST_RAW = 2 * 1024 * 1024  # of values not yet compressed: memory that is used again is much cheaper than new
 _DICTIONARY_SIZE = 16 * 1024
 _SAMPLES_SIZE = 256 * 1024
 _SAMPLES = 400
 _DIGEST = 2**64
+_DIGEST_BITS = _DIGEST - 1
 _COMPRESSION = zstandard.ZstdCompressionParameters.from_level(
     1, source_size=1024, dict_size=_DICTIONARY_SIZE, window_log=20, format=zstandard.FORMAT_ZSTD1_MAGICLESS
 )
@@ -138,8 +140,9 @@ class HistoryFile:
         self._described: dict[StoredKind, None] = {}
         self._placed: dict[StoredPartition, None] = {}
         self._renamed: list[tuple[int, str]] = []
-        self._unwritten = self._raw = 0
-        self._most_unwritten = min(max_size // 16, 32 * 1024 * 1024)
+        self._most_unwritten = min(max_size // 32, 16 * 1024 * 1024)
+        #: The bytes that may come between two compressions, and how many of them are left.
+        self._stride = self._room = min(self._most_unwritten, _MOST_RAW, 4 * _ROWS * _ROW_SIZE)
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
         self._db = sqlite3.connect(
@@ -209,24 +212,21 @@ class HistoryFile:
         return part
 
     def put(self, part: StoredPartition, name: str, raw: bytes, digest: int, time: int, after: int | None) -> None:
-        """With a digest of 0, it is taken for news, and has none."""
         number, heads, cells = self._last + 1, part.heads, self._cells
-        digest %= _DIGEST
+        digest &= _DIGEST_BITS
         if (head := heads.get(name)) is None:
             life, how = number, ADDED
             self._births += (life, part.id, name)
-        elif digest and head % _DIGEST == digest:
+        elif head & _DIGEST_BITS == digest:
             return
         else:
             life, how = head >> 64, UPDATED
         self._last, heads[name] = number, life << 64 | digest
         cells += (time, after, how, part.id, life, None, None, raw)
         part.kind.waiting.append(len(cells) - 1)
-        self._raw += len(raw) + 200
-        if self._raw >= _MOST_RAW:
-            self._compress()
-        if self._raw + self._unwritten >= self._most_unwritten or len(cells) >= 4 * _ROWS * _WIDTH:
-            self.commit()
+        self._room -= len(raw) + _ROW_SIZE
+        if self._room <= 0:
+            self._move_on()
 
     def remove(self, part: StoredPartition, name: str, how: int, time: int, after: int | None) -> None:
         if (head := part.heads.pop(name, None)) is not None:
@@ -234,9 +234,15 @@ class HistoryFile:
             life = head >> 64
             self._cells += (time, after, how, part.id, life, None, None, None)
             self._deaths += (life, self._last, span_of(life, self._last))
-            self._unwritten += 200
-            if self._unwritten >= self._most_unwritten or len(self._cells) >= 4 * _ROWS * _WIDTH:
-                self.commit()
+            self._room -= _ROW_SIZE
+            if self._room <= 0:
+                self._move_on()
+
+    def _move_on(self) -> None:
+        self._compress()
+        rows = len(self._cells) // _WIDTH
+        if len(self._blob) + rows * _ROW_SIZE >= self._most_unwritten or rows >= 4 * _ROWS:
+            self.commit()
 
     def latest(self, part: StoredPartition, names: Sequence[str]) -> dict[str, bytes]:
         """The values that these entities have now."""
@@ -267,7 +273,7 @@ class HistoryFile:
             ended = "UPDATE lives SET died = column2, span = column3 FROM ({}) WHERE born = column1"
             self._insert(ended, self._deaths, 3)
             self._db.execute("UPDATE extent SET seen = ?", (seen,))
-        self.seen, has_grown, self._unwritten = seen, bool(self._cells), 0
+        self.seen, has_grown = seen, bool(self._cells)
         for waiting in (self._described, self._placed, self._renamed, self._cells, self._births, self._deaths):
             waiting.clear()
         self._uses.clear()
@@ -317,14 +323,13 @@ class HistoryFile:
                 kind.dictionary = added.lastrowid or 0
             assert kind.compressor is not None
             packed: Any = kind.compressor.multi_compress_to_buffer(values)
-            dictionary, size = kind.dictionary, len(blob)
+            dictionary = kind.dictionary
             for number, place in enumerate(places):
                 cells[place - 2], cells[place - 1] = dictionary, len(blob) + 1
                 blob += (value := packed[number])
                 cells[place] = len(value)
             self._uses[dictionary] += len(values)
-            self._unwritten += len(blob) - size + 200 * len(values)
-        self._raw = 0
+        self._room = self._stride
 
     def make_room(self) -> None:
         """The last quarter of `max_size` is for the next transaction, and for SQLite's log."""

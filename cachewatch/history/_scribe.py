@@ -21,6 +21,7 @@ from ._ignoring import plain_without
 PartitionKey = tuple[str, str, str]
 
 _COMPARED_AT_ONCE = 200
+_pack_plain = msgspec.msgpack.Encoder().encode
 
 
 @attrs.define(eq=False)
@@ -186,7 +187,13 @@ class Scribe:
 
     def _serialise(self, place: Place, value: Any, prints: Fingerprints | None) -> tuple[bytes, int]:
         assert place.table is not None
-        raw = self._pack((place.table.kind.pack(value), prints or None))
+        kind = place.table.kind
+        data = kind.pack(value), prints or None
+        try:
+            # It takes a third of the time, but also takes types that would not come back as they were.
+            raw = _pack_plain(data) if kind.origin else self._pack(data)
+        except (OverflowError, UnicodeEncodeError):
+            raw = self._pack(data)
         return raw, hash(self._essence(place, value, prints) if place.ignored else raw)
 
     def _essence(self, place: Place, value: Any, prints: Fingerprints | None) -> bytes:
