@@ -242,7 +242,7 @@ class Reading:
 
 
 def _named(name: str | None) -> dict[str, object]:
-    return {} if name is None else {"name": name, "tag": tag_of(name)}
+    return {} if name is None else {"name": name, "tag": tag_of(name.encode())}
 
 
 def decode(table: Table, scope: str, name: str, raw: bytes) -> Any:

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import sqlite3
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +34,7 @@ from ._format import (
 _PAGE = 4096
 _ROWS = 4000  # in one statement, which takes 32,766 parameters
 _WIDTH = 8  # of an unwritten change
+_BIRTH_WIDTH = 5
 _ROW_SIZE = 200  # without its value
 _MOST_RAW = 2 * 1024 * 1024  # of values not yet compressed: memory that is used again is much cheaper than new
 _DICTIONARY_SIZE = 16 * 1024
@@ -46,16 +46,24 @@ _COMPRESSION = zstandard.ZstdCompressionParameters.from_level(
     1, source_size=1024, dict_size=_DICTIONARY_SIZE, window_log=20, format=zstandard.FORMAT_ZSTD1_MAGICLESS
 )
 
-# Rows come as JSON, and their bytes as one blob: a statement with a parameter for each cell is slow to compile. The
-# LIMIT has each row cut out of the JSON once. A blob starts with a spare byte, as `substr` takes an empty one for null.
-_GIVEN = "(SELECT key, value FROM json_each(:rows) LIMIT -1 OFFSET 0)"
-_CELL = [f"json_extract(value, '$[{position}]')" for position in range(_WIDTH)]
-_ADD_CHANGES = f"""
-INSERT INTO changes SELECT :first + key, {", ".join(_CELL[:6])}, substr(:blob, {_CELL[6]}, {_CELL[7]}) FROM {_GIVEN}"""
-_ADD_LIVES = f"""
-INSERT INTO lives
-SELECT {_CELL[0]}, {_CELL[1]}, CAST(substr(:blob, {_CELL[2]}, {_CELL[3]}) AS TEXT), {_CELL[4]}, NULL, {ALIVE}
-FROM {_GIVEN}"""
+# Many rows go in as two blobs, since a statement with a parameter for each cell is slow to compile. `cells` has their
+# numbers in text of one width, and `bytes` the rest, after a spare byte: `substr` takes an empty blob for null.
+_BIAS = 2 * 10**16
+_NULL = -1
+
+
+def _cells(width: int) -> list[str]:
+    """SQL for each number of the row that `key` counts."""
+    return [f"(CAST(substr(:cells, key * {18 * width} + {18 * n + 2}, 17) AS INTEGER) - {_BIAS})" for n in range(width)]
+
+
+_ADD_CHANGES = """
+INSERT INTO changes
+SELECT :first + key, {0}, nullif({1}, -1), {2}, {3}, {4}, nullif({5}, -1), substr(:bytes, {6}, nullif({7}, -1))
+FROM json_each(:rows)""".format(*_cells(_WIDTH))
+_ADD_LIVES = """
+INSERT INTO lives SELECT {0}, {1}, CAST(substr(:bytes, {3}, {4}) AS TEXT), {2}, NULL, :alive
+FROM json_each(:rows)""".format(*_cells(_BIRTH_WIDTH))
 _LATEST = f"changes.id = {last_of('born')}"
 _NEWS = "SELECT * FROM changes WHERE id > :trimmed AND id <= :to"
 # A change makes the one before it needless, and a departure itself too.
@@ -135,7 +143,8 @@ class HistoryFile:
         self._cells: list[Any] = []  # of the unwritten changes, row after row
         self._blob = bytearray(1)  # their values, compressed
         self._uses: Counter[int] = Counter()  # of each dictionary by those
-        self._births: list[Any] = []
+        self._births: list[int] = []
+        self._names = bytearray(1)
         self._deaths: list[int] = []
         self._described: dict[StoredKind, None] = {}
         self._placed: dict[StoredPartition, None] = {}
@@ -216,13 +225,15 @@ class HistoryFile:
         digest &= _DIGEST_BITS
         if (head := heads.get(name)) is None:
             life, how = number, ADDED
-            self._births += (life, part.id, name)
+            text = name.encode()
+            self._births += (life, part.id, tag_of(text), len(self._names) + 1, len(text))
+            self._names += text
         elif head & _DIGEST_BITS == digest:
             return
         else:
             life, how = head >> 64, UPDATED
         self._last, heads[name] = number, life << 64 | digest
-        cells += (time, after, how, part.id, life, None, None, raw)
+        cells += (time, _NULL if after is None else after, how, part.id, life, _NULL, 0, raw)
         part.kind.waiting.append(len(cells) - 1)
         self._room -= len(raw) + _ROW_SIZE
         if self._room <= 0:
@@ -232,7 +243,7 @@ class HistoryFile:
         if (head := part.heads.pop(name, None)) is not None:
             self._last += 1
             life = head >> 64
-            self._cells += (time, after, how, part.id, life, None, None, None)
+            self._cells += (time, _NULL if after is None else after, how, part.id, life, _NULL, 0, _NULL)
             self._deaths += (life, self._last, span_of(life, self._last))
             self._room -= _ROW_SIZE
             if self._room <= 0:
@@ -277,7 +288,7 @@ class HistoryFile:
         for waiting in (self._described, self._placed, self._renamed, self._cells, self._births, self._deaths):
             waiting.clear()
         self._uses.clear()
-        del self._blob[1:]
+        del self._blob[1:], self._names[1:]
         if has_grown:
             self.make_room()
 
@@ -297,19 +308,16 @@ class HistoryFile:
             self._db.execute(statement.format(f"VALUES {places}"), some)
 
     def _add_rows(self) -> None:
-        if cells := self._cells:
-            rows = zip(*[iter(cells)] * _WIDTH, strict=True)
-            self._add(_ADD_CHANGES, rows, self._blob, first=self._last - len(cells) // _WIDTH + 1)
-            uses = [cell for each in self._uses.items() for cell in each]
-            self._insert("UPDATE dictionaries SET uses = uses + column2 FROM ({}) WHERE id = column1", uses, 2)
-        if births := self._births:
-            names = list(map(str.encode, births[2::3]))
-            sizes = list(map(len, names))
-            columns = births[::3], births[1::3], accumulate(sizes, initial=2), sizes, map(tag_of, births[2::3])
-            self._add(_ADD_LIVES, zip(*columns, strict=False), b"".join([b" ", *names]))
+        first = self._last - len(self._cells) // _WIDTH + 1
+        self._add(_ADD_CHANGES, self._cells, _WIDTH, bytes=self._blob, first=first)
+        self._add(_ADD_LIVES, self._births, _BIRTH_WIDTH, bytes=self._names, alive=ALIVE)
+        uses = [cell for each in self._uses.items() for cell in each]
+        self._insert("UPDATE dictionaries SET uses = uses + column2 FROM ({}) WHERE id = column1", uses, 2)
 
-    def _add(self, statement: str, rows: Iterable[Any], blob: bytes | bytearray, **more: int) -> None:
-        self._db.execute(statement, {"rows": msgspec.json.encode(list(rows)).decode(), "blob": blob, **more})
+    def _add(self, statement: str, cells: list[int], width: int, **more: object) -> None:
+        if cells:
+            text = msgspec.json.encode([_BIAS + cell for cell in cells])
+            self._db.execute(statement, {"rows": f"[{'0,' * (len(cells) // width - 1)}0]", "cells": text, **more})
 
     def _compress(self) -> None:
         cells, blob = self._cells, self._blob

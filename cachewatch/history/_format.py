@@ -137,8 +137,8 @@ class GapRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     reason: str = ""
 
 
-def tag_of(name: str) -> int:
-    return zlib.crc32(name.encode()) & 0x7FFF
+def tag_of(name: bytes) -> int:
+    return zlib.crc32(name) & 0x7FFF
 
 
 def span_of(born: int, died: int) -> int:
