@@ -59,7 +59,7 @@ def _cells(width: int) -> list[str]:
 
 _ADD_CHANGES = """
 INSERT INTO changes
-SELECT :first + key, {0}, nullif({1}, -1), {2}, {3}, {4}, nullif({5}, -1), substr(:bytes, {6}, nullif({7}, -1))
+SELECT :first + key, {}, nullif({}, -1), {}, {}, {}, nullif({}, -1), substr(:bytes, {}, nullif({}, -1))
 FROM json_each(:rows)""".format(*_cells(_WIDTH))
 _ADD_LIVES = """
 INSERT INTO lives SELECT {0}, {1}, CAST(substr(:bytes, {3}, {4}) AS TEXT), {2}, NULL, :alive

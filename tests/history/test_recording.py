@@ -508,6 +508,7 @@ async def test_a_first_moment_that_is_half_written_does_not_read_as_empty(tmp_pa
 
     commits = [_file.HistoryFile.commit]
     monkeypatch.setattr(_file, "_ROWS", rows)
+    monkeypatch.setattr(_file, "_MOST_RAW", 1)
     monkeypatch.setattr(_file.HistoryFile, "commit", commit_once)
     async with recording(tmp_path, scripted(a=1), scripted("other")) as cache:
         for source in (None, "shop", "other"):
