@@ -236,7 +236,7 @@ def job(look: Look) -> Steps[Data]:
     others = [each for each in history if each.labels.get("job") == found.name and not each.name.endswith(found.id)]
     given = "" if found.input is None else json.dumps(plain(found.input), indent=2, ensure_ascii=False)
     details = {
-        **{name: getattr(found, name) for name in ("subject", "attempts", "worker", "errors", "warnings")},
+        **{name: getattr(found, name) for name in ("subject", "worker", "errors", "warnings")},
         "message": clip(found.message, _LONGEST_OUTPUT),
         "input": clip(given, _LONGEST_OUTPUT),
         "needs": ", ".join(f"{kind}: {_amount(amount)}" for kind, amount in found.needs.items()),

@@ -33,6 +33,7 @@ const SECTIONS = [
   ["jobs", "Jobs"],
   ["feeds", "Feeds"],
 ];
+const SECTION_OF = { job: "jobs", pools: "jobs", reconcilers: "jobs" };
 /** For how long the last view stays while the next is awaited, so that a quick answer needs no flash of nothing. */
 const GRACE_MS = 400;
 /** An answer that is older no longer passes for live. */
@@ -68,7 +69,7 @@ export function draw({ moved = false } = {}) {
   const { title, content } = shown ?? { title: "", content: empty(failure ? "No data yet." : "Loading…") };
   const words = [place.at && "Past", trouble?.title].filter(Boolean);
   const link = ([name, text]) =>
-    h("a", { href: address({ view: name }), "aria-current": name === place.view && "page" }, text);
+    h("a", { href: address({ view: name }), "aria-current": name === (SECTION_OF[place.view] ?? place.view) && "page" }, text);
   const state = trouble ? status(trouble.level, trouble.title) : shown ? status("green", "Live") : status("busy", "Loading");
   keepingPlace(
     () => {

@@ -33,14 +33,14 @@ function tabbed(view, ...content) {
 }
 
 /** What a job is doing, or waiting for, or came to. */
-function news({ waits, retry_at, summary, progress, started_at, finished_at }) {
-  if (retry_at > now()) return [h("b", `Next try ${ahead(retry_at)}. `), summary];
+function news({ waits, retries, retry_at, summary, progress, started_at, finished_at }) {
+  if (retry_at > now()) return [h("b", `Retry ${number(retries)} ${ahead(retry_at)}: `), summary];
   if (waits) return [sentence(waits), summary && h("span.muted", ` Before: ${summary}`)];
   return started_at && !finished_at && progress ? `${Math.round(progress)}% · ${summary}` : summary;
 }
 
 function jobTable(items) {
-  const subject = ({ entity }) => entity && entityLink(entity, [entity.in, fullName(entity.kind, entity.name)].filter(Boolean).join(" › "));
+  const subject = ({ entity }) => entity && entityLink(entity, `${entity.kind} in ${entity.in || entity.source}`);
   const columns = [
     ["Job", (job) => h("a", { href: address({ view: "job", id: job.id }) }, job.title), "name"],
     ["Status", (job) => status(job.level, job.status), "state"],
@@ -49,7 +49,7 @@ function jobTable(items) {
     ["For", (job) => !job.finished_at && job.submitted_at && age(job.started_at ?? job.submitted_at)],
     ["Ended", (job) => job.finished_at && h("span", { title: fullTime(job.finished_at) }, clock(job.finished_at))],
     ["Took", took],
-    ["Retries", (job) => job.retries > 0 && job.retries],
+    ["Retries", (job) => job.finished_at && job.retries > 0 && job.retries],
     ["Message", news, "prose"],
   ];
   return table(items, columns, (job) => job.id);
@@ -97,7 +97,7 @@ export function job({ id }) {
     Started: when(job.started_at),
     Ended: when(job.finished_at),
     Took: took(job),
-    Tries: job.attempts > 1 || job.retries > 0 ? `${number(job.attempts)} so far`.replace(job.finished_at ? " so far" : "", "") : null,
+    Retries: job.retries > 0 && number(job.retries),
     "Next try": when(job.retry_at),
     Worker: job.worker,
   }).filter(([, value]) => value);
@@ -110,7 +110,7 @@ export function job({ id }) {
       section(
         "Details",
         h("a", { href: address({ view: "entity", ...job.record, record: 1 }) }, "Its record"),
-        h("dl.facts.card", facts.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value)))),
+        h("dl.details.card", facts.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value)))),
       ),
       text("Output", message !== summary && message),
       text("Errors", job.errors.join("\n")),

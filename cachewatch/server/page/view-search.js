@@ -49,7 +49,7 @@ export function search({ q = "", show, page }) {
       scopes.length > 0 && section("Models and namespaces", more, h("div.chips", scopes.map(scopeLink))),
       !partial && (found.counts ? levelChips(found.counts) : uncountedChips()),
       items.length > 0 && section("Entities", limitNote(found), entityTable(items, { withScope: true }), pager(found)),
-      isNothing && hints(q, found.narrowed),
+      isNothing && hints(mistake ? "" : q, found.narrowed),
     ],
   };
 }
@@ -90,6 +90,6 @@ function hints(q, narrowed) {
   const nothing = here().show ? "Nothing with this status matches." : "Nothing matches.";
   return [
     q.trim() && h("p.empty", nothing, narrowed && ` Not all is watched: ${narrowed}.`),
-    section("What to type", h("span.muted", "Enter opens the best match"), h("dl.facts.examples.card", EXAMPLES.map(example))),
+    section("What to type", h("span.muted", "Enter opens the best match"), h("dl.details.examples.card", EXAMPLES.map(example))),
   ];
 }

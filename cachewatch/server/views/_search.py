@@ -50,11 +50,16 @@ _MOST_AT_ONCE = 20_000
 _MOST_LOADED = 200_000
 _LONGEST_KEPT_TEXT = 2000
 
-# What a word scores as the name, an address, the kind or scope, a whole word, the name's start, or a part of it.
-_NAME, _ADDRESS, _PLACE, _WHOLE, _START, _PART = 10_000, 100, 20, 10, 5, 3
+# What a word scores, by what it is of the entity.
+_NAME = 10_000
+_ADDRESS = 100
+_PLACE = 20  # its kind or scope
+_STEM = 15  # as "web" is of "web/0"
+_WHOLE = 10  # a whole word of its text
+_START, _PART = 5, 3  # of its name
 
 _OPERATOR = re.compile(r"==|!=|&&|\|\||[\w)\]]\s*[<>]=?\s*[-\w\"']|\w\(|(?:^|\s)![\w(]|\sin\s*\[|[\"']\s+in\s")
-_LEADING_WORDS = re.compile(r"(?:[\w./:=-]++\s++(?=[\w\"'(]|!(?!=))(?!in\b)(?<!\bin ))*+")
+_LEADING_WORDS = re.compile(r"(?:[\w./:=-]++(?<![=-])\s++(?=[\w\"'(]|!(?!=))(?!in\b))*+")
 _POSITION = re.compile(r"line 1, column (\d+): ")
 
 
@@ -215,7 +220,9 @@ class _Search:
                 score += _NAME
             elif word in place.exact:
                 score += _PLACE
-            elif f" {word} " in text:
+            elif name.startswith(f"{word}/"):
+                score += _STEM
+            elif text.find(f" {word} ", len(name)) >= 0:
                 score += _is_address(word, row) or _WHOLE
             elif word in name:
                 score += _START if name.startswith(word) else _PART
@@ -332,5 +339,5 @@ def _unsearched(work: _Search) -> Data:
     return {
         "gaps": [clip(gap) for gap in gaps[:_GAPS_SHOWN]],
         "more_gaps": max(len(gaps) - _GAPS_SHOWN, 0),
-        "narrowed": clip(some_of(narrowed)),
+        "narrowed": clip(some_of(narrowed, 2)),
     }

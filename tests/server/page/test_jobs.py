@@ -77,7 +77,7 @@ def site(background, tmp_path):
 
 
 def fact(page, name):
-    return page.locator(".facts > div", has=page.get_by_text(name, exact=True)).locator("dd")
+    return page.locator(".details > div", has=page.get_by_text(name, exact=True)).locator("dd")
 
 
 def test_a_failed_job_leads_to_its_trigger_its_subject_and_its_error(page, background, site):
@@ -85,7 +85,7 @@ def test_a_failed_job_leads_to_its_trigger_its_subject_and_its_error(page, backg
     page.get_by_role("navigation", name="Sections").get_by_role("link", name="Jobs").click()
     background.call(site.source.put, "host", "web", Host("error"))
     row = page.get_by_role("region", name="Finished").locator("tbody tr")
-    expect(row).to_have_text([re.compile(r"^repair for webfailedwebhost-down\d\d:\d\d:\d\d")])
+    expect(row).to_have_text([re.compile(r"^repair for webfailedhost in labhost-down\d\d:\d\d:\d\d")])
     expect(row.locator(".prose")).to_have_text(f"fatal: {MARKUP}")
     link(page, "repair for web").click()
     expect(page.locator("h1")).to_have_text("repair for web")
@@ -124,7 +124,7 @@ def test_a_retry_shows_the_error_and_the_next_try(page, site):
     site.submit("insist", "web")
     page.goto(f"{site.url}/#/jobs")
     expect(page.locator("td.state")).to_have_text("will be retried")
-    expect(page.locator("td.prose")).to_have_text(re.compile(r"^Next try in \d+m. fatal: "))
+    expect(page.locator("td.prose")).to_have_text(re.compile(r"^Retry 1 in \d+m: fatal: "))
     link(page, "insist for web").click()
     expect(fact(page, "Next try")).to_contain_text(" · in ")
 

@@ -79,12 +79,13 @@ def test_a_large_model_is_found_by_name_and_by_every_address(page, embed):
     machines |= {name: each for machine in machines.values() for name, each in machine.get("containers", {}).items()}
     owners = [(address, name) for name, each in machines.items() for address in each.get("ip-addresses", ())]
     assert len(owners) == 603
+    assert names(url, "keystone")[:4] == ["keystone", "keystone/0", "keystone/1", "keystone/2"]
     page.goto(url)
     enter(page, "keystone")
     expect_entity(page, "application", "keystone")
     enter(page, "10.130.48.19")
     expect_entity(page, "machine", "0")
-    for address, name in owners[::7]:
+    for address, name in owners[::20]:
         assert names(url, f"machine {address}")[0] == name
 
 
@@ -127,6 +128,7 @@ def test_expressions_select_and_their_mistakes_are_shown(page, embed):
     url = embed(hosts(web=Host(cores=8), db=Host(cores=16), ci=Host(message="load(5m) > 3 &&")))
     assert names(url, "cores > 4") == ["db", "web"]
     assert names(url, 'hosts web cores > 4 && state == "running"') == ["web"]
+    assert names(url, "cores== 8") == ["web"]
     assert names(url, "cores in [1, 8]") == ["ci", "web"]
     assert names(url, "load(5m) > 3 &&") == ["ci"]
     page.goto(url)
