@@ -141,6 +141,7 @@ export function changeItem(item, { scope, name } = {}) {
         .filter(Boolean)
         .join(" · "),
     ),
+    type === "added" && health.reason && h("div", health.reason),
     isOpen ? aside("change", { ...which, until: momentText(time + 0.01), at: null }, whole) : brief,
     opener &&
       h("button.opener", { type: "button", "aria-expanded": String(Boolean(isOpen)), onclick: () => remember(key, !isOpen) }, isOpen ? "Show less" : opener),

@@ -9,10 +9,9 @@ import msgspec
 from cachewatch.base import BadQuery, encode_json, parse_time
 from cachewatch.cache import Difference, Query, differences, served_entity
 from cachewatch.reading import PastChange
-from cachewatch.store import JOB_KINDS
 
 from ._answers import Data, Look
-from ._rows import ROWS_PER_PAGE, clip, scope_label, title_of_value
+from ._rows import ROWS_PER_PAGE, clip, is_bookkeeping, is_job, scope_label, title_of_value
 from ._trail import healths, is_chatter, walk
 
 _FEW = 6
@@ -33,7 +32,7 @@ async def changes(look: Look) -> Data:
         nonlocal folded, weight
         if len(items) == size or weight > _PAGE_SIZE:
             return False
-        if with_all or not _is_bookkeeping(change, is_asked_for=bool(query.kinds)):
+        if with_all or not _is_folded(change, is_asked_for=bool(query.kinds)):
             items.append(entry(look, change))
             weight += len(encode_json(items[-1]))
         else:
@@ -86,15 +85,13 @@ def _differences(change: PastChange, *, whole: bool = False) -> list[Difference]
     return differences(change.__table__, change.old, change.new, whole=whole) if change.type == "updated" else []
 
 
-def _is_bookkeeping(change: PastChange, *, is_asked_for: bool) -> bool:
+def _is_folded(change: PastChange, *, is_asked_for: bool) -> bool:
     table = change.__table__
     if change.type == "found":  # without history, that is all that is known of a new model
         return not (table.kind.owns_scope and change.after is not None)
     if not is_asked_for and is_chatter(table):
-        return True
-    if not is_asked_for and table.kind.name in JOB_KINDS:  # a job is news once, when it has an outcome
-        before, after = healths(change)
-        return after is None or after.level in ("busy", "plain") or (before is not None and before.level == after.level)
+        is_outcome = is_job(table) and not is_bookkeeping(table) and change.type == "added"  # a job is news once
+        return not is_outcome
     listed = _differences(change)
     return change.type == "updated" and (all(each.noise for each in listed) or (not is_asked_for and _is_hook(listed)))
 

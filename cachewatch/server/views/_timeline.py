@@ -1,12 +1,14 @@
 """Health over time: the lanes of a scope's units or Pods, and the failures of a scope or of the fleet."""
 
+import heapq
+from bisect import insort
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import attrs
 
 from cachewatch.base import BadQuery
-from cachewatch.cache import Health, Key, Query, Selection, Table, at, differences, natural_order
+from cachewatch.cache import SLICE, Health, Key, Query, Selection, Table, at, differences, natural_order
 from cachewatch.reading import PastChange, engine_of
 
 from ._answers import Data, Look, Steps
@@ -241,17 +243,20 @@ def _standing(look: Look, query: Query, application: str | None) -> Steps[tuple[
 
 def _in_order(look: Look, rows: dict[Key, Health], story: _Story) -> Steps[list[Key]]:
     """By the worst health of the span. An entity of another kind gets a lane if it was troubled."""
-    groups: dict[int, list[tuple[list[str | int], Key]]] = defaultdict(list)
+    runs: list[list[tuple[int, list[str | int], Key]]] = [[]]  # sorted one by one, so that no slice is long
     for key in rows.keys() | story.turns.keys():
         seen = [each for turn in story.turns.get(key, ()) for each in (turn.before, turn.after) if each] or [rows[key]]
         if key in rows or key.kind in _LANE_KINDS or any(map(_severity, seen)):
-            groups[min(WORST_FIRST.index(each.level) for each in seen)].append((natural_order(key.name), key))
+            insort(runs[-1], (min(WORST_FIRST.index(each.level) for each in seen), natural_order(key.name), key))
+            if len(runs[-1]) == SLICE:
+                runs.append([])
         if look.is_due():
             yield
     order: list[Key] = []
-    for _, group in sorted(groups.items()):
-        order += [key for _, key in sorted(group)]
-        yield
+    for *_, key in heapq.merge(*runs):
+        order.append(key)
+        if look.is_due():
+            yield
     return order
 
 

@@ -13,7 +13,7 @@ from cachewatch.cache import Added, FeedState, Forgotten, Health, Query, Selecti
 from cachewatch.reading import Entry, PastChange
 
 from ._answers import Data, Look, Steps
-from ._rows import clip, health_of_value
+from ._rows import clip, health_of_value, is_bookkeeping, is_job
 
 if TYPE_CHECKING:
     from cachewatch.history import Past
@@ -23,6 +23,7 @@ _MOST_GAPS = 100
 _MOST_DOUBTS = 5
 #: A gap that ends so soon after the beginning is only the first sync.
 _FIRST_SYNC = 2
+_CHATTER = ("events", "leases", "endpoints", "endpointslices", "controllerrevisions")
 _TICK = timedelta(microseconds=1)
 
 #: Takes each change, newest first, and says whether it had room for it. With history, it is called in a thread.
@@ -74,10 +75,9 @@ def healths(change: PastChange) -> tuple[Health | None, Health | None]:
 
 def is_chatter(table: Table) -> bool:
     """Whether the kind only echoes or administers others."""
-    name = table.kind.name.partition(".")[0]
     if table.kind.origin == "kubernetes":
-        return name in ("events", "leases", "endpoints", "endpointslices", "controllerrevisions")
-    return table.kind.versioned and name in ("pool-tree", "job-history", "occurrence", "lease", "event-log")
+        return table.kind.name.partition(".")[0] in _CHATTER
+    return is_bookkeeping(table) or is_job(table)
 
 
 def as_time(moment: float) -> datetime:

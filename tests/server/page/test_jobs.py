@@ -192,3 +192,12 @@ def test_a_daemon_without_jobs_says_so(page, embed):
     page.goto(f"{embed(ScriptedSource('lab', [Kind('host', Host)]))}/#/jobs")
     expect(page.locator(".empty")).to_contain_text("has no jobs")
     expect(page.get_by_role("navigation", name="Sections")).not_to_contain_text("Jobs")
+
+
+def test_a_job_is_one_entry_among_the_changes_and_leads_to_its_outcome(page, site):
+    site.submit("repair", "db", wait=True)
+    page.goto(site.url + "/#/changes?source=store")
+    expect(page.locator("ol.changes > li:not(.gap)")).to_have_text([re.compile("^repair for db.*fatal: ")])
+    link(page, "repair for db").click()
+    expect(page.locator("h1")).to_have_text("repair for db")
+    expect(page.locator("main")).to_contain_text("still trying")

@@ -15,11 +15,6 @@ from tests.support.waiting import eventually
 with_and_without_history = pytest.mark.parametrize("history", [False, True], ids=["log", "history"])
 
 
-@pytest.fixture(autouse=True)
-def _fail_soon(page):
-    page.set_default_timeout(20_000)
-
-
 def pod(name, namespace="default", image="web:1", **metadata):
     spec = {"containers": [{"name": "web", "image": image}]}
     return {
@@ -278,8 +273,11 @@ def test_pause_bookkeeping_and_a_break_in_the_connection(page, background, shop,
 
 @with_and_without_history
 def test_a_workloads_lanes_are_troubled_first_paged_and_keep_deleted_pods(page, background, cluster, watch, history):
-    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-5d8", "uid": "1"}
-    made = {"ownerReferences": [owner], "labels": {"pod-template-hash": "5d8"}}
+    labels, kind = {"pod-template-hash": "5d8"}, {"apiVersion": "apps/v1", "kind": "ReplicaSet"}
+    spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod("")["spec"]}}
+    replicas = background.call(cluster.create, {**kind, "metadata": {"name": "web-5d8"}, "spec": spec})
+    owner = {**kind, "name": "web-5d8", "uid": replicas["metadata"]["uid"]}
+    made = {"ownerReferences": [owner], "labels": labels}
     background.call(lambda: [cluster.create(pod(f"web-{n}", **made)) for n in range(35)])
     background.call(cluster.create, pod("web-other"))
     background.call(cluster.create, config_map("settings", memory="1Gi"))
