@@ -52,7 +52,7 @@ class NotReady(CachewatchError):
 
 
 class Stale(CachewatchError):
-    """A read with `fresh=True` depends on a feed that is not live."""
+    """A read with `fresh=True` depends on a feed that is not live, or a `get` would miss the program's own write."""
 
 
 class Closed(CachewatchError):

@@ -83,6 +83,8 @@ class FeedState:
     bad: dict[PartialKey, str] = attrs.Factory(dict)
     #: Keys put or removed since the last bad item whose key was partial. Whatever that was, these are known.
     heard_since_bad: dict[tuple[str, str, str], None] = attrs.Factory(dict)
+    #: The names, with their scopes, that this process has written and the feed has yet to bring. None: too many.
+    unseen_writes: dict[str, set[str]] | None = attrs.Factory(dict)
     carries: dict[str, SourceState] = attrs.Factory(dict)  # whole sources that it brings, as from another cache
     link: FeedState | None = None  # the feed that brings this one, if it runs elsewhere
 

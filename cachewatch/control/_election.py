@@ -18,7 +18,7 @@ import attrs
 import trio
 
 from cachewatch.base import ConfigError, Duration, check_name, parse_duration
-from cachewatch.kubernetes import is_object_name
+from cachewatch.kubernetes import Requests, is_object_name
 from cachewatch.pipeline import Engine
 from cachewatch.store import AlreadyExists, Conflict, NotFound, SQLiteStore, Store, StoreError
 from cachewatch.tasks import FailureLog, jittered, open_background
@@ -72,9 +72,8 @@ class Candidacy:
 
     def election(self, engine: Engine, store: Store) -> "Election":
         if self.source is not None and self.source != STORE_SOURCE:
-            lease = ClusterLease(engine, self.source, self.namespace, self.name)
-            lease.requests()  # refuses a source that there isn't
-            return Election(lease, self.timing)
+            Requests.of(engine, self.source)  # refuses a source that there isn't
+            return Election(ClusterLease(engine, self.source, self.namespace, self.name), self.timing)
         if self.source is None and isinstance(store, SQLiteStore):
             log.warning(
                 "the election is held in a SQLite file, so replicas with files of their own will all lead; set its "

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple, Protocol
 
 from cachewatch.base import ConfigError
-from cachewatch.kubernetes import Requests, Source, choose_cluster
+from cachewatch.kubernetes import Requests
 from cachewatch.kubernetes.api import Resource, Verb
 from cachewatch.pipeline import Engine
 from cachewatch.store import NotFound, Store, StoreError
@@ -71,11 +71,6 @@ class ClusterLease:
         self._namespace = namespace
         self._last = Claim()
 
-    def requests(self) -> Requests:
-        """Looked up each time, since a reload may replace the source. Raises `ConfigError`."""
-        sources = {each.name: each for each in self._engine.sources if isinstance(each, Source)}
-        return Requests(choose_cluster(sources, self._source))
-
     async def read(self) -> Claim:
         try:
             lease = await self._call("get", self.name)
@@ -110,7 +105,7 @@ class ClusterLease:
 
     async def _call(self, verb: Verb, name: str | None, **options: Any) -> Any:
         try:
-            requests = self.requests()
+            requests = Requests.of(self._engine, self._source)
         except ConfigError as error:
             raise StoreError(error.problem) from None
         return await requests.call(verb, _LEASES, requests.namespace(_LEASES, self._namespace), name, **options)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
-from ._classes import told_type as told_type
+from ._classes import told_type as told_type, type_of as type_of
 from ._names import (
     is_built_in as is_built_in,
     is_object_name as is_object_name,

@@ -24,6 +24,8 @@ from .api import Resource
 
 #: Seconds for which a write waits for its feed.
 PATIENCE = 5.0
+#: With more names than this unseen, each `get` from the feed is refused.
+_MAX_UNSEEN = 10_000
 
 
 class _Sight(NamedTuple):
@@ -78,7 +80,7 @@ class CatchUp:
                     sight = await self._look(name)
             await self._engine.until(is_shown)
         if not was_shown and not self._engine.closed:
-            _Debt(self.feed, self._engine, self._shared, sight.version, at).record()
+            _Debt(self.feed, self._engine, self._shared, sight.version, at).record(self._namespace, name)
 
     def _deadline(self) -> float:
         """A feed that has been down for long holds up no write."""
@@ -118,21 +120,26 @@ class _Debt:
     shared: Shared = attrs.field(eq=False)
     version: float = attrs.field(eq=False)
     at: float = attrs.field(eq=False)
+    has_restarted: bool = attrs.field(eq=False, default=False)
 
-    def record(self) -> None:
+    def record(self, namespace: str, name: str) -> None:
         with self.engine.state.lock:
+            if (unseen := self.feed.unseen_writes) is not None:
+                unseen.setdefault(name, set()).add(namespace)
+                self.feed.unseen_writes = unseen if len(unseen) <= _MAX_UNSEEN else None
             debt = next((each for each in self.engine.listeners if each == self), self)
             assert isinstance(debt, _Debt)
-            debt.version, debt.at = max(debt.version, self.version), max(debt.at, self.at)
+            debt.version, debt.at, debt.has_restarted = max(debt.version, self.version), max(debt.at, self.at), False
             self.engine.listeners[debt] = None
             self.engine.settle(self.feed)
 
     def __call__(self, _: FeedState | None) -> None:
         feed = self.feed
-        if _has_passed(feed, self.version, self.at):
+        if _has_passed(feed, self.version, self.at) or (self.has_restarted and feed.status == "live"):
             self.engine.listeners.pop(self, None)
+            feed.unseen_writes = {}
         elif feed.status == "live":
-            self.engine.listeners.pop(self, None)
+            self.has_restarted = True
             self.engine.state.set_status(feed, "stale")
             feed.error = BEHIND
             if (running := self.shared.running.get(feed.name)) is not None:

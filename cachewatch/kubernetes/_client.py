@@ -25,8 +25,7 @@ from ._catching_up import CatchUp
 from ._classes import type_of
 from ._manifests import is_model, manifest_of, object_of, plain, with_changes
 from ._object import Object
-from ._requests import Requests, choose_cluster, text_at
-from ._source import Source
+from ._requests import Requests, text_at
 from .api import Resource, Verb
 
 T = TypeVar("T")
@@ -76,7 +75,8 @@ def _on_the_caches_loop(method: F) -> F:
 class Client:
     """Writes to the cluster of a Kubernetes source, with its credentials. Await it under Trio or asyncio.
 
-    Once a write has returned, every read of the cache includes it or is flagged stale. It waits up to 5 s for that.
+    Once a write has returned, every read of the cache includes it. It waits up to 5 s for that; if the feed is later,
+    lists are flagged stale and a `get` of that object raises `Stale`.
 
     `what` is an object, its `Key`, or a kind with a `name`. A kind is a class, or a name that kubectl takes, and need
     not be watched. `namespace` is by default the kubeconfig's. A result has the class that was given, or is an
@@ -284,11 +284,9 @@ class Client:
         await self._act("create", target, {**body, "deleteOptions": _delete_options(target, grace_period)}, "eviction")
 
     def _requests(self, source: str | None = None) -> Requests:
-        """Looked up each time, since a reload may replace the source."""
         if source is not None and self._source not in (None, source):
             raise InvalidRecord("what", f"expected a key of {self._source}, got one of {source}")
-        sources = {each.name: each for each in self._engine.sources if isinstance(each, Source)}
-        return Requests(choose_cluster(sources, source or self._source))
+        return Requests.of(self._engine, source or self._source)
 
     async def _target(self, what: object, name: str | None, namespace: str | None) -> _Target:
         source, version, uid, cls = None, None, "", None

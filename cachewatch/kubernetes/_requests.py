@@ -1,7 +1,8 @@
 """Requests about single objects, as programs and reconcilers make them: where each goes, and what a refusal raises."""
 
+import base64
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from cachewatch.base import (
     AlreadyExists,
@@ -16,6 +17,7 @@ from cachewatch.base import (
     some_of,
     suggest,
 )
+from cachewatch.pipeline import Engine
 
 from . import api
 from ._object import Object, ObjectKind
@@ -37,6 +39,11 @@ class Requests:
         self._client = source.shared.client
         self._objects = ObjectKind("objects")
 
+    @classmethod
+    def of(cls, engine: Engine, source: str | None) -> Self:
+        """To keep for one call only, since a reload may replace the source. Raises `ConfigError`."""
+        return cls(choose_cluster({each.name: each for each in engine.sources if isinstance(each, Source)}, source))
+
     async def resource(self, name: str, api_version: str | None = None) -> Resource:
         """By any name that kubectl takes, or by a kind and its version."""
         group, _, version = (api_version or "").rpartition("/")
@@ -57,6 +64,8 @@ class Requests:
         metadata = manifest.setdefault("metadata", {})
         if not isinstance(metadata, dict):
             raise InvalidRecord("manifest.metadata", f"expected a mapping, got a {type(metadata).__name__}")
+        if resource.name == "secrets":
+            _spell_as_data(manifest)
         given = metadata.pop("namespace", None)
         if owner is not None and owner.namespace:
             if not resource.namespaced:
@@ -107,6 +116,14 @@ class Requests:
 
     async def _is_namespaced(self, value: Object) -> bool:
         return (await self.resource(value.kind, value.api_version)).namespaced
+
+
+def _spell_as_data(secret: dict[str, Any]) -> None:
+    """The server never removes a key that was applied as `stringData`, and nothing that it stores compares equal."""
+    texts, data = secret.get("stringData"), secret.get("data") or {}
+    if isinstance(texts, dict) and isinstance(data, dict) and all(isinstance(each, str) for each in texts.values()):
+        secret["data"] = data | {key: base64.b64encode(text.encode()).decode() for key, text in texts.items()}
+        del secret["stringData"]
 
 
 def choose_cluster(clusters: Mapping[str, T], source: str | None) -> T:

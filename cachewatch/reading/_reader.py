@@ -199,7 +199,8 @@ class Reader:
     ) -> Any:
         """One entity, or None if it is absent. Without a scope or source, the name must be unique among them.
 
-        If it may exist, but could not be decoded, this raises `NotReady`.
+        If it may exist, but could not be decoded, this raises `NotReady`. If a `kubernetes.Client` of this cache has
+        written it, and its feed is too late to have that, this raises `Stale`.
         """
         with self._state.lock:
             row = get_row(self._state, kind, name, scope, source, fresh)

@@ -140,10 +140,12 @@ async def test_a_feed_that_is_silent_or_down_is_stale_until_it_has_the_write(wat
             await Client(cache).create(make(name))
             assert cache.list("configmaps").stale
             with pytest.raises(Stale):
-                cache.get("configmaps", name, fresh=True)
+                cache.get("configmaps", name)
+            assert cache.get("configmaps", "other") is None
         flowing.set()
         first_live = await cache.wait_for(lambda reader: [len(reader.list("configmaps"))], timeout=30)
         assert first_live == [2]
+        assert cache.get("configmaps", "b")
 
 
 async def test_status_scale_and_eviction(watching, make, lagging):
@@ -345,3 +347,10 @@ async def test_lightkubes_models_go_in_and_come_out(watching, kube_namespace):
         assert cache.list(ConfigMap) == [await client.get(ConfigMap, note.metadata.name, namespace=kube_namespace)]
         await client.delete(note)
         assert cache.list(ConfigMap) == []
+
+
+async def test_a_key_that_is_left_out_of_a_secret_s_string_data_is_removed(watching, make):
+    async with watching("secrets") as cache:
+        await Client(cache).apply(make("s", "Secret", stringData={"kept": "é", "revoked": "b"}))
+        await Client(cache).apply(make("s", "Secret", stringData={"kept": "é"}))
+        assert cache.get("secrets", "s")["data"] == {"kept": "w6k="}

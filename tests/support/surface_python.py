@@ -28,7 +28,7 @@ UNSTATED = "optional, with a default that the signature does not show"
 HANDED_OUT = {
     *("Cache", "FeedHealth", "Handle", "Reader", "Readiness", "Server", "Sink", "SourceHealth", "ThreadWatch", "Watch"),
     *("Context", "JobContext", "Jobs", "Pools", "Reconciler"),
-    *("FakeModel", "Fault", "Faults", "ModelView", "Summary", "Watcher"),
+    *("FakeModel", "Fault", "Faults", "KubernetesFaults", "ModelView", "Summary", "Watcher"),
 }
 # These have no underscore only because other packages of cachewatch use them.
 INTERNAL = {

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import trio
 import trio.testing
+from lightkube.models.meta_v1 import ObjectMeta
+from lightkube.resources.core_v1 import ConfigMap
 
 import cachewatch
 from cachewatch.base import FeedError
@@ -241,3 +243,14 @@ def test_manifests_load_as_people_save_them(tmp_path):
         (tmp_path / "c.yaml").write_text(bad)
         with pytest.raises(ValueError, match=r"c\.yaml"):
             fake.load(tmp_path)
+
+
+def test_the_test_s_own_calls_take_classes_and_their_instances(fake):
+    fake.create(ConfigMap(metadata=ObjectMeta(name="a"), data={"k": "v"}))
+    assert fake.get(ConfigMap, "a")["data"] == {"k": "v"}
+
+
+def test_a_field_whose_rules_it_lacks_is_not_let_through():
+    spec = {"containers": [{"name": "c", "image": "i"}], "volumes": [{"name": "v", "fc": {}}]}
+    with pytest.raises(NotModelled, match=r"spec\.volumes\[0\]\.fc"):
+        FakeKubernetes().create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec})

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import trio
+import yaml
 
 from cachewatch.base import FeedError
 from cachewatch.testing import FakeKubernetes
@@ -287,6 +288,56 @@ def built_in_kinds(cluster):
     assert refused(cluster.update, manifest("coordination.k8s.io/v1", "Lease", "l", spec={})) == 422
     assert refused(cluster.patch, "lease", "l", {"spec": {"renewTime": "2026-01-01T00:00:00Z"}}) == 422
     cluster.update(manifest("coordination.k8s.io/v1", "Lease", "new", spec={}))
+
+
+def merged(value, patch):
+    if not (isinstance(value, dict) and isinstance(patch, dict)):
+        return patch
+    return {key: merged(value.get(key), item) for key, item in (value | patch).items() if item is not None}
+
+
+def sound(part, patch):
+    job, rbac = {"template": template(restartPolicy="Never")}, "rbac.authorization.k8s.io/v1"
+    if part == "container":
+        part, patch = "pod", {"containers": [{"name": "c", "image": "i"} | patch], "volumes": [{"name": "v"}]}
+    if part == "pod":
+        return workload(template=template(**patch))
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    backend = {"service": {"name": "s", "port": {"number": 80}}}
+    api_version, fields = {
+        "CronJob": ("batch/v1", {"spec": {"jobTemplate": {"spec": job}}}),
+        "Deployment": ("apps/v1", {"spec": workload()["spec"]}),
+        "Ingress": ("networking.k8s.io/v1", {"spec": {"defaultBackend": backend}}),
+        "Job": ("batch/v1", {"spec": job}),
+        "NetworkPolicy": ("networking.k8s.io/v1", {}),
+        "PersistentVolumeClaim": ("v1", {"spec": claim}),
+        "PodDisruptionBudget": ("policy/v1", {}),
+        "Role": (rbac, {}),
+        "RoleBinding": (rbac, {"roleRef": {"kind": "Role", "name": "r"}}),
+        "Service": ("v1", {"spec": {"ports": [{"port": 80}]}}),
+        "StatefulSet": ("apps/v1", {"spec": workload()["spec"]}),
+    }.get(part, ("v1", {}))
+    return merged(manifest(api_version, part, "base", **fields), patch)
+
+
+@scenario
+def validation(cluster):
+    wrong, number = [], 0
+    for part, groups in yaml.safe_load(DEFINITIONS.with_name("validation.yaml").read_text()).items():
+        if any(group.endswith("later") for group in groups):
+            cluster.create(sound(part, {}))
+        for group, patch in ((group, patch) for group, patches in groups.items() for patch in patches):
+            code, number = None, number + 1
+            try:
+                if group.endswith("later"):
+                    cluster.patch(part, "base", patch, subresource="status" if "status" in patch else None)
+                else:
+                    cluster.create(sound(part, patch) | {"metadata": {"name": f"n{number}"}})
+            except FeedError as error:
+                code = error.code
+            if code != (422 if group.startswith("refused") else None):
+                wrong.append(f"{part} {patch}: {code}")
+    assert not wrong, "\n".join(wrong)
 
 
 @scenario

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from cachewatch.base import BadQuery, NotReady, some_of, suggest
+from cachewatch.base import BadQuery, NotReady, Stale, some_of, suggest
 
 from .._changes import Key
 from .._state import KindRef, State
@@ -30,6 +30,8 @@ def get_row(state: State, kind: KindRef, name: str, scope: str | None, source: s
             if row is not None or (not tables[0].source.has_bad_items() and reach_of(tables[0]).is_whole):
                 return row
     rows, freshness = list_rows(state, query := Query(kind, source, scope, name), fresh=fresh)
+    if state.read_set is None and any(feed.unseen_writes != {} for feed in state.not_live):
+        _refuse_older_than_own_write(Selection(state, query), name)
     if len(rows) > 1:
         places = (f"{row.key.source}:{row.feed.source.scope_name(row.key.scope) or row.key.scope}" for row in rows)
         raise BadQuery("name", f'"{name}" is ambiguous: give a scope or source, one of {some_of(places)}')
@@ -41,6 +43,14 @@ def get_row(state: State, kind: KindRef, name: str, scope: str | None, source: s
         for table in (selection := Selection(state, query)).tables:
             reach_of(table).warn_of_miss(query, selection.scope)
     return rows[0] if rows else None
+
+
+def _refuse_older_than_own_write(selection: Selection, name: str) -> None:
+    """A list is flagged stale, but one value has no place for a flag."""
+    for feed in selection.feeds():
+        unseen = feed.unseen_writes
+        if unseen is None or (name in unseen and (selection.scope is None or selection.scope in unseen[name])):
+            raise Stale(f'{feed} is not live, and has yet to bring what this program wrote to "{name}"')
 
 
 def list_rows(state: State, query: Query, *, fresh: bool = False) -> tuple[list[Row], Freshness]:

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any, Protocol, Self
 
 from cachewatch.control.reconcile import Context
-from cachewatch.kubernetes import Client, Object, Requests, Source, choose_cluster
+from cachewatch.kubernetes import Client, Object, Requests
 from cachewatch.kubernetes.api import Resource
 from cachewatch.reading import engine_of
 from cachewatch.store import AlreadyExists, InvalidRecord, Record, checked_labels
 
-from ._decision import Spec, hashed_name
+from ._decision import Spec, child_name, hashed_name
 
 COLLECTION_LABEL = "cachewatch.dev/collection"
 
@@ -80,8 +80,7 @@ class ObjectChildren:
 
     @classmethod
     async def find(cls, context: Context, collection: Record, spec: Spec) -> Self:
-        clusters = {each.name: each for each in engine_of(context.cache).sources if isinstance(each, Source)}
-        requests = Requests(choose_cluster(clusters, spec.target))
+        requests = Requests.of(engine_of(context.cache), spec.target)
         return cls(context, collection, spec, requests, await requests.resource(spec.kind))
 
     def list(self) -> builtins.list[Record]:
@@ -106,11 +105,11 @@ class ObjectChildren:
         await self._requests.call("delete", self._resource, self._namespace, child.name, body=body)
 
     def _is_ours(self, value: Object) -> bool:
-        return value.labels.get(COLLECTION_LABEL) == self._label
+        return value.labels.get(COLLECTION_LABEL) == self._label and not _is_copy(value)
 
     def _as_record(self, value: Object) -> Record:
         """It lacks `spec.record`, so each pass applies the record again. That sends nothing unless they differ."""
-        if COLLECTION_LABEL not in value.labels:
+        if COLLECTION_LABEL not in value.labels or _is_copy(value):
             return Record(kind=self._resource.plural, name=value.name, uid=value.uid, version=0)
         metadata = value.metadata
         return Record(
@@ -140,6 +139,12 @@ class ObjectChildren:
         for field in metadata.keys() - place.keys() - marks.keys():
             raise InvalidRecord("metadata", f"a record can set labels and annotations, but not {field!a:.80}")
         return {**body, **head, "metadata": {**place, **marks}}
+
+
+def _is_copy(value: Object) -> bool:
+    """Someone has made it from a child, with that one's label and address, under another name."""
+    address = value.metadata.annotations.get(_ADDRESS)
+    return address is not None and value.name != child_name(address.rpartition("/")[2])
 
 
 def _mapping(data: Mapping[str, Any], field: str) -> Mapping[str, Any]:

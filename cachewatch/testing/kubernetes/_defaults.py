@@ -73,15 +73,16 @@ _NEVER_ZERO = {
     "NodeSpec": "unschedulable",
     "ObjectReference": "apiVersion kind namespace name uid resourceVersion fieldPath",
     "PodSpec": "hostNetwork hostPID hostIPC nodeName serviceAccountName priorityClassName hostname subdomain",
-    "Probe": "initialDelaySeconds",
+    "Probe": "initialDelaySeconds timeoutSeconds periodSeconds successThreshold failureThreshold",
     "ReplicaSetSpec": "minReadySeconds",
-    "ServicePort": "name nodePort",
-    "ServiceSpec": "publishNotReadyAddresses",
+    "ServicePort": "name nodePort targetPort",
+    "ServiceBackendPort": "name number",
+    "ServiceSpec": "publishNotReadyAddresses externalName",
     "StatefulSetSpec": "minReadySeconds",
     "StatefulSetStatus": "observedGeneration readyReplicas currentReplicas updatedReplicas",
     "Taint": "value",
     "Toleration": "key operator value effect",
-    "VolumeMount": "readOnly subPath",
+    "VolumeMount": "readOnly subPath subPathExpr",
 }
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 _BINARY = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
@@ -164,13 +165,21 @@ def _dependent(title: str, value: Json) -> Json:
     return {}
 
 
+def amount_of(quantity: Any) -> Fraction:
+    number, binary, exponent, suffix = _parts(quantity)
+    scale = 1024 ** _BINARY.index(binary) if binary else Fraction(10) ** int(exponent or _DECIMAL[suffix])
+    return Fraction(number) * Fraction(scale)
+
+
+def _parts(quantity: Any) -> tuple[str, ...]:
+    if not (match := _QUANTITY.fullmatch(str(quantity))):
+        raise StatusError(400, f"quantities must match the regular expression, and {quantity!r:.80} does not")
+    return match.groups()
+
+
 def canonical_quantity(given: Any) -> str:
     """As the server writes it back: 0.5 as "500m", and "1024Mi" as "1Gi"."""
-    if not (match := _QUANTITY.fullmatch(str(given))):
-        raise StatusError(400, f"quantities must match the regular expression, and {given!r:.80} does not")
-    number, binary, exponent, suffix = match.groups()
-    scale = 1024 ** _BINARY.index(binary) if binary else Fraction(10) ** int(exponent or _DECIMAL[suffix])
-    amount = Fraction(number) * scale
+    amount, (_, binary, exponent, _) = amount_of(given), _parts(given)
     if not amount:
         return "0"
     if binary and amount.denominator == 1 and abs(amount) >= 1024:

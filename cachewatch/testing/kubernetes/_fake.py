@@ -15,7 +15,7 @@ import msgspec
 import trio
 
 from cachewatch.base import PathLike, load_yaml, read_small_file, suggest
-from cachewatch.kubernetes import api
+from cachewatch.kubernetes import api, manifest_of, type_of
 from cachewatch.server.kubernetes import parse_call
 
 from ._connection import ADDRESS, Connection, Request
@@ -52,21 +52,21 @@ class ClusterCalls(abc.ABC):
             except ValueError as error:
                 raise ValueError(f"{path}: {error}") from None
 
-    def create(self, manifest: Mapping[str, Any] | str) -> Json:
-        """Create an object, from a mapping or from YAML, and return it as stored."""
+    def create(self, manifest: object) -> Json:
+        """Create an object, from a mapping, YAML or an instance of a class, and return it as stored."""
         return self._send("POST", manifest)
 
-    def apply(self, manifest: Mapping[str, Any] | str, *, manager: str = _MANAGER, force: bool = False) -> Json:
+    def apply(self, manifest: object, *, manager: str = _MANAGER, force: bool = False) -> Json:
         """Create or change an object by server-side apply. `force` takes fields that another manager owns."""
         return self._send("PATCH", manifest, None, APPLY, fieldManager=manager, force="true" if force else "")
 
-    def update(self, manifest: Mapping[str, Any] | str, *, subresource: str | None = None) -> Json:
+    def update(self, manifest: object, *, subresource: str | None = None) -> Json:
         """Replace an object, or with `subresource="status"` its status."""
         return self._send("PUT", manifest, subresource)
 
     def patch(
         self,
-        resource: str,
+        resource: str | type,
         name: str,
         patch: Mapping[str, Any] | Sequence[Mapping[str, Any]],
         *,
@@ -79,7 +79,7 @@ class ClusterCalls(abc.ABC):
             "PATCH", path, patch, MERGE if isinstance(patch, Mapping) else JSON_PATCH, fieldManager=_MANAGER
         )
 
-    def get(self, resource: str, name: str, *, namespace: str | None = None) -> Json | None:
+    def get(self, resource: str | type, name: str, *, namespace: str | None = None) -> Json | None:
         """The object, or None if there is none."""
         try:
             return self._call("GET", self._resource(resource).path(namespace or self.namespace, name))
@@ -87,7 +87,7 @@ class ClusterCalls(abc.ABC):
             return None
 
     def list(
-        self, resource: str, *, namespace: str | None = None, labels: str = "", fields: str = ""
+        self, resource: str | type, *, namespace: str | None = None, labels: str = "", fields: str = ""
     ) -> builtins.list[Json]:
         """The objects that pass these selectors, in one namespace or by default in all."""
         found = self._resource(resource)
@@ -96,7 +96,7 @@ class ClusterCalls(abc.ABC):
 
     def delete(
         self,
-        resource: str,
+        resource: str | type,
         name: str,
         *,
         namespace: str | None = None,
@@ -110,27 +110,32 @@ class ClusterCalls(abc.ABC):
         options = {"propagationPolicy": propagation, "gracePeriodSeconds": grace_period}
         self._call("DELETE", self._resource(resource).path(namespace or self.namespace, name), options)
 
-    def _resource(self, name: str) -> api.Resource:
+    def _resource(self, name: str | type) -> api.Resource:
+        if isinstance(name, type):
+            return self._of_kind(*type_of(name))
         served = [*self._served()]
         if found := api.find_resource(name, served):
             return found
         hint = suggest(name, [each.plural for each in served]) or "; load its definition first"
         raise LookupError(f'the cluster has no resource "{name}"{hint}')
 
+    def _of_kind(self, kind: str, api_version: str) -> api.Resource:
+        group, _, version = api_version.rpartition("/")
+        return self._resource(f"{kind}.{version}.{group}")
+
     def _send(
         self,
         method: str,
-        manifest: Mapping[str, Any] | str,
+        manifest: object,
         subresource: str | None = None,
         content_type: str = api.JSON,
         **query: str,
     ) -> Json:
-        body, *others = _documents(manifest) or [{}] if isinstance(manifest, str) else [dict(manifest)]
+        body, *others = _documents(manifest) or [{}] if isinstance(manifest, str) else [manifest_of(manifest)]
         metadata = body.get("metadata") or {}
         if others or not (body.get("apiVersion") and body.get("kind") and (method == "POST" or metadata.get("name"))):
             raise ValueError("expected one object, with apiVersion, kind and metadata.name")
-        group, _, version = body["apiVersion"].rpartition("/")
-        resource = self._resource(f"{body['kind']}.{version}.{group}")
+        resource = self._of_kind(body["kind"], body["apiVersion"])
         path = resource.path(
             metadata.get("namespace") or self.namespace, None if method == "POST" else metadata["name"], subresource
         )
@@ -155,7 +160,7 @@ class FakeKubernetes(ClusterCalls):
     """A Kubernetes API server in memory, with no socket, thread or delay. It needs `cachewatch[testing]`.
 
     Use it in `async with`, or in `with` from any kind of test, and give the program its `kubeconfig`. The test's own
-    calls are synchronous and work from any thread. They take any name for a resource that kubectl takes, give dicts,
+    calls are synchronous and work from any thread. They take a class or any name that kubectl takes, give dicts,
     and raise a `FeedError` with the HTTP `code` if the server refuses.
 
     It models discovery, lists and watches with selectors, creation, updates, merge and JSON patches, server-side apply,
@@ -165,13 +170,14 @@ class FakeKubernetes(ClusterCalls):
 
     The built-in kinds are ConfigMap, Secret, Service, ServiceAccount, Pod, Node, Namespace, PersistentVolumeClaim,
     core Event, Lease, Deployment, StatefulSet, DaemonSet, ReplicaSet, Job, CronJob, Ingress, NetworkPolicy,
-    PodDisruptionBudget, and the roles and their bindings. Each has its real schema, its usual defaults and the main
-    checks. A real server checks more, runs admission, and leaves out rarer fields that are false, 0 or empty. Everyone
-    has every right, no OpenAPI is served, and timestamps are by the real clock.
+    PodDisruptionBudget, and the roles and their bindings. Each has its real schema, its usual defaults, and the checks
+    of names, ranges, and fields that exclude or need each other. A real server has a few more, knows which addresses
+    and node ports are taken, runs admission, and leaves out rarer fields that are false, 0 or empty. Everyone has every
+    right, no OpenAPI is served, and timestamps are by the real clock.
 
     Anything else raises `NotModelled` in the test, even if the program swallows the error: other kinds, subresources
-    and parameters, strategic merge patches, dry runs, conversion between versions, and CEL rules that need
-    Kubernetes' own functions or types.
+    and parameters, rare fields with rules of their own (such as a Job's `podFailurePolicy`), strategic merge patches,
+    dry runs, conversion between versions, and CEL rules that need Kubernetes' own functions or types.
 
     Args:
         *manifests: Files or directories to `load`, such as CustomResourceDefinitions.

@@ -1,30 +1,25 @@
 """What the server adds to an object as it stores it, and what it refuses beyond the object's schema."""
 
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 from cachewatch.cache import Requirement
 
+from ._checks import DATA_KEY, QUALIFIED, SHORT, SUBDOMAIN, Problems, label_problems, misspelt, part_problems
+from ._defaults import amount_of
 from ._errors import Json, NotModelled
 from ._types import DEFINITIONS, Type
-
-Problems: TypeAlias = Iterator[tuple[str, str]]
 
 #: The finalizer of a PersistentVolumeClaim.
 IN_USE = "kubernetes.io/pvc-protection"
 
-_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_SUBDOMAIN = rf"(?=[^/]{{1,253}}(/|\Z)){_LABEL}(\.{_LABEL})*"
-_WORD = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_QUALIFIED = f"({_SUBDOMAIN}/)?{_WORD}"
-_SHORT = rf"(?=.{{1,63}}\Z){_LABEL}"
 _SEGMENT = r"(?!\.\.?\Z)[^/%]+"
 _NAMES = {
-    "Namespace": _SHORT,
-    "Service": f"(?=[a-z]){_SHORT}",
-    "StatefulSet": _SHORT,
-    "CronJob": rf"(?=.{{1,52}}\Z){_SUBDOMAIN}",
+    "Namespace": SHORT,
+    "Service": f"(?=[a-z]){SHORT}",
+    "StatefulSet": SHORT,
+    "CronJob": rf"(?=.{{1,52}}\Z){SUBDOMAIN}",
     **dict.fromkeys(("Event", "PodDisruptionBudget", "Role", "RoleBinding"), _SEGMENT),
     **dict.fromkeys(("ClusterRole", "ClusterRoleBinding"), _SEGMENT),
 }
@@ -33,7 +28,8 @@ _IMMUTABLE = {
     "CustomResourceDefinition": "spec.scope spec.names.kind",
     "DaemonSet": "spec.selector",
     "Deployment": "spec.selector",
-    "Job": "spec.selector spec.template.spec.containers spec.completionMode",
+    "Job": "spec.selector spec.completionMode spec.template.spec.containers spec.template.spec.initContainers"
+    " spec.template.spec.volumes spec.template.spec.restartPolicy spec.template.spec.serviceAccountName",
     "PersistentVolumeClaim": "spec.accessModes spec.volumeMode spec.selector",
     "ReplicaSet": "spec.selector",
     "RoleBinding": "roleRef",
@@ -116,6 +112,7 @@ def complete(type: Type, new: Json, old: Json | None, allocate: Callable[[], int
                 labels |= {f"{prefix}controller-uid": metadata["uid"], f"{prefix}job-name": metadata["name"]}
             spec.setdefault("selector", {"matchLabels": {"batch.kubernetes.io/controller-uid": metadata["uid"]}})
         case "services" if spec["type"] != "ExternalName":
+            _drop_what_the_type_lacks(spec, at(old, "spec", spec))
             is_bare = spec.get("clusterIP") == "None" and "selector" not in spec
             if not is_bare and (
                 spec.get("ipFamilyPolicy") == "RequireDualStack" or "IPv6" in spec.get("ipFamilies", ())
@@ -148,6 +145,22 @@ def complete(type: Type, new: Json, old: Json | None, allocate: Callable[[], int
             }
 
 
+def _drop_what_the_type_lacks(spec: Json, before: Json) -> None:
+    """Of a Service whose type changes, unless the same write changes that too."""
+    if spec["type"] == before["type"]:
+        return
+    names = ["allocateLoadBalancerNodePorts", "loadBalancerClass"] if before["type"] == "LoadBalancer" else []
+    if spec["type"] == "ClusterIP":
+        names += [] if "externalIPs" in spec else ["externalTrafficPolicy"]
+        held = {port.get("nodePort") for port in before.get("ports", ())}
+        for port in spec.get("ports", ()):
+            if port.get("nodePort") in held:
+                port.pop("nodePort", None)
+    for name in names:
+        if spec.get(name) == before.get(name):
+            spec.pop(name, None)
+
+
 def _quality(spec: Json) -> str:
     containers = (*spec.get("containers", ()), *spec.get("initContainers", ()))
     pairs = [
@@ -164,17 +177,9 @@ def rule_problems(type: Type, new: Json, old: Json | None) -> Problems:
     kind = "" if type.is_custom else type.resource.kind
     yield from _metadata_problems(kind, new["metadata"], old["metadata"] if old else {})
     if not type.is_custom:
-        yield from _kind_problems(kind, new)
+        # The rest takes the parts to be sound.
+        yield from list(part_problems(new, type.schema)) or _kind_problems(kind, new)
         yield from _change_problems(kind, new, old) if old else ()
-
-
-def _misspelt(field: str, pattern: str, texts: Any) -> Problems:
-    return ((field, f"Invalid value: {text!r:.300}") for text in texts if not re.fullmatch(pattern, text))
-
-
-def _label_problems(field: str, labels: Json) -> Problems:
-    yield from _misspelt(field, _QUALIFIED, labels)
-    yield from _misspelt(field, f"({_WORD})?", labels.values())
 
 
 def _metadata_problems(kind: str, new: Json, old: Json) -> Problems:
@@ -183,12 +188,12 @@ def _metadata_problems(kind: str, new: Json, old: Json) -> Problems:
         new.get("finalizers", ()),
         new.get("ownerReferences", ()),
     )
-    yield from _misspelt("metadata.name", _NAMES.get(kind, _SUBDOMAIN), [new["name"]])
-    yield from _label_problems("metadata.labels", new.get("labels", {}))
-    yield from _misspelt("metadata.annotations", _QUALIFIED, map(str.lower, annotations))
-    standard = f"{_SUBDOMAIN}/{_WORD}|kubernetes|orphan|foregroundDeletion"
+    yield from misspelt("metadata.name", _NAMES.get(kind, SUBDOMAIN), [new["name"]])
+    yield from label_problems("metadata.labels", new.get("labels", {}))
+    yield from misspelt("metadata.annotations", QUALIFIED, map(str.lower, annotations))
+    standard = f"(?=.*/){QUALIFIED}|kubernetes|orphan|foregroundDeletion"
     is_core = kind in ("ConfigMap", "Namespace", "Node", "PersistentVolumeClaim", "Pod", "Secret", "Service")
-    yield from _misspelt("metadata.finalizers", standard if is_core else _QUALIFIED, finalizers)
+    yield from misspelt("metadata.finalizers", standard if is_core else QUALIFIED, finalizers)
     if sum(len(f"{key}{value}".encode()) for key, value in annotations.items()) > 2**18:
         yield "metadata.annotations", "Too long: may not be more than 262144 bytes"
     if not all(owner[field] for owner in owners for field in ("apiVersion", "kind", "name", "uid")):
@@ -204,38 +209,26 @@ def _metadata_problems(kind: str, new: Json, old: Json) -> Problems:
 
 def _kind_problems(kind: str, new: Json) -> Problems:
     spec = new.get("spec", {})
-    if spec.get("replicas", 0) < 0:
-        yield "spec.replicas", "Invalid value: must be greater than or equal to 0"
     if template := new if kind == "Pod" else spec.get("template") or at(spec, "jobTemplate.spec.template"):
-        yield from _pod_problems(kind, template)
+        yield from _pod_problems(kind, template, spec.get("volumeClaimTemplates", []))
         if "selector" in spec and not (selector_terms(spec["selector"]) and selects(spec["selector"], template)):
             yield "spec.template.metadata.labels", "Invalid value: `selector` does not match template `labels`"
     match kind:
         case "ConfigMap" | "Secret":
             data = new.get("data", {}) | new.get("binaryData", {})
-            yield from _misspelt("data", r"(?!\.\.|\.\Z)[-._a-zA-Z0-9]{1,253}", data)
+            yield from misspelt("data", DATA_KEY, data)
             if sum(len(each.encode()) for each in data.values()) * (0.75 if kind == "Secret" else 1) > 2**20 + 2 * (
                 kind == "Secret"
             ):
                 yield "data", "Too long: may not be more than 1048576 bytes"
-        case "Service":
-            ports = spec.get("ports", ())
-            if not ports and spec["type"] != "ExternalName" and spec["clusterIP"] != "None":
-                yield "spec.ports", "Required value"
-            if len({port.get("name") for port in ports} - {None}) < len(ports) > 1:
-                yield "spec.ports", "Required value: each of several ports needs a name of its own"
-            if not all(0 < port["port"] < 2**16 for port in ports):
-                yield "spec.ports", "Invalid value: must be between 1 and 65535, inclusive"
         case "Event" if not new["eventTime"]:
             if (new["involvedObject"].get("namespace") or "default") != new["metadata"]["namespace"]:
                 yield "involvedObject.namespace", "Invalid value: does not match event.namespace"
-        case "Lease" if spec.get("leaseDurationSeconds", 1) <= 0:
-            yield "spec.leaseDurationSeconds", "Invalid value: must be greater than 0"
         case "CustomResourceDefinition":
             if new["metadata"]["name"] != f"{spec['names']['plural']}.{spec['group']}":
                 yield "metadata.name", 'Invalid value: must be spec.names.plural+"."+spec.group'
-            yield from _misspelt("spec.scope", "Namespaced|Cluster", [spec["scope"]])
-            yield from _misspelt("spec.group", rf"(?=.*\.){_SUBDOMAIN}", [spec["group"]])
+            yield from misspelt("spec.scope", "Namespaced|Cluster", [spec["scope"]])
+            yield from misspelt("spec.group", rf"(?=.*\.){SUBDOMAIN}", [spec["group"]])
             if sum(each["storage"] for each in spec.get("versions", ())) != 1:
                 yield "spec.versions", "Invalid value: must have exactly one version marked as storage version"
             for version in spec.get("versions", ()):
@@ -254,27 +247,37 @@ def _untyped(schema: Json, path: str) -> Problems:
         yield from _untyped(inner, f"{path}.{name}") if isinstance(inner, dict) else ()
 
 
-def _pod_problems(kind: str, template: Json) -> Problems:
+def _pod_problems(kind: str, template: Json, claims: list[Json]) -> Problems:
     spec, where = template["spec"], "spec" if kind == "Pod" else "spec.template.spec"
     containers = [*spec.get("containers", ()), *spec.get("initContainers", ())]
-    yield from _label_problems("spec.template.metadata.labels", template["metadata"].get("labels", {}))
-    yield from _misspelt(f"{where}.containers.name", _SHORT, names := [each["name"] for each in containers])
+    names = [each["name"] for each in containers]
     if len(set(names)) < len(names):
         yield f"{where}.containers.name", "Duplicate value"
-    if not all(each.get("image") for each in containers):
-        yield f"{where}.containers.image", "Required value"
     volumes = {each["name"] for each in spec.get("volumes", ())}
+    volumes |= {at(each, "metadata.name") for each in claims}
+    if "activeDeadlineSeconds" in spec and kind not in ("Pod", "Job", "CronJob"):
+        yield f"{where}.activeDeadlineSeconds", f"Forbidden: it is not supported in a {kind}"
     for mount in (mount for each in containers for mount in each.get("volumeMounts", ())):
-        if mount["name"] not in volumes and kind != "StatefulSet":
+        if mount["name"] not in volumes:
             yield f"{where}.containers.volumeMounts.name", f"Not found: {mount['name']!r}"
     allowed = {"Pod": ".*", "Job": "Never|OnFailure", "CronJob": "Never|OnFailure"}.get(kind, "Always")
-    yield from _misspelt(f"{where}.restartPolicy", allowed, [spec["restartPolicy"]])
+    yield from misspelt(f"{where}.restartPolicy", allowed, [spec["restartPolicy"]])
 
 
 def _change_problems(kind: str, new: Json, old: Json) -> Problems:
     fields = _IMMUTABLE.get(kind, "").split() + (["immutable", "data", "binaryData"] if old.get("immutable") else [])
     if kind == "Service" and "ExternalName" not in (new["spec"]["type"], old["spec"]["type"]):
         fields.append("spec.clusterIP")
+    if kind == "Job" and old["spec"]["completionMode"] != "Indexed":
+        fields.append("spec.completions")
+    if kind == "Job" and (not old["spec"]["suspend"] or at(old, "status.startTime")):
+        fields.append("spec.template")
+    if kind == "PersistentVolumeClaim":
+        fields += [field for field in ("spec.storageClassName", "spec.volumeName") if at(old, field)]
+        before, after = (amount_of(at(each, "spec.resources.requests.storage", 0)) for each in (old, new))
+        if after != before and at(old, "status.phase") == "Bound":
+            raise NotModelled("resizing a claim, which depends on its storage class")
+        fields += ["spec.resources"] if after != before else []
     yield from ((field, "Invalid value: field is immutable") for field in fields if at(new, field) != at(old, field))
 
     def fixed(pod: Json) -> Json:

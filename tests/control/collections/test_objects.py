@@ -115,3 +115,16 @@ async def test_store_records_named_like_a_resource_stay_store_records(options, w
         assert [each.name for each in await sites.store.list("configmaps")] == ["shop"]
         assert sites.record.spec.keys() == {"source", "kind", "index", "ephemeral", "prune"}  # as release 0.1 reads it
         assert ("set `target`" in sites.status.get("message", "")) is ("set `target`" in caplog.text) is warns
+
+
+async def test_a_copy_of_a_child_is_neither_written_to_nor_pruned(kube_lab, maps, collecting):
+    source = records(shop={"data": {"a": "1"}})
+    async with collecting(source) as sites:
+        marks = {field: kube_lab.get(f"{maps}/shop")["metadata"][field] for field in ("labels", "annotations")}
+        kube_lab.create(maps, {"metadata": {"name": "shop-backup", **marks}, "data": {"a": "1"}})
+        await until(lambda: sites.cache.get("configmaps", "shop-backup"))
+        source["shop"] = {"data": {"a": "2"}}
+        await until(lambda: kube_lab.get(f"{maps}/shop")["data"] == {"a": "2"})
+        listing(source)
+        await until(lambda: sites.status["live"] == 0 and not sites.cache.get("configmaps", "shop"))
+        assert kube_lab.get(f"{maps}/shop-backup")["data"] == {"a": "1"}
