@@ -245,7 +245,8 @@ def test_manifests_load_as_people_save_them(tmp_path):
             fake.load(tmp_path)
 
 
-def test_the_test_s_own_calls_take_classes_and_their_instances(fake):
+def test_the_test_s_own_calls_take_classes_and_their_instances():
+    fake = FakeKubernetes()
     fake.create(ConfigMap(metadata=ObjectMeta(name="a"), data={"k": "v"}))
     assert fake.get(ConfigMap, "a")["data"] == {"k": "v"}
 

@@ -275,8 +275,10 @@ def test_a_thread_that_never_returns_fails_the_test_and_is_left_behind():
     release.set()
 
 
-def test_ctrl_c_interrupts_a_call_and_the_test_s_own_code():
-    control, handler = Control(), signal.getsignal(signal.SIGINT)
+def test_ctrl_c_interrupts_a_call_and_the_test_s_own_code(request):
+    control, handler = Control(), signal.default_int_handler
+    before = signal.signal(signal.SIGINT, handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     @control.reconciler("host")
     async def interrupt(key, context):

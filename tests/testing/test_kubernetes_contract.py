@@ -10,7 +10,7 @@ import trio
 import yaml
 
 from cachewatch.base import FeedError
-from cachewatch.testing import FakeKubernetes
+from cachewatch.testing import FakeKubernetes, NotModelled
 from tests.support.kube import synced, take
 from tests.support.kube_real import BUILT_IN, RealKubernetes, built_in
 from tests.support.waiting import eventually
@@ -45,6 +45,13 @@ def workload(kind="Deployment", name="d", **spec):
 
 def pod(name, **spec):
     return manifest("v1", "Pod", name, {"labels": {"app": "a"}}, spec=template(**spec)["spec"])
+
+
+def definition(properties, **version):
+    schema = {"openAPIV3Schema": {"type": "object", "properties": properties}}
+    versions = [{"name": "v1", "served": True, "storage": True, "schema": schema, **version}]
+    spec = {"group": "a.example.com", "scope": "Cluster", "names": {"plural": "as", "kind": "A"}, "versions": versions}
+    return manifest("apiextensions.k8s.io/v1", "CustomResourceDefinition", "as.a.example.com", spec=spec)
 
 
 def owned_by(*owners, **flags):
@@ -341,6 +348,31 @@ def validation(cluster):
 
 
 @scenario
+def unsound_definitions(cluster):
+    text, keyed = {"type": "string"}, {"type": "object", "properties": {"a": {"type": "string"}}}
+    for field in (
+        {},
+        {"type": "int"},
+        text | {"default": 1},
+        text | {"anyOf": [text]},
+        text | {"pattern": "(?!a)b"},
+        keyed | {"$ref": "#/a"},
+        keyed | {"additionalProperties": False},
+        keyed | {"default": {"b": ""}},
+        keyed | {"default": {}, "required": ["a"]},
+        keyed | {"x-kubernetes-preserve-unknown-fields": False},
+        {"type": "array", "items": text, "uniqueItems": True},
+        {"type": "array", "items": keyed, "x-kubernetes-list-type": "set"},
+        {"type": "array", "items": keyed, "x-kubernetes-list-type": "map"},
+        {"type": "array", "items": keyed, "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["a"]},
+    ):
+        assert refused(cluster.create, definition({"spec": field})) == 422, field
+    assert refused(cluster.create, definition({"metadata": keyed})) == 422
+    for column in ({"type": "int", "jsonPath": ".a"}, {"type": "date", "jsonPath": "a"}):
+        assert refused(cluster.create, definition({}, additionalPrinterColumns=[column | {"name": "A"}])) == 422
+
+
+@scenario
 def kinds_without_namespaces(cluster):
     name = cluster.namespace
     for each in (
@@ -557,6 +589,12 @@ def test_the_fake_answers_as_the_real_server_does(run, lab, kube_namespace):
         pairs = zip(answers_to_writes(run, fake), expected, strict=True)
     differences = [f"{ours[0]}: {each}" for ours, theirs in pairs for each in differing(ours[1:], theirs[1:])]
     assert not differences, "\n".join(differences)
+
+
+@pytest.mark.parametrize("field", [{"const": "a"}, {"required": True}, {"type": ["string", "null"]}])
+def test_json_schema_that_kubernetes_lacks_is_not_let_through(field):
+    with pytest.raises(NotModelled, match="refuses or drops"):
+        FakeKubernetes().create(definition({"spec": {"type": "string"} | field}))
 
 
 def test_the_built_in_schemas_are_the_real_servers(kube_lab):

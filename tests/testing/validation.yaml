@@ -95,6 +95,7 @@ StatefulSet:
     - {spec: {volumeClaimTemplates: [{metadata: {name: d}, spec: {}}]}}
   taken:
     - spec:
+        serviceName: s
         template: {spec: {containers: [{name: c, image: i, volumeMounts: [{name: d, mountPath: /d}]}]}}
         volumeClaimTemplates:
           - {metadata: {name: d}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}

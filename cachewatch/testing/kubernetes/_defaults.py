@@ -67,6 +67,7 @@ _NEVER_ZERO = {
     "DeploymentSpec": "paused minReadySeconds",
     "DeploymentStatus": "observedGeneration replicas updatedReplicas readyReplicas availableReplicas"
     " unavailableReplicas",
+    "EnvFromSource": "prefix",
     "EnvVar": "value",
     "Event": "reason message count type action",
     "JobStatus": "active succeeded failed",

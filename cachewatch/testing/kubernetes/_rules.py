@@ -8,6 +8,7 @@ from cachewatch.cache import Requirement
 
 from ._checks import DATA_KEY, QUALIFIED, SHORT, SUBDOMAIN, Problems, label_problems, misspelt, part_problems
 from ._defaults import amount_of
+from ._definitions import definition_problems
 from ._errors import Json, NotModelled
 from ._types import DEFINITIONS, Type
 
@@ -225,26 +226,7 @@ def _kind_problems(kind: str, new: Json) -> Problems:
             if (new["involvedObject"].get("namespace") or "default") != new["metadata"]["namespace"]:
                 yield "involvedObject.namespace", "Invalid value: does not match event.namespace"
         case "CustomResourceDefinition":
-            if new["metadata"]["name"] != f"{spec['names']['plural']}.{spec['group']}":
-                yield "metadata.name", 'Invalid value: must be spec.names.plural+"."+spec.group'
-            yield from misspelt("spec.scope", "Namespaced|Cluster", [spec["scope"]])
-            yield from misspelt("spec.group", rf"(?=.*\.){SUBDOMAIN}", [spec["group"]])
-            if sum(each["storage"] for each in spec.get("versions", ())) != 1:
-                yield "spec.versions", "Invalid value: must have exactly one version marked as storage version"
-            for version in spec.get("versions", ()):
-                yield from _untyped(at(version, "schema.openAPIV3Schema", {}), "spec.versions.schema.openAPIV3Schema")
-
-
-def _untyped(schema: Json, path: str) -> Problems:
-    if not any(map(schema.get, ("type", "x-kubernetes-int-or-string", "x-kubernetes-preserve-unknown-fields"))):
-        yield f"{path}.type", "Required value: must not be empty"
-    if schema.get("type") == "array" and "items" not in schema:
-        yield f"{path}.items", "Required value: must be specified"
-    for name, inner in [
-        *schema.get("properties", {}).items(),
-        *((n, schema.get(n)) for n in ("items", "additionalProperties")),
-    ]:
-        yield from _untyped(inner, f"{path}.{name}") if isinstance(inner, dict) else ()
+            yield from definition_problems(new)
 
 
 def _pod_problems(kind: str, template: Json, claims: list[Json]) -> Problems:

@@ -144,7 +144,7 @@ _Validator = jsonschema.validators.extend(
 )
 
 
-def schema_problems(value: Json, old: Json | None, schema: Json) -> list[tuple[str, str]]:
+def schema_problems(value: Any, old: Json | None, schema: Json) -> list[tuple[str, str]]:
     """As in the server, what an update leaves as it was need not pass a schema that has since grown stricter."""
     problems = []
     for error in sorted(_Validator(schema).iter_errors(value), key=lambda each: each.validator == _RULES):
