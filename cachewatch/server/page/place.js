@@ -50,9 +50,9 @@ export function remember(name, value) {
 }
 
 /** With `stay`, the scroll and the focus are left where they are, as they are for a link with `data-stay`. */
-export function go(target, { replace = false, stay = false } = {}) {
+export function go(target, { replace = false, stay = false, scroll } = {}) {
   note();
-  nextStep = stay ? { ...step, choices: replace ? step.choices : {} } : null;
+  nextStep = stay ? { ...step, scroll: scroll ?? step.scroll, choices: replace ? step.choices : {} } : null;
   history[replace ? "replaceState" : "pushState"](null, "", target);
   arrive();
 }
@@ -92,8 +92,9 @@ function followLink(event) {
   const target = link.getAttribute("href");
   const list = link.closest(".pager") && (link.closest("section") ?? main);
   // A pager leads to the start of its list.
-  list?.scrollIntoView({ block: "start" });
-  go(target, { stay: Boolean(list) || "stay" in link.dataset, replace: target === location.hash });
+  const start = list && scrollY + list.getBoundingClientRect().top - document.getElementById("banner").offsetHeight - 16;
+  const stay = Boolean(list) || "stay" in link.dataset;
+  go(target, { stay, replace: target === location.hash, scroll: list ? Math.min(start, scrollY) : undefined });
 }
 
 /** Where the things on screen are, so that a redraw can keep most of them there. */

@@ -93,7 +93,8 @@ def test_a_models_tile_says_why_and_counts_and_names_as_the_commands_do(page, ba
         shop.set_agent_status("web/1", "failed", "resolver loop error")
         shop.add_machine(host="0")
         fake.add_model("shop", owner="bob")
-        twins = [fake.add_model("twin") for _ in range(2)]
+        twins = [fake.add_model("twin"), fake.add_model("renamed")]
+        twins[1].update("model", twins[1].names("model")[0], name="twin")
         fake.add_model(MARKUP)
         return twins
 
