@@ -72,7 +72,7 @@ def test_enter_opens_the_exact_match(page, demo):
     expect(page).to_have_url(re.compile(r"#/browse\?source=demo&scope=[0-9a-f-]{36}$"))
 
 
-def test_a_large_model_is_found_by_name_and_by_every_address(page, embed):
+def test_a_large_model_is_found_by_name_and_by_any_of_its_addresses(page, embed):
     path = capture("status/openstack-large-2.9.31.json")
     url = embed(juju.FileSource(path))
     machines = json.loads(path.read_text())["machines"]
