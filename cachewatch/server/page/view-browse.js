@@ -28,7 +28,7 @@ export function absent(trail, name, { why }, ...more) {
 }
 
 /** What the lists below leave out. */
-export const notes = (texts) => texts.length > 0 && h("ul.notes", texts.map((text) => h("li", sentence(text))));
+export const notes = (texts) => texts.length > 0 && h("ul.notes", texts.map((text) => h("li", text)));
 
 function sourceView({ noun, scopes, kinds }, source) {
   const scopeTiles = scopes.items.length ? tiles(scopes.items) : empty("None has this status.");

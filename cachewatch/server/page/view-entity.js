@@ -27,10 +27,10 @@ export function entity({ view, ...place }) {
     content: [
       heading(trail(row), title, status(row.level, row.status), marks(row), flag(data.doubt), timelineLink(row)),
       row.reason && h("p.message.card", { class: row.level }, row.reason),
-      row.status === "unreadable" ? notes(["What follows is its last value that could be read"]) : notes(data.notes),
+      row.status === "unreadable" ? notes(["What follows is its last value that could be read."]) : notes(data.notes),
       facts(row),
       data.ties.map((tie) => tied(tie, row)),
-      unwatched.length > 0 && notes([`Not watched, so not shown: ${unwatched.join(", ")}`]),
+      unwatched.length > 0 && notes([`Not watched, so not shown: ${unwatched.join(", ")}.`]),
       recentChanges(row),
       data.fields && fields(data.fields, place),
     ],
@@ -62,7 +62,7 @@ function departure({ key, type, time, after }) {
 function facts(row) {
   const cells = row.cells.filter(([title]) => title !== "Message").map(([title]) => [title, cellOf(row, title)]);
   const fact = ([title, content]) => content && h("div", { key: title }, h("span.muted", title), " ", content);
-  return cells.some(([, content]) => content) && h("div.facts.card", cells.map(fact));
+  return cells.some(([, content]) => content) && h("div.cells.card", cells.map(fact));
 }
 
 function tied(tie, row) {

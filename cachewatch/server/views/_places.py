@@ -51,7 +51,10 @@ def _notes(texts: Iterable[str]) -> list[str]:
 def caveats(look: Look, query: Query) -> Data:
     """The `doubt` about the feeds behind a selection, and `notes` on what it leaves out."""
     selection = Selection(look.state, query)
-    notes = (*selection_doubts(selection), *unseen(selection.feeds_without_kind()), *narrowing(selection))
+    notes = [*selection_doubts(selection), *unseen(selection.feeds_without_kind())]
+    # No one looks for Nodes in a namespace, so a whole scope is narrowed only by the kinds that it has.
+    held = [] if query.kinds else [each.table.kind.name for each in selection.partitions()]
+    notes += narrowing(Selection(look.state, Query(held, query.source, query.scope)) if held else selection)
     return {"doubt": doubt_of(selection.feeds()), "notes": _notes(notes)}
 
 

@@ -317,6 +317,7 @@ def test_a_namespace_agrees_with_kubectl(page, cluster):
     link(page, "Namespaces").click()
     region(page, "Namespaces").locator(".tile.red", has_text="shop").click()
     expect(page.locator(".title .status")).to_have_text("Failing")
+    expect(page.locator("ul.notes")).to_have_count(0)
     pods = region(page, "pods")
     expect_cells(pods, "sidecar", Ready="2/2", Restarts="14")
     expect_cells(pods, "crashing", Status="Init:CrashLoopBackOff", Restarts="9")
@@ -327,6 +328,23 @@ def test_a_namespace_agrees_with_kubectl(page, cluster):
     expect(page.locator(".title .status.yellow")).to_have_text("Ready,SchedulingDisabled")
     expect(names(region(page, "Pods"))).to_have_text(["crashing", "killed", "lost", "sidecar"])
     expect(names(region(page, "Events"))).to_have_text(["of-the-node"])
+
+
+def test_a_replica_has_the_same_tables_and_ties(demo, cluster):
+    def ties(url, **place):
+        found = fetch(url, "/page/api/entity", **place).json()["data"]["ties"]
+        return {tie["title"]: sorted(item["name"] for item in tie["items"]) for tie in found}
+
+    for url, place, title in [
+        (demo.url, {"scope": "shop", "kind": "unit", "name": "mysql/0"}, "Subordinates"),
+        (cluster, {"scope": "shop", "kind": "pod", "name": "sidecar"}, "Owners"),
+    ]:
+        with Daemon("--upstream", url) as replica:
+            replica.wait_ready()
+            assert ties(replica.url, **place) == ties(url, **place)
+            assert ties(url, **place)[title]
+            summary = replica.get("/page/api/browse", scope="shop").json()["data"]
+            assert any(item["name"] == place["name"] for each in summary["sections"] for item in each["items"])
 
 
 def test_an_object_leads_to_its_owners_children_and_events(page, cluster):
