@@ -115,3 +115,8 @@ async def test_an_overview_that_runs_out_of_time_says_so_and_goes_on(desk, autoj
     tiles = [answer["others"][0]["tiles"][0] for answer in answers]
     assert [(tile["level"], tile["doubt"]) for tile in tiles] == [*[("unknown", "checking")] * 2, ("red", None)]
     assert [answer["unfinished"] for answer in answers] == [True, True, False]
+
+    for name in "abc":
+        await desk.change(name, "blocked")
+    await trio.sleep(1)
+    assert (await desk.ask(view="overview"))["data"]["others"][0]["tiles"][0]["level"] == "yellow"

@@ -30,12 +30,12 @@ from ._rows import (
     colour_of,
     doubt_of,
     health_of,
-    is_tallied,
     page_by_level,
     page_of,
     scope_label,
     tally,
     title_of,
+    was_tallied,
 )
 
 _TILES_PER_PAGE = 24  # few enough that the other sources stay within reach
@@ -43,7 +43,7 @@ _KINDS_SHOWN = 12
 _SOURCES_SHOWN = 8
 _TROUBLES_SHOWN = 2
 #: A first look at a very large fleet takes longer. It is then shown as far as it has come.
-_PATIENCE = 0.3
+_PATIENCE = 0.15
 _IN_MODELS = ("model", "application", "unit", "machine")
 
 _in_order = functools.lru_cache(maxsize=2**14)(natural_order)
@@ -293,7 +293,7 @@ def _tile(
 
 def _rate(look: Look, partition: Partition, budget: _Budget) -> Steps[bool]:
     """Work out the health of those that lack it, and say whether the budget lasted."""
-    if is_tallied(partition):
+    if was_tallied(partition):  # or a kind that changes fast would be "checking" for ever
         return True
     for row in [row for row in partition.rows.values() if row.health is None]:
         if not budget.allows():

@@ -116,14 +116,14 @@ class Tally(NamedTuple):
 _tallies = weakref.WeakKeyDictionary[Partition, tuple[int, Tally]]()
 
 
-def is_tallied(partition: Partition) -> bool:
-    return partition in _tallies and _tallies[partition][0] == partition.revision
+def was_tallied(partition: Partition) -> bool:
+    return partition in _tallies
 
 
 def tally(look: Look, partition: Partition) -> Steps[Tally]:
     """It is kept until the partition changes."""
     is_sure = not partition.table.source.has_bad_items() and all(feed.shows(partition) for feed in partition.feeds)
-    if is_sure and is_tallied(partition):
+    if is_sure and was_tallied(partition) and _tallies[partition][0] == partition.revision:
         return _tallies[partition][1]
     revision = partition.revision
     groups = yield from by_level(look, partition)
