@@ -192,10 +192,12 @@ class DaemonClient:
         except (ValueError, LookupError, TypeError, RecursionError):
             message = f"{self.url} answered {response.status}, and not as a cachewatch daemon does"
             return Refused(message, response.status, "")
+        if code == "not_found" and message.startswith("no route "):
+            message = f"{self.url} has {message.partition(';')[0]}; it may be of an older release"
         if code == "bad_query" and "parameter" in error:
             return BadQuery(str(error["parameter"]), str(error.get("problem")))
         if code == "bad_query" and ": unknown parameter" in message:  # older daemons name it only there
-            return BadQuery(*message.split(": ", 1))
+            return BadQuery(message.partition(": ")[0], f"unknown parameter: {self.url} is of an older release")
         if code == "not_ready":
             not_ready = NotReady(message)
             not_ready.feeds = error.get("feeds", ())

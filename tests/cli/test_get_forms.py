@@ -3,6 +3,7 @@
 import pytest
 
 from cachewatch import Bad
+from cachewatch.cli._client import DaemonClient, Refused, ServerFlags
 from cachewatch.server import _routing
 from tests.support.commands import cli
 from tests.support.daemon import Daemon
@@ -66,6 +67,28 @@ async def test_an_older_daemon_gives_the_same_table(tmp_path, monkeypatch):
         expected = (await cli("get", "applications", *it.daemon)).rows
         monkeypatch.setattr(_routing.Parameters, "allow_only", allow_only)
         assert (await cli("get", "applications", *it.daemon)).rows == expected
+
+
+async def test_an_older_daemon_is_not_left_to_misread_a_path_and_is_named_for_what_it_lacks(monkeypatch):
+    answer = _routing.Parameters.all
+
+    def allow_only(parameters, names):
+        for name in ("expr", "rows"):
+            if answer(parameters, name):
+                raise _routing.HTTPError(400, "bad_query", f"{name}: unknown parameter (this route takes where)")
+
+    def misreading(parameters, name):
+        return ["colour=null"] if name == "where" and answer(parameters, name) else answer(parameters, name)
+
+    monkeypatch.setattr(_routing.Parameters, "allow_only", allow_only)
+    monkeypatch.setattr(_routing.Parameters, "all", misreading)
+    async with served([put("a"), put("b", "blue")]) as it:
+        get = ["get", "item", "-o", "name", "--server", it.url]
+        assert (await cli(*get, "--where", '["colour"]=blue')).stdout == "b\n"
+        assert "is of an older release" in (await cli(*get, "--expr", "true", code=2)).stderr
+        async with DaemonClient(ServerFlags(it.url)) as client:
+            with pytest.raises(Refused, match="has no route /v1/reconcilers; it may be of an older release"):
+                await client.get("/v1/reconcilers")
 
 
 async def test_an_entity_that_can_no_longer_be_decoded_is_not_green():

@@ -13,7 +13,7 @@ from cachewatch.base import BadQuery
 from cachewatch.cache import Path, parse_path
 
 from .._errors import BadUsage, CommandError, ExitCode
-from .._origin import Document, Origin
+from .._origin import DaemonOrigin, Document, Origin
 from .._printers import FORMS, Printer, fields_read, printer_for, sort_key
 from .._selector import Selector, all_namespaces_flag, filter_flags, kind_argument, name_argument, one_kind, select
 from .._target import Target, dated_target_flags
@@ -93,6 +93,9 @@ async def _check_paths(origin: Origin, selector: Selector, flag: str, paths: Seq
 
 
 async def _print(origin: Origin, selector: Selector, printer: Printer, order: Path | None) -> None:
+    if selector.where and not printer.needs_rows and isinstance(origin, DaemonOrigin):
+        # An older daemon reads a path that it can't parse as null. It refuses rows, which gives it away.
+        await _first_page(origin, attrs.evolve(selector, name=" ", where=(), expr=()), rows=True)
     await _check_paths(origin, selector, "--output", printer.paths)
     await _check_paths(origin, selector, "--sort-by", fields_read(order) if order else ())
     page = await _first_page(origin, selector, rows=printer.needs_rows)
