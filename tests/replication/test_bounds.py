@@ -1,6 +1,7 @@
 """What the log, snapshots and stalled readers keep alive, in counted bytes."""
 
 import contextlib
+import math
 import weakref
 
 import attrs
@@ -11,6 +12,7 @@ from cachewatch import Kind, PushSource, Put, Remove, open_cache
 from cachewatch.cache import Query, weigh
 from cachewatch.kubernetes import Object
 from cachewatch.reading import LOG_SIZE
+from cachewatch.reading._log import TAIL_SIZE
 from cachewatch.replication._frames import STREAM_FRAMES, Entities, FrameTypes, MsgpackReader
 from cachewatch.replication._snapshots import read_frames
 from cachewatch.tasks import open_background
@@ -95,6 +97,25 @@ def test_a_value_weighs_what_it_does_not_share_with_its_successor():
     assert 100_000 < weigh(old) < 130_000
     assert weigh(old, attrs.evolve(old, load=1)) < 200
     assert 50_000 < weigh(Object("a", "", "", "", {}, b"x" * 50_000)) < 51_000
+
+
+async def test_a_tail_outlasts_its_age_within_its_size_and_the_log_goes_on_after_a_flood(autojump_clock):
+    async with blobs(1, 500_000) as (source, cache, _):
+        log = cache.publisher.log
+        log.keeps_tail = True
+        for _ in range(20):
+            await source.push(source.puts(1, 500_000))
+        await trio.sleep(3600)
+        assert TAIL_SIZE - 600_000 < log.size <= TAIL_SIZE
+        assert log.begins < trio.current_time() - 3000
+
+        await source.push(source.puts(15_000, 1))
+        await settle()
+        assert (log.size, log.begins) == (0, math.inf)
+        await trio.sleep(61)
+        await source.push(source.puts(1, 2))
+        await settle()
+        assert sum(entry.type == "change" for entry in log.read(log.first, 10)) == 1
 
 
 async def test_the_log_keeps_no_more_alive_than_its_size(autojump_clock):

@@ -7,6 +7,8 @@ import { address, amended, entityAddress, here, recall, remember, scopeAddress }
 import { chip, empty, heading, section, status } from "./widgets.js";
 
 const HOW = { found: "first seen", added: "added", removed: "removed", forgotten: "out of sight; it may still exist" };
+/** Changes and gaps together, in a section of another view. */
+const FEW = 8;
 
 export const hasHistory = () => Boolean(peek("pulse", { at: null })?.history);
 
@@ -62,10 +64,10 @@ export function changes({ source, scope, kind, name, before, all, until }) {
 export function recentChanges({ source, scope, kind, name } = {}) {
   const selection = { source, scope: scope || null, kind, name };
   const link = h("a", { href: address({ view: "changes", ...selection }) }, "All changes");
-  return section("Recent changes", link, aside("changes", { ...selection, few: 1 }, (data) => changeList(data, selection)));
+  return section("Recent changes", link, aside("changes", { ...selection, few: 1 }, (data) => changeList(data, selection, FEW)));
 }
 
-function changeList({ items, gaps, doubts, since, older, history }, selection) {
+function changeList({ items, gaps, doubts, since, older, history }, selection, most = Infinity) {
   const lines = [
     ...items.map((item) => [item.time, changeItem(item, selection)]),
     // What a resync found comes after the gap that it happened in.
@@ -76,9 +78,9 @@ function changeList({ items, gaps, doubts, since, older, history }, selection) {
     : `The daemon remembers changes since ${clock(since)}. To keep them all, turn on history.`;
   const nothing = `No change was seen ${here().before ? "from there back to" : "since"} ${clock(since)}.`;
   return [
-    lines.length > 0 && h("ol.changes.card", lines.map(([, line]) => line)),
+    lines.length > 0 && h("ol.changes.card", lines.slice(0, most).map(([, line]) => line)),
     !items.length && empty(nothing),
-    h("div.reach.muted", !older && h("p", reach), doubts.map((doubt) => h("p", sentence(doubt)))),
+    h("div.reach.muted", !older && lines.length <= most && h("p", reach), doubts.map((doubt) => h("p", sentence(doubt)))),
   ];
 }
 

@@ -24,9 +24,9 @@ function endOf({ at, until }, span) {
 }
 
 export function timeline(place) {
-  const { source, scope, application, page, incidents } = place;
+  const { source, scope, application, page, incidents, first } = place;
   const span = place.span ?? 3600;
-  const data = ask("timeline", { source, scope, application, span, page, incidents, at: endOf(place, Number(span)) });
+  const data = ask("timeline", { source, scope, application, span, page, incidents, first, at: endOf(place, Number(span)) });
   const title = `Timeline of ${application ?? data.in}`;
   const shift = (text, to) => chip(amended({ at: to && momentText(to), until: to && momentText(to) }), false, text);
   const later = data.until + Number(span);
@@ -77,7 +77,7 @@ function failure(item) {
   );
 }
 
-function incident({ time, failures, more, causes }, data) {
+function incident({ time, failures, more, causes, causes_since }, data) {
   const cause = (edit) => changeItem(edit, { scope: edit.scope });
   const lead = causes.length > 0 && h("span.muted", ` (${duration(time - causes[0].time)} earlier)`);
   const lanes = () => document.getElementById("lanes").focus();
@@ -89,18 +89,18 @@ function incident({ time, failures, more, causes }, data) {
     h(
       "div",
       h("h3", "Changed just before", lead),
-      h("ol.changes", causes.length ? causes.map(cause) : h("li.muted", `No change of settings was seen since ${clock(data.known_since)}.`)),
+      h("ol.changes", causes.length ? causes.map(cause) : h("li.muted", `No change of settings was seen since ${clock(Math.max(causes_since, data.known_since))}.`)),
     ),
   );
 }
 
 /** For the overview. Each incident leads to its timeline. */
 export function recentFailures() {
-  const item = ({ time, failures, more }) => {
+  const item = ({ id, time, failures, more }) => {
     const { source, scope } = failures[0];
     const end = here().at ? timeOf(here().at) : present();
     const [span] = SPANS.find(([seconds]) => seconds >= end - time + 1800) ?? SPANS.at(-1);
-    const href = address({ view: "timeline", source, scope: scope || null, span, until: here().at });
+    const href = address({ view: "timeline", source, scope: scope || null, span, first: id, until: here().at });
     const rest = more > 0 && h("li", h("a", { href }, `and ${number(more)} more`));
     const head = h("h3", failures[0].in, h("a", { href }, "What happened"));
     return h("div.incident.card", { key: `${scope} ${time}`, class: failures[0].level }, h("div", head, h("ol.changes", failures.map(failure), rest)));

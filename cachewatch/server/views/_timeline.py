@@ -29,6 +29,7 @@ _DAY = 86400
 _PAUSE = 300
 #: Feeds may bring a cause a moment after its effect.
 _SLACK = 2
+_JUST_BEFORE = 3600
 _INCIDENTS_SHOWN, _FAILURES_SHOWN, _CAUSES_SHOWN = 4, 4, 3
 
 
@@ -95,8 +96,14 @@ class _Story:
             each[failure["kind"], failure["name"]].append(failure)
         failures = [min(own, key=_is_mild) | {"times": len(own), "end": own[-1]["end"]} for own in each.values()]
         began = group[0]["time"]
-        causes = [edit for edit in self.edits if edit["time"] <= began + _SLACK]
-        return {"time": began, "failures": sorted(failures, key=_is_mild), "causes": causes[:_CAUSES_SHOWN]}
+        causes = [edit for edit in self.edits if began - _JUST_BEFORE <= edit["time"] <= began + _SLACK]
+        return {
+            "id": str(int(began)),
+            "time": began,
+            "causes_since": began - _JUST_BEFORE,
+            "failures": sorted(failures, key=_is_mild),
+            "causes": causes[:_CAUSES_SHOWN],
+        }
 
 
 def _is_mild(failure: Data) -> bool:
@@ -151,10 +158,13 @@ async def _follow(story: _Story, query: Query, since: float) -> Trail:
 
 
 def _brief(look: Look, incidents: list[Data], size: int) -> Data:
+    """The one that is asked for as `first` leads."""
+
     def draw(incident: Data) -> Data:
         failures = incident["failures"]
         return incident | {"failures": failures[:size], "more": max(0, len(failures) - size)}
 
+    incidents.sort(key=lambda incident: incident["id"] != look.text("first"))
     return page_of(look, incidents, draw, _INCIDENTS_SHOWN, "incidents")
 
 

@@ -63,7 +63,7 @@ def test_after_an_incident_the_overview_leads_to_what_failed_when_and_what_chang
     recovered.get_by_role("link", name="What happened").click()
 
     expect(page.locator("h1")).to_have_text("Timeline of admin/shop")
-    incident = page.locator(".incident", has_text="after 12m")
+    incident = page.locator(".incident").first
     expect(incident).to_contain_text('hook failed: "database-relation-changed"')
     expect(incident).to_contain_text(re.compile(r"Changed just before \((29|30)s earlier\)mysql"))
     expect(incident).to_contain_text("config.max-connections: 500 → 5")
