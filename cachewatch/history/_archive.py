@@ -20,6 +20,7 @@ from cachewatch.replication import Decoder
 
 from ._format import (
     ADDED,
+    EVER,
     REMOVED,
     VALUE_THEN,
     Values,
@@ -218,8 +219,9 @@ class Reading:
         return sorted(found, reverse=backwards)[:most]
 
     def change(self, number: int) -> Stored:
-        sql = f"""SELECT new.id, new.time, new.after, new.type, kind, scope, scope_name, name,
-                new.dictionary, new.value, old.dictionary, old.value
+        # What a new feed finds changed did so after the change before, if no one can say more.
+        sql = f"""SELECT new.id, new.time, iif(new.after = {EVER}, coalesce(old.time, {EVER}), new.after), new.type,
+                kind, scope, scope_name, name, new.dictionary, new.value, old.dictionary, old.value
             FROM changes AS new CROSS JOIN lives ON born = new.life CROSS JOIN partitions ON partitions.id = new.part
             LEFT JOIN changes AS old ON new.id != new.life AND old.id = {last_of("new.life", "id < new.id")}
             WHERE new.id = ?"""

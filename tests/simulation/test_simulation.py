@@ -26,7 +26,9 @@ def test_the_promises_hold(seed):
     simulate(seed)
 
 
-@pytest.mark.parametrize(("seed", "system"), [(4078, ControlSystem), (5430, ControlSystem), (2383, ShardedSystem)])
+@pytest.mark.parametrize(
+    ("seed", "system"), [(4078, ControlSystem), (5430, ControlSystem), (2383, ShardedSystem), (327, ShardedSystem)]
+)
 def test_they_hold_in_rare_cases(seed, system):
     simulate(seed, system)
 
