@@ -29,3 +29,15 @@ def test_the_wheel_has_every_file_and_runs_the_demo_outside_the_checkout(tmp_pat
         daemon.wait_ready()
         assert daemon.entities("unit", scope="shop")["total"] > 0
         assert "<title>" in daemon.get("/").text
+
+
+def test_without_the_testing_extra_only_the_fake_cluster_is_missing_and_says_why():
+    program = (
+        "import sys; sys.modules['jsonpatch'] = sys.modules['jsonschema'] = None\n"
+        "from cachewatch.testing import *\n"
+        "print(FakeJuju.__name__, Harness.__name__)\n"
+        "from cachewatch.testing import FakeKubernetes\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "FakeJuju Harness\n", done.stderr
+    assert done.stderr.endswith("install cachewatch[testing]\n")

@@ -1,5 +1,6 @@
 """Stand-ins for upstreams, for the tests of programs that use cachewatch."""
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
@@ -36,3 +37,7 @@ __all__ = [
     "generate_fleet",
     "open_demo",
 ]
+if not (find_spec("jsonpatch") and find_spec("jsonschema")):  # so that `import *` needs no extra
+    __all__.remove("FakeKubernetes")
+    __all__.remove("KubernetesFaults")
+    __all__.remove("NotModelled")
