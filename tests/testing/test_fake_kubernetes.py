@@ -13,9 +13,10 @@ from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.core_v1 import ConfigMap
 
 import cachewatch
+from cachewatch import Stale, open_cache
 from cachewatch.base import FeedError
 from cachewatch.control import Control
-from cachewatch.kubernetes import api
+from cachewatch.kubernetes import Client, api
 from cachewatch.store import KubernetesStore
 from cachewatch.testing import FakeKubernetes, NotModelled
 from tests.support.docs import define, examples
@@ -255,3 +256,19 @@ def test_a_field_whose_rules_it_lacks_is_not_let_through():
     spec = {"containers": [{"name": "c", "image": "i"}], "volumes": [{"name": "v", "fc": {}}]}
     with pytest.raises(NotModelled, match=r"spec\.volumes\[0\]\.fc"):
         FakeKubernetes().create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec})
+
+
+async def test_a_get_is_refused_only_while_it_would_miss_an_own_write(fake, autojump_clock):
+    fake.create(config_map("a", k="old"))
+    async with open_cache(kube_source(fake, "configmaps")) as cache:
+        await cache.ready()
+        with fake.faults.fail("watch"), fake.faults.fail("list"):
+            fake.faults.drop_watches()
+            await Client(cache).patch("cm", "a", merge={"data": {"k": "new"}})
+            with pytest.raises(Stale, match="yet to bring"):
+                cache.get("configmaps", "a", scope=fake.namespace)
+        await trio.sleep(600)
+        with fake.faults.outage():
+            await trio.sleep(60)
+            assert cache.list("configmaps").stale
+            assert cache.get("configmaps", "a")["data"] == {"k": "new"}
