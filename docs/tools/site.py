@@ -33,7 +33,7 @@ def main() -> None:
     sections["Reference"] += references
     for place in sorted(map(_place, DOCS.rglob("*.md"))):
         if not any(place in places for places in sections.values()):
-            sections["Start" if "tutorial" in place else "Guides"].append(place)
+            sections["Start" if "tutorial" in place else "About"].append(place)
 
     with tempfile.TemporaryDirectory() as directory:
         for place, content in files.items():

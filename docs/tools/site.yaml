@@ -2,7 +2,7 @@
 site_name: cachewatch
 use_directory_urls: false  # so that it can be read from the disk
 
-# A page that is not listed joins "Guides", or "Start" if it is a tutorial.
+# In the order of the README's table. A page that is not listed joins "About", or "Start" if it is a tutorial.
 nav:
   - Start:
       - index.md
@@ -10,17 +10,40 @@ nav:
       - tutorials/web-app.md
       - tutorials/shared-cache.md
       - tutorials/operator.md
-  - Guides:
-      - python-api.md
+  - Look:
       - command-line.md
-      - configuration.md
-      - guarantees.md
-      - juju.md
-      - kubernetes.md
+      - page.md
+      - history.md
+      - columns.md
       - paths.md
       - expressions.md
-      - http.md
+  - Connect:
+      - juju.md
+      - kubernetes.md
+      - sources.md
+  - Program:
+      - python-api.md
+      - juju-views.md
+      - testing.md
+  - Serve:
+      - configuration.md
       - operations.md
+      - http.md
+      - replication.md
+      - serving-kubernetes.md
+      - serving-juju.md
+  - Act:
+      - alerts.md
+      - reconcilers.md
+      - jobs.md
+      - pools.md
+      - steps.md
+      - collections.md
+      - store.md
+  - About:
+      - guarantees.md
+      - performance.md
+      - architecture.md
   - Reference: [reference.md]
 
 theme:

@@ -27,14 +27,14 @@ _GUIDES = {
     "sources.upstream": "replication.md",
     "history": "history.md",
     "gauges": "operations.md#metrics",
-    "actions": "jobs.md",
-    "triggers": "jobs.md",
+    "actions": "alerts.md",
+    "triggers": "alerts.md#triggers",
     "jobs": "jobs.md",
     "pools": "pools.md",
     "store": "store.md",
     "record_sources": "collections.md",
     "collections": "collections.md",
-    "leader_election": "reconcilers.md",
+    "leader_election": "reconcilers.md#leader-election",
 }
 # Keys at the top that the daemon reads one at a time.
 _SINGLE = {"capacity": declared(Control)["capacity"], "plugins": Declared(typing.Sequence[str], by=_load_plugin)}
