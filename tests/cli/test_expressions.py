@@ -49,8 +49,8 @@ async def test_the_pages_examples_for_juju(tmp_path):
         long_blocked = {"current": "blocked", "message": "", "version": "", "since": "2020-01-01T00:00:00Z"}
         it.lab.update("unit", "web/2", workload_status=long_blocked)
         await until(lambda: len(it.cache.list("unit", where="workload_status.current=blocked")) == 2)
-        listed = await run_all([each for each in COMMANDS[1:] if "pods" not in each], *it.daemon)
-        assert listed == [["web/2"], ["mysql/0", "mysql/1"], ["mysql"]]
+        listed = await run_all([each for each in COMMANDS if "pods" not in each], *it.daemon)
+        assert listed == [["mysql"], ["web/2"], ["mysql/0", "mysql/1"]]
         (program,) = examples("expressions.md")
         assert [unit.name for unit in await define(program)["wait_for_databases"](it.cache)] == ["mysql/0", "mysql/1"]
 
