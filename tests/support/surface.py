@@ -17,7 +17,7 @@ from cachewatch.cli.commands import load_command
 from cachewatch.control import Control, open_control
 from cachewatch.daemon._config import load_config
 from cachewatch.daemon._daemon import _process_registry
-from cachewatch.server import open_server
+from cachewatch.server import open_juju_api, open_server
 from cachewatch.server._page_routes import description
 from cachewatch.testing import FakeJuju
 
@@ -149,6 +149,7 @@ def metric_families():
             async with (
                 open_control(control, source, store=Path(directory, "store.db"), history=True, **options) as cache,
                 open_server(cache, listen="127.0.0.1:0") as server,
+                open_juju_api(cache, source.name, listen="127.0.0.1:0"),
             ):
                 await cache.ready(timeout=PATIENCE)
                 for _ in range(2):  # the first starts that API

@@ -140,9 +140,9 @@ class _Metrics:
     def __call__(self) -> list[Metric]:
         prefix, by = "cachewatch_juju_api", ["source"]
         connections = GaugeMetricFamily(f"{prefix}_connections", "Clients of the read-only controller.", labels=by)
-        watchers = GaugeMetricFamily(f"{prefix}_watchers", "Their running watchers.", labels=by)
-        sent = CounterMetricFamily(f"{prefix}_sent_bytes", "Bytes of answers to them.", labels=by)
-        calls = CounterMetricFamily(f"{prefix}_calls", "Their calls.", labels=[*by, "method"])
+        watchers = GaugeMetricFamily(f"{prefix}_watchers", "Running watchers of the read-only controller.", labels=by)
+        sent = CounterMetricFamily(f"{prefix}_sent_bytes", "Bytes that the read-only controller has sent.", labels=by)
+        calls = CounterMetricFamily(f"{prefix}_calls", "Calls to the read-only controller.", labels=[*by, "method"])
         for controller in list(self.controllers):
             name = controller.source.name
             connections.add_metric([name], controller.connections)
