@@ -38,6 +38,4 @@ __all__ = [
     "open_demo",
 ]
 if not (find_spec("jsonpatch") and find_spec("jsonschema")):  # so that `import *` needs no extra
-    __all__.remove("FakeKubernetes")
-    __all__.remove("KubernetesFaults")
-    __all__.remove("NotModelled")
+    __all__[:] = sorted({*__all__} - {"FakeKubernetes", "KubernetesFaults", "NotModelled"})
