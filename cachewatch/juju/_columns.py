@@ -1,10 +1,11 @@
 """The columns and health of Juju's kinds. Red and yellow are as in a model's summary."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 from cachewatch.cache import Column, Columns, Health, Level, age, field, health, level_of, text_of, usual_health
+
+from .model import parse_charm_url
 
 FAILED_AGENTS = ("error", "lost", "failed")
 
@@ -48,13 +49,11 @@ def _port_range(ports: Any) -> str:
 
 
 def _charm(application: Any) -> str:
-    name = application["charm_name"] or (application["charm_url"] or "").rpartition("/")[2].rpartition(":")[2]
-    return str(name) if application["charm_name"] else re.sub(r"-[0-9]+$", "", name)
+    return application["charm_name"] or parse_charm_url(application["charm_url"] or "")[0]
 
 
 def _revision(application: Any) -> str:
-    found = re.search(r"-([0-9]+)$", application["charm_url"] or "")
-    return text_of(application["charm_revision"]) or (found[1] if found else "")
+    return text_of(application["charm_revision"]) or text_of(parse_charm_url(application["charm_url"] or "")[1])
 
 
 def _machine_address(machine: Any) -> str:

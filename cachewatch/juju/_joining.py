@@ -68,6 +68,10 @@ def rows_of(source: SourceState, kind: str, scope: str) -> Mapping[str, Row]:
     return {} if partition is None else partition.rows
 
 
+def held_model(source: SourceState, uuid: str) -> Model | None:
+    return next((row.value for row in rows_of(source, "model", uuid).values()), None)
+
+
 @attrs.define
 class Notes:
     """What is kept of a model beside its entities."""

@@ -2,7 +2,7 @@
 
 A record's row id is its version, so `records` is its own change log; `deletions` holds the rest, for a while.
 
-They are decided in memory and stored by a fixed few statements: each call into SQLite gives up the GIL, and getting
+Writes are decided in memory and stored by a fixed few statements: each call into SQLite gives up the GIL, and getting
 it back from a busy event loop takes milliseconds.
 """
 

@@ -10,7 +10,7 @@ import msgspec
 
 from cachewatch.cache import Bad, FrozenDict, Ignored, Op, Put, Remove
 from cachewatch.juju import model as entities
-from cachewatch.juju.model import EMPTY, TOO_DEEP, UNKNOWN, Status, ValuePool, draft_of, finish, frozen_config
+from cachewatch.juju.model import EMPTY, UNKNOWN, Status, ValuePool, draft_of, finish, frozen_config
 
 from . import _wire as wire
 from ._socket import Item
@@ -326,7 +326,7 @@ class DeltaTranslator:
             body = decode_change(item).body
             op = BUILDERS[type(body)](body, self._pool)
         except (ValueError, RecursionError, OverflowError, OSError) as error:
-            return self._translate_other(item, TOO_DEEP if isinstance(error, RecursionError) else str(error))
+            return self._translate_other(item, entities.reason_of(error))
         if op.kind == "model" and isinstance(op, Put):
             op = Put("model", op.name, self._amend_model(op.value), op.scope)
         return self.screen(op) if op.scope in self._tombstones else op

@@ -3,10 +3,6 @@
 A controller's whole state is one message of up to a gigabyte. Taken piece by piece it is never in memory at once,
 and no call holds the interpreter for long.
 
-The fast way guesses where the last whole item of a piece ends and lets the JSON parser check: what precedes a true
-boundary is a valid array once closed, and what precedes a false one never is. Where that fails (a false boundary, or
-an item that is malformed or nested too deeply) brackets are counted instead, so the damage stays within its item.
-
 `websockets` does the handshake, the control frames and all sending. Its own reader would hold a frame twice in
 memory before showing any of it, and Juju sends a whole snapshot as one frame, so the payload of data frames is taken
 from the stream here. TLS is driven through memory, so that one system call takes in many records of a snapshot:
@@ -50,7 +46,12 @@ CONNECTION_ERRORS = (OSError, trio.BrokenResourceError, WebSocketException, Unic
 
 
 class ArraySplitter:
-    """Takes the bytes that follow an array's opening bracket."""
+    """Takes the bytes that follow an array's opening bracket.
+
+    It guesses where the last whole item of a piece ends and lets the JSON parser check: what precedes a true boundary
+    is a valid array once closed, and what precedes a false one never is. Where that fails (a false boundary, or an item
+    that is malformed or nested too deeply) brackets are counted instead, so the damage stays within its item.
+    """
 
     def __init__(self) -> None:
         self._pending = bytearray(b"[")

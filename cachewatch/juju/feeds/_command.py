@@ -13,12 +13,13 @@ import attrs
 import trio
 
 from cachewatch.base import FeedError, NeedsAttention, format_duration
+from cachewatch.juju._joining import held_model
 from cachewatch.juju.api import WAY_OUT, Client, KnownController, Name, Wire, decode_response
 from cachewatch.juju.model import ModelRef
 from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import keep_tail, signal_group
 
-from ._departures import StillThereError, held_model
+from ._departures import StillThereError
 from ._details import ConfigReading
 from ._discovery import ApiDiscovery, Discovery, controller_put
 from ._models import FeedSettings, Fleet, PollFeed, rest

@@ -14,9 +14,10 @@ import trio
 
 from cachewatch.base import FeedError, describe_error
 from cachewatch.cache import Remove, SourceState
+from cachewatch.juju._joining import held_model
 from cachewatch.juju._kinds import WATCHED_KINDS
 from cachewatch.juju.api import Client, DeltaTranslator, Item, RpcError
-from cachewatch.juju.model import Model, ModelRef, ValuePool
+from cachewatch.juju.model import ModelRef, ValuePool
 from cachewatch.pipeline import Feed, Sink, attempt_of
 
 #: Gives None for a model that is destroyed, or why it is out of sight. It raises FeedError if it can't tell.
@@ -49,11 +50,6 @@ async def probe_by_login(client: Client, patience: float, sink: Sink, model: Mod
             return f"access to it was revoked, or it has migrated ({error.text})"
         raise
     raise FeedError("a login to it got no answer")
-
-
-def held_model(source: SourceState, uuid: str) -> Model | None:
-    partition = source.tables["model"].partitions.get(uuid)
-    return None if partition is None else next(row.value for row in partition.rows.values())
 
 
 def _is_migrating(source: SourceState, uuid: str, phase: str = "") -> bool:

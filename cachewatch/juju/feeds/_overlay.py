@@ -22,7 +22,7 @@ import attrs
 import msgspec
 
 from cachewatch.cache import Patch, Row, SourceState
-from cachewatch.juju._joining import OF_POD, TOLD_BY_STATUS, changed, joiner_of, rows_of
+from cachewatch.juju._joining import OF_POD, TOLD_BY_STATUS, changed, held_model, joiner_of, rows_of
 from cachewatch.juju.api import ABSENT, Name, Wire, decode_response
 from cachewatch.juju.model import (
     NAMING,
@@ -51,7 +51,7 @@ _ENDING = b'"?":{}}}'
 
 
 class _Entries(Wire):
-    model: msgspec.Raw = msgspec.Raw()
+    model: msgspec.Raw = ABSENT
     machines: Children = None
     applications: Children = None
     remote_applications: Children = None
@@ -147,7 +147,7 @@ class Comparison:
         notes = self._joiner.notes[scope]
         self._applied_before, self._applied = set(notes.applied), array("q")
         notes.applied = self._applied
-        model = next((row.value for row in self._held("model").values()), None)
+        model = held_model(source, scope)
         self._builder = Builder(pool, ModelRef(scope, model.name if model else ""), False, True)
         self._applications_before = dict(self._held("application"))
         self._units_before = {} if model and model.type == "iaas" else dict(self._held("unit"))

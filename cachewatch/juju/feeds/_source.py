@@ -310,7 +310,7 @@ class PushSource(pipeline.PushSource):
             # The round trip checks each field's type, and leaves nothing that the caller could still change.
             value = self._kind_of[type(entity)].decode(model.frozen_json(msgspec.to_builtins(entity)))
         except (TypeError, ValueError, RecursionError) as error:
-            return Bad(model.TOO_DEEP if isinstance(error, RecursionError) else str(error), kind, name, scope)
+            return Bad(model.reason_of(error), kind, name, scope)
         return self._translator.screen(Put(kind, name, value, scope))
 
 

@@ -4,11 +4,11 @@ from ._compact import (
     TOO_DEEP as TOO_DEEP,
     Packing as Packing,
     ValuePool as ValuePool,
-    decode_config as decode_config,
     draft_of as draft_of,
     finish as finish,
     frozen_config as frozen_config,
     frozen_json as frozen_json,
+    reason_of as reason_of,
     redrafter_of as redrafter_of,
 )
 from ._entities import (

@@ -116,7 +116,7 @@ class ValuePool:
 
     def config(self, raw: msgspec.Raw | bytes) -> Config:
         """Juju leaves out a map that is empty."""
-        return self.decoded(decode_config, raw) or EMPTY
+        return self.decoded(_decode_config, raw) or EMPTY
 
     def keep(self, key: Hashable, value: T, size: int = 0) -> T:
         if len(self.values) >= _MAX_VALUES or self._values_size > _MAX_TEXT_SIZE:
@@ -127,7 +127,7 @@ class ValuePool:
         return value
 
 
-def decode_config(text: bytes) -> Config:
+def _decode_config(text: bytes) -> Config:
     return frozen_config(_decode_map(text))
 
 
@@ -149,6 +149,11 @@ def frozen_json(value: Any) -> Any:
             return freeze(value)
         level = [item for found in containers for item in (found.values() if type(found) is dict else found)]
     raise ValueError(TOO_DEEP)
+
+
+def reason_of(error: Exception) -> str:
+    """Why something could not be decoded."""
+    return TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
 
 def _decode_any(text: bytes) -> Any:
@@ -180,7 +185,7 @@ class Packing:
             "wrong": _wrong,
             "remembering": _remembering,
             "decoded": pool.decoded,
-            "decode_config": decode_config,
+            "decode_config": _decode_config,
             "decode_any": _decode_any,
             "to_json": msgspec.json.Encoder(enc_hook=str).encode,
             "to_text": msgspec.to_builtins,

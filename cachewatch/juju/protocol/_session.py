@@ -17,8 +17,7 @@ from ._watcher import AllWatcher
 _CONTROLLER_FACADES = {"Controller", "AllModelWatcher", "ModelConfig", "ModelManager", "Pinger"}
 _MODEL_FACADES = {"Application", "Client", "AllWatcher", "ModelConfig", "Pinger"}
 
-#: The paths of the API. The group is the model's UUID.
-# A file of status tells no UUID, so its model goes by its name.
+#: The paths of the API. The group is the model's UUID, or its name if it comes from a file of status, which has none.
 API_PATH = re.compile(r"(?:/model/([\w.-]{1,253}))?/api")
 
 Method = Callable[[Request], Response | Awaitable[Response]]

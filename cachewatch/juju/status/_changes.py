@@ -15,7 +15,16 @@ import msgspec
 import trio
 
 from cachewatch.cache import Bad, Op, Put, Remove, field_names
-from cachewatch.juju.model import TOO_DEEP, Application, ModelRef, Status, Unit, ValuePool, with_failed_relation
+from cachewatch.juju.model import (
+    TOO_DEEP,
+    Application,
+    ModelRef,
+    Status,
+    Unit,
+    ValuePool,
+    reason_of,
+    with_failed_relation,
+)
 
 from . import _wire as wire
 from ._entities import Builder, CharmFacts, error_in, join_relations
@@ -272,7 +281,7 @@ class _Pass:
         try:
             found = self._decoders[wire.Relation](raw)
         except (ValueError, RecursionError) as error:
-            return (Bad(_reason(error), "relation", None, self._scope),)
+            return (Bad(reason_of(error), "relation", None, self._scope),)
         return (self._op("relation", found.key, partial(self._builder.relation, found)),)
 
     def _relations_of(self, raw: msgspec.Raw) -> bytes:
@@ -287,7 +296,7 @@ class _Pass:
             try:
                 related[name] = self._decoders[wire.RelatedByEndpoint](text or b"null")
             except (ValueError, RecursionError) as error:
-                yield Bad(f"the relations of {name}: {_reason(error)}", "relation", None, self._scope)
+                yield Bad(f"the relations of {name}: {reason_of(error)}", "relation", None, self._scope)
         for relation in join_relations(self._builder, related):
             yield self._put("relation", relation.key, relation)
 
@@ -301,7 +310,7 @@ class _Pass:
             found = self._decoders[shape](raw)
         except (ValueError, RecursionError) as error:
             parent = self._parent(raw)
-            return Bad(_reason(error), kind, name, self._scope), None if parent is _UNREADABLE else parent
+            return Bad(reason_of(error), kind, name, self._scope), None if parent is _UNREADABLE else parent
         return self._op(kind, name, partial(build, name, found)), found
 
     def _parent(self, raw: msgspec.Raw) -> wire.Parent:
@@ -321,7 +330,7 @@ class _Pass:
         try:
             return self._put(kind, name, build())
         except (ValueError, RecursionError) as error:
-            return Bad(_reason(error), kind, name, self._scope)
+            return Bad(reason_of(error), kind, name, self._scope)
 
     def _put(self, kind: str, name: str, value: object) -> Put:
         self._decoded += 1
@@ -338,10 +347,6 @@ def _says(unit: Status, other: Status) -> bool:
     return unit.current == other.current and (
         unit.message == other.message or (unit.current == "error" and unit.message.startswith(f"{other.message} for "))
     )
-
-
-def _reason(error: Exception) -> str:
-    return TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
 
 def _same_but_for_times(old: object, new: object) -> bool:

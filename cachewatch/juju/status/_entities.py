@@ -1,8 +1,4 @@
-"""Turns each part of a status into an entity. What status does not tell stays None.
-
-It gives no key, id or role, and no endpoint at the far end. Two halves are joined where that leaves no doubt;
-otherwise the far endpoint's name is None, and the key reads "wordpress:db mysql".
-"""
+"""Turns each part of a status into an entity. What status does not tell stays None."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -319,7 +315,11 @@ class Builder:
 
 
 def join_relations(builder: Builder, related: dict[str, RelatedByEndpoint]) -> Iterator[Relation]:
-    """`related` has what each application and remote application lists."""
+    """Make relations from the halves that the `juju` command lists under each application and remote application.
+
+    A half has no key, id or role, and no endpoint at the far end. Two are joined where that leaves no doubt; otherwise
+    the far endpoint's name is None, and the key reads "wordpress:db mysql".
+    """
     halves: dict[tuple[str, str], _Halves] = defaultdict(dict)
     for application, endpoints in related.items():
         for endpoint, others in (endpoints or {}).items():
