@@ -269,7 +269,7 @@ class FakeWatcher(AllWatcher[bytes]):
     def __init__(self, state: State, model: str | None, *, offers: bool) -> None:
         super().__init__(model)
         self._state, self._release = state, state.release
-        self._adapted = self._release.kinds_to_adapt(not self._release.has_base)
+        self._adapted = self._release.kinds_to_adapt()
         self._hidden = "" if offers else "applicationOffer"
         self._injected: list[bytes] = []
         state.watchers.add(self)

@@ -86,8 +86,7 @@ class _Remote:
     def _remote(self, value: Any) -> Any:
         if isinstance(value, list) and any(isinstance(each, FakeModel) for each in value):
             return [*map(self._remote, value)]
-        is_live = isinstance(value, FakeModel | Faults | Fault) or inspect.isgenerator(getattr(value, "gen", None))
-        return _Remote(value, self._portal) if is_live else value
+        return _Remote(value, self._portal) if isinstance(value, FakeModel | Faults | Fault) else value
 
 
 def _local(value: Any) -> Any:

@@ -11,6 +11,8 @@ from cachewatch import juju
 from cachewatch.juju.answers import DELTA_KINDS, delta_entity, draft_status
 from cachewatch.juju.api import KINDS, DeltaTranslator
 from cachewatch.juju.model import ValuePool
+from cachewatch.juju.views import ModelData
+from cachewatch.reading import engine_of
 from cachewatch.testing import FakeJuju
 from tests.support.data import capture
 from tests.support.juju_fake import source_for
@@ -58,7 +60,8 @@ def model_of(cache, uuid):
 
 
 def status_of(cache, uuid, *patterns):
-    return sent(draft_status(cache, "prod", model_of(cache, uuid), patterns)())
+    data = ModelData(engine_of(cache).state.sources["prod"], uuid)
+    return sent(draft_status(data, model_of(cache, uuid), patterns)())
 
 
 def without_ties(found, document):

@@ -3,13 +3,8 @@
 from cachewatch.cache import REDACTED
 from cachewatch.juju.model import Machine, Model, Unit
 from cachewatch.juju.views import ModelData
-from cachewatch.reading import Reader, engine_of
 
 from ._deltas import Json, only_set, plain, settings_of
-
-
-def data_of(reader: Reader, source: str, model: Model) -> ModelData:
-    return ModelData(engine_of(reader).state.sources[source], model.model_uuid)
 
 
 def cloud_tag(model: Model) -> str:
@@ -22,8 +17,7 @@ def model_listing(model: Model) -> Json:
     return {"name": model.name, "uuid": model.model_uuid, "type": model.type or "iaas", "owner-tag": owner}
 
 
-def model_summary(reader: Reader, source: str, model: Model, user: str) -> Json:
-    data = data_of(reader, source, model)
+def model_summary(data: ModelData, model: Model) -> Json:
     machines = [machine for machine in data.values(Machine) if machine.life in ("alive", None)]
     cores = sum(hardware.cpu_cores or 0 for machine in machines if (hardware := machine.hardware_characteristics))
     counts = only_set({"machines": len(machines), "cores": cores, "units": len(data.rows(Unit))})
@@ -34,8 +28,7 @@ def model_summary(reader: Reader, source: str, model: Model, user: str) -> Json:
     }
 
 
-def model_info(reader: Reader, source: str, model: Model, user: str) -> Json:
-    data = data_of(reader, source, model)
+def model_info(data: ModelData, model: Model, user: str) -> Json:
     return _described(data, model) | {
         "users": [{"model-tag": "", "user": user, "display-name": user, "last-connection": None, "access": "read"}],
         "machines": [_machine(machine) for machine in data.values(Machine)] or None,

@@ -20,19 +20,17 @@ from cachewatch.juju.model import (
 )
 from cachewatch.juju.status import grouped, hardware_text, host_of, is_shown, parent_of, ports_of, shown_relations
 from cachewatch.juju.views import ModelData
-from cachewatch.reading import Reader
 
 from ._deltas import Json, charm_url_of, delta_entity, duties_of, extras_of, id_of, message_of, only_set
-from ._models import cloud_tag, data_of, model_listing
+from ._models import cloud_tag, model_listing
 from ._patterns import Shown, narrowed
 
 
-def draft_status(reader: Reader, source: str, model: Model, patterns: Sequence[str]) -> Callable[[], Json]:
+def draft_status(live: ModelData, model: Model, patterns: Sequence[str]) -> Callable[[], Json]:
     """Copy the model as it is now. The function gives its status, on any thread and without the cache's lock.
 
     That raises `ValueError` for more patterns, or longer ones, than anyone means.
     """
-    live = data_of(reader, source, model)
     statuses = {each.name: live.application_status(each) for each in live.values(Application)}
     kinds = Application, Branch, Machine, Offer, Relation, RemoteApplication, Unit
     data = _Copy(live.source, live.uuid, {kind: live.rows(kind).copy() for kind in kinds}, statuses)

@@ -7,7 +7,7 @@ import attrs
 
 Json = dict[str, Any]
 
-SERIES = {"18.04": "bionic", "20.04": "focal", "22.04": "jammy", "24.04": "noble"}
+_SERIES = {"18.04": "bionic", "20.04": "focal", "22.04": "jammy", "24.04": "noble"}
 
 _LATEST_PATCH = {(2, 9): 52, (3, 5): 7, (3, 6): 8, (4, 0): 1}
 _FACADES = ("AllModelWatcher", "AllWatcher", "Controller", "Client", "ModelManager", "ModelConfig", "Application")
@@ -77,9 +77,9 @@ class Release:
     def has_base(self) -> bool:
         return self.number >= (2, 9, 35)
 
-    def kinds_to_adapt(self, oldest_facade: bool) -> set[str]:
+    def kinds_to_adapt(self) -> set[str]:
         """Kinds whose stored form is not what this release sends."""
-        kinds = set() if oldest_facade else {"action"}
+        kinds = {"action"} if self.has_base else set()
         if self.number < (3, 2, 0):
             kinds |= {"model"}
         if self.major == 2:
@@ -101,4 +101,4 @@ class Release:
 
 
 def series_of(base: str) -> str:
-    return SERIES.get(base.partition("@")[2], "")
+    return _SERIES.get(base.partition("@")[2], "")

@@ -80,7 +80,7 @@ class Session:
             **backend.methods,
         }
         for facade in ("AllWatcher", "AllModelWatcher"):
-            self._methods[facade, "Next"] = lambda request: self._watcher(request).take()
+            self._methods[facade, "Next"] = self._next
             self._methods[facade, "Stop"] = self._stop
 
     async def run(self, receive: Receive, send: Send, *, most_calls: float = math.inf) -> None:
@@ -115,9 +115,10 @@ class Session:
         self._backend.received(request)
         method = self._find(request)
         await self._backend.admit(request)
-        if request.request != "Next":
-            response = method(request)
-            return await response if isinstance(response, Awaitable) else response
+        response = method(request)
+        return await response if isinstance(response, Awaitable) else response
+
+    async def _next(self, request: Request) -> Response:
         watcher = self._watcher(request)
         await self._backend.await_news(watcher)
         return watcher.take()

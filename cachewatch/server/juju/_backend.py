@@ -1,9 +1,9 @@
 """What the read-only controller answers on one connection."""
 
 import contextlib
-import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import attrs
@@ -25,7 +25,6 @@ from cachewatch.juju.protocol import (
     wrong_password,
 )
 from cachewatch.juju.views import ModelData, status_doubt
-from cachewatch.reading import Reader
 
 from .._settings import TCPAddress
 from ._source import CacheWatcher, ServedSource
@@ -40,6 +39,7 @@ _NO_READINGS = 'the source can ask for no status, as with status_interval = "off
 _PATIENCE = 5
 _MOST_WATCHERS = 16
 _MOST_TAGS = 1000
+_SESSION_CALLS = ("Login", "WatchAll", "WatchAllModels", "Next", "Stop")
 
 
 @attrs.define(eq=False)
@@ -66,7 +66,6 @@ class CacheBackend:
     def __init__(self, controller: Controller, model: str | None, address: TCPAddress) -> None:
         self._controller, self._source, self._model, self._address = controller, controller.source, model, address
         self._engine = controller.source.engine
-        self._reader = Reader(self._engine)
         self._user = self._password = ""
         self._watchers: list[CacheWatcher] = []
         self._unsent = 0
@@ -83,7 +82,7 @@ class CacheBackend:
         }
         self.methods: dict[tuple[str, str], Method] = {
             ("Pinger", "Ping"): lambda _: {},
-            **{name: functools.partial(_refusing, handler) for name, handler in handlers.items()},
+            **{name: partial(_refusing, handler) for name, handler in handlers.items()},
         }
 
     def close(self) -> None:
@@ -107,13 +106,7 @@ class CacheBackend:
 
     def received(self, request: Request) -> None:
         name = request.request
-        is_known = (request.type, name) in self.methods or name in (
-            "Login",
-            "WatchAll",
-            "WatchAllModels",
-            "Next",
-            "Stop",
-        )
+        is_known = (request.type, name) in self.methods or name in _SESSION_CALLS
         self._controller.calls[name if is_known else "other"] += 1
 
     async def admit(self, request: Request) -> None:
@@ -178,12 +171,12 @@ class CacheBackend:
         results = []
         for listed in self._source.models():
             try:
-                summary = await self._read(listed.model_uuid, self._about(answers.model_summary))
+                summary = await self._read(listed.model_uuid, answers.model_summary)
             except Refusal:  # it has gone meanwhile
                 continue
             except CachewatchError as error:
                 status = {"status": "unknown", "info": str(error), "since": None}
-                summary = answers.model_listing(listed) | {"cloud-tag": f"cloud-{listed.cloud or 'unknown'}"}
+                summary = answers.model_listing(listed) | {"cloud-tag": answers.cloud_tag(listed)}
                 summary |= {"controller-uuid": listed.controller_uuid or "", "user-access": "read", "status": status}
             results.append({"result": summary})
             await self._engine.turns.take()
@@ -193,15 +186,12 @@ class CacheBackend:
         results: list[Json] = []
         for uuid in _models_named(request):
             try:
-                results.append({"result": await self._read(uuid, self._about(answers.model_info))})
+                results.append({"result": await self._read(uuid, partial(answers.model_info, user=self._user))})
             except (Refusal, CachewatchError) as error:
                 refusal = denied() if isinstance(error, Refusal) else _refusal(error)  # as Juju says "no such model"
                 results.append({"error": {"message": refusal.message, "code": refusal.code}})
             await self._engine.turns.take()
         return {"results": results}
-
-    def _about(self, answer: Callable[[Reader, str, Model, str], Json]) -> Callable[[ModelData, Model], Json]:
-        return lambda data, model: answer(self._reader, data.source.name, model, self._user)
 
     async def _whereabouts(self, request: Request) -> Json:
         here = {"addresses": [str(self._address)], "cacert": self._controller.ca_cert()}
@@ -238,7 +228,7 @@ class CacheBackend:
                 ask_for_reading(data.source, data.uuid)
                 return None
             key = data.uuid, patterns, [partition.revision for partition in data.source.partitions_in(data.uuid)]
-            return key, answers.draft_status(self._reader, data.source.name, model, patterns)
+            return key, answers.draft_status(data, model, patterns)
 
         if (drafted := await self._read(self._model, draft)) is None:
             return None
