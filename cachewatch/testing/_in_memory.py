@@ -26,9 +26,13 @@ class Socket:
         on_pong()
 
 
-def source_in_memory(fake: FakeJuju) -> juju.Source:
-    """For a cache that the calling task opens, or a task that it starts."""
+def dial_in_memory(fake: FakeJuju) -> None:
+    """Holds for a cache that the calling task opens, or a task that it starts. The fake must be listening."""
     connect: Any = partial(Socket, fake)
     IN_MEMORY.set({**IN_MEMORY.get({}), **dict.fromkeys(fake.endpoints, connect)})
+
+
+def source_in_memory(fake: FakeJuju) -> juju.Source:
+    dial_in_memory(fake)
     login: Any = {"endpoints": fake.endpoints, "ca_cert": fake.ca_cert, "user": "admin", "password": fake.password}
     return juju.Source(fake.name, watch_interval=0, **login)

@@ -8,7 +8,8 @@ import trio
 import cachewatch
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
-from tests.support.juju_fake import dial_in_memory, source_for, ticking_clock
+from cachewatch.testing._in_memory import dial_in_memory
+from tests.support.juju_fake import source_for, ticking_clock
 from tests.support.juju_status import differences
 
 MODES = ("watch", "poll")
@@ -54,13 +55,12 @@ async def differing(cache):
 
 
 @pytest.fixture
-def fake(request, monkeypatch):
-    fake = FakeJuju(request.param, clock=ticking_clock())
-    dial_in_memory(fake, monkeypatch)
-    return fake
+def fake(request):
+    return FakeJuju(request.param, clock=ticking_clock())
 
 
 def both_modes(fake):
+    dial_in_memory(fake)
     return cachewatch.open_cache(*(source_for(fake, mode, mode=mode, models=["shop"]) for mode in MODES))
 
 

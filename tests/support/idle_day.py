@@ -5,15 +5,15 @@
 
 import sys
 
-import pytest
 import trio
 import trio.testing
 
 import cachewatch
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
+from cachewatch.testing._in_memory import dial_in_memory
 from tests.support.juju_cache import feeds
-from tests.support.juju_fake import dial_in_memory, source_for
+from tests.support.juju_fake import source_for
 
 
 def add_tied_models(fake, count):
@@ -32,19 +32,18 @@ async def stay_idle(version, count, hours=24, report=lambda line: None, **option
     """Nothing may change or restart, and no connection may make more than 500 calls."""
     async with FakeJuju(version) as fake:
         add_tied_models(fake, count - 1)
-        with pytest.MonkeyPatch.context() as monkeypatch:
-            dial_in_memory(fake, monkeypatch)
-            async with cachewatch.open_cache(source_for(fake, **options)) as cache:
-                await trio.sleep(60 + count)
-                revision = cache.revision
-                assert len(cache.list(juju.Model)) == count
-                for hour in range(1, hours + 1):
-                    await trio.sleep(3600)
-                    calls = fake.calls_by_connection
-                    report(f"hour {hour}: {sum(calls):,} calls, at most {max(calls)} on one connection")
-                    assert cache.revision == revision
-                    assert is_undisturbed(cache)
-                    assert max(calls) <= 500
+        dial_in_memory(fake)
+        async with cachewatch.open_cache(source_for(fake, **options)) as cache:
+            await trio.sleep(60 + count)
+            revision = cache.revision
+            assert len(cache.list(juju.Model)) == count
+            for hour in range(1, hours + 1):
+                await trio.sleep(3600)
+                calls = fake.calls_by_connection
+                report(f"hour {hour}: {sum(calls):,} calls, at most {max(calls)} on one connection")
+                assert cache.revision == revision
+                assert is_undisturbed(cache)
+                assert max(calls) <= 500
 
 
 if __name__ == "__main__":

@@ -23,16 +23,6 @@ def source_for(fake, name="prod", **options):
     return juju.Source(name, **login | options)
 
 
-def dial_in_memory(fake, monkeypatch):
-    """Make sources reach `fake` without sockets or TLS, so that a test can run on virtual time."""
-    from cachewatch.testing._in_memory import Socket
-
-    async def open_in_memory(dialer, route, path):
-        return Socket(fake, path)
-
-    monkeypatch.setattr("cachewatch.juju.api._dialer.Dialer._open", open_in_memory)
-
-
 @contextlib.contextmanager
 def fake_process(*arguments):
     """Run `python -m cachewatch.testing`; gives `process`, `endpoints`, `ca_cert`, `password` and `models`."""

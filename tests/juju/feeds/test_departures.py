@@ -11,10 +11,11 @@ from cachewatch import juju
 from cachewatch.control import Control
 from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
+from cachewatch.testing._in_memory import dial_in_memory
 from tests.support.commands import cli
 from tests.support.hosts import drain, names, story
 from tests.support.juju_cache import feeds, synced
-from tests.support.juju_fake import dial_in_memory, source_for
+from tests.support.juju_fake import source_for
 from tests.support.reconcilers import running
 from tests.support.waiting import until
 
@@ -161,7 +162,7 @@ async def test_a_model_that_is_left_out_of_models_is_given_up(tmp_path):
 
 
 @pytest.mark.parametrize(("version", "how"), [("3.6", "revoked"), ("4.0", "revoked"), ("2.9", "migrated")])
-async def test_triggers_and_on_gone_act_only_once_the_model_is_destroyed(version, how, autojump_clock, monkeypatch):
+async def test_triggers_and_on_gone_act_only_once_the_model_is_destroyed(version, how, autojump_clock):
     control, pages, gone = Control(), [], []
     control.trigger(juju.Unit, where="workload_status.current=blocked", action="page", name="pager")
 
@@ -178,7 +179,8 @@ async def test_triggers_and_on_gone_act_only_once_the_model_is_destroyed(version
         gone.append(key.name)
 
     async with FakeJuju(version) as fake, FakeJuju(version) as other:
-        dial_in_memory(fake, monkeypatch)
+        dial_in_memory(fake)
+        dial_in_memory(other)
         (model := shop(fake)).set_status("db/0", "blocked")
         async with running(control, source_for(fake, **BOB)):
             await trio.sleep(30)

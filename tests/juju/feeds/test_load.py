@@ -10,23 +10,20 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.juju.api import Connection
 from cachewatch.testing import FakeJuju
+from cachewatch.testing._in_memory import dial_in_memory
 from tests.support.idle_day import add_tied_models, is_undisturbed, stay_idle
 from tests.support.juju_cache import feeds
-from tests.support.juju_fake import dial_in_memory, source_for
+from tests.support.juju_fake import source_for
 
 RARELY = {"config_interval": "12h", "status_interval": "6h"}
 
 
-@pytest.fixture
-def following(monkeypatch):
-    @contextlib.asynccontextmanager
-    async def following(fake, **options):
-        dial_in_memory(fake, monkeypatch)
-        async with cachewatch.open_cache(source_for(fake, **options)) as cache:
-            await trio.sleep(60)
-            yield cache
-
-    return following
+@contextlib.asynccontextmanager
+async def following(fake, **options):
+    dial_in_memory(fake)
+    async with cachewatch.open_cache(source_for(fake, **options)) as cache:
+        await trio.sleep(60)
+        yield cache
 
 
 @pytest.mark.slow
@@ -49,7 +46,7 @@ async def test_an_idle_day_of_watching_changes_nothing(autojump_clock, count, pa
     await stay_idle("3.6", count, poll_interval=60, models=patterns, **RARELY)
 
 
-async def test_polled_logins_are_renewed_in_turn_and_send_no_pings(following, autojump_clock):
+async def test_polled_logins_are_renewed_in_turn_and_send_no_pings(autojump_clock):
     async with FakeJuju("4.0") as fake:
         add_tied_models(fake, 4)
         async with following(fake, config_interval="9000h") as cache:
@@ -64,7 +61,7 @@ async def test_polled_logins_are_renewed_in_turn_and_send_no_pings(following, au
     assert (fake.calls["Ping"], fake.calls["ControllerConfig"]) == (0, 1)
 
 
-async def test_an_old_login_serves_while_renewals_fail_but_not_past_500_calls(following, autojump_clock):
+async def test_an_old_login_serves_while_renewals_fail_but_not_past_500_calls(autojump_clock):
     async with FakeJuju("4.0") as fake, following(fake, config_interval="9000h") as cache:
         fake.faults.stall("Login")
         while max(fake.calls_by_connection) < 470:
@@ -75,14 +72,14 @@ async def test_an_old_login_serves_while_renewals_fail_but_not_past_500_calls(fo
         assert max(fake.calls_by_connection) <= 500
 
 
-async def test_a_controller_that_answers_only_frames_is_found_out(following, autojump_clock):
+async def test_a_controller_that_answers_only_frames_is_found_out(autojump_clock):
     async with FakeJuju() as fake, following(fake) as cache:
         fake.faults.stall("Ping")
         await trio.sleep(400)
         assert feeds(cache)["models"].restarts
 
 
-async def test_it_shows_when_every_call_hangs_though_frames_are_answered(following, autojump_clock):
+async def test_it_shows_when_every_call_hangs_though_frames_are_answered(autojump_clock):
     async with FakeJuju() as fake, following(fake) as cache:
         for method in ("Login", "Ping", "AllModels", "ControllerConfig", "ModelInfo"):
             fake.faults.stall(method)
@@ -92,7 +89,7 @@ async def test_it_shows_when_every_call_hangs_though_frames_are_answered(followi
         assert cache.list(juju.Model).stale
 
 
-async def test_next_is_paced_but_a_lone_change_is_not(following, autojump_clock):
+async def test_next_is_paced_but_a_lone_change_is_not(autojump_clock):
     async with FakeJuju() as fake:
         model = add_tied_models(fake, 1)
         async with following(fake, status_interval="off") as cache:
@@ -108,7 +105,7 @@ async def test_next_is_paced_but_a_lone_change_is_not(following, autojump_clock)
 
 
 @pytest.mark.parametrize("slow_models", [1, 6])
-async def test_slow_models_share_the_budget_and_hold_up_no_other(following, autojump_clock, monkeypatch, slow_models):
+async def test_slow_models_share_the_budget_and_hold_up_no_other(autojump_clock, monkeypatch, slow_models):
     readings, call = [], Connection.call
 
     async def slow_call(self, facade, method, *arguments):
@@ -134,9 +131,7 @@ async def test_slow_models_share_the_budget_and_hold_up_no_other(following, auto
 
 
 @pytest.mark.parametrize("version", ["2.9", "3.6", "4.0"])
-async def test_config_and_constraints_are_polled_slowly_but_a_new_application_has_them(
-    following, autojump_clock, version
-):
+async def test_config_and_constraints_are_polled_slowly_but_a_new_application_has_them(autojump_clock, version):
     async with FakeJuju(version) as fake:
         model = fake.add_model("shop", config={"logging": "debug"}, constraints={"cores": 2})
         async with following(fake, mode="poll", models=["shop"]) as cache:
@@ -158,7 +153,7 @@ async def test_config_and_constraints_are_polled_slowly_but_a_new_application_ha
 
 
 @pytest.mark.parametrize("options", [{}, {"status_interval": "off"}, {"models": ["shop"]}, {"mode": "poll"}])
-async def test_models_keep_their_users(following, autojump_clock, options):
+async def test_models_keep_their_users(autojump_clock, options):
     async with FakeJuju() as fake:
         model = fake.add_model("shop")
         fake.add_user("bob", "secret")
@@ -171,7 +166,7 @@ async def test_models_keep_their_users(following, autojump_clock, options):
             assert (found.status.current, found.user_permissions) == ("busy", {"admin": "admin", "bob": "read"})
 
 
-async def test_to_a_reader_other_users_are_unknown(following, autojump_clock):
+async def test_to_a_reader_other_users_are_unknown(autojump_clock):
     async with FakeJuju() as fake:
         fake.add_user("bob", "secret"), fake.add_model("shop").grant("bob")
         async with following(fake, user="bob", password="secret") as cache:
