@@ -24,9 +24,11 @@ class Hook(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(handler, port=0):
+def serving(handler, port=0, tls=None):
     with http.server.ThreadingHTTPServer(("127.0.0.1", port), handler) as server:
         server.received, server.answers, server.url = [], [], f"http://127.0.0.1:{server.server_port}/s3cret"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -2,11 +2,9 @@
 
 import contextlib
 import json
-import ssl
 from functools import partial
 
 import trio
-import trustme
 from websockets.exceptions import ConnectionClosed
 from websockets.trio.server import serve
 
@@ -15,6 +13,7 @@ from cachewatch import juju
 
 from .data import capture
 from .juju_fake import source_for
+from .juju_routes import certified
 
 MODES = {"all": {}, "each": {"models": ["*"]}, "poll": {"mode": "poll"}, "command": None}
 
@@ -23,9 +22,9 @@ def _lines(name):
     return [json.loads(line) for line in capture(f"controllers/{name}.jsonl").read_text().splitlines()]
 
 
-def recorded_calls(name, version="3.6.26"):
+def recorded_calls(name):
     """Each request of a real client, in order, as (connection, path, request, reply). The reply may be None."""
-    lines = _lines(f"{version}/calls/{name}")
+    lines = _lines(f"3.6.26/calls/{name}")
     paths = {each["connection"]: each["path"] for each in lines if "path" in each}
     replies = {(each["connection"], each["reply"]["request-id"]): each["reply"] for each in lines if "reply" in each}
     asked = [(each["connection"], each["request"]) for each in lines if "request" in each]
@@ -115,11 +114,10 @@ class Replay:
 
 @contextlib.asynccontextmanager
 async def replaying(version, directory):
-    replay, authority, context = Replay(version, directory), trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("juju-apiserver").configure_cert(context)
+    replay = Replay(version, directory)
+    context, replay.ca_cert = certified("juju-apiserver")
     listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
     replay.endpoints = [f"127.0.0.1:{listeners[0].socket.getsockname()[1]}"]
-    replay.ca_cert = authority.cert_pem.bytes().decode()
     replay.go_to(0)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(partial(serve, replay.session, listeners=listeners, ssl=context, ping_interval=None))

@@ -16,7 +16,7 @@ import yaml
 from cachewatch.kubernetes.api import Client, find_resource
 from cachewatch.testing.kubernetes import ClusterCalls
 
-from .kube_lab import KubeLab
+from .kube_lab import DEFINITIONS, KubeLab
 from .waiting import PATIENCE
 
 BUILT_IN = Path(__file__).parents[2] / "cachewatch/testing/kubernetes/built_in.json"
@@ -74,9 +74,7 @@ class RealKubernetes(ClusterCalls):
 def built_in(lab):
     """The server's own resources, and the structure of those that the fake models."""
     resources, schemas = [], {}
-    custom = {
-        each["metadata"]["name"] for each in lab.get("/apis/apiextensions.k8s.io/v1/customresourcedefinitions")["items"]
-    }
+    custom = {each["metadata"]["name"] for each in lab.get(DEFINITIONS)["items"]}
     documents = {}
 
     def named(name, document):

@@ -138,6 +138,13 @@ class ScriptedAPI:
             self._watches.pop(send, None)
 
 
+def write_kubeconfig(path, url):
+    """For a server that asks for no credentials."""
+    contexts = {"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}]}
+    path.write_text(json.dumps(contexts | {"clusters": [{"name": "c", "cluster": {"server": url}}]}))
+    return path
+
+
 @contextlib.asynccontextmanager
 async def open_scripted_api(directory):
     """Give a running `ScriptedAPI`, whose `kubeconfig` is written into the directory."""
@@ -145,12 +152,6 @@ async def open_scripted_api(directory):
     async with trio.open_nursery() as nursery:
         [listener] = await nursery.start(functools.partial(trio.serve_tcp, api.handle, 0, host="127.0.0.1"))
         api.url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
-        api.kubeconfig = directory / "scripted-kubeconfig"
-        config = {
-            "current-context": "c",
-            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-            "clusters": [{"name": "c", "cluster": {"server": api.url}}],
-        }
-        api.kubeconfig.write_text(json.dumps(config))
+        api.kubeconfig = write_kubeconfig(directory / "scripted-kubeconfig", api.url)
         yield api
         nursery.cancel_scope.cancel()

@@ -3,7 +3,8 @@
 import contextlib
 import hashlib
 import http.server
-import threading
+
+from .hooks import serving
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -30,15 +31,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def record_server(tls=None):
     """`.files` maps a path to its body or to a status. `.requests` lists (path, status, authorization)."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with serving(_Handler, tls=tls) as server:
         server.files, server.headers, server.requests, server.etags = {}, {}, [], True
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        thread = threading.Thread(target=server.serve_forever, args=[0.01])
-        thread.start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-            thread.join()
+        yield server

@@ -9,6 +9,7 @@ import yaml
 
 from cachewatch.store import KubernetesStore, MemoryStore, SQLiteStore
 
+from .kube_lab import DEFINITIONS
 from .waiting import PATIENCE
 
 CRDS = Path(__file__).parents[2] / "config" / "crds.yaml"
@@ -18,7 +19,7 @@ RECORDS = "/apis/cachewatch.dev/v1/namespaces/{}/records"
 @functools.cache
 def install_crds(lab):
     definition, role = yaml.safe_load_all(CRDS.read_text())
-    lab.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+    lab.create(DEFINITIONS, definition)
     lab.create("/apis/rbac.authorization.k8s.io/v1/clusterroles", role)
     lab.wait_for(RECORDS.format("default"))
 

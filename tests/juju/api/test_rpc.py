@@ -2,12 +2,10 @@
 
 import contextlib
 import json
-import ssl
 from functools import partial
 
 import pytest
 import trio
-import trustme
 from websockets.exceptions import ConnectionClosed
 from websockets.trio.server import serve
 
@@ -16,6 +14,7 @@ from cachewatch import juju
 from cachewatch.tasks import open_background
 from tests.support.hosts import names
 from tests.support.juju_cache import feeds, unit_delta
+from tests.support.juju_routes import certified
 from tests.support.waiting import until
 
 DELTAS = json.dumps([unit_delta(f"web/{number}") for number in range(2000)])
@@ -39,10 +38,9 @@ async def cache_of(answer, **server_options):
                     reply = {"request-id": request["request-id"], "response": ANSWERS[request["request"]]}
                     await socket.send(json.dumps(reply))
 
-    ca, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    ca.issue_cert("juju-apiserver").configure_cert(context)
+    context, ca_cert = certified("juju-apiserver")
     listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    login = {"ca_cert": ca.cert_pem.bytes().decode(), "user": "admin", "password": "x", "status_interval": "off"}
+    login = {"ca_cert": ca_cert, "user": "admin", "password": "x", "status_interval": "off"}
     source = juju.Source("prod", endpoints=[f"127.0.0.1:{listeners[0].socket.getsockname()[1]}"], **login)
     async with open_background() as nursery:
         await nursery.start(partial(serve, handle, listeners=listeners, ssl=context, **server_options))
