@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ from urllib.parse import urlsplit
 
 ROOT = Path(__file__).resolve().parent.parent
 MB = 1e6
+SERVE = [sys.executable, "-m", "cachewatch", "serve", "--log-level", "warning"]
 
 missed: list[str] = []
 
@@ -95,6 +97,10 @@ class Usage(NamedTuple):
 
     def since(self, baseline: "Usage") -> "Usage":
         return Usage(self.cpu - baseline.cpu, self.rss - baseline.rss, self.peak - baseline.rss)
+
+
+def median_usage(usages: list[Usage]) -> Usage:
+    return Usage(*map(statistics.median, zip(*usages, strict=True)))
 
 
 class Child:

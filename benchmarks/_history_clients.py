@@ -25,6 +25,7 @@ from cachewatch.juju._kinds import make_kinds
 from cachewatch.reading import engine_of
 from cachewatch.testing import ScriptedSource
 from tests.support.kube_lab import make_pod
+from tests.support.kube_scripted import write_kubeconfig
 
 from ._harness import http_get
 from ._kube_server import DISCOVERY, encode
@@ -136,9 +137,8 @@ async def _until(condition: Callable[[], object]) -> None:
 
 
 async def pods(directory: str, history: bool, port: int, pods: int, events: int) -> None:
-    url, kubeconfig = f"http://127.0.0.1:{port}", Path(directory, "kubeconfig")
-    contexts = {"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}]}
-    kubeconfig.write_text(json.dumps(contexts | {"clusters": [{"name": "c", "cluster": {"server": url}}]}))
+    url = f"http://127.0.0.1:{port}"
+    kubeconfig = write_kubeconfig(Path(directory, "kubeconfig"), url)
     async with _open(kubernetes.Source(resources=["pods"], kubeconfig=kubeconfig), directory, history) as cache:
         await cache.ready()
         [feed] = engine_of(cache).state.feeds()

@@ -24,10 +24,9 @@ from urllib.parse import quote
 import trustme
 
 from ._bounds_jobs import finished_jobs
-from ._harness import Child, figure, free_port, ratio
+from ._harness import SERVE, Child, figure, free_port, ratio
 from ._scale import Controller
 from .juju_sync import write_config
-from .replication import SERVE
 
 MIB = 2**20
 _CAP = 2**30

@@ -11,11 +11,11 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.kube_lab import KubeLab, make_pod
+from tests.support.kube_lab import KubeLab, make_pod, pod_path
 from tests.support.tools import find_tool
 
-from ._harness import Child, free_port, ratio, wait_until_ready
-from .pod_serving import SERVE, write_config
+from ._harness import SERVE, Child, free_port, ratio, wait_until_ready
+from .pod_serving import write_config
 
 EXPRESSION = "status.containerStatuses.exists(c, c.restartCount > 3)"
 JQ = ".items[] | select(any(.status.containerStatuses[]; .restartCount > 3)) | .metadata.name"
@@ -46,8 +46,7 @@ def report_status(lab: KubeLab, number: int) -> None:
     running = {"ready": True, "restartCount": 0, "state": {"running": {"startedAt": "2026-01-01T00:00:00Z"}}}
     statuses = [{"name": each["name"], "image": each["image"], **running} for each in pod["spec"]["containers"]]
     statuses[-1]["restartCount"] = 1 if number % 100 else 7
-    path = "/api/v1/namespaces/{namespace}/pods/{name}/status".format(**pod["metadata"])
-    lab.patch(path, {"status": {"phase": "Running", "containerStatuses": statuses}})
+    lab.patch(f"{pod_path(number)}/status", {"status": {"phase": "Running", "containerStatuses": statuses}})
 
 
 def timed(command: list[object], wanted: list[str]) -> float:

@@ -7,7 +7,6 @@ leaders, lost agents and more that python-libjuju never learns. The targets incl
 
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -17,12 +16,14 @@ from pathlib import Path
 
 from ._harness import (
     MB,
+    SERVE,
     Child,
     Usage,
     fake_controller,
     figure,
     free_port,
     http_get,
+    median_usage,
     peer_python,
     ratio,
     wait_until_ready,
@@ -44,7 +45,7 @@ def run(quick: bool) -> None:
         idle = {name: measure(empty, 0) for name, measure in clients.items()}
         # Taking turns spreads any drift of the machine over all clients.
         results = [{name: measure(fleet, units) for name, measure in clients.items()} for _ in range(rounds)]
-    whole = {name: median([result[name] for result in results]) for name in clients}
+    whole = {name: median_usage([result[name] for result in results]) for name in clients}
     growth = {name: whole[name].since(idle[name]) for name in clients}
     peer = growth.pop("libjuju")
     for name, ours in growth.items():
@@ -53,10 +54,6 @@ def run(quick: bool) -> None:
         ratio(f"{name}: peak memory growth", ours.peak / MB, peer.peak / MB, "MB")
     ratio("daemon: CPU with start-up", whole["daemon"].cpu, whole["libjuju"].cpu, "s")
     figure("daemon: memory per entity", growth["daemon"].rss / fleet["entities"], "bytes")
-
-
-def median(usages: list[Usage]) -> Usage:
-    return Usage(*map(statistics.median, zip(*usages, strict=True)))
 
 
 def library(python: Path, name: str, controller: dict, units: int) -> Usage:
@@ -80,7 +77,7 @@ def daemon(controller: dict, units: int, *, status: bool) -> Usage:
     address = f"127.0.0.1:{free_port()}"
     with tempfile.TemporaryDirectory() as directory:
         config = write_config(Path(directory), controller, address, status)
-        with Child([sys.executable, "-m", "cachewatch", "serve", config, "--log-level", "warning"]) as child:
+        with Child([*SERVE, config]) as child:
             wait_until_ready(f"http://{address}", child)
             if status and units:
                 wait_for_a_leader(address, controller)

@@ -14,8 +14,8 @@ import time
 from tests.support.kube_lab import SEEDED_NAMESPACES, KubeLab, make_pod
 from tests.support.tools import find_tool
 
-from ._harness import Child, free_port, ratio, wait_until_ready
-from .pod_serving import SERVE, write_config
+from ._harness import SERVE, Child, free_port, ratio, wait_until_ready
+from .pod_serving import write_config
 
 
 def run(quick: bool) -> None:

@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.kube_lab import KubeLab
+from tests.support.kube_scripted import write_kubeconfig
 
-from ._harness import MB, Child, figure, free_port, http_get, ratio, wait_until_ready
+from ._harness import MB, SERVE, Child, figure, free_port, http_get, ratio, wait_until_ready
 
 SERVER = Path(__file__).with_name("_kube_server.py")
 
@@ -25,9 +26,7 @@ def run(quick: bool) -> None:
             lab.seed(1)
             server.send_line(json.dumps(lab.get("/api/v1/pods")["items"][0]))
         config, address = write_config(Path(directory), server.read_json()), f"127.0.0.1:{free_port()}"
-        with Child(
-            [sys.executable, "-m", "cachewatch", "serve", config, "--listen", address, "--log-level", "error"]
-        ) as daemon:
+        with Child([*SERVE, config, "--listen", address, "--log-level", "error"]) as daemon:
             url = f"http://{address}"
             wait_until_ready(url, daemon)
             server.read_json()  # a watch is open
@@ -37,12 +36,7 @@ def run(quick: bool) -> None:
 
 
 def write_config(directory: Path, port: int) -> Path:
-    kubeconfig = {
-        "current-context": "c",
-        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-        "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{port}"}}],
-    }
-    (directory / "stand-in").write_text(json.dumps(kubeconfig))
+    write_kubeconfig(directory / "stand-in", f"http://127.0.0.1:{port}")
     # The stand-in sends no bookmarks, and times no watch out.
     source = 'type = "kubernetes"\nkubeconfig = "stand-in"\nresources = ["pods"]\nidle_timeout = "1h"'
     (directory / "config.toml").write_text(f"[sources.cluster]\n{source}\n")

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import msgspec
 
-from tests.support.kube_lab import KubeLab, make_pod
+from tests.support.kube_lab import KubeLab, make_pod, pod_path
 from tests.support.kube_pair import Side, open_pair
 
 from ._harness import cpu_of, figure, ratio
@@ -90,8 +90,7 @@ def change(lab: KubeLab, count: int) -> None:
     began = time.monotonic()
     for number in range(count):
         time.sleep(max(0, began + number / RATE - time.monotonic()))
-        path = "/api/v1/namespaces/{namespace}/pods/{name}".format(**make_pod(number)["metadata"])
-        lab.patch(path, {"metadata": {"labels": {"round": str(began)}}})
+        lab.patch(pod_path(number), {"metadata": {"labels": {"round": str(began)}}})
 
 
 def watch(lab: KubeLab, pid: int, side: Side, watchers: int, changes: int) -> tuple[float, int]:

@@ -17,9 +17,22 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.support.kube_lab import KubeLab, make_pod
+from tests.support.kube_lab import KubeLab, pod_path
 
-from ._harness import MB, Child, Usage, figure, free_port, go_informer, http_get, peer_python, ratio, wait_until_ready
+from ._harness import (
+    MB,
+    SERVE,
+    Child,
+    Usage,
+    figure,
+    free_port,
+    go_informer,
+    http_get,
+    median_usage,
+    peer_python,
+    ratio,
+    wait_until_ready,
+)
 
 CLIENTS = Path(__file__).with_name("_kube_clients.py")
 OURS = ("embedded", "daemon")
@@ -70,8 +83,8 @@ def run(quick: bool) -> None:
         print(f"  {pods:,} Pods, median of {rounds}; {events:,} lone events", flush=True)
         # Taking turns spreads any drift of the machine over all clients.
         results = [{name: sync(name, lab, pods) for name in names} for _ in range(rounds)]
-        whole = {name: median([result[name][1] for result in results]) for name in names}
-        growth = {name: median([result[name][1].since(result[name][0]) for result in results]) for name in names}
+        whole = {name: median_usage([result[name][1] for result in results]) for name in names}
+        growth = {name: median_usage([result[name][1].since(result[name][0]) for result in results]) for name in names}
         with contextlib.ExitStack() as stack:
             clients = {name: stack.enter_context(start(name, lab, "--count")) for name in OURS}
             with start("client-go", lab) as go:
@@ -108,8 +121,7 @@ def start(name: str, lab: KubeLab, *flags: str) -> Iterator[Library | Daemon]:
         config.write_text('[sources.cluster]\ntype = "kubernetes"\nkubeconfig = "gated"\nresources = ["pods"]\n')
         os.mkfifo(pipe := lab.directory / f"token-{time.monotonic_ns()}")
         lab.write_kubeconfig(lab.directory / "gated", user={"exec": {"command": "cat", "args": [str(pipe)]}})
-        serve = ["serve", config, "--listen", address, "--log-level", "error"]
-        with Child([sys.executable, "-m", "cachewatch", *serve]) as child:
+        with Child([*SERVE, config, "--listen", address, "--log-level", "error"]) as child:
             yield Daemon(child, f"http://{address}", pipe, lab.tokens["admin"])
         return
     peers = {"official": ("kubernetes", "kubernetes>=37,<38"), "lightkube": ("lightkube", "lightkube")}
@@ -129,10 +141,6 @@ def sync(name: str, lab: KubeLab, pods: int) -> tuple[Usage, Usage]:
         if (found := client.look()["pods"]) != pods:
             raise RuntimeError(f"{name} holds {found} Pods, not {pods}")
         return client.baseline, usage
-
-
-def median(usages: list[Usage]) -> Usage:
-    return Usage(*map(statistics.median, zip(*usages, strict=True)))
 
 
 def follow(clients: dict[str, Library | Daemon], lab: KubeLab, events: int) -> dict[str, float]:
@@ -172,9 +180,7 @@ def cpu_per_event(clients: dict[str, Library | Daemon], events: int) -> Iterator
 
 def touch(lab: KubeLab, pods: int) -> None:
     for number in range(pods):
-        metadata = make_pod(number)["metadata"]
-        path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
-        lab.patch(path, {"metadata": {"annotations": {"touched": str(time.time())}}})
+        lab.patch(pod_path(number), {"metadata": {"annotations": {"touched": str(time.time())}}})
 
 
 def relist(clients: dict[str, Library | Daemon], lab: KubeLab) -> None:

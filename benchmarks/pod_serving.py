@@ -11,16 +11,14 @@ import re
 import ssl
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-from tests.support.kube_lab import KubeLab, make_pod
+from tests.support.kube_lab import KubeLab, make_pod, pod_path
 
-from ._harness import Child, free_port, http_get, ratio
+from ._harness import SERVE, Child, free_port, http_get, ratio
 
-SERVE = [sys.executable, "-m", "cachewatch", "serve", "--log-level", "warning"]
 TOKEN = "only-for-this-benchmark"
 
 
@@ -70,8 +68,7 @@ def requests_per_second(lab: KubeLab, seconds: int) -> tuple[float, float]:
         daemon.settle()
         path = f"/v1/entities/pods?scope={pod['namespace']}&name={pod['name']}"
         ours = wrk(f"https://127.0.0.1:{port}{path}", TOKEN, seconds)
-    path = f"/api/v1/namespaces/{pod['namespace']}/pods/{pod['name']}"
-    return ours, wrk(lab.url + path, lab.tokens["admin"], seconds)
+    return ours, wrk(lab.url + pod_path(7), lab.tokens["admin"], seconds)
 
 
 def is_ready(port: int, lab: KubeLab) -> bool:

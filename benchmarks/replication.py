@@ -10,17 +10,15 @@ import re
 import selectors
 import socket
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-from ._harness import Child, fake_controller, figure, free_port, ratio, wait_until_ready
+from ._harness import SERVE, Child, fake_controller, figure, free_port, ratio, wait_until_ready
 from .juju_sync import write_config
 
-SERVE = [sys.executable, "-m", "cachewatch", "serve", "--log-level", "warning"]
 _SINCE = re.compile(rb'"since":"([^"]+)"')
 
 
