@@ -129,9 +129,11 @@ __all__ = [
     "load_yaml",
     "most_telling",
     "open_text",
+    "page_token",
     "parse_duration",
     "parse_time",
     "printable",
+    "read_page_token",
     "read_small_file",
     "read_tokens",
     "some_of",
@@ -154,6 +156,6 @@ def load_on_use(package: str, **modules: Sequence[str]) -> Callable[[str], objec
 
 
 if TYPE_CHECKING:
-    from ._json import encode_json
+    from ._json import encode_json, page_token, read_page_token
 else:
-    __getattr__ = load_on_use(__name__, _json=["encode_json"])
+    __getattr__ = load_on_use(__name__, _json=["encode_json", "page_token", "read_page_token"])

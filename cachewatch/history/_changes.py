@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import base64
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
-from cachewatch.base import BadQuery, NotReady, format_time, some_of
+from cachewatch.base import BadQuery, NotReady, format_time, page_token, read_page_token, some_of
 from cachewatch.cache import (
     Key,
     Kind,
@@ -55,17 +53,12 @@ class Span(NamedTuple):
     high: int
     backwards: bool = False
 
-    def token(self) -> str:
-        """It needs no state here, so it outlasts a restart."""
-        return base64.urlsafe_b64encode(msgspec.json.encode(self)).decode().rstrip("=")
-
     @staticmethod
     def of_token(text: str) -> Span:
-        with suppress(ValueError, TypeError):
-            span = msgspec.json.decode(base64.urlsafe_b64decode(text + "=="), type=Span)
-            if all(0 <= number < 2**56 for number in span):
-                return span
-        raise BadQuery("page", "expected the token that came with the previous page")
+        span = read_page_token(text, Span) if isinstance(text, str) else None
+        if span is None or not all(0 <= number < 2**56 for number in span):
+            raise BadQuery("page", "expected the token that came with the previous page")
+        return span
 
 
 #: From this time on, this thing was there or was not.
@@ -343,7 +336,7 @@ def read_changes(file: Reading, search: Search, query: Query, span: Span, limit:
     found.next = None
     for position, number in enumerate(numbers):
         if position == most or len(found) == limit or size >= PAGE_SIZE:
-            found.next = (span._replace(high=number) if span.backwards else span._replace(low=number - 1)).token()
+            found.next = page_token(span._replace(high=number) if span.backwards else span._replace(low=number - 1))
             break
         stored = file.change(number)
         try:

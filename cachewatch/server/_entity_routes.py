@@ -1,13 +1,11 @@
 """The routes that read the cache: `/v1/entities/KIND`, `/v1/watch` and the ways to Juju's views and Kubernetes' API."""
 
-import base64
 import functools
-import json
 
 import msgspec
 import trio
 
-from cachewatch.base import BadQuery, ConfigError, encode_json, parse_duration
+from cachewatch.base import BadQuery, ConfigError, encode_json, page_token, parse_duration, read_page_token
 from cachewatch.cache import (
     JUST_FETCHED,
     Key,
@@ -78,7 +76,7 @@ def entity_routes(served: Served) -> list[Route]:
             "narrowed": page.freshness.narrowed,
             **({"tables": layouts(page.rows)} if with_rows else {}),
             "total": page.total,
-            "continue": _encode_position(page.rows[-1].key) if page.more else None,
+            "continue": page_token(page.rows[-1].key) if page.more else None,
         }
         start = encode_json(envelope)[:-1] + b',"items":['
         return rows_response(served, start, page.rows, lambda row: encode_json(served_row(row, with_cells=with_rows)))
@@ -134,19 +132,13 @@ def _look_up(engine: Engine, kind: str, parameters: Parameters) -> Response | No
     return json_response({"revision": revision, **_FRESH, "total": len(items), "continue": None, "items": items})
 
 
-def _encode_position(key: Key) -> str:
-    """The last key given out. It needs no state here, so it never expires and works on a replica too."""
-    return base64.urlsafe_b64encode(json.dumps(key, separators=(",", ":")).encode()).decode().rstrip("=")
-
-
 def _decode_position(text: str | None) -> Key | None:
+    """The last key that was given out."""
     if not text:
         return None
-    try:
-        # Not msgspec's JSON, which has no way to write a name that holds a lone surrogate.
-        return Key(*msgspec.convert(json.loads(base64.urlsafe_b64decode(text + "==")), tuple[str, str, str, str]))
-    except (ValueError, RecursionError):
-        raise BadQuery("continue", "expected the `continue` value of the previous page") from None
+    if (parts := read_page_token(text, tuple[str, str, str, str])) is None:
+        raise BadQuery("continue", "expected the `continue` value of the previous page")
+    return Key(*parts)
 
 
 def watch_routes(served: Served) -> list[Route]:

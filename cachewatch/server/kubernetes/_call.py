@@ -1,14 +1,12 @@
 """A request as the API server reads it, with its selectors, and the refusals that become a `Status`."""
 
-import base64
 import re
 from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
 import attrs
-import msgspec
 
-from cachewatch.base import BadQuery
+from cachewatch.base import BadQuery, page_token, read_page_token
 from cachewatch.cache import Requirement, parse_labels
 from cachewatch.kubernetes import version_number
 
@@ -216,15 +214,10 @@ def _check_options(call: Call, version: str, match: str, token: str) -> None:
 
 
 def make_token(version: int, last: tuple[str, str]) -> str:
-    """It needs no state here, so another replica can go on from it."""
-    return base64.urlsafe_b64encode(msgspec.json.encode([version, *last])).decode().rstrip("=")
+    return page_token((version, *last))
 
 
 def _read_token(token: str) -> Start:
-    try:
-        version, namespace, name = msgspec.json.decode(
-            base64.urlsafe_b64decode(token + "=="), type=tuple[int, str, str]
-        )
-    except ValueError:  # it may be the API server's
-        raise Unanswerable(400, "invalid continue token: it is not one that this cache gave") from None
-    return Start(version, "exact", (namespace, name))
+    if (place := read_page_token(token, tuple[int, str, str])) is None:  # it may be the API server's
+        raise Unanswerable(400, "invalid continue token: it is not one that this cache gave")
+    return Start(place[0], "exact", place[1:])
