@@ -7,7 +7,6 @@ with a gap, and by comparing the cache with the file.
 from __future__ import annotations
 
 import errno
-import fcntl
 import logging
 import os
 import sqlite3
@@ -26,7 +25,7 @@ import zstandard
 from cachewatch.base import ConfigError, PathLike, check_path, describe_error, format_duration, some_of
 from cachewatch.cache import Change, FeedState, Kind, weigh_change
 from cachewatch.pipeline import Engine
-from cachewatch.replication import Catalog, KindFrame, kept_key
+from cachewatch.replication import Catalog, KindFrame, kept_key, take_lock
 from cachewatch.tasks import wall_clock
 
 from ._file import HistoryFile
@@ -84,7 +83,7 @@ class Recorder:
     @asynccontextmanager
     async def keep(self) -> AsyncIterator[None]:
         """Enter it after a warm start, and before the feeds run."""
-        self._lock = self._take_lock()
+        self._lock = take_lock(self.path.with_suffix(".key"), "history", self.path)
         try:
             known = await trio.to_thread.run_sync(self._open_first)
             # An upstream that resumed from a saved version would replay what history has, as if it happened again.
@@ -144,19 +143,6 @@ class Recorder:
         if (behind := self._time / _SECOND - now) > 1:
             return f"the clock is {format_duration(behind)} behind the last recorded time, which changes get meanwhile"
         return None
-
-    def _take_lock(self) -> int:
-        try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = os.open(self.path.with_suffix(".key"), os.O_RDWR | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise ConfigError("history", f"cannot use {self.path.parent}: {error.strerror}") from error
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(lock)
-            raise ConfigError("history", f"another cachewatch is using {self.path}") from None
-        return lock
 
     def _release(self) -> None:
         self._close_file()

@@ -9,7 +9,7 @@ import os
 import time
 import zlib
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -358,9 +358,9 @@ class WarmStart:
 
     @asynccontextmanager
     async def keep(self, engine: Engine, sources: Sequence[Source]) -> AsyncIterator[None]:
-        with _exclusive(self._directory) as lock:
+        with os.fdopen(take_lock(self._directory / "lock", "state_dir", self._directory), "rb") as lock:
             with suppress(OSError):  # without it, a replica can't tell after our restart that a secret is unchanged
-                engine.state.secret_key = kept_key(lock)
+                engine.state.secret_key = kept_key(lock.fileno())
             for source in sources:
                 if source.warm_start:
                     await self._restore(engine, source, [*engine.state.sources, *(other.name for other in sources)])
@@ -443,19 +443,16 @@ def _is_mid_batch(source: SourceState) -> bool:
     return any(feed.in_batch and feed.readable for feed in source.feeds.values())
 
 
-@contextmanager
-def _exclusive(directory: Path) -> Iterator[int]:
-    """The lock goes with the process, however that ends."""
+def take_lock(file: Path, setting: str, guarded: Path) -> int:
+    """Open the file, for this process alone. The lock goes with the descriptor, or with the process."""
     try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(file, os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
-        raise ConfigError("state_dir", f"cannot use {directory}: {error.strerror}") from error
+        raise ConfigError(setting, f"cannot use {file.parent}: {error.strerror}") from error
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError("state_dir", f"another cachewatch is using {directory}") from None
-        yield lock
-    finally:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
         os.close(lock)
+        raise ConfigError(setting, f"another cachewatch is using {guarded}") from None
+    return lock
