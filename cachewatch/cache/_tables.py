@@ -295,7 +295,7 @@ class SourceState:
 
     def named_scopes(self) -> dict[str, str]:
         from_feeds = {f.scope: f.scope_name for f in self.feeds.values() if f.scope and f.scope_name}
-        return from_feeds | self.scope_names
+        return {**from_feeds, **self.scope_names}
 
 
 def not_ready(feeds: Sequence[FeedState]) -> NotReady:

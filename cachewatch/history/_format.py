@@ -200,10 +200,6 @@ class Values:
         """For a reserved kind, its record as JSON."""
         return self._decompressor(dictionary).decompressobj().decompress(value)
 
-    def entity(self, dictionary: int, value: bytes) -> tuple[Any, Fingerprints]:
-        """What `Kind.pack` gave for the redacted value, and the fingerprints of its secrets."""
-        return unpack_entity(self.raw(dictionary, value))
-
 
 def unpack_entity(raw: bytes) -> tuple[Any, Fingerprints]:
     data, fingerprints = msgpack.unpackb(

@@ -283,10 +283,6 @@ class _Source(SourceState):
             parts = (part for part in file.parts(self._numbers(), scopes) if part.scope_name)
             return {part.scope: part.scope_name for part in parts if file.count(part.id, self._moment.revision, 1)}
 
-    def named_scopes(self) -> dict[str, str]:
-        from_feeds = {feed.scope: feed.scope_name for feed in self.feeds.values() if feed.scope and feed.scope_name}
-        return from_feeds | dict(self.scope_names.items())
-
     def scopes_called(self, text: str) -> dict[str, str]:
         if self._called[0] != text:
             self._called = text, self._find_called(text)
@@ -296,9 +292,9 @@ class _Source(SourceState):
         with self._moment.reading() as file:
             parts = file.parts_called(text)
         scopes = {part.scope for part in parts}
-        scopes.update(feed.scope for feed in self.feeds.values() if feed.scope and goes_by(feed.scope_name, text))
-        return {scope: name for scope in scopes if (name := self.scope_name(scope)) and goes_by(name, text)}
+        scopes.update(feed.scope for feed in self.feeds.values() if feed.scope and _goes_by(feed.scope_name, text))
+        return {scope: name for scope in scopes if (name := self.scope_name(scope)) and _goes_by(name, text)}
 
 
-def goes_by(name: str | None, text: str) -> bool:
+def _goes_by(name: str | None, text: str) -> bool:
     return name is not None and text in (name, name.rpartition("/")[2])

@@ -28,6 +28,7 @@ from cachewatch.pipeline import Engine
 from cachewatch.replication import Catalog, KindFrame, kept_key, take_lock
 from cachewatch.tasks import wall_clock
 
+from ._archive import MICROSECONDS
 from ._file import HistoryFile
 from ._format import FEEDS, FILE_NAME, GAPS, KINDS, RESERVED, FeedRecord, GapRecord, UnusableFile
 from ._observer import Known, Observer
@@ -40,9 +41,8 @@ log = logging.getLogger("cachewatch")
 MAX_QUEUED = 128 * 1024 * 1024
 RETRY_DELAY = 5.0
 
-_SECOND = 1_000_000
 _BEAT = 0.25  # between writes, in real seconds
-_SLOW_BATCH = _SECOND // 20
+_SLOW_BATCH = MICROSECONDS // 20
 _PAUSE = 10.0  # with no beat for so long, the process was stopped or the clock has jumped
 _DISTRUST = 3600.0  # after a pause, or as long an outage, nothing expires for so long: the clock may be wrong
 _SLOW_WRITE = 5.0
@@ -140,7 +140,7 @@ class Recorder:
             return f"not recording: {self._unmended}"
         if self._is_writing and (stuck := time.monotonic() - self._write_began) > _SLOW_WRITE:
             return f"the disk is slow: a write has taken {format_duration(stuck)}"
-        if (behind := self._time / _SECOND - now) > 1:
+        if (behind := self._time / MICROSECONDS - now) > 1:
             return f"the clock is {format_duration(behind)} behind the last recorded time, which changes get meanwhile"
         return None
 
@@ -188,7 +188,7 @@ class Recorder:
                 self._wake.set()
 
     def _microseconds(self) -> int:
-        return round(self.now() * _SECOND)
+        return round(self.now() * MICROSECONDS)
 
     def _stamp(self) -> int:
         """The time, which never goes back. While the clock is behind, it creeps."""
@@ -243,7 +243,7 @@ class Recorder:
         self._state.secret_key = self._state.secret_key or key
         file = HistoryFile(self.path, self._rules.max_size, self._microseconds())
         self._scribe, known = Scribe(file, key), Known(file.seen)
-        if not self._has_started and self.now() - file.seen / _SECOND > _DISTRUST:
+        if not self._has_started and self.now() - file.seen / MICROSECONDS > _DISTRUST:
             self._trusted_from = time.monotonic() + _DISTRUST
         for part, name, raw in file.load():
             if part.kind.name == FEEDS:
@@ -313,7 +313,7 @@ class Recorder:
     def _expire(self) -> None:
         before = self.now() - self._rules.retention
         if self._scribe is not None and before > 0 and time.monotonic() >= self._trusted_from:
-            self._scribe.file.expire(round(before * _SECOND))
+            self._scribe.file.expire(round(before * MICROSECONDS))
 
     def _fail(self, error: Exception) -> None:
         cause = (isinstance(error, OSError) and error.strerror) or describe_error(error)
@@ -346,11 +346,12 @@ class Recorder:
         for ending in ("", "-wal"):
             with suppress(OSError):
                 size += Path(f"{self.path}{ending}").stat().st_size
-        lag = max(0.0, self.now() - self._seen / _SECOND) if self._seen else 0.0
+        lag = max(0.0, self.now() - self._seen / MICROSECONDS) if self._seen else 0.0
+        begins = self._begins / MICROSECONDS
         yield gauge("recording", "1 while history is recorded, and 0 in a gap.", self._unmended is None)
         yield gauge("lag_seconds", "How far the file is behind the cache.", lag)
         yield gauge("size_bytes", "What history takes on disk.", size)
-        yield gauge("begins_timestamp_seconds", "The first moment that can be asked about.", self._begins / _SECOND)
+        yield gauge("begins_timestamp_seconds", "The first moment that can be asked about.", begins)
         yield CounterMetricFamily("cachewatch_history_gaps", "Times that the disk was slow or failed.", self._gaps)
 
 

@@ -38,12 +38,6 @@ class History:
     ) -> None:
         self.__rules__ = Rules(retention, max_size, kinds, ignore, directory)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, History) and vars(self.__rules__) == vars(other.__rules__)
-
-    def __hash__(self) -> int:
-        return hash(tuple(vars(self.__rules__).values()))
-
 
 class Rules:
     def __init__(

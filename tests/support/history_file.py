@@ -5,7 +5,7 @@ from contextlib import closing
 import msgspec
 
 from cachewatch.history import _format
-from cachewatch.history._format import FEEDS, GAPS, RESERVED, Values, open_to_read
+from cachewatch.history._format import FEEDS, GAPS, RESERVED, Values, open_to_read, unpack_entity
 
 TYPES = ("added", "updated", "removed", "forgotten")
 _CHANGES = """
@@ -29,11 +29,8 @@ class Stored(msgspec.Struct):
 def _read(values, kind, dictionary, value):
     if value is None:
         return None, {}
-    return (
-        (msgspec.json.decode(values.raw(dictionary, value)), {})
-        if kind in RESERVED
-        else values.entity(dictionary, value)
-    )
+    raw = values.raw(dictionary, value)
+    return (msgspec.json.decode(raw), {}) if kind in RESERVED else unpack_entity(raw)
 
 
 def changes(directory, kind=None):
