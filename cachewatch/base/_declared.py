@@ -16,7 +16,7 @@ from datetime import timedelta
 from typing import Annotated, Any, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar, get_args, get_origin
 
 from ._errors import ConfigError, suggest
-from ._settings import check_path, check_size, parse_duration
+from ._settings import check_path, check_size, one_of, parse_duration
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -226,8 +226,7 @@ def _expected(form: Form, value: object) -> str:
     if form.shape != "value":
         return f"a {form.shape}"
     if get_origin(form.hint) is Literal:
-        choices = get_args(form.hint)
-        return f'"{choices[0]}" or "{choices[1]}"' if len(choices) == 2 else f"one of {', '.join(choices)}"
+        return one_of(get_args(form.hint))
     least, most = form.rule.least, form.rule.most
     if least is not None and type(value) is form.hint:
         return f"{least} or more" if most is None else f"{least} to {most}"

@@ -91,9 +91,12 @@ def check_size(value: object, setting: str = "size") -> int:
 def check_choice(value: object, setting: str, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         hint = suggest(value, choices) if isinstance(value, str) else ""
-        expected = f'"{choices[0]}" or "{choices[1]}"' if len(choices) == 2 else f"one of {', '.join(choices)}"
-        raise ConfigError(setting, f"expected {expected}, got {value!r:.80}{hint}")
+        raise ConfigError(setting, f"expected {one_of(choices)}, got {value!r:.80}{hint}")
     return value
+
+
+def one_of(choices: Sequence[str]) -> str:
+    return f'"{choices[0]}" or "{choices[1]}"' if len(choices) == 2 else f"one of {', '.join(choices)}"
 
 
 def check_name(value: object, setting: str) -> str:

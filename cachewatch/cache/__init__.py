@@ -20,7 +20,6 @@ from ._changes import (
     Updated,
     all_unpacked as all_unpacked,
     unpacked as unpacked,
-    unpacked_change as unpacked_change,
 )
 from ._coverage import EVERYTHING, FILTERED, Coverage, Shard, ShardSetting, admits, parse_shard
 from ._differences import Difference, differences, path_to
@@ -37,9 +36,10 @@ from ._kind import (
     Withheld,
     freeze,
 )
-from ._state import ReadSet, State, class_for, refers_to, resolve_scope
+from ._state import ReadSet, State, refers_to, resolve_scope
 from ._tables import (
     SLICE,
+    UUID,
     FeedState,
     PartialKey,
     Partition,
@@ -69,7 +69,6 @@ from .fields import (
     Read,
     Schema,
     Template,
-    Test,
     Unknown,
     Verdict,
     age,

@@ -3,20 +3,17 @@
 Only what is certain is refused. The rest shows in health once the sources have synced.
 """
 
-import re
 import time
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from cachewatch.base import BadQuery, ConfigError, some_of, suggest
-from cachewatch.cache import Kind, Query, Selection, SourceState, State
+from cachewatch.cache import UUID, Kind, Query, Selection, SourceState, State
 from cachewatch.control import STORE_SOURCE
 from cachewatch.kubernetes import Object, may_be_same_resource, told_type
 
 from ._sources import ConfiguredSource
-
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class _Offer(NamedTuple):
@@ -50,7 +47,7 @@ class _Offer(NamedTuple):
         if self.scopes is None:
             return True
         name = wanted.removeprefix(f"{self.source}:").rpartition("/")[2]
-        if self.scopes and any(map(_UUID.fullmatch, (name, *self.scopes))):  # which model that is, only Juju knows
+        if self.scopes and any(map(UUID.fullmatch, (name, *self.scopes))):  # which model that is, only Juju knows
             return True
         if any(fnmatchcase(name, pattern[1:]) for pattern in self.scopes if pattern.startswith("!")):
             return False

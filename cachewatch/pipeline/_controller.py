@@ -89,9 +89,9 @@ class Flush:
     done: trio.Event = attrs.Factory(trio.Event)
 
 
-_Control: TypeAlias = SnapshotStart | SnapshotEnd | Resumed | Failed | Call | Flush
-ToTranslator: TypeAlias = Deltas | _Control
-ToController: TypeAlias = Ops | _Control
+_Event: TypeAlias = SnapshotStart | SnapshotEnd | Resumed | Failed | Call
+ToTranslator: TypeAlias = Deltas | _Event | Flush
+ToController: TypeAlias = Ops | _Event | Flush
 Envelope: TypeAlias = tuple[FeedRun, ToController] | tuple[None, Call | Flush]
 
 
@@ -137,7 +137,7 @@ class Controller:
                 return seconds
             await trio.lowlevel.checkpoint()
 
-    def _handle(self, run: FeedRun, message: ToController) -> Steps:
+    def _handle(self, run: FeedRun, message: Ops | _Event) -> Steps:
         feed = run.state
         match message:
             case Ops():
@@ -157,8 +157,6 @@ class Controller:
                 self._settled(feed)
             case Call():
                 yield from self._call(message)
-            case Flush():
-                message.done.set()
             case _:
                 assert_never(message)
 

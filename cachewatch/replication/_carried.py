@@ -326,9 +326,8 @@ class CarriedSources:
         elif source is not self._link.source:
             yield from drop_source(self._writer, source)
         else:
-            yield from self._writer.release(
-                stand_in_of(source, self._link), stand_in_of(source, self._link).partitions.values(), Forgotten
-            )
+            stand_in = stand_in_of(source, self._link)
+            yield from self._writer.release(stand_in, stand_in.partitions.values(), Forgotten)
 
 
 def _mirrors_of(source: SourceState, link: FeedState) -> list[FeedState]:

@@ -94,7 +94,7 @@ class ChangeFrame(Frame, kw_only=True):
     time: UnixTime | None = None
     #: For a reader that asks for rows: the cells and the health.
     row: dict[str, Any] | None = None
-    #: The fingerprints of a versioned kind. The page takes all that follows them for the value.
+    #: The fingerprints of a versioned kind.
     secrets: Fingerprints | None = None
     value: Any
     fingerprints: Fingerprints = {}

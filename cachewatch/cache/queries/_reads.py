@@ -196,8 +196,7 @@ def served_row(row: Row, *, with_cells: bool = False, plain: bool = False) -> di
     item = served_entity(table, scope, row.name, row.value, plain=plain)
     if with_cells:
         # What is held of an entity that can no longer be decoded says nothing of its health.
-        feeds = (*table.source.feeds_of_scope(None), *table.source.feeds_of_scope(scope))
-        doubt = None if row.feed.retired else key_doubt(table, scope, row.name, feeds)
+        doubt = None if row.feed.retired else key_doubt(table, scope, row.name, table.source.feeds_near(scope))
         try:
             data = item["value"] if plain else table.kind.encode(table.redacted(row.value))
         except RecursionError:
