@@ -7,6 +7,7 @@ from cachewatch.base import load_on_use
 from ._proxy import (
     connect_tcp as connect_tcp,
     host_and_port as host_and_port,
+    join_address as join_address,
     proxy_from_environment as proxy_from_environment,
 )
 from ._socket import (

@@ -42,7 +42,7 @@ async def connect_tcp(host: str, port: int, proxy: str | None = None) -> trio.So
         raise ConnectionError("the proxy's address is malformed") from None
     if url.scheme != "http" or not url.hostname:
         raise ConnectionError("only an http:// proxy can be used here")
-    target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    target = join_address(host, port)
     lines = [f"CONNECT {target} HTTP/1.1", f"Host: {target}"]
     if url.username is not None:
         login = unquote(f"{url.username}:{url.password or ''}").encode()
@@ -65,3 +65,7 @@ async def connect_tcp(host: str, port: int, proxy: str | None = None) -> trio.So
 
 def host_and_port(url: str) -> str:
     return urlsplit(url).netloc.rpartition("@")[2]
+
+
+def join_address(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,9 +1,8 @@
 """One HTTP/1.1 connection: reading requests, keep-alive, deadlines, size limits and streamed answers.
 
-h11 takes a third of the time that such a request costs. This accepts a strict subset of what h11 does, with
-the same meaning, and refuses nothing itself: whatever is unusual or wrong goes to h11.
-
-Answers are framed here, not by h11, which would check our own fixed headers again on each one.
+h11 would take a third of a small request's time, so `read_plain_head` reads a plain GET or HEAD. It accepts a strict
+subset of what h11 does, with the same meaning, and leaves all else to h11. Answers are framed here too, since h11 would
+check our own fixed headers again on each one.
 """
 
 import contextlib

@@ -19,8 +19,11 @@ import attrs
 import trio
 
 from cachewatch.base import ConfigError, Count, PathLike, Rule, Size, check_size, checked, read_tokens
-from cachewatch.pipeline import Source
+from cachewatch.net import join_address
+from cachewatch.pipeline import Source, signature_of
 from cachewatch.reading import LOG_SIZE
+
+log = logging.getLogger("cachewatch.server")
 
 UNIX_PREFIX = "unix:"
 OUTSIDE_RBAC = "those whom the cluster's RBAC refuses could read all of the source at /v1/"
@@ -32,7 +35,7 @@ class TCPAddress:
     port: int
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return join_address(self.host, self.port)
 
     @property
     def is_local(self) -> bool:
@@ -125,17 +128,6 @@ def _remove_dead_socket(path: Path) -> None:
         raise FileExistsError(errno.EEXIST, "that path exists and is not a socket")
 
 
-log = logging.getLogger("cachewatch.server")
-
-
-def _version(path: Path) -> object:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_ctime_ns
-
-
 def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode()).digest()
 
@@ -154,13 +146,13 @@ class TokenFile:
         return sum(hmac.compare_digest(offered, known) for known in self._digests) > 0
 
     def _read(self) -> None:
-        self._version = _version(self._path)
+        self._version = signature_of(self._path)
         self._read_at = time.monotonic()
         self._digests = [_digest(token) for token in read_tokens(self._path, self._setting)]
 
     def _refresh(self) -> None:
         # File times are coarse, so an unchanged version is believed for a second only.
-        if _version(self._path) == self._version and time.monotonic() - self._read_at < 1:
+        if signature_of(self._path) == self._version and time.monotonic() - self._read_at < 1:
             return
         try:
             self._read()
@@ -191,7 +183,7 @@ class Certificate:
         return self._context
 
     def _current_version(self) -> object:
-        return _version(self._cert_file), _version(self._key_file)
+        return signature_of(self._cert_file), signature_of(self._key_file)
 
     def _load(self) -> ssl.SSLContext:
         def refuse_to_prompt() -> str:

@@ -10,7 +10,7 @@ import trio
 
 from cachewatch import server as serving
 from cachewatch.base import printable, read_small_file
-from cachewatch.net import certificates_in
+from cachewatch.net import certificates_in, join_address
 
 from .._client import DaemonClient, ServerFlags, server_flags
 from .._flags import PATH
@@ -39,7 +39,7 @@ def juju_data(source: str, directory: str, user: str, server: ServerFlags) -> No
     host, _, port = details["endpoint"].rpartition(":")
     if host in _EVERY_ADDRESS:
         host = "localhost" if client.url.startswith("unix:") else urlsplit(client.url).hostname or ""
-        details["endpoint"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        details["endpoint"] = join_address(host, port)
     if client.ca_cert_file:  # it has signed the daemon's certificate, which the controller has too
         details["ca_cert"] += certificates_in(read_small_file(Path(client.ca_cert_file), "--ca-cert-file", mebibytes=4))
     path = Path(directory).expanduser().absolute()

@@ -12,7 +12,7 @@ import attrs
 import msgspec
 
 from cachewatch.base import ConfigError, decode_text, load_yaml, printable, read_small_file, suggest
-from cachewatch.net import HTTPClient, check_url
+from cachewatch.net import HTTPClient, check_url, join_address
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
@@ -168,7 +168,7 @@ def _absolute(path: str | os.PathLike[str]) -> Path:
 
 def _in_cluster() -> ClusterAccess:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
-    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    server = f"https://{join_address(host, port)}"
     cluster = Cluster(server, certificate_authority=str(SERVICE_ACCOUNT / "ca.crt"))
     namespace = SERVICE_ACCOUNT / "namespace"
     name = read_text(namespace, "the namespace").strip() if namespace.exists() else "default"
