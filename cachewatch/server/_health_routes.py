@@ -1,7 +1,6 @@
 """`/livez`, `/readyz`, `/v1/sources` and `/metrics`."""
 
 import gzip
-import re
 
 import msgspec
 import trio
@@ -13,7 +12,6 @@ from cachewatch.reading import CacheCollector, engine_of
 from ._routing import TEXT, Permission, Request, Response, Route, Served, json_response, moment_of
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))")
 
 
 def health_routes(served: Served) -> list[Route]:
@@ -64,9 +62,8 @@ def metrics_routes(served: Served) -> list[Route]:
         return Response(text, 200, _CONTENT_TYPE)
 
     async def metrics(request: Request) -> Response:
-        compress = bool(_ACCEPTS_GZIP.search(request.header("accept-encoding")))
         # In a thread, since a large fleet has enough series to hold up the probes.
-        return await trio.to_thread.run_sync(scrape, compress, limiter=one_at_a_time)
+        return await trio.to_thread.run_sync(scrape, request.accepts_gzip, limiter=one_at_a_time)
 
     access = Permission.OPEN if served.settings.anonymous_metrics else Permission.READ
     return [Route("GET", "/metrics", metrics, access=access, parameters=None)]

@@ -35,6 +35,7 @@ Stream = Callable[[Send], Awaitable[None]]
 
 MAX_BODY_SIZE = 1024 * 1024
 _PAST_ANSWERS_AT_ONCE = 4
+_ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))")
 RETRY = [("Retry-After", "1")]
 
 
@@ -157,6 +158,10 @@ class Request:
     @property
     def impersonates(self) -> bool:
         return any(name.startswith(b"impersonate-") for name, _ in self.raw_headers)
+
+    @property
+    def accepts_gzip(self) -> bool:
+        return bool(_ACCEPTS_GZIP.search(self.header("accept-encoding")))
 
     def header(self, name: str) -> str:
         """The value of the header with this lower-case name, or an empty string."""

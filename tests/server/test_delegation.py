@@ -302,6 +302,8 @@ async def test_bodies_pass_up_to_the_servers_own_limit(site):
         assert (await site.ask(secrets_path, method="POST", body=body)).status == 201
         answer = await site.ask(f"{secrets_path}/large", headers={"Accept-Encoding": "gzip"})
         assert json.loads(gzip.decompress(answer.body))["data"] == data
+        answer = await site.ask(f"{secrets_path}/large", headers={"Accept-Encoding": "gzip;q=0"})
+        assert json.loads(answer.body)["data"] == data
         refused = await site.ask(secrets_path, method="POST", body=b" " * (3 * 2**20 + 1))
         assert refused.json()["reason"] == "RequestEntityTooLarge"
 

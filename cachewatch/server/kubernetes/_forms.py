@@ -173,7 +173,7 @@ def compressed(request: Request, response: Response) -> Response:
     """In gzip, if the client takes it and the answer is long."""
     stream = response.stream
     is_long = response.finite if stream is not None else len(response.body) >= _GZIP_FROM
-    if not is_long or all(each[""] != "gzip" for each in _accepted(request.header("accept-encoding"))):
+    if not is_long or not request.accepts_gzip:
         return response
     response = attrs.evolve(response, headers=[*response.headers, ("Content-Encoding", "gzip")])
     if stream is None:

@@ -37,7 +37,7 @@ async def forward(http: HTTPClient, request: Request, target: str, token: str, *
     """The cluster's answer: as it arrives and as it was compressed, unless it is wanted `whole`."""
     headers = [(name.decode(), value.decode("latin-1")) for name, value in request.raw_headers]
     headers = [pair for pair in headers if _ASKED.fullmatch(pair[0])]
-    compressed = "gzip" in request.header("accept-encoding") and not whole
+    compressed = request.accepts_gzip and not whole
     headers += [("Authorization", f"Bearer {token}"), ("Accept-Encoding", "gzip" if compressed else "identity")]
     try:
         body = None if request.method in ("GET", "HEAD") else await request.read_body(MAX_BODY_SIZE)
