@@ -42,6 +42,9 @@ def output_flag(*forms: str, help: str) -> Flag:
     return click.option("--output", "-o", "form", type=choice, default=forms[0], show_default=True, help=help)
 
 
+answer_flag = output_flag("table", "json", "yaml", help="How to print the answer.")
+
+
 def duration_flag(flag: str, default: str | None, help: str, *, allow_zero: bool = True) -> Flag:
     """The command gets seconds."""
 

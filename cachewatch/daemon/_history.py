@@ -27,7 +27,7 @@ class ConfiguredHistory:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[tuple["cachewatch.History", "cachewatch.History | None"]]:
-        """Gives it, and again if it is the demo's and has no past yet."""
+        """Gives the history; and second, the same if the demo has yet to record its past in it, or else None."""
         from cachewatch.history import FILE_NAME
 
         with contextlib.ExitStack() as stack:

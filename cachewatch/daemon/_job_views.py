@@ -106,10 +106,8 @@ def _work(look: Look, problems: list[str]) -> Steps[_Work]:
             yield
     entries.sort(key=lambda entry: (entry.status.state != "working", -entry.spec.priority, entry.sequence))
     work = _Work(state, describe(state, demand), [])
-    admission, shares = (
-        Admission(state.tree, state.grants.values(), demand),
-        Counter(g.share for g in state.grants.values()),
-    )
+    admission = Admission(state.tree, state.grants.values(), demand)
+    shares = Counter(grant.share for grant in state.grants.values())
     lacking: dict[tuple[object, ...], str] = {}
     for entry in entries:
         spec, origin = entry.spec, entry.spec.origin

@@ -16,14 +16,13 @@ from cachewatch.tasks import Backoff
 
 from .._client import ServerFlags, control_flags, open_control_client
 from .._errors import CommandError
-from .._flags import Flag, output_flag
+from .._flags import Flag, answer_flag
 from .._terminal import Line, Styled, in_trio, json_text, note, run_command, show, styled_status, table
 
 _job_argument = click.argument("key", metavar="JOB", help="A job's id, or its name.")
 _action_flag = click.option("--action", metavar="NAME", help="Only jobs of this action.")
 _subject_flag = click.option("--subject", metavar="TEXT", help="Only jobs with exactly this subject.")
 _wait_flag = click.option("--wait", is_flag=True, help="Wait for its end, and fail if it does.")
-_output_flag = output_flag("table", "json", "yaml", help="How to print the answer.")
 
 
 def _limit_flag(default: int) -> Flag:
@@ -50,7 +49,7 @@ def jobs() -> None:
 @click.option("--priority", metavar="N", type=int, help="Higher ones start first.")
 @click.option("--pool", metavar="PATH", help="Another pool than the action's.")
 @_wait_flag
-@_output_flag
+@answer_flag
 @control_flags
 def _submit(input: str | None, wait: bool, form: str, server: ServerFlags, **fields: Any) -> None:
     """Queue a job, and print its id.
@@ -67,7 +66,7 @@ def _submit(input: str | None, wait: bool, form: str, server: ServerFlags, **fie
 @jobs.command("retry")
 @_job_argument
 @_wait_flag
-@_output_flag
+@answer_flag
 @control_flags
 def _retry(key: str, wait: bool, form: str, server: ServerFlags) -> None:
     """Run a failed or cancelled job again, and print its new id.
@@ -95,7 +94,7 @@ async def _send(path: str, body: object, wait: bool, form: str, server: ServerFl
 @click.option("--state", metavar="WORD", help="pending or working.")
 @click.option("--pool", metavar="PATH", help="Only jobs in or under this pool.")
 @_limit_flag(1000)
-@_output_flag
+@answer_flag
 @control_flags
 @in_trio
 async def _list(**flags: Any) -> None:
@@ -108,7 +107,7 @@ async def _list(**flags: Any) -> None:
 @_subject_flag
 @click.option("--state", metavar="WORD", help="success, warning, error or cancelled.")
 @_limit_flag(100)
-@_output_flag
+@answer_flag
 @control_flags
 @in_trio
 async def _history(**flags: Any) -> None:
@@ -118,7 +117,7 @@ async def _history(**flags: Any) -> None:
 
 @jobs.command("show")
 @_job_argument
-@_output_flag
+@answer_flag
 @control_flags
 @in_trio
 async def _show(key: str, form: str, server: ServerFlags) -> None:
@@ -130,7 +129,7 @@ async def _show(key: str, form: str, server: ServerFlags) -> None:
 
 @jobs.command("cancel")
 @_job_argument
-@_output_flag
+@answer_flag
 @control_flags
 @in_trio
 async def _cancel(key: str, form: str, server: ServerFlags) -> None:

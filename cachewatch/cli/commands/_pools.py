@@ -10,7 +10,7 @@ import click
 from cachewatch.base import ConfigError
 
 from .._client import DaemonClient, ServerFlags, control_flags, open_control_client
-from .._flags import flag_group, output_flag
+from .._flags import answer_flag, flag_group
 from .._terminal import Line, in_trio, show, table
 
 #: By kind of resource, then field.
@@ -31,7 +31,6 @@ _static_flag = click.option("--static", metavar="KIND", multiple=True, help="Nev
 _controller_flag = click.option(
     "--controller-limit", metavar="PERCENT", help="The part of the reservation for controller jobs; or none."
 )
-_output_flag = output_flag("table", "json", "yaml", help="How to print the answer.")
 
 
 @click.group()
@@ -46,7 +45,7 @@ def pools() -> None:
 
 
 @pools.command("tree")
-@_output_flag
+@answer_flag
 @control_flags
 @in_trio
 async def _tree(form: str, server: ServerFlags) -> None:
@@ -61,7 +60,7 @@ async def _tree(form: str, server: ServerFlags) -> None:
 @_amount_flags
 @_static_flag
 @_controller_flag
-@_output_flag
+@answer_flag
 @control_flags
 @in_trio
 async def _create(
@@ -90,7 +89,7 @@ async def _create(
 @_controller_flag
 @click.option("--capacity", metavar=_AMOUNT, multiple=True, help="For /: what all pools share.")
 @click.option("--force", is_flag=True, help="Allow amounts that don't fit the parent's.")
-@_output_flag
+@answer_flag
 @control_flags
 @in_trio
 async def _update(

@@ -9,7 +9,7 @@ import click
 from cachewatch.base import format_duration
 
 from .._client import ServerFlags, control_flags, open_control_client
-from .._flags import output_flag
+from .._flags import answer_flag
 from .._terminal import Line, Styled, banner, in_trio, separated, show, table
 
 _COUNTS = ("waiting", "running", "scheduled", "held", "failing")
@@ -21,7 +21,7 @@ _NEXT_TRY = {"running": "running", "waiting": "queued", "held": "once live", "te
 @click.option(
     "--limit", type=click.IntRange(0, 1000), default=20, metavar="N", help="How many failing keys to show for each."
 )
-@output_flag("table", "json", "yaml", help="How to print the answer.")
+@answer_flag
 @control_flags
 @in_trio
 async def reconcilers(name: str | None, limit: int, form: str, server: ServerFlags) -> None:
