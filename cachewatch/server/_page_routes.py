@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from cachewatch.base import __version__
+from cachewatch.base import __version__, load_yaml
 
 from ._routing import Handler, HTTPError, Permission, Request, Response, Route, Served, json_response
 
@@ -70,11 +70,8 @@ def page_routes(served: Served) -> list[Route]:
 
 @functools.cache
 def description() -> dict[str, Any]:
-    import yaml  # Few daemons are ever asked.
-
-    document: dict[str, Any] = yaml.safe_load(
-        resources.files("cachewatch.server").joinpath("openapi.yaml").read_bytes()
-    )
+    text = resources.files("cachewatch.server").joinpath("openapi.yaml").read_text("utf-8")
+    document: dict[str, Any] = load_yaml(text, strict=True)
     document["info"]["version"] = __version__
     return document
 
