@@ -113,7 +113,7 @@ def fingerprint_fields(kind: Kind[Any], fingerprints: Any) -> dict[str, Any]:
     return {"secrets" if kind.versioned else "fingerprints": fingerprints} if fingerprints else {}
 
 
-def kind_frame(table: Table, *, packed: bool, rows: bool = False) -> KindFrame:
+def kind_frame(table: Table, *, packed: bool) -> KindFrame:
     kind = table.kind
     # For a replica that lacks the kind's class.
     plain: dict[str, Any] = {"field_columns": [list(each) for each in kind.columns.fields]}
@@ -127,7 +127,6 @@ def kind_frame(table: Table, *, packed: bool, rows: bool = False) -> KindFrame:
         origin=kind.origin,
         details=kind.details() | {name: list(each) for name, each in plain.items() if each},
         packed=packed,
-        table=kind.columns.describe() if rows else None,
     )
 
 

@@ -42,18 +42,16 @@ class Encoder:
         *,
         binary: bool,
         packed: Collection[str],
-        rows: bool,
     ) -> None:
         self._engine = engine
         self._redactor = redactor
         self._shared = shared
         self._packed = frozenset(packed if binary else ()) - {""}
-        self._with_rows = rows
         self.binary = binary
         self.frame = to_msgpack if binary else to_json
 
     def kind(self, table: Table) -> bytes:
-        return self.frame(kind_frame(table, packed=table.kind.origin in self._packed, rows=self._with_rows))
+        return self.frame(kind_frame(table, packed=table.kind.origin in self._packed))
 
     def rows(self, rows: Sequence[Row], revision: int) -> tuple[int, bytes]:
         """As many of one partition's rows as make a piece of a snapshot, and the piece."""
@@ -72,7 +70,7 @@ class Encoder:
 
     def form(self, table: Table | None) -> Hashable:
         """Encoders that agree on this give the same bytes for the table."""
-        return self.binary, table is not None and table.kind.origin in self._packed, self._with_rows
+        return self.binary, table is not None and table.kind.origin in self._packed
 
     def entry(self, position: int, entry: Entry, change: Change[Any] | None = None) -> bytes:
         """A log entry; for a change, as this reader's filter has made it."""
@@ -107,9 +105,8 @@ class Encoder:
                 data = kind.pack(value) if kind.origin in self._packed else kind.encode(value)
             else:
                 data = msgspec.Raw(_on_one_line(kind.to_json(value)))
-            row = kind.columns.row(change.key.name, kind.encode(value)) if self._with_rows else None
             marks = fingerprint_fields(kind, prints)
-            frame = cls(**key, scope_name=scope_name, revision=revision, time=change.time, row=row, value=data, **marks)
+            frame = cls(**key, scope_name=scope_name, revision=revision, time=change.time, value=data, **marks)
             if isinstance(frame, frames.RemovedFrame) and isinstance(change, Removed):
                 frame.version = change.version
             return self.frame(frame)

@@ -65,8 +65,6 @@ class KindFrame(Frame, tag="kind"):
     details: dict[str, Any] = {}
     #: Its values come as `Kind.pack` gives them.
     packed: bool = False
-    #: For a reader that asks for rows: the columns.
-    table: dict[str, Any] | None = None
 
 
 class Entities(Frame, tag="entities"):
@@ -92,8 +90,6 @@ class ChangeFrame(Frame, kw_only=True):
     revision: str
     #: When the primary saw it. A snapshot's entities have none, nor has what a replica's resync found.
     time: UnixTime | None = None
-    #: For a reader that asks for rows: the cells and the health.
-    row: dict[str, Any] | None = None
     #: The fingerprints of a versioned kind.
     secrets: Fingerprints | None = None
     value: Any

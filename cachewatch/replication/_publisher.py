@@ -7,7 +7,6 @@ from typing import Any
 
 import trio
 
-from cachewatch.base import BadQuery
 from cachewatch.cache import Query
 from cachewatch.pipeline import Engine
 from cachewatch.reading import LOG_SIZE, ChangeLog
@@ -65,13 +64,10 @@ class Publisher:
         heartbeat: float = 10,
         binary: bool = False,
         packed: Collection[str] = (),
-        rows: bool = False,
     ) -> Stream:
         """Raises NotReady or BadQuery. `packed` names the origins whose kinds the reader can unpack."""
-        if rows and binary:
-            raise BadQuery("rows", "they come only in JSON")
         self.log.start()
-        encoder = Encoder(self._engine, self._redactor, self._encodings, binary=binary, packed=packed, rows=rows)
+        encoder = Encoder(self._engine, self._redactor, self._encodings, binary=binary, packed=packed)
         return Stream(self._engine, self.log, self.snapshots, encoder, query, since, heartbeat)
 
     async def serve(self, stream: Stream, send: Send) -> None:

@@ -156,7 +156,6 @@ def watch_routes(served: Served) -> list[Route]:
                 heartbeat=_heartbeat(parameters.one("heartbeat") or "10s"),
                 binary=binary,
                 packed=parameters.all("packed"),
-                rows=parameters.flag("rows"),
             )
 
         async def send_state(send: Send) -> None:
@@ -175,9 +174,7 @@ def watch_routes(served: Served) -> list[Route]:
             finite=is_past,
         )
 
-    return [
-        Route("GET", "/v1/watch", watch, parameters=(*FILTERS, "kind", "at", "since", "heartbeat", "packed", "rows"))
-    ]
+    return [Route("GET", "/v1/watch", watch, parameters=(*FILTERS, "kind", "at", "since", "heartbeat", "packed"))]
 
 
 def _heartbeat(text: str) -> float:

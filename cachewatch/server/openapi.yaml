@@ -169,10 +169,6 @@ paths:
           in: query
           description: The time between heartbeats, from 50ms to 5m.
           schema: {type: string, default: 10s}
-        - name: rows
-          in: query
-          description: In JSON, give each `kind` frame its columns as `table`, and each change its cells and health as `row`.
-          schema: {type: boolean, default: false}
         - name: packed
           in: query
           description: For replicas, in msgpack. The origins whose kinds may come in their compact form.
