@@ -109,6 +109,19 @@ async def test_a_token_swapped_by_symlink_is_used_at_once_and_never_logged(api, 
     assert "s3cret" not in caplog.text
 
 
+@pytest.mark.parametrize(("user", "sent"), [("system:anonymous", [None, "Bearer t"]), ("the-proxy", [None])])
+async def test_a_local_http_server_that_forbids_the_anonymous_gets_the_token(api, user, sent):
+    config = json.loads(api.kubeconfig.read_text())
+    config["contexts"][0]["context"]["user"] = "u"
+    api.kubeconfig.write_text(json.dumps(config | {"users": [{"name": "u", "user": {"token": "t"}}]}))
+    message = f'pods is forbidden: User "{user}" cannot list resource "pods" in API group "" at the cluster scope'
+    api.script["list", "pods"] += [reply(403, status(403, "Forbidden", message=message))] * 2
+    async with Client(api.kubeconfig) as client:
+        with pytest.raises(Denied):
+            await client.fetch("list pods", "/api/v1/pods", {})
+    assert [request.headers.get("authorization") for request in api.seen("list")] == sent
+
+
 @pytest.mark.parametrize("inline", [True, False])
 async def test_a_client_certificate_logs_in(kube_lab, tmp_path, inline):
     leaf = admin_certificate(kube_lab)

@@ -41,7 +41,7 @@ class Client(trio.abc.AsyncResource):
     """One cluster, for any number of tasks. Making one reads the kubeconfig and contacts nothing.
 
     A request raises `APIError` (by subclass where there is one), `Unreachable`, or `NeedsAttention` for credentials
-    that can't be had. It is sent again only after a 401, if there is a newer credential.
+    that can't be had. It is sent again only if the server wants another credential, and there is one.
     """
 
     def __init__(self, kubeconfig: Paths | None = None, context: str | None = None) -> None:
@@ -166,7 +166,10 @@ class Client(trio.abc.AsyncResource):
     async def _raise_unless_curable(self, error: APIError, credential: Credential, may_retry: bool) -> None:
         if error.code == 403:
             self.session.reread_soon()  # the remedy may be another token
-        if not (error.code == 401 and may_retry and await self.session.refused(credential)):
+        # A cluster that lets the anonymous in asks for credentials with a 403.
+        is_anonymous = error.code == 403 and not credential.authorization and '"system:anonymous"' in str(error)
+        wants_credentials = error.code == 401 or (is_anonymous and not self.session.access.cluster.is_tls)
+        if not (wants_credentials and may_retry and await self.session.refused(credential)):
             if error.code in (401, 403) and not credential.authorization and (cause := self.session.why_anonymous):
                 error.args = (f"{error} ({printable(cause)})",)
             raise error
