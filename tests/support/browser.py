@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import json
 import threading
 
 import attrs
 import trio
 from playwright.sync_api import expect, sync_playwright
 
-from cachewatch import Kind
+from cachewatch import Kind, kubernetes
+from tests.support.daemon import fetch
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'&amp;"
 QUIET_FLAGS = [
@@ -24,6 +26,7 @@ QUIET_FLAGS = [
 @attrs.frozen
 class Task:
     state: str
+    detail: object = None
 
 
 TASK = Kind("task", Task)
@@ -37,8 +40,34 @@ def open_browser(executable):
             yield browser
 
 
+def view(url, name_of_view, **parameters):
+    """What the daemon gives the page: the data, or else the error."""
+    answer = fetch(url, f"/page/api/{name_of_view}", **parameters).json()
+    return answer.get("data") or answer["error"]
+
+
+def thing(kind, name, *, group="", namespace="shop", owner=None, labels=None, **parts):
+    """A Kubernetes object."""
+    metadata = {"name": name, "uid": f"uid-{name}", "labels": labels or {}}
+    if namespace:
+        metadata["namespace"] = namespace
+    if owner:
+        metadata["ownerReferences"] = [{"kind": owner[0], "name": owner[1], "uid": f"uid-{owner[1]}"}]
+    return {"apiVersion": f"{group}v1", "kind": kind, "metadata": metadata, **parts}
+
+
+def saved(directory, things):
+    """A source of them, as kubectl would have saved them."""
+    (path := directory / "saved.json").write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": things}))
+    return kubernetes.FileSource(path, lambda path: [path], name="k8s")
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
 def link(page, name, section=None):
-    area = page.get_by_role("region", name=section, exact=True) if section else page
+    area = region(page, section) if section else page
     return area.get_by_role("link", name=name, exact=True).first
 
 

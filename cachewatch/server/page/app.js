@@ -6,7 +6,7 @@ import { clock, duration, fullTime, momentText, present, sentence, setClock, sho
 import { address, amended, forgetPlaces, go, here, keepingPlace } from "./place.js";
 import { browse } from "./view-browse.js";
 import { entity } from "./view-entity.js";
-import { isJob, job, jobs, pools, reconcilers } from "./view-jobs.js";
+import { job, jobs, pools, reconcilers } from "./view-jobs.js";
 import { feeds, overview } from "./view-overview.js";
 import { changes } from "./view-changes.js";
 import { momentForm, timeline } from "./view-timeline.js";
@@ -25,7 +25,7 @@ const VIEWS = {
   pools,
   reconcilers,
   browse,
-  entity: (place) => (isJob(place) ? job({ id: place.name }) : entity(place)),
+  entity,
 };
 const SECTIONS = [
   ["", "Overview"],
@@ -38,6 +38,7 @@ const SECTION_OF = { job: "jobs", pools: "jobs", reconcilers: "jobs" };
 const GRACE_MS = 400;
 /** An answer that is older no longer passes for live. */
 const BEHIND_MS = 8000;
+const UNSURE = { level: "yellow", title: "Unsure", text: "The daemon cannot say whether its data is current; see its log." };
 
 const part = (id) => document.getElementById(id);
 const notice = (title, ...text) => ({ title, content: [heading([], title), empty(text)] });
@@ -65,7 +66,7 @@ export function draw({ moved = false } = {}) {
   const failure = asked.find((each) => each.failure)?.failure;
   if (!shown && !failure && performance.now() - movedAt < GRACE_MS) return;
 
-  const trouble = troubleOf(asked, failure, shown) ?? then.answer?.data?.trouble;
+  const trouble = troubleOf(asked, failure, shown) ?? then.answer?.data?.trouble ?? (pulse.answer?.error && UNSURE);
   const { title, content } = shown ?? { title: "", content: empty(failure ? "No data yet." : "Loading…") };
   const words = [place.at && "Past", trouble?.title].filter(Boolean);
   const link = ([name, text]) =>
@@ -106,8 +107,7 @@ function drawView(place) {
     if (!(error instanceof Refusal)) console.error(error);
     if (error.code === "not_ready") return notice("Not known yet", "It may exist. ", sentence(error.message));
     const isAboutTime = place.at && ["at", "history"].includes(error.parameter);
-    const text = error.message.replace(`${error.parameter}: `, "");
-    return notice(isAboutTime ? "That moment cannot be shown" : "This cannot be shown", sentence(text));
+    return notice(isAboutTime ? "That moment cannot be shown" : "This cannot be shown", sentence(error.message));
   }
 }
 

@@ -16,7 +16,7 @@ export const PENDING = Symbol("pending");
 /** The daemon's reason for having no answer. Its `code` is refused, not_ready or internal. */
 export class Refusal extends Error {
   constructor({ code, message, parameter }) {
-    super(message);
+    super(message.replace(`${parameter}: `, ""));
     Object.assign(this, { code, parameter });
   }
 }

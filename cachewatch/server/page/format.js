@@ -36,6 +36,9 @@ export const fullTime = (time) =>
 /** As `at` takes it. It is rounded up, so that what happened at `time` has happened. */
 export const momentText = (time) => new Date(Math.ceil(1000 * time)).toISOString().replace(".000", "");
 
+/** The last moment at which what went at `time` was still there. */
+export const momentBefore = (time) => momentText(time - 0.001001);
+
 export function duration(span) {
   const seconds = Math.max(0, Math.floor(span));
   if (seconds < 120) return `${seconds}s`;

@@ -42,7 +42,14 @@ function sourceView({ noun, scopes, kinds }, source) {
   };
 }
 
-const entityList = (list, options) => [levelChips(list.counts), entityTable(list.items, options), pager(list)];
+/** An empty list says that there are none only if every feed behind it has delivered. */
+const nothing = (doubt) => empty(doubt === "incomplete" ? "Nothing is known of this yet. It may exist, and hold anything." : "Nothing here.");
+
+const entityList = ({ list, doubt }, options) => [
+  levelChips(list.counts),
+  list.items.length ? entityTable(list.items, options) : nothing(doubt),
+  pager(list),
+];
 
 function kindView(data, source) {
   return {
@@ -50,7 +57,7 @@ function kindView(data, source) {
     content: [
       heading(source ? [[source, scopeAddress(source)]] : [], data.title, flag(data.doubt)),
       notes(data.notes),
-      entityList(data.list, { withScope: data.with_scope }),
+      entityList(data, { withScope: data.with_scope }),
     ],
   };
 }
@@ -74,7 +81,7 @@ function scopeView(data, list) {
   const summary = () => [
     part("Needs attention", data.attention, attention),
     data.sections.map((each) => part(each.title, each, scopeAddress(source, scope, each.kind))),
-    !data.sections.length && empty(data.doubt ? "Nothing is known of this yet. It may exist, and hold anything." : "Nothing here."),
+    !data.sections.length && nothing(data.doubt),
     scope && recentChanges({ source, scope }),
   ];
   return {
@@ -83,7 +90,7 @@ function scopeView(data, list) {
       heading([[source, scopeAddress(source)]], title, verdict(data)),
       h("nav.tabs", { "aria-label": "Kinds" }, tabs),
       notes(data.notes),
-      data.list ? entityList(data.list) : summary(),
+      data.list ? entityList(data) : summary(),
     ],
   };
 }

@@ -1,10 +1,10 @@
 // What changed, newest first: as a view of its own, and as a section of others.
 
-import { Refusal, ask, peek } from "./ask.js";
+import { ask, peek } from "./ask.js";
 import { h } from "./dom.js";
-import { clock, duration, fullName, fullTime, momentText, number, present, sentence } from "./format.js";
+import { clock, duration, fullName, fullTime, momentBefore, momentText, number, present, sentence } from "./format.js";
 import { address, amended, entityAddress, here, recall, remember, scopeAddress } from "./place.js";
-import { chip, empty, heading, section, status } from "./widgets.js";
+import { chip, empty, heading, orWhyNot, section, status } from "./widgets.js";
 
 const HOW = { found: "first seen", added: "added", removed: "removed", forgotten: "out of sight; it may still exist" };
 /** Changes and gaps together, in a section of another view. */
@@ -12,16 +12,18 @@ const FEW = 8;
 
 export const hasHistory = () => Boolean(peek("pulse", { at: null })?.history);
 
-/** Draws what a question gives, or what stands in for it, so that it cannot take the rest of the view with it. */
-export function aside(name, parameters, draw) {
-  try {
+/** Draws what a question gives, without holding up the rest of the view. */
+export const aside = (name, parameters, draw) =>
+  orWhyNot(() => {
     const data = peek(name, parameters);
     return data ? draw(data) : empty("Loading…");
-  } catch (error) {
-    if (error instanceof Refusal) return empty(sentence(error.message));
-    throw error;
-  }
-}
+  });
+
+/** How far back the daemon can tell. */
+export const reachText = (history, since) =>
+  history
+    ? `History begins at ${clock(since)}.`
+    : `The daemon remembers changes since ${clock(since)}. To keep them all and pick a moment, turn on history.`;
 
 export function changes({ source, scope, kind, name, before, all, until }) {
   const selection = { source, scope, kind, name };
@@ -31,6 +33,7 @@ export function changes({ source, scope, kind, name, before, all, until }) {
   // The list ends with what is on show, whatever has happened since it was made.
   const pause = () => remember("paused", paused ? null : momentText(data.items[0]?.time ?? present()));
   const isLive = !(before || until || here().at);
+  const newest = { before: null, until: null };
   const step = (text, to) => h("a.chip", { key: text, href: amended(to), "data-focus": text }, text);
   return {
     title,
@@ -40,6 +43,7 @@ export function changes({ source, scope, kind, name, before, all, until }) {
         title,
         isLive && h("button", { type: "button", id: "pause", onclick: pause }, paused ? "Resume" : "Pause"),
         paused && h("span.muted", "Paused: newer changes are not listed."),
+        (before || until) && [h("span.flag", "Newer changes are not listed"), h("a", { href: amended(newest) }, "Show them")],
         scope && h("a", { href: address({ view: "timeline", source, scope }) }, "Timeline"),
       ),
       (all || data.folded > 0) &&
@@ -53,7 +57,7 @@ export function changes({ source, scope, kind, name, before, all, until }) {
         h(
           "nav.pager",
           { "aria-label": "Pages" },
-          (before || until) && step("Newest", { before: null, until: null }),
+          (before || until) && step("Newest", newest),
           data.older && step("Older", { before: data.older }),
         ),
     ],
@@ -73,14 +77,11 @@ function changeList({ items, gaps, doubts, since, older, history }, selection, m
     // What a resync found comes after the gap that it happened in.
     ...gaps.map((gap) => [gap.end ? gap.start : Infinity, gapItem(gap)]),
   ].sort(([a], [b]) => (a === b ? 0 : b - a));
-  const reach = history
-    ? `History begins at ${clock(since)}.`
-    : `The daemon remembers changes since ${clock(since)}. To keep them all, turn on history.`;
   const nothing = `No change was seen ${here().before ? "from there back to" : "since"} ${clock(since)}.`;
   return [
     lines.length > 0 && h("ol.changes.card", lines.slice(0, most).map(([, line]) => line)),
     !items.length && empty(nothing),
-    h("div.reach.muted", !older && lines.length <= most && h("p", reach), doubts.map((doubt) => h("p", sentence(doubt)))),
+    h("div.reach.muted", !older && lines.length <= most && h("p", reachText(history, since)), doubts.map((doubt) => h("p", sentence(doubt)))),
   ];
 }
 
@@ -97,7 +98,7 @@ export function subject(item) {
   const { source, kind, scope, name, type, time } = item;
   let href = entityAddress(item);
   if (!item.exists) {
-    const at = momentText(type === "removed" || type === "forgotten" ? time - 0.001001 : time);
+    const at = type === "removed" || type === "forgotten" ? momentBefore(time) : momentText(time);
     const where = hasHistory() ? { view: "entity", at } : { view: "changes" };
     href = address({ ...where, source, kind, scope: scope || null, name });
   }
@@ -121,7 +122,9 @@ export function changeItem(item, { scope, name } = {}) {
     type !== "updated"
       ? `Show it as it ${health ? "then" : "last"} was`
       : item.more > 0
-        ? `and ${number(item.more)}${item.is_counted ? "" : " or"} more`
+        ? item.differences.length
+          ? `and ${number(item.more)}${item.is_counted ? "" : " or"} more`
+          : "Show the fields"
         : item.differences.some((each) => each.is_cut) && "Show in full";
   const brief = item.differences.map((each) => difference(each));
   const whole = (data) => (data.value ? h("pre.value", data.value) : data.differences.map((each) => difference(each, true)));
@@ -143,7 +146,7 @@ export function changeItem(item, { scope, name } = {}) {
         .filter(Boolean)
         .join(" · "),
     ),
-    type === "added" && health.reason && h("div", health.reason),
+    item.reason && h("div", item.reason),
     isOpen ? aside("change", { ...which, until: momentText(time + 0.01), at: null }, whole) : brief,
     opener &&
       h("button.opener", { type: "button", "aria-expanded": String(Boolean(isOpen)), onclick: () => remember(key, !isOpen) }, isOpen ? "Show less" : opener),

@@ -2,15 +2,16 @@
 
 import { ask } from "./ask.js";
 import { h } from "./dom.js";
-import { clock, count, fullName, momentText, number } from "./format.js";
+import { clock, count, fullName, momentBefore, number } from "./format.js";
 import { address, amended, scopeAddress } from "./place.js";
 import { absent, notes } from "./view-browse.js";
 import { recentChanges } from "./view-changes.js";
-import { timelineLink } from "./view-timeline.js";
+import { job } from "./view-jobs.js";
 import { cellOf, entityTable, flag, heading, marks, pager, section, status } from "./widgets.js";
 
 export function entity({ view, ...place }) {
   const data = ask("entity", place);
+  if (data.job) return job({ id: data.job });
   if (data.choices) return choice(place.name, data);
   if (data.absent) {
     const { key, gone } = data;
@@ -21,11 +22,12 @@ export function entity({ view, ...place }) {
   }
   const row = data.entity;
   const title = fullName(row.kind, row.title);
+  const timeline = data.timeline && h("a", { href: address({ view: "timeline", ...data.timeline }) }, "Timeline");
   const unwatched = data.ties.filter((tie) => !tie.is_watched && !tie.lacking.length).map((tie) => tie.title);
   return {
     title,
     content: [
-      heading(trail(row), title, status(row.level, row.status), marks(row), flag(data.doubt), timelineLink(row)),
+      heading(trail(row), title, status(row.level, row.status), marks(row), flag(data.doubt), timeline),
       row.reason && h("p.message.card", { class: row.level }, row.reason),
       row.status === "unreadable" ? notes(["What follows is its last value that could be read."]) : notes(data.notes),
       facts(row),
@@ -54,7 +56,7 @@ function choice(name, { choices, total }) {
 function departure({ key, type, time, after }) {
   const when = after ? `between ${clock(after)} and ${clock(time)}` : `at ${clock(time)}`;
   const text = type === "removed" ? `It was removed ${when}.` : `It went out of sight ${when}, and may still exist.`;
-  const href = address({ view: "entity", ...key, at: momentText(time - 0.002) });
+  const href = address({ view: "entity", ...key, at: momentBefore(time) });
   return h("p.message.card.plain", text, " ", h("a", { href }, "See it as it last was"));
 }
 

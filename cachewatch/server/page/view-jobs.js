@@ -4,7 +4,7 @@ import { Refusal, ask } from "./ask.js";
 import { h } from "./dom.js";
 import { age, clock, count, duration, fullName, fullTime, momentText, now, number, sentence } from "./format.js";
 import { address, amended, entityAddress, here } from "./place.js";
-import { chip, empty, heading, mark, pager, section, status, table } from "./widgets.js";
+import { chip, empty, filterChips, heading, orWhyNot, pager, section, status, table } from "./widgets.js";
 
 const TABS = { jobs: "Jobs", pools: "Pools", reconcilers: "Reconcilers" };
 const FILTERS = ["action", "trigger", "pool", "subject"];
@@ -17,20 +17,17 @@ const filterLink = (name, value) => value && h("a.quiet", { href: address({ view
 const entityLink = (entity, text) => h("a", { href: entityAddress(entity) }, text);
 const warnings = (problems = []) => problems.map((each) => h("p.message.card.yellow", `Some jobs may be missing: ${each}`));
 
-const hasJobs = () => ask("pulse", { at: null }).jobs;
-
-/** An address of a job's record leads to the job, which is followed from one kind of record to the other. */
-export const isJob = ({ source, kind, record }) => source === "store" && ["job", "job-history"].includes(kind) && !record && hasJobs();
-
 function askOfJobs(name, parameters) {
-  if (!hasJobs()) throw new Refusal({ message: "this server has no jobs to show" });
+  if (!ask("pulse", { at: null }).jobs) throw new Refusal({ message: "this server has no jobs to show" });
+  if (!ask("pulse").jobs) throw new Refusal({ message: "history has no record of the daemon's own work at this moment" });
   return ask(name, parameters);
 }
 
-function tabbed(view, ...content) {
+const tabbed = (view, draw) => (place) => {
   const tabs = Object.entries(TABS).map(([name, text]) => chip(address({ view: name }), name === view, text));
+  const content = orWhyNot(() => draw(place));
   return { title: TABS[view], content: [heading([], TABS[view]), h("nav.tabs", { "aria-label": "Work" }, tabs), content] };
-}
+};
 
 /** What a job is doing, or waiting for, or came to. */
 function news({ waits, retries, retry_at, summary, progress, started_at, finished_at }) {
@@ -55,27 +52,19 @@ function jobTable(items) {
   return table(items, columns, (job) => job.id);
 }
 
-export function jobs({ action, trigger, pool, subject, state, page, queue }) {
+export const jobs = tabbed("jobs", ({ action, trigger, pool, subject, state, page, queue }) => {
   const { under_way, finished, states, problems } = askOfJobs("jobs", { action, trigger, pool, subject, state, page, queue });
   const filters = FILTERS.filter((name) => here()[name]).map((name) =>
     chip(amended({ [name]: null, queue: null }), true, `${capital(name)} ${here()[name]}`, h("b", { "aria-label": "remove" }, "×")),
   );
-  const chips = h(
-    "nav.chips",
-    { "aria-label": "Filter by status" },
-    chip(amended({ state: null }), !state, "All", h("b", number(states.reduce((sum, each) => sum + each.count, 0)))),
-    states.map((each) =>
-      chip(amended({ state: each.state }), each.state === state, mark(each.level), capital(each.word), h("b", number(each.count))),
-    ),
-  );
-  return tabbed(
-    "jobs",
+  const chips = filterChips("state", states.map((each) => ({ ...each, value: each.state, word: capital(each.word) })));
+  return [
     warnings(problems),
     filters.length > 0 && h("nav.chips", { "aria-label": "Filters" }, filters),
     section("Under way", null, under_way.total ? jobTable(under_way.items) : empty("No job runs or waits."), pager(under_way, "queue")),
     section("Finished", states.length > 0 && chips, finished.total ? jobTable(finished.items) : empty("None is kept."), pager(finished)),
-  );
-}
+  ];
+});
 
 export function job({ id }) {
   const { job, others, problems } = askOfJobs("job", { id });
@@ -121,7 +110,7 @@ export function job({ id }) {
   };
 }
 
-export function pools({ page }) {
+export const pools = tabbed("pools", ({ page }) => {
   const list = askOfJobs("pools", { page });
   const name = ({ path, is_leaf }) =>
     is_leaf ? h("a", { href: address({ view: "jobs", pool: path }) }, path) : path === "/" ? "All pools" : path;
@@ -137,14 +126,12 @@ export function pools({ page }) {
     ["Waiting", (pool) => number(pool.waiting)],
     ["Why they wait", (pool) => pool.reasons.length > 0 && pool.reasons.map(([why, n]) => h("div", `${count(n, "job")}: ${why}`)), "prose"],
   ];
-  return tabbed("pools", warnings(list.problems), table(list.items, columns, (pool) => pool.path), pager(list));
-}
+  return [warnings(list.problems), table(list.items, columns, (pool) => pool.path), pager(list)];
+});
 
-export function reconcilers({ page }) {
-  if (here().at) return tabbed("reconcilers", empty("History does not keep what reconcilers were doing."));
+export const reconcilers = tabbed("reconcilers", ({ page }) => {
   const { runs_here, reconcilers, failing, unlisted } = askOfJobs("reconcilers", { page });
-  if (!reconcilers.length)
-    return tabbed("reconcilers", empty(runs_here ? "This daemon has no reconcilers." : "Only the daemon that runs a reconciler can tell of it."));
+  if (!reconcilers.length) return empty(runs_here ? "This daemon has no reconcilers." : "Only the daemon that runs a reconciler can tell of it.");
   const columns = [
     ["Reconciler", (each) => each.name, "name"],
     ["Status", (each) => status(each.level, each.status), "state"],
@@ -164,10 +151,9 @@ export function reconcilers({ page }) {
     ["Last error", (key) => key.error, "prose"],
   ];
   const more = unlisted > 0 && h("span.muted", `${number(unlisted)} more are only counted`);
-  return tabbed(
-    "reconcilers",
+  return [
     section("Reconcilers", null, table(reconcilers, columns, (each) => each.name)),
     failing.total > 0 &&
       section("Failing, longest first", more, table(failing.items, keyColumns, (key) => key.reconciler + entityAddress(key)), pager(failing)),
-  );
-}
+  ];
+});

@@ -6,18 +6,15 @@ import { age, count, number, sentence } from "./format.js";
 import { address, scopeAddress } from "./place.js";
 import { recentChanges } from "./view-changes.js";
 import { recentFailures } from "./view-timeline.js";
-import { empty, heading, levelChips, pager, section, status, table, tiles } from "./widgets.js";
+import { empty, heading, levelChips, pager, section, status, sum, table, tiles } from "./widgets.js";
 
 export function overview({ page, show }) {
   const { models, others, sources, source_count, entities } = ask("overview", { page, show });
-  const modelCount = Object.values(models.counts).reduce((sum, each) => sum + each, 0);
+  const modelCount = sum(Object.values(models.counts));
   const modelTiles = models.items.length ? tiles(models.items) : empty("No model has this status.");
   const sections = [
     modelCount > 0 && section("Models", levelChips(models.counts), modelTiles, pager(models)),
-    ...others.map((each) => {
-      const label = each.total > each.tiles.length ? `All ${each.total} kinds` : each.is_cluster ? "Namespaces" : "Browse";
-      return section(each.source, h("a", { href: scopeAddress(each.source) }, label), tiles(each.tiles));
-    }),
+    ...others.map((each) => section(each.source, h("a", { href: scopeAddress(each.source) }, each.rest), tiles(each.tiles))),
   ].filter(Boolean);
   const totals = [modelCount > 0 && count(modelCount, "model"), entities > 0 && count(entities, "entity")];
   const isWaiting = sources.some((source) => source.live < source.feeds);

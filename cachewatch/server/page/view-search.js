@@ -3,8 +3,8 @@
 import { ask, peek } from "./ask.js";
 import { h } from "./dom.js";
 import { count, number, sentence } from "./format.js";
-import { address, amended, entityAddress, go, here, scopeAddress } from "./place.js";
-import { LABELS, chip, entityTable, heading, levelChips, mark, pager, section, status } from "./widgets.js";
+import { address, entityAddress, go, here, scopeAddress } from "./place.js";
+import { entityTable, heading, levelChips, pager, section, status } from "./widgets.js";
 
 const EXAMPLES = [
   ["checkout/1", "A name, an address or a label such as app=web"],
@@ -47,7 +47,7 @@ export function search({ q = "", show, page }) {
       mistake && !matches && mistakeNote(mistake),
       q.trim() && gapNote(found),
       scopes.length > 0 && section("Models and namespaces", more, h("div.chips", scopes.map(scopeLink))),
-      !partial && (found.counts ? levelChips(found.counts) : uncountedChips()),
+      !partial && levelChips(found.counts),
       items.length > 0 && section("Entities", limitNote(found), entityTable(items, { withScope: true }), pager(found)),
       isNothing && hints(mistake ? "" : q, found.narrowed),
     ],
@@ -56,14 +56,6 @@ export function search({ q = "", show, page }) {
 
 const limitNote = ({ total, matches }) =>
   matches > total && h("span.muted", `Only ${number(total)} are listed. Add a word, or choose a status.`);
-
-const uncountedChips = () =>
-  h(
-    "nav.chips",
-    { "aria-label": "Filter by status" },
-    chip(amended({ show: null }), true, "All"),
-    ["red", "yellow"].map((level) => chip(amended({ show: level }), false, mark(level), LABELS[level])),
-  );
 
 function mistakeNote({ expression, column, problem }) {
   const letters = [...expression];

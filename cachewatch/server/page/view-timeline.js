@@ -4,7 +4,7 @@ import { ask } from "./ask.js";
 import { h } from "./dom.js";
 import { clock, duration, fullName, fullTime, momentText, number, present, sentence } from "./format.js";
 import { address, amended, go, here, scopeAddress } from "./place.js";
-import { aside, changeItem, gapText, hasHistory, subject, when } from "./view-changes.js";
+import { aside, changeItem, gapText, hasHistory, reachText, subject, when } from "./view-changes.js";
 import { LABELS, chip, empty, heading, mark, pager, section, status } from "./widgets.js";
 
 const SPANS = [[900, "15m"], [3600, "1h"], [21600, "6h"], [86400, "24h"], [604800, "7d"]];
@@ -12,6 +12,8 @@ const TICKS = [1, 10, 60, 300, 900, 3600, 7200, 21600, 86400, 172800, 2592000, 7
 const ENDINGS = { removed: "removed", forgotten: "out of sight" };
 const hours = new Intl.DateTimeFormat(undefined, { timeStyle: "short", hourCycle: "h23" });
 const days = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
+
+const narrow = matchMedia("(max-width: 760px)");
 
 const timeOf = (text) => Date.parse(text) / 1000;
 
@@ -58,16 +60,10 @@ export function timeline(place) {
   };
 }
 
-/** For an entity: an application or workload has a timeline of its own, and a unit or Pod is on that of its scope. */
-export function timelineLink({ source, scope, kind, name }) {
-  const isOwner = /^(application|(deployments|statefulsets|daemonsets|replicasets|jobs)(\.(apps|batch))?)$/.test(kind);
-  const href = address({ view: "timeline", source, scope, application: isOwner ? name : null });
-  return scope && (isOwner || ["model", "unit", "pods"].includes(kind)) && h("a", { href }, "Timeline");
-}
-
 function failure(item) {
   const { time, after, end, times } = item;
-  const ending = end ? `${ENDINGS[end.how] ?? "recovered"} at ${clock(end.time)}, after ${duration(end.time - time)}` : "no recovery seen";
+  const outcome = end && (ENDINGS[end.how] ?? status("green", "recovered"));
+  const ending = end ? [outcome, ` at ${clock(end.time)}, after ${duration(end.time - time)}`] : h("b", "no recovery seen");
   const late = after === null ? "" : `Found on resync: it began ${after ? `after ${clock(after)}` : "earlier"}; `;
   return h(
     "li",
@@ -108,7 +104,7 @@ export function recentFailures() {
   const draw = (data) => [
     data.items.map(item),
     pager(data, "incidents"),
-    h("p.reach.muted", data.total ? "Since" : "None was seen since", ` ${clock(data.since)}`, data.has_gaps && ", with gaps", "."),
+    h("p.reach.muted", data.total ? "Seen since" : "None was seen since", ` ${clock(data.since)}.`, data.has_gaps && " Not all of that time was watched."),
   ];
   return section("Recent failures", null, aside("incidents", { incidents: here().incidents }, draw));
 }
@@ -151,10 +147,12 @@ function chart(data, moment) {
     const attributes = { class: level, style: over(start, end), title: label, "aria-label": label, role: "img" };
     return h("span.stretch", { ...attributes, "data-start": start, "data-end": end }, ["red", "yellow"].includes(level) && word);
   };
+  const isUnwatched = data.gaps.some(({ start, end }) => start <= (moment ?? until) && (!end || (moment ?? until) < end));
   const lane = (item) => {
     const then = item.segments.findLast(({ start, end }) => start <= (moment ?? until) + 0.001 && (moment ?? until) <= end + 0.001);
     const link = subject({ ...item, exists: item.gone ? moment && then : !moment || then, type: item.gone, time: item.time ?? item.segments[0]?.start });
-    const state = then ? h("span", { title: then.status }, mark(then.level)) : mark("plain");
+    const title = isUnwatched ? `Not watching; last seen as ${then?.status}` : then?.status;
+    const state = then ? h("span", { title }, mark(isUnwatched ? "unknown" : then.level)) : mark("plain");
     return h(
       "li.lane",
       { key: `${item.kind} ${item.name}` },
@@ -215,9 +213,7 @@ function ticksOf(since, until) {
 function notes({ since, known_since, is_cut, history, gaps, doubts }) {
   const reach = is_cut
     ? `There are too many changes to go back beyond ${clock(known_since)}${history ? "; choose Earlier for more" : ""}.`
-    : history
-      ? `History begins at ${clock(known_since)}.`
-      : `The daemon remembers changes since ${clock(known_since)}. To keep them all and pick a moment, turn on history.`;
+    : reachText(history, known_since);
   return h(
     "div.reach.muted",
     history && h("p", "Click a lane to see everything as it then was. On the axis, the arrow keys move in time, and Page Up and Page Down from change to change."),
@@ -236,7 +232,7 @@ export function momentForm() {
     field.value = "";
     if (text) go(amended({ at: text.toLowerCase() === "now" ? null : (localTime(text) ?? text), before: null, until: null }), { stay: true });
   };
-  const attributes = { id: "at", placeholder: "Go to: 15m, 03:00", "aria-label": "Go to a time", autocomplete: "off", enterkeyhint: "go" };
+  const attributes = { id: "at", placeholder: narrow.matches ? "Go to time" : "Go to: 15m, 03:00", "aria-label": "Go to a time", autocomplete: "off", enterkeyhint: "go" };
   return hasHistory() && h("form", { key: "at", onsubmit }, h("input", attributes));
 }
 

@@ -1,7 +1,8 @@
 // Pieces that several views use.
 
+import { Refusal } from "./ask.js";
 import { h } from "./dom.js";
-import { age, cellText, count, number, shorten } from "./format.js";
+import { age, cellText, count, number, sentence, shorten } from "./format.js";
 import { address, amended, entityAddress, here, scopeAddress } from "./place.js";
 
 /** The levels of health that the daemon gives, worst first. Each has a shape and a word as well as a colour. */
@@ -20,6 +21,16 @@ export const flag = (doubt) => doubt && h("span.flag", { class: doubt === "check
 export const verdict = ({ level, doubt }) => [level !== "plain" && status(level, LABELS[level]), flag(doubt)];
 export const empty = (...text) => h("p.empty", text);
 
+/** What `draw` gives, or the daemon's reason for having no answer, which then takes nothing else with it. */
+export function orWhyNot(draw) {
+  try {
+    return draw();
+  } catch (error) {
+    if (error instanceof Refusal) return empty(sentence(error.message));
+    throw error;
+  }
+}
+
 export const section = (title, aside, ...content) =>
   h("section", { key: title, "aria-label": title }, h("div.section-head", h("h2", title), aside), content);
 
@@ -36,16 +47,22 @@ export function heading(trail, title, ...badges) {
 export const chip = (href, isCurrent, ...content) =>
   h("a.chip", { href, key: href, "aria-current": isCurrent && "true", "data-stay": true }, content);
 
-/** The links that set `show`, from the daemon's count for each level. */
+export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
+
+/** The links that set `parameter`. Each choice is {value, level, word, count}, where the count may be unknown. */
+export function filterChips(parameter, choices) {
+  const chosen = choices.find(({ value }) => value === here()[parameter])?.value ?? null;
+  const total = sum(choices.map((each) => each.count));
+  const one = ({ value, level, word, count: n }) =>
+    chip(amended({ [parameter]: value }), value === chosen, level && mark(level), word, n >= 0 && h("b", number(n)));
+  return h("nav.chips", { "aria-label": "Filter by status" }, [{ value: null, word: "All", count: total }, ...choices].map(one));
+}
+
+/** From the daemon's count for each level. Without counts, it offers the two that are troubles. */
 export function levelChips(counts) {
-  const chosen = Object.keys(LABELS).find((level) => level === here().show);
-  const levels = Object.keys(LABELS).filter((level) => counts[level] || level === chosen);
-  const chips = levels.map((level) =>
-    chip(amended({ show: level }), level === chosen, mark(level), LABELS[level], h("b", number(counts[level] ?? 0))),
-  );
-  const total = Object.values(counts).reduce((sum, each) => sum + each, 0);
-  const all = chip(amended({ show: null }), !chosen, "All", h("b", number(total)));
-  return (levels.length > 1 || chosen) && h("nav.chips", { "aria-label": "Filter by status" }, all, chips);
+  const levels = counts ? Object.keys(LABELS).filter((level) => counts[level] || level === here().show) : ["red", "yellow"];
+  const choice = (level) => ({ value: level, level, word: LABELS[level], count: counts ? (counts[level] ?? 0) : NaN });
+  return (levels.length > 1 || levels.includes(here().show)) && filterChips("show", levels.map(choice));
 }
 
 /** The links to the neighbours of one of the daemon's pages. */
@@ -94,7 +111,6 @@ function columnsOfKind(rows) {
 
 /** Of the daemon's `entity_row`s. Rows of one kind get that kind's columns; a mixture gets the kind's name. */
 export function entityTable(rows, { withScope = false, withKind = false } = {}) {
-  if (!rows.length) return empty("Nothing here.");
   const isMixed = rows.some((row) => row.kind !== rows[0].kind || row.source !== rows[0].source);
   const hasSources = rows.some((row) => row.source !== rows[0].source);
   const place = (row) => [(hasSources || !row.in) && row.source, row.in].filter(Boolean).join(":");
@@ -111,10 +127,10 @@ export function entityTable(rows, { withScope = false, withKind = false } = {}) 
   return table(rows, columns, entityAddress);
 }
 
-/** {title, source, scope, kind, level, doubt, troubles: [{title, in, status, reason}], more, counts, note} */
+/** {title, source, scope, kind, view, level, doubt, troubles: [{title, in, status, reason}], more, counts, note} */
 function tile(data) {
   const { title, level, doubt, troubles = [], more, counts = {}, note } = data;
-  const href = scopeAddress(data.source, data.scope, data.kind);
+  const href = data.view ? address({ view: data.view }) : scopeAddress(data.source, data.scope, data.kind);
   const cut = title.indexOf("/") + 1;
   const trouble = (each) =>
     h(
@@ -126,7 +142,7 @@ function tile(data) {
   const contents = Object.entries(counts).map(([noun, n]) => count(n, noun));
   return h(
     "a.tile.card",
-    { href, key: href, class: `${level} ${doubt ? "doubted" : ""}` },
+    { href, key: href + data.kind, class: `${level} ${doubt ? "doubted" : ""}` },
     h("h3", h("span.owner", title.slice(0, cut)), title.slice(cut)),
     h("div.verdict", verdict(data)),
     troubles.length > 0 && h("ul", troubles.map(trouble), more > 0 && h("li.muted", `and ${number(more)} more`)),

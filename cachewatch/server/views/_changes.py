@@ -33,7 +33,7 @@ async def changes(look: Look) -> Data:
         if len(items) == size or weight > _PAGE_SIZE:
             return False
         if with_all or not _is_folded(change, is_asked_for=bool(query.kinds)):
-            items.append(entry(look, change))
+            items.append(entry(look, change, is_brief=size == _FEW and not query.name))
             weight += len(encode_json(items[-1]))
         else:
             folded += 1
@@ -124,14 +124,18 @@ def identify(look: Look, change: PastChange) -> Data:
     }
 
 
-def entry(look: Look, change: PastChange) -> Data:
+def entry(look: Look, change: PastChange, *, is_brief: bool = False) -> Data:
+    """A brief one tells of a turn in health by its reason, rather than by the fields behind that."""
     listed, (before, after) = _differences(change), healths(change)
+    was = before if before and after and before[:2] != after[:2] else None
+    is_told = is_brief and was is not None
     # The cause comes before its effects.
-    ordered = sorted(listed, key=is_about_status)
+    ordered = sorted((each for each in listed if not (is_told and is_about_status(each))), key=is_about_status)
     lines = [_line(each, _LONGEST_TEXT) for each in ordered[:_DIFFERENCES_SHOWN] if each.how != "more"]
     return identify(look, change) | {
         "id": _id(change, listed),
-        "was": before and after and before[:2] != after[:2] and before._asdict(),
+        "was": was and was._asdict(),
+        "reason": after.reason if after and (is_told or change.type == "added") else "",
         "health": after and after._asdict(),
         "differences": lines,
         "more": len(listed) - len(lines),

@@ -5,13 +5,14 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from cachewatch.base import CachewatchError, encode_json
-from cachewatch.cache import Key, Partition, Query, Row, SourceState, Table, Tie, path_to
+from cachewatch.cache import Key, Query, Row, SourceState, Table, Tie, path_to
 from cachewatch.reading import past_of
 
 from ._answers import Data, Look, Steps
 from ._lists import drawn, in_order, slices
 from ._places import Place, absence, caveats, kind_title, places_called, tables_called
-from ._rows import ROWS_PER_PAGE, WORST_FIRST, clip, entity_row, health_of, page_of, shown_rows
+from ._rows import ROWS_PER_PAGE, WORST_FIRST, clip, entity_row, health_of, is_job, page_of, shown_row, shown_rows
+from ._timeline import timeline_of
 
 if TYPE_CHECKING:
     from cachewatch.history import Past
@@ -36,6 +37,8 @@ async def entity(look: Look) -> Data:
 def _look_up(look: Look) -> Steps[Data]:
     source, kind, scope, name = (look.text(part) for part in Key._fields)
     tables = tables_called(look, kind) if kind and name else []
+    if tables and all(map(is_job, tables)) and look.served.job_views and not look.text("record"):
+        return {"job": name}  # that view follows it from one kind of record to the other
     places = places_called(tables, scope) if scope else []
     if scope:
         near = [t.partitions.get(p.scope) for p in places for t in tables if t.source is p.source]
@@ -43,7 +46,7 @@ def _look_up(look: Look) -> Steps[Data]:
         near = [table.partitions.get("") for table in tables]
         if not any(near):
             near = [partition for table in tables for partition in table.partitions.values()]
-    rows = [row for partition in near if partition and (row := _row(partition, name or ""))]
+    rows = [row for partition in near if partition and (row := shown_row(partition, name or ""))]
     # Of two scopes with one name, the one that has it may not be the one that was meant.
     if len(rows) > 1 or (rows and len(places) > 1):
         return {"choices": [entity_row(row) for row in rows[:ROWS_PER_PAGE]], "total": len(rows)}
@@ -58,11 +61,6 @@ def _look_up(look: Look) -> Steps[Data]:
     if not (kind and name):
         return {"key": key, "absent": {"why": ["the address needs a kind and a name"]}}
     return {"key": key, "absent": absence(look, Query(key["kind"], key["source"], key["scope"], name))}
-
-
-def _row(partition: Partition, name: str) -> Row | None:
-    row = partition.rows.get(name)
-    return row if row is not None and row.feed.shows(partition) else None
 
 
 def _departure(past: "Past", key: Data, until: str | None) -> Data | None:
@@ -83,6 +81,7 @@ def _describe(look: Look, row: Row) -> Steps[Data]:
     found = entity_row(row, with_cells=True, wide=True)
     answer = {
         "entity": found | {"kind_title": kind_title(table)},
+        "timeline": timeline_of(row.key),
         **caveats(look, Query(table.kind.name, table.source.name, scope, row.name)),
     }
     try:
@@ -136,7 +135,7 @@ def _follow(look: Look, place: Place, tie: Tie) -> Steps[list[Row]]:
         for scope in list(table.partitions) if tie.scopes is None else dict.fromkeys(tie.scopes or [place.scope]):
             if (partition := table.partitions.get(scope)) is None:
                 continue
-            rows = shown_rows(partition) if tie.name is None else [*filter(None, [_row(partition, tie.name)])]
+            rows = shown_rows(partition) if tie.name is None else [*filter(None, [shown_row(partition, tie.name)])]
             for part in slices(rows):
                 found += part if tie.test is None else [row for row in part if tie.test(row.value)]
                 if look.is_due():

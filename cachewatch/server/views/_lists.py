@@ -4,13 +4,13 @@ import bisect
 import heapq
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from cachewatch.cache import SLICE, Level, Partition, Row, natural_order
 
 from ._answers import Data, Look, Steps
-from ._rows import ROWS_PER_PAGE, WORST_FIRST, by_level, entity_row, health_of, page_of, shown_rows, tally
+from ._rows import ROWS_PER_PAGE, WORST_FIRST, by_level, chosen_level, entity_row, health_of, page_of, shown_rows, tally
 
 T = TypeVar("T")
 
@@ -21,16 +21,16 @@ def slices(items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[start : start + SLICE] for start in range(0, len(items), SLICE))
 
 
-def in_order(look: Look, names: Sequence[str]) -> Steps[list[str]]:
-    """As people count: web/2 comes before web/10."""
+def in_order(look: Look, items: Sequence[T], key: Callable[[Any], Any] = natural_order) -> Steps[list[T]]:
+    """Sorted in slices; by default as people count, so that web/2 comes before web/10."""
     runs = []
-    for part in slices(names):
-        runs.append(sorted(part, key=natural_order))
+    for part in slices(items):
+        runs.append(sorted(part, key=key))
         if look.is_due():
             yield
     ordered = []
-    for name in heapq.merge(*runs, key=natural_order) if len(runs) != 1 else runs[0]:
-        ordered.append(name)
+    for item in heapq.merge(*runs, key=key) if len(runs) != 1 else runs[0]:
+        ordered.append(item)
         if not len(ordered) % SLICE and look.is_due():
             yield
     return ordered
@@ -97,7 +97,7 @@ def entity_list(
         if look.is_due():
             yield
     counts = {level: count for level in levels if (count := sum(each[level] for _, each in tallies))}
-    chosen = [level for level in WORST_FIRST if not first and level == look.text("show")] or levels
+    chosen = (only,) if not first and (only := chosen_level(look)) else levels
     size, total = first or ROWS_PER_PAGE, sum(counts.get(level, 0) for level in chosen)
     page = page_of(look, range(total), lambda position: position, size, "" if first else "page")
     skip = (page["page"] - 1) * size

@@ -29,7 +29,11 @@ from ._rows import (
     clip,
     colour_of,
     doubt_of,
+    full_name,
     health_of,
+    holds_jobs,
+    is_bookkeeping,
+    is_job,
     page_by_level,
     page_of,
     scope_label,
@@ -83,12 +87,13 @@ def overview(look: Look) -> Steps[Data]:
     several = len({model.source.name for group in models.values() for model in group}) > 1
     yield
     lines = sorted(map(source_line, sources), key=lambda line: WORST_FIRST.index(line["level"]))
+    is_counted = not look.is_past and doubt_of(list(look.state.not_live)) != "incomplete"
     return {
         "models": page_by_level(look, models, functools.partial(_model_tile, with_source=several), _TILES_PER_PAGE),
         "others": others,
         "sources": lines[:_SOURCES_SHOWN],
         "source_count": len(lines),
-        "entities": None if look.is_past else sum(map(len, look.state.tables(None, None))),
+        "entities": sum(map(len, look.state.tables(None, None))) if is_counted else None,
         "unfinished": budget.ran_out,
     }
 
@@ -209,7 +214,7 @@ def _model_tile(model: _Model, *, with_source: bool) -> Data:
     return tile | {
         "troubles": [
             {
-                "title": clip(f"machine {each.agent}" if each.agent[:1].isdigit() else each.agent, 120),
+                "title": clip(full_name("machine", each.agent), 120),
                 "status": clip(each.status, 80),
                 "reason": clip(each.message, 200),
             }
@@ -228,9 +233,15 @@ def _waiting(feeds: list[FeedState]) -> str:
 
 def _kinds(look: Look, source: SourceState, tables: list[Table], budget: _Budget) -> Steps[Data | None]:
     """A source that has yet to tell of its kinds or models has a tile of its own, so that it does not vanish."""
-    tiles = []
+    tiles, has_jobs = [], bool(look.served.job_views) and holds_jobs(source)
     for table in tables:
-        tiles.append((yield from _kind_tile(look, table, budget)))
+        tile = yield from _kind_tile(look, table, budget)
+        if has_jobs and is_job(table):
+            title = "Jobs under way" if is_bookkeeping(table) else "Finished jobs"
+            counts = tile["counts"] and {"job": tile["counts"]["entity"]}
+            tiles.append(tile | {"title": title, "view": "jobs", "counts": counts})
+        elif not (has_jobs and is_bookkeeping(table)):
+            tiles.append(tile)
     feeds = [feed for feed in source.feeds.values() if not feed.only_patches]
     if not tiles and not source.carried() and (note := _waiting(feeds)):
         tile = {"title": source.name, "source": source.name, "level": "unknown", "doubt": "incomplete"}
@@ -238,8 +249,14 @@ def _kinds(look: Look, source: SourceState, tables: list[Table], budget: _Budget
     if not tiles or not (source.feeds or any(source.tables.values())):
         return None
     tiles.sort(key=lambda tile: WORST_FIRST.index(tile["level"]))
-    is_cluster = any(table.kind.origin == "kubernetes" for table in source.tables.values())
-    return {"source": source.name, "tiles": tiles[:_KINDS_SHOWN], "total": len(tiles), "is_cluster": is_cluster}
+    rest = (
+        f"All {len(tiles):,} kinds" if len(tiles) > _KINDS_SHOWN else "Namespaces" if _is_cluster(source) else "Browse"
+    )
+    return {"source": source.name, "tiles": tiles[:_KINDS_SHOWN], "rest": rest}
+
+
+def _is_cluster(source: SourceState) -> bool:
+    return any(table.kind.origin == "kubernetes" for table in source.tables.values())
 
 
 def _kind_tile(look: Look, table: Table, budget: _Budget) -> Steps[Data]:
@@ -276,7 +293,7 @@ def _tile(
         if look.is_due():
             yield
     worst = heapq.nsmallest(_TROUBLES_SHOWN, troubled, key=lambda row: health_of(row).level != "red")
-    noun = "object" if any(table.kind.origin == "kubernetes" for table in source.tables.values()) else "entity"
+    noun = "object" if _is_cluster(source) else "entity"
     return {
         "source": source.name,
         "level": colour_of({**counts, "unknown": 1} if unread or doubt in ("incomplete", "checking") else counts),

@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -95,6 +96,16 @@ def shown_rows(partition: Partition) -> list[Row]:
     return [row for row in rows if row.feed not in hidden] if hidden else rows
 
 
+def shown_row(partition: Partition, name: str) -> Row | None:
+    row = partition.rows.get(name)
+    return row if row is not None and row.feed.shows(partition) else None
+
+
+def chosen_level(look: Look) -> Level | None:
+    """The one that the address narrows a list to."""
+    return next((level for level in WORST_FIRST if level == look.text("show")), None)
+
+
 def by_level(look: Look, partition: Partition, rows: list[Row] | None = None) -> Steps[dict[Level, list[Row]]]:
     """Every level, worst first, with its rows: in no order, unless they are given."""
     groups: dict[Level, list[Row]] = {level: [] for level in WORST_FIRST}
@@ -155,11 +166,16 @@ def scope_label(source: SourceState, scope: str) -> str:
     return clip(name, 200) + (f" ({scope[:8]})" if len(source.scopes_called(name)) > 1 else "")
 
 
+def full_name(kind: str, name: str) -> str:
+    """A bare number, as machines have, needs its kind beside it."""
+    return f"{kind} {name}" if re.match(r"\d+(/|$)", name) else name
+
+
 def job_title(action: str, subject: str, entity: Sequence[str] | None) -> str:
-    """`entity` is the key that a trigger fired for. A bare number, as machines have, needs its kind beside it."""
+    """`entity` is the key that a trigger fired for."""
     if entity:
         _, kind, _, name = entity
-        subject = f"{kind} {name}" if name[:1].isdigit() else name
+        subject = full_name(kind, name)
     return clip(f"{action} for {subject}", 200)
 
 
@@ -212,6 +228,6 @@ def page_by_level(
     look: Look, groups: Mapping[Level, Sequence[T]], draw: Callable[[T], object], size: int = ROWS_PER_PAGE
 ) -> Data:
     """As `page_of`: worst first, or only the level that `show` names. Its `counts` are for the page's `levelChips`."""
-    levels = [level for level in WORST_FIRST if level == look.text("show")] or WORST_FIRST
+    levels = (only,) if (only := chosen_level(look)) else WORST_FIRST
     items = [item for level in levels for item in groups.get(level, ())]
     return page_of(look, items, draw, size) | {"counts": {level: len(each) for level, each in groups.items() if each}}

@@ -30,6 +30,7 @@ from ._answers import Data, Look, Steps
 from ._rows import (
     JOB_WORDS,
     WORST_FIRST,
+    chosen_level,
     clip,
     entity_row,
     health_of,
@@ -37,6 +38,7 @@ from ._rows import (
     is_job,
     page_of,
     scope_label,
+    shown_row,
     shown_rows,
 )
 
@@ -129,7 +131,7 @@ class _Search:
 
     @show.default
     def _chosen_level(self) -> str | None:
-        return next((level for level in WORST_FIRST if level == self.look.text("show")), None)
+        return chosen_level(self.look)
 
     def kind_words(self, table: Table) -> list[str]:
         if table not in self._kind_words:
@@ -162,8 +164,8 @@ class _Search:
         """It needs no look at the other entities."""
         names = {self.text, *self.text.split(), *self.words}
         for partition in (yield from self.partitions()):
-            if rows := [partition.rows[name] for name in names if name in partition.rows]:
-                yield from self.scan([row for row in rows if row.feed.shows(partition)], self.place(partition))
+            if rows := [row for name in names if (row := shown_row(partition, name))]:
+                yield from self.scan(rows, self.place(partition))
             if self.look.is_due():
                 yield
 

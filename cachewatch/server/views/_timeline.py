@@ -1,22 +1,30 @@
 """Health over time: the lanes of a scope's units or Pods, and the failures of a scope or of the fleet."""
 
-import heapq
-from bisect import insort
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import attrs
 
 from cachewatch.base import BadQuery
-from cachewatch.cache import SLICE, Health, Key, Query, Selection, Table, at, differences, natural_order
+from cachewatch.cache import Health, Key, Query, Selection, Table, at, differences, natural_order
 from cachewatch.reading import PastChange, engine_of
 
 from ._answers import Data, Look, Steps
 from ._changes import entry, identify, is_about_status
+from ._lists import in_order
 from ._rows import WORST_FIRST, clip, health_of, page_of, scope_label, shown_rows
 from ._trail import Trail, healths, is_chatter, walk
 
 _LANE_KINDS = ("unit", "pods")
+#: Each has a timeline of its own units or Pods.
+_WORKLOADS = (
+    "application",
+    "deployments.apps",
+    "statefulsets.apps",
+    "daemonsets.apps",
+    "replicasets.apps",
+    "jobs.batch",
+)
 #: Their health only sums up that of others.
 _SUMS = ("model", "application", "replicasets")
 _LANES_PER_PAGE = 30
@@ -25,6 +33,7 @@ _MOST_MARKS = 200
 _MOST_EXAMINED = 5000
 _LONGEST_SPAN = 366 * 86400
 _DAY = 86400
+_MARGIN = 30
 #: Failures in one scope with no longer between them are one incident.
 _PAUSE = 300
 #: Feeds may bring a cause a moment after its effect.
@@ -168,6 +177,13 @@ def _brief(look: Look, incidents: list[Data], size: int) -> Data:
     return page_of(look, incidents, draw, _INCIDENTS_SHOWN, "incidents")
 
 
+def timeline_of(key: Key) -> Data | None:
+    """The parameters of the timeline that has the entity, or what belongs to it."""
+    if not key.scope or key.kind not in (*_WORKLOADS, *_LANE_KINDS, "model"):
+        return None
+    return {"source": key.source, "scope": key.scope, "application": key.name if key.kind in _WORKLOADS else None}
+
+
 async def incidents(look: Look) -> Data:
     """What began to fail in the last day, in any scope."""
     story = _Story(look)
@@ -207,7 +223,8 @@ async def timeline(look: Look) -> Data:
     named = (each["in"] for each in (*story.edits, *story.failures))
     return {
         "in": label or next(named, query.scope or query.source),
-        "since": until - int(text),
+        # A short record would be a sliver at the end of an empty span.
+        "since": max(until - int(text), trail.since - max(_MARGIN, (until - trail.since) / 10)),
         "until": until,
         "known_since": trail.since,
         "is_cut": trail.older is not None,
@@ -248,26 +265,21 @@ def _standing(look: Look, query: Query, application: str | None) -> Steps[tuple[
             if look.is_due():
                 yield
     scope = selection.scope or ""
+    if not scope and any(any(table.partitions) for table in selection.tables):
+        return f"{query.source}, outside its models or namespaces", found
     return next((scope_label(each, scope) for each in selection.sources if each.scope_name(scope)), ""), found
 
 
 def _in_order(look: Look, rows: dict[Key, Health], story: _Story) -> Steps[list[Key]]:
     """By the worst health of the span. An entity of another kind gets a lane if it was troubled."""
-    runs: list[list[tuple[int, list[str | int], Key]]] = [[]]  # sorted one by one, so that no slice is long
+    ranked = []
     for key in rows.keys() | story.turns.keys():
         seen = [each for turn in story.turns.get(key, ()) for each in (turn.before, turn.after) if each] or [rows[key]]
         if key in rows or key.kind in _LANE_KINDS or any(map(_severity, seen)):
-            insort(runs[-1], (min(WORST_FIRST.index(each.level) for each in seen), natural_order(key.name), key))
-            if len(runs[-1]) == SLICE:
-                runs.append([])
+            ranked.append((min(WORST_FIRST.index(each.level) for each in seen), natural_order(key.name), key))
         if look.is_due():
             yield
-    order: list[Key] = []
-    for *_, key in heapq.merge(*runs):
-        order.append(key)
-        if look.is_due():
-            yield
-    return order
+    return [key for *_, key in (yield from in_order(look, ranked, tuple))]
 
 
 def _segments(turns: list[_Turn], last: Health | None, trail: Trail, until: float) -> list[Data]:

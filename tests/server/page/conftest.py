@@ -1,9 +1,11 @@
 import contextlib
+import time
 
 import pytest
 from playwright.sync_api import expect
 
 import cachewatch
+from cachewatch import juju
 from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
 from tests.support.browser import Background, open_browser
@@ -44,6 +46,9 @@ def demo():
     """One daemon with an hour of history and an incident 20 minutes ago, for the tests that only look."""
     with Daemon("--demo") as daemon:
         daemon.wait_ready()
+        ready = time.time()
+        # However long ago the daemon started.
+        daemon.in_incident = lambda: f"{int(time.time() - ready) + 15 * 60}s"
         yield daemon
 
 
@@ -74,6 +79,13 @@ def shop(background, fake):
     model = background.call(fake.add_model, "shop")
     background.call(model.add_application, "web", units=2)
     return model
+
+
+@pytest.fixture
+def follow(fake, embed):
+    """As `serve`, but from this process. Gives the address."""
+    login = {"endpoints": fake.endpoints, "ca_cert": fake.ca_cert, "user": "admin", "password": fake.password}
+    return lambda: embed(juju.Source("prod", **login))
 
 
 @pytest.fixture

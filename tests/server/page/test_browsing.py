@@ -1,21 +1,16 @@
 """The tables of scopes and kinds, and the view of one entity."""
 
-import json
 import re
 from datetime import UTC, datetime, timedelta
 
-import attrs
 import pytest
 from playwright.sync_api import expect
 
 import cachewatch
+from cachewatch.server import open_server
 from cachewatch.testing import generate_fleet
-from tests.support.browser import MARKUP, link
-from tests.support.daemon import Daemon, fetch
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
+from tests.support.browser import MARKUP, TASK, Background, Task, link, region, saved, thing, view
+from tests.support.daemon import Daemon
 
 
 def names(area):
@@ -34,7 +29,7 @@ def expect_cells(area, name, **cells):
 def test_the_demo_leads_from_a_red_tile_to_its_failing_unit_and_back_at_a_past_moment(page, demo):
     requested = []
     page.on("request", lambda request: requested.append(request.url))
-    page.goto(f"{demo.url}/#/?at=19m")
+    page.goto(f"{demo.url}/#/?at={demo.in_incident()}")
     page.locator(".tile.red", has_text="admin/shop").click()
     attention = region(page, "Needs attention")
     unit = attention.locator("tr", has_text="checkout/").first
@@ -55,7 +50,7 @@ def test_the_demo_leads_from_a_red_tile_to_its_failing_unit_and_back_at_a_past_m
     assert all(url.startswith(demo.url) for url in requested)
 
 
-def test_a_model_shows_what_juju_status_does_and_each_entity_leads_to_its_ties(page, background, shop, serve):
+def test_a_model_shows_what_juju_status_does_and_each_entity_leads_to_its_ties(page, background, shop, follow):
     application = "a-rather-long-name-for-an-application-of-the-payments-team"
 
     def build():
@@ -72,7 +67,7 @@ def test_a_model_shows_what_juju_status_does_and_each_entity_leads_to_its_ties(p
         shop.add("offer", "site", application_name="web")
 
     background.call(build)
-    page.goto(serve().url + "/#/browse?scope=shop")
+    page.goto(follow() + "/#/browse?scope=shop")
     expect_cells(region(page, "Needs attention"), "web/1", Status="failed", Message="resolver loop error")
     units, machines = region(page, "Units"), region(page, "Machines and containers")
     expect(names(units)).to_have_text(["web/1", "agent/1", f"{application}/0", "web/0", "agent/0"])
@@ -151,6 +146,10 @@ def test_long_lists_are_paged_and_filtered_by_the_daemon(page, background, fake,
     background.call(build)
     daemon = serve()
     page.goto(daemon.url + "/#/browse?scope=shop")
+    link(page, "15 of 22: show all", "Units").click()
+    expect(names(page)).to_have_count(22)
+    expect(page.locator("h1")).to_be_in_viewport()
+    page.go_back()
     link(page, "15 of 21: show all", "Needs attention").click()
     expect(names(page)).to_have_text(["web", *(f"web/{number}" for number in range(2, 22))])
     page.goto(daemon.url + "/#/browse?kind=units&page=x")
@@ -175,7 +174,7 @@ def test_long_lists_are_paged_and_filtered_by_the_daemon(page, background, fake,
         assert listed(scope=scope) == [each for each in every if each[0] == scope]
 
 
-def test_upstream_text_stays_text_and_fits_a_narrow_screen(page, background, fake, serve):
+def test_upstream_text_stays_text_and_fits_a_narrow_screen(page, background, fake, follow):
     def build():
         model = fake.add_model(MARKUP)
         model.add_application("__proto__", units=1, workload_version=MARKUP)
@@ -183,7 +182,7 @@ def test_upstream_text_stays_text_and_fits_a_narrow_screen(page, background, fak
 
     background.call(build)
     page.set_viewport_size({"width": 340, "height": 700})
-    page.goto(serve().url)
+    page.goto(follow())
     for target in (page.locator(".tile.red"), link(page, "__proto__/1"), link(page, "__proto__", "Application")):
         expect(target).to_be_visible()
         expect(page.locator("main")).to_contain_text(rf"{MARKUP} \u001b[2J \u202egnp.exe é😀")
@@ -194,14 +193,8 @@ def test_upstream_text_stays_text_and_fits_a_narrow_screen(page, background, fak
     expect(page.locator("h1")).to_have_text("__proto__")
 
 
-@attrs.frozen
-class Task:
-    state: str
-    detail: object = None
-
-
 def test_any_other_kind_can_be_browsed_and_its_fields_are_bounded(page, background, embed):
-    source = cachewatch.PushSource("odd", [cachewatch.Kind("task", Task)])
+    source = cachewatch.PushSource("odd", [TASK])
     url, name = embed(source), "a/b?c=d&e#f%20 +é"
     detail = {"big": 2**63 - 1, "long": "x" * 5000 + "end", "none": None, "many": list(range(300))}
     background.run(source.snapshot, [cachewatch.Put("task", name, Task("done", detail), "s p&ce")])
@@ -218,7 +211,7 @@ def test_any_other_kind_can_be_browsed_and_its_fields_are_bounded(page, backgrou
 
 
 def test_an_entity_is_not_green_while_it_cannot_be_decoded(page, background, embed):
-    source = cachewatch.PushSource("work", [cachewatch.Kind("task", Task)])
+    source = cachewatch.PushSource("work", [TASK])
     url, done = embed(source), cachewatch.Put("task", "a", Task("done"))
     page.goto(url + "/#/entity?kind=task&name=a")
     expect(page.locator("main")).to_contain_text("It may exist")
@@ -237,25 +230,17 @@ def test_an_entity_is_not_green_while_it_cannot_be_decoded(page, background, emb
 
 
 def test_a_list_stays_in_order_as_names_come_and_go(background, embed):
-    source = cachewatch.PushSource("work", [cachewatch.Kind("task", Task)])
+    source = cachewatch.PushSource("work", [TASK])
     url = embed(source)
     background.run(source.snapshot, [cachewatch.Put("task", f"t{n}", Task("done")) for n in range(2500, 0, -2)])
 
     def first(asking):
-        answer = fetch(url, "/page/api/browse", kind="task", asking=asking).json()
-        return [item["name"] for item in answer["data"]["list"]["items"]]
+        return [item["name"] for item in view(url, "browse", kind="task", asking=asking)["list"]["items"]]
 
     assert first(1) == [f"t{n}" for n in range(2, 102, 2)]
     new = [cachewatch.Put("task", "t9", Task("done")), cachewatch.Put("task", "t2000", Task("failed"))]
     background.run(source.push, [*new, cachewatch.Remove("task", "t4")])
     assert first(2)[:6] == ["t2000", "t2", "t6", "t8", "t9", "t10"]
-
-
-def thing(kind, name, *, group="", namespace="shop", owner=None, **parts):
-    metadata = {"name": name, "uid": f"uid-{name}", **({"namespace": namespace} if namespace else {})}
-    if owner:
-        metadata["ownerReferences"] = [{"kind": owner[0], "name": owner[1], "uid": f"uid-{owner[1]}"}]
-    return {"apiVersion": f"{group}v1", "kind": kind, "metadata": metadata, **parts}
 
 
 def pod(name, phase, *, init=(), owner=None, **status):
@@ -305,11 +290,26 @@ def cluster(tmp_path_factory):
         event("of-a-namesake", 5, 1, kind="Pod", name="crashing", namespace="shop", uid="uid-earlier"),
         event("of-the-node", 5, 1, kind="Node", name="one", uid="one"),
     ]
-    path = tmp_path_factory.mktemp("cluster") / "saved.json"
-    path.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
-    with Daemon("--file", path) as daemon:
-        daemon.wait_ready()
-        yield daemon.url
+    with Background() as background:
+        cache = background.enter(cachewatch.open_cache(saved(tmp_path_factory.mktemp("cluster"), items)))
+        background.run(cache.ready)
+        yield background.enter(open_server(cache, listen="127.0.0.1:0")).url
+
+
+def test_the_tiles_of_a_cluster_agree_with_kubectl(page, cluster):
+    page.goto(cluster)
+    expect(page.locator(".tile.red", has_text="pods").locator("li")).to_have_text(
+        [
+            re.compile("^crashing in shop Init:CrashLoopBackOff"),
+            "killed in shop OOMKilled: web: OOMKilled",
+            "and 1 more",
+        ]
+    )
+    expect(page.locator(".tile.red", has_text="deployments")).to_contain_text("FailedCreate: exceeded quota")
+    expect(page.locator(".tile.yellow", has_text="nodes")).to_contain_text("one Ready,SchedulingDisabled")
+    expect(page.locator(".tile.busy")).to_contain_text("jobs")
+    page.get_by_role("searchbox").fill("oomkilled")
+    expect(names(page)).to_have_text(["killed"])
 
 
 def test_a_namespace_agrees_with_kubectl(page, cluster):
@@ -324,6 +324,8 @@ def test_a_namespace_agrees_with_kubectl(page, cluster):
     expect(pods.locator(".status.red")).to_have_text(["Init:CrashLoopBackOff", "OOMKilled", "NodeLost"])
     expect(region(page, "deployments.apps").locator(".status.red")).to_have_text("FailedCreate")
     expect_cells(region(page, "jobs.batch"), "backup", Status="Running")
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator(".scrolls").evaluate_all("all => all.every(each => each.scrollWidth <= each.clientWidth)")
     link(page, "one", "pods").click()
     expect(page.locator(".title .status.yellow")).to_have_text("Ready,SchedulingDisabled")
     expect(names(region(page, "Pods"))).to_have_text(["crashing", "killed", "lost", "sidecar"])
@@ -332,7 +334,7 @@ def test_a_namespace_agrees_with_kubectl(page, cluster):
 
 def test_a_replica_has_the_same_tables_and_ties(demo, cluster):
     def ties(url, **place):
-        found = fetch(url, "/page/api/entity", **place).json()["data"]["ties"]
+        found = view(url, "entity", **place)["ties"]
         return {tie["title"]: sorted(item["name"] for item in tie["items"]) for tie in found}
 
     for url, place, title in [
@@ -355,7 +357,9 @@ def test_an_object_leads_to_its_owners_children_and_events(page, cluster):
     link(page, "crashing", "About").click()
     link(page, "one", "Node").click()
     link(page, "sidecar", "Pods").click()
+    expect(link(page, "Timeline")).to_have_attribute("href", "#/timeline?source=k8s&scope=shop")
     link(page, "web", "Owners").click()
+    expect(link(page, "Timeline")).to_have_attribute("href", "#/timeline?source=k8s&scope=shop&application=web")
     expect(names(region(page, "Owns"))).to_have_text(["sidecar"])
     page.goto(f"{cluster}/#/entity?kind=Pod&name=killed")
     expect(region(page, "Owners")).to_contain_text("ReplicaSet old is not in the cache")

@@ -14,7 +14,7 @@ from cachewatch.control import Control, JobFailed, TerminalError, open_control
 from cachewatch.daemon._job_views import JOB_VIEWS
 from cachewatch.server import Settings, bind
 from cachewatch.testing import ScriptedSource
-from tests.support.browser import MARKUP, link
+from tests.support.browser import MARKUP, expect_live, link, view
 from tests.support.daemon import fetch
 from tests.support.waiting import eventually
 
@@ -145,12 +145,9 @@ def test_pools_show_what_is_used_and_why_jobs_wait(page, site):
 
 
 def test_a_replica_and_the_past_have_the_jobs_too(background, site):
-    def view(url, name, **parameters):
-        return fetch(url, f"/page/api/{name}", **parameters).json().get("data")
-
     site.submit("repair", "web", wait=True)
     running = site.submit("hold", "db")
-    eventually(lambda: view(site.url, "jobs")["under_way"]["items"][0]["status"] == "running")
+    eventually(lambda: [job["status"] for job in view(site.url, "jobs")["under_way"]["items"]] == ["running"])
     expected, then = {name: view(site.url, name) for name in ("jobs", "pools")}, datetime.now(UTC).isoformat()
     replica = serve_with_jobs(background, background.enter(cachewatch.open_cache(cachewatch.UpstreamSource(site.url))))
     eventually(lambda: {name: view(replica, name) for name in expected} == expected)
@@ -179,6 +176,7 @@ def test_one_job_is_one_entry_in_changes_and_it_leads_to_the_job(page, backgroun
     eventually(lambda: fetch(site.url, "/v1/history", kind="job-history").json().get("items"))
     page.reload()
     expect(page.locator("main a[href^='#/entity'][href*='source=store']")).to_have_text(["repair for web"])
+    expect(page.locator("ol.changes > li", has_text="repair for web")).to_contain_text("fatal: ")
     link(page, "repair for web").click()
     expect(fact(page, "Trigger")).to_have_text("host-down")
 
@@ -186,18 +184,18 @@ def test_one_job_is_one_entry_in_changes_and_it_leads_to_the_job(page, backgroun
 def test_the_demo_shows_its_jobs(page, demo):
     page.goto(f"{demo.url}/#/jobs?trigger=application-deployed")
     expect(page.locator("td.name").first).to_contain_text("inspect for ")
+    page.goto(f"{demo.url}/#/jobs?at={demo.in_incident()}")
+    expect(page.locator(".empty")).to_contain_text("History has no record")
+    link(page, "Back to now").click()
+    expect_live(page)
+    link(page, "Overview").click()
+    tiles = page.get_by_role("region", name="store").locator(".tile h3")
+    expect(tiles).to_have_count(2)
+    tiles.filter(has_text="Finished jobs").click()
+    expect(page.locator("h1")).to_have_text("Jobs")
 
 
 def test_a_daemon_without_jobs_says_so(page, embed):
     page.goto(f"{embed(ScriptedSource('lab', [Kind('host', Host)]))}/#/jobs")
     expect(page.locator(".empty")).to_contain_text("has no jobs")
     expect(page.get_by_role("navigation", name="Sections")).not_to_contain_text("Jobs")
-
-
-def test_a_job_is_one_entry_among_the_changes_and_leads_to_its_outcome(page, site):
-    site.submit("repair", "db", wait=True)
-    page.goto(site.url + "/#/changes?source=store")
-    expect(page.locator("ol.changes > li:not(.gap)")).to_have_text([re.compile("^repair for db.*fatal: ")])
-    link(page, "repair for db").click()
-    expect(page.locator("h1")).to_have_text("repair for db")
-    expect(page.locator("main")).to_contain_text("still trying")

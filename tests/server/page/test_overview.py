@@ -1,6 +1,5 @@
 """The overview: its tiles, and what they say."""
 
-import json
 import re
 
 from playwright.sync_api import expect
@@ -55,9 +54,9 @@ def test_tiles_have_the_colours_of_the_summaries(page, background, fake, serve):
     assert list(dict.fromkeys(colours)) == ["red", "yellow", "green"]
 
 
-def test_the_browser_is_told_to_refuse_markup_and_inline_scripts(browser, serve):
+def test_the_browser_is_told_to_refuse_markup_and_inline_scripts(browser, demo):
     tab = browser.new_page()
-    policy = tab.goto(serve().url).headers["content-security-policy"]
+    policy = tab.goto(demo.url).headers["content-security-policy"]
     attempt = "() => { try { document.body.innerHTML = '<b>x</b>' } catch (error) { return error.name } }"
     assert tab.evaluate(attempt) == "TypeError"
     assert policy.startswith("default-src 'none'; script-src 'self';")
@@ -109,34 +108,6 @@ def test_a_models_tile_says_why_and_counts_and_names_as_the_commands_do(page, ba
     names = {"bob/shop", f"admin/{MARKUP}", *(f"admin/twin ({twin.uuid[:8]})" for twin in twins)}
     assert names < set(tile_colours(page))
     assert page.locator("main img, main script").count() == 0
-
-
-def test_the_tiles_of_a_cluster_agree_with_kubectl(page, tmp_path):
-    def thing(kind, name, status, group="", **spec):
-        metadata = {"name": name, **({} if kind == "Node" else {"namespace": "shop"})}
-        return {"apiVersion": f"{group}v1", "kind": kind, "metadata": metadata, "spec": spec, "status": status}
-
-    def condition(name, holds, **more):
-        return {"conditions": [{"type": name, "status": str(holds), **more}]}
-
-    killed = {"name": "web", "state": {"terminated": {"reason": "OOMKilled", "exitCode": 137}}}
-    quota = condition("ReplicaFailure", True, reason="FailedCreate", message="exceeded quota")
-    items = [
-        thing("Pod", "a", {"phase": "Failed", "containerStatuses": [killed]}, containers=[{"name": "web"}]),
-        thing("Pod", "b", {"phase": "Unknown", "reason": "NodeLost", **condition("Ready", False)}),
-        thing("Deployment", "web", {"readyReplicas": 3, **quota}, "apps/", replicas=3),
-        thing("Node", "one", condition("Ready", True), unschedulable=True),
-        thing("Job", "backup", {"active": 1}, "batch/"),
-    ]
-    (tmp_path / "saved.json").write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
-    with Daemon("--file", tmp_path / "saved.json") as daemon:
-        page.goto(daemon.url)
-        expect(page.locator(".tile.red", has_text="pods").locator("li")).to_have_text(
-            ["a in shop OOMKilled: web: OOMKilled", "b in shop NodeLost"]
-        )
-        expect(page.locator(".tile.red", has_text="deployments")).to_contain_text("FailedCreate: exceeded quota")
-        expect(page.locator(".tile.yellow")).to_contain_text("one Ready,SchedulingDisabled")
-        expect(page.locator(".tile.busy")).to_contain_text("jobs")
 
 
 def test_an_optional_source_that_is_down_keeps_a_tile(page, background, fake, shop, serve):

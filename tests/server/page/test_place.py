@@ -66,9 +66,9 @@ def test_a_next_page_opens_at_its_start_and_every_way_back_keeps_the_place(page,
         assert page.evaluate(recall) == 7
 
 
-def test_a_link_opens_at_the_top_and_back_returns_to_it(page, background, fake, serve):
+def test_a_link_opens_at_the_top_and_back_returns_to_it(page, background, fake, follow):
     background.call(generate_fleet, fake, models=60, units=60)
-    page.goto(serve().url + "/#/?page=999")
+    page.goto(follow() + "/#/?page=999")
     expect(page.locator(".pager")).to_contain_text("49 to 61 of 61")
     link(page, "Previous").click()
     expect(page.locator(".pager")).to_contain_text("25 to 48 of 61")
@@ -98,11 +98,11 @@ def test_a_narrow_table_hides_nothing_to_the_right(page, background, embed):
 
 
 def test_the_past_is_marked_carried_in_every_link_and_left_for_now(page, demo):
-    page.goto(demo.url + "/#/?at=15m")
+    page.goto(f"{demo.url}/#/?at={demo.in_incident()}")
     expect(page).to_have_url(re.compile(r"#/\?at=\d{4}-.*Z$"))  # which means the same to whoever is sent it
     moment = page.url.partition("at=")[2]
     expect(page.locator(".tile").first).to_contain_text(re.compile(r"admin/shop.*Failing.*hook failed"))
-    expect(page.locator(".banner.past")).to_contain_text("15m ago")
+    expect(page.locator(".banner.past")).to_contain_text(re.compile(r", \d+m ago"))
     expect(page).to_have_title(re.compile("^PAST"))
     expect(page.locator("#session")).to_have_text("Past")
     for tile_or_section in page.locator(".tile, #sections a").all():

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 import attrs
 from playwright.sync_api import expect
 
-from cachewatch import History, Kind, juju, kubernetes
+from cachewatch import History, Kind, juju
 from cachewatch.server.views import _search
 from cachewatch.testing import ScriptedSource
-from tests.support.browser import MARKUP, link
+from tests.support.browser import MARKUP, link, saved, thing, view
 from tests.support.daemon import fetch
 from tests.support.data import capture
 from tests.support.waiting import eventually
@@ -38,7 +38,7 @@ def hosts(name="lab", **values):
 
 def search(url, q, **more):
     eventually(lambda: fetch(url, "/readyz").status == 200)
-    return fetch(url, "/page/api/search", q=q, **more).json()["data"]
+    return view(url, "search", q=q, **more)
 
 
 def names(url, q, **more):
@@ -89,12 +89,12 @@ def test_a_large_model_is_found_by_name_and_by_any_of_its_addresses(page, embed)
         assert names(url, f"machine {address}")[0] == name
 
 
-def test_reasons_and_messages_are_found(page, background, shop, serve):
+def test_reasons_and_messages_are_found(page, background, shop, follow):
     background.call(shop.set_agent_status, "web/1", "failed", "resolver loop error")
     pending = background.call(shop.add_machine)
     background.call(shop.set_agent_status, pending, "pending")
     background.call(shop.set_status, pending, "allocating", "no matching agent binaries (amd64)")
-    page.goto(f"{serve().url}/#/search?q=Resolver+loop")
+    page.goto(f"{follow()}/#/search?q=Resolver+loop")
     expect(page.locator("tbody tr")).to_have_text([re.compile("web/1.*failed.*resolver loop error")])
     page.get_by_role("searchbox").fill("agent binaries (amd64)")
     expect(page.locator("td.name")).to_have_text([pending])
@@ -148,24 +148,14 @@ def test_an_expression_is_put_only_to_the_kinds_that_have_its_fields(demo):
 
 
 def test_kubernetes_objects_are_found_and_secrets_are_not(embed, tmp_path):
-    def manifest(kind, name, labels=None, **fields):
-        metadata = {"name": name, "namespace": "shop", "uid": name, "resourceVersion": "1", "labels": labels or {}}
-        return {"apiVersion": "v1", "kind": kind, "metadata": metadata, **fields}
-
     spec = {"containers": [{"name": "app"}]}
     killed = {"name": "app", "state": {"terminated": {"reason": "OOMKilled", "exitCode": 137}}}
     items = [
-        manifest(
-            "Pod", "a", spec=spec, status={"phase": "Failed", "containerStatuses": [killed], "podIP": "10.0.0.10"}
-        ),
-        manifest("Pod", "b", {"app": "web"}, spec=spec, status={"podIPs": [{"ip": "10.0.0.1"}, {"ip": "fd00::1"}]}),
-        manifest("Secret", "login", data={"password": "aHVudGVyMg=="}),
+        thing("Pod", "a", spec=spec, status={"phase": "Failed", "containerStatuses": [killed], "podIP": "10.0.0.10"}),
+        thing("Pod", "b", labels={"app": "web"}, spec=spec, status={"podIPs": [{"ip": "10.0.0.1"}, {"ip": "fd00::1"}]}),
+        thing("Secret", "login", data={"password": "aHVudGVyMg=="}),
     ]
-    (tmp_path / "saved.json").write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
-    url = embed(
-        kubernetes.FileSource(tmp_path / "saved.json", lambda path: [path], name="k8s"),
-        hosts(web=Host(password="hunter2")),
-    )
+    url = embed(saved(tmp_path, items), hosts(web=Host(password="hunter2")))
     assert names(url, "oomkilled") == ["a"]
     assert names(url, "pod app=web") == names(url, "fd00::1") == ["b"]
     assert names(url, "10.0.0.1") == ["b", "a"]

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from cachewatch import History, kubernetes
 from cachewatch.testing import FakeKubernetes
-from tests.support.browser import MARKUP, Proxy, expect_live, link
+from tests.support.browser import MARKUP, Proxy, expect_live, link, region, view
 from tests.support.daemon import fetch
 from tests.support.waiting import eventually
 
@@ -31,11 +31,6 @@ def config_map(name, namespace="default", **data):
 
 def entries(page, text=None):
     return page.locator("ol.changes > li:not(.gap)", has_text=text)
-
-
-def view(url, name_of_view, **parameters):
-    answer = fetch(url, f"/page/api/{name_of_view}", **parameters).json()
-    return answer.get("data") or answer["error"]
 
 
 @pytest.fixture
@@ -69,6 +64,11 @@ def test_after_an_incident_the_overview_leads_to_what_failed_when_and_what_chang
     expect(incident).to_contain_text("config.max-connections: 500 → 5")
     expect(page.locator(".lane", has_text="checkout/0").locator(".stretch.red")).to_have_text("error")
     assert page.locator(".lane", has_text="checkout/0").locator(".hatched[title*='not running']").count()
+
+    page.locator("a.diamond[aria-label*='max-connections']").first.click()
+    expect(page.locator(".title")).to_contain_text("Newer changes are not listed")
+    expect(entries(page).first).to_contain_text("500 → 5")
+    page.go_back()
 
     incident.locator(".when").first.click()
     expect(page.locator(".banner.past")).to_contain_text("As it was on")
@@ -259,8 +259,12 @@ def test_pause_bookkeeping_and_a_break_in_the_connection(page, background, shop,
     page.get_by_role("button", name="Pause").click()
     background.call(shop.set_agent_status, "web/0", "executing", "running a hook")
     daemon.wait_until(lambda: len(view(daemon.url, "changes", scope="shop", kind="unit")["items"]) == 2)
-    page.reload()
-    expect(entries(page)).to_have_count(1)
+    link(page, "Feeds").click()
+    expect(page.locator("h1")).to_have_text("Feeds")
+    for move in (page.go_back, page.reload):
+        move()
+        expect(page.get_by_role("button", name="Resume")).to_be_visible()
+        expect(entries(page)).to_have_count(1)
     page.get_by_role("button", name="Resume").click()
     expect(entries(page)).to_have_count(2)
 
@@ -295,6 +299,7 @@ def test_a_workloads_lanes_are_troubled_first_paged_and_keep_deleted_pods(page, 
     expect(page.locator(".incident")).to_contain_text(re.compile("web-33Evicted.*removed at.*data.memory: 1Gi → 1Mi"))
     expect(page.get_by_role("slider")).to_have_count(int(history))
     assert view(url, "timeline", scope="default", span="-1")["parameter"] == "span"
+    assert view(url, "timeline", source="k8s")["in"] == "k8s, outside its models or namespaces"
 
 
 def test_a_kind_that_history_leaves_out_gets_no_lanes(background, cluster, watch):
@@ -302,3 +307,20 @@ def test_a_kind_that_history_leaves_out_gets_no_lanes(background, cluster, watch
     data = view(watch("pods", "configmaps", history=History(kinds=["!pods"])), "timeline", scope="default")
     assert not data["lanes"]["total"]
     assert "history leaves out pods of k8s" in data["doubts"]
+
+
+def test_a_turn_is_brief_beside_the_overview_and_a_lane_is_not_green_unwatched(page, background, fake, shop, follow):
+    page.goto(follow())
+    expect_live(page)
+    background.call(shop.set_status, "web/0", "blocked", "Needs a database")
+    turn = region(page, "Recent changes").locator("li", has_text="web/0")
+    expect(turn).to_contain_text("Needs a database")
+    expect(turn.locator(".difference")).to_have_count(0)
+    turn.get_by_role("button", name="Show the fields").click()
+    expect(turn).to_contain_text("workload_status.current: active → blocked")
+
+    link(page, "What happened").click()
+    state = page.locator(".lane", has_text="web/1").locator(".label .mark")
+    expect(state).to_have_class("mark green")
+    background.call(fake.faults.outage)
+    expect(state).to_have_class("mark unknown")

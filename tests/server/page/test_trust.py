@@ -3,9 +3,12 @@
 import re
 import signal
 
+import trio
 from playwright.sync_api import expect
 
-from tests.support.browser import Proxy, expect_live
+from cachewatch import Put
+from cachewatch.testing import ScriptedSource
+from tests.support.browser import TASK, Proxy, Task, expect_live
 from tests.support.daemon import fetch
 
 
@@ -18,9 +21,9 @@ def shop_tile(page):
     return page.locator(".tile", has_text="shop")
 
 
-def test_an_outage_goes_from_not_ready_to_live_to_stale_and_back(page, background, fake, shop, serve):
+def test_an_outage_goes_from_not_ready_to_live_to_stale_and_back(page, background, fake, shop, follow):
     outage = background.call(fake.faults.outage)
-    page.goto(serve().url)
+    page.goto(follow())
     expect_banner(page, "Not ready")
     expect(page.locator(".banner")).to_contain_text("prod/controller is starting")
     expect(page.get_by_role("region", name="Feeds")).to_contain_text("starting")
@@ -58,6 +61,40 @@ def test_a_model_that_cannot_be_read_is_unknown_and_alone_in_that(page, backgrou
     expect_live(page)
 
 
+def test_half_a_snapshot_stays_hidden(page, background, embed):
+    sent, go_on = trio.Event(), trio.Event()
+
+    class Halting(ScriptedSource):
+        async def watch(self, sink):
+            await sink.begin_snapshot()
+            await sink.send([Put("task", "early", Task("failed"), "team")])
+            sent.set()
+            await go_on.wait()
+            await sink.end_snapshot()
+            await trio.sleep_forever()
+
+    url = embed(Halting("work", [TASK], required=False), ScriptedSource("other", [TASK]))
+    background.run(sent.wait)
+    for fragment, text in [
+        ("", "remembers changes"),
+        ("browse?source=work", "incomplete"),
+        ("browse?source=work&kind=task", "incomplete"),
+        ("browse?source=work&scope=team", "It may exist"),
+        ("search?q=earl", "There may be other matches"),
+        ("changes?all=1", "No change was seen"),
+        ("timeline?scope=team", "No unit or Pod is known"),
+    ]:
+        page.goto("about:blank")
+        page.goto(f"{url}/#/{fragment}")
+        expect(page.locator("main")).to_contain_text(re.compile(text))
+        assert not re.search("early|1 entity|Nothing here", page.locator("main").inner_text()), fragment
+        assert not page.locator("main .mark.red").count(), fragment
+    page.goto(f"{url}/#/entity?source=work&kind=task&scope=team&name=early")
+    expect(page.locator("main")).to_contain_text("It may exist")
+    background.call(go_on.set)
+    expect(page.locator(".title .status")).to_have_text("failed")
+
+
 def test_a_restarted_daemon_is_found_again(page, background, shop, serve):
     background.call(shop.update, "application", "web", config={"password": "unchanged"})
     options = {"source": 'status_interval = "off"'}
@@ -90,8 +127,8 @@ def test_a_daemon_that_hangs_is_noticed(page, shop, serve):
     expect_live(page)
 
 
-def test_behind_a_path_prefix_it_goes_on_after_a_break(page, background, shop, serve):
-    proxy = Proxy(background, serve().url)
+def test_behind_a_path_prefix_it_goes_on_after_a_break(page, background, shop, follow):
+    proxy = Proxy(background, follow())
     page.goto(proxy.url + "/")
     expect_live(page)
     proxy.close()
@@ -164,7 +201,15 @@ def test_a_view_whose_answer_is_late_does_not_pass_for_live(page, demo):
     expect_live(page)
 
 
-def test_only_the_files_of_the_page_are_served(serve):
-    url = serve().url
+def test_nothing_is_live_while_the_daemon_cannot_tell_how_its_feeds_are(page, embed, monkeypatch):
+    monkeypatch.setattr("cachewatch.server.views._feeds._trouble", lambda look: 1 / 0)
+    page.goto(embed(ScriptedSource("work", [TASK])))
+    expect(page.locator("#session .status")).to_have_text("Unsure")
+    monkeypatch.undo()
+    expect_live(page)
+
+
+def test_only_the_files_of_the_page_are_served(demo):
+    url = demo.url
     assert fetch(url, "/page/main.js").headers.get_content_type() == "text/javascript"
     assert [fetch(url, f"/page/{name}").status for name in ("absent.js", "..%2F_page.py", "..")] == [404] * 3
