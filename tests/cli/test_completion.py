@@ -20,7 +20,7 @@ async def test_the_shell_completes_commands_kinds_and_the_daemons_models(tmp_pat
         return (await cli(env=words, default_server=it.url)).stdout.split()
 
     async with open_shop(tmp_path) as it:
-        assert await completed("cachewatch rec") == [f"{prefix}record"]
+        assert await completed("cachewatch rec") == [f"{prefix}record", f"{prefix}reconcilers"]
         assert await completed("cachewatch get ap") == [f"{prefix}application"]
         assert await completed("cachewatch wait settled -m s") == [f"{prefix}shop"]
 

@@ -142,11 +142,13 @@ def test_an_optional_source_that_is_down_after_a_restart_has_removed_nothing(
 
 
 @with_and_without_history
-def test_a_restart_from_an_older_save_is_no_rollback(page, background, fake, shop, serve, history):
+def test_a_restart_from_an_older_save_is_no_rollback(page, background, fake, shop, serve, tmp_path, history):
     options = {"top": 'state_dir = "state"\n' + "[history]" * history, "source": 'status_interval = "off"'}
     daemon = serve(**options)
     daemon.wait_ready()
     daemon.stop()  # which saves
+    [snapshot] = tmp_path.glob("state/*.snapshot")
+    older = snapshot.read_bytes()
     options["listen"] = daemon.url.removeprefix("http://")
     daemon = serve(**options)
     page.goto(daemon.url + "/#/changes?scope=shop&kind=unit")
@@ -163,6 +165,7 @@ def test_a_restart_from_an_older_save_is_no_rollback(page, background, fake, sho
 
     expect_only(truth)
     daemon.kill()
+    snapshot.write_bytes(older)  # it may have saved again by now
     outage = background.call(fake.faults.outage)
     serve(**options)
     expect(page.locator(".gap", has_text="Not watching since")).to_be_visible()
