@@ -69,7 +69,8 @@ class Observer:
         for source, kind, scope in known.partitions:
             feeds = near.get((source, scope), []) + near.get((source, ""), [])
             times = [time for kinds, time in feeds if kinds is None or kind in kinds] or [time for _, time in feeds]
-            self._fall_behind((source, kind, scope), min(times, default=known.seen))
+            # With no feed on record, an earlier run never heard of it either, and so can't vouch for any time.
+            self._fall_behind((source, kind, scope), min(times, default=EVER))
         for source_state in state.sources.values():
             for table in source_state.tables.values():
                 for scope in table.partitions if self._judge(table.kind)[0] else ():

@@ -27,7 +27,14 @@ def test_the_promises_hold(seed):
 
 
 @pytest.mark.parametrize(
-    ("seed", "system"), [(4078, ControlSystem), (5430, ControlSystem), (2383, ShardedSystem), (327, ShardedSystem)]
+    ("seed", "system"),
+    [
+        (4078, ControlSystem),
+        (5430, ControlSystem),
+        (2383, ShardedSystem),
+        (327, ShardedSystem),
+        (1250, KubernetesSystem),
+    ],
 )
 def test_they_hold_in_rare_cases(seed, system):
     simulate(seed, system)
