@@ -115,23 +115,24 @@ class Observer:
         entries, self._entries, self._touched = self._entries, [], {}
         if self._kinds_layout != state.layout:
             entries[:0] = self._tell_kinds()
+        standings: list[Entry] = []
         if everything or (feed is None and self._scanned != state.layout):
             self._scanned, feeds = state.layout, set()
             present = {_key_of(each): each for each in state.feeds()}
             for key in self._feeds.keys() - present.keys():
-                entries += self._drop_feed(key)
+                standings += self._drop_feed(key)
             told: Iterable[FeedState] = present.values()
         else:
             told = [*filter(None, [feed]), *feeds, *self._mid_batch]
         for each in told:
             if notes := self._tell_feed(each, time):
                 mirrors = [other for source in each.carries.values() for other in source.feeds.values()]
-                entries += notes + [note for mirror in mirrors for note in self._tell_feed(mirror, time)]
+                standings += notes + [note for mirror in mirrors for note in self._tell_feed(mirror, time)]
                 if each.kinds is None:  # it may be a link, which has now shown what sources it brings
                     self._to_examine.update((name, None) for name in self._behind if name != each.source.name)
         while self._to_examine:
             entries += self._examine(*self._to_examine.pop())
-        return entries
+        return entries + standings  # a write that is cut short must not leave a feed live without its snapshot
 
     def _check_layout(self) -> None:
         if self._layout != self._state.layout:

@@ -34,6 +34,7 @@ def test_the_promises_hold(seed):
         (2383, ShardedSystem),
         (327, ShardedSystem),
         (1250, KubernetesSystem),
+        (3053, JujuSystem),
     ],
 )
 def test_they_hold_in_rare_cases(seed, system):
