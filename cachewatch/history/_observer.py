@@ -244,9 +244,8 @@ class Observer:
             for kind, after in list(scopes[scope].items()):
                 if contents := self._contents(source, (name, kind, scope), after):
                     entries.append(contents)
-                    # The cache has no row for one that it never decoded, and so will tell of no removal.
-                    unheld = contents.spared and contents.spared.difference(row.name for row in contents.rows)
-                    if contents.absence is not None and not unheld:
+                    # An undecodable one may go, or come back as the cache has it, with no change to tell of it.
+                    if contents.absence is not None and not contents.spared:
                         del scopes[scope][kind]
             if not scopes[scope]:
                 del scopes[scope]
@@ -289,6 +288,8 @@ class Observer:
         in_sight = any(admits(feed.coverage, scope, held=feed.coverage.scopes is None) or rows for feed in feeds)
         is_read = any(feed.only_patches and not feed.discovers for feed in source.feeds_of_scope(None))
         unread = is_read and scope not in source.readings
+        if spared:  # what the cache has of an undecodable one may come from a warm start, and be older than history
+            rows = [row for row in rows if row.name not in spared]
         return Contents(place, rows, REMOVED if in_sight else FORGOTTEN, frozenset(spared), unread)
 
 

@@ -35,6 +35,7 @@ def test_the_promises_hold(seed):
         (327, ShardedSystem),
         (1250, KubernetesSystem),
         (3053, JujuSystem),
+        (5413, JujuSystem),
     ],
 )
 def test_they_hold_in_rare_cases(seed, system):
