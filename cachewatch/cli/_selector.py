@@ -23,6 +23,7 @@ JUJU_KINDS = (
     *("action", "annotation", "application", "block", "branch", "charm", "controller", "machine", "model", "offer"),
     *("relation", "remote-application", "unit"),
 )
+_COMPLETION_PATIENCE = 1.0
 _USUAL_RESOURCES = ("configmaps", "daemonsets", "deployments", "events", "namespaces", "nodes", "pods", "services")
 
 
@@ -38,7 +39,7 @@ def complete_model(context: click.Context, parameter: click.Parameter, start: st
     """The daemon's models, if it answers at once."""
 
     async def fetch() -> list[dict[str, Any]]:
-        with contextlib.suppress(CommandError, CachewatchError), trio.move_on_after(1):
+        with contextlib.suppress(CommandError, CachewatchError), trio.move_on_after(_COMPLETION_PATIENCE):
             async with DaemonClient(ServerFlags(*map(context.params.get, ServerFlags._fields))) as client:
                 return list((await client.get("/v1/entities/model"))["items"])
         return []

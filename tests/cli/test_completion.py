@@ -4,9 +4,11 @@ import subprocess
 import pytest
 import shellingham
 
+from cachewatch.cli import _selector
 from tests.support.commands import cli, invoke
 from tests.support.daemon import COMMAND
 from tests.support.shop import open_shop
+from tests.support.waiting import PATIENCE
 
 
 def use_shell(monkeypatch, name):
@@ -14,7 +16,9 @@ def use_shell(monkeypatch, name):
 
 
 @pytest.mark.parametrize(("request_", "prefix"), [("bash_complete", "plain,"), ("complete_bash", "")])
-async def test_the_shell_completes_commands_kinds_and_the_daemons_models(tmp_path, request_, prefix):
+async def test_the_shell_completes_commands_kinds_and_the_daemons_models(tmp_path, monkeypatch, request_, prefix):
+    monkeypatch.setattr(_selector, "_COMPLETION_PATIENCE", PATIENCE)
+
     async def completed(line):
         words = {"COMP_WORDS": line, "COMP_CWORD": len(line.split()) - 1, "_CACHEWATCH_COMPLETE": request_}
         return (await cli(env=words, default_server=it.url)).stdout.split()
