@@ -240,7 +240,7 @@ def resolve_scope(text: str, sources: list[SourceState]) -> tuple[list[SourceSta
     if owners and not found:
         return owners, text
     # A status file has no UUID, so its model's name is its scope too.
-    found += [(source, text, source.scope_name(text) or text) for source in owners]
+    found += [(source, text, source.name_or_id(text)) for source in owners]
     if len(found) > 1:
         candidates = some_of(sorted(f"{source.name}:{name} ({scope})" for source, scope, name in found))
         raise BadQuery("scope", f'"{text}" is ambiguous: it may be {candidates}')

@@ -1,16 +1,11 @@
-"""Where entities are kept: a source has a table per kind, a table a partition per scope, and a feed owns each row.
-
-Indexes, counts and the sorted order of a partition are built by the first read that needs them, and kept up to date
-from then on. What no one asks for costs neither time nor memory.
-"""
+"""Where entities are kept: a source has a table per kind, a table a partition per scope, and a feed owns each row."""
 
 from __future__ import annotations
 
-import bisect
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence, Set
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence, Set
 from fnmatch import fnmatchcase
 from itertools import product
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias, TypeVar, cast
@@ -22,6 +17,7 @@ from cachewatch.base import NotReady, some_of
 
 from ._changes import Key
 from ._coverage import EVERYTHING, Coverage, Shard
+from ._derived import Derived
 from ._kind import LABEL_INDEX, REDACTED, IndexFunction, Kind
 
 Status: TypeAlias = Literal["starting", "syncing", "live", "stale"]
@@ -39,8 +35,6 @@ T = TypeVar("T")
 
 #: How many entities any task handles before it gives the others a turn.
 SLICE = 1000
-# Keeping the order costs a memory move per edit; past this many unread edits, sorting again is cheaper.
-_MAX_UNREAD_EDITS = 2000
 _ONE_KEY = (str, int, float)
 
 
@@ -216,7 +210,7 @@ class SourceState:
 
     def may_be_in(self, shard: Shard, scope: str) -> bool:
         """An identifier that has no name here may be in any shard."""
-        name = self.scope_name(scope) or scope
+        name = self.name_or_id(scope)
         return shard.takes(name) or bool(UUID.fullmatch(name))
 
     def only_shard(self) -> Shard | None:
@@ -266,9 +260,18 @@ class SourceState:
     def partitions_in(self, scope: str) -> list[Partition]:
         return [table.partitions[scope] for table in self.tables.values() if scope in table.partitions]
 
+    def rows(self, kind: str, scope: str) -> Mapping[str, Row]:
+        """By name, whatever the health of their feeds. Empty if it lacks the kind or the scope."""
+        table = self.tables.get(kind)
+        partition = None if table is None else table.partitions.get(scope)
+        return {} if partition is None else partition.rows
+
     def scope_name(self, scope: str) -> str | None:
         """What people call a scope, known from its owner or from a feed that has yet to deliver it."""
         return self.scope_names.get(scope) or next((f.scope_name for f in self.feeds_of_scope(scope)), None)
+
+    def name_or_id(self, scope: str) -> str:
+        return self.scope_name(scope) or scope
 
     def name_scope(self, scope: str, name: str | None) -> None:
         if name is None:
@@ -418,7 +421,7 @@ class Table:
 
 
 @attrs.define(eq=False, repr=False)
-class Partition:
+class Partition(Derived):
     """The entities of one table in one scope."""
 
     table: Table
@@ -426,87 +429,6 @@ class Partition:
     rows: dict[str, Row] = attrs.Factory(lambda: keep_hashes({}))
     feeds: set[FeedState] = attrs.Factory(set)
     revision: int = 0  # of its last change
-    derived: bool = False  # whether there is anything for `track` to do
-    _members: dict[str, dict[Hashable, set[str]]] = attrs.Factory(dict)
-    _counts: dict[str, Counter[Hashable]] = attrs.Factory(dict)
-    _folds: dict[str, Any] = attrs.Factory(dict)
-    _order: list[str] | None = None
-    _unread_edits: int = 0
-
-    @property
-    def built_indexes(self) -> int:
-        return len(self._members)
 
     def key(self, name: str) -> Key:
         return Key(self.table.source.name, self.table.kind.name, self.scope, name)
-
-    def sorted_names(self) -> list[str]:
-        if self._order is None:
-            self._order, self.derived = sorted(self.rows), True
-        self._unread_edits = 0
-        return self._order
-
-    def members(self, index: str) -> dict[Hashable, set[str]]:
-        """The names under each key of an index."""
-        if index not in self._members:
-            members: dict[Hashable, set[str]] = {}
-            for name, row in self.rows.items():
-                for key in self.table.index_keys(index, row.value):
-                    members.setdefault(key, set()).add(name)
-            self._members[index], self.derived = members, True
-        return self._members[index]
-
-    def counts(self, index: str) -> Counter[Hashable]:
-        """How many entities each key of an index has, without the memory that `members` takes."""
-        if index not in self._counts:
-            keys = (key for row in self.rows.values() for key in self.table.index_keys(index, row.value))
-            self._counts[index], self.derived = Counter(keys), True
-        return self._counts[index]
-
-    def has_counts(self, index: str) -> bool:
-        return index in self._counts
-
-    def folded(self, index: str, fold: Callable[[Counter[Any]], T]) -> T:
-        """What `fold` makes of an index's counts. It is kept until they change, so an index has only one fold."""
-        if index not in self._folds:
-            self._folds[index] = fold(self.counts(index))
-        result: T = self._folds[index]
-        return result
-
-    def drop_index(self, index: str) -> None:
-        self._folds.pop(index, None)
-        self._members.pop(index, None)
-        self._counts.pop(index, None)
-
-    def track(self, name: str, old: Row | None, new: Row | None) -> None:
-        """Bring what was derived from the rows up to date with one change."""
-        for index in self._members.keys() | self._counts.keys():
-            before = self.table.index_keys(index, old.value) if old else ()
-            after = self.table.index_keys(index, new.value) if new else ()
-            if before != after:
-                self._move(index, name, before, after)
-        if self._order is not None and (old is None or new is None):
-            self._unread_edits += 1
-            if self._unread_edits > _MAX_UNREAD_EDITS:
-                self._order = None
-            elif new:
-                bisect.insort(self._order, name)
-            else:
-                del self._order[bisect.bisect_left(self._order, name)]
-
-    def _move(self, index: str, name: str, before: Collection[Hashable], after: Collection[Hashable]) -> None:
-        if (members := self._members.get(index)) is not None:
-            for key in before:
-                if names := members.get(key):
-                    names.discard(name)
-                    if not names:
-                        del members[key]
-            for key in after:
-                members.setdefault(key, set()).add(name)
-        if (counts := self._counts.get(index)) is not None:
-            self._folds.pop(index, None)
-            counts.update(after)
-            for key in before:
-                counts[key] -= 1
-                if counts[key] <= 0:
-                    del counts[key]

@@ -340,9 +340,7 @@ def _clear_bad(feed: FeedState, table: Table, scope: str, name: str) -> None:
 
 
 def _find(feed: FeedState, op: Remove | Forget | Patch) -> Row | None:
-    table = feed.source.tables.get(op.kind)
-    partition = None if table is None else table.partitions.get(op.scope)
-    return None if partition is None else partition.rows.get(op.name)
+    return feed.source.rows(op.kind, op.scope).get(op.name)
 
 
 def _children_first(partitions: Iterable[Partition]) -> list[Partition]:

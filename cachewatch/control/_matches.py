@@ -235,8 +235,7 @@ class Matches:
     def _judge(self, selection: Selection, key: Key, feeds: list[FeedState], patched: bool) -> bool:
         """False if it takes another look."""
         table = self._state.table(key.source, key.kind)
-        partition = table.partitions.get(key.scope)
-        row = None if partition is None else partition.rows.get(key.name)
+        row = table.source.rows(key.kind, key.scope).get(key.name)
         episodes = self.episodes.get(key, [])
         current = episodes[-1] if episodes and not episodes[-1].ended else None
         if (row is None and self._is_out_of_sight(key, current)) or key_doubt(table, key.scope, key.name, feeds):
@@ -279,7 +278,7 @@ class Matches:
             if self._trigger.delay:
                 self._timers.append((now + self._trigger.delay, key))
                 self._unfinished.set()
-        current.row, current.scope_name = row, table.source.scope_name(key.scope) or key.scope
+        current.row, current.scope_name = row, table.source.name_or_id(key.scope)
         due_at = max(current.since + self._trigger.delay, current.not_before)
         if current.due or now < due_at:
             return True

@@ -47,7 +47,7 @@ class Orphans:
         while True:
             await trio.sleep(self._lease)
             orphans = defaultdict[str, list[Record]](list)
-            for row in self._rechecks.rows(self._view.source, OCCURRENCE_KIND, "").values() if self._view.live else ():
+            for row in self._view.rows(OCCURRENCE_KIND).values() if self._view.live else ():
                 if (name := row.value.labels.get("trigger")) and name not in self._triggers:
                     orphans[name].append(row.value)
             uids = {record.uid for records in orphans.values() for record in records}

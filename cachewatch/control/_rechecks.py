@@ -14,7 +14,7 @@ import msgspec
 import trio
 
 from cachewatch.base import BadQuery, NotReady, printable
-from cachewatch.cache import MID_BATCH, SLICE, Key, Query, Row, Selection, Unknown, feed_doubt, key_doubt
+from cachewatch.cache import MID_BATCH, SLICE, Key, Query, Selection, Unknown, feed_doubt, key_doubt
 from cachewatch.reading import engine_of
 from cachewatch.store import Conflict, NotFound, StoreError
 from cachewatch.tasks import FailureLog, Signal
@@ -103,13 +103,8 @@ class Rechecks:
     def _is_open(self, origin: Origin) -> bool:
         """Whether the cache shows the occurrence, and not as ended."""
         assert origin.occurrence is not None
-        row = self.rows(self._view.source, origin.occurrence.kind, "").get(origin.occurrence.name)
+        row = self._view.rows(origin.occurrence.kind).get(origin.occurrence.name)
         return row is not None and origin.occurrence.stands(row.value)
-
-    def rows(self, source: str, kind: str, scope: str) -> Mapping[str, Row]:
-        table = self._state.sources[source].tables.get(kind) if source in self._state.sources else None
-        partition = None if table is None else table.partitions.get(scope)
-        return {} if partition is None else partition.rows
 
     def _objection(self, origin: Origin, is_claimed: bool = False) -> str | None:
         return self.objection(origin.entity, origin.recheck or {}, is_claimed=is_claimed)
@@ -129,7 +124,7 @@ class Rechecks:
             for doubt in (*map(feed_doubt, feeds), key_doubt(table, key.scope, key.name, feeds)):
                 if doubt and not (is_claimed and doubt == MID_BATCH):
                     return doubt
-            if (row := self.rows(*key[:3]).get(key.name)) is None:
+            if (row := table.source.rows(key.kind, key.scope).get(key.name)) is None:
                 return absence_doubt(self._state, key._replace(scope=scope_name or key.scope)) or _GONE
             verdict = selection.verdict(table, row.value, key.scope)
         return verdict.reason if isinstance(verdict, Unknown) else None if verdict else _RECOVERED

@@ -63,13 +63,8 @@ def joiner_of(source: SourceState) -> "Joiner":
     return source.deriver
 
 
-def rows_of(source: SourceState, kind: str, scope: str) -> Mapping[str, Row]:
-    partition = source.tables[kind].partitions.get(scope)
-    return {} if partition is None else partition.rows
-
-
 def held_model(source: SourceState, uuid: str) -> Model | None:
-    return next((row.value for row in rows_of(source, "model", uuid).values()), None)
+    return next((row.value for row in source.rows("model", uuid).values()), None)
 
 
 @attrs.define
@@ -151,14 +146,14 @@ class Joiner:
             if isinstance(op, Remove):
                 self._forget(op)
             elif op.kind == "unit" and op.value.workload_status.current == "error":
-                yield from self._name_relations(source, op.scope, [rows_of(source, "unit", op.scope).get(op.name)])
+                yield from self._name_relations(source, op.scope, [source.rows("unit", op.scope).get(op.name)])
         for scope, name in touched:
-            if (row := rows_of(source, "application", scope).get(name)) and not _is_from_status(row.value):
+            if (row := source.rows("application", scope).get(name)) and not _is_from_status(row.value):
                 yield row, self.derived(source, row.value)
 
     def after_snapshot(self, source: SourceState, scope: str) -> Iterator[tuple[Row, Any]]:
         """New values for all the rows of a model. It builds no index, as most models stay as they are."""
-        rows = rows_of(source, "unit", scope)
+        rows = source.rows("unit", scope)
         if len(self.notes) > len(models := source.tables["model"].partitions):
             for gone in self.notes.keys() - models.keys():
                 del self.notes[gone]
@@ -171,7 +166,7 @@ class Joiner:
             if unit.workload_status.current == "error":
                 failed.append(row)
         yield from self._name_relations(source, scope, failed)
-        for row in list(rows_of(source, "application", scope).values()):
+        for row in list(source.rows("application", scope).values()):
             if not _is_from_status(row.value):
                 yield row, self.derived(source, row.value, sorted(units[row.name], key=attrgetter("name")))
 
@@ -207,7 +202,7 @@ class Joiner:
     ) -> Iterator[tuple[Row, Any]]:
         relations: dict[Any, Relation] = {}
         for row in filter(None, failed):
-            relations = relations or {each.value.id: each.value for each in rows_of(source, "relation", scope).values()}
+            relations = relations or {each.value.id: each.value for each in source.rows("relation", scope).values()}
             sent = self.beneath(row.value)
             yield row, self.cover(with_failed_relation(row.value, relations), sent)
 
@@ -236,7 +231,7 @@ def _units_of(source: SourceState, application: Application) -> list[Unit]:
 
 def _is_legacy(source: SourceState, units: list[Unit]) -> bool:
     """The controller's release decides, not the model's. Where it is not told, only Juju 2 sends a series."""
-    controller = rows_of(source, "controller", "").get(CONTROLLER_NAME)
+    controller = source.rows("controller", "").get(CONTROLLER_NAME)
     version = controller and controller.value.version
     return version.startswith("2.") if version else bool(units and units[0].series)
 

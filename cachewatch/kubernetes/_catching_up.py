@@ -50,9 +50,7 @@ class CatchUp:
         self._arrives_at = 0.0
 
     def cached(self, name: str) -> Object | None:
-        table = self.feed.source.tables.get(self._resource.name)
-        partition = None if table is None else table.partitions.get(self._namespace)
-        row = None if partition is None else partition.rows.get(name)
+        row = self.feed.source.rows(self._resource.name, self._namespace).get(name)
         return None if row is None else row.value
 
     async def before(self, name: str, *, may_remove: bool) -> None:

@@ -164,7 +164,7 @@ class _Meter:
                 yield from self._add_up(selection, terms, partition, scope, turn, deadline)
             doubt = doubt or scope.doubt
             source, is_stale = partition.table.source, any(feed.reports(partition) for feed in freshness.lagging)
-            place = source.name, source.scope_name(partition.scope) or partition.scope
+            place = source.name, source.name_or_id(partition.scope)
             for labels, amount in scope.series.items():
                 if amount or not is_stale:
                     series[*place, *labels] = series.get((*place, *labels), 0) + amount

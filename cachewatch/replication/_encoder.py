@@ -60,7 +60,7 @@ class Encoder:
             count, frame = entity_frame(rows, self._redactor.redact, packed=table.kind.origin in self._packed)
             return count, self.frame(frame) if isinstance(frame, Frame) else frame
         scope = rows[0].partition.scope
-        scope_name = table.source.scope_name(scope) or scope
+        scope_name = table.source.name_or_id(scope)
         lines, size = [], 0
         for row in rows:
             lines.append(self.change(Added(row.key, row.value, revision), table, scope_name))

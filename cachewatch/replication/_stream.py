@@ -196,7 +196,7 @@ class Stream:
         selection, turn, told = self._selection, Turn(self._selection), False
         for change in self._sieve.look_again(selection, lambda: self._revision):
             if change is not None and (table := selection.table_of(change.key)) is not None:
-                scope_name = table.source.scope_name(change.key.scope) or change.key.scope
+                scope_name = table.source.name_or_id(change.key.scope)
                 self._write(self._encoder.change(change, table, scope_name))
                 told = True
             if turn.is_over() or self._output_size >= _BYTES_PER_WRITE:

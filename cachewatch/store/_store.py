@@ -363,7 +363,5 @@ def is_shown(state: State, written: Written) -> bool:
         return False
     if not written.gone:
         return True
-    table = source.tables.get(key.kind)
-    partition = None if table is None else table.partitions.get(key.scope)
-    row = None if partition is None else partition.rows.get(key.name)
+    row = source.rows(key.kind, key.scope).get(key.name)
     return row is None or row.value.uid != written.uid

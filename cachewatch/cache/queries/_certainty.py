@@ -152,8 +152,7 @@ def key_doubt(table: Table, scope: str, name: str, feeds: Iterable[FeedState]) -
     The cache keeps the last value that it could decode, which says nothing of the present. An item that has not even
     a name casts doubt only on what its feed has not confirmed, so that one bad item does not halt all the others.
     """
-    partition = table.partitions.get(scope)
-    row = None if partition is None else partition.rows.get(name)
+    row = table.source.rows(table.kind.name, scope).get(name)
     if row is not None and row.feed.retired:
         return f"{row.feed} has stopped"
     is_confirmed = row is not None and row.generation == row.feed.generation
@@ -206,7 +205,7 @@ def _decoders(source: SourceState, feeds: Iterable[FeedState]) -> list[FeedState
 
 def _undecodable(source: SourceState, key: PartialKey) -> str:
     kind, scope, name = key
-    return f"{describe_bad((kind, scope and (source.scope_name(scope) or scope), name))} could not be decoded"
+    return f"{describe_bad((kind, scope and source.name_or_id(scope), name))} could not be decoded"
 
 
 def note_tested(state: State, selection: Selection, partitions: Iterable[Partition], *indexes: str) -> None:
@@ -245,7 +244,7 @@ def reading_doubt(source: SourceState, scope: str, what: str, moment: float) -> 
     if reading is not None and reading.problem is None and reading.at >= moment:
         return None
     problem = f"could not be read: {reading.problem}" if reading and reading.problem else "has yet to be read"
-    return f"{what} of {source.scope_name(scope) or scope} {problem}"
+    return f"{what} of {source.name_or_id(scope)} {problem}"
 
 
 def ask_for_reading(source: SourceState, scope: str) -> None:

@@ -160,7 +160,7 @@ class Reach:
 
     def _only_in(self) -> str:
         source = self._table.source
-        held = [source.scope_name(scope) or scope for scope in (*self._bound, *self._table.partitions)]
+        held = [source.name_or_id(scope) for scope in (*self._bound, *self._table.partitions)]
         places = some_of(sorted(filter(None, set(self._limits or (*held, *source.scope_names.values())))))
         return f"{source.name} has {self._table.kind.name} only in {places or 'no scope'}"
 

@@ -33,7 +33,7 @@ def get_row(state: State, kind: KindRef, name: str, scope: str | None, source: s
     if state.read_set is None and any(feed.unseen_writes != {} for feed in state.not_live):
         _refuse_older_than_own_write(Selection(state, query), name)
     if len(rows) > 1:
-        places = (f"{row.key.source}:{row.feed.source.scope_name(row.key.scope) or row.key.scope}" for row in rows)
+        places = (f"{row.key.source}:{row.feed.source.name_or_id(row.key.scope)}" for row in rows)
         raise BadQuery("name", f'"{name}" is ambiguous: give a scope or source, one of {some_of(places)}')
     if not rows and freshness.missing:
         raise not_ready(freshness.missing)  # it may be in what is missing
@@ -185,7 +185,7 @@ def served_entity(table: Table, scope: str, name: str, value: object, *, plain: 
         "source": table.source.name,
         "kind": table.kind.name,
         "scope": scope,
-        "scope_name": table.source.scope_name(scope) or scope,
+        "scope_name": table.source.name_or_id(scope),
         "name": name,
         "value": value,
     }

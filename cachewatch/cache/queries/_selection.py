@@ -262,7 +262,7 @@ class Selection:
 
 
 def describe_key(table: Table, scope: str, name: str) -> str:
-    return describe_bad((table.kind.name, table.source.scope_name(scope) or scope, name))
+    return describe_bad((table.kind.name, table.source.name_or_id(scope), name))
 
 
 def _kept_fields(table: Table, scope: str | None) -> list[tuple[str, ...]]:

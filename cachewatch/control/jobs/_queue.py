@@ -15,7 +15,7 @@ from typing import Any
 import trio
 
 from cachewatch.base import NotReady, some_of
-from cachewatch.cache import MID_BATCH, Added, Change, FeedState, Updated, feed_doubt
+from cachewatch.cache import MID_BATCH, Added, Change, FeedState, Row, Updated, feed_doubt
 from cachewatch.control.pools import LEDGER_KIND, Admission, Grant, PerPool, PoolState, Tree, Turn, why_never
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import Record, StoreError
@@ -155,6 +155,11 @@ class View:
         self.news = Signal()
         #: Told of each new state of a job that is being worked on or has ceased to be, and of None when it is gone.
         self.on_claimed_change: Callable[[str, Entry | None], None] = lambda name, entry: None
+
+    def rows(self, kind: str) -> Mapping[str, Row]:
+        """The store's records of a kind, as they are cached."""
+        source = engine_of(self.cache).state.sources.get(self.source)
+        return {} if source is None else source.rows(kind, "")
 
     def _feeds(self) -> list[FeedState]:
         source = engine_of(self.cache).state.sources.get(self.source)

@@ -60,7 +60,7 @@ def _is_migrating(source: SourceState, uuid: str, phase: str = "") -> bool:
 
 
 def _ref(source: SourceState, uuid: str) -> ModelRef:
-    owner, _, name = (source.scope_name(uuid) or uuid).rpartition("/")
+    owner, _, name = source.name_or_id(uuid).rpartition("/")
     return ModelRef(uuid, name, owner or None)
 
 

@@ -22,7 +22,7 @@ import attrs
 import msgspec
 
 from cachewatch.cache import Patch, Row, SourceState
-from cachewatch.juju._joining import OF_POD, TOLD_BY_STATUS, changed, held_model, joiner_of, rows_of
+from cachewatch.juju._joining import OF_POD, TOLD_BY_STATUS, changed, held_model, joiner_of
 from cachewatch.juju.api import ABSENT, Name, Wire, decode_response
 from cachewatch.juju.model import (
     NAMING,
@@ -327,7 +327,7 @@ class Comparison:
         return held.operator_status if held.operator_status and _words(held.operator_status) == _words(shown) else shown
 
     def _held(self, kind: str) -> Mapping[str, Row]:
-        return rows_of(self._source, kind, self._scope)
+        return self._source.rows(kind, self._scope)
 
     def _add(self, shown: Any, edit: Callable[[Any, Any], Any]) -> None:
         kind, name_field = NAMING[type(shown)]

@@ -201,7 +201,7 @@ class ModelData:
 
     @property
     def name(self) -> str:
-        return self.source.scope_name(self.uuid) or self.uuid
+        return self.source.name_or_id(self.uuid)
 
     def revisions(self, *kinds: type) -> tuple[int, ...]:
         """Equal for as long as none of the model's entities of these kinds changes."""
@@ -251,9 +251,7 @@ class ModelData:
 
     def controller(self) -> Controller:
         """An empty one if the source reports none."""
-        table = self.source.tables.get("controller")
-        partition = None if table is None else table.partitions.get("")
-        row = None if partition is None else partition.rows.get(CONTROLLER_NAME)
+        row = self.source.rows("controller", "").get(CONTROLLER_NAME)
         return row.value if row is not None and isinstance(row.value, Controller) else Controller()
 
     def feeds(self, state: State) -> list[FeedState]:

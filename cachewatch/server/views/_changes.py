@@ -111,13 +111,11 @@ def _id(change: PastChange, listed: Sequence[Difference]) -> str:
 def identify(look: Look, change: PastChange) -> Data:
     """For the page's `subject`: what it is called, and whether the cache still has it."""
     key, live = change.key, look.served.engine.state.sources.get(change.key.source)
-    table = live.tables.get(key.kind) if live else None
-    partition = table.partitions.get(key.scope) if table is not None else None
     return {
         **key._asdict(),
         "title": title_of_value(change.__table__, key.name, change.old if change.new is None else change.new),
         "in": clip(change.scope_name or key.source, 200),
-        "exists": change.new is not None and partition is not None and key.name in partition.rows,
+        "exists": change.new is not None and live is not None and key.name in live.rows(key.kind, key.scope),
         "time": change.time.timestamp(),
         "after": change.after and change.after.timestamp(),
         "type": change.type,

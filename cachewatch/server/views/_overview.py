@@ -163,9 +163,7 @@ def _models(look: Look, source: SourceState, budget: _Budget, only: str | None =
     scopes = {scope for kind in _IN_MODELS for scope in source.tables[kind].partitions}
     scopes.update(feed.scope for feed in lagging if feed.scope and not feed.readable)
     models, units = [], source.tables["unit"]
-    for scope in (
-        sorted(scopes, key=lambda scope: _in_order(source.scope_name(scope) or scope)) if only is None else [only]
-    ):
+    for scope in sorted(scopes, key=lambda scope: _in_order(source.name_or_id(scope))) if only is None else [only]:
         doubt = doubt_of(_model_feeds(source, scope)) if lagging else None
         level: Level = "unknown"
         partition = units.partitions.get(scope)
@@ -206,9 +204,7 @@ def _model_tile(model: _Model, *, with_source: bool) -> Data:
         said, containers = messages(data), data.tally(CONTAINER_COUNT)
     except BadQuery:  # the source went between two slices
         return tile
-    apps, units, machines = (
-        len(p.rows) if (p := source.tables[k].partitions.get(scope)) else 0 for k in _IN_MODELS[1:]
-    )
+    apps, units, machines = (len(source.rows(kind, scope)) for kind in _IN_MODELS[1:])
     worst = heapq.nsmallest(_TROUBLES_SHOWN, said, key=lambda each: each.status == "blocked")
     counts = {"app": apps, "unit": units, "machine": machines - containers, "container": containers}
     return tile | {

@@ -143,7 +143,7 @@ class _Search:
         return [table for table in every if self.kind_words(table) or is_job(table) or not is_bookkeeping(table)]
 
     def in_scope(self, source: SourceState, scope: str) -> _Place:
-        name = (source.scope_name(scope) or scope).lower()
+        name = source.name_or_id(scope).lower()
         whole = f"{source.name.lower()}:{name}"
         exact = [word for word in self.words if word in (scope, name, name.rpartition("/")[2], whole)]
         return _Place([word for word in self.words if word not in whole and word not in exact], exact)
