@@ -19,6 +19,7 @@ from ._changes import (
     Removed,
     Updated,
     all_unpacked as all_unpacked,
+    old_value,
     unpacked as unpacked,
 )
 from ._coverage import EVERYTHING, FILTERED, Coverage, Shard, ShardSetting, admits, parse_shard
@@ -103,6 +104,7 @@ from .queries import (
     Selection,
     Turn,
     TypedChanges,
+    all_reporters,
     as_asked,
     ask_for_poll,
     ask_for_reading,
@@ -119,6 +121,7 @@ from .queries import (
     is_reachable,
     is_seen_since,
     key_doubt,
+    late_feeds,
     layouts,
     list_rows,
     narrowing,
@@ -134,5 +137,6 @@ from .queries import (
     selection_doubts,
     served_entity,
     served_row,
+    status_of,
     unseen,
 )

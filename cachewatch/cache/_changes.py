@@ -143,6 +143,10 @@ def unpacked_change(change: Change[V]) -> Change[V]:
     return change
 
 
+def old_value(change: Change[V]) -> V | None:
+    return change.old if isinstance(change, Updated) else None if isinstance(change, Added) else change.value
+
+
 class Put(msgspec.Struct, frozen=True, gc=False):
     """Add the entity, or replace its value.
 

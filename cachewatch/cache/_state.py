@@ -74,16 +74,20 @@ class State:
         for source in self.sources.values():
             yield from source.feeds.values()
 
+    def step(self, steps: Generator[None, None, _T]) -> tuple[_T] | None:
+        """Do one slice of work under the lock. If it was the last, give the result, which may itself be None."""
+        try:
+            with self.lock:
+                next(steps)
+        except StopIteration as stop:
+            return (stop.value,)
+        return None
+
     def in_slices(self, steps: Generator[None, None, _T]) -> _T:
-        """`Engine.in_slices`, for callers without an event loop. It takes the lock itself."""
-        while True:
-            try:
-                with self.lock:
-                    next(steps)
-            except StopIteration as stop:
-                result: _T = stop.value
-                return result
+        """`Engine.in_slices`, for callers without an event loop."""
+        while (done := self.step(steps)) is None:
             time.sleep(0.0001)  # locks are not fair: without a pause, this thread would get it back before the writer
+        return done[0]
 
     def add_source(self, source: SourceState) -> None:
         self.sources[source.name] = source

@@ -218,6 +218,11 @@ class SourceState:
         shards = {feed.coverage.shard for feed in (*self.feeds.values(), *self.retired) if not feed.carries}
         return shards.pop() if len(shards) == 1 else None
 
+    def absent_shards(self, partition: Partition) -> list[FeedState]:
+        """The feeds that stand for the partition's shard, while that has delivered nothing."""
+        near = self.feeds_near(partition.scope)
+        return [feed for feed in near if feed.coverage.shard and not feed.readable and feed.covers(partition)]
+
     def hide(self, name: str, secret: Any) -> Any:
         revealed = any(fnmatchcase(name, pattern) for pattern in self.reveal)
         return secret if revealed and secret != REDACTED else REDACTED

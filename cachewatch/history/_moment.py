@@ -201,9 +201,7 @@ class _Owner(FeedState):
 
     def behind(self, partition: Partition) -> list[FeedState]:
         """What history has from before a restart is not shown for a shard that had yet to come back."""
-        near = self.source.feeds_near(partition.scope)
-        absent = [feed for feed in near if feed.coverage.shard and not feed.readable and feed.covers(partition)]
-        return [*absent, *partition.table.reporters(partition.scope)]
+        return [*self.source.absent_shards(partition), *partition.table.reporters(partition.scope)]
 
 
 class _Table(Table):

@@ -14,7 +14,21 @@ from typing import Any
 import attrs
 
 from cachewatch.base import printable
-from cachewatch.cache import Change, FeedState, Forgotten, Key, Kind, SourceState, State, Status, Table, admits
+from cachewatch.cache import (
+    Change,
+    FeedState,
+    Forgotten,
+    Key,
+    Kind,
+    SourceState,
+    State,
+    Status,
+    Table,
+    admits,
+    all_reporters,
+    late_feeds,
+    status_of,
+)
 from cachewatch.replication import feed_frame, kind_frame
 
 from ._format import EVER, FEEDS, FORGOTTEN, KINDS, REMOVED, FeedRecord, KindRecord
@@ -181,7 +195,7 @@ class Observer:
         if feed.retired:
             is_gone = key in self._feeds and feed.name not in feed.source.feeds
             return self._drop_feed(key) if is_gone and time is not None else []
-        status = status or _status(feed)
+        status = status or status_of(feed)
         mid_batch = status == "live" and feed in self._mid_batch
         covered = feed.kinds, feed.scope_name, feed.coverage, feed.required, tuple(feed.carries)
         standing = status, mid_batch, feed.readable, feed.confirmed, feed.error, feed.bad_keys(), covered
@@ -213,19 +227,19 @@ class Observer:
         """What a new feed finds came about after the feed that found it last saw no such scope."""
         if feed.parent is None or feed.scope is None or (parent := feed.source.feeds.get(feed.parent)) is None:
             return EVER
-        return self._live_until.get(_key_of(parent), time if _status(parent) == "live" else EVER)
+        return self._live_until.get(_key_of(parent), time if status_of(parent) == "live" else EVER)
 
     def _route_of(self, key: Key) -> _Route:
         return self._route(self._state.table(key.source, key.kind), key.scope)
 
     def _route(self, table: Table, scope: str) -> _Route:
-        source, feeds = table.source, _reporters(table, scope)
+        source, feeds = table.source, all_reporters(table, scope)
         kept, ignored = self._judge(table.kind)
-        statuses = {_status(feed) for feed in feeds}
-        followed = not feeds or ("live" in statuses and "syncing" not in statuses)
-        late = [feed for feed in feeds or source.feeds_of_scope(None) if _status(feed) != "live"]
-        times = [self._live_until.get(_key_of(feed), EVER) for feed in late if feeds or feed.discovers or feed.carries]
-        after = None if feeds and followed else min(times, default=None)
+        late = late_feeds(feeds)
+        followed = not late
+        if not feeds:
+            late = [f for f in source.feeds_of_scope(None) if (f.discovers or f.carries) and status_of(f) != "live"]
+        after = min((self._live_until.get(_key_of(feed), EVER) for feed in late), default=None)
         key = source.name, table.kind.name, scope
         place = Place(key, table, printable(source.scope_name(scope) or ""), _view(source, feeds), ignored, after)
         route = self._routes[key] = _Route(place, feeds, kept, kept and followed)
@@ -261,12 +275,12 @@ class Observer:
         table = source.tables.get(kind)
         if table is not None and not self._judge(table.kind)[0]:
             return Contents(Place(key, after=after), [], FORGOTTEN)
-        feeds = [] if table is None else _reporters(table, scope)
+        feeds = [] if table is None else all_reporters(table, scope)
         partition = None if table is None else table.partitions.get(scope)
         if table is None or not feeds:
             near = [*source.feeds_near(scope), *source.stand_ins]
             unsure = [f for f in near if f.discovers or f.carries or (table is None and f.has_kind({kind}))]
-            if not near or any(_status(feed) != "live" for feed in unsure):
+            if not near or any(status_of(feed) != "live" for feed in unsure):
                 return None
             if table is not None and partition is not None:
                 if any(feed.retired for feed in partition.feeds):
@@ -281,7 +295,7 @@ class Observer:
         if not route.followed:
             return None
         place, rows = attrs.evolve(route.place, after=after), list(partition.rows.values() if partition else ())
-        if any(_status(feed) != "live" for feed in feeds):
+        if any(status_of(feed) != "live" for feed in feeds):
             return Contents(place, [row for row in rows if row.feed.status == "live"], None)
         owners = [*feeds, *source.stand_ins.values()]
         spared = {bad[2] for feed in owners for bad in feed.bad if bad[0] in (None, kind) and bad[1] in (None, scope)}
@@ -295,18 +309,6 @@ class Observer:
 
 def _key_of(feed: FeedState) -> _FeedKey:
     return feed.source.name, "" if feed.discovers else printable(feed.scope or ""), printable(feed.name)
-
-
-def _reporters(table: Table, scope: str) -> list[FeedState]:
-    """A feed that finds others may report a kind of its own too."""
-    finders = [feed for feed in table.source.feeds_of_scope(None) if feed.discovers and feed.kinds]
-    return table.reporters(scope) + [feed for feed in finders if feed.has_kind(table.kind.names)]
-
-
-def _status(feed: FeedState) -> Status:
-    """A mirror goes live just before its link does."""
-    is_early = feed.status == "live" and feed.link is not None and feed.link.status != "live"
-    return "syncing" if is_early else feed.status
 
 
 def _view(source: SourceState, feeds: Iterable[FeedState]) -> str:

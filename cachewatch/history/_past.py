@@ -179,8 +179,8 @@ class PastEngine(Engine):
 
     async def in_slices(self, steps: Generator[None, None, T]) -> T:
         def run() -> T:
-            while (result := self._step(steps)) is None:
+            while (done := self.state.step(steps)) is None:
                 check_wanted.get()()
-            return result
+            return done[0]
 
         return await self._past.in_thread(run)

@@ -222,8 +222,8 @@ class Engine:
         read = partial(read_page, self.state, query, after, limit, fresh)
         if self._scans.value:
             self._scans.acquire_nowait()
-        elif (page := self._step(read())) is not None:  # a short one need not queue
-            return page
+        elif done := self.state.step(read()):  # a short one need not queue
+            return done[0]
         else:
             await self._scans.acquire()
         try:
@@ -233,19 +233,10 @@ class Engine:
 
     async def in_slices(self, steps: Generator[None, None, T]) -> T:
         self._expect_resume()  # from the revision at which the read began
-        while (result := self._step(steps)) is None:
+        while (done := self.state.step(steps)) is None:
             await trio.lowlevel.checkpoint()
             await self.turns.take()
-        return result
-
-    def _step(self, steps: Generator[None, None, T]) -> T | None:
-        """The result, if this slice was the last."""
-        try:
-            with self.state.lock:
-                return next(steps)
-        except StopIteration as stop:
-            result: T = stop.value
-            return result
+        return done[0]
 
     def revision_text(self, revision: int) -> str:
         """A revision as other processes get it. It names the run, since the count starts again with each."""

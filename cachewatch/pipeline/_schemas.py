@@ -1,6 +1,5 @@
 """Fetches the schemas that queries ask for, each from the source that brought the kind."""
 
-import contextlib
 import logging
 import math
 from collections.abc import Awaitable, Callable
@@ -9,6 +8,7 @@ import trio
 
 from cachewatch.base import describe_error
 from cachewatch.cache import Schema, State, is_reachable
+from cachewatch.tasks import call_soon
 
 from ._source import Source
 
@@ -31,12 +31,7 @@ class SchemaFetcher:
 
     def take_requests(self) -> None:
         token = self.token = trio.lowlevel.current_trio_token()
-
-        def ask(source: str, kind: str) -> None:
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(self._send.send_nowait, (source, kind))
-
-        self._state.schemas.fetch = ask
+        self._state.schemas.fetch = lambda source, kind: call_soon(token, self._send.send_nowait, (source, kind))
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:

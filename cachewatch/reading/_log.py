@@ -14,7 +14,19 @@ from typing import Any, Literal
 import msgspec
 import trio
 
-from cachewatch.cache import CHANGE_SIZE, Added, Change, FeedState, Reading, Table, Updated, weigh, weigh_change
+from cachewatch.cache import (
+    CHANGE_SIZE,
+    Added,
+    Change,
+    FeedState,
+    Reading,
+    Table,
+    Updated,
+    all_reporters,
+    late_feeds,
+    weigh,
+    weigh_change,
+)
 from cachewatch.pipeline import Engine
 from cachewatch.tasks import Signal
 
@@ -242,11 +254,9 @@ class ChangeLog:
 
 
 def _lateness(table: Table, scope: str) -> tuple[float | None, bool]:
-    feeds = [feed for feed in table.reporters(scope) if feed.status == "syncing"] or table.reporters(scope)
-    if not feeds or any(feed.status == "live" for feed in feeds):
-        return None, False
-    after = min(feed.not_live_since if feed.confirmed else -math.inf for feed in feeds)
-    return after, not any(feed.readable for feed in feeds)
+    late = late_feeds(all_reporters(table, scope))
+    after = min((feed.not_live_since if feed.confirmed else -math.inf for feed in late), default=None)
+    return after, not all(feed.readable for feed in late)
 
 
 def _is_reported(feed: FeedState) -> bool:

@@ -18,6 +18,7 @@ from cachewatch.cache import (
     Updated,
     Verdict,
     describe_key,
+    old_value,
     selection_doubts,
 )
 
@@ -72,7 +73,7 @@ class Sieve:
         table = selection.table_of(change.key)
         if table is None or isinstance(change, Added) or change.key in self._unknown:
             return False
-        return isinstance(selection.verdict(table, _old(change), change.key.scope), Unknown)
+        return isinstance(selection.verdict(table, old_value(change), change.key.scope), Unknown)
 
     def sift(self, selection: Selection, change: Change[Any]) -> Change[Any] | None:
         key = change.key
@@ -82,7 +83,7 @@ class Sieve:
             return change
         held = key in self._held
         if not (held or self._timed or isinstance(change, Added) or key in self._unknown):
-            held = selection.verdict(table, _old(change), key.scope) is True
+            held = selection.verdict(table, old_value(change), key.scope) is True
         self._held.discard(key)
         self._unknown.pop(key, None)
         if not isinstance(change, Added | Updated):
@@ -91,7 +92,7 @@ class Sieve:
         verdict = selection.verdict(table, change.value, key.scope)
         self._remember(table, change, verdict, held=held)
         if held:
-            return Removed(key, _old(change), change.revision, time=change.time) if verdict is False else change
+            return Removed(key, old_value(change), change.revision, time=change.time) if verdict is False else change
         return Added(key, change.value, change.revision, time=change.time) if verdict else None
 
     def _remember(self, table: Table, change: Change[Any], verdict: Verdict, *, held: bool) -> None:
@@ -112,7 +113,3 @@ class Sieve:
             if key in self._values:
                 same = Updated(key, self._values[key], self._values[key], revision())
                 yield None if (change := self.sift(selection, same)) is same else change
-
-
-def _old(change: Change[Any]) -> Any:
-    return change.old if isinstance(change, Updated) else change.value

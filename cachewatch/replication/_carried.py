@@ -59,10 +59,8 @@ class StandIn(FeedState):
     may_rewind: bool = False
 
     def behind(self, partition: Partition) -> list[FeedState]:
-        near = self.source.feeds_near(partition.scope)
-        mirrors = [feed for feed in near if not feed.runs_here]
-        absent = [feed for feed in mirrors if feed.coverage.shard and not feed.readable and feed.covers(partition)]
-        return [self.link, *absent, *(feed for feed in mirrors if feed.reports(partition))]
+        mirrors = [f for f in self.source.feeds_near(partition.scope) if not f.runs_here and f.reports(partition)]
+        return [self.link, *self.source.absent_shards(partition), *mirrors]
 
     def outside_shard(self, ops: Iterable[object]) -> set[str]:
         """The scopes among these that another link answers for."""

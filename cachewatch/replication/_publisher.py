@@ -10,7 +10,7 @@ import trio
 from cachewatch.cache import Query
 from cachewatch.pipeline import Engine
 from cachewatch.reading import LOG_SIZE, ChangeLog
-from cachewatch.tasks import Turns
+from cachewatch.tasks import Turns, wake_in_passes
 
 from ._describe import Redactor
 from ._encoder import Encoder
@@ -18,7 +18,6 @@ from ._sharing import Encodings, Snapshots
 from ._stream import Send, Stream
 
 _ENTRY_ENCODINGS = 16 * 2**20
-_WOKEN_PER_PASS = 100
 # Waking a reader and writing to its socket costs far more than a change does. So the more readers there are, the
 # longer changes gather between two rounds of writes.
 _REST_PER_READER = 0.00015
@@ -47,10 +46,7 @@ class Publisher:
                 nursery.start_soon(self.log.run)
                 while True:
                     await self.log.news.wait()
-                    for _ in range(_WOKEN_PER_PASS, len(self._waiting), _WOKEN_PER_PASS):
-                        self._waiting.unpark(count=_WOKEN_PER_PASS)
-                        await trio.lowlevel.checkpoint()
-                    self._waiting.unpark(count=_WOKEN_PER_PASS)
+                    await wake_in_passes(self._waiting)
                     if len(self._streams) > 1:
                         await trio.sleep(min(len(self._streams) * _REST_PER_READER, _LONGEST_REST))
         finally:

@@ -15,9 +15,9 @@ from ._foreign import (
     is_cancelled,
     on_asyncio,
 )
-from ._portal import Portal
+from ._portal import Portal, call_soon
 from ._retry import LOG_WINDOW, Backoff, FailureLog, LogQuota, asked_pause, jittered, retry
-from ._turns import Turns
+from ._turns import Turns, wake_in_passes
 
 __all__ = [
     "ASYNCIO_LOOP",
@@ -35,6 +35,7 @@ __all__ = [
     "asked_pause",
     "busy_elsewhere",
     "call",
+    "call_soon",
     "for_trio",
     "in_asyncio",
     "in_thread",
@@ -45,5 +46,6 @@ __all__ = [
     "open_background",
     "retry",
     "signal_group",
+    "wake_in_passes",
     "wall_clock",
 ]

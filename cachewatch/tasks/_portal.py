@@ -75,7 +75,7 @@ class Portal:
         if (token := trio.lowlevel.current_trio_token()) is self._token and not self._closed:
             return await function()
         done, future = trio.Event(), self.submit(function)
-        future.add_done_callback(lambda _: _call_soon(token, done.set))
+        future.add_done_callback(lambda _: call_soon(token, done.set))
         try:
             await done.wait()
         finally:
@@ -84,7 +84,7 @@ class Portal:
 
     def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
         """Call a plain function on the loop, unless that has ended."""
-        _call_soon(self._token, function, *arguments)
+        call_soon(self._token, function, *arguments)
 
     def close(self) -> None:
         """Fail all that has not finished, and all that is still to come."""
@@ -123,7 +123,8 @@ class Portal:
         self._pending.discard(future)
 
 
-def _call_soon(token: trio.lowlevel.TrioToken, function: Callable[..., object], *arguments: object) -> None:
+def call_soon(token: trio.lowlevel.TrioToken, function: Callable[..., object], *arguments: object) -> None:
+    """Call a plain function on a Trio loop, from any thread, unless that loop has ended."""
     with suppress(trio.RunFinishedError):
         token.run_sync_soon(function, *arguments)
 

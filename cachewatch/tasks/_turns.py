@@ -5,6 +5,8 @@ from collections import defaultdict
 
 import trio
 
+_WOKEN_PER_PASS = 100
+
 
 class Turns:
     """Trio runs every task that is ready before it looks at the sockets again, so a thousand short slices of work add
@@ -38,3 +40,13 @@ class Turns:
                 return True
             del self._queues[rank]
         return False
+
+
+async def wake_in_passes(waiting: trio.lowlevel.ParkingLot) -> int:
+    """Wake as many as wait now, a few in each pass of the loop, and say how many that is."""
+    count = len(waiting)
+    for woken in range(0, count, _WOKEN_PER_PASS):
+        if woken:
+            await trio.lowlevel.checkpoint()
+        waiting.unpark(count=_WOKEN_PER_PASS)
+    return count

@@ -100,6 +100,32 @@ async def test_failures_are_told_without_their_insides(desk, autojump_clock, cap
     caplog.clear()
 
 
+async def test_without_history_what_a_finder_first_brings_is_not_taken_for_new(nursery):
+    class Finder(cachewatch.Feed):
+        name, kinds, discovers, required = "finder", ("task",), True, False
+
+        async def watch(self, sink):
+            await go.wait()
+            await sink.snapshot([cachewatch.Put("task", "a", Task("done"))])
+            await trio.sleep_forever()
+
+    class Finding(cachewatch.Source):
+        kinds = (TASK,)
+
+        def feeds(self):
+            return [Finder()]
+
+    go = trio.Event()
+    async with cachewatch.open_cache(Finding("work")) as cache:
+        log = Served(cache, None, Settings(), nursery).publisher.log
+        log.keeps_tail = True
+        await trio.testing.wait_all_tasks_blocked()
+        log.start()
+        go.set()
+        await cache.wait_for(cachewatch.any_of("task"))
+        assert [entry.is_first_sight for entry in log.read(log.first, 100) if entry.change] == [True]
+
+
 async def test_answers_are_bounded_alone_and_together(desk, autojump_clock):
     assert "too much" in (await desk.ask("size=5000000"))["error"]["message"]
     for number in range(12):

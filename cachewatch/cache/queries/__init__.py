@@ -3,6 +3,7 @@
 from ._certainty import (
     MID_BATCH,
     Freshness,
+    all_reporters,
     ask_for_poll,
     ask_for_reading,
     assess,
@@ -12,11 +13,13 @@ from ._certainty import (
     hidden,
     is_seen_since,
     key_doubt,
+    late_feeds,
     narrowing,
     note_sampled,
     note_tested,
     reading_doubt,
     selection_doubts,
+    status_of,
     unseen,
 )
 from ._checks import JUST_FETCHED, is_reachable, schemas_are_coming

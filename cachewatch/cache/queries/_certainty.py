@@ -10,7 +10,7 @@ scopes in which it looked at such fields, and asks for a reading of each before 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 import attrs
@@ -18,7 +18,7 @@ import attrs
 from cachewatch.base import BadQuery, Stale, some_of
 
 from .._state import State
-from .._tables import FeedState, PartialKey, Partition, Row, SourceState, Table, describe_bad, not_ready
+from .._tables import FeedState, PartialKey, Partition, Row, SourceState, Status, Table, describe_bad, not_ready
 from ._reach import reach_of
 from ._selection import Selection
 
@@ -144,6 +144,26 @@ def feed_doubt(feed: FeedState, since: float = -math.inf) -> str | None:
 def is_seen_since(feed: FeedState, moment: float) -> bool:
     """Between two polls nothing is known, so only a poll can show that something has lasted until a moment."""
     return not feed.polled or feed.observed_at >= moment
+
+
+def status_of(feed: FeedState) -> Status:
+    """A mirror goes live just before its link does, and what comes in between is still the link's snapshot."""
+    is_early = feed.status == "live" and feed.link is not None and feed.link.status != "live"
+    return "syncing" if is_early else feed.status
+
+
+def all_reporters(table: Table, scope: str) -> list[FeedState]:
+    """A feed that finds others may report a kind of its own too."""
+    finders = [feed for feed in table.source.feeds_of_scope(None) if feed.discovers and feed.kinds]
+    return table.reporters(scope) + [feed for feed in finders if feed.has_kind(table.kind.names)]
+
+
+def late_feeds(reporters: Sequence[FeedState]) -> list[FeedState]:
+    """Those since whose last live moment a change may have happened unseen. Empty if it is heard as it happens."""
+    statuses = set(map(status_of, reporters))
+    if "live" in statuses and "syncing" not in statuses:
+        return []
+    return [feed for feed in reporters if status_of(feed) != "live"]
 
 
 def key_doubt(table: Table, scope: str, name: str, feeds: Iterable[FeedState]) -> str | None:

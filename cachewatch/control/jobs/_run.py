@@ -1,9 +1,9 @@
 """Runs a handler for as long as its claim is kept alive."""
 
-import contextlib
 import enum
 import logging
 import math
+from functools import partial
 from typing import Any
 
 import trio
@@ -12,7 +12,7 @@ from cachewatch.base import describe_error, format_duration, most_telling
 from cachewatch.cache import unpacked
 from cachewatch.reading import Cache
 from cachewatch.store import StoreError, Unavailable
-from cachewatch.tasks import FailureLog, Signal, for_trio
+from cachewatch.tasks import FailureLog, Signal, call_soon, for_trio
 
 from ._claim import Claim, LeaseLost
 from ._handlers import MAX_MESSAGE_LENGTH, Handler, JobContext, Progress, Term, clipped
@@ -109,13 +109,7 @@ class Run:
         return self._was_told_to_stop
 
     async def _call(self, job: Job, context: JobContext) -> tuple[State, str]:
-        token = trio.lowlevel.current_trio_token()
-
-        def tell() -> None:
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(self._news.set)
-
-        self._progress.on_news = tell
+        self._progress.on_news = partial(call_soon, trio.lowlevel.current_trio_token(), self._news.set)
         try:
             returned = await for_trio(self._handler.function)(unpacked(job), context)
         except (trio.Cancelled, KeyboardInterrupt, GeneratorExit):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 import logging
 import math
@@ -38,7 +37,7 @@ from cachewatch.cache import (
 )
 from cachewatch.reading import Cache, WaitTimeout, Watch, engine_of
 from cachewatch.store import Conflict, Store
-from cachewatch.tasks import FailureLog, jittered, open_background, retry, wall_clock
+from cachewatch.tasks import FailureLog, call_soon, jittered, open_background, retry, wall_clock
 
 from .._election import Candidacy, Election
 from ._context import PassContext, Shared
@@ -105,8 +104,7 @@ class Waker:
                 else:
                     self._scheduler.add(key)
 
-        with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(wake)
+        call_soon(self._token, wake)
 
     async def _resync(self) -> None:
         while True:

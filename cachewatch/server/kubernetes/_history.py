@@ -12,17 +12,16 @@ from typing import Any
 
 import trio
 
-from cachewatch.cache import Added, Change, FeedState, Forgotten, PartialKey, Removed, Table, Updated
+from cachewatch.cache import Change, FeedState, Forgotten, PartialKey, Removed, Table, old_value
 from cachewatch.kubernetes import Object, version_number
 from cachewatch.reading import ChangeLog
-from cachewatch.tasks import Signal
+from cachewatch.tasks import Signal, wake_in_passes
 
 from .._routing import Served
 from ._call import Unanswerable
 
 #: The version of a list that is part old and part new. It is older than any that a watch can start from.
 _NO_VERSION = 1
-_WOKEN_PER_PASS = 100
 # The more watchers there are, the longer changes gather between two rounds of writes, as for the daemon's own streams.
 _REST_PER_WATCHER = 0.0005
 _LONGEST_REST = 0.1
@@ -115,10 +114,6 @@ def _version_of(change: Change[Object]) -> int:
     return version_number(change.version if isinstance(change, Removed) else change.value.resource_version) or 0
 
 
-def old_value(change: Change[Object]) -> Object | None:
-    return change.old if isinstance(change, Updated) else None if isinstance(change, Added) else change.value
-
-
 class Histories:
     """Keeps a history for each feed from when it is first asked about, and wakes those who wait for one."""
 
@@ -151,9 +146,8 @@ class Histories:
     async def _wake(self) -> None:
         stirred, self._stirred, woken = self._stirred, set(), 0
         for history in stirred:
-            for _ in range(0, len(history.waiting), _WOKEN_PER_PASS):
-                woken += len(history.waiting.unpark(count=_WOKEN_PER_PASS))
-                await trio.lowlevel.checkpoint()
+            woken += await wake_in_passes(history.waiting)
+            await trio.lowlevel.checkpoint()
         if woken > 1:
             await trio.sleep(min(woken * _REST_PER_WATCHER, _LONGEST_REST))
 

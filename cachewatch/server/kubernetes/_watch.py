@@ -6,7 +6,7 @@ from typing import TypeAlias
 import attrs
 import trio
 
-from cachewatch.cache import Change, Removed, Row, Updated
+from cachewatch.cache import Change, Removed, Row, Updated, old_value
 from cachewatch.kubernetes import Object
 from cachewatch.replication import Encodings
 from cachewatch.tasks import open_background
@@ -16,7 +16,7 @@ from .._routing import Send, Served
 from ._call import Call, StatusError
 from ._forms import Form, at_version, error_event
 from ._held import Held, find_held
-from ._history import History, old_value
+from ._history import History
 
 #: Is called about once a second while a watch runs, and ends it by raising `StatusError`.
 Recheck: TypeAlias = Callable[[], Awaitable[None]]

@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from contextlib import nullcontext
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import attrs
 import trio
@@ -71,16 +71,16 @@ class Look:
         return time.perf_counter() - self._slice_began > _SLICE_SECONDS
 
     async def read(self, steps: Steps[T]) -> T:
-        def timed() -> Steps[tuple[T]]:
+        def timed() -> Steps[T]:
             while True:
                 self._slice_began = time.perf_counter()
                 try:
                     next(steps)
                 except StopIteration as stop:
-                    return (stop.value,)
+                    return cast(T, stop.value)
                 yield
 
-        return (await self.engine.in_slices(timed()))[0]
+        return await self.engine.in_slices(timed())
 
 
 #: An answer with `"unfinished": True` is made again at once, as it has more work to do.

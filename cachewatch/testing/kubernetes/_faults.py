@@ -1,6 +1,5 @@
 """The faults that a test can give the fake cluster, and the bell that wakes a program in any thread."""
 
-import contextlib
 import threading
 from collections.abc import Callable
 from http import HTTPStatus
@@ -8,6 +7,7 @@ from http import HTTPStatus
 import trio
 
 from cachewatch.server.kubernetes import Call, StatusError
+from cachewatch.tasks import call_soon
 
 from .._state import Fault
 from ._errors import Refusal, conflict
@@ -22,8 +22,7 @@ def call_in(token: trio.lowlevel.TrioToken, function: Callable[[], object]) -> N
     if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is token:
         function()
     else:
-        with contextlib.suppress(trio.RunFinishedError):
-            token.run_sync_soon(function)
+        call_soon(token, function)
 
 
 class Bell:
