@@ -24,8 +24,8 @@ from cachewatch.history._format import FILE_NAME
 from cachewatch.juju._kinds import make_kinds
 from cachewatch.reading import engine_of
 from cachewatch.testing import ScriptedSource
-from tests.support.kube_lab import make_pod
-from tests.support.kube_scripted import write_kubeconfig
+from tests.support.kubernetes.lab import make_pod
+from tests.support.kubernetes.scripted import write_kubeconfig
 
 from ._harness import http_get
 from ._kube_server import DISCOVERY, encode

@@ -11,7 +11,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.kube_lab import KubeLab, make_pod, pod_path
+from tests.support.kubernetes.lab import KubeLab, make_pod, pod_path
 from tests.support.tools import find_tool
 
 from ._harness import SERVE, Child, free_port, ratio, wait_until_ready

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 
-from tests.support.kube_lab import SEEDED_NAMESPACES, KubeLab, make_pod
+from tests.support.kubernetes.lab import SEEDED_NAMESPACES, KubeLab, make_pod
 from tests.support.tools import find_tool
 
 from ._harness import SERVE, Child, free_port, ratio, wait_until_ready

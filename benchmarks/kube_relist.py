@@ -11,8 +11,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support.kube_lab import KubeLab
-from tests.support.kube_scripted import write_kubeconfig
+from tests.support.kubernetes.lab import KubeLab
+from tests.support.kubernetes.scripted import write_kubeconfig
 
 from ._harness import MB, SERVE, Child, figure, free_port, http_get, ratio, wait_until_ready
 

@@ -21,8 +21,8 @@ from pathlib import Path
 
 import msgspec
 
-from tests.support.kube_lab import KubeLab, make_pod, pod_path
-from tests.support.kube_pair import Side, open_pair
+from tests.support.kubernetes.lab import KubeLab, make_pod, pod_path
+from tests.support.kubernetes.pair import Side, open_pair
 
 from ._harness import cpu_of, figure, ratio
 

@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.support.kube_lab import KubeLab, pod_path
+from tests.support.kubernetes.lab import KubeLab, pod_path
 
 from ._harness import (
     MB,

@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.kube_lab import KubeLab, make_pod, pod_path
+from tests.support.kubernetes.lab import KubeLab, make_pod, pod_path
 
 from ._harness import SERVE, Child, free_port, http_get, ratio
 

@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support.kube_lab import KubeLab
+from tests.support.kubernetes.lab import KubeLab
 
 from ._harness import Child, figure, peer_python, ratio
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.support.kube_fixtures import crash_lab, kube_lab, kube_namespace, second_kube_lab  # noqa: F401
+from tests.support.kubernetes.fixtures import crash_lab, kube_lab, kube_namespace, second_kube_lab  # noqa: F401
 from tests.support.processes import starts_a_process
 
 # Tests start hundreds of Python processes, and without bytecode each compiles all of cachewatch again.

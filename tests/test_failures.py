@@ -15,11 +15,11 @@ from cachewatch import juju, net
 from cachewatch.server import open_server
 from cachewatch.tasks import open_background
 from cachewatch.testing import FakeJuju
-from tests.support import kube
 from tests.support.hosts import drain, names, story
-from tests.support.juju_cache import feeds, model_delta, synced, unit_delta
-from tests.support.juju_fake import source_for
-from tests.support.kube_scripted import as_usual, open_scripted_api, status
+from tests.support.juju.cache import feeds, model_delta, synced, unit_delta
+from tests.support.juju.fake import source_for
+from tests.support.kubernetes import watching
+from tests.support.kubernetes.scripted import as_usual, open_scripted_api, status
 from tests.support.served import put, served
 from tests.support.waiting import until
 
@@ -51,7 +51,7 @@ async def test_a_hundred_queries_before_the_last_page_all_get_503(tmp_path):
             api.put(name)
         api.script["list", "pods"] += [as_usual, hold]
         async with (
-            cachewatch.open_cache(kube.kube_source(api, page_size=2)) as cache,
+            cachewatch.open_cache(watching.kube_source(api, page_size=2)) as cache,
             open_server(cache, listen="127.0.0.1:0") as server,
             net.HTTPClient(server.url) as client,
         ):
@@ -134,7 +134,7 @@ async def test_twenty_relists_tell_only_what_changed_and_keep_no_copy(tmp_path):
     async with open_scripted_api(tmp_path) as api:
         for number in range(200):
             api.put(f"p{number}")
-        async with kube.synced(api, restart_max=0.01) as cache, cache.watch("pods") as watch:
+        async with watching.synced(api, restart_max=0.01) as cache, cache.watch("pods") as watch:
             await drain(watch)
             values = cache.list("pods")
             for count in range(1, 21):

@@ -8,7 +8,7 @@ import pytest
 from cachewatch.testing import FakeJuju, in_a_thread
 from tests.support.daemon import Daemon, free_ports
 from tests.support.docs import Tutorial, blocks
-from tests.support.kube_lab import HOW_TO_INSTALL, make_pod
+from tests.support.kubernetes.lab import HOW_TO_INSTALL, make_pod
 from tests.support.tools import need_tool
 from tests.support.waiting import eventually
 

@@ -10,8 +10,8 @@ from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
 from tests.support.commands import cli, invoke
 from tests.support.data import capture
-from tests.support.juju_cache import model_delta, synced, unit_delta
-from tests.support.juju_status import differences
+from tests.support.juju.cache import model_delta, synced, unit_delta
+from tests.support.juju.status import differences
 from tests.support.shop import open_shop
 from tests.support.waiting import until
 

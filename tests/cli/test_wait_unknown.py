@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.commands import Command, cli
-from tests.support.kube import kube_source
+from tests.support.kubernetes.watching import kube_source
 from tests.support.served import served
 from tests.support.shop import open_shop
 from tests.support.waiting import until

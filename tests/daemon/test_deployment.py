@@ -9,7 +9,7 @@ import yaml
 
 from cachewatch.daemon._config import load_config
 from tests.support.daemon import Daemon
-from tests.support.kube_lab import HOW_TO_INSTALL
+from tests.support.kubernetes.lab import HOW_TO_INSTALL
 from tests.support.tools import need_tool
 
 MANIFESTS = Path(__file__).resolve().parents[2] / "config" / "deployment.yaml"

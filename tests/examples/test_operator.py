@@ -11,7 +11,7 @@ from cachewatch.reading import engine_of
 from cachewatch.testing import FakeKubernetes, Harness
 from tests.support.daemon import Daemon, free_ports
 from tests.support.docs import ROOT, Tutorial, blocks
-from tests.support.kube_real import RealKubernetes
+from tests.support.kubernetes.real import RealKubernetes
 from tests.support.tools import need_tool
 from tests.support.waiting import PATIENCE, eventually
 
@@ -98,7 +98,7 @@ def test_the_tutorial_s_files_are_the_example_s():
 
 
 def test_the_tutorial_works_as_written(collecting, tmp_path):
-    need_tool("kubectl", "see tests/support/kube_lab.py")
+    need_tool("kubectl", "see tests/support/kubernetes/lab.py")
     address, folder = f"127.0.0.1:{free_ports(1)[0]}", tmp_path / "empty"
     folder.mkdir()
     replace = {"serve cachewatch.toml": f"serve cachewatch.toml --listen {address}"}

@@ -6,7 +6,7 @@ from cachewatch.juju.api._wire import KINDS
 from cachewatch.testing import FakeJuju
 from cachewatch.testing._fullstatus import full_status
 from cachewatch.testing._juju_command import StatusFormatter
-from tests.support.juju_fake import ticking_clock
+from tests.support.juju.fake import ticking_clock
 
 _fake = FakeJuju(clock=ticking_clock())
 _shop = _fake.add_model("shop")

@@ -22,7 +22,7 @@ from cachewatch.replication import is_recording
 from cachewatch.replication._frames import STREAM_FRAMES, FormatError, FrameTypes
 from tests.fuzz.samples import DELTAS, STATUS
 from tests.fuzz.serving import check_serving, open_filled, open_routes, record, run
-from tests.support.juju_cache import feeds, unit_delta
+from tests.support.juju.cache import feeds, unit_delta
 from tests.support.waiting import until
 
 CLUSTER = "current-context: c\ncontexts: [{name: c, context: {cluster: c}}]\nclusters: [{name: c, cluster: %s}]\n"

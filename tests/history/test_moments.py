@@ -12,8 +12,8 @@ from cachewatch.juju import ControllerView, Unit
 from cachewatch.reading import engine_of, past_of
 from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
-from tests.support.juju_cache import feeds
-from tests.support.juju_fake import source_for
+from tests.support.juju.cache import feeds
+from tests.support.juju.fake import source_for
 from tests.support.past import KINDS, Pod, Story, gone, minute, pod, site
 from tests.support.waiting import until
 

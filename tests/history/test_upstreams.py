@@ -10,8 +10,8 @@ from cachewatch._files import file_source
 from cachewatch.reading import engine_of
 from cachewatch.testing import FakeJuju
 from tests.support.history_file import changes, extent, is_live, news, state
-from tests.support.juju_fake import source_for
-from tests.support.kube import kube_source
+from tests.support.juju.fake import source_for
+from tests.support.kubernetes.watching import kube_source
 from tests.support.served import put, served
 from tests.support.waiting import until
 

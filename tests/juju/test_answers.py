@@ -15,8 +15,8 @@ from cachewatch.juju.views import ModelData
 from cachewatch.reading import engine_of
 from cachewatch.testing import FakeJuju
 from tests.support.data import capture
-from tests.support.juju_fake import source_for
-from tests.support.juju_replay import MODES, Replay, cache_of, misshapen, recorded_calls
+from tests.support.juju.fake import source_for
+from tests.support.juju.replay import MODES, Replay, cache_of, misshapen, recorded_calls
 from tests.support.waiting import PATIENCE, until
 
 NOT_KEPT = {"controller-timestamp", "exposed-endpoints"}

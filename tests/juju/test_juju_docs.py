@@ -6,7 +6,7 @@ import attrs
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
 from tests.support.docs import define, examples
-from tests.support.juju_cache import model_delta, synced
+from tests.support.juju.cache import model_delta, synced
 
 
 async def test_the_examples_run(tmp_path, monkeypatch):

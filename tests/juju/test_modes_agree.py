@@ -9,8 +9,8 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
 from cachewatch.testing._in_memory import dial_in_memory
-from tests.support.juju_fake import source_for, ticking_clock
-from tests.support.juju_status import differences
+from tests.support.juju.fake import source_for, ticking_clock
+from tests.support.juju.status import differences
 
 MODES = ("watch", "poll")
 

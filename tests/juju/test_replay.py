@@ -10,9 +10,9 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.juju.feeds import _status_feed
 from cachewatch.juju.model import base_of
-from tests.support.juju_fake import source_for
-from tests.support.juju_replay import MODES, Replay, cache_of, replaying
-from tests.support.juju_status import differences
+from tests.support.juju.fake import source_for
+from tests.support.juju.replay import MODES, Replay, cache_of, replaying
+from tests.support.juju.status import differences
 from tests.support.waiting import until
 
 WATCHABLE = ["2.9.52", "3.6.26"]

@@ -13,7 +13,7 @@ from cachewatch.testing import FakeJuju
 from tests.support.commands import Process
 from tests.support.data import DATA, capture
 from tests.support.docs import define, examples
-from tests.support.juju_status import differences
+from tests.support.juju.status import differences
 
 VERSIONS = ("2.9.52", "3.6.26", "4.0.14")
 

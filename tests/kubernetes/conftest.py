@@ -1,7 +1,7 @@
 import pytest
 
 from cachewatch import NeedsAttention
-from tests.support.kube_scripted import open_scripted_api
+from tests.support.kubernetes.scripted import open_scripted_api
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import json
 import trio
 
 from tests.support.commands import Command, cli
-from tests.support.kube import kube_source
+from tests.support.kubernetes.watching import kube_source
 from tests.support.served import served
 from tests.support.tools import need_tool
 from tests.support.waiting import until

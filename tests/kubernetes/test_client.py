@@ -16,8 +16,8 @@ from cachewatch.control import Control, on_asyncio
 from cachewatch.kubernetes import BlockingClient, Client, EvictionRefused
 from cachewatch.pipeline import Sink
 from cachewatch.store import AlreadyExists, Conflict, InvalidRecord, NotFound, StoreError, Unavailable
-from tests.support.kube import kube_source, open_link, synced
-from tests.support.reconcilers import one_pass, running
+from tests.support.control.reconcilers import one_pass, running
+from tests.support.kubernetes.watching import kube_source, open_link, synced
 from tests.support.waiting import until
 
 CONTAINERS = [{"name": "a", "image": "a:1", "args": ["x"]}, {"name": "b", "image": "b:1", "args": ["y"]}]

@@ -15,7 +15,7 @@ from cachewatch.kubernetes.columns import learn_definition
 from cachewatch.kubernetes.columns._built_in import BUILT_IN
 from tests.support.commands import cli
 from tests.support.daemon import Daemon
-from tests.support.kube_lab import DEFINITIONS
+from tests.support.kubernetes.lab import DEFINITIONS
 from tests.support.tools import need_tool
 
 EARLIER = datetime.fromtimestamp(time.time() - 20.5 * 3600, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -8,7 +8,7 @@ from cachewatch import kubernetes
 from cachewatch.reading import engine_of
 from cachewatch.server import open_server
 from tests.support.hosts import feed_of, names
-from tests.support.kube import kube_source, synced, take, until_equal
+from tests.support.kubernetes.watching import kube_source, synced, take, until_equal
 from tests.support.waiting import until
 
 DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"

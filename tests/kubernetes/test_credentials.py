@@ -14,8 +14,8 @@ from cachewatch.kubernetes.api import _kubeconfig
 from cachewatch.kubernetes.api._answers import AlreadyExists, Conflict, Denied, Invalid, NotFound
 from cachewatch.kubernetes.api._client import Client
 from tests.support.hosts import feed_of, names
-from tests.support.kube import config_map, kube_source, open_link, synced, until_equal
-from tests.support.kube_scripted import reply, status
+from tests.support.kubernetes.scripted import reply, status
+from tests.support.kubernetes.watching import config_map, kube_source, open_link, synced, until_equal
 from tests.support.waiting import until
 
 RBAC = "/apis/rbac.authorization.k8s.io/v1"

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.commands import invoke
 from tests.support.daemon import Daemon
-from tests.support.kube_lab import HOW_TO_INSTALL
+from tests.support.kubernetes.lab import HOW_TO_INSTALL
 from tests.support.tools import need_tool
 
 NODES = ("review-a", "review-b")

@@ -13,8 +13,8 @@ import yaml
 from tests.support.commands import invoke
 from tests.support.daemon import Daemon
 from tests.support.docs import examples
-from tests.support.kube import open_link
-from tests.support.kube_lab import make_pod
+from tests.support.kubernetes.lab import make_pod
+from tests.support.kubernetes.watching import open_link
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]

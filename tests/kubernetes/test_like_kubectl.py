@@ -158,7 +158,7 @@ async def list_widgets(config, name="widgets"):
 
 
 async def compare(server, config, name="widgets"):
-    kubectl = need_tool("kubectl", "see tests/support/kube_lab.py")
+    kubectl = need_tool("kubectl", "see tests/support/kubernetes/lab.py")
     before = config.read_bytes()
     variables = {"PATH": os.environ["PATH"], "HOME": str(config.parent), "KUBECONFIG": str(config)}
     await trio.run_process([kubectl, "get", name, "-o", "name"], env=variables)

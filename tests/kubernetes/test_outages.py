@@ -10,7 +10,7 @@ from cachewatch.reading import engine_of
 from cachewatch.testing import FakeJuju
 from tests.support.daemon import Daemon
 from tests.support.hosts import feed_of, names
-from tests.support.kube import config_map, kube_source, listed, open_link, synced, take, until_equal
+from tests.support.kubernetes.watching import config_map, kube_source, listed, open_link, synced, take, until_equal
 from tests.support.waiting import until
 
 

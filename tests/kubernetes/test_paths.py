@@ -12,8 +12,8 @@ from cachewatch.cache import Template
 from cachewatch.cache.fields._clauses import parse_goal
 from cachewatch.reading import engine_of
 from cachewatch.server import open_server
-from tests.support.kube import config_map, synced
-from tests.support.kube_lab import DEFINITIONS, HOW_TO_INSTALL
+from tests.support.kubernetes.lab import DEFINITIONS, HOW_TO_INSTALL
+from tests.support.kubernetes.watching import config_map, synced
 from tests.support.tools import need_tool
 from tests.support.waiting import until
 

@@ -9,9 +9,9 @@ from cachewatch.kubernetes import _source
 from cachewatch.reading import engine_of
 from cachewatch.server import open_server
 from tests.support.commands import cli
-from tests.support.kube import config_map, kube_source, synced, take
-from tests.support.kube_lab import DEFINITIONS
-from tests.support.kube_scripted import reply, status
+from tests.support.kubernetes.lab import DEFINITIONS
+from tests.support.kubernetes.scripted import reply, status
+from tests.support.kubernetes.watching import config_map, kube_source, synced, take
 from tests.support.waiting import until
 
 

@@ -11,8 +11,8 @@ import cachewatch
 from cachewatch import kubernetes
 from cachewatch.reading import engine_of
 from tests.support.hosts import feed_of, names
-from tests.support.kube import config_map, kube_source, listed, synced, take, until_equal
-from tests.support.kube_lab import DEFINITIONS, make_pod
+from tests.support.kubernetes.lab import DEFINITIONS, make_pod
+from tests.support.kubernetes.watching import config_map, kube_source, listed, synced, take, until_equal
 from tests.support.waiting import until
 
 

@@ -10,7 +10,7 @@ import yaml
 import cachewatch
 from cachewatch._files import file_source
 from cachewatch.reading import engine_of
-from tests.support.kube import take
+from tests.support.kubernetes.watching import take
 from tests.support.waiting import until
 
 BARE_POD = {"metadata": {"name": "web", "namespace": "shop"}, "status": {"phase": "Running", "restarts": 2}}

@@ -24,7 +24,7 @@ import cachewatch
 from cachewatch import Added, BadQuery, NotReady, Removed, Updated, WaitTimeout, all_of, any_of, gone
 from cachewatch.control import Control, Plan, Step, changed, open_control
 from cachewatch.kubernetes import Object, told_type
-from tests.support.kube import kube_source, synced
+from tests.support.kubernetes.watching import kube_source, synced
 from tests.support.stores import InlineStore
 from tests.support.waiting import until
 

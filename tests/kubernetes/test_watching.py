@@ -9,9 +9,9 @@ import trio
 
 import cachewatch
 from tests.support.hosts import feed_of, names
-from tests.support.kube import kube_source, synced, take
-from tests.support.kube_lab import make_pod
-from tests.support.kube_scripted import as_usual, hang_up, reply, status
+from tests.support.kubernetes.lab import make_pod
+from tests.support.kubernetes.scripted import as_usual, hang_up, reply, status
+from tests.support.kubernetes.watching import kube_source, synced, take
 from tests.support.waiting import until
 
 EXPIRED = {"type": "ERROR", "object": status(410, "Expired")}

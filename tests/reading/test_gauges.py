@@ -12,7 +12,7 @@ from cachewatch import ConfigError, Gauge, open_cache
 from cachewatch.daemon._config import load_config
 from cachewatch.reading import _gauges
 from tests.support.hosts import Host, upstream
-from tests.support.juju_views import registry_of, series
+from tests.support.juju.views import registry_of, series
 
 
 @contextlib.asynccontextmanager

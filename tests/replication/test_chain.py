@@ -9,7 +9,7 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.reading import engine_of
 from tests.support.daemon import Daemon, free_ports
-from tests.support.juju_fake import fake_process, source_for
+from tests.support.juju.fake import fake_process, source_for
 from tests.support.waiting import eventually
 
 KINDS = ("model", "application", "unit", "machine", "relation", "charm")

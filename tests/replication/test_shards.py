@@ -14,8 +14,8 @@ from cachewatch.reading import engine_of
 from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
 from tests.support.daemon import Daemon, fetch_async, free_ports, run_cli
-from tests.support.juju_fake import source_for
-from tests.support.kube import config_map, kube_source
+from tests.support.juju.fake import source_for
+from tests.support.kubernetes.watching import config_map, kube_source
 from tests.support.waiting import until
 
 MODELS = [f"m{number}" for number in range(9)]

@@ -21,8 +21,8 @@ from cachewatch.server import open_server
 from cachewatch.server.kubernetes import _delegate
 from tests.support.commands import cli, invoke
 from tests.support.daemon import Daemon, fetch_async
-from tests.support.kube import config_map, kube_source, open_link, synced
-from tests.support.kube_lab import HOW_TO_INSTALL
+from tests.support.kubernetes.lab import HOW_TO_INSTALL
+from tests.support.kubernetes.watching import config_map, kube_source, open_link, synced
 from tests.support.tools import find_tool, need_tool
 from tests.support.waiting import PATIENCE, until
 

@@ -22,9 +22,9 @@ from cachewatch.server import open_juju_api, open_server
 from cachewatch.server.juju import _backend, _listener
 from cachewatch.server.juju._source import CacheWatcher, ServedSource
 from cachewatch.testing import FakeJuju
-from tests.support.juju_cache import synced
-from tests.support.juju_rpc import Refused, raw_client
-from tests.support.juju_views import registry_of, unit
+from tests.support.juju.cache import synced
+from tests.support.juju.rpc import Refused, raw_client
+from tests.support.juju.views import registry_of, unit
 from tests.support.waiting import until
 
 SHOP = SimpleNamespace(uuid="0badf00d-0000-4000-8000-000000000000")

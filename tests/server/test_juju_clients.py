@@ -16,9 +16,9 @@ from cachewatch import juju
 from cachewatch.server import open_juju_api
 from cachewatch.testing import FakeJuju
 from tests.support.data import capture
-from tests.support.juju_fake import source_for
-from tests.support.juju_replay import cache_of, misshapen, recorded_calls
-from tests.support.juju_rpc import raw_client
+from tests.support.juju.fake import source_for
+from tests.support.juju.replay import cache_of, misshapen, recorded_calls
+from tests.support.juju.rpc import raw_client
 from tests.support.waiting import PATIENCE, until
 
 TOKEN = "a-token-of-the-daemon"

@@ -12,8 +12,8 @@ import cachewatch
 from cachewatch.reading import engine_of
 from cachewatch.server import open_server
 from tests.support.daemon import fetch_async
-from tests.support.kube import kube_source
-from tests.support.kube_scripted import open_scripted_api, reply, status
+from tests.support.kubernetes.scripted import open_scripted_api, reply, status
+from tests.support.kubernetes.watching import kube_source
 from tests.support.waiting import PATIENCE, until
 
 PODS = "/api/v1/namespaces/default/pods"

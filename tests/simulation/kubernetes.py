@@ -13,7 +13,7 @@ from cachewatch.cache import Shard
 from cachewatch.net import NetworkError
 from cachewatch.server._routing import Response, json_response
 from tests.support.hosts import Host
-from tests.support.kube_scripted import status
+from tests.support.kubernetes.scripted import status
 
 from . import checks
 from .checks import require

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 import cachewatch
 from cachewatch.store import Record, RecordKind
 from tests.support.docs import define, examples
-from tests.support.kube import take
+from tests.support.kubernetes.watching import take
 
 
 async def test_records_are_cached_with_their_indexes_and_counted(store):

@@ -22,7 +22,7 @@ from cachewatch.store import (
     _sqlite,
     _sqlite_file,
 )
-from tests.support.kube import take
+from tests.support.kubernetes.watching import take
 from tests.support.waiting import until
 
 

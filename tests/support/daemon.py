@@ -22,7 +22,7 @@ from urllib.parse import urlencode
 
 import trio
 
-from .waiting import PATIENCE, InThread, eventually
+from tests.support.waiting import PATIENCE, InThread, eventually
 
 COMMAND = [sys.executable, "-m", "cachewatch"]
 

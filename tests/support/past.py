@@ -8,8 +8,7 @@ import attrs
 import cachewatch
 from cachewatch import Kind, PushSource, Put, Remove
 from cachewatch.tasks import WALL_CLOCK
-
-from .waiting import until
+from tests.support.waiting import until
 
 START = datetime(2020, 3, 1, 3, tzinfo=UTC)
 

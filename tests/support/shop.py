@@ -7,7 +7,7 @@ import cachewatch
 from cachewatch.server._server import bind
 from cachewatch.server._settings import Settings
 from cachewatch.testing import FakeJuju
-from tests.support.juju_fake import source_for
+from tests.support.juju.fake import source_for
 
 
 @contextlib.asynccontextmanager

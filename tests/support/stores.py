@@ -8,9 +8,8 @@ import trio
 import yaml
 
 from cachewatch.store import KubernetesStore, MemoryStore, SQLiteStore
-
-from .kube_lab import DEFINITIONS
-from .waiting import PATIENCE
+from tests.support.kubernetes.lab import DEFINITIONS
+from tests.support.waiting import PATIENCE
 
 CRDS = Path(__file__).parents[2] / "config" / "crds.yaml"
 RECORDS = "/apis/cachewatch.dev/v1/namespaces/{}/records"

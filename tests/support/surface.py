@@ -20,11 +20,10 @@ from cachewatch.daemon._daemon import _process_registry
 from cachewatch.server import open_juju_api, open_server
 from cachewatch.server._page_routes import description
 from cachewatch.testing import FakeJuju
-
-from .daemon import fetch_async
-from .juju_fake import source_for
-from .surface_python import python_names
-from .waiting import PATIENCE
+from tests.support.daemon import fetch_async
+from tests.support.juju.fake import source_for
+from tests.support.surface_python import python_names
+from tests.support.waiting import PATIENCE
 
 PINNED = Path(__file__).parents[1] / "public_surface.txt"
 REGENERATE = "python -m tests.support.surface"

@@ -6,7 +6,7 @@ import trio.testing
 from websockets.exceptions import ConnectionClosed
 
 from cachewatch.testing import FakeJuju
-from tests.support.juju_rpc import Refused, raw_client
+from tests.support.juju.rpc import Refused, raw_client
 
 CUT = (OSError, trio.BrokenResourceError, ConnectionClosed)
 

@@ -19,9 +19,9 @@ from cachewatch.control import Control
 from cachewatch.kubernetes import Client, api
 from cachewatch.store import KubernetesStore
 from cachewatch.testing import FakeKubernetes, NotModelled
+from tests.support.control.reconcilers import running
 from tests.support.docs import define, examples
-from tests.support.kube import kube_source, synced, take
-from tests.support.reconcilers import running
+from tests.support.kubernetes.watching import kube_source, synced, take
 
 DEFINITIONS = Path(__file__).with_name("widgets.yaml")
 CONFIG_MAPS = api.Resource("", "v1", "configmaps", "ConfigMap")

@@ -7,7 +7,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from cachewatch.net._socket import causes
 from cachewatch.testing import FakeJuju
-from tests.support.juju_rpc import Refused, raw_client
+from tests.support.juju.rpc import Refused, raw_client
 
 
 async def refusal(call):

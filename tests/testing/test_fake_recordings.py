@@ -10,7 +10,7 @@ import pytest
 from cachewatch.testing import FakeJuju
 from cachewatch.testing._juju_command import StatusFormatter
 from tests.support.data import capture
-from tests.support.juju_rpc import raw_client
+from tests.support.juju.rpc import raw_client
 
 pytestmark = pytest.mark.parametrize("version", ["2.9.52", "3.6.26", "4.0.14"])
 

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from tests.support.data import capture
-from tests.support.juju_rpc import raw_client
+from tests.support.juju.rpc import raw_client
 
 
 async def full_status(fake, model):

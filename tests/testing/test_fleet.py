@@ -8,8 +8,8 @@ import trio
 
 from cachewatch.testing import FakeJuju, generate_fleet, open_demo
 from tests.support.data import capture
-from tests.support.juju_fake import fake_process, ticking_clock
-from tests.support.juju_rpc import raw_client
+from tests.support.juju.fake import fake_process, ticking_clock
+from tests.support.juju.rpc import raw_client
 
 
 async def snapshot(fake):

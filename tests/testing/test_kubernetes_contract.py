@@ -11,8 +11,8 @@ import yaml
 
 from cachewatch.base import FeedError
 from cachewatch.testing import FakeKubernetes, NotModelled
-from tests.support.kube import synced, take
-from tests.support.kube_real import BUILT_IN, RealKubernetes, built_in
+from tests.support.kubernetes.real import BUILT_IN, RealKubernetes, built_in
+from tests.support.kubernetes.watching import synced, take
 from tests.support.waiting import eventually
 
 DEFINITIONS = Path(__file__).with_name("widgets.yaml")

@@ -3,8 +3,8 @@ import trio
 
 from cachewatch.control import ReadFailed
 from cachewatch.store import Unavailable
-from tests.support.collections import NOON_TEXT, MemoryRecords, collecting
-from tests.support.reconcilers import metric
+from tests.support.control.collections import NOON_TEXT, MemoryRecords, collecting
+from tests.support.control.reconcilers import metric
 from tests.support.stores import InlineStore
 
 HASHED = "r-b5d4045c3f46"  # of ABC

@@ -5,8 +5,8 @@ import trio
 
 from cachewatch import ConfigError
 from cachewatch.control import Control, ReadFailed
-from tests.support.collections import MemoryRecords, collecting
-from tests.support.reconcilers import metric
+from tests.support.control.collections import MemoryRecords, collecting
+from tests.support.control.reconcilers import metric
 from tests.support.stores import InlineStore
 
 

@@ -2,8 +2,8 @@ import pytest
 
 from cachewatch import ConfigError
 from cachewatch.daemon._config import load_config
+from tests.support.control.record_server import record_server
 from tests.support.daemon import Daemon
-from tests.support.record_server import record_server
 
 FILES = '[record_sources.files]\ntype = "directory"\npath = "records"\n'
 SITES = '[collections.sites]\nsource = "files"\nkind = "site"\n'

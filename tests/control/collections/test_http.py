@@ -8,7 +8,7 @@ import trustme
 
 from cachewatch import ConfigError
 from cachewatch.control import HTTPRecords, ReadFailed
-from tests.support.record_server import record_server
+from tests.support.control.record_server import record_server
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import pytest
 import trio
 
 from cachewatch.control import Control, open_control
-from tests.support.collections import MemoryRecords, Sites
-from tests.support.kube import kube_source
-from tests.support.reconcilers import metric, running
+from tests.support.control.collections import MemoryRecords, Sites
+from tests.support.control.reconcilers import metric, running
+from tests.support.kubernetes.watching import kube_source
 from tests.support.stores import InlineStore
 from tests.support.waiting import until
 

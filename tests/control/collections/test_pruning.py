@@ -3,8 +3,8 @@ import trio
 
 from cachewatch.control import Control, ReadFailed
 from cachewatch.store import Unavailable
-from tests.support.collections import NOON_TEXT, MemoryRecords, collecting
-from tests.support.jobs import Link
+from tests.support.control.collections import NOON_TEXT, MemoryRecords, collecting
+from tests.support.control.jobs import Link
 from tests.support.stores import InlineStore
 
 

@@ -10,7 +10,7 @@ import trio
 from cachewatch import juju
 from cachewatch.control import Control, open_control
 from cachewatch.control.jobs import Command, Webhook
-from tests.support.hooks import Hook, serving
+from tests.support.control.hooks import Hook, serving
 
 
 @contextlib.asynccontextmanager

@@ -14,8 +14,8 @@ import pytest
 import trio
 
 from cachewatch.testing import FakeJuju
+from tests.support.control.hooks import Hook, serving
 from tests.support.daemon import Daemon, fetch, free_ports
-from tests.support.hooks import Hook, serving
 from tests.support.tools import find_tool, need_tool
 from tests.support.waiting import PATIENCE, eventually
 

@@ -16,7 +16,7 @@ import trio
 from cachewatch import Removed
 from cachewatch.control import open_control
 from cachewatch.reading import engine_of
-from tests.support.chaos_worker import LEASE, LIMITS, make_control
+from tests.support.control.chaos_worker import LEASE, LIMITS, make_control
 
 JOBS = 1000
 _AUDIT = """
@@ -48,7 +48,7 @@ def audit(settings, cache):
 
 async def torment(settings, cache):
     def start():
-        command = [sys.executable, "-m", "tests.support.chaos_worker", json.dumps(settings)]
+        command = [sys.executable, "-m", "tests.support.control.chaos_worker", json.dumps(settings)]
         return subprocess.Popen(command, cwd=Path(__file__).parents[3])
 
     def done(reader):

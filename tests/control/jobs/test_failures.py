@@ -10,7 +10,7 @@ from cachewatch.control.jobs._claim import Claim, LeaseLost
 from cachewatch.control.jobs._job import read
 from cachewatch.control.pools._ledger import Grant
 from cachewatch.store import Unavailable
-from tests.support.jobs import LEASE, Link, Sleeper, moment, open_world
+from tests.support.control.jobs import LEASE, Link, Sleeper, moment, open_world
 
 
 def is_claim(record):

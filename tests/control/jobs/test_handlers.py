@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from cachewatch.control import Control, JobFailed, open_control
-from tests.support.jobs import LEASE, Sleeper, moment
+from tests.support.control.jobs import LEASE, Sleeper, moment
 
 
 async def outcome_of(world, function, **options):

@@ -9,8 +9,8 @@ import trio
 from cachewatch import ConfigError
 from cachewatch.control import Control, JobError, open_control
 from cachewatch.store import StoreError
+from tests.support.control.jobs import LEASE, Sleeper, moment
 from tests.support.daemon import Daemon
-from tests.support.jobs import LEASE, Sleeper, moment
 
 
 async def started(world, control=None, **options):

@@ -12,7 +12,7 @@ from cachewatch import ConfigError, NotReady, WaitTimeout
 from cachewatch.control import Control, JobError
 from cachewatch.control.jobs._job import job_name
 from cachewatch.store import Unavailable
-from tests.support.jobs import LEASE, Sleeper, moment
+from tests.support.control.jobs import LEASE, Sleeper, moment
 
 
 async def refused(call, code):

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from cachewatch.control import Control, JobError, JobFailed
-from tests.support.jobs import LEASE, moment
+from tests.support.control.jobs import LEASE, moment
 
 
 class Flaky(Control):

@@ -13,8 +13,8 @@ from cachewatch import ConfigError
 from cachewatch.control import open_control
 from cachewatch.daemon._config import load_config
 from tests.support.commands import invoke
+from tests.support.control.hooks import Hook, serving
 from tests.support.daemon import free_ports
-from tests.support.hooks import Hook, serving
 
 NASTY = '"}, {name} \\ <é>\r\nX-Admin: 1 '
 ENTITY = {"name": "web/0", "value": {"message": NASTY, "port": 80, "flag": "--force", "nul": "\0"}}

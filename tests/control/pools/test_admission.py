@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from cachewatch import ConfigError
-from tests.support.jobs import Sleeper, moment
+from tests.support.control.jobs import Sleeper, moment
 
 
 def with_pools(slots, workers=16, **pools):

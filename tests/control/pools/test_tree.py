@@ -8,7 +8,7 @@ from cachewatch.control import PoolError, Resource, open_control
 from cachewatch.control.pools._pools import with_pool
 from cachewatch.control.pools._tree import Node, first_tree
 from cachewatch.store import Unavailable
-from tests.support.jobs import Sleeper, moment
+from tests.support.control.jobs import Sleeper, moment
 
 
 @pytest.fixture

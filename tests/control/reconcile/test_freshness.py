@@ -7,8 +7,8 @@ import trio
 
 from cachewatch import Bad, Feed, Key, PushSource, Remove
 from cachewatch.control import Control
+from tests.support.control.reconcilers import Calls, metric, recording, running
 from tests.support.hosts import KINDS, Host, Site, settle, upstream
-from tests.support.reconcilers import Calls, metric, recording, running
 from tests.support.stores import InlineStore
 
 

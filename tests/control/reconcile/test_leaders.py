@@ -8,8 +8,8 @@ import trio
 from cachewatch import ConfigError
 from cachewatch.control import Control, open_control
 from cachewatch.store import Unavailable
+from tests.support.control.reconcilers import metric, recording, running
 from tests.support.hosts import Host, upstream
-from tests.support.reconcilers import metric, recording, running
 from tests.support.stores import InlineStore
 from tests.support.waiting import until
 

@@ -10,8 +10,8 @@ import yaml
 from cachewatch import ConfigError, kubernetes
 from cachewatch.control import Control, open_control
 from cachewatch.testing import FakeKubernetes
+from tests.support.control.reconcilers import metric, recording
 from tests.support.hosts import upstream
-from tests.support.reconcilers import metric, recording
 from tests.support.stores import InlineStore
 from tests.support.waiting import until
 

@@ -12,8 +12,8 @@ from cachewatch.control import Condition, Control, changed, open_control
 from cachewatch.kubernetes.api._client import Client
 from cachewatch.pipeline import Sink
 from cachewatch.store import AlreadyExists, Conflict, InvalidRecord
-from tests.support.kube import kube_source
-from tests.support.reconcilers import metric, one_pass, recording
+from tests.support.control.reconcilers import metric, one_pass, recording
+from tests.support.kubernetes.watching import kube_source
 from tests.support.waiting import until
 
 GROUP = "reconcile.example.com"

@@ -7,8 +7,8 @@ import trio
 
 from cachewatch import ConfigError
 from cachewatch.control import Control, TerminalError
+from tests.support.control.reconcilers import metric, recording, running
 from tests.support.hosts import Host, settle, upstream
-from tests.support.reconcilers import metric, recording, running
 
 
 async def gaps_between_passes(*endings, seconds=100):

@@ -11,8 +11,8 @@ from cachewatch.control.reconcile import _cluster
 from cachewatch.control.reconcile._own_writes import OwnWrites
 from cachewatch.reading import engine_of
 from cachewatch.store import AlreadyExists, Conflict, Written
+from tests.support.control.reconcilers import one_pass
 from tests.support.hosts import feed_of
-from tests.support.reconcilers import one_pass
 
 
 async def test_every_helper_writes_once_and_a_second_pass_not_at_all(store):

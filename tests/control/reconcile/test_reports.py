@@ -11,9 +11,9 @@ from cachewatch.control import Control, TerminalError, registry_of
 from cachewatch.control.reconcile import _report
 from cachewatch.server._page_routes import description
 from tests.support.commands import invoke
+from tests.support.control.reconcilers import running
 from tests.support.daemon import Daemon
 from tests.support.hosts import settle, upstream
-from tests.support.reconcilers import running
 from tests.support.stores import InlineStore
 
 

@@ -6,8 +6,8 @@ import trio
 from cachewatch import Added, Key
 from cachewatch.control import Control, changed
 from cachewatch.reading import engine_of
+from tests.support.control.reconcilers import Calls, recording, running
 from tests.support.hosts import Host, Site, upstream
-from tests.support.reconcilers import Calls, recording, running
 
 
 async def test_additions_updates_and_removals_wake_their_key(autojump_clock):

@@ -6,7 +6,7 @@ import trio
 
 from cachewatch import kubernetes
 from cachewatch.control import Control, Plan, Step, TerminalError, open_control
-from tests.support.reconcilers import metric, running
+from tests.support.control.reconcilers import metric, running
 from tests.support.waiting import until
 
 FINALIZER = "example.com/site"

@@ -1,1 +1,1 @@
-from tests.support.jobs import world  # noqa: F401
+from tests.support.control.jobs import world  # noqa: F401

@@ -3,7 +3,7 @@ import trio
 
 from cachewatch.control import Control, open_control
 from cachewatch.testing import FakeJuju
-from tests.support.juju_fake import source_for
+from tests.support.juju.fake import source_for
 from tests.support.waiting import until
 
 

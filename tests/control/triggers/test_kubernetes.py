@@ -6,7 +6,7 @@ from cachewatch.control import Control, open_control
 from cachewatch.server import open_server
 from tests.support.commands import cli
 from tests.support.hosts import feed_of
-from tests.support.kube import kube_source
+from tests.support.kubernetes.watching import kube_source
 from tests.support.waiting import until
 
 

@@ -10,8 +10,8 @@ from cachewatch import ConfigError, Key
 from cachewatch.cache import Forget
 from cachewatch.control import Control, JobError, JobFailed, open_control
 from cachewatch.store import Unavailable
+from tests.support.control.jobs import LEASE, Link, moment, open_world
 from tests.support.hosts import Host, upstream
-from tests.support.jobs import LEASE, Link, moment, open_world
 
 UP, DOWN = Host(role="web"), Host(role="down")
 

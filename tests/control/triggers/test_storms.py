@@ -6,8 +6,8 @@ import pytest
 import trio
 
 from cachewatch.control import Control, JobFailed
+from tests.support.control.jobs import LEASE
 from tests.support.hosts import Host, upstream
-from tests.support.jobs import LEASE
 
 UP, DOWN = Host(role="web"), Host(role="down")
 

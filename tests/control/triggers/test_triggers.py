@@ -9,8 +9,8 @@ from cachewatch import ConfigError
 from cachewatch.cache import Forget, Patch, Put
 from cachewatch.control import Control, open_control
 from cachewatch.store import Unavailable
+from tests.support.control.jobs import LEASE, Link, moment, open_world
 from tests.support.hosts import KINDS, Host, upstream
-from tests.support.jobs import LEASE, Link, moment, open_world
 
 UP, DOWN = Host(role="web"), Host(role="down")
 

@@ -8,8 +8,8 @@ from cachewatch.control import Control, registry_of
 from cachewatch.reading import engine_of
 from cachewatch.reading._metrics import CacheCollector
 from cachewatch.testing import ScriptedSource
+from tests.support.control.reconcilers import recording, running
 from tests.support.hosts import KINDS, Host, HostKind, Site, feed_of, upstream
-from tests.support.reconcilers import recording, running
 
 UP, DOWN = Host(), Host(role="down")
 UNSEEN, EXPLOSIVE = Host(load=1), Host(role="down", load=2)

@@ -6,8 +6,8 @@ import cachewatch
 from cachewatch import ConfigError, juju
 from cachewatch.testing import FakeJuju
 from tests.support.hosts import names
-from tests.support.juju_cache import feeds, synced
-from tests.support.juju_fake import source_for
+from tests.support.juju.cache import feeds, synced
+from tests.support.juju.fake import source_for
 from tests.support.waiting import until
 
 

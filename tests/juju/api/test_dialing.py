@@ -10,8 +10,8 @@ import cachewatch
 from cachewatch import ConfigError, juju
 from cachewatch.testing import FakeJuju
 from tests.support.hosts import names
-from tests.support.juju_cache import feeds
-from tests.support.juju_routes import certified, cluster, relay
+from tests.support.juju.cache import feeds
+from tests.support.juju.routes import certified, cluster, relay
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("no_names")

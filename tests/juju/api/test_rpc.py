@@ -13,8 +13,8 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.tasks import open_background
 from tests.support.hosts import names
-from tests.support.juju_cache import feeds, unit_delta
-from tests.support.juju_routes import certified
+from tests.support.juju.cache import feeds, unit_delta
+from tests.support.juju.routes import certified
 from tests.support.waiting import until
 
 DELTAS = json.dumps([unit_delta(f"web/{number}") for number in range(2000)])

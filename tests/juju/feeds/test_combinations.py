@@ -10,8 +10,8 @@ from cachewatch.reading import engine_of
 from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
 from tests.support.hosts import drain, names, story
-from tests.support.juju_cache import feeds, synced, unit_delta
-from tests.support.juju_fake import source_for
+from tests.support.juju.cache import feeds, synced, unit_delta
+from tests.support.juju.fake import source_for
 from tests.support.waiting import until
 
 QUICK = {"poll_interval": 0.05, "restart_max": 0.05, "status_interval": "off"}

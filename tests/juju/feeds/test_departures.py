@@ -13,10 +13,10 @@ from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
 from cachewatch.testing._in_memory import dial_in_memory
 from tests.support.commands import cli
+from tests.support.control.reconcilers import running
 from tests.support.hosts import drain, names, story
-from tests.support.juju_cache import feeds, synced
-from tests.support.juju_fake import source_for
-from tests.support.reconcilers import running
+from tests.support.juju.cache import feeds, synced
+from tests.support.juju.fake import source_for
 from tests.support.waiting import until
 
 BOB = {"user": "bob", "password": "secret"}

@@ -16,7 +16,7 @@ from cachewatch.juju.api import DeltaTranslator
 from cachewatch.juju.feeds._overlay import Comparison
 from cachewatch.juju.model import ValuePool
 from cachewatch.reading import engine_of
-from tests.support.juju_cache import UUID, model_delta, unit_delta
+from tests.support.juju.cache import UUID, model_delta, unit_delta
 
 CHARM = "ch:amd64/jammy/nginx-3"
 

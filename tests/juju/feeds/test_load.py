@@ -11,9 +11,9 @@ from cachewatch import juju
 from cachewatch.juju.api import Connection
 from cachewatch.testing import FakeJuju
 from cachewatch.testing._in_memory import dial_in_memory
-from tests.support.idle_day import add_tied_models, is_undisturbed, stay_idle
-from tests.support.juju_cache import feeds
-from tests.support.juju_fake import source_for
+from tests.support.juju.cache import feeds
+from tests.support.juju.fake import source_for
+from tests.support.juju.idle_day import add_tied_models, is_undisturbed, stay_idle
 
 RARELY = {"config_interval": "12h", "status_interval": "6h"}
 

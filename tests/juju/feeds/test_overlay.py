@@ -9,7 +9,7 @@ from cachewatch.juju.feeds._overlay import Comparison
 from cachewatch.juju.model import ValuePool
 from cachewatch.reading import engine_of
 from cachewatch.testing import FakeJuju, generate_fleet
-from tests.support.juju_cache import synced
+from tests.support.juju.cache import synced
 from tests.support.waiting import until
 
 LOST = {"agent-status": {"status": "lost"}, "workload-status": {"status": "unknown"}}

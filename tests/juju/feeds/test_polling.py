@@ -12,8 +12,8 @@ from cachewatch import ConfigError, juju
 from cachewatch.juju._kinds import STATUS_KINDS
 from cachewatch.testing import FakeJuju
 from tests.support.hosts import drain, names, story
-from tests.support.juju_cache import feeds, synced
-from tests.support.juju_fake import source_for
+from tests.support.juju.cache import feeds, synced
+from tests.support.juju.fake import source_for
 from tests.support.waiting import until
 
 

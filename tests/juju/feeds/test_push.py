@@ -15,7 +15,7 @@ from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.api._deltas import MAX_TOMBSTONES, DeltaTranslator
 from cachewatch.juju.model._compact import ValuePool
 from tests.support.hosts import drain, names, story
-from tests.support.juju_cache import UUID, feeds, model_delta, status, unit_delta
+from tests.support.juju.cache import UUID, feeds, model_delta, status, unit_delta
 
 KINDS = {kind.cls: kind for kind in make_kinds()}
 BRANCH = {

@@ -10,8 +10,8 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
 from tests.support.hosts import drain, names, story
-from tests.support.juju_cache import feeds, model_delta, synced, unit_delta
-from tests.support.juju_fake import source_for
+from tests.support.juju.cache import feeds, model_delta, synced, unit_delta
+from tests.support.juju.fake import source_for
 from tests.support.waiting import until
 
 

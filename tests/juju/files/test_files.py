@@ -13,7 +13,7 @@ from cachewatch import ConfigError, juju
 from cachewatch.juju.files import _source
 from cachewatch.pipeline import _files
 from tests.support.hosts import drain, names, story
-from tests.support.juju_cache import feeds, model_delta, unit_delta
+from tests.support.juju.cache import feeds, model_delta, unit_delta
 from tests.support.waiting import until
 
 DELTAS = [model_delta(), unit_delta("web/0"), unit_delta("web/1")]

@@ -9,7 +9,7 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
-from tests.support.juju_cache import synced
+from tests.support.juju.cache import synced
 
 SETTLED = juju.settled("shop", quiet_for=0)
 ACTIVE = cachewatch.all_of(juju.Unit, "workload_status.current=active")

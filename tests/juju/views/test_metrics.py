@@ -11,9 +11,9 @@ from prometheus_client import generate_latest
 import cachewatch
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
-from tests.support.juju_cache import synced
-from tests.support.juju_fake import source_for
-from tests.support.juju_views import application, machine, model, pushed, registry_of, series, unit
+from tests.support.juju.cache import synced
+from tests.support.juju.fake import source_for
+from tests.support.juju.views import application, machine, model, pushed, registry_of, series, unit
 from tests.support.tools import need_tool
 from tests.support.waiting import until
 

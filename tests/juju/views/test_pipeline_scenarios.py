@@ -11,7 +11,7 @@ from cachewatch import juju
 from cachewatch.juju._kinds import make_kinds
 from cachewatch.testing import ScriptedSource
 from tests.support.hosts import drain, settle
-from tests.support.juju_views import SHOP, application, at, branch, charm, machine, model, pushed, unit
+from tests.support.juju.views import SHOP, application, at, branch, charm, machine, model, pushed, unit
 
 
 async def test_scenario_05_a_sweep_removes_children_first():

@@ -7,7 +7,7 @@ import trio
 import cachewatch
 from cachewatch import juju
 from tests.support.hosts import settle, upstream
-from tests.support.juju_views import CHARM, SHOP, application, at, branch, charm, machine, model, pushed, relation, unit
+from tests.support.juju.views import CHARM, SHOP, application, at, branch, charm, machine, model, pushed, relation, unit
 
 
 def names(entities):

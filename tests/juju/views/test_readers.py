@@ -13,7 +13,7 @@ from cachewatch import juju
 from cachewatch.server import open_server
 from cachewatch.server._page_routes import description
 from tests.support.daemon import fetch_async
-from tests.support.juju_views import SHOP, application, charm, machine, model, pushed, relation, series, unit
+from tests.support.juju.views import SHOP, application, charm, machine, model, pushed, relation, series, unit
 from tests.support.served import served
 
 SECRET = {"password": "hunter2"}

@@ -5,7 +5,7 @@ import trio
 
 import cachewatch
 from cachewatch import juju
-from tests.support.juju_views import SHOP, application, at, machine, model, pushed, relation, unit
+from tests.support.juju.views import SHOP, application, at, machine, model, pushed, relation, unit
 
 WEB = [model(), application(), unit(machine_id="0/lxd/0"), machine("0"), machine("0/lxd/0")]
 LOG = [application("log", subordinate=True), relation("log:info", "web:info", "container")]

@@ -8,7 +8,7 @@ from cachewatch import juju
 from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
 from tests.support.data import capture
-from tests.support.juju_cache import feeds, synced
+from tests.support.juju.cache import feeds, synced
 from tests.support.waiting import until
 
 both_modes = pytest.mark.parametrize("version", ["3.6", "4.0"])

@@ -11,7 +11,7 @@ from cachewatch.juju._kinds import make_kinds
 from cachewatch.reading import engine_of
 from cachewatch.testing import ScriptedSource
 from tests.support.hosts import settle
-from tests.support.juju_views import SHOP, application, heard, machine, model, pushed, relation, series, unit
+from tests.support.juju.views import SHOP, application, heard, machine, model, pushed, relation, series, unit
 
 REMOVED = juju.Summary(source="prod", uuid=SHOP, removed=True)
 

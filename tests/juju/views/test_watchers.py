@@ -9,7 +9,7 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.reading import engine_of
 from tests.support.hosts import settle
-from tests.support.juju_views import ENDED, application, branch, heard, machine, model, pushed, unit
+from tests.support.juju.views import ENDED, application, branch, heard, machine, model, pushed, unit
 
 
 def watchers_of(shop):

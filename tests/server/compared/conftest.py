@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.kube_pair import WIDGET_GROUP, open_pair
+from tests.support.kubernetes.pair import WIDGET_GROUP, open_pair
 
 # `kubectl describe` reads Events, and kopf follows namespaces and definitions.
 RESOURCES = ["pods", "configmaps", "deployments.apps", f"widgets.{WIDGET_GROUP}", "events", "namespaces", "crd"]

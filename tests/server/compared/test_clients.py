@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.kube_lab import HOW_TO_INSTALL, make_pod
-from tests.support.kube_pair import WIDGET_GROUP, open_pair
+from tests.support.kubernetes.lab import HOW_TO_INSTALL, make_pod
+from tests.support.kubernetes.pair import WIDGET_GROUP, open_pair
 from tests.support.tools import need_tool
 from tests.support.waiting import PATIENCE, eventually
 
@@ -24,7 +24,7 @@ def kubectl(arguments, namespace):
 
 def python(name, namespace):
     interpreter = need_tool(str(ROOT / ".tools/peers/clients/bin/python"), "make clients")
-    return [interpreter, "-I", ROOT / "tests/support/kube_clients.py", name, namespace]
+    return [interpreter, "-I", ROOT / "tests/support/kubernetes/clients.py", name, namespace]
 
 
 def client_go(streaming, namespace):

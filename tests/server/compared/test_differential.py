@@ -7,8 +7,8 @@ import re
 
 import pytest
 
-from tests.support.kube_lab import make_pod
-from tests.support.kube_pair import WIDGET_GROUP
+from tests.support.kubernetes.lab import make_pod
+from tests.support.kubernetes.pair import WIDGET_GROUP
 
 SEED = os.environ.get("CACHEWATCH_TEST_SEED", "0")
 AGE = re.compile(r"^(\d+[ms])+$")

@@ -3,9 +3,8 @@
 import contextlib
 
 import cachewatch
-from tests.support.juju_fake import source_for
-
-from .waiting import until
+from tests.support.juju.fake import source_for
+from tests.support.waiting import until
 
 UUID = "11111111-2222-4333-8444-555555555555"
 

@@ -9,8 +9,7 @@ import trio
 
 from cachewatch.control import Control, Document, RecordSource
 from cachewatch.control.collections import _manager
-
-from .reconcilers import running
+from tests.support.control.reconcilers import running
 
 #: The wall clock when virtual time starts.
 NOON, NOON_TEXT = 1893499200.0, "2030-01-01T12:00:00Z"

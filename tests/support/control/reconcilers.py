@@ -7,10 +7,9 @@ import trio
 from cachewatch.control import Control, open_control
 from cachewatch.reading import engine_of
 from cachewatch.reading._metrics import CacheCollector
-
-from .hosts import settle, upstream
-from .stores import InlineStore
-from .waiting import until
+from tests.support.hosts import settle, upstream
+from tests.support.stores import InlineStore
+from tests.support.waiting import until
 
 
 @contextlib.asynccontextmanager

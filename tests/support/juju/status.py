@@ -3,7 +3,7 @@
 import re
 from datetime import datetime
 
-from .docs import read_page
+from tests.support.docs import read_page
 
 
 def keys_not_kept():

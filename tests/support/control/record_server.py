@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import http.server
 
-from .hooks import serving
+from tests.support.control.hooks import serving
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

@@ -8,8 +8,7 @@ import trio
 from cachewatch.control import Control, open_control
 from cachewatch.store import Store, Unavailable
 from cachewatch.tasks import open_background
-
-from .stores import InlineStore
+from tests.support.stores import InlineStore
 
 LEASE = 30
 

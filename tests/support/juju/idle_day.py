@@ -1,6 +1,6 @@
 """An idle fleet on virtual time, at a source's default settings.
 
-`python -m tests.support.idle_day VERSION` runs a whole day on 100 models. On Juju 4 that is 1.7 million polls.
+`python -m tests.support.juju.idle_day VERSION` runs a whole day on 100 models. On Juju 4 that is 1.7 million polls.
 """
 
 import sys
@@ -12,8 +12,8 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
 from cachewatch.testing._in_memory import dial_in_memory
-from tests.support.juju_cache import feeds
-from tests.support.juju_fake import source_for
+from tests.support.juju.cache import feeds
+from tests.support.juju.fake import source_for
 
 
 def add_tied_models(fake, count):

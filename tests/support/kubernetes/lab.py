@@ -18,9 +18,9 @@ from pathlib import Path
 
 import trustme
 
-from .daemon import free_ports
-from .tools import find_tool
-from .waiting import PATIENCE, InThread
+from tests.support.daemon import free_ports
+from tests.support.tools import find_tool
+from tests.support.waiting import PATIENCE, InThread
 
 HOW_TO_INSTALL = "micromamba create -y -p .tools/kube -c conda-forge kubernetes-server kubernetes-client etcd"
 HOST = "127.0.0.1"

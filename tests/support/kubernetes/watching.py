@@ -7,8 +7,7 @@ import trio
 
 import cachewatch
 from cachewatch import kubernetes
-
-from .waiting import PATIENCE, until
+from tests.support.waiting import PATIENCE, until
 
 
 def kube_source(server, *resources, name="cluster", **options):

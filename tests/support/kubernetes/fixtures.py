@@ -2,8 +2,8 @@
 
 import pytest
 
-from .kube_lab import HOW_TO_INSTALL, KubeLab
-from .tools import need_tool
+from tests.support.kubernetes.lab import HOW_TO_INSTALL, KubeLab
+from tests.support.tools import need_tool
 
 
 def _run_lab(tmp_path_factory):

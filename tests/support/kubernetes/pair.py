@@ -7,8 +7,8 @@ import ssl
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
-from .daemon import Answer, Daemon
-from .waiting import PATIENCE, eventually
+from tests.support.daemon import Answer, Daemon
+from tests.support.waiting import PATIENCE, eventually
 
 TOKEN = "only-for-this-comparison"
 WIDGET_GROUP = "compared.example.com"

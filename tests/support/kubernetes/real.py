@@ -1,6 +1,6 @@
 """The real server behind the calls of `FakeKubernetes`, and what the fake takes from it.
 
-`python -m tests.support.kube_real` writes the fake's `built_in.json` anew.
+`python -m tests.support.kubernetes.real` writes the fake's `built_in.json` anew.
 """
 
 import json
@@ -15,11 +15,10 @@ import yaml
 
 from cachewatch.kubernetes.api import Client, find_resource
 from cachewatch.testing.kubernetes import ClusterCalls
+from tests.support.kubernetes.lab import DEFINITIONS, KubeLab
+from tests.support.waiting import PATIENCE
 
-from .kube_lab import DEFINITIONS, KubeLab
-from .waiting import PATIENCE
-
-BUILT_IN = Path(__file__).parents[2] / "cachewatch/testing/kubernetes/built_in.json"
+BUILT_IN = Path(__file__).parents[3] / "cachewatch/testing/kubernetes/built_in.json"
 MODELLED = {
     "": "configmaps events namespaces nodes persistentvolumeclaims pods secrets serviceaccounts services",
     "apiextensions.k8s.io": "customresourcedefinitions",

@@ -10,10 +10,9 @@ from websockets.trio.server import serve
 
 import cachewatch
 from cachewatch import juju
-
-from .data import capture
-from .juju_fake import source_for
-from .juju_routes import certified
+from tests.support.data import capture
+from tests.support.juju.fake import source_for
+from tests.support.juju.routes import certified
 
 MODES = {"all": {}, "each": {"models": ["*"]}, "poll": {"mode": "poll"}, "command": None}
 
