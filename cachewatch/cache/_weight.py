@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import starmap, zip_longest
+from itertools import zip_longest
 from operator import attrgetter
 from sys import getsizeof
 from typing import Any
@@ -26,8 +26,11 @@ def weigh(value: object, beside: object = None) -> int:
         return 0
     if (parts_of := _parts(type(value))) is None:  # type: ignore[arg-type]
         return len(value) if type(value) is msgspec.Raw else getsizeof(value)
-    others = parts_of(beside) if type(beside) is type(value) else ()
-    return getsizeof(value) + sum(starmap(weigh, zip_longest(parts_of(value), others)))
+    size = getsizeof(value)
+    for part, other in zip_longest(parts_of(value), parts_of(beside) if type(beside) is type(value) else ()):
+        if part is not other and part is not None:  # most are shared, and a call for each would double the cost
+            size += weigh(part, other)
+    return size
 
 
 def weigh_change(change: Change[Any]) -> int:
