@@ -13,26 +13,31 @@ from cachewatch.base._errors import leaves
 
 from .seeds import simulate
 
-_PROGRESS_SECONDS, _LONGEST_SEED = 10, 120
+_PROGRESS_SECONDS = 10
+#: For one seed. A deadlock takes no CPU, and on a busy machine a sound seed may wait long for some.
+_LIMITS = {signal.ITIMER_PROF: 60, signal.ITIMER_REAL: 1200}
 
 
 def prepare():
     def give_up(*_):
         raise TimeoutError("it does not end")
 
+    signal.signal(signal.SIGPROF, give_up)
     signal.signal(signal.SIGALRM, give_up)
     gc.freeze()
     gc.set_threshold(50_000)
 
 
 def attempt(seed):
-    signal.alarm(_LONGEST_SEED)
+    for timer, seconds in _LIMITS.items():
+        signal.setitimer(timer, seconds)
     try:
         simulate(seed)
     except Exception as error:
         return f"seed {seed}: {leaves(error)[0]!r:.600}"
     finally:
-        signal.alarm(0)
+        for timer in _LIMITS:
+            signal.setitimer(timer, 0)
     return None
 
 

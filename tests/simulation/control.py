@@ -139,17 +139,14 @@ class ControlSystem(System):
             with contextlib.suppress(JobError, StoreError), trio.move_on_after(1):
                 self.submitted.append(await self.control.jobs.submit("chore", self.chance.choice("pqrs")))
 
-    async def heal(self):
-        await super().heal()
-        with trio.move_on_after(120):
-            while self.primary.cache is None or await self.control.jobs.list():
-                await trio.sleep(2)
-
     async def check_the_end(self):
         world = self.world
         for process in (self.primary, self.replica):
             checks.check_converged(world, process.cache, process.copies)
             checks.check_bounded(process.cache)
+        with trio.move_on_after(120):
+            while await self.control.jobs.list():
+                await trio.sleep(1)
         checks.check_no_secret("the replica", repr(self.replica.cache.list(Host)))
         for source in (world.lab, world.extra):
             checks.check_attempts(source.attempts, self.primary.starts)

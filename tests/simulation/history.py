@@ -66,7 +66,8 @@ class Historian:
         chance = system.history_chance
         self._process, self._system, self._world, self._chance = process, system, system.world, chance
         self._clock, self._retention = Clock(), chance.choice([7, 1000, 1000])
-        self.settings = History(retention=self._retention, directory=system.directory / "history")
+        self._picky = system.world.picky_history if system.seed % 5 == 1 else {}
+        self.settings = History(retention=self._retention, directory=system.directory / "history", **self._picky)
         self._recorder, self._sights = None, []
         self._slow = self._full = self._squeezed = self._commits_left = 0
         self._is_dead, self._well_from, self._may_begin = False, 0, None
@@ -99,6 +100,9 @@ class Historian:
         while True:
             await trio.sleep(_recorder._BEAT)
             self._write()
+
+    def is_recording(self):
+        return self._write() and self._recorder._unmended is None
 
     def _start(self, recorder):
         self._recorder, self._is_dead = recorder, False
@@ -162,6 +166,8 @@ class Historian:
 
     def step(self):
         chance = self._chance
+        if self._picky and chance.random() < 0.5:
+            self._world.touch(chance.choice(list(self._world.history)))
         if (roll := chance.random()) < 0.08:
             self._commits_left = chance.randrange(3)
             self._system.for_a_while(self._trouble(chance.choice(["_slow", "_full", "_full", "_squeezed"])), chance)

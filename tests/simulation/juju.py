@@ -32,6 +32,7 @@ class Models(Truth):
     """A unit's `load` is in its address. Units have nothing that tells one from an earlier one of its name."""
 
     kind = Unit
+    picky_history = {"kinds": ["!model"], "ignore": ["unit:private_address"]}  # noqa: RUF012
 
     def __init__(self):
         super().__init__()
@@ -54,7 +55,7 @@ class Models(Truth):
     def tell(self, key, value):
         if isinstance(value, Host):
             names = {"model_uuid": key.scope, "name": key.name, "application": key.name.partition("/")[0]}
-            value = Unit(**names, public_address=str(value.load))
+            value = Unit(**names, public_address=str(value.load), private_address=value.labels.get("beat", ""))
         script(self.source, key, value)
 
 

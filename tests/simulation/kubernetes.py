@@ -27,9 +27,10 @@ _NO_VERSION = 1
 
 
 class Cluster(Truth):
-    """An API server with Pods. A Pod's `load` is its version."""
+    """An API server with Pods."""
 
     kind = "pods"
+    picky_history = {"kinds": ["pods"], "ignore": ["metadata.annotations"]}  # noqa: RUF012
 
     def __init__(self):
         super().__init__()
@@ -44,16 +45,17 @@ class Cluster(Truth):
         return Key(source, "pods", scope, name)
 
     def as_host(self, value):
-        return Host(int(value["metadata"]["resourceVersion"]), uid=int(value["metadata"]["uid"]))
+        return Host(value["spec"]["priority"], uid=int(value["metadata"]["uid"]))
 
     def may_forget(self, key):
         return self.is_resharded or super().may_forget(key)
 
     def tell(self, key, value):
         if (old := self.history[key][-2][1]) or value:
-            self.version = value.load if value else next(self._serial)
-            metadata = {"namespace": key.scope, "name": key.name, "uid": str((value or old).uid)}
-            pod = {"kind": "Pod", "apiVersion": "v1", "metadata": metadata | {"resourceVersion": str(self.version)}}
+            self.version, host = next(self._serial), value or old
+            metadata = {"namespace": key.scope, "name": key.name, "uid": str(host.uid), "annotations": host.labels}
+            metadata["resourceVersion"] = str(self.version)
+            pod = {"kind": "Pod", "apiVersion": "v1", "metadata": metadata, "spec": {"priority": host.load}}
             type = "DELETED" if value is None else "MODIFIED" if old else "ADDED"
             self.events.append((self.version, key, {"type": type, "object": pod}))
             self._news.unpark_all()
@@ -227,7 +229,7 @@ class KubernetesSystem(Daemons):
 
 
 class ShardedSystem(KubernetesSystem):
-    """Two daemons share the namespaces. They may swap their shares, or both take one of them for a while."""
+    """Two daemons share the namespaces. They may swap their shares or both take one, and change the count for a time."""
 
     def add_daemons(self):
         self._shares = {"one": Shard(1, 2), "two": Shard(2, 2)}
@@ -242,17 +244,29 @@ class ShardedSystem(KubernetesSystem):
         return [self.replica, *(each for each in self._shards if self._shares[each.name].takes(scope))]
 
     def actions(self):
-        return [*super().actions(), lambda: self._reshard(self.chance.choice(self._shards))]
+        recounts = [lambda: self.faults.start_soon(self._recount)] if self.seed % 5 < 2 else []
+        return [*super().actions(), lambda: self._swap(self.chance.choice(self._shards)), *recounts]
 
-    def _reshard(self, process):
+    def _reshard(self, process, number, count):
         if process.cache is not None:
             self.world.is_resharded = True
-            self._shares[process.name] = Shard(3 - self._shares[process.name].number, 2)
+            self._shares[process.name] = Shard(number, count)
             self.crash(process)
 
+    def _swap(self, process):
+        self._reshard(process, 2 if self._shares[process.name].number == 1 else 1, 2)
+
+    async def _recount(self):
+        """To three, of which one never starts, or back."""
+        count = 5 - self._shares["one"].of
+        for process, number in zip(self._shards, self.chance.sample(range(1, count + 1), 2), strict=True):
+            self._reshard(process, number, count)
+            await trio.sleep(self.chance.choice([0, 0.5, 2]))
+
     async def heal(self):
-        while self._shares["one"] == self._shares["two"]:
-            self._reshard(self.chance.choice(self._shards))
+        while set(self._shares.values()) != {Shard(1, 2), Shard(2, 2)}:
+            thirds = [each for each in self._shards if self._shares[each.name].of == 3]
+            self._swap(self.chance.choice(thirds or self._shards))
             await trio.sleep(1)
         await super().heal()
 

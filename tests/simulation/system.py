@@ -5,6 +5,7 @@ import random
 
 import trio
 
+from cachewatch import NotReady
 from cachewatch.tasks import open_background
 
 from . import checks
@@ -13,6 +14,8 @@ from .history import Historian
 from .world import UNDECODABLE
 
 STEPS = 20
+#: The seconds that a system has to converge once its faults have ended.
+HEALING = 9
 
 
 class Process:
@@ -57,7 +60,7 @@ class System:
     """A subclass has `set_up`, which makes the `world` and processes, `actions`, `check_reads` and `check_the_end`."""
 
     def __init__(self, seed, directory, log):
-        self.chance, self.directory, self.log = random.Random(seed), directory, log
+        self.seed, self.chance, self.directory, self.log = seed, random.Random(seed), directory, log
         self.processes, self.clients, self._historian = [], [], None
         self.history_chance = random.Random(f"history {seed}")  # so that the other faults do not depend on it
 
@@ -81,7 +84,7 @@ class System:
                 async with trio.open_nursery() as self.faults:
                     await self.suffer()
                 await self.heal()
-                await self.check_the_end()
+                await self.converge()
                 if self._historian:
                     await self._historian.check_the_end()
         require(count_tasks() == tasks, "a good guest", "tasks are left")
@@ -126,7 +129,18 @@ class System:
         for key, value in self.world.truth().items():
             if value is UNDECODABLE:
                 self.chance.choice([self.world.put, self.world.remove])(key)
-        await trio.sleep(9)
+
+    async def converge(self):
+        """A run ends once all is well, since idling is much of its cost. One in five waits to see that it stays so."""
+        deadline = trio.current_time() + HEALING
+        while self.seed % 5 != 3 and trio.current_time() + 1 < deadline:
+            await trio.sleep(1)
+            is_up = all(process.cache is not None for process in self.processes)
+            if is_up and (self._historian is None or self._historian.is_recording()):
+                with contextlib.suppress(checks.Broken, NotReady):
+                    return await self.check_the_end()
+        await trio.sleep_until(deadline)
+        return await self.check_the_end()
 
 
 def count_tasks():

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 
+import attrs
 import trio
 
 from cachewatch import Bad, Feed, FeedError, Key, Put, Source
@@ -29,6 +30,8 @@ class Truth:
     kind = Host
     #: What history is asked about. None stands for all.
     queried_sources = (None,)
+    #: Settings with which history leaves out any other kind, and the field that `touch` changes.
+    picky_history = {"kinds": ["!site"], "ignore": ["host:labels"]}  # noqa: RUF012
 
     def __init__(self):
         self.anchors = {}  # by source: the keys that are there from the start and never go
@@ -68,6 +71,10 @@ class Truth:
 
     def remove(self, key):
         self._set(key, None)
+
+    def touch(self, key):
+        if isinstance(value := self.now(key), Host):
+            self._set(key, attrs.evolve(value, labels={"beat": str(next(self._serial))}))
 
     def corrupt(self, key):
         if self.now(key) is not None:
