@@ -229,7 +229,7 @@ class KubernetesSystem(Daemons):
 
 
 class ShardedSystem(KubernetesSystem):
-    """Two daemons share the namespaces. They may swap their shares or both take one, and change the count for a time."""
+    """Two daemons share the namespaces. They may swap shares or both take one, and change the count for a time."""
 
     def add_daemons(self):
         self._shares = {"one": Shard(1, 2), "two": Shard(2, 2)}

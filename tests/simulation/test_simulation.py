@@ -176,11 +176,16 @@ def write_secrets_down(monkeypatch):
 #: Where the search for a seed begins, only to save time.
 LATE_STARTS = {
     never_sweep: 8,
+    miss_a_silent_connection: 37,
     sweep_bad_items: 16,
     page_through_the_present: 45,
     never_warn: 27,
     watch_on_in_doubt: 16,
+    record_no_gaps: 7,
+    trim_what_still_stands: 4,
     follow_the_clock_back: 35,
+    date_a_resync_exactly: 5,
+    write_secrets_down: 5,
 }
 
 
