@@ -37,7 +37,7 @@ def parse_time(value: object, now: float, parameter: str = "time") -> float:
 
 
 def format_time(moment: float) -> str:
-    """In RFC 3339, for messages."""
+    """In RFC 3339. A whole second has no fraction, which is how Kubernetes writes its times."""
     text = datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")
     return text.removesuffix("+00:00").removesuffix(".000") + "Z"
 

@@ -11,7 +11,7 @@ import shutil
 import time
 from pathlib import Path
 
-from cachewatch.base import StoreError
+from cachewatch.base import StoreError, format_time
 
 log = logging.getLogger("cachewatch.store")
 
@@ -88,7 +88,7 @@ class Witness:
         how = {None: "missing", 0: "empty (0 bytes)"}.get(self._size, "an older copy")
         extent = f", at write {head} of at least {self._reached}" if self._reached else ""
         text = (
-            f"{self._path} was {how} at {time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())}{extent}. "
+            f"{self._path} was {how} at {format_time(int(time.time()))}{extent}. "
             "Any jobs, history, pools and other records written since are LOST, and triggers may fire again. "
             "Stop every process and restore a backup, or submit the jobs again. "
             f"Then delete {self._note} to end this warning"

@@ -1,7 +1,7 @@
 """What long-running Trio code shares: background tasks, wake-ups, turns, retries and child processes."""
 
 from ._background import Signal, keep_tail, open_background, signal_group
-from ._clock import WALL_CLOCK, wall_clock
+from ._clock import WALL_CLOCK, wall_clock, wall_time
 from ._foreign import (
     ASYNCIO_LOOP,
     Kept,
@@ -48,4 +48,5 @@ __all__ = [
     "signal_group",
     "wake_in_passes",
     "wall_clock",
+    "wall_time",
 ]

@@ -22,3 +22,8 @@ def wall_clock() -> Callable[[], float]:
         return time.time
     offset = _offsets.setdefault(clock, round(time.time() - clock.current_time()))
     return lambda: offset + clock.current_time()
+
+
+def wall_time() -> float:
+    """Unix time by `wall_clock`, in a Trio task."""
+    return wall_clock()()

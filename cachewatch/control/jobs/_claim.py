@@ -1,13 +1,12 @@
 """A worker's hold on one attempt at a job. Every write under it checks its token."""
 
-import time
 from typing import Any
 
 import trio
 
 from cachewatch.control.pools import Grant
 from cachewatch.store import Conflict, NotFound, Store
-from cachewatch.tasks import wall_clock
+from cachewatch.tasks import wall_time
 
 from ._job import FRESH_START, Entry, read, unclaimed, update
 
@@ -42,7 +41,7 @@ class Claim:
                     worker=worker,
                     lease=lease,
                     in_question=False,
-                    started_at=wall_clock()(),
+                    started_at=wall_time(),
                     **FRESH_START,
                 )
                 return
@@ -64,12 +63,12 @@ class Claim:
 
     async def finish(self, **outcome: Any) -> None:
         """Write the final state. It may be called again if the store's answer was lost."""
-        while not self.entry.finished and not await self._write(finished_at=time.time(), **outcome):
+        while not self.entry.finished and not await self._write(finished_at=wall_time(), **outcome):
             pass
 
     async def postpone(self, pause: float, **outcome: Any) -> None:
         """Queue a job whose run has failed again, for after a pause; or end it, if it has been cancelled meanwhile."""
-        later = {"retries": self.entry.status.retries + 1, "retry_at": wall_clock()() + pause}
+        later = {"retries": self.entry.status.retries + 1, "retry_at": wall_time() + pause}
         while not self.entry.status.cancel_requested:
             if await self._write(**unclaimed(outcome["message"]) | later):
                 return

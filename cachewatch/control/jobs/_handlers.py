@@ -1,7 +1,6 @@
 """Handlers: what they are given, and what is registered under an action's name."""
 
 import math
-import time
 from collections.abc import Callable, Mapping
 from secrets import token_hex
 from typing import Annotated, Any, TypedDict, Unpack
@@ -24,7 +23,7 @@ from cachewatch.base import (
 from cachewatch.control.pools import DEFAULT_POOL, SLOTS, PoolError, Tree, check_amounts, why_never
 from cachewatch.reading import Cache
 from cachewatch.store import InvalidRecord, checked_data
-from cachewatch.tasks import Signal, jittered
+from cachewatch.tasks import Signal, jittered, wall_time
 
 from ._job import MAX_PAUSE, JobFailed, State, Submission, job_name
 
@@ -226,7 +225,7 @@ class Handler:
             priority=self.priority if priority is None else _check_priority(priority),
             controller=self.controller,
             max_attempts=self.attempts,
-            submitted_at=time.time(),
+            submitted_at=wall_time(),
         )
 
 

@@ -12,7 +12,7 @@ from cachewatch.base import ConfigError, Delay, Duration, Rule, checked, format_
 from cachewatch.cache import unpacked
 from cachewatch.control.pools import Grant
 from cachewatch.store import StoreError, Unavailable
-from cachewatch.tasks import anywhere, wall_clock
+from cachewatch.tasks import anywhere, wall_time
 
 from ._claim import Claim, LeaseLost
 from ._handlers import MAX_MESSAGE_LENGTH, Handler, clipped
@@ -111,7 +111,7 @@ class JobClaim:
         report, handler = _report(message, progress), self._outside.handlers[self.job.action]
 
         async def renew(claim: Claim) -> None:
-            if wall_clock()() - (claim.entry.status.started_at or 0) < handler.timeout:
+            if wall_time() - (claim.entry.status.started_at or 0) < handler.timeout:
                 return await claim.renew(**report)
             return await self._fail(claim, f"timed out after {format_duration(handler.timeout)}", final=False)
 

@@ -19,7 +19,7 @@ from cachewatch.cache import MID_BATCH, Added, Change, FeedState, Row, Updated, 
 from cachewatch.control.pools import LEDGER_KIND, Admission, Grant, PerPool, PoolState, Tree, Turn, why_never
 from cachewatch.reading import Cache, engine_of
 from cachewatch.store import Record, StoreError
-from cachewatch.tasks import Signal, wall_clock
+from cachewatch.tasks import Signal, wall_time
 
 from ._job import HISTORY_KIND, JOB_KIND, MAX_PAUSE, Entry, decode
 from ._records import Records
@@ -220,7 +220,7 @@ class View:
 
     def _rest(self, entry: Entry, until: float) -> None:
         # Only the time of day outlasts a restart. Another machine's may be wrong, hence the bound.
-        due = trio.current_time() + min(until - wall_clock()(), MAX_PAUSE)
+        due = trio.current_time() + min(until - wall_time(), MAX_PAUSE)
         heapq.heappush(self._resting, (due, entry.name, entry.record.version))
         self._rest_begun.set()
 

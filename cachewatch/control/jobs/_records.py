@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -21,6 +20,7 @@ from cachewatch.store import (
     Store,
     plain,
 )
+from cachewatch.tasks import wall_time
 
 from ._job import (
     HISTORY_KIND,
@@ -92,7 +92,7 @@ class Records:
 
     async def end(self, entry: Entry, state: State, message: str, spec: Spec | None = None) -> Entry:
         """End a job that no one is running, and make every grant and claim for it void."""
-        ended = await update(self.store, entry, spec, state=state, message=message, token=None, finished_at=time.time())
+        ended = await update(self.store, entry, spec, state=state, message=message, token=None, finished_at=wall_time())
         await self.archive(ended)
         return ended
 
@@ -126,7 +126,7 @@ class Records:
                 self.wrote(await self.store.delete(entry.record))
                 return None
             request = following[0]
-            dropped = Status(state="cancelled", message="cancelled before it started", finished_at=time.time())
+            dropped = Status(state="cancelled", message="cancelled before it started", finished_at=wall_time())
             spec = spec_of(changed(request, cancelled=False), following[1:])
             return self.noted(await replace(self.store, entry, spec, dropped if request.cancelled else NEW))
         return None

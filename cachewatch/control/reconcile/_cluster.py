@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,7 +12,7 @@ import msgspec
 import trio
 from attrs import validators
 
-from cachewatch.base import describe_error, printable
+from cachewatch.base import describe_error, format_time, printable
 from cachewatch.cache import Key, State, feed_doubt
 from cachewatch.kubernetes import Object, ObjectKind, Requests, Source, is_model, manifest_of, text_at, without_nulls
 from cachewatch.kubernetes.api import Resource
@@ -26,7 +25,7 @@ from cachewatch.store import (
     checked_data,
     same_data,
 )
-from cachewatch.tasks import wall_clock
+from cachewatch.tasks import wall_time
 
 from ._own_writes import OwnWrites
 
@@ -69,7 +68,7 @@ def brief(error: BaseException) -> str:
 
 
 def timestamp() -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(wall_clock()()))
+    return format_time(int(wall_time()))
 
 
 def next_status(

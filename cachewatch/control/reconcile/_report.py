@@ -10,7 +10,7 @@ import attrs
 
 from cachewatch.base import describe_error
 from cachewatch.cache import Key
-from cachewatch.tasks import wall_clock
+from cachewatch.tasks import wall_time
 
 #: Of so many keys the error is kept, which is at most 1,000 characters. The others are only counted.
 MAX_ERRORS = 1000
@@ -39,7 +39,7 @@ class Failures:
 
     def record(self, key: Key, error: BaseException, *, terminal: bool) -> None:
         if (failure := self.keys.get(key)) is None:
-            failure = self.keys[key] = Failure(key, wall_clock()())
+            failure = self.keys[key] = Failure(key, wall_time())
         failure.count += 1
         failure.terminal = terminal
         if key in self.described or len(self.described) < MAX_ERRORS:

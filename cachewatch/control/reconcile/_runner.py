@@ -37,7 +37,7 @@ from cachewatch.cache import (
 )
 from cachewatch.reading import Cache, WaitTimeout, Watch, engine_of
 from cachewatch.store import Conflict, Store
-from cachewatch.tasks import FailureLog, call_soon, jittered, open_background, retry, wall_clock
+from cachewatch.tasks import FailureLog, call_soon, jittered, open_background, retry, wall_time
 
 from .._election import Candidacy, Election
 from ._context import PassContext, Shared
@@ -213,7 +213,7 @@ class Runner:
     def report(self, limit: int) -> Report:
         """With the `limit` keys that have been failing longest."""
         reconciler, scheduler, queue = self._reconciler, self._scheduler, self._scheduler.queue
-        offset = wall_clock()() - trio.current_time()
+        offset = wall_time() - trio.current_time()
 
         def failing(failure: Failure) -> FailingKey:
             state, due = scheduler.state_of(failure.key), queue.due(failure.key)

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import msgspec
 
+from cachewatch.base import format_time
 from cachewatch.server.kubernetes import StatusError
 
 from ._errors import Json, NotModelled
@@ -33,7 +34,7 @@ class Change(NamedTuple):
 
 
 def timestamp(later: int = 0) -> str:
-    return time.strftime("%FT%TZ", time.gmtime(time.time() + later))
+    return format_time(int(time.time()) + later)
 
 
 def place_of(value: Json) -> Place:

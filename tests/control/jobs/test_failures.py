@@ -10,6 +10,7 @@ from cachewatch.control.jobs._claim import Claim, LeaseLost
 from cachewatch.control.jobs._job import read
 from cachewatch.control.pools._ledger import Grant
 from cachewatch.store import Unavailable
+from cachewatch.tasks import WALL_CLOCK
 from tests.support.control.jobs import LEASE, Link, Sleeper, moment, open_world
 
 
@@ -56,6 +57,7 @@ async def test_a_lost_answer_to_any_write_loses_nothing_and_runs_nothing_twice(a
 
 async def test_a_long_job_keeps_its_claim_whatever_the_clocks_say(autojump_clock, world, monkeypatch):
     monkeypatch.setattr(time, "time", itertools.cycle([1e9, 2e9]).__next__)
+    WALL_CLOCK.set(time.time)
     await world.start(slow := Sleeper(lease=LEASE * 4))
     job = await slow.jobs.submit("work", "a", 1000)
     await moment()

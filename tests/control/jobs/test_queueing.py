@@ -12,6 +12,7 @@ from cachewatch import ConfigError, NotReady, WaitTimeout
 from cachewatch.control import Control, JobError
 from cachewatch.control.jobs._job import job_name
 from cachewatch.store import Unavailable
+from cachewatch.tasks import WALL_CLOCK
 from tests.support.control.jobs import LEASE, Sleeper, moment
 
 
@@ -111,6 +112,7 @@ async def test_a_job_of_another_process_can_be_awaited_before_the_watch_shows_it
 async def test_jobs_start_by_priority_then_age_whatever_the_clocks_say(autojump_clock, world, monkeypatch):
     await world.start(submitter := Sleeper(workers=0))
     monkeypatch.setattr(time, "time", itertools.count(2e9, -1000).__next__)
+    WALL_CLOCK.set(time.time)
     for subject, priority in [("z", 0), ("y", 5), ("x", 0), ("w", -1), ("v", 5)]:
         await submitter.jobs.submit("work", subject, priority=priority)
     await submitter.jobs.submit("work", "z", 0, again=True)
@@ -209,6 +211,13 @@ async def test_the_history_is_kept_by_count_and_by_age(autojump_clock, world, mo
     monkeypatch.setattr(time, "time", lambda: later)
     await trio.sleep(LEASE)
     assert await world.store.list("job-history") == []
+
+
+async def test_the_times_of_a_job_are_of_one_clock(autojump_clock, world):
+    await world.start(control := Sleeper())
+    await trio.sleep(100)
+    job = await control.jobs.wait(await control.jobs.submit("work", "a", 50))
+    assert (job.started_at, job.finished_at) == pytest.approx((job.submitted_at, job.submitted_at + 50), abs=2)
 
 
 async def test_a_job_waits_for_the_process_that_has_its_handler_and_fails_if_none_does(autojump_clock, world):
