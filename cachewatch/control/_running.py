@@ -116,7 +116,6 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
     jobs = Jobs(view, handlers, Outside(view, handlers, workers, lease))
     registry.running = Running(cache, store, jobs, Pools(ledger, view, operations, engine.portal))
     engine.collectors.append(collect)
-    engine.reconciler_reports = partial(registry.reconcilers.reports, cache)
     chores: list[Callable[[], Awaitable[object]]] = [workers.run, janitor.run, health.run, rechecks.run, orphans.run]
     patience = Patience()
     try:
@@ -134,7 +133,7 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
                         patience.run_out()
     finally:
         engine.collectors.remove(collect)
-        registry.running = engine.reconciler_reports = None
+        registry.running = None
 
 
 @contextlib.asynccontextmanager

@@ -7,6 +7,7 @@ import resource
 import signal
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from functools import partial
 
 import attrs
 import trio
@@ -149,7 +150,8 @@ class Daemon:
             routes: Sequence[Route] = await enter(config.control.run(cache, store)) if config.control else ()
             apis = JujuAPIs(await enter(open_background()), cache, settings, state_dir)
             await apis.serve(config.juju_apis)
-            server = await enter(sockets.serve(cache, self._registry, [*routes, apis.route], _job_views))
+            views = partial(_job_views, config)
+            server = await enter(sockets.serve(cache, self._registry, [*routes, apis.route], views))
             if config.history:
                 log.info("%s", config.history.describe())
             if server.probe_url:
@@ -242,7 +244,7 @@ def _raise_descriptor_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _job_views() -> Mapping[str, object]:
-    from ._job_views import JOB_VIEWS  # so that a daemon which no one looks at never loads it
+def _job_views(config: Config) -> Mapping[str, object]:
+    from ._job_views import job_views  # so that a daemon which no one looks at never loads it
 
-    return JOB_VIEWS
+    return job_views(config.control.control if config.control else None)

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
@@ -9,7 +10,7 @@ import msgspec
 
 from cachewatch.base import BadQuery
 from cachewatch.cache import Key, Query, Row, Selection, assess, level_of
-from cachewatch.control import STORE_SOURCE
+from cachewatch.control import STORE_SOURCE, Control, registry_of
 from cachewatch.control.jobs import HISTORY_KIND, JOB_KIND, Entry, Job, archived, decode
 from cachewatch.control.pools import (
     LEDGER_KIND,
@@ -276,11 +277,10 @@ def pools(look: Look) -> Steps[Data]:
     return page_of(look, list(work.pools.values()), draw) | {"problems": _problems(problems)}
 
 
-def reconcilers(look: Look) -> Steps[Data]:
+def reconcilers(control: Control | None, look: Look) -> Steps[Data]:
     if look.is_past:
         raise BadQuery("at", "history does not keep what reconcilers were doing")
-    read = look.engine.reconciler_reports
-    reports: list[Report] = list(read(MAX_ERRORS)) if read else []
+    reports = [] if control is None else registry_of(control).reconcilers.reports(control.cache, MAX_ERRORS)
     yield
     failing = sorted(
         ((key, each.name) for each in reports for key in each.failing_keys), key=lambda pair: pair[0].since
@@ -297,7 +297,7 @@ def reconcilers(look: Look) -> Steps[Data]:
         }
 
     return {
-        "runs_here": read is not None,
+        "runs_here": control is not None,
         "reconcilers": [_reconciler(each) for each in reports],
         "failing": page_of(look, failing, draw),
         "unlisted": sum(each.failing or 0 for each in reports) - len(failing),
@@ -315,4 +315,6 @@ def _reconciler(report: Report) -> Data:
     return {"level": level, "status": status, "why": clip(why), **{name: getattr(report, name) for name in fields}}
 
 
-JOB_VIEWS: dict[str, View] = {"jobs": jobs, "job": job, "pools": pools, "reconcilers": reconcilers}
+def job_views(control: Control | None) -> dict[str, View]:
+    """`control` is the one that runs in this process, if any does."""
+    return {"jobs": jobs, "job": job, "pools": pools, "reconcilers": partial(reconcilers, control)}

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import attrs
 import trio
@@ -58,6 +58,15 @@ class AppliedBatch:
     revision: int
 
 
+class Recording(Protocol):
+    """A `history.Recorder`, as far as this layer can know it. `reading.past_of` gives its `past` a type."""
+
+    @property
+    def past(self) -> object: ...
+
+    def trouble(self) -> str | None: ...
+
+
 class Engine:
     def __init__(
         self,
@@ -79,10 +88,8 @@ class Engine:
         self._unread: dict[Callable[[], int], None] = {}
         #: Each gives more Prometheus metric families to a scrape, on any thread.
         self.collectors: list[Callable[[], Iterable[Any]]] = []
-        #: The running `history.Recorder`, if history is kept.
-        self.history: Any = None
-        #: While a control runs: gives the `Report` of each reconciler, with up to so many failing keys.
-        self.reconciler_reports: Callable[[int], Sequence[Any]] | None = None
+        #: None unless history is kept.
+        self.history: Recording | None = None
         #: A long read takes one before each slice, so that the feeds and probes never wait for many.
         self.turns = Turns()
         self._scans = trio.Semaphore(_SCANS_AT_ONCE)

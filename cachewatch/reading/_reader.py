@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 
 import attrs
 
@@ -266,8 +266,7 @@ class Reader:
             time: A datetime with a zone, a timedelta as an age, or text: RFC 3339, a local `03:00` for its latest
                 occurrence, or an age such as `90m`.
         """
-        reader: Reader = past_of(self).at(time)
-        return reader
+        return past_of(self).at(time)
 
     def history(  # type: ignore[misc]  # the filter `name` may also be given by position
         self,
@@ -295,7 +294,7 @@ class Reader:
             page: The `next` of the previous page. Give the same filters; the span and the order are those of the first.
         """
         query = Query(kind, name=name, **filters)
-        found: PastChanges = past_of(self).changes(query, since, until, limit, newest_first, page)
+        found = past_of(self).changes(query, since, until, limit, newest_first, page)
         for place, change in reversed(builtins.list(enumerate(found))):
             convert = partial(as_asked, query.kinds, change.__table__, change.key)
             try:
@@ -331,9 +330,17 @@ def engine_of(reader: Reader) -> Engine:
     return reader.__engine__
 
 
-def past_of(reader: Reader) -> Any:
+class _Past(Protocol):
+    def at(self, time: When) -> Reader: ...
+
+    def changes(
+        self, query: Query, since: When | None, until: When | None, limit: int, newest_first: bool, page: str | None
+    ) -> PastChanges: ...
+
+
+def past_of(reader: Reader) -> _Past:
     """The `history.Past` of a cache, for the other packages of cachewatch."""
     if (history := engine_of(reader).history) is None:
         how = "`[history]` in the config, `serve --history`, or `history=True` in Python"
         raise BadQuery("history", f"no history is kept; turn it on with {how}")
-    return history.past
+    return cast(_Past, history.past)

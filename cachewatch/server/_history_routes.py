@@ -6,13 +6,12 @@ import attrs
 
 from cachewatch.base import BadQuery
 from cachewatch.cache import differences, served_entity
-from cachewatch.reading import past_of
 
 from ._entity_routes import FILTERS, read_filters
 from ._routing import Parameters, Request, Response, Route, Served, json_response
 
 if TYPE_CHECKING:
-    from cachewatch.history import NetChange, Past
+    from cachewatch.history import NetChange
     from cachewatch.reading import PastChange
 
 _SPAN = (*FILTERS, "kind", "since", "until", "limit", "values")
@@ -22,7 +21,7 @@ _LARGEST_LIMIT = 10_000
 
 def history_routes(served: Served) -> list[Route]:
     async def history(request: Request) -> Response:
-        past: Past = past_of(served.cache)
+        past = served.past
         parameters = request.query
         query, with_values = read_filters(parameters), _wants_values(parameters)
         if (order := parameters.one("order") or "oldest") not in ("oldest", "newest"):
@@ -39,7 +38,7 @@ def history_routes(served: Served) -> list[Route]:
         return await past.in_thread(answer)
 
     async def diff(request: Request) -> Response:
-        past: Past = past_of(served.cache)
+        past = served.past
         parameters = request.query
         query, with_values = read_filters(parameters), _wants_values(parameters)
         since, until, limit = _span(parameters)

@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import unquote, unquote_plus
 
 import attrs
@@ -23,6 +23,9 @@ from cachewatch.replication import Publisher
 from cachewatch.tasks import Turns
 
 from ._settings import Address, Settings, TCPAddress, TokenFile, is_loopback, parse_ip
+
+if TYPE_CHECKING:
+    from cachewatch.history import Past
 
 log = logging.getLogger("cachewatch.server")
 
@@ -199,6 +202,11 @@ class Served:
         return publisher
 
     @property
+    def past(self) -> "Past":
+        """Raises `BadQuery` if no history is kept."""
+        return cast("Past", past_of(self.cache))
+
+    @property
     def engine(self) -> Engine:
         return engine_of(self.cache)
 
@@ -209,7 +217,7 @@ class Served:
             yield self.cache
             return
         try:
-            yield await past_of(self.cache).open(at, parameter="at", load=load)
+            yield await self.past.open(at, parameter="at", load=load)
         except (NotReady, Stale) as error:  # asking again would not help
             raise BadQuery("at", f"at that moment the cache was {error}") from None
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from cachewatch.base import CachewatchError, encode_json
 from cachewatch.cache import Key, Query, Row, SourceState, Table, Tie, path_to
-from cachewatch.reading import past_of
 
 from ._answers import Data, Look, Steps
 from ._lists import drawn, in_order, slices
@@ -29,7 +28,7 @@ _EMPTY = ("null", '""', "{}", "[]")
 async def entity(look: Look) -> Data:
     answer = await look.read(_look_up(look))
     if "absent" in answer and answer["key"]["name"] and look.engine.history is not None:
-        past: Past = past_of(look.served.cache)
+        past = look.served.past
         answer["gone"] = await past.in_thread(_departure, past, answer["key"], look.text("at"))
     return answer
 

@@ -205,7 +205,7 @@ async def timeline(look: Look) -> Data:
     standing = look
     if look.engine.history is not None and not look.is_past and any(f.readable for f in look.state.not_live):
         # A warm start may have restored something older than history has.
-        standing = attrs.evolve(look, engine=engine_of(await look.engine.history.past.open("now")))
+        standing = attrs.evolve(look, engine=engine_of(await look.served.past.open("now")))
     label, rows = await standing.read(_standing(standing, query, story.application))
     if look.engine.history is not None:
         # What history leaves out would seem never to have changed.

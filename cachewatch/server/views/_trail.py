@@ -96,10 +96,10 @@ async def walk(
 ) -> Trail:
     """It looks at `most` changes or so, up to `until` or the moment shown. `start` is the `older` of another walk."""
     until = until or look.state.as_of
-    if (history := look.served.engine.history) is None:
+    if look.served.engine.history is None:
         return await look.read(_walk_log(look, query, visit, most, since, until, start))
-    trail: Trail = await history.past.in_thread(_walk_history, history.past, query, visit, most, since, until, start)
-    return trail
+    past = look.served.past
+    return await past.in_thread(_walk_history, past, query, visit, most, since, until, start)
 
 
 def _walk_history(

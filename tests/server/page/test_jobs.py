@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 import cachewatch
 from cachewatch import History, Kind
 from cachewatch.control import Control, JobFailed, TerminalError, open_control
-from cachewatch.daemon._job_views import JOB_VIEWS
+from cachewatch.daemon._job_views import job_views
 from cachewatch.server import Settings, bind
 from cachewatch.testing import ScriptedSource
 from tests.support.browser import MARKUP, expect_live, link, view
@@ -34,10 +34,10 @@ class Site:
     submit: object
 
 
-def serve_with_jobs(background, cache):
+def serve_with_jobs(background, cache, control=None):
     """As a daemon does."""
     sockets = background.enter(bind(Settings(listen="127.0.0.1:0")))
-    return background.enter(sockets.serve(cache, None, job_views=lambda: JOB_VIEWS)).url
+    return background.enter(sockets.serve(cache, None, job_views=lambda: job_views(control))).url
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def site(background, tmp_path):
         job = background.run(control.jobs.submit, action, subject)
         return background.run(control.jobs.wait, job) if wait else job
 
-    return Site(serve_with_jobs(background, cache), control, source, submit)
+    return Site(serve_with_jobs(background, cache, control), control, source, submit)
 
 
 def fact(page, name):
