@@ -57,7 +57,7 @@ def entity_routes(served: Served) -> list[Route]:
 
     async def entities(request: Request) -> Response:
         kind, parameters = request.arguments["kind"], request.query
-        if parameters.one("at") is None and (response := _look_up(engine, kind, parameters)) is not None:
+        if (response := _look_up(engine, kind, parameters)) is not None:
             return response
         async with served.as_asked(request) as cache:
             page = await engine_of(cache).page(
