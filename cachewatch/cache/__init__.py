@@ -14,6 +14,7 @@ from ._changes import (
     Op,
     Packed as Packed,
     Patch,
+    Patches as Patches,
     Put,
     Remove,
     Removed,

@@ -196,6 +196,14 @@ class Patch(msgspec.Struct, frozen=True, gc=False):
     scope: str = ""
 
 
+class Patches(msgspec.Struct, frozen=True):
+    """A `Patch` for each name, as one op. It is for our own feeds, which may edit every entity at once."""
+
+    kind: str
+    scope: str
+    edits: dict[str, Callable[[Any], Any]]
+
+
 class Bad(msgspec.Struct, frozen=True):
     """An item could not be decoded. Give as much of its key as is known: the sweep spares whatever it may be.
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from itertools import product
 from typing import Any, TypeAlias, assert_never
 
-from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Op, Patch, Put, Remove, Removed, Updated
+from ._changes import Added, Bad, Change, Forget, Forgotten, Ignored, Op, Patch, Patches, Put, Remove, Removed, Updated
 from ._state import State
 from ._tables import SLICE, FeedState, PartialKey, Partition, Row, SourceState, Table, describe_bad
 
@@ -60,7 +60,7 @@ class Writer:
     def apply(
         self,
         feed: FeedState,
-        ops: Sequence[Op | Row],
+        ops: Sequence[Op | Row | Patches],
         digests: Sequence[Hashable] | None = None,
         *,
         cascade: bool = True,
@@ -70,12 +70,13 @@ class Writer:
         counters = feed.source.counters
         skipped = counters["ignored"] + counters["undecodable"]
         for position, op in enumerate(ops):
-            if type(op) is Patch and type(op.kind) is type(op.scope) is type(op.name) is str:
-                self._patch(feed, op)  # a struct is slow to fail `isinstance`, and patches come in bulk too
-            elif isinstance(op, Put):
+            if isinstance(op, Put):
                 self._put(feed, op.kind, op.scope, op.name, op.value, digests[position] if digests else None)
             elif isinstance(op, Row):
                 self._keep(feed, op)
+            elif isinstance(op, Patches):
+                yield from self._patch(feed, op)
+                counters["applied"] += len(op.edits) - 1
             elif isinstance(op, Bad):
                 self._report(feed, op)
             elif isinstance(op, Ignored):
@@ -83,7 +84,7 @@ class Writer:
             elif not (isinstance(op.kind, str) and isinstance(op.scope, str) and isinstance(op.name, str)):
                 self._report(feed, Bad(_NOT_TEXT, op.kind, op.name, op.scope))
             elif isinstance(op, Patch):
-                self._patch(feed, op)
+                yield from self._patch(feed, Patches(op.kind, op.scope, {op.name: op.edit}))
             elif isinstance(op, Remove | Forget):
                 yield from self._remove(feed, op, cascade)
             else:
@@ -197,18 +198,23 @@ class Writer:
         else:
             self._put(feed, partition.table.kind.name, partition.scope, row.name, row.value, row.digest)
 
-    def _patch(self, feed: FeedState, patch: Patch) -> None:
-        if (old := _find(feed, patch)) is None:
-            return
-        partition = old.partition
-        try:
-            value = patch.edit(old.value)
-            same = value is old.value or (not partition.table.kind.trusted and value == old.value)
-        except Exception as error:
-            self._report(feed, Bad(str(error) or type(error).__name__, patch.kind, patch.name, patch.scope))
-            return
-        if not same:
-            self._set(partition, old.name, old, Row(partition, old.name, value, old.feed, old.generation, old.digest))
+    def _patch(self, feed: FeedState, patches: Patches) -> Steps:
+        rows = feed.source.rows(patches.kind, patches.scope)
+        for count, (name, edit) in enumerate(patches.edits.items(), 1):
+            if not count % SLICE:
+                self._flush()
+                yield
+            if (old := rows.get(name)) is None:
+                continue
+            partition = old.partition
+            try:
+                value = edit(old.value)
+                if value is old.value or (not partition.table.kind.trusted and value == old.value):
+                    continue
+            except Exception as error:
+                self._report(feed, Bad(str(error) or type(error).__name__, patches.kind, name, patches.scope))
+            else:
+                self._set(partition, name, old, Row(partition, old.name, value, old.feed, old.generation, old.digest))
 
     def _revise(self, values: Iterable[tuple[Row, Any]]) -> None:
         for old, value in values:
@@ -237,7 +243,7 @@ class Writer:
             yield from self._evict(filter(None, children), ours, departure)
             for key in [key for key in feed.bad if key[1] == op.scope]:
                 del feed.bad[key]
-        if (row := _find(feed, op)) is not None and ours([row]):
+        if (row := feed.source.rows(op.kind, op.scope).get(op.name)) is not None and ours([row]):
             self._delete(row, departure)
             if isinstance(op, Remove) and op.version and self._changes:
                 last = self._changes[-1]
@@ -337,10 +343,6 @@ def _clear_bad(feed: FeedState, table: Table, scope: str, name: str) -> None:
         feed.heard_since_bad.clear()
     if feed.bad:
         feed.heard_since_bad[kind, scope, name] = None
-
-
-def _find(feed: FeedState, op: Remove | Forget | Patch) -> Row | None:
-    return feed.source.rows(op.kind, op.scope).get(op.name)
 
 
 def _children_first(partitions: Iterable[Partition]) -> list[Partition]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from cachewatch.cache import Patch, Put, Remove, Row, SourceState
+from cachewatch.cache import Put, Remove, Row, SourceState
 
 from .model import (
     CONTROLLER_NAME,
@@ -139,7 +139,7 @@ class Joiner:
         """New values for the rows that follow from these changes."""
         touched: dict[tuple[str, str], None] = {}
         for op in ops:
-            if type(op) is Patch or not isinstance(op, Put | Remove):  # the first test is much the quicker
+            if not isinstance(op, Put | Remove):
                 continue
             if op.kind == "unit" or op.kind == "application":
                 touched[op.scope, op.name.partition("/")[0]] = None

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, assert_never
 import attrs
 import trio
 
-from cachewatch.cache import FeedState, Op, Row, Steps, Writer, hand_over
+from cachewatch.cache import FeedState, Op, Patches, Row, Steps, Writer, hand_over
 
 from ._requests import Requests
 
@@ -62,7 +62,7 @@ class Deltas:
 class Ops:
     """A slice of one upstream batch, translated."""
 
-    items: Sequence[Op | Row]
+    items: Sequence[Op | Row | Patches]
     digests: Sequence[Hashable] | None
     last: bool
     version: str | None

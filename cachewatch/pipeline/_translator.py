@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from cachewatch.base import describe_error, most_telling
-from cachewatch.cache import SLICE, Bad, Forget, Ignored, Op, Patch, Put, Remove, Row
+from cachewatch.cache import SLICE, Bad, Forget, Ignored, Op, Patch, Patches, Put, Remove, Row
 
 from ._controller import Deltas, Envelope, Failed, FeedRun, Ops, SnapshotEnd, SnapshotStart, ToTranslator
 from ._source import Feed
@@ -18,7 +18,7 @@ log = logging.getLogger("cachewatch")
 
 TRACE = 5
 
-_OPS = frozenset({Put, Remove, Forget, Patch, Bad, Ignored})
+_OPS = frozenset({Put, Remove, Forget, Patch, Patches, Bad, Ignored})
 _NOTHING = Ignored("")
 
 
@@ -82,9 +82,9 @@ class Translator:
         known.pop(None, None)
         return known
 
-    def _translate(self, deltas: list[Any]) -> tuple[list[Op | Row], list[Hashable] | None]:
+    def _translate(self, deltas: list[Any]) -> tuple[list[Op | Row | Patches], list[Hashable] | None]:
         translate, digest_of, known = self._feed.translate, self._feed.digest, self._known
-        ops: list[Op | Row] = []
+        ops: list[Op | Row | Patches] = []
         digests: list[Hashable] = []
         digest: Hashable = None
         for delta in deltas:
@@ -110,9 +110,11 @@ class Translator:
                 log.log(TRACE, "%s: %s", self._run.state, self._describe(op))
         return ops, digests if digest_of is not None else None
 
-    def _describe(self, op: Op | Row) -> str:
+    def _describe(self, op: Op | Row | Patches) -> str:
         if isinstance(op, Row):
             return f"unchanged {op.key.kind} {op.name} in {op.key.scope!r}"
+        if isinstance(op, Patches):
+            return f"patch {op.kind} {', '.join(op.edits)} in {op.scope!r}"
         if isinstance(op, Bad | Ignored):
             return repr(op)
         text = f"{type(op).__name__.lower()} {op.kind} {op.name} in {op.scope!r}"

@@ -3,11 +3,11 @@
 import pytest
 import trio
 
-from cachewatch import open_cache
-from cachewatch.cache import FeedState, Query, SourceState, read_page
+from cachewatch import PushSource, Put, open_cache
+from cachewatch.cache import FeedState, Patches, Query, SourceState, read_page
 from cachewatch.reading import engine_of
 from tests.pipeline.test_feeds import Fleet, Part, site
-from tests.support.hosts import Host, names
+from tests.support.hosts import KINDS, Host, feed_of, names
 
 
 def count_calls(monkeypatch, cls, name):
@@ -38,6 +38,20 @@ async def test_dropping_many_small_feeds_lets_other_tasks_run():
             counts.add(count)
             await trio.lowlevel.checkpoint()
         assert len(counts) > 2
+
+
+async def test_many_edits_in_one_op_let_other_tasks_run_and_one_that_fails_stops_no_other():
+    source, hosts = PushSource("pushed", KINDS), [str(number) for number in range(2500)]
+    edits = dict.fromkeys(["absent", *hosts], lambda _: Host(load=7)) | {"5": lambda _: 1 / 0}
+    async with open_cache(source) as cache, trio.open_nursery() as nursery:
+        await source.snapshot([Put("host", name, Host()) for name in hosts])
+        nursery.start_soon(source.push, [Patches("host", "", edits)])
+        counts = set()
+        while (count := sum(host.load == 7 for host in cache.list(Host))) < 2499:
+            counts.add(count)
+            await trio.lowlevel.checkpoint()
+        assert counts > {0}
+        assert (len(names(cache)), feed_of(cache).undecodable) == (2500, {"host 5": "division by zero"})
 
 
 async def test_finding_a_scope_by_name_does_not_go_through_the_fleet(autojump_clock, monkeypatch):

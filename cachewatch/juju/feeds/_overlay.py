@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any
@@ -21,7 +22,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from cachewatch.cache import Patch, Row, SourceState
+from cachewatch.cache import Patches, Row, SourceState
 from cachewatch.juju._joining import OF_POD, TOLD_BY_STATUS, changed, held_model, joiner_of
 from cachewatch.juju.api import ABSENT, Name, Wire, decode_response
 from cachewatch.juju.model import (
@@ -139,7 +140,7 @@ class Comparison:
     """One reading of one model; make it just before asking. `unreadable` names the entries that were left out."""
 
     def __init__(self, scope: str, source: SourceState, pool: ValuePool) -> None:
-        self.patches: list[Patch] = []
+        self._edits: defaultdict[str, dict[str, Callable[[Any], Any]]] = defaultdict(dict)  # by kind and name
         self.unreadable: list[str] = []
         self._scope = scope
         self._source = source
@@ -152,9 +153,14 @@ class Comparison:
         self._applications_before = dict(self._held("application"))
         self._units_before = {} if model and model.type == "iaas" else dict(self._held("unit"))
 
-    def take_patches(self) -> list[Patch]:
-        patches, self.patches = self.patches, []
-        return patches
+    @property
+    def pending(self) -> int:
+        return sum(map(len, self._edits.values()))
+
+    def take_patches(self) -> list[Patches]:
+        """Units go first, as an application's status is derived from theirs."""
+        kinds = sorted(self._edits, key=lambda kind: kind != "unit")
+        return [Patches(kind, self._scope, edits) for kind in kinds if (edits := self._edits.pop(kind))]
 
     def drain(self, reply: bytearray) -> None:
         """Compare the whole entries in the start of a reply, and cut them out of it."""
@@ -190,8 +196,8 @@ class Comparison:
             self._build(f"relation {place}", raw, _RelationGlance, self._add_relation)
 
     def _add_relation(self, _: str, found: _RelationGlance) -> None:
-        edit = partial(_edit_relation, found.id, self._builder.status(found.status) if found.status else None)
-        self.patches.append(Patch("relation", found.key, edit, self._scope))
+        status = self._builder.status(found.status) if found.status else None
+        self._edits["relation"][found.key] = partial(_edit_relation, found.id, status)
 
     def _add_plainly(self, entries: Children, shape: type, build: Callable[[str, Any], Any]) -> None:
         for name, raw in (entries or {}).items():
@@ -209,7 +215,7 @@ class Comparison:
                 continue
             found, facts = self._build(name, raw, _MachineGlance, partial(self._machine_facts, row))
             if facts:
-                self.patches.append(Patch("machine", name, partial(self._edit_machine, digest, *facts), self._scope))
+                self._edits["machine"][name] = partial(self._edit_machine, digest, *facts)
             if found and found.containers:
                 self._add_machines(found.containers)
 
@@ -226,8 +232,8 @@ class Comparison:
 
     def _add_glanced(self, application: _ApplicationGlance) -> bool:
         """Do so and return True, unless an agent is lost, in status or in the cache."""
-        find, scope = self._held("unit").get, self._scope
-        patches: list[Patch] = []
+        find = self._held("unit").get
+        edits = {}
         levels = [application.units or {}]
         for units in levels:
             for name, glance in units.items():
@@ -236,10 +242,10 @@ class Comparison:
                     return False
                 # One that is not there may arrive before the patch does.
                 if row is None or row.value.leader is not leader or row.value.workload_version != version:
-                    patches.append(Patch("unit", name, _glanced_edit(leader, version), scope))
+                    edits[name] = _glanced_edit(leader, version)
                 if glance.subordinates:
                     levels.append(glance.subordinates)
-        self.patches += patches
+        self._edits["unit"] |= edits
         return True
 
     def _units(self, entries: Children) -> Iterator[Unit]:
@@ -331,7 +337,7 @@ class Comparison:
 
     def _add(self, shown: Any, edit: Callable[[Any, Any], Any]) -> None:
         kind, name_field = NAMING[type(shown)]
-        self.patches.append(Patch(kind, getattr(shown, name_field), partial(edit, shown), self._scope))
+        self._edits[kind][getattr(shown, name_field)] = partial(edit, shown)
 
     def _build(
         self, name: str, raw: msgspec.Raw, shape: type, build: Callable[[str, Any], Any], found: Any = None

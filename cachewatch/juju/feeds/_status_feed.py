@@ -85,7 +85,7 @@ class StatusFeed(Feed):
 
         async def drain(reply: bytearray) -> None:
             comparison.drain(reply)
-            if len(comparison.patches) >= _LARGE_BATCH:
+            if comparison.pending >= _LARGE_BATCH:
                 await sink.send(comparison.take_patches())
 
         comparison.finish(await self._read(uuid, drain))

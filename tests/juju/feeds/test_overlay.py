@@ -63,7 +63,8 @@ async def test_wherever_a_status_is_cut_each_entry_is_seen_once(piece_size):
             reply += text[start : start + piece_size]
             comparison.drain(reply)
         comparison.finish(msgspec.json.decode(reply, type=dict[str, msgspec.Raw])["response"])
-    assert sorted(patch.name for patch in comparison.patches if patch.kind in ("unit", "machine")) == [
+    edits = {patches.kind: patches.edits for patches in comparison.take_patches()}
+    assert sorted([*edits["unit"], *edits["machine"]]) == [
         "0",
         "3",
         "3/lxd/0",
