@@ -23,24 +23,13 @@ from cachewatch.cache import (
 
 from ._classes import told_type, top_fields, type_of
 from ._display import display_of
+from ._secrets import MANIFESTS, redact_secret
 from .columns import PrinterColumn, columns_of
 
 T = TypeVar("T")
 
 _decode_plain = msgspec.json.Decoder().decode
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-#: Annotations that repeat a Secret as JSON. One that is revealed still shows no more than the Secret does.
-_MANIFESTS = ("/last-applied-configuration", "/last-handled-configuration", "kapp.k14s.io/original")
-#: Annotations of a Secret that hold only the names of other things. Any other may repeat its data.
-_HARMLESS = frozenset(
-    [
-        *(f"kubernetes.io/service-account.{part}" for part in ("name", "uid")),
-        *(f"meta.helm.sh/release-{part}" for part in ("name", "namespace")),
-        *(f"cert-manager.io/issuer-{part}" for part in ("name", "kind", "group")),
-        *(f"cert-manager.io/{part}" for part in ("certificate-name", "common-name", "alt-names")),
-        "argocd.argoproj.io/tracking-id",
-    ]
-)
 _VERSIONS = ("metadata.resourceVersion", "metadata.generation")
 _BALANCERS = ("status.loadBalancer.ingress.ip", "status.loadBalancer.ingress.hostname")
 _ADDRESSES = {
@@ -205,28 +194,6 @@ def version_number(version: str | None) -> int | None:
     return int(version) if version and version.isdecimal() and len(version) < 40 else None
 
 
-def redact_secret(secret: dict[str, Any], hide: Hide) -> dict[str, Any]:
-    """Change plain data in place, and return it."""
-    for field in ("data", "stringData", "binaryData"):
-        if isinstance(values := secret.get(field), dict):
-            secret[field] = {key: hide(key, value) for key, value in values.items()}
-        elif values is not None:
-            secret[field] = REDACTED
-    metadata = secret.get("metadata")
-    if isinstance(metadata, dict) and isinstance(annotations := metadata.get("annotations"), dict):
-        for name in annotations.keys() - _HARMLESS:
-            shown = hide(name, annotations[name])
-            annotations[name] = _redact_manifest(shown, hide) if name.endswith(_MANIFESTS) else shown
-    return secret
-
-
-def _redact_manifest(text: Any, hide: Hide) -> str:
-    try:
-        return msgspec.json.encode(redact_secret(msgspec.json.decode(text, type=dict[str, Any]), hide)).decode()
-    except (ValueError, TypeError, RecursionError):
-        return REDACTED
-
-
 class ObjectView(LazyView):
     __slots__ = ("_value",)
 
@@ -288,7 +255,7 @@ class ObjectKind(Kind[Object]):
     noise = (
         *_VERSIONS,
         "metadata.managedFields",
-        *(f"metadata.annotations.*{name}" for name in _MANIFESTS),
+        *(f"metadata.annotations.*{name}" for name in MANIFESTS),
         "metadata.annotations.endpoints.kubernetes.io/last-change-trigger-time",
         *(f"status.*.last{event}Time" for event in ("Heartbeat", "Probe", "Transition", "Update")),
         *("status.observedGeneration", "status.*.observedGeneration", "status.*:order", "spec.renewTime"),

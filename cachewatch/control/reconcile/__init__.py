@@ -14,7 +14,8 @@ from ._reconciler import (
     changed,
 )
 from ._report import MAX_ERRORS, Report
-from ._runner import BACKGROUND_TASK, Reconcilers
+from ._runner import Reconcilers
+from ._waker import BACKGROUND_TASK
 
 __all__ = [
     "BACKGROUND_TASK",
