@@ -105,6 +105,7 @@ __all__ = [
     "Texts",
     "Unavailable",
     "When",
+    "canonical_quantity",
     "check_at_most_one",
     "check_choice",
     "check_flag",
@@ -134,6 +135,7 @@ __all__ = [
     "parse_time",
     "printable",
     "read_page_token",
+    "read_quantity",
     "read_small_file",
     "read_tokens",
     "some_of",
@@ -157,5 +159,10 @@ def load_on_use(package: str, **modules: Sequence[str]) -> Callable[[str], objec
 
 if TYPE_CHECKING:
     from ._json import encode_json, page_token, read_page_token
+    from ._quantities import canonical_quantity, read_quantity
 else:
-    __getattr__ = load_on_use(__name__, _json=["encode_json", "page_token", "read_page_token"])
+    __getattr__ = load_on_use(
+        __name__,
+        _json=["encode_json", "page_token", "read_page_token"],
+        _quantities=["canonical_quantity", "read_quantity"],
+    )

@@ -36,6 +36,7 @@ from ._kind import (
     Sampling,
     Unconvertible,
     Withheld,
+    as_json_has_it,
     freeze,
 )
 from ._state import ReadSet, State, refers_to, resolve_scope
@@ -91,6 +92,7 @@ from .fields import (
     text_of,
     texts_at,
     unix_time,
+    unreadable,
     usual_health,
     values_at,
 )
@@ -132,6 +134,7 @@ from .queries import (
     reach_of,
     read_page,
     reading_doubt,
+    row_doubt,
     rows_as_asked,
     schemas_are_coming,
     selected_rows,

@@ -15,7 +15,7 @@ import msgspec
 
 from cachewatch.base import encode_json
 
-from ._kind import REDACTED
+from ._kind import REDACTED, as_json_has_it
 from ._tables import Table
 
 MOST_DIFFERENCES = 200
@@ -127,11 +127,7 @@ class _Comparison:
 
     def _plain(self, value: object) -> Any:
         kind = self._table.kind
-        value = kind.redact(value, self._mark)
-        try:
-            return msgspec.json.decode(kind.to_json(value))
-        except UnicodeEncodeError:  # half a surrogate pair
-            return kind.encode(value)
+        return as_json_has_it(kind, kind.redact(value, self._mark))
 
     def _mark(self, name: str, secret: Any) -> Any:
         """Two numbers: for the secrets that it can be compared with, and for which of those it is."""

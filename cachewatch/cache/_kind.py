@@ -336,3 +336,11 @@ def _freeze_record(record: Any) -> Any:
                 result = copy.copy(record)  # not through __init__, whose converters may thaw it again
             assign(result, name, frozen)
     return result
+
+
+def as_json_has_it(kind: Kind[V], value: V) -> Any:
+    """Plain data with only JSON's types, unless it has half a surrogate pair, which JSON can't hold."""
+    try:
+        return msgspec.json.decode(kind.to_json(value))
+    except UnicodeEncodeError:
+        return kind.encode(value)

@@ -424,6 +424,13 @@ class Table:
         """The value as it may be served, printed or logged."""
         return self.kind.redact(value, self.source.hide)
 
+    def encoded(self, value: object) -> Any:
+        """The value redacted, as the plain data that columns read. None if it is nested too deeply."""
+        try:
+            return self.kind.encode(self.redacted(value))
+        except RecursionError:
+            return None
+
 
 @attrs.define(eq=False, repr=False)
 class Partition(Derived):

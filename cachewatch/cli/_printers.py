@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from cachewatch.base import printable
+from cachewatch.base import printable, read_quantity
 from cachewatch.cache import Path, Template, as_text, natural_order, parse_path, values_at
 
 from ._cells import Cell, shown_cells
@@ -19,9 +19,6 @@ FORMS = ("table", "wide", "json", "yaml", "name", "jsonpath=TEMPLATE", "custom-c
 _JSON_START = '{\n  "items": ['
 _COLUMN = re.compile(r"(?:\[[^\]]*+\]|[^,])*+")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
-_QUANTITY = re.compile(r"([+-]?[0-9]{1,30}(?:\.[0-9]{1,30})?)([KMGTPE]i|[numkMGTPE])?")
-_SCALES = {f"{letter}i": 1024.0**power for power, letter in enumerate("KMGTPE", 1)}
-_SCALES |= {letter: 1000.0**power for power, letter in enumerate("num kMGTPE", -3)}
 
 
 class Printer:
@@ -183,6 +180,6 @@ def sort_key(value: object, path: Path) -> tuple[int, Any]:
     found = next(iter(values_at(value, path)), None)
     if found is None or isinstance(found, int | float):
         return (0, 0) if found is None else (1, found)
-    if quantity := _QUANTITY.fullmatch(text := as_text(found)):
-        return 1, float(quantity[1]) * _SCALES[quantity[2] or " "]
+    if (amount := read_quantity(text := as_text(found))) is not None:
+        return 1, float(amount)
     return 2, natural_order(text)

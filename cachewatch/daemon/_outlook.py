@@ -5,13 +5,12 @@ Only what is certain is refused. The rest shows in health once the sources have 
 
 import time
 from collections.abc import Collection, Iterable, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from cachewatch.base import BadQuery, ConfigError, some_of, suggest
-from cachewatch.cache import UUID, Kind, Query, Selection, SourceState, State
+from cachewatch.cache import UUID, Kind, Query, Selection, SourceState, State, refers_to
 from cachewatch.control import STORE_SOURCE
-from cachewatch.kubernetes import Object, may_be_same_resource, told_type
+from cachewatch.kubernetes import Object, is_chosen, may_be_same_resource, told_type
 
 from ._sources import ConfiguredSource
 
@@ -32,7 +31,7 @@ class _Offer(NamedTuple):
 
     def has_kind(self, wanted: type | str) -> bool:
         if self.kind is not None:
-            return wanted in self.kind.names if isinstance(wanted, str) else issubclass(self.kind.cls, wanted)
+            return refers_to(wanted, self.kind)
         if self.name is None:
             return True
         if not isinstance(wanted, str):
@@ -49,10 +48,7 @@ class _Offer(NamedTuple):
         name = wanted.removeprefix(f"{self.source}:").rpartition("/")[2]
         if self.scopes and any(map(UUID.fullmatch, (name, *self.scopes))):  # which model that is, only Juju knows
             return True
-        if any(fnmatchcase(name, pattern[1:]) for pattern in self.scopes if pattern.startswith("!")):
-            return False
-        chosen = [pattern.rpartition("/")[2] for pattern in self.scopes if not pattern.startswith("!")]
-        return any(fnmatchcase(name, pattern) for pattern in chosen) if chosen else bool(self.scopes)
+        return bool(self.scopes) and is_chosen(name, [pattern.rpartition("/")[2] for pattern in self.scopes])
 
 
 class Outlook:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from cachewatch.cache import Kind, is_position
+from cachewatch.cache import Kind, as_json_has_it, is_position
 from cachewatch.cache.fields import Path, field_names, parse_path
 
 IGNORED = "<ignored>"
@@ -25,7 +25,7 @@ def plain_without(kind: Kind[Any], value: Any, ignored: tuple[str, ...]) -> Any:
     paths = _parsed(ignored)
     if isinstance(value, tuple):  # its JSON has no names
         value = _without_all(value, paths)
-    return _without_all(msgspec.json.decode(kind.to_json(value)), paths)
+    return _without_all(as_json_has_it(kind, value), paths)
 
 
 def ignoring(kind: Kind[Any], ignored: tuple[str, ...]) -> Kind[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -199,7 +200,10 @@ class Scribe:
     def _essence(self, place: Place, value: Any, prints: Fingerprints | None) -> bytes:
         assert place.table is not None
         plain = plain_without(place.table.kind, value, place.ignored)
-        return msgspec.json.encode((plain, prints or None), order="sorted")
+        try:
+            return msgspec.json.encode((plain, prints or None), order="sorted")
+        except UnicodeEncodeError:
+            return json.dumps((plain, prints or None), sort_keys=True).encode()
 
     def _mark(self, key: PartitionKey, name: str, time: int, problem: str | None) -> None:
         """An entity that can't be stored must not read as absent, so it gets a feed that has failed to decode it."""

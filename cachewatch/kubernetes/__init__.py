@@ -22,6 +22,7 @@ from ._object import (
 
 if TYPE_CHECKING:
     from ._blocking import BlockingClient
+    from ._catching_up import has_passed as has_passed
     from ._client import Client
     from ._feed import MIN_IDLE_TIMEOUT as MIN_IDLE_TIMEOUT, ListWatchFeed as ListWatchFeed, Watched as Watched
     from ._files import FileSource as FileSource, read_pipe as read_pipe
@@ -31,13 +32,16 @@ if TYPE_CHECKING:
         object_of as object_of,
         without_nulls as without_nulls,
     )
+    from ._patterns import is_chosen as is_chosen
     from ._requests import EvictionRefused, Requests as Requests, choose_cluster as choose_cluster, text_at as text_at
     from ._source import Source
 else:  # a replica needs the entities, but no client
     __getattr__ = load_on_use(
         __name__,
         _blocking=["BlockingClient"],
+        _catching_up=["has_passed"],
         _client=["Client"],
+        _patterns=["is_chosen"],
         _manifests=["is_model", "manifest_of", "object_of", "without_nulls"],
         _requests=["EvictionRefused", "Requests", "choose_cluster", "text_at"],
         _source=["Source"],

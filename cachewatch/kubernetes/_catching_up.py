@@ -85,7 +85,7 @@ class CatchUp:
         return (trio.current_time() if self.feed.status == "live" else self.feed.not_live_since) + PATIENCE
 
     def _shows(self, name: str, sight: _Sight, at: float) -> bool:
-        if _has_passed(self.feed, sight.version, at):
+        if self.feed.retired or has_passed(self.feed, sight.version, at):
             return True
         if (cached := self.cached(name)) is None:
             return not sight.is_there and _reached(self.feed) >= self._arrives_at
@@ -133,7 +133,7 @@ class _Debt:
 
     def __call__(self, _: FeedState | None) -> None:
         feed = self.feed
-        if _has_passed(feed, self.version, self.at) or (self.has_restarted and feed.status == "live"):
+        if feed.retired or has_passed(feed, self.version, self.at) or (self.has_restarted and feed.status == "live"):
             self.engine.listeners.pop(self, None)
             feed.unseen_writes = {}
         elif feed.status == "live":
@@ -144,9 +144,9 @@ class _Debt:
                 running.attempt.cancel()
 
 
-def _has_passed(feed: FeedState, version: float, at: float) -> bool:
-    """A list that was asked for after the write has it, whatever the versions say."""
-    return feed.retired or _reached(feed) >= version or feed.observed_at > at
+def has_passed(feed: FeedState, version: float, at: float) -> bool:
+    """Whether the feed has brought a write. A list that was asked for after it has, whatever the versions say."""
+    return _reached(feed) >= version or feed.observed_at > at
 
 
 def _reached(feed: FeedState) -> int:

@@ -35,17 +35,20 @@ def _matches(resource: Resource, pattern: str) -> bool:
     return fnmatchcase(resource.name, pattern) or pattern in resource.categories
 
 
+def is_chosen(namespace: str, patterns: Sequence[str]) -> bool:
+    """Those that start with "!" exclude. Without any other, all the rest are chosen."""
+    wanted = [pattern for pattern in patterns if not pattern.startswith("!")] or ["*"]
+    excluded = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
+    return any(fnmatchcase(namespace, it) for it in wanted) and not any(fnmatchcase(namespace, it) for it in excluded)
+
+
 def choose_namespaces(entry: Watched, namespaces: Mapping[str, Mapping[str, str]]) -> list[str]:
     """Of these names with their labels."""
-    wanted = [pattern for pattern in entry.namespaces if not pattern.startswith("!")] or ["*"]
-    excluded = [pattern[1:] for pattern in entry.namespaces if pattern.startswith("!")]
     requirements = parse_labels(entry.namespace_selector)
     return [
         name
         for name, labels in namespaces.items()
-        if any(fnmatchcase(name, pattern) for pattern in wanted)
-        and not any(fnmatchcase(name, pattern) for pattern in excluded)
-        and all(requirement.matches(labels) for requirement in requirements)
+        if is_chosen(name, entry.namespaces) and all(requirement.matches(labels) for requirement in requirements)
     ]
 
 

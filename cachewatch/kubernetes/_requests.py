@@ -17,6 +17,7 @@ from cachewatch.base import (
     some_of,
     suggest,
 )
+from cachewatch.cache import at
 from cachewatch.pipeline import Engine
 
 from . import api
@@ -139,11 +140,8 @@ def choose_cluster(clusters: Mapping[str, T], source: str | None) -> T:
     return next(iter(clusters.values()))
 
 
-def text_at(manifest: Mapping[str, Any], path: str) -> str:
-    value: Any = manifest
-    for key in path.split("."):
-        value = value.get(key) if isinstance(value, Mapping) else None
-    if not isinstance(value, str) or not value:
+def text_at(manifest: dict[str, Any], path: str) -> str:
+    if not isinstance(value := at(manifest, path), str) or not value:
         raise InvalidRecord(f"manifest.{path}", f"expected text, got {value!r:.80}")
     return value
 

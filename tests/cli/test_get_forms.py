@@ -3,7 +3,9 @@
 import pytest
 
 from cachewatch import Bad
+from cachewatch.cache import parse_path
 from cachewatch.cli._client import DaemonClient, Refused, ServerFlags
+from cachewatch.cli._printers import sort_key
 from cachewatch.server import _routing
 from tests.support.commands import cli
 from tests.support.daemon import Daemon
@@ -96,3 +98,8 @@ async def test_an_entity_that_can_no_longer_be_decoded_is_not_green():
         await it.source.push([Bad("garbled", "item", "a", "top")])
         items = (await it.get("/v1/entities/item?rows=true")).json()["items"]
     assert [item["row"]["level"] for item in items] == ["unknown", "plain"]
+
+
+def test_quantities_sort_by_size_in_every_spelling():
+    amounts = ["500m", ".7", "2", "1k", "1Ki", "129e6", "1Gi"]
+    assert sorted(amounts[::-1], key=lambda text: sort_key({"size": text}, parse_path("size"))) == amounts

@@ -55,6 +55,13 @@ async def test_an_ignored_field_has_no_past_value(tmp_path, cls):
         assert cache.get("item", "a") == cls(2, "new", 2)
 
 
+async def test_ignoring_a_field_loses_no_value_that_is_otherwise_kept(tmp_path):
+    story, history = Story(tmp_path), History(ignore=["beat"])
+    async with story.run(Put("item", "a", Data(1, "\udc80", 1)), kinds=[Kind("item", Data)], history=history) as cache:
+        await story.at(10, Put("item", "a", Data(1, "\udc81", 2)))
+        assert [cache.at(minute(at)).get("item", "a").note for at in (5, 10)] == ["\udc80", "\udc81"]
+
+
 async def test_an_object_comes_without_its_ignored_paths(tmp_path):
     conditions = [{"type": "Ready", "beat": 1}, {"type": "Noise"}]
     metadata = {"name": "n", "resourceVersion": "5", "annotations": {"a.io/beat": "1", "kept": "1"}}

@@ -186,7 +186,7 @@ async def test_what_a_program_swallows_is_raised_by_the_next_call_and_at_the_end
     [
         ("PATCH", "/api/v1/namespaces/default", {}, "application/strategic-merge-patch+json"),
         ("GET", "/api/v1/namespaces/default/pods/a/log"),
-        ("GET", "/api/v1/nodes?fieldSelector=spec.unschedulable%3Dtrue"),
+        ("GET", "/api/v1/nodes?fieldSelector=spec.podCIDR%3Dnone"),
         ("DELETE", "/api/v1/namespaces/default/configmaps"),
         ("GET", "/metrics"),
         ("POST", "/apis/a.io/v1/things", {"address": "10.0.0.1"}),

@@ -474,6 +474,7 @@ def pods_and_eviction(cluster):
         cluster.patch("pods", name, running, subresource="status")
     assert refused(cluster.patch, "pods", "a", {"spec": {"nodeName": "other"}}) == 422
     assert names(cluster, "pods", fields="status.phase=Running,spec.nodeName!=") == ["a", "b"]
+    assert names(cluster, "pods", fields="status.phase=Running,spec.hostNetwork=false,spec.host!=") == ["a", "b"]
     cluster.create(
         manifest(
             "policy/v1", "PodDisruptionBudget", "b", spec={"minAvailable": 1, "selector": {"matchLabels": {"app": "a"}}}

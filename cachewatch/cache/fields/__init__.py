@@ -21,6 +21,7 @@ from ._columns import (
     since,
     text_of,
     unix_time,
+    unreadable,
     usual_health,
 )
 from ._expression import CelTest, Expression, cel_program, parse_expr

@@ -50,6 +50,10 @@ def health(status: object, reason: object = None, level: Level | None = None) ->
     return Health(level or level_of(text_of(status)), text_of(status), text_of(reason))
 
 
+def unreadable(reason: str) -> Health:
+    return Health("unknown", "unreadable", reason)
+
+
 def usual_health(data: Any) -> Health:
     """From the fields that usually hold a status, in a value of any kind."""
     parts = [data, at(data, "status"), at(data, "spec")]
@@ -104,14 +108,17 @@ class Columns:
         return {"scope": self.scope, "columns": [column.describe() for column in self.columns]}
 
     def rate(self, data: Any) -> Health:
+        """None stands for a value that is nested too deeply to be encoded."""
+        if data is None:
+            return unreadable("it is nested too deeply")
         try:
             return self.health(data)
         except _MISSHAPEN:
-            return Health("unknown", "unreadable", "it does not have the shape of its kind")
+            return unreadable("it does not have the shape of its kind")
 
     def row(self, name: str, data: Any, doubt: str | None = None) -> dict[str, Any]:
         """`doubt` says why the entity may no longer be as the data has it."""
-        found = self.rate(data) if doubt is None else Health("unknown", "unreadable", doubt)
+        found = self.rate(data) if doubt is None else unreadable(doubt)
         cells = [name if column.read is None else _cell(column.read, data) for column in self.columns]
         return {"cells": cells, "level": found.level, "status": found.status, "reason": found.reason}
 
@@ -159,10 +166,11 @@ def _simple_fields(data: Any) -> str:
     return text_of(dict(simple[:_MOST_FIELDS]))
 
 
-def at(data: Any, path: str) -> Any:
+def at(data: Any, path: str, default: Any = None) -> Any:
+    """The field at a path of names and dots, in plain data."""
     for key in path.split("."):
         data = data.get(key) if isinstance(data, dict) else None
-    return data
+    return default if data is None else data
 
 
 def text_of(data: Any) -> str:

@@ -18,6 +18,7 @@ from ._certainty import (
     note_sampled,
     note_tested,
     reading_doubt,
+    row_doubt,
     selection_doubts,
     status_of,
     unseen,

@@ -188,6 +188,14 @@ def key_doubt(table: Table, scope: str, name: str, feeds: Iterable[FeedState]) -
     return None
 
 
+def row_doubt(row: Row) -> str | None:
+    """What is held of an entity that can no longer be decoded says nothing of its health."""
+    table, scope = row.partition.table, row.partition.scope
+    if row.feed.retired or not table.source.has_bad_items():
+        return None
+    return key_doubt(table, scope, row.name, table.source.feeds_near(scope))
+
+
 def selection_doubts(selection: Selection) -> list[str]:
     """Why the selected rows may not be all there are, or not as they are, even while their feeds are live."""
     if not (tables := [table for table in selection.tables if table.source.has_bad_items()]):

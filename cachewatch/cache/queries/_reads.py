@@ -15,7 +15,7 @@ from cachewatch.base import BadQuery, NotReady, Stale, some_of, suggest
 from .._changes import Key
 from .._state import KindRef, State
 from .._tables import Partition, Row, Table, not_ready
-from ._certainty import Freshness, assess, key_doubt, note_tested
+from ._certainty import Freshness, assess, note_tested, row_doubt
 from ._checks import index_doubt, unindexed
 from ._query import Query
 from ._reach import reach_of
@@ -195,13 +195,8 @@ def served_row(row: Row, *, with_cells: bool = False, plain: bool = False) -> di
     table, scope = row.partition.table, row.partition.scope
     item = served_entity(table, scope, row.name, row.value, plain=plain)
     if with_cells:
-        # What is held of an entity that can no longer be decoded says nothing of its health.
-        doubt = None if row.feed.retired else key_doubt(table, scope, row.name, table.source.feeds_near(scope))
-        try:
-            data = item["value"] if plain else table.kind.encode(table.redacted(row.value))
-        except RecursionError:
-            data, doubt = None, "it is nested too deeply"
-        item["row"] = table.kind.columns.row(row.name, data, doubt)
+        data = item["value"] if plain else table.encoded(row.value)
+        item["row"] = table.kind.columns.row(row.name, data, row_doubt(row))
     return item
 
 

@@ -26,14 +26,16 @@ def labels(path: str) -> Read:
 
 
 def selector(path: str) -> Read:
-    def read(data: Any) -> str:
-        terms = [(key, f"{key}={value}") for key, value in (at(data, f"{path}.matchLabels") or {}).items()]
-        for each in items(data, f"{path}.matchExpressions"):
-            values = ",".join(sorted(each.get("values", ())))
-            terms.append((each["key"], _OPERATORS[each["operator"]].format(each["key"], values)))
-        return ",".join(text for _, text in sorted(terms, key=lambda term: term[0])) or NONE
+    return lambda data: selector_text(at(data, path)) or NONE
 
-    return read
+
+def selector_text(selector: Any) -> str:
+    """A LabelSelector as `-l` takes it."""
+    terms = [(key, f"{key}={value}") for key, value in at(selector, "matchLabels", {}).items()]
+    for each in items(selector, "matchExpressions"):
+        values = ",".join(sorted(each.get("values", ())))
+        terms.append((each["key"], _OPERATORS[each["operator"]].format(each["key"], values)))
+    return ",".join(text for _, text in sorted(terms, key=lambda term: term[0]))
 
 
 def each(path: str, key: str) -> Read:

@@ -11,7 +11,10 @@ from cachewatch.cache import Requirement, parse_labels
 from cachewatch.kubernetes import version_number
 
 from .._routing import RETRY, Headers, Parameters, Request, Response, json_response
+from ._selectable import FieldTerm
 
+#: The API server's own limit.
+MAX_BODY_SIZE = 3 * 2**20
 READS = ("get", "list", "watch")
 _VERBS = {"GET": "get", "HEAD": "get", "POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 _REASONS = {
@@ -54,12 +57,6 @@ class StatusError(Exception):
 
 class Unanswerable(StatusError):
     """The cache can't answer this, though the API server may."""
-
-
-class FieldTerm(NamedTuple):
-    field: str
-    value: str
-    negated: bool
 
 
 def parse_fields(selector: str) -> tuple[FieldTerm, ...]:

@@ -15,7 +15,7 @@ import trio
 
 from cachewatch.base import FeedError
 from cachewatch.cache import FeedState
-from cachewatch.kubernetes import version_number
+from cachewatch.kubernetes import has_passed, version_number
 from cachewatch.kubernetes.api import JSON, APIError, Client, refusal
 from cachewatch.net import NetworkError
 from cachewatch.pipeline import Engine
@@ -209,8 +209,7 @@ class _Goal:
     covered: int = 0
 
     def is_reached_by(self, feed: FeedState) -> bool:
-        has_version = self.covered == self.unnumbered and (version_number(feed.version) or 0) >= self.version
-        return has_version or feed.observed_at > self.written_at
+        return has_passed(feed, self.version if self.covered == self.unnumbered else math.inf, self.written_at)
 
 
 class _Writes:

@@ -10,10 +10,8 @@ import trio
 from cachewatch.net import HTTPClient, NetworkError, StreamedResponse
 
 from .._routing import JSON, HTTPError, Request, Response, Send
-from ._call import Call, StatusError
+from ._call import MAX_BODY_SIZE, Call, StatusError
 
-#: The API server's own limit.
-MAX_BODY_SIZE = 3 * 2**20
 #: For the head of an answer. The API server gives up on a request after 60 s.
 ANSWER_TIME = 70
 _MAX_WHOLE_ANSWER = 16 * 2**20

@@ -19,59 +19,17 @@ from cachewatch.cache import (
     SourceState,
     State,
     Table,
-    as_text,
-    at,
     reach_of,
     selection_doubts,
 )
 from cachewatch.kubernetes import Object, ObjectKind, Serving
 
-from ._call import Call, FieldTerm, StatusError, Unanswerable, parse_fields
+from ._call import Call, StatusError, Unanswerable, parse_fields
 from ._forms import Form, is_built_in
+from ._selectable import SELECTABLE, FieldTerm
 
 #: A namespace and a name.
 Place = tuple[str, str]
-
-_EVENT_SUBJECT = ("kind", "namespace", "name", "uid", "apiVersion", "resourceVersion", "fieldPath")
-#: The selectable fields of the built-in resources in Kubernetes 1.34, besides the name and namespace.
-_SELECTABLE = {
-    "pods": (
-        *("spec.nodeName", "spec.host", "spec.restartPolicy", "spec.schedulerName", "spec.serviceAccountName"),
-        *("spec.hostNetwork", "status.phase", "status.podIP", "status.podIPs", "status.nominatedNodeName"),
-    ),
-    "events": (
-        *(f"involvedObject.{each}" for each in _EVENT_SUBJECT),
-        "reason",
-        "reportingComponent",
-        "source",
-        "type",
-    ),
-    "events.events.k8s.io": (
-        *(f"regarding.{each}" for each in _EVENT_SUBJECT),
-        "reason",
-        "reportingController",
-        "type",
-    ),
-    "namespaces": ("status.phase",),
-    "nodes": ("spec.unschedulable",),
-    "secrets": ("type",),
-    "services": ("spec.clusterIP", "spec.type"),
-    "replicationcontrollers": ("status.replicas",),
-    "jobs.batch": ("status.successful",),
-    "certificatesigningrequests.certificates.k8s.io": ("spec.signerName",),
-    "clustertrustbundles.certificates.k8s.io": ("spec.signerName",),
-    "resourceslices.resource.k8s.io": ("spec.nodeName", "spec.driver"),
-}
-#: Where a field is not simply its path: the paths to try in turn, and then what it reads if they are all unset.
-_READ_AS = {
-    "spec.host": ("spec.nodeName", ""),
-    "spec.hostNetwork": ("spec.hostNetwork", "false"),
-    "spec.unschedulable": ("spec.unschedulable", "false"),
-    "status.podIPs": ("",),  # the server takes it, but never gives it a value
-    "status.replicas": ("status.replicas", "0"),
-    "status.successful": ("status.succeeded", "0"),
-    "source": ("source.component", "reportingComponent", ""),
-}
 
 
 def source_of(state: State, name: str) -> SourceState:
@@ -174,15 +132,8 @@ class Held:
             return False
         return not self.filters or (
             all(each.matches(value.labels) for each in self.labels)
-            and all((self._read(value, term.field) == term.value) != term.negated for term in self.fields)
+            and all(term.holds(self.kind.name, self.kind.view(value).along) for term in self.fields)
         )
-
-    def _read(self, value: Object, field: str) -> str:
-        *paths, default = (_READ_AS.get(field) if self.kind.name in _SELECTABLE else None) or (field, "")
-        for path in paths:
-            if (found := at(self.kind.view(value).along(tuple(path.split("."))), path)) not in (None, ""):
-                return as_text(found)
-        return default
 
     def rows(self, after: Place | None, former: Mapping[Place, Object | None]) -> list[Row]:
         """Those that follow a key, unfiltered and in etcd's order. `former` stands in place of what is held now."""
@@ -254,7 +205,7 @@ def _feed_of(table: Table, scope: str | None) -> FeedState:
 
 
 def _check_fields(kind: ObjectKind, serving: Serving, fields: tuple[FieldTerm, ...]) -> None:
-    own = _SELECTABLE.get(kind.name, ()) if is_built_in(kind) else serving.selectable
+    own = SELECTABLE.get(kind.name, ()) if is_built_in(kind) else serving.selectable
     for field in (term.field for term in fields):
         if field == "metadata.name" or (field == "metadata.namespace" and (serving.namespaced or own == ())):
             continue

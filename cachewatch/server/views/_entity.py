@@ -83,9 +83,7 @@ def _describe(look: Look, row: Row) -> Steps[Data]:
         "timeline": timeline_of(row.key),
         **caveats(look, Query(table.kind.name, table.source.name, scope, row.name)),
     }
-    try:
-        data = table.kind.encode(table.redacted(row.value))
-    except RecursionError:
+    if (data := table.encoded(row.value)) is None:
         return answer | {"ties": [], "fields": None}
     return answer | {"ties": (yield from _ties(look, row)), "fields": (yield from _fields(look, data))}
 

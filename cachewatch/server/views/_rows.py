@@ -18,9 +18,10 @@ from cachewatch.cache import (
     SourceState,
     Table,
     at,
-    key_doubt,
     natural_order,
+    row_doubt,
     served_row,
+    unreadable,
 )
 from cachewatch.store import BOOKKEEPING_KINDS, JOB_KINDS
 
@@ -69,21 +70,16 @@ def is_bookkeeping(table: Table) -> bool:
 
 def health_of(row: Row) -> Health:
     """As the commands have it. It is worked out once for each value."""
-    table, scope = row.partition.table, row.partition.scope
-    doubt = table.source.has_bad_items() and not row.feed.retired
-    if doubt and (why := key_doubt(table, scope, row.name, table.source.feeds_near(scope))):
-        return Health("unknown", "unreadable", why)
+    if why := row_doubt(row):
+        return unreadable(why)
     if row.health is None:
-        row.health = health_of_value(table, row.value)
+        row.health = health_of_value(row.partition.table, row.value)
     found: Health = row.health
     return found
 
 
 def health_of_value(table: Table, value: object) -> Health:
-    try:
-        level, status, reason = table.kind.columns.rate(table.kind.encode(table.redacted(value)))
-    except RecursionError:
-        level, status, reason = "unknown", "unreadable", "it is nested too deeply"
+    level, status, reason = table.kind.columns.rate(table.encoded(value))
     if is_job(table):
         status, reason = JOB_WORDS.get(status, status), last_line(reason)
     return _share(level, clip(status, 80), clip(reason))
@@ -186,7 +182,7 @@ def title_of(row: Row) -> str:
 
 def title_of_value(table: Table, name: str, value: object) -> str:
     if is_job(table):
-        data = table.kind.encode(table.redacted(value))
+        data = table.encoded(value)
         if (action := at(data, "spec.action")) and (subject := at(data, "spec.subject")):
             return job_title(action, subject, at(data, "spec.entity") or at(data, "spec.origin.entity"))
     return clip(name, 300)

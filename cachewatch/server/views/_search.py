@@ -92,11 +92,7 @@ def _text_of(row: Row) -> str:
     if row.text is not None:
         return row.text
     table, shown = row.partition.table, row.partition.table.redacted(row.value)
-    kind = table.kind
-    try:
-        data = kind.encode(shown)
-    except RecursionError:
-        data = None
+    kind, data = table.kind, table.encoded(row.value)
     _, status, reason = kind.columns.rate(data)
     parts = [status, reason, *kind.columns.brief(data, wide=True).values(), *kind.__addresses__(shown)]
     parts += [f"{key}={value}" for key, value in kind.labels(shown).items()]

@@ -2,11 +2,10 @@
 
 import base64
 import copy
-import math
-import re
 from fractions import Fraction
 from typing import Any
 
+from cachewatch.base import read_quantity
 from cachewatch.server.kubernetes import StatusError
 
 from ._errors import Json
@@ -85,9 +84,6 @@ _NEVER_ZERO = {
     "Toleration": "key operator value effect",
     "VolumeMount": "readOnly subPath subPathExpr",
 }
-_DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
-_BINARY = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
-_QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+))(?:([KMGTPE]i)|[eE]([+-]?\d{1,2})|([numkMGTPE]?))")
 
 
 def fill_in(title: str, value: Json) -> None:
@@ -167,25 +163,6 @@ def _dependent(title: str, value: Json) -> Json:
 
 
 def amount_of(quantity: Any) -> Fraction:
-    number, binary, exponent, suffix = _parts(quantity)
-    scale = 1024 ** _BINARY.index(binary) if binary else Fraction(10) ** int(exponent or _DECIMAL[suffix])
-    return Fraction(number) * Fraction(scale)
-
-
-def _parts(quantity: Any) -> tuple[str, ...]:
-    if not (match := _QUANTITY.fullmatch(str(quantity))):
+    if (amount := read_quantity(str(quantity))) is None:
         raise StatusError(400, f"quantities must match the regular expression, and {quantity!r:.80} does not")
-    return match.groups()
-
-
-def canonical_quantity(given: Any) -> str:
-    """As the server writes it back: 0.5 as "500m", and "1024Mi" as "1Gi"."""
-    amount, (_, binary, exponent, _) = amount_of(given), _parts(given)
-    if not amount:
-        return "0"
-    if binary and amount.denominator == 1 and abs(amount) >= 1024:
-        power = max(each for each in range(len(_BINARY)) if amount % 1024**each == 0)
-        return f"{amount // 1024**power}{_BINARY[power]}"
-    nanos = math.ceil(amount * 10**9)
-    suffix, power = [each for each in _DECIMAL.items() if nanos % 10 ** (each[1] + 9) == 0][-1]
-    return f"{nanos // 10 ** (power + 9)}{f'e{power}' if exponent and power else suffix}"
+    return amount

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
-from cachewatch.cache import Requirement
+from cachewatch.cache import Requirement, at
 
 from ._checks import DATA_KEY, QUALIFIED, SHORT, SUBDOMAIN, Problems, label_problems, misspelt, part_problems
 from ._defaults import amount_of
@@ -43,12 +42,6 @@ _WITH_GENERATION = re.compile(
     "|ReplicaSet|StatefulSet"
 )
 _OPERATORS: Json = {"In": "in", "NotIn": "notin", "Exists": "exists", "DoesNotExist": "absent"}
-
-
-def at(value: Any, path: str, default: Any = None) -> Any:
-    for name in path.removeprefix(".").split("."):
-        value = value.get(name) if isinstance(value, dict) else None
-    return default if value is None else value
 
 
 def selector_terms(selector: Json) -> list[Requirement]:

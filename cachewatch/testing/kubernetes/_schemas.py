@@ -10,10 +10,11 @@ from typing import Any
 
 import jsonschema
 
+from cachewatch.base import canonical_quantity
 from cachewatch.cache.fields import cel_program
 from cachewatch.server.kubernetes import StatusError
 
-from ._defaults import canonical_quantity, fill_in
+from ._defaults import amount_of, fill_in
 from ._errors import Json, NotModelled
 
 PRESERVES = "x-kubernetes-preserve-unknown-fields"
@@ -62,7 +63,7 @@ def decoded(value: Any, schema: Json, path: str = "", *, built_in: bool = False)
     if title in ("Time", "MicroTime"):
         return datetime.fromisoformat(value).astimezone(UTC).strftime(f"%FT%T{'' if title == 'Time' else '.%f'}Z")
     if title == "Quantity":
-        return canonical_quantity(value)
+        return canonical_quantity(str(value)) if amount_of(value) else "0"
     if not isinstance(value, dict):
         return value
     given = {}

@@ -7,11 +7,10 @@ from typing import Any
 import msgspec
 
 from cachewatch.base import load_yaml
-from cachewatch.cache import as_text
-from cachewatch.server.kubernetes import Call, StatusError, make_token, parse_fields, read_start
+from cachewatch.cache import at
+from cachewatch.server.kubernetes import MAX_BODY_SIZE, Call, StatusError, make_token, parse_fields, read_start
 
 from ._errors import Json, NotModelled
-from ._rules import at
 from ._storage import Storage, place_of, with_metadata
 from ._types import Type, server_version
 from ._writes import APPLY, Supply, Target
@@ -21,7 +20,6 @@ _PARAMETERS = {
     *("watch", "allowWatchBookmarks", "timeoutSeconds", "timeout", "fieldManager", "fieldValidation", "force"),
 }
 _NO_SUCH_PATH = "the server could not find the requested resource"
-_MAX_BODY_SIZE = 3 * 2**20
 
 
 class View:
@@ -40,7 +38,7 @@ class View:
     def has(self, value: Json | None) -> bool:
         if value is None or self._namespace not in ("", place_of(value)[0]):
             return False
-        fields = all((as_text(at(value, it.field, "")) == it.value) != it.negated for it in self._fields)
+        fields = all(term.holds(self.type.name, lambda _: value) for term in self._fields)
         return fields and all(each.matches(at(value, "metadata.labels", {})) for each in self._labels)
 
     def show(self, value: Json) -> Json:
@@ -103,8 +101,8 @@ class Server:
             raise NotModelled(f"the parameter {min(unknown)}")
         if "as=Table" in accept:  # as an old server would, since the client then does without columns
             raise StatusError(406, "only JSON objects and their metadata are served")
-        if len(content) > _MAX_BODY_SIZE:
-            raise StatusError(413, f"Request entity too large: limit is {_MAX_BODY_SIZE}")
+        if len(content) > MAX_BODY_SIZE:
+            raise StatusError(413, f"Request entity too large: limit is {MAX_BODY_SIZE}")
         body, target = _read_body(content, content_type), Target(self.storage, self._supply, type, call)
         if call.verb != "patch" and not isinstance(body, dict):
             raise StatusError(400, "the body is not an object")

@@ -10,10 +10,11 @@ from typing import NamedTuple, TypeAlias
 import msgspec
 
 from cachewatch.base import format_time
+from cachewatch.cache import at
 from cachewatch.server.kubernetes import StatusError
 
 from ._errors import Json, NotModelled
-from ._rules import IN_USE, at
+from ._rules import IN_USE
 from ._types import DEFINITIONS, Type, built_in_types, defined_types
 
 #: The namespace, which may be empty, and the name.

@@ -9,22 +9,13 @@ import attrs
 import msgspec
 
 from cachewatch.kubernetes.api import Resource
+from cachewatch.server.kubernetes import SELECTABLE
 
 from ._errors import Json
 
 DEFINITIONS = "customresourcedefinitions.apiextensions.k8s.io"
 _VERBS = ("create", "delete", "deletecollection", "get", "list", "patch", "update", "watch")
 _REPLICAS = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
-#: What a field selector may name, beside the name and the namespace.
-_SELECTABLE = {
-    "events": "reason type reportingComponent involvedObject.kind involvedObject.namespace involvedObject.name"
-    " involvedObject.uid involvedObject.apiVersion involvedObject.resourceVersion involvedObject.fieldPath",
-    "namespaces": "status.phase",
-    "pods": "spec.nodeName spec.restartPolicy spec.schedulerName spec.serviceAccountName status.phase status.podIP"
-    " status.nominatedNodeName",
-    "secrets": "type",
-    "services": "spec.clusterIP spec.type",
-}
 
 
 @attrs.frozen(eq=False)
@@ -74,7 +65,7 @@ def built_in_types() -> tuple[Type, ...]:
         resource = msgspec.convert(entry["resource"], Resource)
         schema = named_schema(entry["schema"]) if "schema" in entry else {}
         subresources = {name: _REPLICAS if name == "scale" else {} for name in entry.get("subresources", ())}
-        return Type(resource, schema, subresources, tuple(_SELECTABLE.get(resource.name, "").split()))
+        return Type(resource, schema, subresources, SELECTABLE.get(resource.name, ()))
 
     return tuple(map(read, _described()["resources"]))
 

@@ -10,11 +10,13 @@ import attrs
 import jsonpatch
 import jsonpointer
 
+from cachewatch.cache import at
+from cachewatch.kubernetes.columns import selector_text
 from cachewatch.server.kubernetes import Call, StatusError
 
 from ._errors import Json, NotModelled, Refusal, conflict, not_found, refuse_invalid
 from ._ownership import Manager, Ownership
-from ._rules import at, complete, generation_of, rule_problems, selector_terms, selects
+from ._rules import complete, generation_of, rule_problems, selects
 from ._schemas import decoded, schema_problems, undeclared
 from ._storage import Storage, timestamp, with_metadata
 from ._types import DEFINITIONS, Type
@@ -175,18 +177,20 @@ class Target:
             self.type.subresources["scale"],
             ("name", "namespace", "uid", "resourceVersion", "creationTimestamp"),
         )
-        wanted = at(value, paths["specReplicasPath"])
+        wanted = at(value, paths["specReplicasPath"][1:])
         if wanted is None and self.call.verb == "get":
             raise StatusError(500, f"the spec replicas field {paths['specReplicasPath']!r} does not exist")
         selector = (
-            at(value, paths.get("labelSelectorPath", "")) if self.type.is_custom else _spelt(value["spec"]["selector"])
+            at(value, paths.get("labelSelectorPath", "")[1:])
+            if self.type.is_custom
+            else selector_text(value["spec"]["selector"])
         )
         return {
             "kind": "Scale",
             "apiVersion": "autoscaling/v1",
             "metadata": {name: item for name, item in value["metadata"].items() if name in fields},
             "spec": {"replicas": wanted} if wanted else {},
-            "status": {"replicas": at(value, paths["statusReplicasPath"], 0)}
+            "status": {"replicas": at(value, paths["statusReplicasPath"][1:], 0)}
             | ({"selector": selector} if selector else {}),
         }
 
@@ -325,14 +329,6 @@ def _merge(value: Any, patch: Any) -> Any:
     value = value if isinstance(value, dict) else {}
     kept = {name: item for name, item in value.items() if name not in patch}
     return kept | {name: _merge(value.get(name), item) for name, item in patch.items() if item is not None}
-
-
-def _spelt(selector: Json) -> str:
-    forms = {"in": "{} in ({})", "notin": "{} notin ({})", "exists": "{}", "absent": "!{}"}
-    terms = {key: f"{key}={value}" for key, value in selector.get("matchLabels", {}).items()}
-    rest = selector_terms({"matchExpressions": selector.get("matchExpressions", ())})
-    pairs = [*terms.items(), *((it.key, forms[it.operator].format(it.key, ",".join(sorted(it.values)))) for it in rest)]
-    return ",".join(text for _, text in sorted(pairs))
 
 
 def _success(**fields: object) -> Json:
