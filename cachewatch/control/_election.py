@@ -23,7 +23,7 @@ from cachewatch.pipeline import Engine
 from cachewatch.store import AlreadyExists, Conflict, NotFound, SQLiteStore, Store, StoreError
 from cachewatch.tasks import FailureLog, jittered, open_background
 
-from ._leases import Claim, ClusterLease, Lease, StoreLease
+from ._leases import ClusterLease, Lease, StoreLease, Tenure
 
 log = logging.getLogger("cachewatch.control")
 
@@ -126,10 +126,10 @@ class Election:
         """Take or renew the lease, and return the time from which it runs."""
         began = trio.current_time()
         try:
-            if self._is_taken(claim := await self._place.read()):
+            if self._is_taken(tenure := await self._place.read()):
                 self._term.cancel()
                 return None
-            await self._place.hold(claim, self._holder, self._lease)
+            await self._place.hold(tenure, self._holder, self._lease)
         except (AlreadyExists, Conflict, NotFound):
             return None
         except StoreError as error:
@@ -137,14 +137,14 @@ class Election:
             return None
         return began
 
-    def _is_taken(self, claim: Claim) -> bool:
-        is_rivals = claim.holder not in (None, self._holder)
-        now, seen = trio.current_time(), claim.mark if is_rivals else None
+    def _is_taken(self, tenure: Tenure) -> bool:
+        is_rivals = tenure.holder not in (None, self._holder)
+        now, seen = trio.current_time(), tenure.mark if is_rivals else None
         if seen != self._seen:
             if self._seen is not None and not self._outwaited:
                 self.rival_seen_at = now
             self._seen, self._seen_at = seen, now
-        lease = claim.seconds if is_rivals else None
+        lease = tenure.seconds if is_rivals else None
         self._outwaited = now >= self._seen_at + (lease if isinstance(lease, int | float) else self._lease)
         return is_rivals and not self._outwaited
 
@@ -153,10 +153,10 @@ class Election:
         with trio.CancelScope(shield=True, relative_deadline=_RELEASE_TIMEOUT):
             try:
                 for _ in range(3):  # a renewal that was cancelled may land in between
-                    if (claim := await self._place.read()).holder != self._holder:
+                    if (tenure := await self._place.read()).holder != self._holder:
                         return
                     with contextlib.suppress(Conflict, NotFound):
-                        await self._place.release(claim)
+                        await self._place.release(tenure)
                         return
             except StoreError as error:
                 self._failures.record(error)

@@ -18,7 +18,7 @@ LEASE_KIND = "lease"
 _LEASES = Resource("coordination.k8s.io", "v1", "leases", "Lease")
 
 
-class Claim(NamedTuple):
+class Tenure(NamedTuple):
     """A lease as it was read."""
 
     holder: object = None
@@ -33,11 +33,11 @@ class Lease(Protocol):
 
     name: str
 
-    async def read(self) -> Claim: ...
+    async def read(self) -> Tenure: ...
 
-    async def hold(self, before: Claim, holder: str, seconds: float) -> None: ...
+    async def hold(self, before: Tenure, holder: str, seconds: float) -> None: ...
 
-    async def release(self, before: Claim) -> None: ...
+    async def release(self, before: Tenure) -> None: ...
 
 
 class StoreLease:
@@ -45,19 +45,19 @@ class StoreLease:
         self.name = name
         self._store = store
 
-    async def read(self) -> Claim:
+    async def read(self) -> Tenure:
         if (record := await self._store.get(LEASE_KIND, self.name)) is None:
-            return Claim()
-        return Claim(record.spec.get("holder"), record.spec.get("lease"), (record.uid, record.version), record)
+            return Tenure()
+        return Tenure(record.spec.get("holder"), record.spec.get("lease"), (record.uid, record.version), record)
 
-    async def hold(self, before: Claim, holder: str, seconds: float) -> None:
+    async def hold(self, before: Tenure, holder: str, seconds: float) -> None:
         spec = {"holder": holder, "lease": seconds, "renewal": secrets.token_hex(4)}
         if before.stored is None:
             await self._store.create(LEASE_KIND, self.name, spec=spec)
         else:
             await self._store.update(before.stored, spec=spec)
 
-    async def release(self, before: Claim) -> None:
+    async def release(self, before: Tenure) -> None:
         await self._store.delete(before.stored)
 
 
@@ -69,18 +69,18 @@ class ClusterLease:
         self._engine = engine
         self._source = source
         self._namespace = namespace
-        self._last = Claim()
+        self._last = Tenure()
 
-    async def read(self) -> Claim:
+    async def read(self) -> Tenure:
         try:
             lease = await self._call("get", self.name)
         except NotFound:  # its holder may not know yet that someone has deleted it
             return self._last._replace(stored=None)
         spec = lease.get("spec") or {}
-        self._last = Claim(spec.get("holderIdentity") or None, spec.get("leaseDurationSeconds"), spec, lease)
+        self._last = Tenure(spec.get("holderIdentity") or None, spec.get("leaseDurationSeconds"), spec, lease)
         return self._last
 
-    async def hold(self, before: Claim, holder: str, seconds: float) -> None:
+    async def hold(self, before: Tenure, holder: str, seconds: float) -> None:
         spec = {"holderIdentity": holder, "leaseDurationSeconds": math.ceil(seconds), "renewTime": (now := _now())}
         if before.stored is None:
             spec |= {"acquireTime": now, "leaseTransitions": 0}
@@ -95,11 +95,11 @@ class ClusterLease:
             transitions = (before.stored.get("spec") or {}).get("leaseTransitions", 0) + 1
             await self._update(before, {**spec, "acquireTime": now, "leaseTransitions": transitions})
 
-    async def release(self, before: Claim) -> None:
+    async def release(self, before: Tenure) -> None:
         if before.stored is not None:
             await self._update(before, {"holderIdentity": "", "leaseDurationSeconds": 1, "renewTime": _now()})
 
-    async def _update(self, before: Claim, changes: dict[str, Any]) -> None:
+    async def _update(self, before: Tenure, changes: dict[str, Any]) -> None:
         lease = before.stored
         await self._call("update", self.name, body={**lease, "spec": {**(lease.get("spec") or {}), **changes}})
 

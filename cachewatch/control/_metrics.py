@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from ._standing import Health
+from ._standing import QueryHealth
 from ._triggers import Firing
 from .jobs import View
 from .pools import Operations, describe
@@ -46,7 +46,7 @@ def job_families(view: View, operations: Operations, firings: Sequence[Firing]) 
     yield _counter("trigger_firings", "Occurrences that this process queued a job for.", ["trigger", "action"], fired)
 
 
-def health_family(health: Health) -> Metric:
+def health_family(health: QueryHealth) -> Metric:
     samples = [(who, problem is not None) for who, problem in list(health.problems.items())]
     return _gauge("cannot_match", "1 for a trigger or reconciler whose filters can't match.", ["role", "name"], samples)
 

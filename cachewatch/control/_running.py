@@ -24,7 +24,7 @@ from ._election import STORE_SOURCE
 from ._metrics import health_family, job_families, reconciler_families
 from ._orphans import Orphans
 from ._rechecks import Rechecks
-from ._standing import Health
+from ._standing import QueryHealth
 from ._triggers import Firing
 from .jobs import (
     Janitor,
@@ -106,7 +106,7 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
     firings = [Firing(trigger, engine, records, handlers, lease) for trigger in registry.triggers.values()]
     rechecks = Rechecks(view, registry.triggers, lease)
     orphans = Orphans(view, rechecks, registry.triggers, handlers, lease, registry.retention)
-    health = Health(engine, STORE_SOURCE, registry.queries())
+    health = QueryHealth(engine, STORE_SOURCE, registry.queries())
 
     def collect() -> list[Any]:
         families = [*job_families(view, operations, firings), health_family(health)]

@@ -115,7 +115,7 @@ def _scope_owner(source: SourceState) -> str | None:
     return next((table.kind.name for table in source.tables.values() if table.kind.owns_scope), None)
 
 
-class Health:
+class QueryHealth:
     """It shows as a warning of the store's feed, since that stands for the control wherever health is shown."""
 
     def __init__(self, engine: Engine, source: str, queries: Mapping[tuple[str, str], Sequence[Query]]) -> None:

@@ -86,16 +86,16 @@ class Archive:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.Lock()
-        self._idle: list[Reading] | None = []
+        self._idle: list[Transaction] | None = []
 
     @contextmanager
-    def reading(self, moment: int | None = None, parameter: str = "time") -> Iterator[Reading]:
+    def reading(self, moment: int | None = None, parameter: str = "time") -> Iterator[Transaction]:
         """Refuses unless history goes back to `moment`. Trimming may end that between any two transactions."""
         check_wanted.get()()
         with self._lock:
             reading = self._idle.pop() if self._idle else None
         try:
-            reading = reading or Reading(open_to_read(self._path))
+            reading = reading or Transaction(open_to_read(self._path))
             reading.begin()
             if moment is not None and moment < reading.begins:
                 asked, begins = (format_time(each / MICROSECONDS) for each in (moment, reading.begins))
@@ -112,7 +112,7 @@ class Archive:
             if reading is not None:
                 self._put_back(reading)
 
-    def _put_back(self, reading: Reading) -> None:
+    def _put_back(self, reading: Transaction) -> None:
         reading.db.rollback()
         with self._lock:
             if self._idle is not None and len(self._idle) < _MOST_IDLE:
@@ -128,7 +128,7 @@ class Archive:
             reading.db.close()
 
 
-class Reading:
+class Transaction:
     """One state of the file. Every look-up goes by an index, so that its cost is that of what it finds."""
 
     def __init__(self, db: sqlite3.Connection) -> None:

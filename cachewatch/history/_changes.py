@@ -27,7 +27,7 @@ from cachewatch.cache import (
 from cachewatch.reading import Gap, PastChange, PastChanges
 from cachewatch.replication import KindFrame
 
-from ._archive import MICROSECONDS, Reading, Stored, decode
+from ._archive import MICROSECONDS, Stored, Transaction, decode
 from ._format import EVER, FEEDS, GAPS, KINDS, FeedRecord, GapRecord, KindRecord
 from ._moment import PastState, not_live_since, unrecorded
 
@@ -111,7 +111,7 @@ class Search:
     """A query resolved against a span. It takes in whatever existed at any time of it."""
 
     def __init__(
-        self, file: Reading, live: State, kind_of: Callable[[KindFrame], Kind[Any]], query: Query, span: Span
+        self, file: Transaction, live: State, kind_of: Callable[[KindFrame], Kind[Any]], query: Query, span: Span
     ) -> None:
         self._state = state = PastState(live, kind_of, span.until)
         self._span, self._begins = span, max(span.since, file.begins)
@@ -159,7 +159,7 @@ class Search:
         if names := state.not_kept(query.kinds, owner or query.source):
             self.narrowed += (f"history leaves out {some_of(names)}",)
 
-    def _read_kinds(self, file: Reading, ends: tuple[int, int]) -> Mapping[tuple[str, str], list[_Mark]]:
+    def _read_kinds(self, file: Transaction, ends: tuple[int, int]) -> Mapping[tuple[str, str], list[_Mark]]:
         """Give the state every kind as it was kept in the span, and tell when it was."""
         kinds = file.kinds()
         for number, source, name, _ in kinds:
@@ -183,7 +183,7 @@ class Search:
                     self._tables[number] = table
         return marks
 
-    def _sources_of_parts(self, file: Reading, reserved: str, scopes: list[str] | None) -> dict[int, str]:
+    def _sources_of_parts(self, file: Transaction, reserved: str, scopes: list[str] | None) -> dict[int, str]:
         sources = {number: source for source, number in self._numbers[reserved].items()}
         return {part.id: sources[part.kind] for part in file.parts(list(sources), scopes)}
 
@@ -200,7 +200,7 @@ class Search:
             ):
                 self._gaps.append((start, end, source, f"{some_of(names)} of {source} was not watched, or not kept"))
 
-    def _find_scopes(self, file: Reading, query: Query) -> tuple[str | None, list[str] | None]:
+    def _find_scopes(self, file: Transaction, query: Query) -> tuple[str | None, list[str] | None]:
         """As `resolve_scope`, but a name stands for each scope that had it. Also gives the source that it implies."""
         if not (text := query.scope):
             return None, None if text is None else [""]
@@ -226,7 +226,7 @@ class Search:
         return (min(named)[0], sorted(scope for *_, scope in named)) if named else (owner, [text])
 
     def _read_feeds(
-        self, file: Reading, scopes: list[str] | None, ends: tuple[int, int]
+        self, file: Transaction, scopes: list[str] | None, ends: tuple[int, int]
     ) -> dict[tuple[str, str], _Course]:
         """Give the state every feed of the span, and tell how each fared."""
         parts = self._sources_of_parts(file, FEEDS, scopes and [*{"", *scopes}])
@@ -245,7 +245,7 @@ class Search:
         self._state.restore_feeds(latest.values())
         return courses
 
-    def _read_outages(self, file: Reading, ends: tuple[int, int]) -> None:
+    def _read_outages(self, file: Transaction, ends: tuple[int, int]) -> None:
         parts = [part.id for part in file.parts(list(self._numbers[GAPS].values()), [""])]
         outage: tuple[int, str] | None = None
         for _, _, time, record in file.records_during(parts, *ends, GapRecord):
@@ -326,7 +326,7 @@ def _within(query: Query, source: str | None, scope: str | None) -> Query:
     return query
 
 
-def read_changes(file: Reading, search: Search, query: Query, span: Span, limit: int) -> PastChanges:
+def read_changes(file: Transaction, search: Search, query: Query, span: Span, limit: int) -> PastChanges:
     found, size = PastChanges(), 0
     if span.low < file.trimmed or span.since < file.begins:
         search.doubt(f"history begins at {format_time(file.begins / MICROSECONDS)}")

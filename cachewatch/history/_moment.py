@@ -24,7 +24,7 @@ from cachewatch.cache import (
 )
 from cachewatch.replication import KindFrame, set_coverage
 
-from ._archive import MICROSECONDS, Archive, Reading, decode
+from ._archive import MICROSECONDS, Archive, Transaction, decode
 from ._format import EVER, FEEDS, GAPS, KINDS, FeedRecord, GapRecord, KindRecord
 from ._ignoring import ignoring
 
@@ -112,7 +112,7 @@ class Moment(PastState):
         self, archive: Archive, live: State, kind_of: Callable[[KindFrame], Kind[Any]], time: int, parameter: str
     ) -> None:
         super().__init__(live, kind_of, time)
-        self.reading: Callable[[], AbstractContextManager[Reading]] = partial(archive.reading, time, parameter)
+        self.reading: Callable[[], AbstractContextManager[Transaction]] = partial(archive.reading, time, parameter)
         with self.reading() as file:
             self.revision = file.last_change(time)
             #: Whether more may yet be recorded of it.

@@ -15,7 +15,7 @@ from cachewatch.base import NotReady
 from cachewatch.cache import Key, Query, Table, differences
 from cachewatch.reading import Gap, PastChange
 
-from ._archive import Reading, Run
+from ._archive import Run, Transaction
 from ._changes import PAGE_SIZE, Search, Span, as_datetime
 
 #: `replaced`: deleted, and made again. `transient`: it came and went. `reverted`: it changed, and changed back.
@@ -64,7 +64,7 @@ class Net:
 
 
 def read_net(
-    reading: Callable[[], AbstractContextManager[Reading]], search: Search, query: Query, span: Span, limit: int
+    reading: Callable[[], AbstractContextManager[Transaction]], search: Search, query: Query, span: Span, limit: int
 ) -> Net:
     """It holds the names of one partition at a time, and only the values of the entries that it lists."""
     counts: Counter[Outcome] = Counter()
@@ -107,14 +107,14 @@ def read_net(
     )
 
 
-def _each(file: Reading, search: Search, part: int, run: Run) -> Iterator[PastChange]:
+def _each(file: Transaction, search: Search, part: int, run: Run) -> Iterator[PastChange]:
     low = run.first - 1
     while numbers := file.numbers([part], run.name, low, run.last, _NUMBERS_AT_ONCE):
         yield from (search.change(file.change(number)) for number in numbers)
         low = numbers[-1]
 
 
-def _entry(file: Reading, search: Search, part: int, run: Run) -> tuple[NetChange, int]:
+def _entry(file: Transaction, search: Search, part: int, run: Run) -> tuple[NetChange, int]:
     """With about how many bytes its values take."""
     stored = [file.change(number) for number in dict.fromkeys((run.first, run.last))]
     ends = [search.change(each) for each in stored]

@@ -16,7 +16,7 @@ from cachewatch.pipeline import Engine
 from cachewatch.reading import PastChanges, Reader
 from cachewatch.replication import KindFrame
 
-from ._archive import MICROSECONDS, Archive, Reading, check_wanted
+from ._archive import MICROSECONDS, Archive, Transaction, check_wanted
 from ._changes import Search, Span, read_changes
 from ._moment import Moment
 from ._net import Net, read_net
@@ -142,7 +142,7 @@ class Past:
         state = Moment(self._archive, self._engine.state, self._keeper.kind_of, moment, parameter)
         return PastEngine(self._engine, state, self)
 
-    def _search(self, file: Reading, query: Query, span: Span) -> Search:
+    def _search(self, file: Transaction, query: Query, span: Span) -> Search:
         return Search(file, self._engine.state, self._keeper.kind_of, query, span)
 
 

@@ -12,7 +12,7 @@ import trio
 
 from cachewatch.cache import FeedState, Op, Patches, Row, Steps, Writer, hand_over
 
-from ._requests import Requests
+from ._requests import ReadingRequests
 
 log = logging.getLogger("cachewatch")
 
@@ -22,7 +22,7 @@ class FeedRun:
     """One feed in service: what its watcher, its translator and the controller share."""
 
     state: FeedState
-    requests: Requests = attrs.Factory(Requests)  # those of its source
+    requests: ReadingRequests = attrs.Factory(ReadingRequests)  # those of its source
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     attempt: trio.CancelScope = attrs.Factory(trio.CancelScope)
     broken_batch: Exception | None = None  # why the translator ended the attempt

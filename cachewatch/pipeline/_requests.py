@@ -10,7 +10,7 @@ _SCOPE_GAP = 1.0
 _SOURCE_GAP = 0.05
 
 
-class Requests:
+class ReadingRequests:
     def __init__(self) -> None:
         self._asked: dict[tuple[str, str], None] = {}  # by source and scope: a link takes those of what it carries
         self._waiting: dict[tuple[str, str], trio.Event] = {}

@@ -12,7 +12,7 @@ import trio
 from cachewatch.cache import FeedState, SourceState, Steps, Writer, drop_kind, drop_source, hand_over, retire
 
 from ._controller import Envelope, FeedRun, ToTranslator
-from ._requests import Requests
+from ._requests import ReadingRequests
 from ._source import Feed, Source
 from ._translator import Translator
 from ._watcher import run_watcher
@@ -29,7 +29,7 @@ class _SourceRun:
     runs: dict[str, tuple[Feed, FeedRun]] = attrs.Factory(dict)
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     nursery: trio.Nursery | None = None
-    requests: Requests = attrs.Factory(Requests)
+    requests: ReadingRequests = attrs.Factory(ReadingRequests)
 
 
 class Supervisor:

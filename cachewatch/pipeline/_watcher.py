@@ -12,7 +12,7 @@ from cachewatch.cache import FeedState, Forgotten, Kind, Reading, Steps, Writer,
 from cachewatch.tasks import Backoff, FailureLog
 
 from ._controller import Call, Failed, FeedRun, Flush, ToTranslator
-from ._requests import Requests
+from ._requests import ReadingRequests
 from ._source import Feed, Sink, Source
 
 
@@ -28,7 +28,7 @@ class Attempt(Sink):
         return self._writer
 
     @property
-    def requests(self) -> Requests:
+    def requests(self) -> ReadingRequests:
         return self._run.requests
 
     @property
