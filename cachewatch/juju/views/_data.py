@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Set
 from operator import attrgetter
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import attrs
 
@@ -41,6 +41,7 @@ V = TypeVar("V")
 #: How long a walk may keep the lock before it lets others have it.
 SLICE_SECONDS = 0.003
 _NO_NAMES: Set[str] = frozenset()
+_NO_CONTROLLER = Controller()
 
 
 def most_severe(words: Collection[str]) -> str:
@@ -108,19 +109,25 @@ class UnitCounts:
     by_application: dict[str, Counter[str]]  # then by workload status
 
 
-def colour(data: "ModelData") -> Literal["red", "yellow", "green"]:
-    troubles = [data.tally(each) for each in (MACHINE_TROUBLES, APPLICATION_TROUBLES, UNIT_TROUBLES)]
-    return "red" if any(each.red for each in troubles) else "yellow" if any(t.messages for t in troubles) else "green"
+class ModelTroubles(NamedTuple):
+    machines: Troubles
+    applications: Troubles
+    units: Troubles
 
+    def colour(self) -> Literal["red", "yellow", "green"]:
+        machines, applications, units = self
+        if machines.red or applications.red or units.red:
+            return "red"
+        return "yellow" if machines.messages or applications.messages or units.messages else "green"
 
-def messages(data: "ModelData") -> tuple[SummaryMessage, ...]:
-    """In order of agent. An application that only repeats one of its units is left out."""
-    units, applications = data.tally(UNIT_TROUBLES).messages, data.tally(APPLICATION_TROUBLES).messages
-    if applications:
-        said = {(each.agent.partition("/")[0], each.status) for each in units}
-        own = [each for each in applications if (each.agent, each.status) not in said]
-        units = tuple(sorted((*own, *units), key=_AGENT))
-    return data.tally(MACHINE_TROUBLES).messages + units  # only a machine's name starts with a digit
+    def messages(self) -> tuple[SummaryMessage, ...]:
+        """In order of agent. An application that only repeats one of its units is left out."""
+        units = self.units.messages
+        if applications := self.applications.messages:
+            said = {(each.agent.partition("/")[0], each.status) for each in units}
+            own = [each for each in applications if (each.agent, each.status) not in said]
+            units = tuple(sorted((*own, *units), key=_AGENT))
+        return self.machines.messages + units  # only a machine's name starts with a digit
 
 
 def _application_message(application: Application) -> list[SummaryMessage] | None:
@@ -241,6 +248,9 @@ class ModelData:
         partition = self._indexed(tally.index)
         return tally.fold(Counter()) if partition is None else partition.folded(tally.index.name, tally.fold)
 
+    def troubles(self) -> ModelTroubles:
+        return ModelTroubles(self.tally(MACHINE_TROUBLES), self.tally(APPLICATION_TROUBLES), self.tally(UNIT_TROUBLES))
+
     def application_status(self, application: Application) -> Status:
         if application.status.current != "unset":
             return application.status
@@ -252,7 +262,7 @@ class ModelData:
     def controller(self) -> Controller:
         """An empty one if the source reports none."""
         row = self.source.rows("controller", "").get(CONTROLLER_NAME)
-        return row.value if row is not None and isinstance(row.value, Controller) else Controller()
+        return row.value if row is not None and isinstance(row.value, Controller) else _NO_CONTROLLER
 
     def feeds(self, state: State) -> list[FeedState]:
         """A feed that reports a model reports all that can be known of it."""

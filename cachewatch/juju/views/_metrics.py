@@ -17,7 +17,6 @@ from ._data import (
     UNIT_TROUBLES,
     ModelData,
     SummaryMessage,
-    colour,
     is_juju,
     most_severe,
     walk,
@@ -115,7 +114,7 @@ class _Scrape:
 
     def _read_model(self, data: ModelData, model: Model, place: Labels) -> None:
         self.series["juju_cache_models"][model.life or "unknown", model.status.current] += 1
-        current = colour(data)
+        current = data.troubles().colour()
         for each in ("green", "yellow", "red"):
             self.series["cachewatch_juju_model_status"][*place, each] = each == current
         if data.source.name in self._detailed:

@@ -20,9 +20,7 @@ from ._data import (
     ModelData,
     SummaryMessage,
     assess_models,
-    colour,
     is_juju,
-    messages,
     models_in,
     select_models,
     walk,
@@ -89,7 +87,7 @@ class Summary:
 
 
 def summarise(data: ModelData, stale: bool) -> Summary:
-    model = data.model
+    model, troubles = data.model, data.troubles()
     containers, permissions = data.tally(CONTAINER_COUNT), model.user_permissions if tells_of_user(model) else None
     return Summary(
         source=data.source.name,
@@ -99,8 +97,8 @@ def summarise(data: ModelData, stale: bool) -> Summary:
         owner=model.owner,
         name=model.name,
         admins=None if permissions is None else tuple(sorted(u for u, may in permissions.items() if may == "admin")),
-        status=colour(data),
-        messages=messages(data),
+        status=troubles.colour(),
+        messages=troubles.messages(),
         annotations=annotations_of(data, model),
         cloud=model.cloud,
         region=model.cloud_region,
@@ -130,8 +128,7 @@ def annotations_of(data: ModelData, entity: Model | Application | Unit | Machine
     if entity.annotations is not None:
         return entity.annotations
     # Status has no annotations. That of a file has no config either.
-    feeds = data.source.feeds.values()
-    polled = any(feed.scope == data.uuid and not feed.has_kind({"annotation"}) for feed in feeds)
+    polled = any(not feed.has_kind({"annotation"}) for feed in data.source.feeds_of_scope(data.uuid))
     return None if polled or data.model.config is None else EMPTY
 
 

@@ -157,7 +157,7 @@ def _model_feeds(source: SourceState, scope: str) -> list[FeedState]:
 
 def _models(look: Look, source: SourceState, budget: _Budget, only: str | None = None) -> Steps[list[_Model]]:
     """One whose feed has delivered nothing has a tile too: it must not look as if it did not exist."""
-    from cachewatch.juju.views import UNIT_TROUBLES, ModelData, colour
+    from cachewatch.juju.views import UNIT_TROUBLES, ModelData
 
     lagging = [feed for feed in look.state.not_live if feed.source is source]
     scopes = {scope for kind in _IN_MODELS for scope in source.tables[kind].partitions}
@@ -172,7 +172,7 @@ def _models(look: Look, source: SourceState, budget: _Budget, only: str | None =
             doubt = "checking"
         elif doubt != "incomplete":
             began = time.perf_counter()
-            level = colour(ModelData(source, scope))
+            level = ModelData(source, scope).troubles().colour()
             budget.left -= is_new * (time.perf_counter() - began)
             if level == "green" and _undecodable(source, _IN_MODELS, scope):
                 level = "unknown"
@@ -190,7 +190,7 @@ def _undecodable(source: SourceState, kinds: Collection[str], scope: str | None 
 
 
 def _model_tile(model: _Model, *, with_source: bool) -> Data:
-    from cachewatch.juju.views import CONTAINER_COUNT, ModelData, messages
+    from cachewatch.juju.views import CONTAINER_COUNT, ModelData
 
     source, scope = model.source, model.scope
     title = (f"{source.name}:" if with_source else "") + scope_label(source, scope)
@@ -201,7 +201,7 @@ def _model_tile(model: _Model, *, with_source: bool) -> Data:
         return tile | {"note": _waiting(_model_feeds(source, scope))}
     data = ModelData(source, scope)
     try:
-        said, containers = messages(data), data.tally(CONTAINER_COUNT)
+        said, containers = data.troubles().messages(), data.tally(CONTAINER_COUNT)
     except BadQuery:  # the source went between two slices
         return tile
     apps, units, machines = (len(source.rows(kind, scope)) for kind in _IN_MODELS[1:])
