@@ -31,6 +31,7 @@ from cachewatch.server.views import (
     Steps,
     View,
     clip,
+    full_name,
     job_title,
     last_line,
     page_of,
@@ -289,6 +290,7 @@ def reconcilers(control: Control | None, look: Look) -> Steps[Data]:
     def draw(pair: tuple[Any, str]) -> Data:
         key, name = pair
         return _entity(look, Key(key.source, key.kind, key.scope, key.name)) | {
+            "title": full_name(key.kind, key.name),
             "reconciler": name,
             "error": clip(key.error, 1000),
             "failures": key.failures,

@@ -21,7 +21,8 @@ export const now = () => shownMoment ?? present();
 export const number = (n) => numbers.format(n);
 export const count = (n, noun, plural = noun.replace(/y$/, "ie") + "s") => `${number(n)} ${n === 1 ? noun : plural}`;
 export const shorten = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
-export const sentence = (text) => text && `${text[0].toUpperCase()}${text.slice(1)}${/[.?!]$/.test(text) ? "" : "."}`;
+export const capital = (text) => text[0].toUpperCase() + text.slice(1);
+export const sentence = (text) => text && `${capital(text)}${/[.?!]$/.test(text) ? "" : "."}`;
 
 /** The time of day, after the date unless that is today's. */
 export function clock(time) {
@@ -48,11 +49,5 @@ export function duration(span) {
 
 export const age = (time) => duration(now() - time);
 
-/** A bare number, as machines have, needs its kind beside it. */
-export const fullName = (kind, name) => (/^\d+(\/|$)/.test(name) ? `${kind} ${name}` : name);
-
 /** A cell of the daemon's. One that shows elapsed time is `{since, text}`. */
-export function cellText(cell) {
-  if (cell?.since !== undefined) return cell.text.replace("{}", age(cell.since));
-  return cell == null || cell === "<none>" ? "" : String(cell);
-}
+export const cellText = (cell) => (cell?.since === undefined ? String(cell ?? "") : cell.text.replace("{}", age(cell.since)));

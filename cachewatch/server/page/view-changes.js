@@ -2,7 +2,7 @@
 
 import { ask, peek } from "./ask.js";
 import { h } from "./dom.js";
-import { clock, duration, fullName, fullTime, momentBefore, momentText, number, present, sentence } from "./format.js";
+import { clock, duration, fullTime, momentBefore, momentText, number, present, sentence } from "./format.js";
 import { address, amended, entityAddress, here, recall, remember, scopeAddress } from "./place.js";
 import { chip, empty, heading, orWhyNot, section, status } from "./widgets.js";
 
@@ -29,7 +29,7 @@ export function changes({ source, scope, kind, name, before, all, until }) {
   const selection = { source, scope, kind, name };
   const paused = recall("paused");
   const data = ask("changes", { ...selection, before, all, until: paused ?? until });
-  const title = name ? `Changes to ${fullName(kind, name)}` : `Changes${scope || source ? ` in ${data.in || source}` : ""}`;
+  const title = name ? `Changes to ${data.title}` : `Changes${scope || source ? ` in ${data.in || source}` : ""}`;
   // The list ends with what is on show, whatever has happened since it was made.
   const pause = () => remember("paused", paused ? null : momentText(data.items[0]?.time ?? present()));
   const isLive = !(before || until || here().at);
@@ -102,7 +102,7 @@ export function subject(item) {
     const where = hasHistory() ? { view: "entity", at } : { view: "changes" };
     href = address({ ...where, source, kind, scope: scope || null, name });
   }
-  return h("a", { href }, fullName(kind, item.title));
+  return h("a", { href }, item.title);
 }
 
 /** With history, it leads to that moment. */
@@ -112,7 +112,8 @@ export function when(time) {
   return hasHistory() ? h("a.when", { href, title: "Show this moment", "data-stay": true }, text) : text;
 }
 
-export function changeItem(item, { scope, name } = {}) {
+/** `before` is the time of a failure that it may have caused. */
+export function changeItem(item, { scope, name, before } = {}) {
   const { type, was, health, time, after } = item;
   const key = `${item.source} ${item.kind} ${item.scope} ${item.name} ${time} ${item.id}`;
   const isOpen = recall(key);
@@ -137,7 +138,8 @@ export function changeItem(item, { scope, name } = {}) {
       subject(item),
       type !== "updated" && h("span.flag.calm", HOW[type]),
       was && was.status && [status(was.level, was.status), h("span.muted", "→")],
-      isNews && health?.status !== "unset" && health && status(health.level, health.status),
+      isNews && health && status(health.level, health.status),
+      before && h("span.muted", `${duration(before - time)} earlier`),
       when(time),
     ),
     h(

@@ -2,7 +2,7 @@
 
 import { ask } from "./ask.js";
 import { h } from "./dom.js";
-import { clock, count, fullName, momentBefore, number } from "./format.js";
+import { clock, count, momentBefore, number } from "./format.js";
 import { address, amended, scopeAddress } from "./place.js";
 import { absent, notes } from "./view-browse.js";
 import { recentChanges } from "./view-changes.js";
@@ -14,14 +14,12 @@ export function entity({ view, ...place }) {
   if (data.job) return job({ id: data.job });
   if (data.choices) return choice(place.name, data);
   if (data.absent) {
-    const { key, gone } = data;
-    const name = key.name && fullName(key.kind, key.name);
+    const { key, gone, title: name } = data;
     const changes = key.source && key.kind && key.name && recentChanges(key);
     if (!gone) return absent(trail(key), name, data.absent, changes);
     return { title: name, content: [heading(trail(key), name), departure(gone), notes(data.absent.why), changes] };
   }
-  const row = data.entity;
-  const title = fullName(row.kind, row.title);
+  const { entity: row, title } = data;
   const timeline = data.timeline && h("a", { href: address({ view: "timeline", ...data.timeline }) }, "Timeline");
   const unwatched = data.ties.filter((tie) => !tie.is_watched && !tie.lacking.length).map((tie) => tie.title);
   return {
@@ -29,7 +27,7 @@ export function entity({ view, ...place }) {
     content: [
       heading(trail(row), title, status(row.level, row.status), marks(row), flag(data.doubt), timeline),
       row.reason && h("p.message.card", { class: row.level }, row.reason),
-      row.status === "unreadable" ? notes(["What follows is its last value that could be read."]) : notes(data.notes),
+      notes(data.notes),
       facts(row),
       data.ties.map((tie) => tied(tie, row)),
       unwatched.length > 0 && notes([`Not watched, so not shown: ${unwatched.join(", ")}.`]),
@@ -62,7 +60,7 @@ function departure({ key, type, time, after }) {
 
 /** Its row of its kind's table. */
 function facts(row) {
-  const cells = row.cells.filter(([title]) => title !== "Message").map(([title]) => [title, cellOf(row, title)]);
+  const cells = row.cells.map(([title]) => [title, cellOf(row, title)]);
   const fact = ([title, content]) => content && h("div", { key: title }, h("span.muted", title), " ", content);
   return cells.some(([, content]) => content) && h("div.cells.card", cells.map(fact));
 }

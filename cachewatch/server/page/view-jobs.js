@@ -2,14 +2,14 @@
 
 import { Refusal, ask } from "./ask.js";
 import { h } from "./dom.js";
-import { age, clock, count, duration, fullName, fullTime, momentText, now, number, sentence } from "./format.js";
+import { age, capital, clock, count, duration, fullTime, momentText, now, number, sentence } from "./format.js";
 import { address, amended, entityAddress, here } from "./place.js";
+import { hasHistory } from "./view-changes.js";
 import { chip, empty, filterChips, heading, orWhyNot, pager, section, status, table } from "./widgets.js";
 
 const TABS = { jobs: "Jobs", pools: "Pools", reconcilers: "Reconcilers" };
 const FILTERS = ["action", "trigger", "pool", "subject"];
 
-const capital = (text) => text[0].toUpperCase() + text.slice(1);
 const ahead = (time) => (time > now() ? `in ${duration(Math.ceil(time - now()))}` : "due");
 const took = ({ started_at, finished_at }) =>
   started_at && finished_at && (finished_at - started_at < 1 ? "under 1s" : duration(finished_at - started_at));
@@ -75,7 +75,7 @@ export function job({ id }) {
   }
   const { entity, message, summary } = job;
   const when = (time) => time && [fullTime(time), h("span.muted", ` · ${time > now() ? ahead(time) : `${age(time)} ago`}`)];
-  const asItWas = entity && ask("pulse", { at: null }).history && address({ view: "entity", ...entity, in: null, at: momentText(job.submitted_at) });
+  const asItWas = entity && hasHistory() && address({ view: "entity", ...entity, in: null, at: momentText(job.submitted_at) });
   const subject = entity && [entityLink(entity, `${entity.kind} ${entity.name}`), entity.in && ` in ${entity.in}`];
   const facts = Object.entries({
     Subject: [subject || job.subject, asItWas && [" · ", h("a", { href: asItWas }, "as it was when queued")]],
@@ -142,7 +142,7 @@ export const reconcilers = tabbed("reconcilers", ({ page }) => {
     ["Why", (each) => sentence(each.why), "prose"],
   ];
   const keyColumns = [
-    ["Object", (key) => entityLink(key, fullName(key.kind, key.name)), "name"],
+    ["Object", (key) => entityLink(key, key.title), "name"],
     ["In", (key) => key.in],
     ["Reconciler", (key) => key.reconciler],
     ["Failing for", (key) => age(key.since)],

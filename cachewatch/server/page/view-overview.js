@@ -6,7 +6,7 @@ import { age, count, number, sentence } from "./format.js";
 import { address, scopeAddress } from "./place.js";
 import { recentChanges } from "./view-changes.js";
 import { recentFailures } from "./view-timeline.js";
-import { empty, heading, levelChips, pager, section, status, sum, table, tiles } from "./widgets.js";
+import { andMore, empty, heading, levelChips, pager, section, status, sum, table, tiles } from "./widgets.js";
 
 export function overview({ page, show }) {
   const { models, others, sources, source_count, entities } = ask("overview", { page, show });
@@ -50,8 +50,7 @@ function sourceList(sources, total) {
       ),
       problem && h("div.muted", problem),
     );
-  const rest = total - sources.length;
-  return h("ul.changes.card", sources.map(line), rest > 0 && h("li.muted", `and ${number(rest)} more`));
+  return h("ul.changes.card", sources.map(line), andMore(total - sources.length));
 }
 
 export function feeds({ page, show }) {

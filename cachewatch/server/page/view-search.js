@@ -4,7 +4,7 @@ import { ask, peek } from "./ask.js";
 import { h } from "./dom.js";
 import { count, number, sentence } from "./format.js";
 import { address, entityAddress, go, here, scopeAddress } from "./place.js";
-import { entityTable, heading, levelChips, pager, section, status } from "./widgets.js";
+import { andMore, entityTable, heading, levelChips, pager, section, status } from "./widgets.js";
 
 const EXAMPLES = [
   ["checkout/1", "A name, an address or a label such as app=web"],
@@ -70,9 +70,8 @@ function gapNote({ gaps, more_gaps, untested }) {
   const lines = [
     untested && `The expression has no answer for ${count(untested.count, "entity")}, such as ${untested.why}`,
     ...gaps,
-    more_gaps && `and ${number(more_gaps)} more`,
   ].filter(Boolean);
-  const list = h("ul", lines.map((line) => h("li", line)));
+  const list = h("ul", lines.map((line) => h("li", line)), andMore(more_gaps));
   return lines.length > 0 && h("div.message.card.yellow", h("b", "There may be other matches"), list);
 }
 

@@ -2,7 +2,7 @@
 
 import { ask } from "./ask.js";
 import { h } from "./dom.js";
-import { clock, duration, fullName, fullTime, momentText, number, present, sentence } from "./format.js";
+import { clock, duration, fullTime, momentText, number, present, sentence } from "./format.js";
 import { address, amended, go, here, scopeAddress } from "./place.js";
 import { aside, changeItem, gapText, hasHistory, reachText, subject, when } from "./view-changes.js";
 import { LABELS, chip, empty, heading, mark, pager, section, status } from "./widgets.js";
@@ -74,8 +74,7 @@ function failure(item) {
 }
 
 function incident({ time, failures, more, causes, causes_since }, data) {
-  const cause = (edit) => changeItem(edit, { scope: edit.scope });
-  const lead = causes.length > 0 && h("span.muted", ` (${duration(time - causes[0].time)} earlier)`);
+  const cause = (edit) => changeItem(edit, { scope: edit.scope, before: time });
   const lanes = () => document.getElementById("lanes").focus();
   const rest = more > 0 && h("li", h("button.opener", { type: "button", onclick: lanes }, `and ${number(more)} more, in the lanes`));
   return h(
@@ -84,7 +83,7 @@ function incident({ time, failures, more, causes, causes_since }, data) {
     h("div", h("h3", `Began at ${clock(time)}`), h("ol.changes", failures.map(failure), rest)),
     h(
       "div",
-      h("h3", "Changed just before", lead),
+      h("h3", "Changed just before"),
       h("ol.changes", causes.length ? causes.map(cause) : h("li.muted", `No change of settings was seen since ${clock(Math.max(causes_since, data.known_since))}.`)),
     ),
   );
@@ -160,8 +159,8 @@ function chart(data, moment) {
       h("div.track", { onclick }, item.segments.map(stretch), overlay),
     );
   };
-  const edit = ({ source, scope, kind, title, time, text }) => {
-    const label = `${clock(time)} ${fullName(kind, title)}: ${text}`;
+  const edit = ({ source, scope, title, time, text }) => {
+    const label = `${clock(time)} ${title}: ${text}`;
     const href = address({ view: "changes", source, scope: scope || null, until: momentText(time), at: null });
     return h("a.diamond", { href, style: at(time), title: label, "aria-label": label });
   };

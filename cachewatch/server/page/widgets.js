@@ -20,6 +20,7 @@ export const status = (level, word) => word && h("span.status", { class: level }
 export const flag = (doubt) => doubt && h("span.flag", { class: doubt === "checking" && "calm" }, doubt);
 export const verdict = ({ level, doubt }) => [level !== "plain" && status(level, LABELS[level]), flag(doubt)];
 export const empty = (...text) => h("p.empty", text);
+export const andMore = (n) => n > 0 && h("li.muted", `and ${number(n)} more`);
 
 /** What `draw` gives, or the daemon's reason for having no answer, which then takes nothing else with it. */
 export function orWhyNot(draw) {
@@ -101,12 +102,9 @@ export function cellOf(row, title) {
 /** Such as "dying". */
 export const marks = (row) => row.marks.map((word) => [" ", h("span.tag", { "data-word": word }, word)]);
 
-/** The columns of the rows' kind that say more than each row's name, status and message do. */
 function columnsOfKind(rows) {
-  const addsTo = (row, cell) => cell && ![row.name, row.status, row.reason, "unset"].includes(cell);
-  return (rows[0].cells ?? [])
-    .filter(([title]) => title !== "Message" && rows.some((row) => addsTo(row, textOf(row, title))))
-    .map(([title]) => [title, (row) => cellOf(row, title), rows.some((row) => textOf(row, title).length > 60) && "long"]);
+  const isLong = (title) => rows.some((row) => textOf(row, title).length > 60);
+  return (rows[0].cells ?? []).map(([title]) => [title, (row) => cellOf(row, title), isLong(title) && "long"]);
 }
 
 /** Of the daemon's `entity_row`s. Rows of one kind get that kind's columns; a mixture gets the kind's name. */
@@ -122,7 +120,7 @@ export function entityTable(rows, { withScope = false, withKind = false } = {}) 
     ["In", (row) => withScope && scopeLink(row)],
     ["Status", (row) => status(row.level, row.status), "state"],
     ...(isMixed ? [["When", (row) => row.time && `${age(row.time)} ago`]] : columnsOfKind(rows)),
-    ["Message", (row) => row.reason || textOf(row, "Message"), "prose"],
+    ["Message", (row) => row.reason, "prose"],
   ];
   return table(rows, columns, entityAddress);
 }
@@ -145,7 +143,7 @@ function tile(data) {
     { href, key: href + data.kind, class: `${level} ${doubt ? "doubted" : ""}` },
     h("h3", h("span.owner", title.slice(0, cut)), title.slice(cut)),
     h("div.verdict", verdict(data)),
-    troubles.length > 0 && h("ul", troubles.map(trouble), more > 0 && h("li.muted", `and ${number(more)} more`)),
+    troubles.length > 0 && h("ul", troubles.map(trouble), andMore(more)),
     note && h("p.muted", note),
     h("p.contents", contents.join(" · ")),
   );

@@ -9,6 +9,7 @@ from ._overview import overview
 from ._rows import (
     JOB_WORDS as JOB_WORDS,
     clip as clip,
+    full_name as full_name,
     job_title as job_title,
     last_line as last_line,
     page_of as page_of,

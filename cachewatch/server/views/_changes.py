@@ -11,7 +11,7 @@ from cachewatch.cache import Difference, Query, differences, served_entity
 from cachewatch.reading import PastChange
 
 from ._answers import Data, Look
-from ._rows import ROWS_PER_PAGE, clip, is_bookkeeping, is_job, scope_label, title_of_value
+from ._rows import ROWS_PER_PAGE, clip, full_name, is_bookkeeping, is_job, scope_label, title_of_value
 from ._trail import healths, is_chatter, walk
 
 _FEW = 6
@@ -46,6 +46,7 @@ async def changes(look: Look) -> Data:
         label = query.scope and source and source.scope_name(query.scope) and scope_label(source, query.scope)
     return {
         "in": label or (items[0]["in"] if items and query.scope else query.scope),
+        "title": query.name and full_name(look.text("kind") or "", query.name).strip(),
         "items": items,
         "folded": folded,
         "gaps": [gap for gap in trail.gaps() if newest is None or gap["start"] < newest],
@@ -111,9 +112,10 @@ def _id(change: PastChange, listed: Sequence[Difference]) -> str:
 def identify(look: Look, change: PastChange) -> Data:
     """For the page's `subject`: what it is called, and whether the cache still has it."""
     key, live = change.key, look.served.engine.state.sources.get(change.key.source)
+    title = title_of_value(change.__table__, key.name, change.old if change.new is None else change.new)
     return {
         **key._asdict(),
-        "title": title_of_value(change.__table__, key.name, change.old if change.new is None else change.new),
+        "title": full_name(key.kind, title),
         "in": clip(change.scope_name or key.source, 200),
         "exists": change.new is not None and live is not None and key.name in live.rows(key.kind, key.scope),
         "time": change.time.timestamp(),

@@ -10,7 +10,18 @@ from cachewatch.cache import Key, Query, Row, SourceState, Table, Tie, path_to
 from ._answers import Data, Look, Steps
 from ._lists import drawn, in_order, slices
 from ._places import Place, absence, caveats, kind_title, places_called, tables_called
-from ._rows import ROWS_PER_PAGE, WORST_FIRST, clip, entity_row, health_of, is_job, page_of, shown_row, shown_rows
+from ._rows import (
+    ROWS_PER_PAGE,
+    WORST_FIRST,
+    clip,
+    entity_row,
+    full_name,
+    health_of,
+    is_job,
+    page_of,
+    shown_row,
+    shown_rows,
+)
 from ._timeline import timeline_of
 
 if TYPE_CHECKING:
@@ -58,8 +69,9 @@ def _look_up(look: Look) -> Steps[Data]:
     if len(tables) == 1:
         key |= {"source": tables[0].source.name, "kind": tables[0].kind.name, "kind_title": kind_title(tables[0])}
     if not (kind and name):
-        return {"key": key, "absent": {"why": ["the address needs a kind and a name"]}}
-    return {"key": key, "absent": absence(look, Query(key["kind"], key["source"], key["scope"], name))}
+        return {"key": key, "title": name, "absent": {"why": ["the address needs a kind and a name"]}}
+    absent = absence(look, Query(key["kind"], key["source"], key["scope"], name))
+    return {"key": key, "title": full_name(key["kind"] or kind, name), "absent": absent}
 
 
 def _departure(past: "Past", key: Data, until: str | None) -> Data | None:
@@ -80,9 +92,12 @@ def _describe(look: Look, row: Row) -> Steps[Data]:
     found = entity_row(row, with_cells=True, wide=True)
     answer = {
         "entity": found | {"kind_title": kind_title(table)},
+        "title": full_name(table.kind.name, found["title"]),
         "timeline": timeline_of(row.key),
         **caveats(look, Query(table.kind.name, table.source.name, scope, row.name)),
     }
+    if found["status"] == "unreadable":
+        answer["notes"] = ["What follows is its last value that could be read."]
     if (data := table.encoded(row.value)) is None:
         return answer | {"ties": [], "fields": None}
     return answer | {"ties": (yield from _ties(look, row)), "fields": (yield from _fields(look, data))}

@@ -119,7 +119,7 @@ def entity_list(
 
 
 def drawn(look: Look, rows: Sequence[Row]) -> Steps[list[Data]]:
-    """Rows of one kind have its cells."""
+    """Rows of one kind have its cells, in the columns that say more than their names, statuses and reasons do."""
     is_one_kind = len({row.partition.table for row in rows}) == 1
     items = []
     members: dict[Partition, tuple[Counter[str], Counter[str]]] = {}
@@ -132,6 +132,15 @@ def drawn(look: Look, rows: Sequence[Row]) -> Steps[list[Data]]:
             item["cells"].insert(0, (counted[0], f"{healthy:,} of {every:,}" if every else ""))
         if look.is_due():
             yield
+    if is_one_kind:
+        telling = {
+            heading
+            for item in items
+            for heading, cell in item["cells"]
+            if cell not in ("", item["name"], item["status"], item["reason"])
+        }
+        for item in items:
+            item["cells"] = [(heading, cell) for heading, cell in item["cells"] if heading in telling]
     return items
 
 

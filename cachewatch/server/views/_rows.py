@@ -18,6 +18,7 @@ from cachewatch.cache import (
     SourceState,
     Table,
     at,
+    cell_text,
     natural_order,
     row_doubt,
     served_row,
@@ -189,18 +190,20 @@ def title_of_value(table: Table, name: str, value: object) -> str:
 
 
 def entity_row(row: Row, *, with_cells: bool = False, wide: bool = False) -> Data:
-    """For the page's `entityTable`. The cells are its kind's, by heading."""
+    """For the page's `entityTable`. The cells are its kind's, by heading; a message stands in for a reason."""
     table, scope, found = row.partition.table, row.partition.scope, health_of(row)
     item = {**row.key._asdict(), "in": scope_label(table.source, scope), "title": title_of(row), **found._asdict()}
     display = table.kind.__display__
     item |= {"marks": list(display.marks(row.value)), "time": display.time(row.value)}
     if with_cells:
-        cells = zip(table.kind.columns.columns, served_row(row, with_cells=True)["row"]["cells"], strict=True)
-        item["cells"] = [
-            (column.name, clip(cell) if isinstance(cell, str) else cell)
-            for column, cell in cells
+        served = zip(table.kind.columns.columns, served_row(row, with_cells=True)["row"]["cells"], strict=True)
+        cells = [
+            (column.name, "" if cell in (None, "<none>") else clip(cell) if isinstance(cell, str) else cell)
+            for column, cell in served
             if column.read is not None and (wide or not column.wide or column.name in display.wide)
         ]
+        item["cells"] = [(heading, cell) for heading, cell in cells if heading != "Message"]
+        item["reason"] = found.reason or cell_text(dict(cells).get("Message", ""))
         item["links"] = {
             heading: {"source": table.source.name, "kind": kind, "scope": scope if where is None else where}
             for heading, (kind, where) in display.links.items()

@@ -12,7 +12,7 @@ from cachewatch.reading import PastChange, engine_of
 from ._answers import Data, Look, Steps
 from ._changes import entry, identify, is_about_status
 from ._lists import in_order
-from ._rows import WORST_FIRST, clip, health_of, page_of, scope_label, shown_rows
+from ._rows import WORST_FIRST, clip, full_name, health_of, page_of, scope_label, shown_rows
 from ._trail import Trail, healths, is_chatter, walk
 
 _LANE_KINDS = ("unit", "pods")
@@ -218,7 +218,8 @@ async def timeline(look: Look) -> Data:
         turns = story.turns.get(key, [])
         last = turns[0].after if turns else rows[key]
         gone = {"gone": turns[0].how, "time": turns[0].time} if last is None else {}
-        return {**key._asdict(), "title": clip(key.name, 300), "segments": _segments(turns, last, trail, until), **gone}
+        title = full_name(key.kind, clip(key.name, 300))
+        return {**key._asdict(), "title": title, "segments": _segments(turns, last, trail, until), **gone}
 
     named = (each["in"] for each in (*story.edits, *story.failures))
     return {
@@ -249,7 +250,7 @@ async def _is_kept(look: Look, kind: str, query: Query) -> bool:
 
 def _mark(edit: Data) -> Data:
     text = ", ".join(each["path"] for each in edit["differences"][:2]) or edit["type"]
-    return {name: edit[name] for name in ("source", "scope", "kind", "title", "time")} | {"text": clip(text, 200)}
+    return {name: edit[name] for name in ("source", "scope", "title", "time")} | {"text": clip(text, 200)}
 
 
 def _standing(look: Look, query: Query, application: str | None) -> Steps[tuple[str, dict[Key, Health]]]:

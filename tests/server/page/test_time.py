@@ -60,7 +60,7 @@ def test_after_an_incident_the_overview_leads_to_what_failed_when_and_what_chang
     expect(page.locator("h1")).to_have_text("Timeline of admin/shop")
     incident = page.locator(".incident").first
     expect(incident).to_contain_text('hook failed: "database-relation-changed"')
-    expect(incident).to_contain_text(re.compile(r"Changed just before \((29|30)s earlier\)mysql"))
+    expect(incident).to_contain_text(re.compile(r"Changed just beforemysql(29|30)s earlier"))
     expect(incident).to_contain_text("config.max-connections: 500 → 5")
     expect(page.locator(".lane", has_text="checkout/0").locator(".stretch.red")).to_have_text("error")
     assert page.locator(".lane", has_text="checkout/0").locator(".hatched[title*='not running']").count()
@@ -79,6 +79,42 @@ def test_after_an_incident_the_overview_leads_to_what_failed_when_and_what_chang
     expect(shared.locator(".title .status")).to_have_text("error")
     link(shared, "Overview").click()
     expect(shared.locator(".tile.red", has_text="shop")).to_contain_text("checkout/0")
+
+
+def test_each_cause_says_how_much_earlier_it_was(page, demo):
+    page.goto(demo.url + "/#/timeline?scope=shop")
+    later = page.locator(".incident", has_text="checkout/1").last
+    expect(later.locator("li", has_text="5 → 400")).to_contain_text(re.compile(r"\d+m earlier"))
+    leads = re.findall(r"(\d+)m earlier", later.inner_text())
+    assert int(leads[1]) - int(leads[0]) in (11, 12, 13)
+
+
+def test_a_stretch_shows_its_status_whole_or_not_at_all(page, demo):
+    is_in_sight = """stretch => {
+        const word = document.createRange();
+        word.selectNodeContents(stretch);
+        return word.getBoundingClientRect().top < stretch.getBoundingClientRect().bottom;
+    }"""
+    for width, fits in ((1280, True), (100, False)):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.goto(demo.url + "/#/timeline?scope=shop")
+        assert page.locator(".lane", has_text="checkout/0").locator(".stretch.red").evaluate(is_in_sight) == fits
+
+
+def test_a_machine_is_named_with_its_kind_wherever_it_stands_among_others(page, background, shop, follow):
+    url = follow()
+    page.goto(url + "/#/timeline?scope=shop")
+    expect_live(page)
+    machine = background.call(shop.add_machine)
+    background.call(shop.set_status, machine, "provisioning error", "no space left")
+    name = f"machine {machine}"
+    expect(link(page, name, "Lanes")).to_be_visible()
+    link(page, name, "What failed").first.click()
+    expect(page.locator("h1")).to_have_text(name)
+    link(page, "All changes").click()
+    expect(page.locator("h1")).to_have_text(f"Changes to {name}")
+    page.goto(url + "/#/entity?scope=shop&kind=machine&name=99")
+    expect(page.locator("h1")).to_have_text("machine 99")
 
 
 def test_a_moment_is_typed_in_the_readers_zone_or_picked_by_keyboard_on_a_narrow_screen(browser, demo):
