@@ -54,13 +54,15 @@ class Requirement:
 
 def parse_labels(selector: str | Mapping[str, str] | None) -> tuple[Requirement, ...]:
     """Parse a selector, or take a mapping as equalities. An empty one selects everything."""
+    if selector is None:
+        return ()
     if isinstance(selector, Mapping):
         if not all(isinstance(part, str) for pair in selector.items() for part in pair):
             raise BadQuery("labels", f"expected keys and values that are text, got {selector!r:.80}")
         return tuple(Requirement(key, "in", frozenset({value})) for key, value in selector.items())
-    if not isinstance(selector, str | None):
+    if not isinstance(selector, str):
         raise BadQuery("labels", f"expected a selector or a mapping, got {selector!r:.80}")
-    text = (selector or "").strip()
+    text = selector.strip()
     requirements, position = [], 0
     while position < len(text):
         match = _REQUIREMENT.match(text, position)
@@ -150,7 +152,8 @@ class Query:
 
     @property
     def tests(self) -> tuple[Test, ...]:
-        return (*self.where, *same_item_tests(self.where), *self.expr, *self.more_tests)
+        joint = same_item_tests(self.where) if len(self.where) > 1 else ()
+        return (*self.where, *joint, *self.expr, *self.more_tests)
 
     @property
     def uses_time(self) -> bool:
@@ -161,9 +164,10 @@ class Query:
         return bool(self.labels or self.tests or self.index or self.predicate)
 
     @property
-    def is_one_lookup(self) -> bool:
-        """Whether one index gives the whole answer, so that no value needs a look."""
-        return len(self.index) == 1 and self.name is None and not (self.labels or self.tests or self.predicate)
+    def only_lookup(self) -> tuple[str, Hashable] | None:
+        """The index and key, if they give the whole answer, so that no value needs a look."""
+        is_alone = len(self.index) == 1 and self.name is None and not (self.labels or self.tests or self.predicate)
+        return self.index[0] if is_alone else None
 
     def describe(self) -> str:
         """The selection in a few words, for messages."""

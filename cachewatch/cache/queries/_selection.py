@@ -45,6 +45,7 @@ class Selection:
         self._state = state
         self._tests = query.tests
         self.filters_values = query.looks_at_values
+        self._only_lookup = query.only_lookup
         self.scope = query.scope
         self.layout = state.layout
         sources = state.sources_named(query.source)
@@ -255,10 +256,11 @@ class Selection:
 
     def matching(self, partition: Partition, unknown: list[str]) -> list[Row]:
         """The rows that are known to pass, in key order."""
-        rows, query = self.candidates(partition), self.query
-        if not self.filters_values or (query.is_one_lookup and not unindexed(partition, query.index[0][0])):
-            return rows
-        return [row for row in rows if self.takes(row, unknown)]
+        if self._only_lookup and not unindexed(partition, self._only_lookup[0]):
+            index, key = self._only_lookup
+            return [partition.rows[name] for name in sorted(partition.members(index).get(key, ()))]
+        rows = self.candidates(partition)
+        return [row for row in rows if self.takes(row, unknown)] if self.filters_values else rows
 
 
 def describe_key(table: Table, scope: str, name: str) -> str:
