@@ -33,6 +33,7 @@ def test_the_promises_hold(seed):
         (5430, ControlSystem),
         (2383, ShardedSystem),
         (327, ShardedSystem),
+        (731, ShardedSystem),
         (1250, KubernetesSystem),
         (3053, JujuSystem),
         (5413, JujuSystem),

@@ -153,9 +153,12 @@ def status_of(feed: FeedState) -> Status:
 
 
 def all_reporters(table: Table, scope: str) -> list[FeedState]:
-    """A feed that finds others may report a kind of its own too."""
+    """A feed that finds others may report a kind of its own too. A link names its feeds only after their rows."""
     finders = [feed for feed in table.source.feeds_of_scope(None) if feed.discovers and feed.kinds]
-    return table.reporters(scope) + [feed for feed in finders if feed.has_kind(table.kind.names)]
+    feeds = table.reporters(scope) + [feed for feed in finders if feed.has_kind(table.kind.names)]
+    if feeds or (partition := table.partitions.get(scope)) is None:
+        return feeds
+    return [owner.link for owner in partition.feeds if owner.link and owner.link.status == "syncing"]
 
 
 def late_feeds(reporters: Sequence[FeedState]) -> list[FeedState]:
