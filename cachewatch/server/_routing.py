@@ -377,7 +377,7 @@ class Application:
     def __init__(self, routes: Iterable[Route], guard: Guard) -> None:
         self._router = Router(routes)
         self._guard = guard
-        self._turns = Turns(0.005)  # a shorter share would make even a dozen busy clients queue
+        self._turns = Turns(0.002)
         self._past_places = trio.Semaphore(_PAST_ANSWERS_AT_ONCE)
 
     async def __call__(self, request: Request) -> Response:
