@@ -10,7 +10,7 @@ from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
 from tests.support.browser import Background, open_browser
 from tests.support.daemon import Daemon
-from tests.support.tools import need_tool
+from tests.support.tools import find_tool, need_tool
 from tests.support.waiting import PATIENCE
 
 
@@ -18,7 +18,9 @@ from tests.support.waiting import PATIENCE
 @pytest.fixture(scope="module")
 def browser():
     expect.set_options(timeout=20_000)
-    with open_browser(need_tool("chromium", "apt-get install chromium")) as running:
+    # The whole browser also draws a toolbar for each test, in processes that cost more than the page does.
+    program = find_tool("chromium-headless-shell") or need_tool("chromium", "apt-get install chromium-headless-shell")
+    with open_browser(program) as running:
         yield running
 
 

@@ -37,7 +37,7 @@ def test_tiles_have_the_colours_of_the_summaries(page, background, fake, serve):
         return model
 
     last = background.call(build)
-    daemon = serve(source='status_interval = "1s"')
+    daemon = serve(source='status_interval = "1s"\npoll_share = 100')
     daemon.wait_ready()
     page.goto(daemon.url)
 

@@ -72,6 +72,8 @@ def test_a_link_opens_at_the_top_and_back_returns_to_it(page, background, fake, 
     expect(page.locator(".pager")).to_contain_text("49 to 61 of 61")
     link(page, "Previous").click()
     expect(page.locator(".pager")).to_contain_text("25 to 48 of 61")
+    expect_live(page)
+    expect(page.locator("aside")).not_to_contain_text("Loading")  # until then, each drawing takes the focus
     tile = page.locator(".tile").nth(20)
     tile.focus()
     scroll = page.evaluate("scrollY")
