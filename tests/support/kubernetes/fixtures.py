@@ -9,7 +9,7 @@ from tests.support.tools import need_tool
 def _run_lab(tmp_path_factory):
     for name in ("etcd", "kube-apiserver"):
         need_tool(name, HOW_TO_INSTALL)
-    with KubeLab(tmp_path_factory.mktemp("kube")) as running:
+    with KubeLab(tmp_path_factory.mktemp("kube"), thrifty=True) as running:
         yield running
 
 

@@ -33,9 +33,13 @@ class LabError(Exception):
 
 
 class KubeLab:
-    """`with KubeLab(directory) as lab:`. The kubeconfig has the contexts "admin" and "nobody", who has no rights."""
+    """`with KubeLab(directory) as lab:`. The kubeconfig has the contexts "admin" and "nobody", who has no rights.
 
-    def __init__(self, directory):
+    With `thrifty`, the servers skip fsync and collect garbage less often: right for a test, but not for a measurement.
+    """
+
+    def __init__(self, directory, *, thrifty=False):
+        self._thrifty = thrifty
         self.directory = Path(directory)
         self.port, self._etcd_port, self._peer_port = free_ports(3)
         self.url = f"https://{HOST}:{self.port}"
@@ -162,6 +166,7 @@ class KubeLab:
             f"--listen-peer-urls={peer}",
             f"--initial-advertise-peer-urls={peer}",
             f"--initial-cluster=lab={peer}",
+            f"--unsafe-no-fsync={self._thrifty}",
         ]
         self._start("etcd", flags, lambda: self._ask_etcd("GET", "/health") == 200)
 
@@ -292,7 +297,7 @@ class KubeLab:
             process = self._processes[name] = subprocess.Popen(
                 [program, *flags],
                 cwd=self.directory,
-                env={},  # no proxy, ETCD_* or in-cluster settings
+                env={"GOGC": "300"} if self._thrifty else {},  # no proxy, ETCD_* or in-cluster settings
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
