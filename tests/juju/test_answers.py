@@ -16,7 +16,7 @@ from cachewatch.reading import engine_of
 from cachewatch.testing import FakeJuju
 from tests.support.data import capture
 from tests.support.juju.fake import source_for
-from tests.support.juju.replay import MODES, Replay, cache_of, misshapen, recorded_calls
+from tests.support.juju.replay import MODES, PACE, Replay, cache_of, misshapen, recorded_calls
 from tests.support.waiting import PATIENCE, until
 
 NOT_KEPT = {"controller-timestamp", "exposed-endpoints"}
@@ -52,7 +52,7 @@ def is_as_good(key, ours, theirs, ignored):
 
 
 async def agree(compare):
-    await until(lambda: not list(compare()), lambda: "\n".join(map(str, compare())))
+    await until(lambda: not any(compare()), lambda: "\n".join(map(str, compare())), every=PACE)
 
 
 def model_of(cache, uuid):

@@ -11,7 +11,7 @@ from cachewatch import juju
 from cachewatch.juju.feeds import _status_feed
 from cachewatch.juju.model import base_of
 from tests.support.juju.fake import source_for
-from tests.support.juju.replay import MODES, Replay, cache_of, replaying
+from tests.support.juju.replay import MODES, PACE, Replay, cache_of, replaying
 from tests.support.juju.status import differences
 from tests.support.waiting import until
 
@@ -70,11 +70,12 @@ def differing_facts(cache, uuid, document):
     for (name, field), theirs in printed.items():
         ours = getattr(held.get(name), field, None)
         ours = words(ours) if isinstance(ours, juju.Status) else ours
+        if ours == theirs:
+            continue
         lent = [
             value for (unit, key), value in printed.items() if unit.startswith(f"{name}/") and key == "workload_status"
         ]
-        tied = field == "status" and ours in lent and theirs in lent and ours[0] == theirs[0]
-        if ours != theirs and not tied:
+        if not (field == "status" and ours in lent and theirs in lent and ours[0] == theirs[0]):
             found.append((name, field, ours, theirs))
     return found
 
@@ -97,7 +98,7 @@ async def test_no_fact_differs_from_juju_status(version, mode, tmp_path):
             found = ["never ready"]
             with trio.move_on_after(30):
                 while found:
-                    await trio.sleep(0.02)
+                    await trio.sleep(PACE)
                     try:
                         found = all_differences(cache, replay, step)
                     except cachewatch.NotReady as error:
@@ -133,7 +134,7 @@ async def test_a_pod_that_changes_is_read_without_waiting_for_the_interval(tmp_p
 async def test_a_unit_s_charm_and_base_are_the_same_watched_and_polled_or_unknown(version, tmp_path):
     async with replaying(version, tmp_path) as replay:
         replay.go_to(len(replay.steps) // 2)
-        sources = [source_for(replay, mode, mode=mode) for mode in ("watch", "poll")]
+        sources = [source_for(replay, mode, mode=mode, poll_share=100) for mode in ("watch", "poll")]
         async with cachewatch.open_cache(*sources) as cache:
             for mode, name in itertools.product(("watch", "poll"), ("front/0", "logs/0")):
                 await cache.wait_for(cachewatch.any_of(juju.Unit, source=mode, name=name), timeout=30)

@@ -234,8 +234,8 @@ async def test_a_filter_and_a_test_do_not_pass_on_different_items(wait, autojump
 async def test_time_alone_ends_a_wait(autojump_clock, monkeypatch):
     monkeypatch.setattr("cachewatch.cache.fields._expression.wall_clock", trio.current_time)
     async with open_cache(upstream(hosts="a")) as cache:
-        await cache.wait_for(all_of(Host, Expression("now > timestamp('1970-01-01T01:00:00Z')")), timeout=4000)
-        assert trio.current_time() == pytest.approx(3600, abs=2)
+        await cache.wait_for(all_of(Host, Expression("now > timestamp('1970-01-01T00:02:00Z')")), timeout=400)
+        assert trio.current_time() == pytest.approx(120, abs=2)
 
 
 async def test_a_costly_scan_yields_before_its_slice_is_full(monkeypatch):

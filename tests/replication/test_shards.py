@@ -191,9 +191,10 @@ async def test_shards_and_replica_are_reloaded_with_another_count(fake):
 
 
 async def test_a_wait_has_the_right_shard_read_status(fake):
+    # On a loaded machine readings are slow, and the usual share would put the next off for longer than we wait.
     async with (
-        serving(source_for(fake, shard="1/2")) as (_, one),
-        serving(source_for(fake, shard="2/2")) as (_, two),
+        serving(source_for(fake, shard="1/2", poll_share=100)) as (_, one),
+        serving(source_for(fake, shard="2/2", poll_share=100)) as (_, two),
         cachewatch.open_cache(over(one, two)) as replica,
     ):
         await replica.wait_for(lambda now: not now.list(juju.Unit, where="agent_status.current=lost"), timeout=30)

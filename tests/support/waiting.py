@@ -27,7 +27,7 @@ def eventually(probe, describe=lambda: "it never came true"):
     return result
 
 
-async def until(probe, describe=lambda: "it never came true"):
+async def until(probe, describe=lambda: "it never came true", every=0.005):
     """`eventually`, under Trio. Unlike `Cache.wait_for`, it also looks at stale data and health."""
     has_time = _countdown(15)
     with trio.move_on_after(PATIENCE):  # a virtual clock gets here first
@@ -37,7 +37,7 @@ async def until(probe, describe=lambda: "it never came true"):
                     return result
             if not has_time():
                 break
-            await trio.sleep(0.005)
+            await trio.sleep(every)
     raise AssertionError(describe())
 
 

@@ -167,13 +167,13 @@ async def test_a_pass_gets_no_answer_with_an_unknown_part(autojump_clock, caplog
 async def test_an_expression_comes_true_with_time_alone(autojump_clock, monkeypatch):
     pytest.importorskip("cel_expr_python")
     monkeypatch.setattr("cachewatch.cache.fields._expression.wall_clock", trio.current_time)
-    expr = "now > timestamp(load) + duration('1h')"
+    expr = "now > timestamp(load) + duration('2m')"
     control, pages = paging(expr=expr)
     _, calls = recording(control, expr=expr)
     async with running(control, upstream(hosts="a")):
-        await trio.sleep(3590)
+        await trio.sleep(110)
         assert (pages, calls) == ([], [])
-        await trio.sleep(100)
+        await trio.sleep(30)
         assert (pages, calls) == (["a"], ["a"])
 
 

@@ -15,6 +15,7 @@ from tests.support.juju.fake import source_for
 from tests.support.juju.routes import certified
 
 MODES = {"all": {}, "each": {"models": ["*"]}, "poll": {"mode": "poll"}, "command": None}
+PACE = 0.05  # Seconds between polls. To compare more often is to compare the same again.
 
 
 def _lines(name):
@@ -125,10 +126,10 @@ async def replaying(version, directory):
 
 
 @contextlib.asynccontextmanager
-async def cache_of(version, mode, directory, status_interval=0.05, *, at_end=False):
+async def cache_of(version, mode, directory, status_interval=PACE, *, at_end=False):
     async with replaying(version, directory) as replay:
         replay.go_to(len(replay.steps) - 1 if at_end else 0)
-        pace = {"poll_interval": 0.05, "status_interval": status_interval}
+        pace = {"poll_interval": PACE, "status_interval": status_interval, "poll_share": 100}
         if mode == "command":
             source = juju.Source("prod", **pace, **replay.install_command())
         else:
