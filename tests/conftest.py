@@ -1,7 +1,10 @@
+import gc
 import os
+import random
 import sys
 
 import pytest
+from hypothesis import is_hypothesis_test
 
 from tests.support.kubernetes.fixtures import crash_lab, kube_lab, kube_namespace, second_kube_lab  # noqa: F401
 from tests.support.processes import starts_a_process
@@ -10,7 +13,11 @@ from tests.support.processes import starts_a_process
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+# A worker holds every test and all that they import. At the default thresholds it walks them again and again.
+gc.set_threshold(50_000, 20, 100)
+
 # Fixtures that take seconds to start. All tests of one go to the same worker, so that it starts once.
+# A test that needs two goes with the first.
 SERVERS = ("second_kube_lab", "kube_lab", "browser")
 
 
@@ -19,14 +26,43 @@ def pytest_xdist_auto_num_workers():
     return min(2 * os.cpu_count(), 8)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Each worker takes the files in an order of its own, so that it finds most of them compiled by another."""
+    report = yield
+    if isinstance(collector, pytest.Directory) and (worker := getattr(collector.config, "workerinput", None)):
+        random.Random(worker["workerid"]).shuffle(report.result)
+    return report
+
+
+def groups_of(item):
+    return {mark.args[0] for mark in item.iter_markers("xdist_group")}
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        for server in SERVERS:
-            if server in item.fixturenames:
-                item.add_marker(pytest.mark.xdist_group(server))
-        if item.get_closest_marker("xdist_group") or starts_a_process(item):
+        if server := next((each for each in SERVERS if each in item.fixturenames), None):
+            item.add_marker(pytest.mark.xdist_group(server))
+        if "kube_lab" in groups_of(item) and item.nodeid.startswith("tests/control/"):
+            # They get a server of their own, or the other workers would end minutes before this one.
+            item.add_marker(pytest.mark.xdist_group("control"))
+        if groups_of(item) or is_hypothesis_test(item.function) or starts_a_process(item):
             item.add_marker(pytest.mark.slow)
+    if hasattr(config, "workerinput"):
+        # With the short tests last, the workers end together.
+        items.sort(key=lambda item: (not item.get_closest_marker("slow"), item.path))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """A group's servers end with it, since even an idle one takes a twentieth of a core."""
+    if nextitem and hasattr(item.config, "workerinput") and groups_of(item) not in (set(), groups_of(nextitem)):
+        item.session._setupstate.teardown_exact(None)
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and the interpreter walk them several times more on their way out
 
 
 @pytest.hookimpl(wrapper=True)

@@ -64,6 +64,7 @@ def references():
     return reference.pages()
 
 
+@pytest.mark.xdist_group("references")
 def test_the_manual_names_every_export_field_flag_variable_key_route_and_metric(references):
     texts = [*(page.read_text() for page in DOCS.rglob("*.md")), *(page.text for page in references)]
     words = set(re.findall(r"--[\w-]+|\w+", " ".join(texts)))
@@ -76,10 +77,12 @@ def test_the_manual_names_every_export_field_flag_variable_key_route_and_metric(
     assert sorted(names - words) == []
 
 
+@pytest.mark.xdist_group("references")
 def test_every_name_flag_key_route_and_metric_has_a_description(references):
     assert [name for page in references for name in page.undescribed] == [], "See Docstrings in CONTRIBUTING.md."
 
 
+@pytest.mark.xdist_group("references")
 def test_the_reference_gives_a_config_key_its_type_default_and_meaning(references):
     (config,) = [page.text for page in references if page.path.endswith("config.md")]
     assert '| `idle_timeout` | duration | `"1m30s"` | A connection that is silent' in config

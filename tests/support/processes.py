@@ -1,29 +1,38 @@
 """Tells from a test's code whether it starts a process, which takes most of a second."""
 
+import functools
 import inspect
+
+# The last writes a stand-in for the `juju` command, for a source to run.
+_STARTERS = {"subprocess", "run_process", "write_command"}
 
 
 def starts_a_process(test):
-    """Whether the test or one of its fixtures uses `subprocess`, itself or through other code of the tests."""
+    """Whether the test or one of its fixtures names a way to start one, itself or through other code of the tests."""
     fixtures = test._fixtureinfo.name2fixturedefs.values()
-    pending, seen = [test.function, *(definitions[-1].func for definitions in fixtures)], set()
+    return any(map(_reaches_a_starter, [test.function, *(definitions[-1].func for definitions in fixtures)]))
+
+
+@functools.cache
+def _reaches_a_starter(function):
+    pending, seen = [function], set()
     while pending:
         thing = pending.pop()
-        if getattr(thing, "__name__", None) == "subprocess":
+        if not _is_test_code(thing) or thing in seen:
+            continue
+        seen.add(thing)
+        if inspect.isclass(thing):
+            pending += [*vars(thing).values(), *thing.__bases__]
+            continue
+        thing = inspect.unwrap(thing)
+        if not _STARTERS.isdisjoint(names := _names(thing.__code__)):
             return True
-        if id(thing) not in seen:
-            seen.add(id(thing))
-            pending += _used_by(thing)
+        pending += map(thing.__globals__.get, names)
     return False
 
 
-def _used_by(thing):
-    if not (inspect.isfunction(thing) or inspect.isclass(thing)) or not thing.__module__.startswith("tests."):
-        return []
-    if inspect.isclass(thing):
-        return [*vars(thing).values(), *thing.__bases__]
-    function = inspect.unwrap(thing)
-    return [function.__globals__.get(name) for name in _names(function.__code__)]
+def _is_test_code(thing):
+    return (inspect.isfunction(thing) or inspect.isclass(thing)) and thing.__module__.startswith("tests.")
 
 
 def _names(code):

@@ -70,6 +70,7 @@ def test_in_the_demo_a_unit_going_into_error_runs_a_configured_command_once(tmp_
     assert (page["name"], page["value"]["workload_status"]["current"], by_hand) == ("checkout/1", "error", None)
 
 
+@pytest.mark.xdist_group("jobs_daemon")
 def test_a_cancelled_job_is_retried_from_the_command_line(daemon):
     first = cli(daemon, "jobs", "submit", "hang", "retried").strip()
     assert "has not failed" in cli(daemon, "jobs", "retry", first, code=1)
@@ -99,6 +100,7 @@ def test_the_demo_shows_jobs_at_work():
         ("DELETE", "/v1/pools/default"),
     ],
 )
+@pytest.mark.xdist_group("jobs_daemon")
 def test_writing_needs_the_token(daemon, method, path):
     assert [daemon.get(path, method=method, token=token, body="{}").status for token in (None, "wrong")] == [401, 401]
 
@@ -115,6 +117,7 @@ def test_writing_needs_the_token(daemon, method, path):
         ("/v1/pools", {"path": ["a"], "resources": {}}, "path"),
     ],
 )
+@pytest.mark.xdist_group("jobs_daemon")
 def test_bad_input_names_its_field_and_changes_nothing(daemon, path, body, field):
     answer = write(daemon, "POST", path, body)
     assert (answer.status, answer.json()["error"]["message"].partition(":")[0]) == (400, field)
@@ -122,6 +125,7 @@ def test_bad_input_names_its_field_and_changes_nothing(daemon, path, body, field
     assert daemon.get("/v1/pools?path=/a").status == 404
 
 
+@pytest.mark.xdist_group("jobs_daemon")
 def test_answers_are_as_described(daemon):
     def check(answer, status, schema):
         assert answer.status == status, answer.text
@@ -143,6 +147,7 @@ def test_answers_are_as_described(daemon):
     assert 'cachewatch_pool_entitlement{pool="/ops",resource="slots"} 2.0' in metrics
 
 
+@pytest.mark.xdist_group("jobs_daemon")
 def test_the_jobs_commands(daemon):
     assert '{"n":1}' in cli(daemon, "jobs", "submit", "echo", "c", "--input", '{"n": 1}', "--wait")
     assert "hello \\x1b[2Jd" in cli(daemon, "jobs", "submit", "greet", "d", "--wait")
@@ -155,6 +160,7 @@ def test_the_jobs_commands(daemon):
     assert 'did you mean "echo"' in cli(daemon, "jobs", "submit", "ecko", "f", code=2)
 
 
+@pytest.mark.xdist_group("jobs_daemon")
 def test_the_pools_commands(daemon):
     cli(daemon, "pools", "update", "/", "--capacity", "memory=64")
     cli(daemon, "pools", "create", "/backups", "--reservation", "1", "--limit", "memory=8", "--static", "slots")

@@ -46,6 +46,7 @@ async def test_an_idle_day_of_watching_changes_nothing(autojump_clock, count, pa
     await stay_idle("3.6", count, poll_interval=60, models=patterns, **RARELY)
 
 
+@pytest.mark.slow
 async def test_polled_logins_are_renewed_in_turn_and_send_no_pings(autojump_clock):
     async with FakeJuju("4.0") as fake:
         add_tied_models(fake, 4)
@@ -61,6 +62,7 @@ async def test_polled_logins_are_renewed_in_turn_and_send_no_pings(autojump_cloc
     assert (fake.calls["Ping"], fake.calls["ControllerConfig"]) == (0, 1)
 
 
+@pytest.mark.slow
 async def test_an_old_login_serves_while_renewals_fail_but_not_past_500_calls(autojump_clock):
     async with FakeJuju("4.0") as fake, following(fake, config_interval="9000h") as cache:
         fake.faults.stall("Login")
@@ -105,6 +107,7 @@ async def test_next_is_paced_but_a_lone_change_is_not(autojump_clock):
 
 
 @pytest.mark.parametrize("slow_models", [1, 6])
+@pytest.mark.slow
 async def test_slow_models_share_the_budget_and_hold_up_no_other(autojump_clock, monkeypatch, slow_models):
     readings, call = [], Connection.call
 
