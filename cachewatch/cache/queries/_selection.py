@@ -256,9 +256,11 @@ class Selection:
 
     def matching(self, partition: Partition, unknown: list[str]) -> list[Row]:
         """The rows that are known to pass, in key order."""
-        if self._only_lookup and not unindexed(partition, self._only_lookup[0]):
+        if self._only_lookup:
             index, key = self._only_lookup
-            return [partition.rows[name] for name in sorted(partition.members(index).get(key, ()))]
+            names = partition.members(index).get(key, ())  # first, since only building an index finds that it fails
+            if not unindexed(partition, index):
+                return [partition.rows[name] for name in sorted(names)]
         rows = self.candidates(partition)
         return [row for row in rows if self.takes(row, unknown)] if self.filters_values else rows
 
