@@ -28,6 +28,7 @@ def test_nothing_jumps_when_a_failing_row_at_the_top_edge_recovers(page, backgro
         background.call(outage.__enter__)
     page.goto(embed(*sources) + "/#/feeds")
     expect(page.locator("td .status.red")).to_have_count(11)
+    expect(page.locator("td .status.green")).to_have_count(39)  # a feed that is still starting ranks higher
     failing, read = page.locator("tr", has_text="source-045"), page.locator("tr", has_text="source-016")
     failing.evaluate("node => node.scrollIntoView()")
     before = top_of(read)
