@@ -102,4 +102,5 @@ async def test_an_entity_that_can_no_longer_be_decoded_is_not_green():
 
 def test_quantities_sort_by_size_in_every_spelling():
     amounts = ["500m", ".7", "2", "1k", "1Ki", "129e6", "1Gi"]
-    assert sorted(amounts[::-1], key=lambda text: sort_key({"size": text}, parse_path("size"))) == amounts
+    backwards = amounts[::-1]
+    assert sorted(backwards, key=lambda text: sort_key({"size": text}, parse_path("size"))) == amounts
