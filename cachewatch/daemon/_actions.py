@@ -18,7 +18,6 @@ from ._outlook import Outlook
 from ._setting import Setting, keys_of, noted
 
 _WEBHOOK_RETRIES = 20
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 
 
 class _FieldKeys(TypedDict):
@@ -170,7 +169,7 @@ class Actions:
         return webhook
 
     def _header(self, name: str, value: str | Mapping[str, Any]) -> Text | SecretText:
-        if not _HEADER_NAME.fullmatch(name) or name.lower() in ("content-length", "transfer-encoding"):
+        if not net.HTTP_TOKEN.fullmatch(name) or name.lower() in ("content-length", "transfer-encoding"):
             raise ConfigError("headers", f"{name!r:.80} can't be the name of a header here")
         if not re.fullmatch("[ -~]*", value if isinstance(value, str) else value.get("prefix", "")):
             raise ConfigError("headers", f"{name} has a line break, or another character that is not printable ASCII")

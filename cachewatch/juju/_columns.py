@@ -5,7 +5,7 @@ from typing import Any
 
 from cachewatch.cache import Column, Columns, Health, Level, age, field, health, level_of, text_of, usual_health
 
-from .model import parse_charm_url
+from .model import parse_charm_url, port_text
 
 FAILED_AGENTS = ("error", "lost", "failed")
 
@@ -40,12 +40,7 @@ def _machine_health(machine: Any) -> Health:
 
 
 def _ports(unit: Any) -> str:
-    return ",".join(map(_port_range, unit["port_ranges"] or ()))
-
-
-def _port_range(ports: Any) -> str:
-    first, last, protocol = ports["from_port"], ports["to_port"], ports["protocol"]
-    return str(protocol) if first < 0 else f"{first}/{protocol}" if first == last else f"{first}-{last}/{protocol}"
+    return ",".join(port_text(it["from_port"], it["to_port"], it["protocol"]) for it in unit["port_ranges"] or ())
 
 
 def _charm(application: Any) -> str:

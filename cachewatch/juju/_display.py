@@ -6,7 +6,7 @@ from typing import Any
 from cachewatch.cache import Display, Tie
 
 from ._columns import FAILED_AGENTS
-from .model import Action, Application, Machine, Offer, Relation, Status, Unit
+from .model import Action, Application, Machine, Offer, Relation, Status, Unit, host_of
 
 
 def _named(title: str, kind: str, name: str | None) -> list[Tie]:
@@ -20,10 +20,6 @@ def _relations(application: str) -> Tie:
     return Tie("Relations", ("relation",), test=joins)
 
 
-def _host(machine: Machine) -> str:
-    return "/".join(machine.id.split("/")[:-2])
-
-
 def _of_unit(unit: Unit) -> Iterator[Tie]:
     yield from _named("Application", "application", unit.application)
     yield from _named("Machine", "machine", unit.machine_id)
@@ -34,8 +30,8 @@ def _of_unit(unit: Unit) -> Iterator[Tie]:
 
 def _of_machine(machine: Machine) -> Iterator[Tie]:
     yield Tie("Units", ("unit",), test=lambda unit: unit.machine_id == machine.id)
-    yield from _named("Host", "machine", _host(machine))
-    yield Tie("Containers", ("machine",), test=lambda other: _host(other) == machine.id)
+    yield from _named("Host", "machine", host_of(machine))
+    yield Tie("Containers", ("machine",), test=lambda other: host_of(other) == machine.id)
 
 
 def _of_application(application: Application) -> Iterator[Tie]:
@@ -89,7 +85,7 @@ DISPLAYS = {
         title="Machines and containers",
         rank=3,
         ties=_of_machine,
-        under=_host,
+        under=host_of,
         marks=_life,
         time=lambda machine: _since(machine.instance_status, machine.agent_status, ("provisioning error",)),
     ),

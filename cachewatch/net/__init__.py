@@ -24,10 +24,11 @@ from ._socket import (
 
 if TYPE_CHECKING:
     from ._http import (
+        HTTP_TOKEN as HTTP_TOKEN,
         HTTPClient as HTTPClient,
         Response as Response,
         StreamedResponse as StreamedResponse,
         check_url as check_url,
     )
 else:  # a program that only watches Juju has no need of the HTTP client
-    __getattr__ = load_on_use(__name__, _http=["HTTPClient", "Response", "StreamedResponse", "check_url"])
+    __getattr__ = load_on_use(__name__, _http=["HTTP_TOKEN", "HTTPClient", "Response", "StreamedResponse", "check_url"])

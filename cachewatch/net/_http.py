@@ -26,7 +26,8 @@ MAX_REDIRECTS = 10
 
 _PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[A-Za-z0-9._~:%-]*)+")
 _DEFAULT_HEADERS = {"User-Agent": "cachewatch", "Accept": "*/*", "Accept-Encoding": "gzip"}
-_TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+#: What a method, or the name of a header, may be.
+HTTP_TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _FAILURES = (httpx2.RequestError, OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 _PROXY_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=30)
 
@@ -224,10 +225,10 @@ class HTTPClient(trio.abc.AsyncResource):
         headers.update(options.get("headers"))
         for name in ("Content-Length", "Transfer-Encoding"):  # the content alone decides them
             headers.pop(name, None)
-        if not _TOKEN.fullmatch(method):
+        if not HTTP_TOKEN.fullmatch(method):
             raise ValueError(f"{method!r:.80} cannot be a method")
         for name, value in headers.items():
-            if not _TOKEN.fullmatch(name):
+            if not HTTP_TOKEN.fullmatch(name):
                 raise ValueError(f"{name!r:.80} cannot be the name of a header")
             if not value.isprintable() or value != value.strip():  # the library's own error would quote the value
                 raise ValueError(f"the header {name} has a control character, or a space at one end")

@@ -4,7 +4,8 @@ from collections import defaultdict
 
 import msgspec
 
-from cachewatch.juju.protocol import Json, Release, series_of
+from cachewatch.juju.model import series_of
+from cachewatch.juju.protocol import Json, Release
 
 from ._state import ModelState
 from ._statuses import SILENT, StatusRules
@@ -27,7 +28,7 @@ def full_status(model: ModelState, release: Release, *, admin: bool, now: str) -
 
 def base_fields(base: str, release: Release, *, risk: bool = True) -> Json:
     name, _, channel = base.partition("@")
-    found: Json = {"series": series_of(base)} if release.major == 2 else {}
+    found: Json = {"series": series_of(base, "")} if release.major == 2 else {}
     if release.has_base:
         found["base"] = {"name": name, "channel": f"{channel}/stable" if risk else channel}
     return found

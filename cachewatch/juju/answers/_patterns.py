@@ -7,9 +7,8 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from cachewatch.juju.model import Application, Machine, Unit
+from cachewatch.juju.model import Application, Machine, Unit, hosts_of
 from cachewatch.juju.status import grouped
-from cachewatch.juju.views import hosts_of
 
 from ._deltas import addresses_of
 

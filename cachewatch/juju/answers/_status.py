@@ -17,8 +17,9 @@ from cachewatch.juju.model import (
     RemoteApplication,
     Status,
     Unit,
+    host_of,
 )
-from cachewatch.juju.status import grouped, hardware_text, host_of, is_shown, parent_of, ports_of, shown_relations
+from cachewatch.juju.status import grouped, hardware_text, is_shown, parent_of, ports_of, shown_relations
 from cachewatch.juju.views import ModelData
 
 from ._deltas import Json, charm_url_of, delta_entity, duties_of, extras_of, id_of, message_of, only_set

@@ -19,6 +19,7 @@ from cachewatch.net import (
     describe_failure,
     host_and_port,
     is_untrusted,
+    join_address,
     proxy_from_environment,
 )
 
@@ -49,7 +50,7 @@ class Endpoint(NamedTuple):
     """What precedes the API's own paths, behind an ingress."""
 
     def __str__(self) -> str:
-        return (f"[{self.host}]" if ":" in self.host else self.host) + f":{self.port}{self.path}"
+        return join_address(self.host, self.port) + self.path
 
     def __repr__(self) -> str:
         # It is part of a source's identity, which saved snapshots hold.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from ._entities import Relation, Unit
+from ._entities import Machine, Relation, Unit
 
 _UBUNTU = (
     "precise 12.04, trusty 14.04, xenial 16.04, yakkety 16.10, zesty 17.04, artful 17.10, bionic 18.04, cosmic 18.10, "
@@ -40,3 +40,20 @@ def parse_charm_url(url: str) -> tuple[str, int | None]:
     last = url.rpartition(":")[2].rpartition("/")[2]
     name, _, revision = last.rpartition("-")
     return (name, int(revision)) if name and revision.isdecimal() and len(revision) < 10 else (last, None)
+
+
+def host_of(machine: Machine) -> str | None:
+    return "/".join(machine.id.split("/")[:-2]) or None
+
+
+def hosts_of(machine_id: str) -> list[str]:
+    """The machines that a container is inside of: "0" and "0/lxd/1" for "0/lxd/1/kvm/0"."""
+    parts = machine_id.split("/")
+    return ["/".join(parts[:end]) for end in range(1, len(parts), 2)]
+
+
+def port_text(first: int, last: int, protocol: str) -> str:
+    """ICMP has no numbers."""
+    if first < 0 or protocol.lower() == "icmp":
+        return protocol.lower()
+    return f"{first}/{protocol}" if first == last else f"{first}-{last}/{protocol}"

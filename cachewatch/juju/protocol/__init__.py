@@ -11,6 +11,6 @@ from ._envelope import (
     wrong_password as wrong_password,
 )
 from ._identity import Authority as Authority, add_controller as add_controller, write_private as write_private
-from ._release import Json as Json, Release as Release, series_of as series_of
+from ._release import Json as Json, Release as Release
 from ._session import API_PATH as API_PATH, Account as Account, Method as Method, Session as Session
 from ._watcher import ID_FIELDS as ID_FIELDS, STOPPED as STOPPED, AllWatcher as AllWatcher

@@ -5,9 +5,10 @@ from typing import Any
 
 import attrs
 
+from cachewatch.juju.model import series_of
+
 Json = dict[str, Any]
 
-_SERIES = {"18.04": "bionic", "20.04": "focal", "22.04": "jammy", "24.04": "noble"}
 
 _LATEST_PATCH = {(2, 9): 52, (3, 5): 7, (3, 6): 8, (4, 0): 1}
 _FACADES = ("AllModelWatcher", "AllWatcher", "Controller", "Client", "ModelManager", "ModelConfig", "Application")
@@ -95,10 +96,6 @@ class Release:
         elif kind == "remoteApplication":
             entity = entity if self.has_base else entity | {"offer-uuid": ""}
         else:
-            entity = entity | {"series": series_of(entity["base"])}
+            entity = entity | {"series": series_of(entity["base"], "")}
             dropped = () if self.has_base else ("base",)
         return {key: value for key, value in entity.items() if key not in dropped}
-
-
-def series_of(base: str) -> str:
-    return _SERIES.get(base.partition("@")[2], "")

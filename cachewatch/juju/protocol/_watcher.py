@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Generic, TypeVar
 
-import trio
+from cachewatch.tasks import Signal
 
 from ._envelope import Refusal
 
@@ -46,7 +46,7 @@ class AllWatcher(Generic[V]):
         self._first: Iterable[Delta[V]] | None = None
         # Per entity: whether the client has seen it, the verb and the latest state.
         self._pending: dict[tuple[str, str, str], tuple[bool, bytes, V]] = {}
-        self._wake = trio.Event()
+        self._wake = Signal()
 
     def encode(self, kind: str, entity: V) -> bytes:
         raise NotImplementedError
@@ -73,8 +73,6 @@ class AllWatcher(Generic[V]):
         self.waiting += 1
         try:
             while not self.has_news():
-                if self._wake.is_set():
-                    self._wake = trio.Event()
                 await self._wake.wait()
         finally:
             self.waiting -= 1

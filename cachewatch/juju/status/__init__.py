@@ -6,7 +6,6 @@ from ._entities import Builder, CharmFacts, MachineDetails, error_in
 from ._render import (
     grouped,
     hardware_text,
-    host_of,
     is_shown,
     parent_of,
     ports_of,
@@ -26,7 +25,6 @@ __all__ = [
     "error_in",
     "grouped",
     "hardware_text",
-    "host_of",
     "is_shown",
     "parent_of",
     "ports_of",

@@ -20,11 +20,12 @@ from cachewatch.juju.model import (
     Machine,
     Model,
     Offer,
-    PortRange,
     Relation,
     RemoteApplication,
     Status,
     Unit,
+    host_of,
+    port_text,
     series_of,
     with_failed_relation,
 )
@@ -107,18 +108,8 @@ def hardware_text(hardware: Hardware) -> str:
 
 def ports_of(unit: Unit, *, of_pod: bool) -> list[str]:
     """Before Juju 4, those of a unit on Kubernetes are its Pod's own, as Kubernetes spells them."""
-
-    def text(ports: PortRange) -> str:
-        if ports.protocol == "icmp":
-            return "icmp"
-        numbers = ports.from_port if ports.from_port == ports.to_port else f"{ports.from_port}-{ports.to_port}"
-        return f"{numbers}/{ports.protocol.upper() if of_pod else ports.protocol}"
-
-    return list(map(text, unit.port_ranges or ()))
-
-
-def host_of(machine: Machine) -> str | None:
-    return "/".join(machine.id.split("/")[:-2]) or None
+    spelt = str.upper if of_pod else str
+    return [port_text(each.from_port, each.to_port, spelt(each.protocol)) for each in unit.port_ranges or ()]
 
 
 def parent_of(unit: Unit) -> tuple[type, str]:

@@ -12,7 +12,6 @@ from ._data import (
     SummaryMessage as SummaryMessage,
     assess_models as assess_models,
     find_model as find_model,
-    hosts_of as hosts_of,
     is_juju as is_juju,
     models_in as models_in,
     select_models as select_models,

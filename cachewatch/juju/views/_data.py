@@ -29,7 +29,17 @@ from cachewatch.cache import (
     note_sampled,
     selection_doubts,
 )
-from cachewatch.juju.model import CONTROLLER_NAME, NAMING, Application, Controller, Machine, Model, Status, Unit
+from cachewatch.juju.model import (
+    CONTROLLER_NAME,
+    NAMING,
+    Application,
+    Controller,
+    Machine,
+    Model,
+    Status,
+    Unit,
+    hosts_of,
+)
 
 _SEVERITY = ("error", "blocked", "maintenance", "waiting", "active", "terminated", "unknown")
 _RANK = {word: rank for rank, word in enumerate(_SEVERITY)}
@@ -61,12 +71,6 @@ def machine_failure(machine: Machine) -> Status | None:
     if machine.instance_status.current == "provisioning error":
         return machine.instance_status
     return machine.agent_status if machine.agent_status.current == "error" else None
-
-
-def hosts_of(machine_id: str) -> list[str]:
-    """The machines that a container is inside of: "0" and "0/lxd/1" for "0/lxd/1/kvm/0"."""
-    parts = machine_id.split("/")
-    return ["/".join(parts[:end]) for end in range(1, len(parts), 2)]
 
 
 @attrs.frozen

@@ -5,10 +5,10 @@ from datetime import datetime
 
 from cachewatch.base import BadQuery, Duration, parse_duration, some_of, suggest
 from cachewatch.cache import bad_items, freeze
-from cachewatch.juju.model import Application, Machine, Model, Relation, Status, Unit
+from cachewatch.juju.model import Application, Machine, Model, Relation, Status, Unit, hosts_of
 from cachewatch.reading import Blocked, Reader, Steady, WaitFailed, engine_of
 
-from ._data import ModelData, find_model, hosts_of, machine_failure, unit_failure
+from ._data import ModelData, find_model, machine_failure, unit_failure
 
 #: For each application, when the agent of each of its units, and of their subordinates, went idle.
 IdleSince = dict[str, dict[str, datetime | None]]
