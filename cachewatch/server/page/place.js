@@ -38,6 +38,7 @@ const main = document.getElementById("main");
 const steps = new Map(JSON.parse(stored(STORAGE_KEY) ?? "[]"));
 let step = {};
 let isArriving = false;
+let placedOn = null; // what the arrival has given the focus so far
 let nextStep = null;
 let redraw;
 
@@ -81,7 +82,7 @@ function arrive() {
   steps.delete(id);
   steps.set(id, step);
   if (steps.size > STEPS_KEPT) steps.delete(steps.keys().next().value);
-  [nextStep, isArriving] = [null, true];
+  [nextStep, placedOn, isArriving] = [null, null, true];
   redraw({ moved: true });
 }
 
@@ -109,12 +110,14 @@ function landmarks() {
  */
 export function keepingPlace(draw, progress) {
   const focused = document.activeElement;
+  if (placedOn?.isConnected && focused !== placedOn) isArriving = false; // the reader has moved on
   const before = !isArriving && scrollY > 0 ? landmarks() : [];
   draw();
   if (isArriving && progress !== "none") {
     const [name, position] = step.focus ?? [];
     const isTyping = focused.matches("input") && focused.isConnected && !name;
     if (!isTyping) (namesakes(name)[position] ?? main).focus({ preventScroll: true });
+    placedOn = document.activeElement;
     scrollTo(0, step.scroll ?? 0);
     isArriving = progress !== "whole";
     return;

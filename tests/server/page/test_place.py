@@ -74,7 +74,6 @@ def test_a_link_opens_at_the_top_and_back_returns_to_it(page, background, fake, 
     link(page, "Previous").click()
     expect(page.locator(".pager")).to_contain_text("25 to 48 of 61")
     expect_live(page)
-    expect(page.locator("aside")).not_to_contain_text("Loading")  # until then, each drawing takes the focus
     tile = page.locator(".tile").nth(20)
     tile.focus()
     scroll = page.evaluate("scrollY")
@@ -85,6 +84,20 @@ def test_a_link_opens_at_the_top_and_back_returns_to_it(page, background, fake, 
     page.go_back()
     expect(tile).to_be_focused()
     expect_scroll(page, scroll)
+
+
+def test_a_late_side_panel_does_not_take_the_reader_back(page, background, fake, follow):
+    background.call(generate_fleet, fake, models=60, units=60)
+    held = []
+    page.route("**/page/api/changes?*", lambda route: held.append(route))
+    page.goto(follow())
+    tile = page.locator(".tile").nth(20)
+    tile.focus()
+    expect(page.locator("aside")).to_contain_text("Loading")
+    page.unroute("**/page/api/changes?*")
+    expect(page.locator("aside")).not_to_contain_text("Loading")
+    expect(tile).to_be_focused()
+    expect(tile).to_be_in_viewport()
 
 
 def test_a_narrow_table_hides_nothing_to_the_right(page, background, embed):
