@@ -7,7 +7,7 @@ import pytest
 from hypothesis import is_hypothesis_test
 
 from tests.support.kubernetes.fixtures import crash_lab, kube_lab, kube_namespace, second_kube_lab  # noqa: F401
-from tests.support.processes import starts_a_process
+from tests.support.starters import starts_something
 
 # Tests start hundreds of Python processes, and without bytecode each compiles all of cachewatch again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -21,9 +21,9 @@ gc.set_threshold(50_000, 20, 100)
 SERVERS = ("second_kube_lab", "kube_lab", "browser")
 
 
-def pytest_xdist_auto_num_workers():
-    """Two to a core, since many tests wait for another process or a lease. Beyond eight, the longest group decides."""
-    return min(2 * os.cpu_count(), 8)
+def pytest_xdist_auto_num_workers(config):
+    """Two to a core for slow tests, which wait for a process or a lease. Beyond eight, the longest group decides."""
+    return min(os.cpu_count() * (1 if config.option.markexpr == "not slow" else 2), 8)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
         if "kube_lab" in groups_of(item) and item.nodeid.startswith("tests/control/"):
             # They get a server of their own, or the other workers would end minutes before this one.
             item.add_marker(pytest.mark.xdist_group("control"))
-        if groups_of(item) or is_hypothesis_test(item.function) or starts_a_process(item):
+        if groups_of(item) or is_hypothesis_test(item.function) or starts_something(item):
             item.add_marker(pytest.mark.slow)
     if hasattr(config, "workerinput"):
         # With the short tests last, the workers end together.

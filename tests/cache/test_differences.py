@@ -96,6 +96,7 @@ def test_a_long_text_shows_the_part_that_differs():
         lambda seed: {"big": ["x" * 100] * 10_000} if seed else {},
     ],
 )
+@pytest.mark.slow
 def test_huge_values_give_a_small_answer(make):
     found = differences(PLAIN, {"it": make(0)}, {"it": make(1)})
     assert len(msgspec.json.encode(found)) < 20_000

@@ -108,6 +108,7 @@ async def test_the_hooks_of_a_programs_kind_for_jobs_get_plain_records(tmp_path)
 
 
 @pytest.mark.parametrize("workers", [0, 4], ids=["waiting", "finished"])
+@pytest.mark.slow
 async def test_jobs_cost_about_their_json(tmp_path, workers):
     control, count, size = Control(workers=workers), 20, len(msgspec.json.encode(ROWS))
     control.handler("count")(lambda job, context: str(len(job.input)))

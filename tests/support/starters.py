@@ -1,13 +1,23 @@
-"""Tells from a test's code whether it starts a process, which takes most of a second."""
+"""Tells from a test's code whether it starts a process or a server, and so runs on real time."""
 
 import functools
 import inspect
 
 # The last writes a stand-in for the `juju` command, for a source to run.
-_STARTERS = {"subprocess", "run_process", "write_command"}
+_PROCESSES = {"subprocess", "run_process", "write_command"}
+_SERVERS = {
+    "FakeJuju",
+    "open_server",
+    "bind",
+    "open_juju_api",
+    "serve_tcp",
+    "open_tcp_listeners",
+    "ThreadingHTTPServer",
+}
+_STARTERS = _PROCESSES | _SERVERS
 
 
-def starts_a_process(test):
+def starts_something(test):
     """Whether the test or one of its fixtures names a way to start one, itself or through other code of the tests."""
     fixtures = test._fixtureinfo.name2fixturedefs.values()
     return any(map(_reaches_a_starter, [test.function, *(definitions[-1].func for definitions in fixtures)]))
