@@ -36,6 +36,12 @@ class Commands:
             await trio.sleep(0.05)
         return await self.vitals()
 
+    async def users_read(self) -> dict[str, float]:
+        """The vitals, once every model has its users. They come for 100 models at a time, as changes."""
+        while any(model.user_permissions is None for model in self.cache.list(juju.Model)):
+            await trio.sleep(1)
+        return await self.vitals()
+
     async def collect(self) -> None:
         await _memory.collect_everything(self.engine.state)
 

@@ -58,7 +58,7 @@ def first_sync(daemon: Daemon, controller: Controller) -> tuple[float, float]:
 
 
 def resync(daemon: Daemon, controller: Controller) -> float:
-    before = daemon.ask("vitals")
+    before = daemon.ask("users_read")
     controller.ask("drop_connections")
     after = daemon.ask("synced", 2)
     if after["changes"] != before["changes"]:
