@@ -22,8 +22,8 @@ SERVERS = ("second_kube_lab", "kube_lab", "browser")
 
 
 def pytest_xdist_auto_num_workers(config):
-    """Two to a core for slow tests, which wait for a process or a lease. Beyond eight, the longest group decides."""
-    return min(os.cpu_count() * (1 if config.option.markexpr == "not slow" else 2), 8)
+    """More than the cores, since tests wait too, and slow ones most. Beyond eight, the longest group decides."""
+    return min(os.cpu_count() * (3 if config.option.markexpr == "not slow" else 4) // 2, 8)
 
 
 @pytest.hookimpl(wrapper=True)

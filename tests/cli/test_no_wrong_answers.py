@@ -38,6 +38,7 @@ POD = {
         ("all model --for config.name!=shop", 2, "redacted"),
     ],
 )
+@pytest.mark.slow
 async def test_a_wait_does_not_pass_on_what_is_unknown(tmp_path, wait, code, cause):
     path = tmp_path / "saved.json"
     path.write_text(json.dumps(POD) if "pods" in wait else "".join(json.dumps(delta) + "\n" for delta in JUJU))

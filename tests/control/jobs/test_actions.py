@@ -5,12 +5,15 @@ import os
 import socket
 import sys
 
+import pytest
 import trio
 
 from cachewatch import juju
 from cachewatch.control import Control, open_control
 from cachewatch.control.jobs import Command, Webhook
 from tests.support.control.hooks import Hook, serving
+
+pytestmark = pytest.mark.slow
 
 
 @contextlib.asynccontextmanager
