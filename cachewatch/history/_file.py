@@ -180,8 +180,8 @@ class HistoryFile:
             PRAGMA cache_size = -16384; PRAGMA wal_autocheckpoint = 0; {_COUNT_USES}
         """)
 
-    def load(self) -> Iterator[tuple[StoredPartition, str, bytes]]:
-        """Learn what is there now, and give the records of the reserved kinds."""
+    def load(self) -> Iterator[tuple[StoredPartition, str, int, bytes]]:
+        """Learn what is there now, and give the records of the reserved kinds, each with its name and time."""
         kinds = {row[0]: StoredKind(*row) for row in self._db.execute("SELECT * FROM kinds")}
         self.kinds = {(kind.source, kind.name): kind for kind in kinds.values()}
         rows = self._db.execute("SELECT * FROM partitions")
@@ -189,14 +189,14 @@ class HistoryFile:
         self.partitions = {(part.kind.source, part.kind.name, part.scope): part for part in parts.values()}
         self._last_partition = max(parts, default=0)
         alive = f"""
-            SELECT partitions.id, name, born, dictionary, value FROM partitions
+            SELECT partitions.id, name, born, time, dictionary, value FROM partitions
             CROSS JOIN lives ON lives.part = partitions.id AND span = {ALIVE} CROSS JOIN changes ON {_LATEST}
         """
-        for number, name, life, dictionary, value in self._db.execute(alive):
+        for number, name, life, time, dictionary, value in self._db.execute(alive):
             part, raw = parts[number], self._reader.raw(dictionary, value)
             part.heads[name] = life * _DIGEST + hash(raw) % _DIGEST
             if part.kind.name in RESERVED:
-                yield part, name, raw
+                yield part, name, time, raw
 
     def close(self) -> None:
         self._db.close()

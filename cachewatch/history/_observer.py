@@ -43,7 +43,9 @@ _FeedKey = tuple[str, str, str]
 class Known:
     """What the file held when recording went on."""
 
+    #: Until when it vouches for the feeds that it has as live.
     seen: int
+    is_in_gap: bool = False
     partitions: list[PartitionKey] = attrs.Factory(list)
     kinds: list[tuple[str, str]] = attrs.Factory(list)
     feeds: dict[_FeedKey, FeedRecord] = attrs.Factory(dict)
@@ -88,9 +90,10 @@ class Observer:
         for source_state in state.sources.values():
             for table in source_state.tables.values():
                 for scope in table.partitions if self._judge(table.kind)[0] else ():
-                    self._fall_behind(
-                        (source_state.name, table.kind.name, scope), self._route(table, scope).place.after
-                    )
+                    route = self._route(table, scope)
+                    times = [self._live_until.get(_key_of(feed), self._first_seen(feed, EVER)) for feed in route.feeds]
+                    after = route.place.after
+                    self._fall_behind(route.place.key, min(times, default=None) if after is None else after)
 
     @property
     def is_waiting(self) -> bool:
@@ -247,7 +250,9 @@ class Observer:
 
     def _fall_behind(self, key: PartitionKey, after: int | None) -> None:
         source, kind, scope = key
-        self._behind.setdefault(source, {}).setdefault(scope, {}).setdefault(kind, after)
+        kinds = self._behind.setdefault(source, {}).setdefault(scope, {})
+        if kinds.get(kind) is None:  # one with an undecodable entity stays listed, even while it is followed
+            kinds[kind] = after
         self._to_examine.add((source, scope))
 
     def _examine(self, name: str, only: str | None) -> list[Entry]:

@@ -217,7 +217,7 @@ class Recorder:
         # A moment that was only half written lies in the gap.
         since = max(file.last_time, file.seen + 1)
         if file.last_time:
-            self._enqueue(since, [_gap(self._gap)])
+            self._enqueue(since, [] if known.is_in_gap else [_gap(self._gap)])
             self._time = max(self._time, since)
         self._seen, self._begins, self._stamped_at = file.seen, file.begins, time.time()
         self._observer, self._is_in_gap = Observer(self._state, self._rules, known), True
@@ -245,11 +245,13 @@ class Recorder:
         self._scribe, known = Scribe(file, key), Known(file.seen)
         if not self._has_started and self.now() - file.seen / MICROSECONDS > _DISTRUST:
             self._trusted_from = time.monotonic() + _DISTRUST
-        for part, name, raw in file.load():
+        for part, name, moment, raw in file.load():
             if part.kind.name == FEEDS:
                 known.feeds[part.kind.source, part.scope, name] = msgspec.json.decode(raw, type=FeedRecord)
             elif part.kind.name == KINDS:
                 known.kinds.append((part.kind.source, name))
+            elif msgspec.json.decode(raw, type=GapRecord).reason:  # the write that was to end it was cut short
+                known.seen, known.is_in_gap = min(known.seen, moment), True
         known.partitions = [key for key, part in file.partitions.items() if part.heads and key[1] not in RESERVED]
         file.make_room()
         return known

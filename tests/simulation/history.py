@@ -240,7 +240,8 @@ class Historian:
             require(latest.get(key, old) == old != new, "history has no noise", change)
             require(new is None or new.load >= loads.get(key, -math.inf), "history is in order", change)
             require(change.type != "removed" or world.went_after(key, change.old), "never evicts on doubt", change)
-            if change.type in ("updated", "removed") and not self._clock.has_jumped:
+            is_birth = change.type == "added" and not world.may_forget(key)
+            if (is_birth or change.type in ("updated", "removed")) and not self._clock.has_jumped:
                 since = (change.after or change.time).timestamp() - _EPOCH - self._process.max_age
                 require(world.was_true(key, change.old, since), "history dates a change truly", change)
             latest[key], loads[key] = new, (new or old).load

@@ -37,6 +37,9 @@ def test_the_promises_hold(seed):
         (1250, KubernetesSystem),
         (3053, JujuSystem),
         (5413, JujuSystem),
+        (4892, ControlSystem),
+        (7269, JujuSystem),
+        (20014, KubernetesSystem),
     ],
 )
 def test_they_hold_in_rare_cases(seed, system):
