@@ -80,8 +80,9 @@ class Observer:
         self._to_examine: set[tuple[str, str | None]] = set()
         near: dict[tuple[str, str], list[tuple[Sequence[str] | None, int]]] = {}
         for key, record in known.feeds.items():
-            if record.frame.readable:
-                near.setdefault(key[:2], []).append((record.frame.kinds, self._live_until[key]))
+            # One that has delivered nothing reports no kind, but may stand for the shard that a partition is in.
+            kinds = record.frame.kinds if record.frame.readable else ()
+            near.setdefault(key[:2], []).append((kinds, self._live_until[key]))
         for source, kind, scope in known.partitions:
             feeds = near.get((source, scope), []) + near.get((source, ""), [])
             times = [time for kinds, time in feeds if kinds is None or kind in kinds] or [time for _, time in feeds]

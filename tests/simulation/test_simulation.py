@@ -39,6 +39,7 @@ def test_the_promises_hold(seed):
         (5413, JujuSystem),
         (4892, ControlSystem),
         (7269, JujuSystem),
+        (15419, ShardedSystem),
         (20014, KubernetesSystem),
     ],
 )
