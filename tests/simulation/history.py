@@ -16,6 +16,7 @@ from cachewatch import BadQuery, History, NotReady
 from cachewatch.history import _file, _recorder
 from cachewatch.history._file import HistoryFile
 from cachewatch.history._recorder import Recorder
+from cachewatch.reading import engine_of
 from cachewatch.tasks import WALL_CLOCK
 
 from . import checks
@@ -182,9 +183,17 @@ class Historian:
         is_new = self._clock.is_new()
         sight = self._sight(self._process.cache, time, source)
         await trio.sleep(4e-6)
-        if is_new and sight == self._sight(self._process.cache, time, source):
+        if is_new and not self._is_in_a_short_batch() and sight == self._sight(self._process.cache, time, source):
             sight.was_well = not (self._slow or self._full) and trio.current_time() >= self._well_from
+            if self._process.cache is not None:  # history calls the middle of a long batch stale
+                sight.was_well &= engine_of(self._process.cache).state.at_boundary()
             self._sights.append(sight)
+
+    def _is_in_a_short_batch(self):
+        """History gives all of such a batch the time of its end."""
+        recorder = self._recorder
+        is_held = recorder and recorder._observer and recorder._observer.is_waiting
+        return is_held and recorder._microseconds() - recorder._held_since <= _recorder._SLOW_BATCH
 
     def _sight(self, reader, time, source):
         try:
