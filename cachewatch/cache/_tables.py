@@ -136,8 +136,8 @@ class FeedState:
         """The feeds whose health stands for the rows that this one owns in the partition."""
         return [self]
 
-    def proves_deletion(self) -> bool:
-        """Whether another object under a name that it holds is the successor, so that the first was deleted."""
+    def proves_deletion(self, row: Row) -> bool:
+        """Whether another object under this row's name is its successor, so that the first was deleted."""
         return True
 
     def shows(self, partition: Partition) -> bool:

@@ -184,7 +184,7 @@ class Writer:
             old.feed, old.generation, old.digest = feed, feed.generation, digest
             return None
         if replaced:
-            self._set(partition, name, old, None, Removed if feed.proves_deletion() else Forgotten)
+            self._set(partition, name, old, None, Removed if feed.proves_deletion(old) else Forgotten)
             old = None
         if scope_name and table.source.scope_names.get(scope) != scope_name:
             table.source.name_scope(scope, scope_name)

@@ -21,6 +21,7 @@ from cachewatch.cache import (
     Partition,
     Put,
     Remove,
+    Row,
     Shard,
     SourceState,
     State,
@@ -55,7 +56,7 @@ class StandIn(FeedState):
     shard: Shard | None = None
     #: The kinds that its stream has described.
     described: set[str] = attrs.Factory(set)
-    #: The snapshot under way is from a warm start, and so may be older than what is held here.
+    #: Its last snapshot was from a warm start. That, and the changes replayed after it, may be older than our rows.
     may_rewind: bool = False
 
     def behind(self, partition: Partition) -> list[FeedState]:
@@ -69,8 +70,8 @@ class StandIn(FeedState):
         scopes = {getattr(op, "scope", None) or "" for op in ops}
         return {scope for scope in scopes if not self.source.may_be_in(self.shard, scope)}
 
-    def proves_deletion(self) -> bool:
-        return not self.may_rewind
+    def proves_deletion(self, row: Row) -> bool:
+        return not self.may_rewind or row.generation == self.generation
 
 
 def _carrier_for(link: FeedState) -> FeedState:
@@ -216,7 +217,6 @@ class CarriedSources:
                 else:
                     self._state.drop_feed(feed)
             stand_in = stand_in_of(source, self._link)
-            stand_in.may_rewind = False
             if stand_in.shard:
                 self._mark_missing(source, stand_in.shard)
             yield from self._drop_undescribed_kinds(source)

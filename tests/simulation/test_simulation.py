@@ -40,6 +40,7 @@ def test_the_promises_hold(seed):
         (4892, ControlSystem),
         (7269, JujuSystem),
         (15419, ShardedSystem),
+        (17106, KubernetesSystem),
         (20014, KubernetesSystem),
     ],
 )
