@@ -267,6 +267,11 @@ class Observer:
                     # An undecodable one may go, or come back as the cache has it, with no change to tell of it.
                     if contents.absence is not None and not contents.spared:
                         del scopes[scope][kind]
+                elif source is not None and kind in source.tables:
+                    # A link may have named a feed that has been stale for longer than the link itself.
+                    late = [feed for feed in late_feeds(all_reporters(source.tables[kind], scope)) if feed.readable]
+                    times = [after, *(self._live_until.get(_key_of(feed)) for feed in late)]
+                    scopes[scope][kind] = min((time for time in times if time is not None), default=None)
             if not scopes[scope]:
                 del scopes[scope]
         if not scopes:

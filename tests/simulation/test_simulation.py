@@ -41,6 +41,7 @@ def test_the_promises_hold(seed):
         (7269, JujuSystem),
         (15419, ShardedSystem),
         (17106, KubernetesSystem),
+        (31743, ShardedSystem),
         (20014, KubernetesSystem),
     ],
 )
