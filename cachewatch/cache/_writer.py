@@ -183,7 +183,7 @@ class Writer:
         if old is not None and same:
             old.feed, old.generation, old.digest = feed, feed.generation, digest
             return None
-        if replaced:
+        if old is not None and replaced:
             self._set(partition, name, old, None, Removed if feed.proves_deletion(old) else Forgotten)
             old = None
         if scope_name and table.source.scope_names.get(scope) != scope_name:
