@@ -198,9 +198,9 @@ async def test_a_reconciler_gets_its_class(kube_lab, kube_namespace, maps, put):
     async with InlineStore() as store, open_control(control, source, store=store):
         await until(lambda: seen)
         put("b", "2")
-        await until(lambda: len(seen) > 1 and mapped)
+        await until(lambda: "b" in dict(seen) and mapped)
         kube_lab.delete(f"{maps}/a")
-        await until(lambda: seen[-1][0] == "gone")
+        await until(lambda: "gone" in dict(seen))  # a retry of the other may come after it
     assert dict(seen) == {"a": Sized(Sizes("1")), "b": Sized(Sizes("2")), "gone": Sized(Sizes("1"))}
     assert ("b", None) not in seen
     assert set(mapped) == {ConfigMap}
