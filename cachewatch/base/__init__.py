@@ -58,7 +58,9 @@ from ._settings import (
     check_takes,
     format_duration,
     is_async,
+    is_chosen,
     parse_duration,
+    split_patterns,
 )
 from ._text import (
     decode_text,
@@ -124,6 +126,7 @@ __all__ = [
     "format_time",
     "forms",
     "is_async",
+    "is_chosen",
     "join_keys",
     "leaves",
     "load_on_use",
@@ -139,6 +142,7 @@ __all__ = [
     "read_small_file",
     "read_tokens",
     "some_of",
+    "split_patterns",
     "suggest",
     "syntax_hint",
     "text_decoder",

@@ -1,6 +1,6 @@
-"""Durations, sizes and paths, and checks of single values.
+"""Durations, sizes, paths and lists of patterns, and checks of single values.
 
-Each gives the value back, or raises a `ConfigError` that names the setting.
+A check gives the value back, or raises a `ConfigError` that names the setting.
 """
 
 import functools
@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -135,3 +136,14 @@ def check_at_most_one(**given: object) -> None:
     names = [name for name, value in given.items() if value is not None]
     if len(names) > 1:
         raise ConfigError(names[1], f"expected either {names[0]} or {names[1]}, not both")
+
+
+def split_patterns(patterns: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Those that choose, and those that exclude with "!". Without any of the first, all the rest are chosen."""
+    wanted = [pattern for pattern in patterns if not pattern.startswith("!")]
+    return wanted or ["*"], [pattern[1:].strip() for pattern in patterns if pattern.startswith("!")]
+
+
+def is_chosen(name: str, patterns: Sequence[str]) -> bool:
+    is_wanted, is_excluded = (any(fnmatchcase(name, each) for each in some) for some in split_patterns(patterns))
+    return is_wanted and not is_excluded

@@ -7,10 +7,10 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from cachewatch.base import BadQuery, ConfigError, some_of, suggest
+from cachewatch.base import BadQuery, ConfigError, is_chosen, some_of, split_patterns, suggest
 from cachewatch.cache import UUID, Kind, Query, Selection, SourceState, State, refers_to
 from cachewatch.control import STORE_SOURCE
-from cachewatch.kubernetes import Object, is_chosen, may_be_same_resource, told_type
+from cachewatch.kubernetes import Object, may_be_same_resource, told_type
 
 from ._sources import ConfiguredSource
 
@@ -112,7 +112,7 @@ def _offers(source: ConfiguredSource) -> list[_Offer]:
     table = source.setting.raw
     if source.type == "kubernetes":
         entries = [table | ({"name": each} if isinstance(each, str) else each) for each in table["resources"]]
-        excluded = [each["name"][1:] for each in entries if each["name"].startswith("!")]
+        _, excluded = split_patterns([each["name"] for each in entries])
         return [
             _Offer(source.name, each["name"], each.get("namespaces") or None, excluded=excluded)
             for each in entries

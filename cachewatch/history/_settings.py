@@ -4,7 +4,18 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from cachewatch.base import BadQuery, ConfigError, Duration, PathLike, Size, Text, check_size, checked, parse_duration
+from cachewatch.base import (
+    BadQuery,
+    ConfigError,
+    Duration,
+    PathLike,
+    Size,
+    Text,
+    check_size,
+    checked,
+    parse_duration,
+    split_patterns,
+)
 from cachewatch.cache import Kind
 from cachewatch.cache.fields import parse_path
 
@@ -53,9 +64,7 @@ class Rules:
         if self.max_size < _LEAST_SIZE:
             raise ConfigError("max_size", f"expected at least 1MiB, got {max_size!r}")
         self.directory = directory
-        patterns = [pattern.strip().lower() for pattern in kinds]
-        self._wanted = tuple(pattern for pattern in patterns if not pattern.startswith("!")) or ("*",)
-        self._unwanted = tuple(pattern[1:].strip() for pattern in patterns if pattern.startswith("!"))
+        self._wanted, self._unwanted = split_patterns([pattern.strip().lower() for pattern in kinds])
         self._ignored = tuple(map(_kind_and_path, ignore))
 
     def keeps(self, kind: Kind[Any]) -> bool:

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
         object_of as object_of,
         without_nulls as without_nulls,
     )
-    from ._patterns import is_chosen as is_chosen
     from ._requests import EvictionRefused, Requests as Requests, choose_cluster as choose_cluster, text_at as text_at
     from ._source import Source
 else:  # a replica needs the entities, but no client
@@ -41,7 +40,6 @@ else:  # a replica needs the entities, but no client
         _blocking=["BlockingClient"],
         _catching_up=["has_passed"],
         _client=["Client"],
-        _patterns=["is_chosen"],
         _manifests=["is_model", "manifest_of", "object_of", "without_nulls"],
         _requests=["EvictionRefused", "Requests", "choose_cluster", "text_at"],
         _source=["Source"],

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 import attrs
 
+from cachewatch.base import is_chosen, split_patterns
 from cachewatch.cache import parse_labels
 
 from ._feed import Watched
@@ -20,7 +21,7 @@ def choose_resources(entries: Sequence[Watched], served: Sequence[Resource]) -> 
     yield from ((entry, resource) for entry, resource in named if resource and not entry.is_pattern)
     taken = {_SAME_OBJECTS.get(resource.name, resource.name) for _, resource in named if resource}
     patterns = [entry for entry in entries if entry.is_pattern]
-    excluded = [entry.name[1:].lower() for entry in patterns if entry.name.startswith("!")]
+    _, excluded = split_patterns([entry.name.lower() for entry in patterns])
     for resource in served:  # its preferred version comes first
         objects = _SAME_OBJECTS.get(resource.name, resource.name)
         if objects in taken or (resource.verbs and "list" not in resource.verbs):
@@ -33,13 +34,6 @@ def choose_resources(entries: Sequence[Watched], served: Sequence[Resource]) -> 
 
 def _matches(resource: Resource, pattern: str) -> bool:
     return fnmatchcase(resource.name, pattern) or pattern in resource.categories
-
-
-def is_chosen(namespace: str, patterns: Sequence[str]) -> bool:
-    """Those that start with "!" exclude. Without any other, all the rest are chosen."""
-    wanted = [pattern for pattern in patterns if not pattern.startswith("!")] or ["*"]
-    excluded = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
-    return any(fnmatchcase(namespace, it) for it in wanted) and not any(fnmatchcase(namespace, it) for it in excluded)
 
 
 def choose_namespaces(entry: Watched, namespaces: Mapping[str, Mapping[str, str]]) -> list[str]:
