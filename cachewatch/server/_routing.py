@@ -192,6 +192,8 @@ class Served:
     """For tasks that live as long as the server."""
     job_views: Callable[[], Mapping[str, Any]] | None = None
     """Loads the page's views of jobs, which only a daemon has."""
+    past_places: trio.Semaphore = attrs.field(init=False, factory=lambda: trio.Semaphore(_PAST_ANSWERS_AT_ONCE))
+    """An answer about the past keeps its moment in memory, so the routes and the page take turns at these few."""
     publisher: Publisher = attrs.field(init=False)
     """The one log of changes, with the snapshots and encodings that its readers share."""
 
@@ -374,11 +376,11 @@ def _unauthorized(token: str) -> HTTPError:
 
 
 class Application:
-    def __init__(self, routes: Iterable[Route], guard: Guard) -> None:
+    def __init__(self, routes: Iterable[Route], guard: Guard, past_places: trio.Semaphore) -> None:
         self._router = Router(routes)
         self._guard = guard
         self._turns = Turns(0.002)
-        self._past_places = trio.Semaphore(_PAST_ANSWERS_AT_ONCE)
+        self._past_places = past_places
 
     async def __call__(self, request: Request) -> Response:
         try:
@@ -419,7 +421,7 @@ class Application:
         return response
 
     async def _answer_past(self, route: Route, request: Request) -> Response:
-        """An answer keeps its moment in memory until it has been sent, so only a few are under way at once."""
+        """The answer keeps its place until it has been sent."""
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(self._past_places)
             response = await route.handler(request)

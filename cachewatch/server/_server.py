@@ -167,9 +167,9 @@ class Sockets:
         async with open_background() as nursery:
             served = Served(cache, registry, self._settings, nursery, job_views)
             routes = [*(route for make_routes in ROUTES for route in make_routes(served)), *extra_routes]
-            yield Server(*[self._start(nursery, each, routes) for each in self._sockets])
+            yield Server(*[self._start(served, each, routes) for each in self._sockets])
 
-    def _start(self, nursery: trio.Nursery, bound: _Socket, routes: Sequence[Route]) -> str:
+    def _start(self, served: Served, bound: _Socket, routes: Sequence[Route]) -> str:
         """Start answering at one address, and return its URL."""
         settings, credentials, address = self._settings, self._credentials, bound.address
         if bound.probes_only:
@@ -183,9 +183,9 @@ class Sockets:
         )
         is_tcp = isinstance(address, TCPAddress)
         tls = credentials.certificate.context if credentials.certificate and is_tcp else None
-        acceptor = Acceptor(Application(routes, guard), settings.max_connections, tls)
+        acceptor = Acceptor(Application(routes, guard, served.past_places), settings.max_connections, tls)
         for listener in bound.listeners:
-            nursery.start_soon(acceptor.run, listener)
+            served.nursery.start_soon(acceptor.run, listener)
         if credentials.tokens and not (tls or address.is_local or bound.probes_only):
             log.warning("%s has no TLS, so tokens cross the network in the clear; set tls_cert_file", address)
         return f"{'https' if tls else 'http'}://{address}" if is_tcp else str(address)

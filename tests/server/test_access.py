@@ -110,7 +110,8 @@ async def test_a_stream_ends_when_its_token_is_revoked(tokens, autojump_clock):
 
     sent = []
     guard = Guard(parse_address("127.0.0.1:0", "listen"), TokenFile(tokens, "token_file"), None, ())
-    response = await Application([Route("GET", "/", handler)], guard)(request_with(authorization="Bearer first"))
+    application = Application([Route("GET", "/", handler)], guard, trio.Semaphore(1))
+    response = await application(request_with(authorization="Bearer first"))
     with pytest.raises(HTTPError, match="not valid"):
         await response.stream(send)
     assert len(sent) == 2

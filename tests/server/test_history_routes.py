@@ -5,9 +5,11 @@ import json
 
 import jsonschema
 import pytest
+import trio
+import trio.testing
 
 import cachewatch
-from cachewatch.server import open_server
+from cachewatch.server import Response, Route, open_server
 from cachewatch.server._page_routes import description
 from cachewatch.tasks import WALL_CLOCK
 from tests.server.test_openapi import closed
@@ -68,6 +70,35 @@ async def test_a_watch_at_a_time_gives_the_state_and_ends(tmp_path):
     frames = list(map(json.loads, answer.text.splitlines()))
     assert {frame["name"] for frame in frames if frame["type"] == "added"} == {"a", "c"}
     assert frames[-1]["type"] == "synced"
+
+
+async def test_the_page_waits_for_the_past_behind_the_same_few_as_the_routes():
+    under_way, release, received = trio.Semaphore(0), trio.Event(), bytearray()
+
+    async def slow(request):
+        under_way.release()
+        await release.wait()
+        return Response()
+
+    async def ask_page(url, task_status):
+        async with await trio.open_tcp_stream("127.0.0.1", int(url.rpartition(":")[2])) as stream:
+            await stream.send_all(b"GET /page/api/pulse?at=1m HTTP/1.0\r\n\r\n")
+            received.extend(await stream.receive_some())  # the head goes out before the view runs
+            task_status.started()
+            async for data in stream:
+                received.extend(data)
+
+    routes = [Route("GET", "/slow", slow, parameters=("at",))]
+    async with served([], routes=routes) as server, trio.open_nursery() as clients:
+        for _ in range(4):
+            clients.start_soon(server.get, "/slow?at=1m")
+            await under_way.acquire()
+        await clients.start(ask_page, server.url)
+        await trio.testing.wait_all_tasks_blocked()
+        was_answered = b"version" in received
+        release.set()
+    assert not was_answered
+    assert b"version" in received
 
 
 @pytest.mark.parametrize("order", ["oldest", "newest"])

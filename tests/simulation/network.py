@@ -137,7 +137,7 @@ class Daemons(System):
                 served = Served(cache, None, Settings(), nursery)
                 cache.publisher = served.publisher
                 guard = Guard(TCPAddress("127.0.0.1", 1), None, None, (), allow_anonymous=False)
-                routes = Application([*watch_routes(served), *kubernetes_routes(served)], guard)
+                routes = Application([*watch_routes(served), *kubernetes_routes(served)], guard, served.past_places)
                 async with self.network.serving(name, routes):
                     await self.serve(process, cache)
 

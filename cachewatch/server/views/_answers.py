@@ -33,7 +33,6 @@ _SLICE_SECONDS = 0.003
 _LARGEST_ANSWER = 4 * 2**20
 _KEPT_SIZE = 16 * 2**20
 _ENTRY_SIZE = 2000
-_PAST_AT_ONCE = 4
 #: The share of the daemon's time that keeping all followed views current may take.
 _SHARE = 0.2
 #: In seconds: how long an answer serves at the least, at the most, and while the cache stands still.
@@ -104,7 +103,6 @@ class Answers:
     def __init__(self, served: Served, views: Mapping[str, View]) -> None:
         self._served, self._views = served, views
         self._kept: dict[str, _Shared] = {}  # the last asked for comes last
-        self._past_places = trio.Semaphore(_PAST_AT_ONCE)
         self._followed, self._tidied = 1, -math.inf
 
     async def handle(self, request: Request) -> Response:
@@ -163,7 +161,7 @@ class Answers:
         self._tidy(shared.ended)
 
     async def _run(self, view: View, request: Request) -> Data:
-        places = self._past_places if request.query.all("at") else nullcontext()
+        places = self._served.past_places if request.query.all("at") else nullcontext()
         async with places, self._served.as_asked(request) as cache:
             look = Look(self._served, engine_of(cache), request.query)
             work = view(look)
