@@ -50,11 +50,27 @@ class Known:
     kinds: list[tuple[str, str]] = attrs.Factory(list)
     feeds: dict[_FeedKey, FeedRecord] = attrs.Factory(dict)
 
+    def live_until(self, record: FeedRecord) -> int:
+        return self.seen if record.live_until is None else record.live_until
+
+    def vouched_for(self) -> Iterable[tuple[PartitionKey, int]]:
+        """Each partition, and until when all the feeds that may have reported it were live."""
+        near: dict[tuple[str, str], list[FeedRecord]] = {}
+        for key, record in self.feeds.items():
+            near.setdefault(key[:2], []).append(record)
+        for source, kind, scope in self.partitions:
+            feeds = near.get((source, scope), []) + near.get((source, ""), [])
+            # One that has delivered nothing reports no kind, but may stand for the shard that a partition is in.
+            own = [it for it in feeds if it.frame.readable and (it.frame.kinds is None or kind in it.frame.kinds)]
+            # With no feed on record, an earlier run never heard of it either, and so can't vouch for any time.
+            yield (source, kind, scope), min(map(self.live_until, own or feeds), default=EVER)
+
 
 @attrs.define(eq=False)
 class _Route:
     place: Place
     feeds: Sequence[FeedState] = ()
+    late: Sequence[FeedState] = ()
     kept: bool = False
     followed: bool = False
 
@@ -72,29 +88,17 @@ class Observer:
         self._feeds: dict[_FeedKey, object] = dict.fromkeys(known.feeds)  # how each stood when it was last told
         self._readable = {key for key, record in known.feeds.items() if record.frame.readable}
         #: Of the feeds that are not live: when they last were.
-        self._live_until = {
-            key: known.seen if record.live_until is None else record.live_until for key, record in known.feeds.items()
-        }
+        self._live_until = {key: known.live_until(record) for key, record in known.feeds.items()}
         #: By source, scope and kind: the partitions that history may differ on, and since when.
         self._behind: dict[str, dict[str, dict[str, int | None]]] = {}
         self._to_examine: set[tuple[str, str | None]] = set()
-        near: dict[tuple[str, str], list[tuple[Sequence[str] | None, int]]] = {}
-        for key, record in known.feeds.items():
-            # One that has delivered nothing reports no kind, but may stand for the shard that a partition is in.
-            kinds = record.frame.kinds if record.frame.readable else ()
-            near.setdefault(key[:2], []).append((kinds, self._live_until[key]))
-        for source, kind, scope in known.partitions:
-            feeds = near.get((source, scope), []) + near.get((source, ""), [])
-            times = [time for kinds, time in feeds if kinds is None or kind in kinds] or [time for _, time in feeds]
-            # With no feed on record, an earlier run never heard of it either, and so can't vouch for any time.
-            self._fall_behind((source, kind, scope), min(times, default=EVER))
+        for key, after in known.vouched_for():
+            self._fall_behind(key, after)
         for source_state in state.sources.values():
             for table in source_state.tables.values():
                 for scope in table.partitions if self._judge(table.kind)[0] else ():
                     route = self._route(table, scope)
-                    times = [self._live_until.get(_key_of(feed), self._first_seen(feed, EVER)) for feed in route.feeds]
-                    after = route.place.after
-                    self._fall_behind(route.place.key, min(times, default=None) if after is None else after)
+                    self._fall_behind(route.place.key, self._unseen_since([*route.feeds, *route.late]))
 
     @property
     def is_waiting(self) -> bool:
@@ -227,6 +231,11 @@ class Observer:
         )
         return [Note((key[0], FEEDS, key[1]), key[2], record)]
 
+    def _unseen_since(self, feeds: Iterable[FeedState], known: int | None = None) -> int | None:
+        """What these feeds tell next may have happened at any time since the first of them was last live."""
+        times = [self._live_until.get(_key_of(feed), self._first_seen(feed, EVER)) for feed in feeds]
+        return min(times if known is None else [known, *times], default=None)
+
     def _first_seen(self, feed: FeedState, time: int) -> int:
         """What a new feed finds came about after the feed that found it last saw no such scope."""
         if feed.parent is None or feed.scope is None or (parent := feed.source.feeds.get(feed.parent)) is None:
@@ -243,10 +252,9 @@ class Observer:
         followed = not late
         if not feeds:
             late = [f for f in source.feeds_of_scope(None) if (f.discovers or f.carries) and status_of(f) != "live"]
-        after = min((self._live_until.get(_key_of(feed), EVER) for feed in late), default=None)
-        key = source.name, table.kind.name, scope
+        key, after = (source.name, table.kind.name, scope), self._unseen_since(late)
         place = Place(key, table, printable(source.scope_name(scope) or ""), _view(source, feeds), ignored, after)
-        route = self._routes[key] = _Route(place, feeds, kept, kept and followed)
+        route = self._routes[key] = _Route(place, feeds, late, kept, kept and followed)
         return route
 
     def _fall_behind(self, key: PartitionKey, after: int | None) -> None:
@@ -270,8 +278,7 @@ class Observer:
                 elif source is not None and kind in source.tables:
                     # A link may have named a feed that has been stale for longer than the link itself.
                     late = [feed for feed in late_feeds(all_reporters(source.tables[kind], scope)) if feed.readable]
-                    times = [after, *(self._live_until.get(_key_of(feed)) for feed in late)]
-                    scopes[scope][kind] = min((time for time in times if time is not None), default=None)
+                    scopes[scope][kind] = self._unseen_since(late, after)
             if not scopes[scope]:
                 del scopes[scope]
         if not scopes:
