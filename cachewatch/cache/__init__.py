@@ -25,15 +25,16 @@ from ._changes import (
 )
 from ._coverage import EVERYTHING, FILTERED, Coverage, Shard, ShardSetting, admits, parse_shard
 from ._differences import Difference, differences, path_to
-from ._display import Display, Tie
 from ._kind import (
     REDACTED,
+    Display,
     FrozenDict,
     FrozenList,
     Hide,
     IndexFunction,
     Kind,
     Sampling,
+    Tie,
     Unconvertible,
     Withheld,
     as_json_has_it,

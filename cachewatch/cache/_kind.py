@@ -1,17 +1,16 @@
-"""How a kind of entity describes itself to the cache, and how its values are made immutable."""
+"""How a kind of entity describes itself to the cache and the page, and how its values are made immutable."""
 
 import copy
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, ClassVar, Generic, NoReturn, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import attrs
 import msgspec
 
 from cachewatch.base import BadQuery, ConfigError
 
-from ._display import Display
 from .fields import Columns, check_path, columns_named, field_names, parse_path, texts_at
 
 V = TypeVar("V")
@@ -67,6 +66,45 @@ class Sampling:
     #: For messages: what a reading is called, and what goes unchecked where none can be asked for.
     reading: str
     when_off: str
+
+
+class Tie(NamedTuple):
+    """Other entities of the same source. Ties with one title make one list."""
+
+    title: str
+    #: Empty for every kind.
+    kinds: tuple[str, ...]
+    #: Of the one entity that it leads to. Without it, all in the scopes are tested, so the test must be cheap.
+    name: str | None = None
+    test: Callable[[Any], bool] | None = None
+    #: None for every scope; by default, the entity's own.
+    scopes: tuple[str, ...] | None = ()
+    #: What to call the named entity if the cache lacks it.
+    label: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class Display:
+    """What a kind tells the page beyond its columns. Its functions take values as the cache holds them."""
+
+    title: str = ""
+    #: Kinds with a rank come first in a scope, lowest first.
+    rank: int | None = None
+    ties: Callable[[Any], Iterable[Tie]] = lambda value: ()
+    #: The entity of the same kind and scope that this one is listed under.
+    under: Callable[[Any], str | None] | None = None
+    #: Words to set beside its name.
+    marks: Callable[[Any], Iterable[str]] = lambda value: ()
+    #: The Unix time of its status, for lists of several kinds.
+    time: Callable[[Any], float | None] = lambda value: None
+    #: Whether a list of ties has the latest first, rather than the worst.
+    by_time: bool = False
+    #: Wide columns that its table shows all the same.
+    wide: tuple[str, ...] = ()
+    #: The columns whose cells name an entity, with its kind and its scope; None for the same scope.
+    links: Mapping[str, tuple[str, str | None]] = {}
+    #: A column that counts its healthy members: the heading, their kind, and the name that a member belongs to.
+    members: tuple[str, str, Callable[[Any], str]] | None = None
 
 
 class Kind(Generic[V]):

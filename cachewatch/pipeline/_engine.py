@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 import secrets
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -20,18 +21,19 @@ from cachewatch.cache import (
     Key,
     Page,
     Query,
+    Schema,
     Selection,
     State,
     Steps,
     Writer,
+    is_reachable,
     read_page,
     schemas_are_coming,
 )
-from cachewatch.tasks import Portal, Turns, wall_clock
+from cachewatch.tasks import Portal, Turns, call_soon, wall_clock
 
 from ._controller import Call, Controller, Envelope, Flush
 from ._gate import Gate, Gatekeeper, ReadinessRule
-from ._schemas import SchemaFetcher
 from ._source import Feed, Source, check_feeds, check_sources
 from ._supervisor import Supervisor
 
@@ -41,6 +43,7 @@ T = TypeVar("T")
 
 #: Each holds lists as long as what it scans, and none waits for a client.
 _SCANS_AT_ONCE = 8
+_SCHEMA_TIMEOUT = 5.0
 
 
 @attrs.frozen
@@ -275,3 +278,48 @@ class Engine:
                 self._on_batch(AppliedBatch(feed.source.name, feed.name, self.state.revision))
             except Exception:
                 log.exception("on_batch failed")
+
+
+class SchemaFetcher:
+    def __init__(
+        self,
+        state: State,
+        sources: Callable[[], list[Source]],
+        until: Callable[[Callable[[], object]], Awaitable[None]],
+        settle: Callable[[None], None],
+    ) -> None:
+        self._state, self._sources, self._until, self._settle = state, sources, until, settle
+        self._send, self._wanted = trio.open_memory_channel[tuple[str, str]](math.inf)  # one for each table at most
+        self.token: trio.lowlevel.TrioToken | None = None
+
+    def take_requests(self) -> None:
+        token = self.token = trio.lowlevel.current_trio_token()
+        self._state.schemas.fetch = lambda source, kind: call_soon(token, self._send.send_nowait, (source, kind))
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            async for source, kind in self._wanted:
+                nursery.start_soon(self._renew, source, kind)
+
+    async def _renew(self, source: str, kind: str) -> None:
+        state = self._state
+        learnt = state.schemas[source, kind]
+        await self._until(
+            lambda: all(is_reachable(table) for table in state.tables(kind, None) if table.source.name == source)
+        )
+        schema = learnt.schema
+        try:
+            with trio.fail_after(_SCHEMA_TIMEOUT):
+                schema = await self._fetch(source, kind)
+        except Exception as error:  # the last one stays
+            log.info("cannot fetch the schema of %s/%s: %s", source, kind, describe_error(error))
+        with state.lock:
+            learnt.schema, learnt.tried_at, learnt.fetching = schema, state.clock(), False
+            state.layout += 1
+            self._settle(None)
+
+    async def _fetch(self, name: str, kind: str) -> Schema | None:
+        held = self._state.sources[name]
+        owner = held.carrier.source.name if held.carrier else name
+        [source] = [source for source in self._sources() if source.name == owner]
+        return await source.fetch_schema(name, held.tables[kind].kind)

@@ -7,8 +7,19 @@ from cachewatch.base import load_on_use
 from ._cache import Cache
 from ._gauges import Gauge, Meters
 from ._log import LOG_SIZE, ChangeLog, Entry
-from ._past import Gap, PastChange, PastChanges
-from ._reader import FeedHealth, Listing, Reader, Readiness, SourceHealth, engine_of, listing, past_of
+from ._reader import (
+    FeedHealth,
+    Gap,
+    Listing,
+    PastChange,
+    PastChanges,
+    Reader,
+    Readiness,
+    SourceHealth,
+    engine_of,
+    listing,
+    past_of,
+)
 from ._sieve import Sieve
 from ._wait import Blocked, Steady, WaitFailed, WaitTimeout, all_of, any_of, at_least, gone
 from ._watch import AnyThreadWatch, Subscription, ThreadWatch, Watch

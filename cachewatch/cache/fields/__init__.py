@@ -25,6 +25,5 @@ from ._columns import (
     usual_health,
 )
 from ._expression import CelTest, Expression, cel_program, parse_expr
-from ._paths import LazyView, Path, as_text, field_names, flat, is_position, parse_path, texts_at, values_at
+from ._paths import LazyView, Path, Template, as_text, field_names, flat, is_position, parse_path, texts_at, values_at
 from ._schemas import Claim, Learnt, Node, Schema, Schemas, check_path
-from ._templates import Template

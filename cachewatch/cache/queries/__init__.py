@@ -26,6 +26,19 @@ from ._certainty import (
 from ._checks import JUST_FETCHED, is_reachable, schemas_are_coming
 from ._query import Filters, Query, Requirement, check_function, parse_labels
 from ._reach import reach_of
-from ._reads import Page, count_rows, get_row, layouts, list_rows, read_page, selected_rows, served_entity, served_row
+from ._reads import (
+    Page,
+    TypedChanges,
+    as_asked,
+    asks_for_class,
+    count_rows,
+    get_row,
+    layouts,
+    list_rows,
+    read_page,
+    rows_as_asked,
+    selected_rows,
+    served_entity,
+    served_row,
+)
 from ._selection import Selection, Turn, describe_key
-from ._typed import TypedChanges, as_asked, asks_for_class, rows_as_asked
