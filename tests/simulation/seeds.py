@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import random
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -35,12 +36,14 @@ def simulate(seed, system=None):
     scheduler = trio._core._run
     scheduler._r.seed(seed)
     _retry.jitter_source.seed(seed)
+    random_bytes = random.Random(f"ids {seed}").randbytes
     with (
         tempfile.TemporaryDirectory(dir=_IN_MEMORY) as directory,
         mock.patch.object(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
         mock.patch.object(trio.to_thread, "run_sync", inline),  # virtual time would run on while a thread works
         mock.patch.object(trio.testing.MockClock, "current_time", lambda clock: clock._virtual_base),  # only quicker
-        mock.patch.object(os, "fsync", lambda _: None),
+        mock.patch.multiple(os, fsync=lambda _: None, urandom=random_bytes),  # ids decide the order of some work
+        mock.patch.object(random, "_urandom", random_bytes),
         mock.patch.object(_translator, "SLICE", 2),
         mock.patch.object(_watch, "BUFFER", 2),
         mock.patch.object(_log, "CAPACITY", 40),
