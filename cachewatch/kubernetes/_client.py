@@ -22,10 +22,9 @@ from cachewatch.reading import Reader, engine_of
 from cachewatch.tasks import Portal
 
 from ._catching_up import CatchUp
-from ._classes import type_of
-from ._manifests import is_model, manifest_of, object_of, plain, with_changes
+from ._manifests import is_model, manifest_of, plain, type_of, with_changes
 from ._object import Object
-from ._requests import Requests, text_at
+from ._requests import Requests, object_of, text_at
 from .api import Resource, Verb
 
 T = TypeVar("T")

@@ -20,7 +20,8 @@ from cachewatch.pipeline import Feed, Sink, attempt_of
 from cachewatch.tasks import Backoff, jittered
 
 from . import api
-from ._object import Object, ObjectKind, version_number
+from ._kind import ObjectKind
+from ._object import Object, version_number
 from ._wire import Page, Transform, Translation, Unreadable, read_event, read_page
 from .api import MAX_ANSWER_SIZE, Client, Params, Resource
 

@@ -4,6 +4,8 @@ import base64
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
+import msgspec
+
 from cachewatch.base import (
     AlreadyExists,
     ConfigError,
@@ -21,11 +23,15 @@ from cachewatch.cache import at
 from cachewatch.pipeline import Engine
 
 from . import api
-from ._object import Object, ObjectKind
+from ._kind import ObjectKind
+from ._manifests import manifest_of
+from ._object import Object
 from ._source import Source
 from .api import Resource, Verb
 
 T = TypeVar("T")
+
+_OBJECTS = ObjectKind("objects")
 
 
 class EvictionRefused(StoreError):
@@ -138,6 +144,18 @@ def choose_cluster(clusters: Mapping[str, T], source: str | None) -> T:
     if len(clusters) > 1:
         raise ConfigError("source", f"expected it to say which cluster is meant, of {some_of(sorted(clusters))}")
     return next(iter(clusters.values()))
+
+
+def object_of(value: object, field: str) -> Object:
+    if isinstance(value, Object):
+        return value
+    try:
+        found = _OBJECTS.decode(manifest_of(value, field))
+        if found.kind and found.api_version:
+            return found
+    except (KeyError, msgspec.ValidationError):
+        pass
+    raise InvalidRecord(field, "expected a Kubernetes object, with its apiVersion, kind and metadata.name")
 
 
 def text_at(manifest: dict[str, Any], path: str) -> str:

@@ -1,16 +1,25 @@
-"""Reads the schema of one kind from the server's OpenAPI v3 document."""
+"""Asks the server about one kind: its OpenAPI v3 schema, and the columns and selectors of its definition."""
 
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import trio
 
+from cachewatch.base import FeedError, NeedsAttention
 from cachewatch.cache import Node, Schema, as_text
 
-from .api import Client
+from .api import APIError, Client, NotFound, Resource
+from .columns import BUILT_IN, CREATED, PrinterColumn
+
+_DEFINITIONS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions", "CustomResourceDefinition")
+_AS_TABLE = {"Accept": "application/json;as=Table;g=meta.k8s.io;v=v1"}
+#: How the server describes a column whose definition has no description.
+_PATH_FOLLOWS = "Custom resource definition column (in JSONPath format): "
+_PATIENCE = 5
+_LARGEST_TABLE = 2**22
 
 
 class _Type(msgspec.Struct, rename="camel"):
@@ -90,3 +99,47 @@ class _Builder:
             return Node(fields or None, values=self.add(more))
         is_vague = not fields and (declared.type in ("object", "array") or not (declared.type or declared.one_of))
         return Node(fields or None, open=declared.preserves or more or is_vague)
+
+
+class Definition(NamedTuple):
+    columns: tuple[PrinterColumn, ...] = ()
+    #: The fields that a selector may name; None if they could not be learnt.
+    selectable: tuple[str, ...] | None = None
+
+
+async def learn_definition(client: Client, resource: Resource, namespace: str | None) -> Definition:
+    """Empty if it has none, or that can't be had: that is no reason to do without its objects."""
+    if "." not in resource.group or resource.name in BUILT_IN:
+        return Definition()
+    with trio.move_on_after(_PATIENCE):
+        try:
+            try:
+                return _defined(await client.call("get", _DEFINITIONS, name=resource.name), resource.version)
+            except NotFound:
+                return Definition()
+            except (APIError, NeedsAttention):  # few readers may read definitions
+                return Definition(await _described(client, resource, namespace))
+        except (FeedError, ValueError, LookupError, TypeError, AttributeError):
+            return Definition()
+    return Definition()
+
+
+def _defined(definition: Any, version: str) -> Definition:
+    served = {each["name"]: each for each in definition["spec"]["versions"]}[version]
+    listed = served.get("additionalPrinterColumns")
+    found = (PrinterColumn(it["name"], it["type"], it["jsonPath"], it.get("priority", 0)) for it in listed or ())
+    selectable = tuple(str(each["jsonPath"]).removeprefix(".") for each in served.get("selectableFields", ()))
+    return Definition(tuple(found) or (PrinterColumn("Age", "date", f".{CREATED}"),), selectable)
+
+
+async def _described(client: Client, resource: Resource, namespace: str | None) -> tuple[PrinterColumn, ...]:
+    """From the server's own Table, which anyone may have who may list. It gives away most paths."""
+    params: dict[str, str | int] = {"limit": 1, "includeObject": "None"}
+    async with client.stream(f"list {resource.name}", resource.path(namespace), _AS_TABLE, params=params) as response:
+        definitions = msgspec.json.decode(await response.read(_LARGEST_TABLE))["columnDefinitions"]
+
+    def path(column: Any) -> str:
+        _, marked, found = str(column["description"]).partition(_PATH_FOLLOWS)
+        return found if marked else f".{CREATED}" * ((column["name"], column["type"]) == ("Age", "date"))
+
+    return tuple(PrinterColumn(it["name"], it["type"], path(it), it["priority"]) for it in definitions[1:])

@@ -1,8 +1,9 @@
-"""The Kubernetes source: a feed per resource and namespace."""
+"""The Kubernetes source: a feed per resource and namespace, and the finder of those that its patterns stand for."""
 
 import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, Unpack
 
 import attrs
@@ -10,8 +11,18 @@ import msgspec
 import trio
 
 from cachewatch import pipeline
-from cachewatch.base import ConfigError, Count, Duration, FeedError, NeedsAttention, checked, some_of
-from cachewatch.cache import Coverage, Kind, Op, Put, Remove, Schema, Shard, ShardSetting, parse_shard
+from cachewatch.base import (
+    ConfigError,
+    Count,
+    Duration,
+    FeedError,
+    NeedsAttention,
+    checked,
+    is_chosen,
+    some_of,
+    split_patterns,
+)
+from cachewatch.cache import Coverage, Kind, Op, Put, Remove, Schema, Shard, ShardSetting, parse_labels, parse_shard
 from cachewatch.pipeline import Feed, Sink, SourceOptions, attempt_of
 
 from ._feed import (
@@ -24,18 +35,18 @@ from ._feed import (
     Watched,
     read_resources,
 )
-from ._object import ObjectKind, Serving, restore_kind
-from ._patterns import choose_namespaces, choose_resources, own_spellings
-from ._schema import fetch_schema
+from ._kind import ObjectKind, Serving, restore_kind
+from ._schema import Definition, fetch_schema, learn_definition
 from ._wire import Transform
-from .api import Client, Paths, Resource
-from .columns import Definition, learn_definition
+from .api import Client, Paths, Resource, find_resource, own_spellings
 
 #: Seconds between two looks at what the server serves. Since 1.30, each is one request, answered with 304.
 _SURVEY_INTERVAL = 2.0
 #: Seconds for which the server's version is taken as known, and for which a feed waits for it.
 _VERSION_INTERVAL, _VERSION_PATIENCE = 60, 2
 BEHIND = "it has not brought a write of this process in time"
+#: Resources that serve the objects of another a second time.
+_SAME_OBJECTS = {"events.events.k8s.io": "events"}
 
 
 class Shared:
@@ -322,7 +333,7 @@ class _Finder(ListWatchFeed):
         # A group that doesn't answer has not gone.
         served += [each for each in self._served if each.group in silent and each not in served]
         if changed := served != self._served:
-            chosen = choose_resources(self._shared.configured, served)
+            chosen = _choose_resources(self._shared.configured, served)
             fixed = [each for each in self._shared.configured if not self._shared.needs_finding(each)]
             self._served, self._chosen = served, [pair for pair in chosen if pair[0] not in fixed]
             self._shared.spellings = own_spellings(served)
@@ -339,7 +350,7 @@ class _Finder(ListWatchFeed):
         shared, before, self._feeds = self._shared, self._feeds, {}
         for entry, resource in self._chosen:
             follows = shared.follows_namespaces(entry)
-            places = choose_namespaces(entry, namespaces) if follows else entry.namespaces or [None]
+            places = _choose_namespaces(entry, namespaces) if follows else entry.namespaces or [None]
             for namespace in filter(shared.takes, places if resource.namespaced else [None]):
                 feed = _Feed(shared, attrs.evolve(entry, required=False, namespaces=()), namespace)
                 self._feeds[feed.name] = before.get(feed.name, feed)
@@ -376,3 +387,34 @@ class _Finder(ListWatchFeed):
     async def after_list(self, sink: Sink) -> None:
         self._namespaces, self._listing = self._listing, None
         await self._publish(sink)
+
+
+def _choose_resources(entries: Sequence[Watched], served: Sequence[Resource]) -> Iterator[tuple[Watched, Resource]]:
+    """The resource of each entry that names one, and an entry for each other resource that a pattern matches."""
+    named = [(each, find_resource(each.name.removeprefix("!"), served)) for each in entries if "*" not in each.name]
+    yield from ((entry, resource) for entry, resource in named if resource and not entry.is_pattern)
+    taken = {_SAME_OBJECTS.get(resource.name, resource.name) for _, resource in named if resource}
+    patterns = [entry for entry in entries if entry.is_pattern]
+    _, excluded = split_patterns([entry.name.lower() for entry in patterns])
+    for resource in served:  # its preferred version comes first
+        objects = _SAME_OBJECTS.get(resource.name, resource.name)
+        if objects in taken or (resource.verbs and "list" not in resource.verbs):
+            continue
+        entry = next((each for each in patterns if _matches(resource, each.name.lower())), None)
+        if entry and not any(_matches(resource, pattern) for pattern in excluded):
+            taken.add(objects)
+            yield attrs.evolve(entry, name=resource.name), resource
+
+
+def _matches(resource: Resource, pattern: str) -> bool:
+    return fnmatchcase(resource.name, pattern) or pattern in resource.categories
+
+
+def _choose_namespaces(entry: Watched, namespaces: Mapping[str, Mapping[str, str]]) -> list[str]:
+    """Of these names with their labels."""
+    requirements = parse_labels(entry.namespace_selector)
+    return [
+        name
+        for name, labels in namespaces.items()
+        if is_chosen(name, entry.namespaces) and all(requirement.matches(labels) for requirement in requirements)
+    ]

@@ -15,7 +15,8 @@ from msgspec import Raw
 from cachewatch.base import describe_error
 from cachewatch.cache import Bad, Ignored, Op, Put, Remove
 
-from ._object import Object, ObjectKind, OwnerReference
+from ._kind import ObjectKind
+from ._object import Object, OwnerReference
 
 #: Takes an object as plain data, and gives what to keep of it.
 Transform: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]

@@ -10,7 +10,7 @@ from cachewatch.cache import SourceState, State, differences, parse_path, values
 from cachewatch.cli._changes import change_lines
 from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.model import Application
-from cachewatch.kubernetes._object import ObjectKind
+from cachewatch.kubernetes import ObjectKind
 from cachewatch.replication._describe import Redactor, kind_frame, with_fingerprints
 from cachewatch.replication._follower import Catalog
 

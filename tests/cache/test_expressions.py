@@ -10,7 +10,7 @@ from hypothesis import given, settings, strategies as st
 
 from cachewatch import BadQuery, Expression, Kind, PushSource, Put, WaitTimeout, all_of, gone, open_cache
 from cachewatch.cache import Query, Selection
-from cachewatch.kubernetes._object import ObjectKind
+from cachewatch.kubernetes import ObjectKind
 from cachewatch.reading import engine_of
 
 pytest.importorskip("cel_expr_python")

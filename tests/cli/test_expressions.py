@@ -7,7 +7,7 @@ import time
 import pytest
 
 from cachewatch import PushSource, Put
-from cachewatch.kubernetes._object import ObjectKind
+from cachewatch.kubernetes import ObjectKind
 from tests.support.commands import Command, cli
 from tests.support.docs import define, examples
 from tests.support.served import put, served

@@ -7,7 +7,7 @@ import trio
 import trio.testing
 
 from cachewatch import BadQuery, NotReady, PushSource, Put, Stale, juju, open_cache
-from cachewatch.kubernetes._object import ObjectKind
+from cachewatch.kubernetes import ObjectKind
 from cachewatch.reading import engine_of
 from cachewatch.server._routing import HTTPError, Parameters, Request, Router, Served
 from cachewatch.server._server import ROUTES

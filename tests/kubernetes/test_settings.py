@@ -6,7 +6,7 @@ import msgpack
 import pytest
 
 from cachewatch import ConfigError, kubernetes
-from cachewatch.kubernetes._object import restore_kind
+from cachewatch.kubernetes import restore_kind
 from cachewatch.kubernetes.api._kubeconfig import load_access
 
 CONFIG = """\

@@ -17,5 +17,10 @@ from ._client import (
     Verb as Verb,
     describe_action as describe_action,
 )
-from ._discovery import Resource as Resource, UnknownResource as UnknownResource, find_resource as find_resource
+from ._discovery import (
+    Resource as Resource,
+    UnknownResource as UnknownResource,
+    find_resource as find_resource,
+    own_spellings as own_spellings,
+)
 from ._kubeconfig import InMemory as InMemory, Paths as Paths, load_access as load_access, read_pem as read_pem

@@ -12,10 +12,9 @@ import trio
 from cachewatch.base import ConfigError, FeedError, NeedsAttention, describe_error
 from cachewatch.net import HTTPClient, proxy_from_environment
 
-from ._credentials import Credential, stored_credential, tls_context
+from ._credentials import Credential, run_plugin, stored_credential, tls_context
 from ._kubeconfig import ClusterAccess, User, read_pem
 from ._oidc import id_token
-from ._plugin import run_plugin
 
 #: Seconds between two readings of the kubeconfig and the files that it names.
 REREAD_INTERVAL = 60

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
@@ -82,6 +82,19 @@ def find_resource(name: str, resources: Iterable[Resource]) -> Resource | None:
         (each for each in resources if dot and each.group.startswith(group) and word in each.spellings()),
     )
     return next(matches, None)
+
+
+def own_spellings(served: Sequence[Resource]) -> dict[str, set[str]]:
+    """By resource, the names that kubectl takes for it and no other: "pods" never means pods.metrics.k8s.io."""
+    owners: dict[str, str] = {}
+    for with_short in (False, True):
+        for resource in served:
+            for spelling in resource.spellings(short=with_short):
+                owners.setdefault(spelling, resource.name)
+    spellings: dict[str, set[str]] = {resource.name: set() for resource in served}
+    for spelling, name in owners.items():
+        spellings[name].add(spelling)
+    return spellings
 
 
 class _ResponseKind(msgspec.Struct):

@@ -5,7 +5,7 @@ from typing import Any
 
 from cachewatch.cache import Cell, Read, at, field, rough_duration, since, text_of, unix_time
 
-from ._health import is_deleted, items
+from ._health import condition, is_deleted, items
 
 NONE = "<none>"
 UNKNOWN = "<unknown>"
@@ -40,6 +40,11 @@ def selector_text(selector: Any) -> str:
 
 def each(path: str, key: str) -> Read:
     return lambda data: ",".join(item.get(key, "") for item in items(data, path))
+
+
+def readiness_gates(pod: Any) -> str:
+    gates = [bool(condition(pod, gate["conditionType"], "True")) for gate in items(pod, "spec.readinessGates")]
+    return f"{sum(gates)}/{len(gates)}" if gates else NONE
 
 
 def replicas(workload: Any) -> str:

@@ -3,6 +3,7 @@
 from ._api import KubernetesAPI as KubernetesAPI
 from ._call import (
     MAX_BODY_SIZE as MAX_BODY_SIZE,
+    SELECTABLE as SELECTABLE,
     Call as Call,
     StatusError as StatusError,
     make_token as make_token,
@@ -10,4 +11,3 @@ from ._call import (
     parse_fields as parse_fields,
     read_start as read_start,
 )
-from ._selectable import SELECTABLE as SELECTABLE

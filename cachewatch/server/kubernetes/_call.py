@@ -1,17 +1,17 @@
 """A request as the API server reads it, with its selectors, and the refusals that become a `Status`."""
 
 import re
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
 import attrs
 
 from cachewatch.base import BadQuery, page_token, read_page_token
-from cachewatch.cache import Requirement, parse_labels
+from cachewatch.cache import Requirement, as_text, at, parse_labels
 from cachewatch.kubernetes import version_number
 
 from .._routing import RETRY, Headers, Parameters, Request, Response, json_response
-from ._selectable import FieldTerm
 
 #: The API server's own limit.
 MAX_BODY_SIZE = 3 * 2**20
@@ -36,6 +36,47 @@ _TERMS = re.compile(r"(?:[^,\\]|\\.|\\$)+", re.DOTALL)
 _TERM = re.compile(r"(.*?)(!=|==|=)((?:[^=\\]|\\[\\,=])*)", re.DOTALL)
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 
+_EVENT_SUBJECT = ("kind", "namespace", "name", "uid", "apiVersion", "resourceVersion", "fieldPath")
+#: The selectable fields of the built-in resources in Kubernetes 1.34, besides the name and namespace.
+SELECTABLE = {
+    "pods": (
+        *("spec.nodeName", "spec.host", "spec.restartPolicy", "spec.schedulerName", "spec.serviceAccountName"),
+        *("spec.hostNetwork", "status.phase", "status.podIP", "status.podIPs", "status.nominatedNodeName"),
+    ),
+    "events": (
+        *(f"involvedObject.{each}" for each in _EVENT_SUBJECT),
+        "reason",
+        "reportingComponent",
+        "source",
+        "type",
+    ),
+    "events.events.k8s.io": (
+        *(f"regarding.{each}" for each in _EVENT_SUBJECT),
+        "reason",
+        "reportingController",
+        "type",
+    ),
+    "namespaces": ("status.phase",),
+    "nodes": ("spec.unschedulable",),
+    "secrets": ("type",),
+    "services": ("spec.clusterIP", "spec.type"),
+    "replicationcontrollers": ("status.replicas",),
+    "jobs.batch": ("status.successful",),
+    "certificatesigningrequests.certificates.k8s.io": ("spec.signerName",),
+    "clustertrustbundles.certificates.k8s.io": ("spec.signerName",),
+    "resourceslices.resource.k8s.io": ("spec.nodeName", "spec.driver"),
+}
+#: Where a field is not simply its path: the paths to try in turn, and then what it reads if they are all unset.
+_READ_AS = {
+    "spec.host": ("spec.nodeName", ""),
+    "spec.hostNetwork": ("spec.hostNetwork", "false"),
+    "spec.unschedulable": ("spec.unschedulable", "false"),
+    "status.podIPs": ("",),  # the server takes it, but never gives it a value
+    "status.replicas": ("status.replicas", "0"),
+    "status.successful": ("status.succeeded", "0"),
+    "source": ("source.component", "reportingComponent", ""),
+}
+
 
 class StatusError(Exception):
     """A refusal that the API server would give too, or that is the daemon's own to give."""
@@ -57,6 +98,21 @@ class StatusError(Exception):
 
 class Unanswerable(StatusError):
     """The cache can't answer this, though the API server may."""
+
+
+class FieldTerm(NamedTuple):
+    field: str
+    value: str
+    negated: bool
+
+    def holds(self, resource: str, along: Callable[[tuple[str, ...]], Any]) -> bool:
+        """`along` gives as much of an object, as plain data, as a path may reach."""
+        *paths, text = (_READ_AS.get(self.field) if resource in SELECTABLE else None) or (self.field, "")
+        for path in paths:
+            if (found := at(along(tuple(path.split("."))), path)) not in (None, ""):
+                text = as_text(found)
+                break
+        return (text == self.value) != self.negated
 
 
 def parse_fields(selector: str) -> tuple[FieldTerm, ...]:

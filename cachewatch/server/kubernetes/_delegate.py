@@ -4,9 +4,12 @@ import contextlib
 import functools
 import hashlib
 import math
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable
+from http import HTTPStatus
 from typing import TypeAlias
+from urllib.parse import quote, unquote
 from weakref import WeakKeyDictionary
 
 import attrs
@@ -16,14 +19,13 @@ import trio
 from cachewatch.base import FeedError
 from cachewatch.cache import FeedState
 from cachewatch.kubernetes import has_passed, version_number
-from cachewatch.kubernetes.api import JSON, APIError, Client, refusal
-from cachewatch.net import NetworkError
+from cachewatch.kubernetes.api import APIError, Client, refusal
+from cachewatch.net import HTTPClient, NetworkError, StreamedResponse
 from cachewatch.pipeline import Engine
 from cachewatch.tasks import open_background
 
-from .._routing import HTTPError, Request, Response, Send, Stream
-from ._call import READS, Call, StatusError, Unanswerable, read_start
-from ._forward import forward, target_of
+from .._routing import JSON, HTTPError, Request, Response, Send, Stream
+from ._call import MAX_BODY_SIZE, READS, Call, StatusError, Unanswerable, read_start
 from ._watch import RECHECK_INTERVAL, Recheck
 
 #: Answers from the cache.
@@ -41,6 +43,15 @@ _CHALLENGE = [("WWW-Authenticate", 'Bearer realm="cluster"')]
 _SMALL_BODY, _LARGE_BODIES_AT_ONCE = 64 * 1024, 16
 #: Seconds after a write for which reads wait for it to reach the cache, rather than be forwarded.
 _USUAL_LAG = 0.25
+#: For the head of an answer. The API server gives up on a request after 60 s.
+_ANSWER_TIME = 70
+_MAX_WHOLE_ANSWER = 16 * 2**20
+
+# Only named headers pass, so none that is meant for one hop, and no cookie or front proxy's claim of who is calling.
+_ASKED = re.compile(r"accept|content-(type|encoding)|user-agent|if-none-match|audit-id|(impersonate|kubectl)-.+")
+_ANSWERED = ("Content-Encoding", "Warning", "Retry-After", "ETag", "Vary", "Audit-Id")
+_SEPARATORS = re.compile(r"[/\\;]")
+_STATUSES = frozenset(HTTPStatus) - {*range(300, 304), *range(305, 400)}
 
 
 class Delegation:
@@ -54,7 +65,7 @@ class Delegation:
         self._large_bodies = trio.Semaphore(_LARGE_BODIES_AT_ONCE)
 
     async def handle(self, request: Request, call: Call) -> Response:
-        token, target = _cluster_token(request), target_of(call)
+        token, target = _cluster_token(request), _target_of(call)
         if request.header("upgrade"):
             problem = "cachewatch does not upgrade connections: for exec, attach, cp or port-forward"
             raise StatusError(405, f"{problem}, use the cluster's own address")
@@ -75,7 +86,7 @@ class Delegation:
         self._counts["forwarded", call.source, call.verb if call.verb in READS else "other"] += 1
         if request.method not in ("GET", "HEAD"):
             return await self._write(request, call, target, token)
-        response = await forward(self._client.session.without_credentials(), request, target, token)
+        response = await _forward(self._client.session.without_credentials(), request, target, token)
         if is_allowed and call.verb == "watch" and response.stream:
             response.stream = _while_allowed(response.stream, recheck)
         return response
@@ -99,7 +110,7 @@ class Delegation:
             await self._reviews.allows(token, call)
         async with self._large_bodies if is_large else contextlib.nullcontext():
             http = self._client.session.without_credentials()
-            response = await forward(http, request, target, token, whole=tells_version)
+            response = await _forward(http, request, target, token, whole=tells_version)
         if response.status < 300:
             await self._writes.note(call, _version_written(response.body))
         return response
@@ -271,3 +282,69 @@ def _version_written(body: bytes) -> int | None:
         return None
     # A write that removes the last finalizer deletes the object, and answers with the version from before.
     return None if metadata.deletion_timestamp else version_number(metadata.resource_version)
+
+
+def _target_of(call: Call) -> str:
+    """What to ask the server for. Its address may end in a path of its own, which this must not lead out of."""
+    path, query = call.path, call.parameters.text
+    if "//" in path or not {".", ".."}.isdisjoint(_SEPARATORS.split(unquote(path))):
+        raise StatusError(400, 'the path has a segment that is empty, "." or ".."')
+    return quote(f"{path}?{query}" if query else path, safe="%/?:@!$&'()*+,;=")
+
+
+async def _forward(http: HTTPClient, request: Request, target: str, token: str, *, whole: bool = False) -> Response:
+    """Pass a request on, with the caller's token and nothing of the daemon's.
+
+    The cluster's answer is given as it arrives and as it was compressed, unless it is wanted `whole`.
+    """
+    headers = [(name.decode(), value.decode("latin-1")) for name, value in request.raw_headers]
+    headers = [pair for pair in headers if _ASKED.fullmatch(pair[0])]
+    compressed = request.accepts_gzip and not whole
+    headers += [("Authorization", f"Bearer {token}"), ("Accept-Encoding", "gzip" if compressed else "identity")]
+    try:
+        body = None if request.method in ("GET", "HEAD") else await request.read_body(MAX_BODY_SIZE)
+    except HTTPError as error:
+        raise StatusError(error.status, str(error)) from None
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            with trio.fail_after(_ANSWER_TIME):
+                asking = http.stream(
+                    request.method, target, timeout=_ANSWER_TIME + 1, headers=headers, content=body, decompress=False
+                )
+                answer = await stack.enter_async_context(asking)
+                response = _head_of(answer)
+                if whole or answer.status in (204, 304):
+                    response.body = await answer.read(_MAX_WHOLE_ANSWER)
+                    return response
+        except ValueError as error:
+            raise StatusError(400, f"this cannot be forwarded: {error}") from None
+        except (NetworkError, trio.TooSlowError) as error:
+            raise _unanswered(request, str(error) or f"nothing came within {_ANSWER_TIME} s") from None
+
+        async def relay(send: Send) -> None:
+            try:
+                while piece := await answer.receive():
+                    await send(piece)
+            except NetworkError as error:
+                raise HTTPError(502, "cut", str(error)) from None
+
+        response.stream, response.close = relay, stack.pop_all().aclose
+        return response
+
+
+def _head_of(answer: StreamedResponse) -> Response:
+    def printable(value: str) -> str:
+        return re.sub(r"[^ -~]", "?", value)
+
+    if answer.status not in _STATUSES:
+        raise StatusError(502, f"the cluster answered {answer.status}; no redirect to elsewhere is followed")
+    headers = [(name, printable(answer.headers[name])) for name in _ANSWERED if name in answer.headers]
+    return Response(b"", answer.status, printable(answer.headers.get("content-type", JSON)), headers)
+
+
+def _unanswered(request: Request, cause: str) -> StatusError:
+    message = f"the cache cannot answer this, and the cluster did not: {cause}"
+    if request.method in ("GET", "HEAD"):
+        return StatusError(503, message)
+    # A 503 comes with Retry-After, on which client-go would send the write again.
+    return StatusError(502, f"{message}; the write may or may not have happened")

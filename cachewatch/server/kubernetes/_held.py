@@ -24,9 +24,8 @@ from cachewatch.cache import (
 )
 from cachewatch.kubernetes import Object, ObjectKind, Serving
 
-from ._call import Call, StatusError, Unanswerable, parse_fields
+from ._call import SELECTABLE, Call, FieldTerm, StatusError, Unanswerable, parse_fields
 from ._forms import Form, is_built_in
-from ._selectable import SELECTABLE, FieldTerm
 
 #: A namespace and a name.
 Place = tuple[str, str]

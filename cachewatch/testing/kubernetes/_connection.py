@@ -1,9 +1,11 @@
-"""What stands in for the HTTP client between a program and the fake. Injected faults strike here."""
+"""What stands in for the HTTP client between a program and the fake, and the faults that a test injects there."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
@@ -12,14 +14,179 @@ import trio
 
 from cachewatch.net import HTTPClient, NetworkError, Response, StreamedResponse
 from cachewatch.server.kubernetes import Call, StatusError, parse_call
+from cachewatch.tasks import call_soon
 
-from ._errors import Json
-from ._faults import Injected
+from .._state import Fault
+from ._errors import Json, Refusal, conflict
 from ._server import Server, Watch
 from ._writes import APPLY
 
+_WRITES = ("create", "update", "patch", "apply", "delete")
+_VERBS = {"*": (), "write": _WRITES, **{each: (each,) for each in ("get", "list", "watch", *_WRITES)}}
 #: It is never looked up or dialled.
 ADDRESS = "http://kubernetes.invalid"
+
+
+def call_in(token: trio.lowlevel.TrioToken, function: Callable[[], object]) -> None:
+    """At once if that Trio is this thread's, so that no task seems blocked which is about to wake."""
+    if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is token:
+        function()
+    else:
+        call_soon(token, function)
+
+
+class Bell:
+    """Wakes a program in any thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: dict[trio.Event, trio.lowlevel.TrioToken] = {}
+
+    def ring(self) -> None:
+        with self._lock:
+            waiting, self._waiting = self._waiting, {}
+        for event, token in waiting.items():
+            call_in(token, event.set)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while True:
+            with self._lock:
+                self._waiting[event := trio.Event()] = trio.lowlevel.current_trio_token()
+            try:
+                if condition():
+                    return
+                await event.wait()
+            finally:
+                with self._lock:
+                    self._waiting.pop(event, None)
+
+
+class Trap(Fault):
+    """The server's side of a fault."""
+
+    def __init__(
+        self, bell: Bell, effect: str | StatusError, verbs: tuple[str, ...], resource: str, times: int | None
+    ) -> None:
+        super().__init__()
+        self.effect, self.is_cleared = effect, False
+        self._bell, self._verbs, self._resource, self._times = bell, verbs, resource, times
+
+    def clear(self) -> None:
+        self.is_cleared = True
+        self._bell.ring()
+
+    async def wait_for_hits(self, count: int = 1) -> None:
+        await self._bell.until(lambda: self.hits >= count)
+
+    def strikes(self, verb: str, call: Call) -> bool:
+        """Whether it applies. If so, that counts as a hit."""
+        names = ("*", call.kind_name, f"{call.kind_name}/{call.subresource}")
+        if self.is_cleared or (self._verbs and verb not in self._verbs) or self._resource not in names:
+            return False
+        self.hits += 1
+        self.is_cleared = self.hits == self._times
+        self._bell.ring()
+        return True
+
+
+class Injected:
+    """What the faults and the connections share."""
+
+    def __init__(self) -> None:
+        self.bell = Bell()
+        self.traps: list[Trap] = []
+        #: The open watches, each with what has befallen it: "cut", "silent" or nothing.
+        self.watches: dict[Watch, str] = {}
+
+
+class KubernetesFaults:
+    """`FakeKubernetes.faults`. They touch the program's requests, and never the test's own calls.
+
+    A `verb` is `get`, `list`, `watch`, `create`, `update`, `patch`, `apply` or `delete`; or `write` for the last five,
+    or `*`. A `resource` is any name that kubectl takes, perhaps with a subresource (`deploy/status`), or `*`. With
+    `times`, a fault ends by itself after so many hits.
+    """
+
+    def __init__(self, server: Server, injected: Injected, full_name: Callable[[str], str]) -> None:
+        self._server, self._injected, self._full_name = server, injected, full_name
+
+    def fail(
+        self, verb: str = "*", resource: str = "*", code: int = 500, *, times: int | None = None, retry_after: int = 0
+    ) -> Fault:
+        """Refuse requests with this HTTP status, and perhaps with the seconds to wait before the next."""
+        if code < 400:
+            raise ValueError(f"{code} is not the status of an error")
+        error = StatusError(code, f"injected fault: {HTTPStatus(code).phrase}", retryAfterSeconds=retry_after)
+        if code == 409:
+            error = Refusal(code, "AlreadyExists" if verb == "create" else "Conflict", str(error))
+        return self._set(error, verb, resource, times)
+
+    def conflict(self, resource: str = "*", *, times: int | None = 1) -> Fault:
+        """Refuse updates and patches, as if someone else had written first."""
+        return self._set(conflict(resource, "", "injected fault"), ("update", "patch"), resource, times)
+
+    def lose_answers(self, verb: str = "write", resource: str = "*", *, times: int | None = 1) -> Fault:
+        """Carry requests out, but cut the connection before the answer."""
+        return self._set("lose", verb, resource, times)
+
+    def stall(self, verb: str = "*", resource: str = "*") -> Fault:
+        """Hold requests back until the fault ends. Those that still wait are then carried out."""
+        return self._set("stall", verb, resource, None)
+
+    def outage(self) -> Fault:
+        """Cut the open watches, and refuse every connection."""
+        fault = self._set("outage", "*", "*", None)
+        self.drop_watches()
+        return fault
+
+    def drop_watches(self, resource: str = "*") -> None:
+        """Cut the open watches; new ones work."""
+        self._befall("cut", resource)
+
+    def silence_watches(self, resource: str = "*") -> None:
+        """The open watches send nothing more, for ever, but stay open; new ones work."""
+        self._befall("silent", resource)
+
+    def expire(self) -> None:
+        """Forget all history. Open and resumed watches, and later pages of lists, get 410, so clients list again."""
+        with self._server.lock:
+            self._server.storage.compact()
+        self._injected.bell.ring()
+
+    def clear(self) -> None:
+        """End every lasting fault."""
+        for trap in self._injected.traps:
+            trap.clear()
+
+    def _name(self, resource: str) -> str:
+        name, slash, subresource = resource.partition("/")
+        if resource == "*":
+            return resource
+        full = self._full_name(name)
+        if slash and not any(
+            each.name == full and subresource in each.subresources for each in self._server.storage.types
+        ):
+            raise LookupError(f'{full} has no subresource "{subresource}"')
+        return f"{full}{slash}{subresource}"
+
+    def _set(self, effect: str | StatusError, verb: str | tuple[str, ...], resource: str, times: int | None) -> Fault:
+        if isinstance(verb, str) and verb not in _VERBS:
+            raise ValueError(f"{verb!r} is not one of {', '.join(_VERBS)}")
+        if times is not None and times < 1:
+            raise ValueError("times must be 1 or more")
+        trap = Trap(
+            self._injected.bell, effect, _VERBS[verb] if isinstance(verb, str) else verb, self._name(resource), times
+        )
+        self._injected.traps = [*(each for each in self._injected.traps if not each.is_cleared), trap]
+        return trap
+
+    def _befall(self, fate: str, resource: str) -> None:
+        name = self._name(resource)
+        with self._server.lock:
+            for watch in self._injected.watches:
+                if name in ("*", watch.view.type.name):
+                    self._injected.watches[watch] = fate
+        self._injected.bell.ring()
 
 
 class Request(NamedTuple):

@@ -18,9 +18,8 @@ from cachewatch.base import PathLike, load_yaml, read_small_file, suggest
 from cachewatch.kubernetes import api, manifest_of, type_of
 from cachewatch.server.kubernetes import parse_call
 
-from ._connection import ADDRESS, Connection, Request
+from ._connection import ADDRESS, Connection, Injected, KubernetesFaults, Request, call_in
 from ._errors import Json, NotModelled
-from ._faults import Injected, KubernetesFaults, call_in
 from ._server import Server, Watch
 from ._writes import APPLY, JSON_PATCH, MERGE
 

@@ -1,14 +1,26 @@
-"""The built-in resources, with the names, types, order and priority of their columns in Kubernetes 1.34."""
+"""Each resource's columns: for a built-in one as in Kubernetes 1.34, and for a custom one as its definition says."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from cachewatch.cache import Column, Columns, Health, age, at, field
+from cachewatch.base import BadQuery
+from cachewatch.cache import Cell, Column, Columns, Health, age, as_text, at, field, parse_path, since, values_at
 
-from . import _cells as cells, _pods as pods
+from . import _cells as cells
 from ._cells import NONE, UNKNOWN
-from ._health import event_health, general_health, job_health, node_health, workload_health
+from ._health import (
+    event_health,
+    general_health,
+    job_health,
+    node_health,
+    pod_health,
+    pod_ready,
+    pod_restarts,
+    pod_status,
+    workload_health,
+)
 
+_CELL_CLASSES: dict[str, tuple[type, ...]] = {"integer": (int, float), "number": (int, float), "boolean": (bool,)}
 CREATED = "metadata.creationTimestamp"
 AGE = Column("Age", age(CREATED, default=UNKNOWN))
 
@@ -73,15 +85,15 @@ _UNDESCRIBED = table(Column("Created At", field(CREATED), "date"))
 #: By the resource's name, with its group.
 BUILT_IN = {
     "pods": table(
-        Column("Ready", pods.ready),
-        Column("Status", pods.status, is_status=True),
-        Column("Restarts", pods.restarts),
+        Column("Ready", pod_ready),
+        Column("Status", pod_status, is_status=True),
+        Column("Restarts", pod_restarts),
         AGE,
         _text("IP", "status.podIP", default=NONE, wide=True),
         _text("Node", "spec.nodeName", default=NONE, wide=True),
         _text("Nominated Node", "status.nominatedNodeName", default=NONE, wide=True),
-        Column("Readiness Gates", pods.readiness_gates, wide=True),
-        health=pods.pod_health,
+        Column("Readiness Gates", cells.readiness_gates, wide=True),
+        health=pod_health,
     ),
     "deployments.apps": table(
         Column("Ready", cells.replicas),
@@ -204,3 +216,37 @@ BUILT_IN = {
     "clusterroles.rbac.authorization.k8s.io": _UNDESCRIBED,
     "customresourcedefinitions.apiextensions.k8s.io": _UNDESCRIBED,
 }
+
+
+class PrinterColumn(NamedTuple):
+    name: str
+    type: str
+    #: Empty if it could not be learnt.
+    path: str
+    priority: int = 0
+
+
+def columns_of(name: str, printer_columns: Sequence[PrinterColumn], *, metadata_only: bool) -> Columns:
+    if metadata_only:
+        return table(AGE)
+    if printer_columns:
+        return table(*map(_column, printer_columns))
+    return BUILT_IN.get(name) or table(Column("Status", lambda data: general_health(data).status, is_status=True), AGE)
+
+
+def _column(column: PrinterColumn) -> Column:
+    try:
+        path = parse_path(column.path)
+    except BadQuery:
+        return Column(column.name, lambda data: UNKNOWN, column.type, column.priority > 0)
+    return Column(column.name, lambda data: _cell(column.type, values_at(data, path)), column.type, column.priority > 0)
+
+
+def _cell(kind: str, found: list[Any]) -> Cell:
+    """The first value, and nothing if that is not of the column's type."""
+    value = found[0] if found else None
+    if value is None or kind == "string":
+        return value if value is None else as_text(value)
+    if kind == "date":
+        return since(value) if isinstance(value, str) else None
+    return None if type(value) not in _CELL_CLASSES.get(kind, ()) else int(value) if kind == "integer" else value
