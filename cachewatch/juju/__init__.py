@@ -1,6 +1,6 @@
 """Juju as a source: a live controller, saved files, or deltas that a program pushes."""
 
-from ._columns import COLUMNS as COLUMNS
+from ._display import COLUMNS as COLUMNS
 from ._joining import Joiner as Joiner
 from ._kinds import STATUS_KINDS as STATUS_KINDS, make_kinds as make_kinds
 from .feeds import PushSource, Source

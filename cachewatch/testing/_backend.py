@@ -1,8 +1,10 @@
 """What the fake controller answers on one connection, from its state and through its faults."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
+import msgspec
 import trio
 
 from cachewatch.juju.protocol import (
@@ -11,6 +13,7 @@ from cachewatch.juju.protocol import (
     Json,
     Method,
     Refusal,
+    Release,
     Request,
     Session,
     denied,
@@ -20,12 +23,13 @@ from cachewatch.juju.protocol import (
     wrong_password,
 )
 
-from . import _readings
-from ._fullstatus import full_status
+from ._fullstatus import base_fields, full_status
 from ._state import FakeWatcher, ModelState, State, timestamp
 
 # Juju's own limit, to which it holds only agents.
 _AGENTS_PING_TIMEOUT = 180
+_OPTION_TYPES = {bool: "boolean", int: "int", float: "float"}
+_TRUST = "Does this application have access to trusted credentials"
 
 
 class Connection(Protocol):
@@ -58,7 +62,7 @@ class FakeBackend:
             ("Controller", "AllModels"): self._all_models,
             ("ModelManager", "ListModels"): self._list_models,
             ("ModelManager", "ModelInfo"): self._model_info,
-            ("ModelConfig", "ModelGet"): lambda _: _readings.model_config(self._readable()),
+            ("ModelConfig", "ModelGet"): lambda _: _model_config(self._readable()),
             ("ModelConfig", "GetModelConstraints"): lambda _: {"constraints": self._readable().entity["constraints"]},
             ("Application", "Get"): self._application,
             ("Application", "CharmConfig"): self._charm_config,
@@ -158,9 +162,7 @@ class FakeBackend:
 
     def _models_of(self, user: str, *, qualified: bool) -> Json:
         visible = self._state.visible_to(user)
-        listed = [
-            {"model": _readings.listing(model, qualified=qualified), "last-connection": None} for model in visible
-        ]
+        listed = [{"model": _listing(model, qualified=qualified), "last-connection": None} for model in visible]
         return {"user-models": listed or None}
 
     def _model_info(self, request: Request) -> Json:
@@ -170,27 +172,114 @@ class FakeBackend:
                 raise Refusal("getting model read only information: model not found", "not found")
             if model is None or not (access := self._state.access(self._user, model)):
                 raise denied()
-            listed = _readings.listing(model, qualified=request.version >= 11)
-            return {"result": listed | _readings.model_info(model, self._release, self._user, access)}
+            listed = _listing(model, qualified=request.version >= 11)
+            return {"result": listed | _model_details(model, self._release, self._user, access)}
 
-        return {"results": _readings.each(request.tagged("model"), read)}
+        return {"results": _each(request.tagged("model"), read)}
 
     def _application(self, request: Request) -> Json:
-        return _readings.application_settings(self._readable(), self._release, request.params.get("application", ""))
+        return _application_settings(self._readable(), self._release, request.params.get("application", ""))
 
     def _charm_config(self, request: Request) -> Json:
         names = request.tagged("application")
         if request.request == "CharmConfig" and request.version > 8:
             names = [each.get("application", "") for each in request.params.get("args") or ()]
         # Juju's type for this answer has no JSON tag, hence the capital.
-        return {"Results": _readings.each(names, partial(_readings.charm_config, self._readable()))}
+        return {"Results": _each(names, partial(_charm_options, self._readable()))}
 
     def _constraints(self, request: Request) -> Json:
-        read = partial(_readings.constraints, self._readable())
-        return {"results": _readings.each(request.tagged("application"), read)}
+        read = partial(_constraints_of, self._readable())
+        return {"results": _each(request.tagged("application"), read)}
 
     def _full_status(self, request: Request) -> list[bytes]:
         if request.params.get("patterns"):
             raise unimplemented("the fake controller does not filter status by patterns")
         admin = self._model_access() == "admin"
         return full_status(self._model(), self._release, admin=admin, now=timestamp(self._state.clock()))
+
+
+def _each(names: Iterable[str], read: Callable[[str], Json]) -> list[Json]:
+    """The results of a bulk call, in which one item's failure is only that item's."""
+    results = []
+    for name in names:
+        try:
+            results.append(read(name))
+        except Refusal as error:
+            results.append({"error": {"message": error.message, "code": error.code}})
+    return results
+
+
+def _listing(model: ModelState, *, qualified: bool) -> Json:
+    owner = {"qualifier": model.owner} if qualified else {"owner-tag": f"user-{model.owner}"}
+    return {"name": model.name, "uuid": model.uuid, "type": model.type, **owner}
+
+
+def _model_details(model: ModelState, release: Release, user: str, access: str) -> Json:
+    """Only a model's admins see its other users, and its machines take write access."""
+    info, status = model.entity, model.entity["status"]
+    users = [
+        {"model-tag": "", "user": name, "display-name": "", "last-connection": None, "access": granted}
+        for name, granted in sorted(model.access.items())
+        if access == "admin" or name == user
+    ]
+    machines = [
+        {"id": name, "instance-id": machine["instance-id"], "status": machine["agent-status"]["current"]}
+        for name, machine in (model.all("machine") if access != "read" else {}).items()
+    ]
+    feature = {"name": "juju", "description": "the version of Juju used by the model", "version": info["version"]}
+    return {
+        **{key: info[key] for key in ("life", "controller-uuid", "is-controller", "cloud-region")},
+        "provider-type": "kubernetes" if model.type == "caas" else "lxd",
+        "cloud-tag": f"cloud-{info['cloud']}",
+        "status": {"status": status["current"], "info": status["message"], "since": status.get("since")},
+        "users": users,
+        "machines": machines or None,
+        **({"secret-backends": None} if release.major > 2 else {}),
+        **({"sla": info["sla"]} if release.major < 4 else {}),
+        "agent-version": info["version"],
+        "supported-features": [feature],
+    }
+
+
+def _model_config(model: ModelState) -> Json:
+    config = model.entity.get("config", {})
+    return {"config": {key: {"value": value, "source": "model"} for key, value in config.items()}}
+
+
+def _charm_options(model: ModelState, name: str) -> Json:
+    application = _application(model, name)
+    charm = model.tables["charm"].get(application["charm-url"])
+    defaults = msgspec.json.decode(charm[2]).get("config", {}) if charm else {}
+    chosen = application.get("config") or {}
+    return {"config": {key: _option(defaults.get(key), chosen.get(key)) for key in defaults | chosen}}
+
+
+def _constraints_of(model: ModelState, name: str) -> Json:
+    return {"constraints": _application(model, name)["constraints"]}
+
+
+def _application_settings(model: ModelState, release: Release, name: str) -> Json:
+    charm = _application(model, name)["charm-url"].partition(":")[2].rpartition("/")[2].rpartition("-")[0]
+    return {
+        "application": name,
+        "charm": charm,
+        **_charm_options(model, name),
+        "application-config": {"trust": _option(False, None) | {"description": _TRUST, "type": "bool"}},
+        **_constraints_of(model, name),
+        **base_fields(model.bases[name], release, risk=release.major < 4),
+        "channel": model.channels[name],
+    }
+
+
+def _application(model: ModelState, name: str) -> Json:
+    if name not in model.tables["application"]:
+        raise Refusal(f'application "{name}" not found', "not found")
+    return msgspec.json.decode(model.tables["application"][name][2], type=Json)
+
+
+def _option(default: Any, chosen: Any) -> Json:
+    """Juju calls a value that equals the default `default`, even if a user has set it."""
+    value = default if chosen is None else chosen
+    source = "unset" if value is None else "default" if value == default else "user"
+    known = {key: each for key, each in (("default", default), ("value", value)) if each is not None}
+    return {"description": "", "source": source, "type": _OPTION_TYPES.get(type(value), "string"), **known}

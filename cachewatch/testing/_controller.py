@@ -1,4 +1,4 @@
-"""A fake Juju controller that speaks the real protocol over TLS, with its client files."""
+"""A fake Juju controller that speaks the real protocol, over TLS or in memory, with its client files."""
 
 import contextlib
 import copy
@@ -21,6 +21,8 @@ import trio
 from websockets.http11 import Request, Response
 from websockets.trio.server import ServerConnection, serve
 
+from cachewatch.juju import Source
+from cachewatch.juju.api import IN_MEMORY
 from cachewatch.juju.protocol import API_PATH, Authority, Json, Release, add_controller, write_private
 from cachewatch.tasks import open_background
 
@@ -301,3 +303,32 @@ def _write_client_files(juju: FakeJuju, state: State, directory: Path, user: str
         directory, juju.name, controller=controller, account=account, models=models, cookies=cookies, switch=True
     )
     return directory
+
+
+class _MemorySocket:
+    """As much of a WebSocket as a connection uses."""
+
+    def __init__(self, fake: FakeJuju, path: str) -> None:
+        requests, self._replies = fake.connect(path.removeprefix("/model/").removesuffix("/api") or None)
+        self.send, self.close = requests.send, requests.close
+
+    async def receive(self, max_message_size: int) -> tuple[bytes, bool]:
+        async for reply in self._replies:
+            return reply, True
+        raise ConnectionError("the controller closed the connection")
+
+    async def ping(self, on_pong: Callable[[], None]) -> None:
+        on_pong()
+
+
+def dial_in_memory(fake: FakeJuju) -> None:
+    """Holds for a cache that the calling task opens, or a task that it starts. The fake must be listening."""
+    connect: Any = partial(_MemorySocket, fake)
+    IN_MEMORY.set({**IN_MEMORY.get({}), **dict.fromkeys(fake.endpoints, connect)})
+
+
+def source_in_memory(fake: FakeJuju) -> Source:
+    """It reaches a fake of the same Trio run with no socket, so that it can keep virtual time."""
+    dial_in_memory(fake)
+    login: Any = {"endpoints": fake.endpoints, "ca_cert": fake.ca_cert, "user": "admin", "password": fake.password}
+    return Source(fake.name, watch_interval=0, **login)

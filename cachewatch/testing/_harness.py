@@ -31,8 +31,7 @@ from cachewatch.pipeline import Source
 from cachewatch.reading import engine_of
 from cachewatch.store import MemoryStore, SQLiteStore, Store
 
-from ._controller import FakeJuju
-from ._in_memory import source_in_memory
+from ._controller import FakeJuju, source_in_memory
 from ._stepped import SteppedRun, Stuck, Waits
 
 __tracebackhide__ = True

@@ -8,7 +8,7 @@ import trio
 import cachewatch
 from cachewatch import juju
 from cachewatch.testing import FakeJuju
-from cachewatch.testing._in_memory import dial_in_memory
+from cachewatch.testing._controller import dial_in_memory
 from tests.support.juju.fake import source_for, ticking_clock
 from tests.support.juju.status import differences
 

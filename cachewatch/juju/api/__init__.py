@@ -8,11 +8,11 @@ from ._access import (
 )
 from ._deltas import DeltaTranslator as DeltaTranslator, decode_constraints as decode_constraints, digest as digest
 from ._dialer import IN_MEMORY as IN_MEMORY, WAY_OUT as WAY_OUT
-from ._renewal import RenewedLogin as RenewedLogin
 from ._rpc import (
     Client as Client,
     Connection as Connection,
     Login as Login,
+    RenewedLogin as RenewedLogin,
     RpcError as RpcError,
     decode_response as decode_response,
 )

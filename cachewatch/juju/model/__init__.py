@@ -49,11 +49,13 @@ from ._parts import (
 )
 from ._rules import (
     base_of as base_of,
+    derived_status as derived_status,
     host_of as host_of,
     hosts_of as hosts_of,
     parse_charm_url as parse_charm_url,
     port_text as port_text,
     series_of as series_of,
     with_failed_relation as with_failed_relation,
+    with_operator as with_operator,
+    with_pod as with_pod,
 )
-from ._statuses import derived_status as derived_status, with_operator as with_operator, with_pod as with_pod

@@ -1,18 +1,23 @@
-"""One client's connection: its login, the facade that each call reaches, and its watchers."""
+"""One client's connection: its requests and replies, its watchers, its login, and the facade that each call reaches."""
 
 import contextlib
 import math
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, Generic, Protocol, TypeVar
 
 import attrs
+import msgspec
 import trio
 from websockets.exceptions import ConnectionClosed
 
-from ._envelope import Refusal, Request, Response, decode_request, encode_reply, unimplemented
+from cachewatch.base import encode_json
+from cachewatch.tasks import Signal
+
 from ._release import OTHER_FACADES, Json, Release
-from ._watcher import AllWatcher
+
+V = TypeVar("V")
 
 _CONTROLLER_FACADES = {"Controller", "AllModelWatcher", "ModelConfig", "ModelManager", "Pinger"}
 _MODEL_FACADES = {"Application", "Client", "AllWatcher", "ModelConfig", "Pinger"}
@@ -20,10 +25,165 @@ _MODEL_FACADES = {"Application", "Client", "AllWatcher", "ModelConfig", "Pinger"
 #: The paths of the API. The group is the model's UUID, or its name if it comes from a file of status, which has none.
 API_PATH = re.compile(r"(?:/model/([\w.-]{1,253}))?/api")
 
-Method = Callable[[Request], Response | Awaitable[Response]]
+
+#: Clients look for these words, and then watch again.
+STOPPED = "watcher was stopped"
+
+ID_FIELDS = {
+    "model": "model-uuid",
+    "application": "name",
+    "unit": "name",
+    "machine": "id",
+    "relation": "key",
+    "charm": "charm-url",
+    "branch": "id",
+    "annotation": "tag",
+    "remoteApplication": "name",
+    "applicationOffer": "offer-name",
+    "action": "id",
+    "block": "id",
+}
+_OPENINGS = {
+    (kind, verb): b'["%b","%b",' % (kind.encode(), verb) for kind in ID_FIELDS for verb in (b"change", b"remove")
+}
+
+# The kind, the verb and the entity.
+Delta = tuple[str, bytes, V]
+
+
+# An object, or pieces of one that is already encoded.
+Response = Json | Iterable[bytes]
+
+Method = Callable[["Request"], Response | Awaitable[Response]]
 Receive = Callable[[], Awaitable[str | bytes]]
 #: Sends one message, given in pieces.
 Send = Callable[[Iterable[bytes]], Awaitable[None]]
+
+
+class Request(msgspec.Struct, rename="kebab"):
+    request_id: int = 0
+    type: str = ""
+    version: int = 0
+    id: str = ""
+    request: str = ""
+    params: Json = {}
+
+    def tagged(self, kind: str) -> list[str]:
+        """The names in the tags of its `entities`."""
+        try:
+            return [each.get("tag", "").removeprefix(f"{kind}-") for each in self.params.get("entities") or ()]
+        except (AttributeError, TypeError):
+            raise Refusal("entities: expected a list of tags", "bad request") from None
+
+
+class Refusal(Exception):
+    """A refusal, as the client will see it."""
+
+    def __init__(self, message: str, code: str = "", info: Json | None = None) -> None:
+        super().__init__(message)
+        self.message, self.code, self.info = message, code, info
+
+
+def denied() -> Refusal:
+    return Refusal("permission denied", "unauthorized access")
+
+
+def unknown_model(uuid: str | None) -> Refusal:
+    return Refusal(f'unknown model: "{uuid}"', "model not found")
+
+
+def wrong_password() -> Refusal:
+    return Refusal("invalid entity name or password", "unauthorized access")
+
+
+def redirected(whereabouts: Json | None) -> Refusal:
+    return Refusal("redirection to alternative server required", "redirection required", whereabouts)
+
+
+def unimplemented(message: str) -> Refusal:
+    return Refusal(message, "not implemented")
+
+
+def _decode_request(message: str) -> Request | None:
+    """None for anything that is not a current envelope."""
+    try:
+        # Go matches keys in any case, and python-libjuju counts on it.
+        fields = msgspec.json.decode(message, type=Json)
+        request = msgspec.convert({key.lower(): value for key, value in fields.items() if value is not None}, Request)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return request if request.request_id > 0 else None
+
+
+def _encode_reply(request: Request, response: Response | Refusal) -> Iterable[bytes]:
+    if isinstance(response, Refusal):
+        fields = {"error": response.message, "error-code": response.code, "error-info": response.info}
+        present = {key: value for key, value in fields.items() if value}
+        return [encode_json({"request-id": request.request_id, **present, "response": {}})]
+    pieces = [encode_json(response)] if isinstance(response, dict) else response
+    return chain([b'{"request-id":%d,"response":' % request.request_id], pieces, [b"}"])
+
+
+class AllWatcher(Generic[V]):
+    """An AllWatcher (one model) or AllModelWatcher (`model` is None). An entity is encoded only as it is sent."""
+
+    def __init__(self, model: str | None) -> None:
+        self.model = model
+        self.started = False
+        self.error: Refusal | None = None
+        self.waiting = 0  # calls of `Next`
+        self._first: Iterable[Delta[V]] | None = None
+        # Per entity: whether the client has seen it, the verb and the latest state.
+        self._pending: dict[tuple[str, str, str], tuple[bool, bytes, V]] = {}
+        self._wake = Signal()
+
+    def encode(self, kind: str, entity: V) -> bytes:
+        raise NotImplementedError
+
+    def begin(self, first: Iterable[Delta[V]]) -> None:
+        self.started, self._first, self._pending = True, first, {}
+        self._wake.set()
+
+    def note(self, model: str, kind: str, name: str, verb: bytes, entity: V, existed: bool) -> None:
+        earlier = self._pending.pop((model, kind, name), None)
+        seen = earlier[0] if earlier else existed
+        if seen or verb == b"change":
+            self._pending[model, kind, name] = (seen, verb, entity)
+            self._wake.set()
+
+    def stop(self, error: Refusal | None = None) -> None:
+        self.error = self.error or error or Refusal(STOPPED)
+        self._wake.set()
+
+    def has_news(self) -> bool:
+        return bool(self._first is not None or self.error or self._pending)
+
+    async def wait(self) -> None:
+        self.waiting += 1
+        try:
+            while not self.has_news():
+                await self._wake.wait()
+        finally:
+            self.waiting -= 1
+
+    def take(self, extra: Iterable[bytes] = ()) -> Iterator[bytes]:
+        """The response to a `Next` call, in pieces. `extra` are whole deltas to end it with."""
+        if self.error:
+            raise self.error
+        changes = ((key[1], verb, entity) for key, (_, verb, entity) in self._pending.items())
+        deltas = chain(self._first or (), changes)
+        self._first, self._pending = None, {}
+        encoded = (b"%b%b]" % (_OPENINGS[kind, verb], self.encode(kind, entity)) for kind, verb, entity in deltas)
+        return _listed(chain(encoded, extra))
+
+
+def _listed(deltas: Iterable[bytes]) -> Iterator[bytes]:
+    yield b'{"deltas":['
+    for position, delta in enumerate(deltas):
+        if position:
+            yield b","
+        yield delta
+    yield b"]}"
 
 
 @attrs.frozen
@@ -95,7 +255,7 @@ class Session:
         try:
             async with trio.open_nursery() as nursery:
                 with contextlib.suppress(ConnectionClosed):
-                    while isinstance(text := await receive(), str) and (request := decode_request(text)):
+                    while isinstance(text := await receive(), str) and (request := _decode_request(text)):
                         await calls.acquire_on_behalf_of(place := object())
                         nursery.start_soon(answer, request, place)
                 nursery.cancel_scope.cancel()
@@ -105,11 +265,11 @@ class Session:
 
     async def _reply(self, request: Request) -> Iterable[bytes]:
         try:
-            return encode_reply(request, await self._call(request))
+            return _encode_reply(request, await self._call(request))
         except Refusal as error:
             if request.request == "Next" and request.id in self._watchers:
                 self._watchers.pop(request.id).stop()
-            return encode_reply(request, error.with_traceback(None))
+            return _encode_reply(request, error.with_traceback(None))
 
     async def _call(self, request: Request) -> Response:
         self._backend.received(request)

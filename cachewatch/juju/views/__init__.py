@@ -17,9 +17,8 @@ from ._data import (
     select_models as select_models,
     staleness as staleness,
 )
-from ._model import ConfigUnavailable as ConfigUnavailable, ModelView as ModelView
+from ._model import ConfigUnavailable as ConfigUnavailable, ModelView as ModelView, status_doubt as status_doubt
 from ._settled import settled as settled
-from ._status import status_doubt as status_doubt
 from ._summaries import Summary as Summary, read_summaries as read_summaries, summarise as summarise
 from ._watcher import Watcher as Watcher
 

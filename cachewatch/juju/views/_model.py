@@ -1,11 +1,12 @@
-"""One model of a cache, asked in Juju's terms: its entities, its config and their watchers."""
+"""One model of a cache, asked in Juju's terms: its entities, its status, its config and their watchers."""
 
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Set
+from functools import cache
 from typing import Any, TypeVar
 
-from cachewatch.base import BadQuery, CachewatchError
+from cachewatch.base import BadQuery, CachewatchError, Stale, some_of
 from cachewatch.cache import FeedState, FrozenDict, State, feed_doubt
 from cachewatch.juju.model import (
     Application,
@@ -20,17 +21,35 @@ from cachewatch.juju.model import (
     with_operator,
     with_pod,
 )
+from cachewatch.juju.status import render_status, unread_entities
 from cachewatch.pipeline import Engine
 from cachewatch.reading import Listing, listing
 
 from ._data import BY_ASSIGNED_UNIT, BY_HOST, ModelData
-from ._status import juju_status
 from ._summaries import Summary, annotations_of, summarise
 from ._watcher import Tracker, Watcher
 
 T = TypeVar("T")
 
 _DELETED = 2
+
+
+def juju_status(state: State, data: ModelData, *, utc: bool, allow_stale: bool) -> dict[str, Any]:
+    if not allow_stale and (doubt := status_doubt(state, data)):
+        raise Stale(doubt)
+    return render_status(data.model, data.controller(), cache(data.values), utc=utc)
+
+
+def status_doubt(state: State, data: ModelData) -> str | None:
+    freshness = data.freshness(state)
+    if freshness.stale:
+        return f"{data.name} is stale: {some_of(feed.describe() for feed in freshness.lagging)}"
+    reasons = list(freshness.incomplete)
+    if unread := some_of(unread_entities(data.model, data.values), 3):
+        reasons.append(f"Juju's status has not been read for {unread}")
+    if (reading := data.source.readings.get(data.uuid)) and reading.problem:
+        reasons.append(f"its status could not be read: {reading.problem}")
+    return f"{data.name} is partly unknown: {some_of(reasons, 3)}" if reasons else None
 
 
 class ConfigUnavailable(CachewatchError):

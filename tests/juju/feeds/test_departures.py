@@ -11,7 +11,7 @@ from cachewatch import juju
 from cachewatch.control import Control
 from cachewatch.server import open_server
 from cachewatch.testing import FakeJuju
-from cachewatch.testing._in_memory import dial_in_memory
+from cachewatch.testing._controller import dial_in_memory
 from tests.support.commands import cli
 from tests.support.control.reconcilers import running
 from tests.support.hosts import drain, names, story

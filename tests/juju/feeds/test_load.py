@@ -10,7 +10,7 @@ import cachewatch
 from cachewatch import juju
 from cachewatch.juju.api import Connection
 from cachewatch.testing import FakeJuju
-from cachewatch.testing._in_memory import dial_in_memory
+from cachewatch.testing._controller import dial_in_memory
 from tests.support.juju.cache import feeds
 from tests.support.juju.fake import source_for
 from tests.support.juju.idle_day import add_tied_models, is_undisturbed, stay_idle
