@@ -11,7 +11,7 @@ import msgspec
 
 from cachewatch.base import BadQuery, ConfigError
 
-from .fields import Columns, check_path, columns_named, field_names, parse_path, texts_at
+from .fields import Columns, check_annotation, columns_named, field_names, parse_path, texts_at
 
 V = TypeVar("V")
 
@@ -253,7 +253,7 @@ class Kind(Generic[V]):
 
     def check_path(self, path: tuple[str, ...], text: str | None = None) -> str | None:
         """Say why no value can have this field path, or this text at it. Return None if one may."""
-        return check_path(self.cls, path, text) if field_names(self.cls) else None
+        return check_annotation(self.cls, path, text) if field_names(self.cls) else None
 
     def unknown_field(self, value: V, path: tuple[str, ...]) -> str | None:
         """Say why what this value has at the path can't be known, as when its feed never reports it, or return None."""

@@ -61,7 +61,7 @@ class AppliedBatch:
     revision: int
 
 
-class Recording(Protocol):
+class _Recorder(Protocol):
     """A `history.Recorder`, as far as this layer can know it. `reading.past_of` gives its `past` a type."""
 
     @property
@@ -92,7 +92,7 @@ class Engine:
         #: Each gives more Prometheus metric families to a scrape, on any thread.
         self.collectors: list[Callable[[], Iterable[Any]]] = []
         #: None unless history is kept.
-        self.history: Recording | None = None
+        self.history: _Recorder | None = None
         #: A long read takes one before each slice, so that the feeds and probes never wait for many.
         self.turns = Turns()
         self._scans = trio.Semaphore(_SCANS_AT_ONCE)

@@ -93,7 +93,7 @@ class Supervisor:
         wanted = {feed.name: feed for feed in feeds}
         layout = self._state.layout
         for state in [state for state in source.feeds.values() if state.parent == parent and state.runs_here]:
-            if state.name not in wanted or _coverage(wanted[state.name]) != _coverage(state):
+            if state.name not in wanted or _role(wanted[state.name]) != _role(state):
                 self._retire(running, state)
         for feed in feeds:
             if feed.name not in running.runs:
@@ -114,7 +114,7 @@ class Supervisor:
             self._retire(running, state)
             state = None
         if state is None:
-            kinds, scope, polled, discovers = _coverage(feed)
+            kinds, scope, polled, discovers = _role(feed)
             state = FeedState(
                 source=running.state, name=feed.name, kinds=kinds, scope=scope, polled=polled, discovers=discovers
             )
@@ -153,5 +153,6 @@ class Supervisor:
                 await run_watcher(running.source, feed, run, self._writer, send, set_feeds)
 
 
-def _coverage(feed: Feed | FeedState) -> tuple[frozenset[str] | None, str | None, bool, bool]:
+def _role(feed: Feed | FeedState) -> tuple[frozenset[str] | None, str | None, bool, bool]:
+    """A feed of the same name for which any of this differs is another feed."""
     return None if feed.kinds is None else frozenset(feed.kinds), feed.scope, feed.polled, feed.discovers

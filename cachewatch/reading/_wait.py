@@ -353,7 +353,7 @@ def at_least(count: int, kind: type[V] | str, test: Test = None, **filters: Unpa
         if read_set is not None:
             # A feed in the middle of a batch puts the verdict off, but only if it has a part in it.
             read_set.feeds.update(f for each in behind.values() for f in each if len(passed) >= count or f.in_batch)
-        _note_tested(reader, [query, goal], _witnesses(passed, count) if len(passed) >= count else None)
+        _note_tested(reader, [query, goal], _enough_of(passed, count) if len(passed) >= count else None)
         if len(passed) >= count and len(values := _values(query, passed, doubts)) >= count:
             return values
         if read_set is not None:  # "too few" is not known either, should the condition be negated
@@ -421,7 +421,7 @@ def _judge(reader: Reader, goal: Query, rows: list[Row], unknown: list[str]) -> 
     return passed, blockers
 
 
-def _witnesses(passed: list[Row], count: int) -> list[Row]:
+def _enough_of(passed: list[Row], count: int) -> list[Row]:
     """So many of the rows, from scopes that can be read if there are enough."""
 
     def is_unreadable(row: Row) -> bool:

@@ -8,5 +8,5 @@ from ._follower import Catalog, Rebuild
 from ._frames import JSON_LINES, MSGPACK, FeedFrame, Fingerprints, KindFrame, new_packer, unpack_extension
 from ._publisher import Publisher
 from ._sharing import Encodings
-from ._snapshots import WarmStart, take_lock
 from ._sources import Recording, Upstream, is_recording
+from ._warm_start import WarmStart, take_lock

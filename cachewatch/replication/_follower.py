@@ -152,11 +152,11 @@ class Follower:
             elif self._admit and not self._is_of_shard(frame):
                 continue
             elif isinstance(frame, frames.Entities | frames.ChangeFrame | frames.Unsendable):
-                await self._gather(frame)
+                await self._queue(frame)
             else:
-                await self._apply_gathered()
+                await self._apply_queued()
                 await self._handle(frame)
-        await self._apply_gathered()
+        await self._apply_queued()
 
     async def _greet(self, frame: frames.Frame) -> None:
         if not isinstance(frame, frames.Hello):
@@ -182,13 +182,13 @@ class Follower:
         source = getattr(frame, "source", None)
         return source is None or source in self._shards
 
-    async def _gather(self, frame: frames.Entities | frames.ChangeFrame | frames.Unsendable) -> None:
+    async def _queue(self, frame: frames.Entities | frames.ChangeFrame | frames.Unsendable) -> None:
         decoder = self._decoders.get((frame.source, frame.kind))
         if decoder is None:
             raise FormatError(f"kind {frame.kind!r:.80} was not described before its entities")
         time = frame.time if isinstance(frame, frames.ChangeFrame) else None
         if frame.source != self._ops_source or time != self._ops_time or len(self._ops) >= SLICE:
-            await self._apply_gathered()
+            await self._apply_queued()
             self._ops_source, self._ops_time = frame.source, time
         if isinstance(frame, frames.Entities):
             self._ops += decoder.puts(frame)
@@ -201,7 +201,7 @@ class Follower:
         else:
             self._ops.append(Forget(frame.kind, frame.name, frame.scope))
 
-    async def _apply_gathered(self) -> None:
+    async def _apply_queued(self) -> None:
         if self._ops:
             ops, self._ops = self._ops, []
             await self._link.call(

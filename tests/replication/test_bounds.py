@@ -14,7 +14,7 @@ from cachewatch.kubernetes import Object
 from cachewatch.reading import LOG_SIZE
 from cachewatch.reading._log import TAIL_SIZE
 from cachewatch.replication._frames import STREAM_FRAMES, Entities, FrameTypes, MsgpackReader
-from cachewatch.replication._snapshots import read_frames
+from cachewatch.replication._warm_start import read_frames
 from cachewatch.tasks import open_background
 from tests.support.hosts import Host, settle
 from tests.support.link import publishing

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from cachewatch import ConfigError, Kind, NotReady, Put, Source, Stale, open_cache
-from cachewatch.replication._snapshots import SnapshotWriter
+from cachewatch.replication._warm_start import SnapshotWriter
 from cachewatch.testing import ScriptedSource
 from tests.pipeline.test_feeds import Fleet, site
 from tests.support.hosts import KINDS, Host, Site, drain, feed_of, names, settle, story, upstream

@@ -26,4 +26,4 @@ from ._columns import (
 )
 from ._expression import CelTest, Expression, cel_program, parse_expr
 from ._paths import LazyView, Path, Template, as_text, field_names, flat, is_position, parse_path, texts_at, values_at
-from ._schemas import Claim, Learnt, Node, Schema, Schemas, check_path
+from ._schemas import Claim, Learnt, Node, Schema, Schemas, check_annotation

@@ -30,8 +30,6 @@ _ABSENT = re.compile(r'(?:Key not found in map :|No value with name) "(?:cachewa
 _USE_OF_NULL = re.compile("null_type|<iter_range>|non-message")
 _SCALARS = frozenset({int, float, bool, type(None)})
 
-Path = tuple[str, ...]
-
 
 class Program:
     def __init__(self, text: str, gives: str = "true or false") -> None:
@@ -56,7 +54,7 @@ class Program:
         self._starts = [start for start in starts if not any(start[:n] in starts for n in range(len(start)))]
         self._lookalikes = {each: alike for each in self._ends if (alike := _lookalikes(each.literals))}
 
-    def verdict(self, view: object, unknown: Mapping[Path, str], now: float) -> Any:
+    def verdict(self, view: object, unknown: Mapping[tuple[str, ...], str], now: float) -> Any:
         """What is unknown is left out. To read it is then an error, which CEL's `&&` and `||` treat as Kleene would."""
         hidden = {_hiding(each): unknown[each.path] for each in self._ends if each.path in unknown} if unknown else {}
         if self._root in hidden:

@@ -19,13 +19,13 @@ from ._paths import SEQUENCES, field_names, is_position
 _LEAVES = (str, int, float, bool, type(None))
 
 
-def check_path(annotation: object, path: tuple[str, ...], text: str | None = None) -> str | None:
+def check_annotation(annotation: object, path: tuple[str, ...], text: str | None = None) -> str | None:
     """Say why no value of the annotated type has the path, or this text at its end, as far as the annotations tell."""
     origin = typing.get_origin(annotation)
     arguments = [item for item in typing.get_args(annotation) if item not in (type(None), ...)]
     if arguments and origin in (typing.Union, types.UnionType, *SEQUENCES):
         rest = path[1:] if origin in SEQUENCES and path and is_position(path[0]) else path
-        problems = [check_path(argument, rest, text) for argument in arguments]
+        problems = [check_annotation(argument, rest, text) for argument in arguments]
         return problems[0] if all(problems) else None
     if not path:
         return None if text in (None, "null") else _check_text_by_type(annotation, str(text))
@@ -35,7 +35,7 @@ def check_path(annotation: object, path: tuple[str, ...], text: str | None = Non
         return None
     if path[0] not in names:
         return f'unknown field "{path[0]}"{suggest(path[0], names)}'
-    return check_path(_hints(annotation).get(path[0]), path[1:], text)
+    return check_annotation(_hints(annotation).get(path[0]), path[1:], text)
 
 
 def _check_text_by_type(annotation: object, text: str) -> str | None:

@@ -50,19 +50,19 @@ class PathChecks:
     def __init__(self, state: State, tests: Sequence[Test], tables: Sequence[Table], *, patient: bool) -> None:
         #: About paths that may be misspelt.
         self.warnings: list[str] = []
-        self.unvouched: dict[Table, list[_Check]] = {}
+        self.undeclared: dict[Table, list[_Check]] = {}
         patient = patient or state.read_set is not None
         for test in tests if tables else ():
             checks = [_Check(state, table, test, patient) for table in tables]
             self._review(test, checks)
             for check in checks:
-                if patient and check.unvouched:
-                    self.unvouched.setdefault(check.table, []).append(check)
+                if patient and check.undeclared:
+                    self.undeclared.setdefault(check.table, []).append(check)
 
     def slips(self, table: Table, test: Test, view: object) -> dict[tuple[str, ...], str]:
         """The test's paths that look misspelt for this entity, with why. Nothing may act on their being absent."""
-        checks = (each for each in self.unvouched.get(table, ()) if each.test is test)
-        return {path: why for each in checks for path in each.unvouched if (why := each.slip(path, view))}
+        checks = (each for each in self.undeclared.get(table, ()) if each.test is test)
+        return {path: why for each in checks for path in each.undeclared if (why := each.slip(path, view))}
 
     def _review(self, test: Test, checks: list[_Check]) -> None:
         if awaited := [f"{each.table.source.name}/{each.table.kind.name}" for each in checks if each.awaits_schema]:
@@ -110,7 +110,7 @@ class _Check:
         self.problem: str | None = None
         self.doubt = ""
         #: The paths of which neither class nor schema says that they may be there.
-        self.unvouched: set[tuple[str, ...]] = set()
+        self.undeclared: set[tuple[str, ...]] = set()
         asked_at = state.read_set.began if state.read_set else state.clock()
         self._learnt = learnt = _learnt(state, table, asked_at - _SCHEMA_LIFE if any(test.paths) else -math.inf)
         claims = test.claims(self._has_field) if isinstance(test, Clause) else [(path, None) for path in test.paths]
@@ -134,7 +134,7 @@ class _Check:
                     schema.check(*claim) if schema else not (kind.has_schema or kind.cls is dict)
                 )
                 if found is False:
-                    self.unvouched.add(path)
+                    self.undeclared.add(path)
                 # What is cached outranks a list of names, which a later release or definition may add to.
                 if found is not True and not self._is_seen(claim if found else (path, None)):
                     if found:

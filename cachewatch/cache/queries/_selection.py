@@ -183,7 +183,7 @@ class Selection:
                 return Unknown(problem, BadQuery(test.parameter, problem))
             view = kind.view(shown)
             unknown = {path: why for path in test.paths if (why := kind.unknown_field(value, path))}
-            if self._checks.unvouched:
+            if self._checks.undeclared:
                 unknown |= self._checks.slips(table, test, view)
             for kept in _kept_fields(table, self.scope if scope is None else scope) if table in self._cut_down else ():
                 why = f"{table.source.name} keeps only its {', '.join(kept)}"
