@@ -8,7 +8,7 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -123,6 +123,11 @@ def check_takes(function: Callable[..., Any], setting: str, *parameters: str) ->
     except ValueError:
         pass  # it has no signature to check
     return function
+
+
+def one_or_several(given: Any) -> list[Any]:
+    """The items of an argument that takes either. Text is one item."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
 
 
 def is_async(function: object) -> bool:

@@ -12,16 +12,16 @@ from ._changes import (
     Ignored,
     Key,
     Op,
-    Packed as Packed,
+    Packed,
     Patch,
-    Patches as Patches,
+    Patches,
     Put,
     Remove,
     Removed,
     Updated,
-    all_unpacked as all_unpacked,
+    all_unpacked,
     old_value,
-    unpacked as unpacked,
+    unpacked,
 )
 from ._coverage import EVERYTHING, FILTERED, Coverage, Shard, ShardSetting, admits, parse_shard
 from ._differences import Difference, differences, path_to
@@ -56,7 +56,7 @@ from ._tables import (
     keep_hashes,
     not_ready,
 )
-from ._weight import CHANGE_SIZE, untrack as untrack, weigh, weigh_change
+from ._weight import CHANGE_SIZE, untrack, weigh, weigh_change
 from ._writer import Steps, Writer, drop_kind, drop_source, hand_over, retire
 from .fields import (
     Cell,

@@ -118,6 +118,11 @@ class State:
         if reading.source.scope_name(reading.scope):
             self.last_reading = reading.source.readings[reading.scope] = reading
 
+    def note_doubts(self, doubts: Iterable[str]) -> None:
+        """Tell the wait under way, if any, what is unknown about an answer. Hold the lock, or it may be another's."""
+        if self.read_set is not None:
+            self.read_set.doubt(doubts)
+
     def begin_batch(self, feed: FeedState) -> None:
         feed.in_batch = True
         self._applying.add(feed)

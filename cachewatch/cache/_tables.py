@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal, Protocol, TypeAlias, TypeVar, cast
 import attrs
 import msgspec
 
-from cachewatch.base import NotReady, some_of
+from cachewatch.base import BadQuery, NotReady, some_of, suggest
 
 from ._changes import Key
 from ._coverage import EVERYTHING, Coverage, Shard
@@ -409,6 +409,10 @@ class Table:
         self.indexes[name] = self.kind.index_function(index)
         if isinstance(index, str):
             self.indexed_paths[index] = name
+
+    def require_index(self, index: str, parameter: str) -> None:
+        if index not in self.indexes:
+            raise BadQuery(parameter, f'{self.kind.name} has no index "{index}"{suggest(index, self.indexes)}')
 
     def index_keys(self, index: str, value: object) -> Collection[Hashable]:
         try:

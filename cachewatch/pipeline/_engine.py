@@ -6,7 +6,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -99,7 +99,7 @@ class Engine:
         self._on_batch = on_batch
         self._send, self._receive = trio.open_memory_channel[Envelope](2)
         self._supervisor = Supervisor(self.writer, self._send)
-        self._fetcher = SchemaFetcher(self.state, lambda: self.sources, self.until, self.settle)
+        self._fetcher = SchemaFetcher(self)
         self._nursery: trio.Nursery | None = None
         #: The way to its loop from other threads, once it has started.
         self.portal: Portal | None = None
@@ -281,14 +281,10 @@ class Engine:
 
 
 class SchemaFetcher:
-    def __init__(
-        self,
-        state: State,
-        sources: Callable[[], list[Source]],
-        until: Callable[[Callable[[], object]], Awaitable[None]],
-        settle: Callable[[None], None],
-    ) -> None:
-        self._state, self._sources, self._until, self._settle = state, sources, until, settle
+    """Fetches the schemas that queries ask for, each from the source that brought the kind."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._state = engine, engine.state
         self._send, self._wanted = trio.open_memory_channel[tuple[str, str]](math.inf)  # one for each table at most
         self.token: trio.lowlevel.TrioToken | None = None
 
@@ -304,7 +300,7 @@ class SchemaFetcher:
     async def _renew(self, source: str, kind: str) -> None:
         state = self._state
         learnt = state.schemas[source, kind]
-        await self._until(
+        await self._engine.until(
             lambda: all(is_reachable(table) for table in state.tables(kind, None) if table.source.name == source)
         )
         schema = learnt.schema
@@ -316,10 +312,10 @@ class SchemaFetcher:
         with state.lock:
             learnt.schema, learnt.tried_at, learnt.fetching = schema, state.clock(), False
             state.layout += 1
-            self._settle(None)
+            self._engine.settle(None)
 
     async def _fetch(self, name: str, kind: str) -> Schema | None:
         held = self._state.sources[name]
         owner = held.carrier.source.name if held.carrier else name
-        [source] = [source for source in self._sources() if source.name == owner]
+        [source] = [source for source in self._engine.sources if source.name == owner]
         return await source.fetch_schema(name, held.tables[kind].kind)

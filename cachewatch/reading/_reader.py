@@ -304,9 +304,8 @@ class Reader:
     ) -> tuple[Sequence[tuple[Key, Any]], Freshness]:
         unknown: list[str] = []
         items = rows_as_asked((kind,), rows, unknown)
-        with self._state.lock:  # or the wait could be another thread's
-            if self._state.read_set is not None:
-                self._state.read_set.doubt(unknown)
+        with self._state.lock:
+            self._state.note_doubts(unknown)
         return items, freshness.with_unknown(unknown)
 
     def count(self, kind: type | str, *, by: str, fresh: bool = False, **filters: Unpack[Filters]) -> Counts:

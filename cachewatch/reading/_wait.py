@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, Unpack
 import attrs
 import trio
 
-from cachewatch.base import BadQuery, CachewatchError, NotReady, Stale, format_duration, some_of
+from cachewatch.base import BadQuery, CachewatchError, NotReady, Stale, format_duration, one_or_several, some_of
 from cachewatch.cache import (
     MID_BATCH,
     Expression,
@@ -316,8 +316,7 @@ def all_of(kind: type[V] | str, test: Test = None, **filters: Unpack[Filters]) -
         if not rows and not doubts:
             blockers = [f"there is no {query.describe()}"]
         values = [] if doubts or blockers else _values(query, passed, doubts)
-        if (read_set := engine_of(reader).state.read_set) is not None:
-            read_set.doubt(doubts)
+        engine_of(reader).state.note_doubts(doubts)
         return Blocked(doubts + blockers) if doubts or blockers else values
 
     return ReadyMade(condition)
@@ -397,7 +396,7 @@ def _all_rows(reader: Reader, query: Query) -> tuple[list[Row], list[str]]:
 def _goal(query: Query, test: Test) -> Query:
     if callable(test):
         return Query(query.kinds, predicate=test)
-    tests = [] if test is None else list(test) if isinstance(test, Iterable) and not isinstance(test, str) else [test]
+    tests = [] if test is None else one_or_several(test)
     clauses = parse_goal([each for each in tests if not isinstance(each, Expression)])
     expressions = [each for each in tests if isinstance(each, Expression)]
     # A filter and a test may enter the same list.

@@ -24,6 +24,7 @@ from cachewatch.base import (
     Texts,
     checked,
     describe_error,
+    one_or_several,
     open_text,
     read_tokens,
     some_of,
@@ -104,8 +105,8 @@ class Upstream(Source):
         options.setdefault("idle_timeout", 30)
         options.setdefault("reveal", ["*"])  # the upstream has decided what may be seen
         super().__init__(name, **options)
-        self._shards = [_listed(each) for each in shards]
-        self.urls = [address for each in self._shards for address in each] or _listed(url)
+        self._shards: list[list[str]] = [one_or_several(each) for each in shards]
+        self.urls = [address for each in self._shards for address in each] or one_or_several(url)
         if self._shards and url != _DEFAULT_URL:
             raise ConfigError("shards", "expected either url or shards")
         if self._shards and scope is not None:
@@ -225,10 +226,6 @@ class Upstream(Source):
 def _brings(link: FeedState, name: str, scope: str) -> bool:
     source = link.carries.get(name)
     return source is not None and any(feed.link is link and feed.may_share(scope) for feed in source.feeds_near(scope))
-
-
-def _listed(url: str | Iterable[str]) -> list[str]:
-    return [url] if isinstance(url, str) else list(url)
 
 
 def _checked_prefix(prefix: str) -> str:

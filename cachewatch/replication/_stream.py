@@ -110,9 +110,8 @@ class Stream:
             self._snapshots.notes.resize(self._noted, 0)
 
     def _coverage(self) -> Coverage:
-        query = self._selection.query
-        is_filtered = query.looks_at_values or query.name is not None
-        return Coverage(within=(query.scope,) if query.scope else (), where=(FILTERED,) * is_filtered)
+        scope = self._selection.query.scope
+        return Coverage(within=(scope,) if scope else (), where=(FILTERED,) if self._selection.filters_rows else ())
 
     def _resume(self, since: str) -> str | None:
         """Go to the place after a revision, or say why that can't be done."""

@@ -18,35 +18,3 @@ from ._foreign import (
 from ._portal import Portal, call_soon
 from ._retry import LOG_WINDOW, Backoff, FailureLog, LogQuota, asked_pause, jittered, retry
 from ._turns import Turns, wake_in_passes
-
-__all__ = [
-    "ASYNCIO_LOOP",
-    "LOG_WINDOW",
-    "WALL_CLOCK",
-    "Backoff",
-    "FailureLog",
-    "Kept",
-    "LogQuota",
-    "Patience",
-    "Portal",
-    "Signal",
-    "Turns",
-    "anywhere",
-    "asked_pause",
-    "busy_elsewhere",
-    "call",
-    "call_soon",
-    "for_trio",
-    "in_asyncio",
-    "in_thread",
-    "is_cancelled",
-    "jittered",
-    "keep_tail",
-    "on_asyncio",
-    "open_background",
-    "retry",
-    "signal_group",
-    "wake_in_passes",
-    "wall_clock",
-    "wall_time",
-]

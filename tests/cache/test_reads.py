@@ -96,6 +96,7 @@ async def test_where_clauses(cache, where, expected):
         ({"labels": "n>1.5"}, "labels: expected"),
         ({"labels": "a=b,"}, "labels: expected"),
         ({"labels": "a in (b"}, "labels: expected"),
+        ({"where": b"role=db"}, "where: expected path=value or path!=value, got b'role=db'"),
         ({"index": {"roll": "db"}}, 'index: host has no index "roll"; did you mean "role"'),
         ({"source": "lap"}, 'source: unknown source "lap"; did you mean "lab"'),
     ],

@@ -14,7 +14,7 @@ from typing import Literal, Protocol, TypeAlias
 
 import attrs
 
-from cachewatch.base import BadQuery, some_of
+from cachewatch.base import BadQuery, one_or_several, some_of
 
 from ._paths import (
     SEQUENCES,
@@ -235,8 +235,7 @@ def parse_where(where: str | Iterable[str | Clause] | None) -> tuple[Clause, ...
     """Parse one clause or several, all of which must hold."""
     if where is None:
         return ()
-    listed = where if isinstance(where, Iterable) and not isinstance(where, str) else [where]
-    return tuple(each if isinstance(each, Clause) else _parse_clause(each) for each in listed)
+    return tuple(each if isinstance(each, Clause) else _parse_clause(each) for each in one_or_several(where))
 
 
 def parse_goal(test: str | Iterable[str] | None) -> tuple[Clause, ...]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from cachewatch.base import BadQuery
+from cachewatch.base import BadQuery, one_or_several
 
 from ._clauses import Unknown, Verdict
 from ._paths import Path, texts_at
@@ -106,7 +106,7 @@ def parse_expr(expr: str | Expression | Iterable[str | Expression | CelTest] | N
     """Compile one expression or several, all of which must hold."""
     if expr is None:
         return ()
-    given = list(expr) if isinstance(expr, Iterable) and not isinstance(expr, str | bytes) else [expr]
+    given = one_or_several(expr)
     if len(given) > _MAX_EXPRESSIONS:
         raise BadQuery("expr", f"expected at most {_MAX_EXPRESSIONS} expressions; join them with &&")
     texts = [each.source if isinstance(each, Expression) else each for each in given]

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from cachewatch.base import BadQuery, NotReady, Stale, some_of, suggest
+from cachewatch.base import BadQuery, NotReady, Stale, some_of
 
 from .._changes import Added, Change, Key, Updated, unpacked, unpacked_change
 from .._kind import Kind, Unconvertible
@@ -64,8 +64,7 @@ def list_rows(state: State, query: Query, *, fresh: bool = False) -> tuple[list[
     freshness = assess(state, selection, fresh=fresh)
     rows, unknown = selected_rows(state, selection)
     note_tested(state, selection, selection.partitions())
-    if state.read_set is not None:
-        state.read_set.doubt(unknown)
+    state.note_doubts(unknown)
     return freshness.visible(rows), freshness.with_unknown(unknown)
 
 
@@ -83,8 +82,7 @@ def count_rows(state: State, query: Query, index: str, *, fresh: bool = False) -
     selection = Selection(state, query)
     freshness = assess(state, selection, fresh=fresh)
     for table in selection.tables:
-        if index not in table.indexes:
-            raise BadQuery("by", f'{table.kind.name} has no index "{index}"{suggest(index, table.indexes)}')
+        table.require_index(index, "by")
     note_tested(state, selection, selection.partitions(), index)
     total: Counter[Hashable] = Counter()
     unknown: list[str] = []
@@ -95,8 +93,7 @@ def count_rows(state: State, query: Query, index: str, *, fresh: bool = False) -
             for row in freshness.visible(selection.matching(partition, unknown)):
                 total.update(partition.table.index_keys(index, row.value))
         unknown += _uncounted(selection, partition, index)
-    if state.read_set is not None:
-        state.read_set.doubt(unknown)
+    state.note_doubts(unknown)
     return total, freshness.with_unknown(unknown)
 
 
@@ -111,9 +108,7 @@ def _uncounted(selection: Selection, partition: Partition, index: str) -> Iterat
 
 def _is_whole(selection: Selection, partition: Partition) -> bool:
     """Whether every row of the partition is in the answer."""
-    query = selection.query
-    unfiltered = query.name is None and not query.looks_at_values
-    return unfiltered and all(feed.shows(partition) for feed in partition.feeds)
+    return not selection.filters_rows and all(feed.shows(partition) for feed in partition.feeds)
 
 
 @attrs.frozen
@@ -131,7 +126,7 @@ def read_page(state: State, query: Query, after: Key | None, limit: int, fresh: 
     selection = Selection(state, query)
     freshness = assess(state, selection, fresh=fresh)
     revision = state.revision
-    if query.name is None and not query.looks_at_values and not freshness.missing:
+    if not selection.filters_rows and not freshness.missing:
         return _plain_page(selection, after, limit, revision, freshness)
     page: list[Row] = []
     unknown: list[str] = []

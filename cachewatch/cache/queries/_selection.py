@@ -45,6 +45,8 @@ class Selection:
         self._state = state
         self._tests = query.tests
         self.filters_values = query.looks_at_values
+        #: Whether it may leave out some rows of a partition.
+        self.filters_rows = self.filters_values or query.name is not None
         self._only_lookup = query.only_lookup
         self.scope = query.scope
         self.layout = state.layout
@@ -82,8 +84,7 @@ class Selection:
     def _check_filters(self) -> None:
         for index, key in self.query.index:
             for table in self.tables:
-                if index not in table.indexes:
-                    raise BadQuery("index", f'{table.kind.name} has no index "{index}"{suggest(index, table.indexes)}')
+                table.require_index(index, "index")
                 if not isinstance(key, str) and index in table.indexed_paths.values():
                     raise BadQuery("index", f'"{index}" is a field path, so its keys are text; got {key!r:.80}')
 
@@ -287,9 +288,9 @@ def _no_such_kind(kind: KindRef, sources: list[SourceState]) -> Exception:
     name = kind if isinstance(kind, str) else kind.__name__
     feeds = [feed for source in sources for feed in source.feeds.values() if not feed.readable]
     # Until a feed has reached its upstream, it knows its kind only by the name in the config.
-    undeclared = [feed for feed in feeds if feed.kinds and feed.kinds.isdisjoint(feed.source.tables)]
+    unreached = [feed for feed in feeds if feed.kinds and feed.kinds.isdisjoint(feed.source.tables)]
     waiting = [feed for feed in feeds if _may_declare(feed, {name})] or [
-        feed for feed in undeclared if feed.required or not feed.attempted or not isinstance(kind, str)
+        feed for feed in unreached if feed.required or not feed.attempted or not isinstance(kind, str)
     ]
     if waiting:
         return not_ready(waiting)
