@@ -78,7 +78,7 @@ class CatchUp:
                     sight = await self._look(name)
             await self._engine.until(is_shown)
         if not was_shown and not self._engine.closed:
-            _Debt(self.feed, self._engine, self._shared, sight.version, at).record(self._namespace, name)
+            _UnseenWrites(self.feed, self._engine, self._shared, sight.version, at).record(self._namespace, name)
 
     def _deadline(self) -> float:
         """A feed that has been down for long holds up no write."""
@@ -108,7 +108,7 @@ class CatchUp:
 
 
 @attrs.define(unsafe_hash=True)
-class _Debt:
+class _UnseenWrites:
     """Listens for writes that have returned unseen: one for each feed. If that is live without them, it starts over,
     and so is stale until it has reached the version that the server has then.
     """
@@ -125,10 +125,11 @@ class _Debt:
             if (unseen := self.feed.unseen_writes) is not None:
                 unseen.setdefault(name, set()).add(namespace)
                 self.feed.unseen_writes = unseen if len(unseen) <= _MAX_UNSEEN else None
-            debt = next((each for each in self.engine.listeners if each == self), self)
-            assert isinstance(debt, _Debt)
-            debt.version, debt.at, debt.has_restarted = max(debt.version, self.version), max(debt.at, self.at), False
-            self.engine.listeners[debt] = None
+            known = next((each for each in self.engine.listeners if each == self), self)
+            assert isinstance(known, _UnseenWrites)
+            known.version, known.at = max(known.version, self.version), max(known.at, self.at)
+            known.has_restarted = False
+            self.engine.listeners[known] = None
             self.engine.settle(self.feed)
 
     def __call__(self, _: FeedState | None) -> None:

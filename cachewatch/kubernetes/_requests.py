@@ -23,6 +23,7 @@ from cachewatch.cache import at
 from cachewatch.pipeline import Engine
 
 from . import api
+from ._feed import Watched
 from ._kind import ObjectKind
 from ._manifests import manifest_of
 from ._object import Object
@@ -44,7 +45,6 @@ class Requests:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._client = source.shared.client
-        self._objects = ObjectKind("objects")
 
     @classmethod
     def of(cls, engine: Engine, source: str | None) -> Self:
@@ -106,16 +106,16 @@ class Requests:
     def object(self, answer: dict[str, Any]) -> Object:
         answer["metadata"].pop("managedFields", None)
         answer["metadata"].setdefault("name", "")  # a review has none
-        return self._objects.decode(answer)
+        return _OBJECTS.decode(answer)
 
     def feed_name(self, resource: Resource, namespace: str) -> str | None:
         claims = self.source.shared.claims.get(resource.name, {})
         return claims.get(namespace) or claims.get(None)
 
-    def watched(self, resource: Resource) -> list[Any]:
+    def watched(self, resource: Resource) -> list[Watched]:
         """The entries of `resources` that stand for it."""
         kind = self.source.shared.kinds.get(resource.name)
-        return [each for each in self.source.shared.watched if kind is not None and each.name in kind.names]
+        return [] if kind is None else self.source.shared.entries_named(kind.names)
 
     def is_trimmed(self, resource: Resource) -> bool:
         """Whether the cache may hold only part of each object."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -111,16 +112,13 @@ async def learn_definition(client: Client, resource: Resource, namespace: str | 
     """Empty if it has none, or that can't be had: that is no reason to do without its objects."""
     if "." not in resource.group or resource.name in BUILT_IN:
         return Definition()
-    with trio.move_on_after(_PATIENCE):
+    with trio.move_on_after(_PATIENCE), suppress(FeedError, ValueError, LookupError, TypeError, AttributeError):
         try:
-            try:
-                return _defined(await client.call("get", _DEFINITIONS, name=resource.name), resource.version)
-            except NotFound:
-                return Definition()
-            except (APIError, NeedsAttention):  # few readers may read definitions
-                return Definition(await _described(client, resource, namespace))
-        except (FeedError, ValueError, LookupError, TypeError, AttributeError):
-            return Definition()
+            return _defined(await client.call("get", _DEFINITIONS, name=resource.name), resource.version)
+        except NotFound:
+            pass
+        except (APIError, NeedsAttention):  # few readers may read definitions
+            return Definition(await _described(client, resource, namespace))
     return Definition()
 
 

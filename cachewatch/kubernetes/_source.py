@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Unpack
 
@@ -58,6 +58,8 @@ class Shared:
         self.client = client
         self.shard = shard
         self.configured = watched
+        #: The entries whose feeds are known from the settings alone.
+        self.fixed = [each for each in watched if not (each.is_pattern or each.follows_namespaces or shard is not None)]
         self.watched = watched  # with an entry for each resource that a pattern has matched
         self.spellings: dict[str, set[str]] = {}  # of those resources
         self.restart_delays = restart_delays
@@ -66,8 +68,8 @@ class Shared:
         self.running: dict[str, _Feed] = {}  # the feeds that have claims, by name
         self._version, self._version_asked_at, self._asking = "", -math.inf, trio.Lock()
 
-    def needs_finding(self, entry: Watched) -> bool:
-        return entry.is_pattern or entry.follows_namespaces or self.shard is not None
+    def entries_named(self, names: Container[str]) -> list[Watched]:
+        return [each for each in self.watched if each.name in names]
 
     def follows_namespaces(self, entry: Watched) -> bool:
         """A shard never watches a resource across the cluster, so it must learn which namespaces there are."""
@@ -93,7 +95,7 @@ class Shared:
             *self.spellings.get(resource.name, resource.spellings()),
             *(known.names if known else ()),
         }
-        entries = [each for each in self.watched if each.name in names]
+        entries = self.entries_named(names)
         before = (known and known.serving) or Serving()
         if learnt is None or not learnt.columns:
             learnt = Definition(known.printer_columns if known else (), before.selectable)
@@ -205,7 +207,7 @@ class Source(pipeline.Source):
             )
 
     def feeds(self) -> Sequence[Feed]:
-        fixed = [each for each in self.shared.configured if not self.shared.needs_finding(each)]
+        fixed = self.shared.fixed
         feeds = [_Feed(self.shared, each, namespace) for each in fixed for namespace in each.namespaces or (None,)]
         return [*feeds, _Finder(self.shared)] if len(fixed) < len(self.shared.configured) else feeds
 
@@ -221,7 +223,7 @@ class Source(pipeline.Source):
         return kind
 
     async def fetch_schema(self, source: str, kind: Kind[Any]) -> Schema | None:
-        transformed = any(each.transform and each.name in kind.names for each in self.shared.watched)
+        transformed = any(each.transform for each in self.shared.entries_named(kind.names))
         if transformed or not isinstance(kind, ObjectKind):  # a transform may add any field
             return None
         return await fetch_schema(self.shared.client, kind.api_version, kind.api_kind)
@@ -286,7 +288,7 @@ class _Finder(ListWatchFeed):
         super().__init__(shared.client, Watched("namespaces", metadata_only=True))
         self._shared = shared
         self._entries = [
-            each for each in shared.configured if shared.needs_finding(each) and not each.name.startswith("!")
+            each for each in shared.configured if each not in shared.fixed and not each.name.startswith("!")
         ]
         self.name, self.restart_delays = "discovery", shared.restart_delays
         self.kinds = ("*",)  # never declared, so until this feed has synced any kind is "not ready", not unknown
@@ -334,7 +336,7 @@ class _Finder(ListWatchFeed):
         served += [each for each in self._served if each.group in silent and each not in served]
         if changed := served != self._served:
             chosen = _choose_resources(self._shared.configured, served)
-            fixed = [each for each in self._shared.configured if not self._shared.needs_finding(each)]
+            fixed = self._shared.fixed
             self._served, self._chosen = served, [pair for pair in chosen if pair[0] not in fixed]
             self._shared.spellings = own_spellings(served)
             self._shared.watched = [*fixed, *(entry for entry, _ in self._chosen)]

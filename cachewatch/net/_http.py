@@ -117,8 +117,7 @@ class HTTPClient(trio.abc.AsyncResource):
     ) -> None:
         self._socket_path = base_url.removeprefix("unix:") if base_url.startswith("unix:") else None
         self._base_url = "http://localhost" if self._socket_path else base_url.rstrip("/")
-        if base_url:
-            check_url(self._base_url)
+        base = check_url(self._base_url) if base_url else None
         if proxy:
             check_url(proxy, ("http", "https", "socks5", "socks5h"))
         self._tls = tls
@@ -128,8 +127,7 @@ class HTTPClient(trio.abc.AsyncResource):
         self._headers = httpx2.Headers(_DEFAULT_HEADERS, encoding="utf-8")
         self._headers.update(httpx2.Headers(headers, encoding="utf-8"))
         self._transports: dict[bool, httpx2.AsyncBaseTransport] = {}
-        base = check_url(self._base_url) if base_url and not proxy else None
-        self._origin = Origin.of(base) if base else None
+        self._origin = Origin.of(base) if base and not proxy else None
         self._path_prefix = base.raw_path.decode().rstrip("/") if base else ""
         self._base_peer = self._peer("") if base_url else ""
         self._heads: dict[tuple[tuple[str, str], ...], bytes] = {}

@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from cachewatch.base import ConfigError, FeedError, NeedsAttention, describe_error
-from cachewatch.net import HTTPClient, proxy_from_environment
+from cachewatch.net import HTTPClient, host_and_port, proxy_from_environment
 
 from ._credentials import Credential, run_plugin, stored_credential, tls_context
 from ._kubeconfig import ClusterAccess, User, read_pem
@@ -73,9 +73,9 @@ class ClusterConnection:
     @property
     def cluster_id(self) -> str:
         """Tells clusters apart, even one rebuilt at the same address."""
-        address = urlsplit(self.access.cluster.server)
+        server = self.access.cluster.server
         authority = hashlib.sha256("".join(self._ca_cert.split()).encode()).hexdigest()[:16]
-        return f"{address.netloc.rpartition('@')[2]}{address.path.rstrip('/')} {authority}"
+        return f"{host_and_port(server)}{urlsplit(server).path.rstrip('/')} {authority}"
 
     @property
     def why_anonymous(self) -> str:

@@ -1,4 +1,4 @@
-"""The Kubernetes API at `/k8s/SOURCE/`, answered from the cache."""
+"""The Kubernetes API at `/k8s/SOURCE/`, answered from the cache. The fake cluster shares its rules."""
 
 from ._api import KubernetesAPI as KubernetesAPI
 from ._call import (
@@ -7,7 +7,11 @@ from ._call import (
     Call as Call,
     StatusError as StatusError,
     make_token as make_token,
+    not_found as not_found,
     parse_call as parse_call,
     parse_fields as parse_fields,
     read_start as read_start,
+    too_new as too_new,
+    too_old as too_old,
 )
+from ._forms import describe_resource as describe_resource, discovery_document as discovery_document

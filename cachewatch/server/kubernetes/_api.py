@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import attrs
 import trio
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from cachewatch.base import ConfigError, printable, some_of
 from cachewatch.cache import SLICE, Row
@@ -14,7 +15,7 @@ from cachewatch.replication import Encodings
 
 from .._pages import rows_response
 from .._routing import Headers, HTTPError, Request, Response, Send, Served, json_response
-from ._call import READS, Call, Start, StatusError, Unanswerable, make_token, read_call, read_start
+from ._call import READS, Call, Start, StatusError, Unanswerable, make_token, not_found, read_call, read_start, too_new
 from ._forms import Form, choose_form, compressed, error_event
 from ._held import Held, discover, find_held, source_of
 from ._history import Histories, History
@@ -125,9 +126,7 @@ class KubernetesAPI:
             with trio.move_on_at(deadline):
                 await history.waiting.park()
         if history.head < version:
-            message = f"Timeout: Too large resource version: {version}, current: {history.head}"
-            cause = {"reason": "ResourceVersionTooLarge", "message": "Too large resource version"}
-            raise Unanswerable(504, message, causes=[cause], retryAfterSeconds=1)
+            raise too_new(version, history.head)
         return held, history
 
     async def _get(self, call: Call, form: Form, start: Start, held: Held, history: History) -> Response:
@@ -135,10 +134,7 @@ class KubernetesAPI:
             if call.subresource and call.subresource not in row.value:
                 raise Unanswerable(403, f"the cache cannot answer this: the object has no {call.subresource}")
             return Response(form.one(held.kind, held.table.redacted(row.value)) + b"\n")
-        details: dict[str, Any] = {"name": call.name, **({"group": call.group} if call.group else {})}
-        raise StatusError(
-            404, f'{call.kind_name} "{call.name}" not found', _caveats(held), **details, kind=call.resource
-        )
+        raise not_found(call.kind_name, call.name, _caveats(held))
 
     async def _list(self, call: Call, form: Form, start: Start, held: Held, history: History) -> Response:
         version = start.version if start.match == "exact" else history.head
@@ -194,8 +190,6 @@ class KubernetesAPI:
         return Response(stream=stream, headers=[("X-Accel-Buffering", "no")])
 
     def _metrics(self) -> Iterator[Any]:
-        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-
         requests = CounterMetricFamily(
             "cachewatch_kubernetes_requests", "Requests to the Kubernetes API here.", labels=["source", "verb", "code"]
         )

@@ -24,8 +24,10 @@ _REASONS = {
     404: "NotFound",
     405: "MethodNotAllowed",
     406: "NotAcceptable",
+    409: "Conflict",
     410: "Expired",
     413: "RequestEntityTooLarge",
+    415: "UnsupportedMediaType",
     422: "Invalid",
     429: "TooManyRequests",
     500: "InternalError",
@@ -81,16 +83,19 @@ _READ_AS = {
 class StatusError(Exception):
     """A refusal that the API server would give too, or that is the daemon's own to give."""
 
-    def __init__(self, code: int, message: str, headers: Headers = (), **details: object) -> None:
+    def __init__(
+        self, code: int, message: str, headers: Headers = (), *, reason: str | None = None, **details: object
+    ) -> None:
         super().__init__(message)
         self.code = code
+        self.reason = _REASONS.get(code, "") if reason is None else reason
         self.headers = headers or (RETRY if code in (503, 504) else ())
         self.details = details
 
     def status(self) -> dict[str, Any]:
         head = {"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure", "message": str(self)}
         details = {"details": self.details} if self.details else {}
-        return {**head, "reason": _REASONS.get(self.code, ""), **details, "code": self.code}
+        return {**head, "reason": self.reason, **details, "code": self.code}
 
     def response(self) -> Response:
         return json_response(self.status(), self.code, self.headers)
@@ -98,6 +103,22 @@ class StatusError(Exception):
 
 class Unanswerable(StatusError):
     """The cache can't answer this, though the API server may."""
+
+
+def not_found(resource: str, name: str, headers: Headers = ()) -> StatusError:
+    plural, _, group = resource.partition(".")
+    details: dict[str, Any] = {"name": name, **({"group": group} if group else {}), "kind": plural}
+    return StatusError(404, f'{resource} "{name}" not found', headers, **details)
+
+
+def too_old(version: int, oldest: int) -> StatusError:
+    return Unanswerable(410, f"too old resource version: {version} ({oldest})")
+
+
+def too_new(version: int, current: int) -> StatusError:
+    message = f"Timeout: Too large resource version: {version}, current: {current}"
+    cause = {"reason": "ResourceVersionTooLarge", "message": "Too large resource version"}
+    return Unanswerable(504, message, causes=[cause], retryAfterSeconds=1)
 
 
 class FieldTerm(NamedTuple):

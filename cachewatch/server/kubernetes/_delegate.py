@@ -333,13 +333,14 @@ async def _forward(http: HTTPClient, request: Request, target: str, token: str, 
 
 
 def _head_of(answer: StreamedResponse) -> Response:
-    def printable(value: str) -> str:
-        return re.sub(r"[^ -~]", "?", value)
-
     if answer.status not in _STATUSES:
         raise StatusError(502, f"the cluster answered {answer.status}; no redirect to elsewhere is followed")
-    headers = [(name, printable(answer.headers[name])) for name in _ANSWERED if name in answer.headers]
-    return Response(b"", answer.status, printable(answer.headers.get("content-type", JSON)), headers)
+    headers = [(name, _in_ascii(answer.headers[name])) for name in _ANSWERED if name in answer.headers]
+    return Response(b"", answer.status, _in_ascii(answer.headers.get("content-type", JSON)), headers)
+
+
+def _in_ascii(value: str) -> str:
+    return re.sub(r"[^ -~]", "?", value)
 
 
 def _unanswered(request: Request, cause: str) -> StatusError:

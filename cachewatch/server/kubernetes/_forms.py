@@ -1,8 +1,8 @@
-"""The forms of an answer: whole objects, their metadata or a Table, as JSON, and gzip around a long one."""
+"""The forms of an answer, as JSON: whole objects, their metadata, a Table or discovery; and gzip around a long one."""
 
 import time
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import attrs
 import msgspec
@@ -10,11 +10,15 @@ from isal import isal_zlib  # five times as fast as zlib, which would be most of
 
 from cachewatch.base import encode_json
 from cachewatch.cache import Cell, cell_text
-from cachewatch.kubernetes import Object, ObjectKind
+from cachewatch.kubernetes import Object, ObjectKind, Serving, split_fields
 from cachewatch.replication import Encodings
 
 from .._routing import JSON, Request, Response, Send
 from ._call import Call, StatusError, Unanswerable
+
+if TYPE_CHECKING:
+    from cachewatch.kubernetes.api import Resource
+
 
 #: Below this many bytes, the API server does not compress either.
 _GZIP_FROM = 128 * 1024
@@ -35,10 +39,9 @@ class _Metadata(msgspec.Struct):
 _decode_metadata = msgspec.json.Decoder(_Metadata).decode
 _decode_cells = msgspec.json.Decoder(list[Cell]).decode
 _latest_cells = Encodings(16 * 2**20)
-_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-def is_built_in(kind: ObjectKind) -> bool:
+def has_built_in_group(kind: ObjectKind) -> bool:
     group = kind.name.partition(".")[2]
     return "." not in group or group in _BUILT_IN_GROUPS
 
@@ -58,14 +61,14 @@ class Form(NamedTuple):
             head = {"kind": "PartialObjectMetadataList", "apiVersion": self.api_version}
         else:
             head = {"kind": f"{kind.api_kind}List", "apiVersion": kind.api_version}
-            metadata = metadata if is_built_in(kind) else {"continue": "", **metadata}
+            metadata = metadata if has_built_in_group(kind) else {"continue": "", **metadata}
         return encode_json({**head, "metadata": metadata})[:-1] + b',"items":['
 
     def items(self, kind: ObjectKind) -> Callable[[Object], bytes]:
         """What encodes an item of a list. A built-in resource's don't repeat their type."""
         if self.shape != "object":
             return self._metadata if self.shape == "metadata" else lambda value: self._row(kind, value)
-        if not is_built_in(kind):
+        if not has_built_in_group(kind):
             return lambda value: value.json
         head = encode_json({"apiVersion": kind.api_version, "kind": kind.api_kind})[:-1] + b","
         return lambda value: value.json.replace(head, b"{", 1)
@@ -134,10 +137,37 @@ def error_event(error: StatusError) -> bytes:
 
 def at_version(value: Object, version: int) -> Object:
     """A deletion's event has the last value under the deletion's own version."""
-    parts = _split(value.json)
-    metadata = _split(parts["metadata"]) | {"resourceVersion": str(version)}
+    parts = split_fields(value.json)
+    metadata = split_fields(parts["metadata"]) | {"resourceVersion": str(version)}
     json = msgspec.json.encode(parts | {"metadata": metadata})
     return msgspec.structs.replace(value, resource_version=str(version), json=json)
+
+
+def describe_resource(plural: str, kind: str, verbs: Sequence[str], of: "Serving | Resource") -> dict[str, Any]:
+    entry = {"name": plural, "singularName": of.singular, "namespaced": of.namespaced, "kind": kind, "verbs": verbs}
+    rare = {"shortNames": of.short_names, "categories": of.categories}
+    return entry | {key: value for key, value in rare.items() if value}
+
+
+def discovery_document(call: Call, listed: Iterable[tuple[str, dict[str, Any]]]) -> dict[str, Any] | None:
+    """The groups or resources at the call's path. Each resource comes with its `apiVersion`, in order of preference."""
+    resources: dict[str, list[dict[str, Any]]] = {"v1": []}
+    for api_version, resource in listed:
+        resources.setdefault(api_version, []).append(resource)
+    groups: dict[str, dict[str, Any]] = {}
+    for api_version in list(resources)[1:]:
+        name, _, version = api_version.partition("/")
+        entry = {"groupVersion": api_version, "version": version}
+        groups.setdefault(name, {"name": name, "versions": [], "preferredVersion": entry})["versions"].append(entry)
+    match call.segments:
+        case ["apis"]:
+            return {"kind": "APIGroupList", "apiVersion": "v1", "groups": list(groups.values())}
+        case ["apis", name] if name in groups:
+            return {"kind": "APIGroup", "apiVersion": "v1", **groups[name]}
+        case ["api", _] | ["apis", _, _] if (api_version := "/".join(call.segments[1:])) in resources:
+            head = {"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": api_version}
+            return {**head, "resources": resources[api_version]}
+    return None
 
 
 def choose_form(request: Request, call: Call) -> Form:

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import attrs
 import msgspec
@@ -24,8 +23,8 @@ from cachewatch.cache import (
 )
 from cachewatch.kubernetes import Object, ObjectKind, Serving
 
-from ._call import SELECTABLE, Call, FieldTerm, StatusError, Unanswerable, parse_fields
-from ._forms import Form, is_built_in
+from ._call import READS, SELECTABLE, Call, FieldTerm, StatusError, Unanswerable, parse_fields
+from ._forms import Form, describe_resource, discovery_document, has_built_in_group
 
 #: A namespace and a name.
 Place = tuple[str, str]
@@ -68,41 +67,21 @@ def discover(source: SourceState, call: Call, host: str) -> object:
     refusal = _lacking(source, call.path[:200] if kinds else "a cluster's resources")
     if refusal.code == 503 or not kinds:  # clients keep the list for hours, so it must be whole
         raise refusal
-    resources: dict[str, list[dict[str, Any]]] = {"v1": []}
     # Clients take a name for the first group that has it, so the built-in ones lead, as on the server.
-    for kind, serving in sorted(kinds, key=lambda pair: not is_built_in(pair[0])):
-        resources.setdefault(kind.api_version, []).append(_describe(kind, serving))
-    groups: dict[str, dict[str, Any]] = {}
-    for api_version in list(resources)[1:]:
-        name, _, version = api_version.partition("/")
-        entry = {"groupVersion": api_version, "version": version}
-        groups.setdefault(name, {"name": name, "versions": [], "preferredVersion": entry})["versions"].append(entry)
+    kinds.sort(key=lambda pair: not has_built_in_group(pair[0]))
     match call.segments:
         case ["version"] if known := max(serving.server_version for _, serving in kinds):
             return msgspec.Raw(known)
         case ["api"]:
             addresses = [{"clientCIDR": "0.0.0.0/0", "serverAddress": host}]
             return {"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": addresses}
-        case ["apis"]:
-            return {"kind": "APIGroupList", "apiVersion": "v1", "groups": list(groups.values())}
-        case ["apis", name] if name in groups:
-            return {"kind": "APIGroup", "apiVersion": "v1", **groups[name]}
-        case ["api", _] | ["apis", _, _] if (api_version := "/".join(call.segments[1:])) in resources:
-            head = {"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": api_version}
-            return {**head, "resources": resources[api_version]}
-    raise refusal
-
-
-def _describe(kind: ObjectKind, serving: Serving) -> dict[str, Any]:
-    rare = {"shortNames": serving.short_names, "categories": serving.categories}
-    return {
-        "name": kind.name.partition(".")[0],
-        "singularName": serving.singular,
-        "namespaced": serving.namespaced,
-        "kind": kind.api_kind,
-        "verbs": ["get", "list", "watch"],
-        **{key: value for key, value in rare.items() if value},
-    }
+    listed = (
+        (kind.api_version, describe_resource(kind.name.partition(".")[0], kind.api_kind, READS, serving))
+        for kind, serving in kinds
+    )
+    if (document := discovery_document(call, listed)) is None:
+        raise refusal
+    return document
 
 
 @attrs.frozen
@@ -167,7 +146,7 @@ def find_held(state: State, call: Call, form: Form) -> Held:
         raise _lacking(source, call.kind_name)
     if kind.api_version != call.api_version:
         raise _not_held(f"{source.name} has {kind.name} only as {kind.api_version}")
-    if call.subresource and not (call.subresource == "status" and call.verb == "get" and is_built_in(kind)):
+    if call.subresource and not (call.subresource == "status" and call.verb == "get" and has_built_in_group(kind)):
         raise _not_held(f"{source.name} does not have {kind.name}/{call.subresource}")
     _check_whole_objects(source, kind, serving, form)
     if serving.namespaced and call.verb == "get" and not call.namespace:
@@ -204,7 +183,7 @@ def _feed_of(table: Table, scope: str | None) -> FeedState:
 
 
 def _check_fields(kind: ObjectKind, serving: Serving, fields: tuple[FieldTerm, ...]) -> None:
-    own = SELECTABLE.get(kind.name, ()) if is_built_in(kind) else serving.selectable
+    own = SELECTABLE.get(kind.name, ()) if has_built_in_group(kind) else serving.selectable
     for field in (term.field for term in fields):
         if field == "metadata.name" or (field == "metadata.namespace" and (serving.namespaced or own == ())):
             continue
@@ -212,7 +191,9 @@ def _check_fields(kind: ObjectKind, serving: Serving, fields: tuple[FieldTerm, .
             raise _not_held(f"it could not learn whether {kind.name} can be selected by {field}")
         if field not in own:  # though a later release of the server may take it
             only = f'"{field}" is not a known field selector: only "metadata.name", "metadata.namespace"'
-            raise Unanswerable(400, f"field label not supported: {field}" if own or not is_built_in(kind) else only)
+            raise Unanswerable(
+                400, f"field label not supported: {field}" if own or not has_built_in_group(kind) else only
+            )
         if kind.metadata_only:
             raise _not_held(f"it has only the metadata of {kind.name}, and not {field}")
 

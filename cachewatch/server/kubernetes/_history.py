@@ -18,7 +18,7 @@ from cachewatch.reading import ChangeLog
 from cachewatch.tasks import Signal, wake_in_passes
 
 from .._routing import Served
-from ._call import Unanswerable
+from ._call import too_old
 
 #: The version of a list that is part old and part new. It is older than any that a watch can start from.
 _NO_VERSION = 1
@@ -88,7 +88,7 @@ class History:
         self._trim()
         # The versions that a server gave before it went back, as after a restore, may yet be given to other changes.
         if self.is_broken or version < self._floor or self.head < version <= self._highest:
-            raise Unanswerable(410, f"too old resource version: {version} ({max(self._floor, version + 1)})")
+            raise too_old(version, max(self._floor, version + 1))
 
     def since(self, version: int) -> Iterator[tuple[int, int, Change[Object]]]:
         """The version, position and change of all that followed. Use it up before the next checkpoint."""

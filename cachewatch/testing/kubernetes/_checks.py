@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from ._defaults import amount_of
-from ._errors import Json, NotModelled
+from ._types import Json, NotModelled
 
 #: Each is a field, and what is wrong with it.
 Problems: TypeAlias = Iterator[tuple[str, str]]

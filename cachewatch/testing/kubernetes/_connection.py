@@ -12,14 +12,14 @@ from urllib.parse import urlencode
 import msgspec
 import trio
 
-from cachewatch.net import HTTPClient, NetworkError, Response, StreamedResponse
+from cachewatch.net import HTTPClient, NetworkError, StreamedResponse
 from cachewatch.server.kubernetes import Call, StatusError, parse_call
 from cachewatch.tasks import call_soon
 
 from .._state import Fault
-from ._errors import Json, Refusal, conflict
 from ._server import Server, Watch
-from ._writes import APPLY
+from ._types import Json
+from ._writes import APPLY, conflict
 
 _WRITES = ("create", "update", "patch", "apply", "delete")
 _VERBS = {"*": (), "write": _WRITES, **{each: (each,) for each in ("get", "list", "watch", *_WRITES)}}
@@ -35,7 +35,7 @@ def call_in(token: trio.lowlevel.TrioToken, function: Callable[[], object]) -> N
         call_soon(token, function)
 
 
-class Bell:
+class _Bell:
     """Wakes a program in any thread."""
 
     def __init__(self) -> None:
@@ -61,11 +61,11 @@ class Bell:
                     self._waiting.pop(event, None)
 
 
-class Trap(Fault):
+class _Trap(Fault):
     """The server's side of a fault."""
 
     def __init__(
-        self, bell: Bell, effect: str | StatusError, verbs: tuple[str, ...], resource: str, times: int | None
+        self, bell: _Bell, effect: str | StatusError, verbs: tuple[str, ...], resource: str, times: int | None
     ) -> None:
         super().__init__()
         self.effect, self.is_cleared = effect, False
@@ -93,8 +93,8 @@ class Injected:
     """What the faults and the connections share."""
 
     def __init__(self) -> None:
-        self.bell = Bell()
-        self.traps: list[Trap] = []
+        self.bell = _Bell()
+        self.traps: list[_Trap] = []
         #: The open watches, each with what has befallen it: "cut", "silent" or nothing.
         self.watches: dict[Watch, str] = {}
 
@@ -118,7 +118,7 @@ class KubernetesFaults:
             raise ValueError(f"{code} is not the status of an error")
         error = StatusError(code, f"injected fault: {HTTPStatus(code).phrase}", retryAfterSeconds=retry_after)
         if code == 409:
-            error = Refusal(code, "AlreadyExists" if verb == "create" else "Conflict", str(error))
+            error = StatusError(code, str(error), reason="AlreadyExists" if verb == "create" else "Conflict")
         return self._set(error, verb, resource, times)
 
     def conflict(self, resource: str = "*", *, times: int | None = 1) -> Fault:
@@ -174,7 +174,7 @@ class KubernetesFaults:
             raise ValueError(f"{verb!r} is not one of {', '.join(_VERBS)}")
         if times is not None and times < 1:
             raise ValueError("times must be 1 or more")
-        trap = Trap(
+        trap = _Trap(
             self._injected.bell, effect, _VERBS[verb] if isinstance(verb, str) else verb, self._name(resource), times
         )
         self._injected.traps = [*(each for each in self._injected.traps if not each.is_cleared), trap]
@@ -216,18 +216,6 @@ class Connection(HTTPClient):
         self._server, self._injected, self._broke = server, injected, broke
         self.requests: deque[Request] = deque(maxlen=100_000)
 
-    async def exchange(
-        self,
-        method: str,
-        path: str,
-        params: Mapping[str, str | int | None],
-        headers: Mapping[str, str],
-        content: bytes | None = None,
-        max_size: int = 0,
-    ) -> Response:
-        async with self.stream(method, path, params=params, headers=headers, content=content) as response:
-            return Response(response.status, response.headers, await response.read())
-
     @asynccontextmanager
     async def stream(self, method: str, url: str, **options: Any) -> AsyncIterator[StreamedResponse]:
         query = urlencode({name: value for name, value in options.get("params", {}).items() if value is not None})
@@ -245,8 +233,9 @@ class Connection(HTTPClient):
             yield response
         finally:
             await response.aclose()
-            with self._server.lock:
-                self._injected.watches.pop(answer, None) if isinstance(answer, Watch) else None
+            if isinstance(answer, Watch):
+                with self._server.lock:
+                    self._injected.watches.pop(answer, None)
 
     async def _ask(self, verb: str, call: Call, body: bytes, headers: Mapping[str, str]) -> tuple[int, Json | Watch]:
         injected = self._injected

@@ -8,7 +8,7 @@ from typing import Any
 from cachewatch.base import read_quantity
 from cachewatch.server.kubernetes import StatusError
 
-from ._errors import Json
+from ._types import Json
 
 _RBAC = "rbac.authorization.k8s.io"
 _CONTAINER = {"terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File"}
@@ -91,14 +91,14 @@ def fill_in(title: str, value: Json) -> None:
     for name in _NEVER_ZERO.get(title, "").split():
         if not value.get(name):
             value.pop(name, None)
-    _merge(value, _CONSTANT.get(title, {}))
-    _merge(value, _dependent(title, value))
+    _set_defaults(value, _CONSTANT.get(title, {}))
+    _set_defaults(value, _dependent(title, value))
 
 
-def _merge(value: Json, defaults: Json) -> None:
+def _set_defaults(value: Json, defaults: Json) -> None:
     for name, default in defaults.items():
         if isinstance(default, dict):
-            _merge(value.setdefault(name, {}), default)
+            _set_defaults(value.setdefault(name, {}), default)
         elif value.get(name, "") == "":
             value[name] = copy.deepcopy(default)
 
@@ -132,7 +132,7 @@ def _dependent(title: str, value: Json) -> Json:
         case "Pod":
             for container in (*value["spec"].get("containers", ()), *value["spec"].get("initContainers", ())):
                 if limits := container["resources"].get("limits"):
-                    _merge(container["resources"], {"requests": limits})
+                    _set_defaults(container["resources"], {"requests": limits})
             return {"spec": {"enableServiceLinks": True}}
         case "PodSpec" if account := value.get("serviceAccountName") or value.get("serviceAccount"):
             value["serviceAccount"] = value["serviceAccountName"] = account

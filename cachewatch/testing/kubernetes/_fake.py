@@ -19,8 +19,8 @@ from cachewatch.kubernetes import api, manifest_of, type_of
 from cachewatch.server.kubernetes import parse_call
 
 from ._connection import ADDRESS, Connection, Injected, KubernetesFaults, Request, call_in
-from ._errors import Json, NotModelled
 from ._server import Server, Watch
+from ._types import Json, NotModelled
 from ._writes import APPLY, JSON_PATCH, MERGE
 
 _MANAGER = "test"

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from cachewatch.server.kubernetes import StatusError
 
-from ._errors import Json, Refusal
 from ._schemas import PRESERVES, field_schema
-from ._types import Type
+from ._types import Json, Type
 
 #: Its steps are written as in FieldsV1: `f:NAME`, `k:{KEYS}` or `v:VALUE`.
 Path: TypeAlias = tuple[str, ...]
@@ -158,7 +157,7 @@ class Ownership:
         if causes and not force:
             said = ", ".join(f"{cause['message']}: {cause['field']}" for cause in causes)
             count = f"{len(causes)} conflict{'s' * (len(causes) > 1)}"
-            raise Refusal(409, "Conflict", f"Apply failed with {count}: {said}", causes=causes)
+            raise StatusError(409, f"Apply failed with {count}: {said}", causes=causes)
         self._take(changed | removed)
         self._owned[self._manager] = ours
         return new

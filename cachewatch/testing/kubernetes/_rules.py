@@ -8,9 +8,8 @@ from cachewatch.cache import Requirement, at
 
 from ._checks import DATA_KEY, QUALIFIED, SHORT, SUBDOMAIN, Problems, label_problems, misspelt, part_problems
 from ._defaults import amount_of
-from ._errors import Json, NotModelled
 from ._schemas import PRESERVES, schema_problems, undeclared
-from ._types import DEFINITIONS, Type
+from ._types import DEFINITIONS, Json, NotModelled, Type
 
 #: The finalizer of a PersistentVolumeClaim.
 IN_USE = "kubernetes.io/pvc-protection"
@@ -115,9 +114,8 @@ def complete(type: Type, new: Json, old: Json | None, allocate: Callable[[], int
             metadata["finalizers"] = [*dict.fromkeys([*metadata.get("finalizers", ()), IN_USE])]
         case "daemonsets.apps":
             key = "deprecated.daemonset.template.generation"
-            count = int(at(old, "metadata.annotations", {}).get(key, 0)) + (
-                spec["template"] != at(old, "spec.template")
-            )
+            has_changed = spec["template"] != at(old, "spec.template")
+            count = int(at(old, "metadata.annotations", {}).get(key, 0)) + has_changed
             metadata.setdefault("annotations", {})[key] = str(count)
         case "jobs.batch" if not spec["manualSelector"]:
             labels = spec["template"]["metadata"].setdefault("labels", {})
@@ -127,26 +125,7 @@ def complete(type: Type, new: Json, old: Json | None, allocate: Callable[[], int
                 labels |= {f"{prefix}controller-uid": metadata["uid"], f"{prefix}job-name": metadata["name"]}
             spec.setdefault("selector", {"matchLabels": {"batch.kubernetes.io/controller-uid": metadata["uid"]}})
         case "services" if spec["type"] != "ExternalName":
-            _drop_what_the_type_lacks(spec, at(old, "spec", spec))
-            is_bare = spec.get("clusterIP") == "None" and "selector" not in spec
-            if not is_bare and (
-                spec.get("ipFamilyPolicy") == "RequireDualStack" or "IPv6" in spec.get("ipFamilies", ())
-            ):
-                raise NotModelled("a Service with IPv6")
-            address = (
-                spec.get("clusterIP") or at(old, "spec.clusterIP") or "10.96.{}.{}".format(*divmod(allocate(), 256))
-            )
-            spec |= {"clusterIP": address, "clusterIPs": [address], "ipFamilies": ["IPv4"]}
-            if (
-                spec.setdefault("ipFamilyPolicy", "RequireDualStack" if is_bare else "SingleStack") != "SingleStack"
-                and is_bare
-            ):
-                spec["ipFamilies"].append("IPv6")
-            held = {each.get("name"): each.get("nodePort") for each in at(old, "spec.ports", ())}
-            for port in (
-                spec.get("ports", ()) if spec.get("allocateLoadBalancerNodePorts", spec["type"] == "NodePort") else ()
-            ):
-                port["nodePort"] = port.get("nodePort") or held.get(port.get("name")) or 30000 + allocate()
+            _complete_service(spec, old, allocate)
         case name if name == DEFINITIONS:
             conditions = [{"type": each, "status": "True"} for each in ("NamesAccepted", "Established")]
             stored = [
@@ -158,6 +137,21 @@ def complete(type: Type, new: Json, old: Json | None, allocate: Callable[[], int
                 "conditions": conditions,
                 "storedVersions": [*dict.fromkeys(stored)],
             }
+
+
+def _complete_service(spec: Json, old: Json | None, allocate: Callable[[], int]) -> None:
+    _drop_what_the_type_lacks(spec, at(old, "spec", spec))
+    is_bare = spec.get("clusterIP") == "None" and "selector" not in spec
+    if not is_bare and (spec.get("ipFamilyPolicy") == "RequireDualStack" or "IPv6" in spec.get("ipFamilies", ())):
+        raise NotModelled("a Service with IPv6")
+    address = spec.get("clusterIP") or at(old, "spec.clusterIP") or "10.96.{}.{}".format(*divmod(allocate(), 256))
+    policy = spec.setdefault("ipFamilyPolicy", "RequireDualStack" if is_bare else "SingleStack")
+    families = ["IPv4", "IPv6"] if is_bare and policy != "SingleStack" else ["IPv4"]
+    spec |= {"clusterIP": address, "clusterIPs": [address], "ipFamilies": families}
+    if spec.get("allocateLoadBalancerNodePorts", spec["type"] == "NodePort"):
+        held = {each.get("name"): each.get("nodePort") for each in at(old, "spec.ports", ())}
+        for port in spec.get("ports", ()):
+            port["nodePort"] = port.get("nodePort") or held.get(port.get("name")) or 30000 + allocate()
 
 
 def _drop_what_the_type_lacks(spec: Json, before: Json) -> None:
@@ -198,11 +192,8 @@ def rule_problems(type: Type, new: Json, old: Json | None) -> Problems:
 
 
 def _metadata_problems(kind: str, new: Json, old: Json) -> Problems:
-    annotations, finalizers, owners = (
-        new.get("annotations", {}),
-        new.get("finalizers", ()),
-        new.get("ownerReferences", ()),
-    )
+    annotations = new.get("annotations", {})
+    finalizers, owners = new.get("finalizers", ()), new.get("ownerReferences", ())
     yield from misspelt("metadata.name", _NAMES.get(kind, SUBDOMAIN), [new["name"]])
     yield from label_problems("metadata.labels", new.get("labels", {}))
     yield from misspelt("metadata.annotations", QUALIFIED, map(str.lower, annotations))
@@ -232,9 +223,8 @@ def _kind_problems(kind: str, new: Json) -> Problems:
         case "ConfigMap" | "Secret":
             data = new.get("data", {}) | new.get("binaryData", {})
             yield from misspelt("data", DATA_KEY, data)
-            if sum(len(each.encode()) for each in data.values()) * (0.75 if kind == "Secret" else 1) > 2**20 + 2 * (
-                kind == "Secret"
-            ):
+            size = sum(len(each.encode()) for each in data.values())
+            if (size * 0.75 - 2 if kind == "Secret" else size) > 2**20:  # a Secret's is in base64, perhaps padded
                 yield "data", "Too long: may not be more than 1048576 bytes"
         case "Event" if not new["eventTime"]:
             if (new["involvedObject"].get("namespace") or "default") != new["metadata"]["namespace"]:

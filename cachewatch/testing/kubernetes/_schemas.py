@@ -15,7 +15,7 @@ from cachewatch.cache.fields import cel_program
 from cachewatch.server.kubernetes import StatusError
 
 from ._defaults import amount_of, fill_in
-from ._errors import Json, NotModelled
+from ._types import Json, NotModelled
 
 PRESERVES = "x-kubernetes-preserve-unknown-fields"
 _RULES = "x-kubernetes-validations"
@@ -188,14 +188,9 @@ def _holds(rule: Json, value: Any, before: Any, schema: Json) -> bool:
 
 def _is_special(schema: Json, rule: str) -> bool:
     """Whether the rule may read a value that the server's CEL doesn't take as plain JSON, such as a time or a set."""
-    is_unordered = schema.get("x-kubernetes-list-type") in ("set", "map") and re.search(
-        r"[=!]= *oldSelf|oldSelf *[=!]=", rule
-    )
-    if (
-        is_unordered
-        or schema.get("format") in ("byte", "date", "date-time", "duration")
-        or schema.get("type") == "number"
-    ):
+    if schema.get("x-kubernetes-list-type") in ("set", "map") and re.search(r"[=!]= *oldSelf|oldSelf *[=!]=", rule):
+        return True
+    if schema.get("format") in ("byte", "date", "date-time", "duration") or schema.get("type") == "number":
         return True
     inner = [each for name, each in schema.get("properties", {}).items() if name in rule]
     inner += [schema[key] for key in ("items", "additionalProperties") if isinstance(schema.get(key), dict)]

@@ -8,11 +8,20 @@ import msgspec
 
 from cachewatch.base import load_yaml
 from cachewatch.cache import at
-from cachewatch.server.kubernetes import MAX_BODY_SIZE, Call, StatusError, make_token, parse_fields, read_start
+from cachewatch.server.kubernetes import (
+    MAX_BODY_SIZE,
+    Call,
+    StatusError,
+    describe_resource,
+    discovery_document,
+    make_token,
+    parse_fields,
+    read_start,
+    too_new,
+)
 
-from ._errors import Json, NotModelled
 from ._storage import Storage, place_of, with_metadata
-from ._types import Type, server_version
+from ._types import Json, NotModelled, Type, server_version
 from ._writes import APPLY, Supply, Target
 
 _PARAMETERS = {
@@ -140,7 +149,7 @@ class Server:
     def _list(self, view: View, call: Call) -> Json:
         start, resource = read_start(call), view.type.resource
         if start.version > self.storage.version:
-            raise StatusError(504, "Too large resource version", causes=[{"reason": "ResourceVersionTooLarge"}])
+            raise too_new(start.version, self.storage.version)
         version = start.version if start.match == "exact" else self.storage.version
         table = self.storage.table_at(resource.name, version)
         places = [place for place in sorted(table) if place > (start.after or ("", "")) and view.has(table[place])]
@@ -149,42 +158,20 @@ class Server:
         head = view.show({"metadata": {"resourceVersion": str(version), **more}})
         items = [view.show(table[place]) for place in page]
         if not (view.type.is_custom or view.is_partial):
-            items = [
-                {name: item for name, item in each.items() if name not in ("apiVersion", "kind")} for each in items
-            ]
+            for item in items:
+                del item["apiVersion"], item["kind"]
         return head | {"kind": f"{head['kind']}List", "items": items}
 
     def _describe(self, call: Call) -> Json:
-        versions: dict[tuple[str, str], list[Json]] = {}
-        for each in (type.resource for type in self.storage.types):
-            entry = {
-                "name": each.plural,
-                "singularName": each.singular,
-                "kind": each.kind,
-                "namespaced": each.namespaced,
-            }
-            entry |= {"verbs": each.verbs, "shortNames": each.short_names, "categories": each.categories}
-            versions.setdefault((each.group, each.version), []).append(entry)
         match call.verb, call.segments:
             case "get", ["version"]:
                 return server_version()
-            case "get", ["apis"]:
-                groups: dict[str, list[Json]] = {}
-                for group, version in versions:
-                    groups.setdefault(group, []).append({"groupVersion": f"{group}/{version}", "version": version})
-                listed = [
-                    {"name": it, "versions": known, "preferredVersion": known[0]} for it, known in groups.items() if it
-                ]
-                return {"kind": "APIGroupList", "apiVersion": "v1", "groups": listed}
-            case "get", ["api", _] | ["apis", _, _]:
-                *group_name, version = call.segments[1:]
-                if resources := versions.get(("".join(group_name), version)):
-                    return {
-                        "kind": "APIResourceList",
-                        "groupVersion": "/".join(call.segments[1:]),
-                        "resources": resources,
-                    }
-                raise StatusError(404, _NO_SUCH_PATH)
+            case "get", ["apis"] | ["api" | "apis", _] | ["apis", _, _]:
+                resources = (type.resource for type in self.storage.types)
+                listed = ((it.api_version, describe_resource(it.plural, it.kind, it.verbs, it)) for it in resources)
+                if (document := discovery_document(call, listed)) is None:
+                    raise StatusError(404, _NO_SUCH_PATH)
+                return document
             case "get", ["openapi", *_]:  # a cache does without it, and would read it in a thread
                 raise StatusError(404, _NO_SUCH_PATH)
         raise NotModelled("this path")

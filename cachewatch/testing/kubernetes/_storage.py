@@ -11,11 +11,10 @@ import msgspec
 
 from cachewatch.base import format_time
 from cachewatch.cache import at
-from cachewatch.server.kubernetes import StatusError
+from cachewatch.server.kubernetes import too_old
 
-from ._errors import Json, NotModelled
 from ._rules import IN_USE
-from ._types import DEFINITIONS, Type, built_in_types, defined_types
+from ._types import DEFINITIONS, Json, NotModelled, Type, built_in_types, defined_types
 
 #: The namespace, which may be empty, and the name.
 Place: TypeAlias = tuple[str, str]
@@ -64,7 +63,7 @@ class Storage:
 
     def changes_since(self, version: int) -> list[Change]:
         if version < self.oldest:
-            raise StatusError(410, f"too old resource version: {version} ({self.oldest})")
+            raise too_old(version, self.oldest)
         return list(itertools.takewhile(lambda each: each.version > version, reversed(self._history)))[::-1]
 
     def table_at(self, resource: str, version: int) -> dict[Place, Json]:
@@ -188,11 +187,8 @@ class Storage:
             self.put(resource, with_metadata(value, ownerReferences=solid))
         elif references and not solid:
             own = {_FOREGROUND, _ORPHAN} & set(at(value, "metadata.finalizers", ()))
-            self.delete(
-                resource,
-                value,
-                "Foreground" if any(owners) and self._dependents(value) else None if own else "Background",
-            )
+            must_wait = any(owners) and self._dependents(value)
+            self.delete(resource, value, "Foreground" if must_wait else None if own else "Background")
 
     def _finalize(self, resource: str, value: Json) -> None:
         finalizers, uid = at(value, "metadata.finalizers", []), value["metadata"]["uid"]

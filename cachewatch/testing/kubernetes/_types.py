@@ -1,9 +1,12 @@
-"""What the fake serves: the built-in resources as a real server described them, and those that definitions add."""
+"""What the fake serves: the built-in resources as a real server described them, and those that definitions add.
+
+It says no with a `StatusError` where a real server would, and with `NotModelled` where it can't tell.
+"""
 
 import functools
 from collections.abc import Iterator
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import msgspec
@@ -11,11 +14,15 @@ import msgspec
 from cachewatch.kubernetes.api import Resource
 from cachewatch.server.kubernetes import SELECTABLE
 
-from ._errors import Json
+Json: TypeAlias = dict[str, Any]
 
 DEFINITIONS = "customresourcedefinitions.apiextensions.k8s.io"
 _VERBS = ("create", "delete", "deletecollection", "get", "list", "patch", "update", "watch")
 _REPLICAS = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
+
+
+class NotModelled(AssertionError):
+    """`FakeKubernetes` was asked for something that it doesn't model. Test that part against a real server."""
 
 
 @attrs.frozen(eq=False)

@@ -12,19 +12,19 @@ import jsonpointer
 
 from cachewatch.cache import at
 from cachewatch.kubernetes.columns import selector_text
-from cachewatch.server.kubernetes import Call, StatusError
+from cachewatch.server.kubernetes import Call, StatusError, not_found
 
-from ._errors import Json, NotModelled, Refusal, conflict, not_found, refuse_invalid
 from ._ownership import Manager, Ownership
 from ._rules import complete, generation_of, rule_problems, selects
 from ._schemas import decoded, schema_problems, undeclared
 from ._storage import Storage, timestamp, with_metadata
-from ._types import DEFINITIONS, Type
+from ._types import DEFINITIONS, Json, NotModelled, Type
 
 MERGE, JSON_PATCH, APPLY = (f"application/{it}" for it in ("merge-patch+json", "json-patch+json", "apply-patch+yaml"))
 _SERVERS_OWN = ("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds", "generation")
 #: A PUT of these must name a version, as must that of any custom resource.
 _CONDITIONAL = ("leases.coordination.k8s.io", "poddisruptionbudgets.policy", DEFINITIONS)
+_DELETE_OPTIONS = {"apiVersion", "kind", "propagationPolicy", "preconditions", "gracePeriodSeconds"}
 _EVICTED = {
     "type": "DisruptionTarget",
     "status": "True",
@@ -76,7 +76,7 @@ class Target:
     def create(self, body: Json) -> tuple[int, Json]:
         new = self._decode(body)
         if "resourceVersion" in new["metadata"]:
-            raise Refusal(500, "", "resourceVersion should not be set on objects to be created")
+            raise StatusError(500, "resourceVersion should not be set on objects to be created", reason="")
         return self._update(None, new)
 
     def update(self, body: Json) -> tuple[int, Json]:
@@ -88,7 +88,7 @@ class Target:
             self._check_preconditions(old, {"uid": uid})
         if old and "resourceVersion" not in new["metadata"] and (self.type.is_custom or self.type.name in _CONDITIONAL):
             problem = ("metadata.resourceVersion", "Invalid value: 0: must be specified for an update")
-            refuse_invalid(self.type.resource, self.call.name, [problem])
+            self._refuse_invalid(self.call.name, [problem])
         return self._update(old, new)
 
     def patch(self, content_type: str, patch: Any) -> tuple[int, Json]:
@@ -96,12 +96,12 @@ class Target:
             return self._apply(patch)
         if content_type not in (MERGE, JSON_PATCH):
             if self.type.is_custom and content_type != APPLY:
-                raise Refusal(415, "UnsupportedMediaType", "the body of the request was in an unknown format")
+                raise StatusError(415, "the body of the request was in an unknown format")
             raise NotModelled(f"a patch of type {content_type}")
         if not isinstance(patch, dict if content_type == MERGE else list):
             raise StatusError(400, f"error decoding patch: it is not {content_type}")
         try:
-            patched = _merge(self.get(), patch) if content_type == MERGE else jsonpatch.apply_patch(self.get(), patch)
+            patched = (_merge_patched if content_type == MERGE else jsonpatch.apply_patch)(self.get(), patch)
         except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException, TypeError) as error:
             raise StatusError(422, f"the server rejected our request due to an error in our request: {error}") from None
         if self.call.subresource == "scale":
@@ -110,16 +110,10 @@ class Target:
 
     def delete(self, options: Json) -> tuple[int, Json]:
         old, propagation = self._existing(), options.get("propagationPolicy")
-        if unknown := options.keys() - {
-            "apiVersion",
-            "kind",
-            "propagationPolicy",
-            "preconditions",
-            "gracePeriodSeconds",
-        }:
+        if unknown := options.keys() - _DELETE_OPTIONS:
             raise NotModelled(f"the option {min(unknown)} of a deletion")
         if propagation not in (None, "Background", "Foreground", "Orphan"):
-            refuse_invalid(self.type.resource, self.call.name, [("propagationPolicy", "Unsupported value")])
+            self._refuse_invalid(self.call.name, [("propagationPolicy", "Unsupported value")])
         if self.type.name == "namespaces" and self.call.name in ("default", "kube-system", "kube-public"):
             raise StatusError(403, f'namespaces "{self.call.name}" is forbidden: this namespace may not be deleted')
         self._check_preconditions(old, options.get("preconditions") or {})
@@ -133,11 +127,9 @@ class Target:
             raise StatusError(400, "name in URL does not match name in Eviction object")
         pod, options = self._existing(), eviction.get("deleteOptions") or {}
         self._check_preconditions(pod, options.get("preconditions") or {})
-        if pod["status"].get("phase") not in ("Pending", "Succeeded", "Failed") and not at(
-            pod, "metadata.deletionTimestamp"
-        ):
-            self._spend_budget(pod)
         if "deletionTimestamp" not in pod["metadata"]:
+            if pod["status"].get("phase") not in ("Pending", "Succeeded", "Failed"):
+                self._spend_budget(pod)
             others = [each for each in at(pod, "status.conditions", ()) if each["type"] != _EVICTED["type"]]
             conditions = [*others, _EVICTED | {"lastProbeTime": None, "lastTransitionTime": timestamp()}]
             self.storage.put("pods", pod | {"status": pod["status"] | {"conditions": conditions}})
@@ -151,7 +143,9 @@ class Target:
         )
         budgets = [each for each in nearby if "selector" in each["spec"] and selects(each["spec"]["selector"], pod)]
         if len(budgets) > 1:
-            raise Refusal(500, "", "This pod has more than one PodDisruptionBudget, which eviction does not support.")
+            raise StatusError(
+                500, "This pod has more than one PodDisruptionBudget, which eviction does not support.", reason=""
+            )
         for budget in budgets:
             status = budget["status"]
             is_ready = any((it["type"], it["status"]) == ("Ready", "True") for it in at(pod, "status.conditions", ()))
@@ -167,16 +161,21 @@ class Target:
             spent = {"disruptionsAllowed": status["disruptionsAllowed"] - 1, "disruptedPods": disrupted}
             self.storage.put(resource, budget | {"status": status | spent})
 
+    def _refuse_invalid(self, name: str, problems: list[tuple[str, str]]) -> None:
+        """Each problem is a field, and what is wrong with it."""
+        if problems:
+            said = ", ".join(f"{field}: {problem}" for field, problem in problems)
+            causes = [{"field": field, "message": problem} for field, problem in problems]
+            raise StatusError(422, f'{self.type.resource.kind} "{name}" is invalid: {said}', name=name, causes=causes)
+
     def _check_preconditions(self, old: Json, preconditions: Json) -> None:
         for field, value in preconditions.items():
             if value is not None and old["metadata"].get(field) != value:
                 raise conflict(self.type.name, self.call.name, f"Precondition failed: {field} in precondition: {value}")
 
     def _scale(self, value: Json) -> Json:
-        paths, fields = (
-            self.type.subresources["scale"],
-            ("name", "namespace", "uid", "resourceVersion", "creationTimestamp"),
-        )
+        paths = self.type.subresources["scale"]
+        fields = ("name", "namespace", "uid", "resourceVersion", "creationTimestamp")
         wanted = at(value, paths["specReplicasPath"][1:])
         if wanted is None and self.call.verb == "get":
             raise StatusError(500, f"the spec replicas field {paths['specReplicasPath']!r} does not exist")
@@ -198,10 +197,10 @@ class Target:
         old, patch = self._existing(), at(scale, "spec.replicas", 0)
         if at(scale, "metadata.name") != self.call.name or type(patch) is not int:
             raise StatusError(400, "expected a Scale with the name in the URL, and a whole number of replicas")
-        refuse_invalid(self.type.resource, self.call.name, [("spec.replicas", "Invalid value: negative")] * (patch < 0))
+        self._refuse_invalid(self.call.name, [("spec.replicas", "Invalid value: negative")] * (patch < 0))
         for name in reversed(self.type.subresources["scale"]["specReplicasPath"].split(".")[1:]):
             patch = {name: patch}
-        new = with_metadata(_merge(old, patch), resourceVersion=at(scale, "metadata.resourceVersion"))
+        new = with_metadata(_merge_patched(old, patch), resourceVersion=at(scale, "metadata.resourceVersion"))
         claims = bool(at(scale, "spec.replicas"))  # a Scale leaves 0 out, so then nobody owns the field
         return 200, self._scale(self._update(old, self._decode(new), claims=claims)[1])
 
@@ -254,14 +253,15 @@ class Target:
                 400, "an applied object needs apiVersion and kind, and metadata.managedFields must be nil"
             )
         for path in undeclared(wanted, self.type.schema, typed=True):
-            raise Refusal(500, "", f"failed to create typed patch object: {path}: not as the schema declares")
+            raise StatusError(
+                500, f"failed to create typed patch object: {path}: not as the schema declares", reason=""
+            )
         if old is None and (uid := at(wanted, "metadata.uid")):
             raise conflict(self.type.name, self.call.name, f"uid mismatch: no object has the uid {uid}")
         ownership = self._ownership(old, "Apply")
         merged = ownership.apply(wanted, force=bool(self.call.flag("force")))
-        return self._store(
-            old, self._decode(merged, misfit=400 if at(merged, "metadata.name") != self.call.name else 500), ownership
-        )
+        misfit = 400 if at(merged, "metadata.name") != self.call.name else 500
+        return self._store(old, self._decode(merged, misfit), ownership)
 
     def _store(self, old: Json | None, new: Json, ownership: Ownership) -> tuple[int, Json]:
         type = self.type
@@ -270,10 +270,10 @@ class Target:
         entries = ownership.entries(self.call.api_version, timestamp())
         new = with_metadata(new, generation=generation_of(type, new, old), managedFields=None)
         name = new["metadata"]["name"]
-        refuse_invalid(type.resource, name, schema_problems(new, old, type.schema))
-        refuse_invalid(type.resource, name, list(rule_problems(type, new, old)))
+        self._refuse_invalid(name, schema_problems(new, old, type.schema))
+        self._refuse_invalid(name, list(rule_problems(type, new, old)))
         if old is None and (self._namespace, name) in self.storage.tables[type.name]:
-            raise Refusal(409, "AlreadyExists", f'{type.name} "{name}" already exists', name=name)
+            raise StatusError(409, f'{type.name} "{name}" already exists', reason="AlreadyExists", name=name)
         is_same = old and with_metadata(old, managedFields=None) == new
         if old and is_same and _timeless(entries) == _timeless(at(old, "metadata.managedFields", [])):
             return 200, old
@@ -290,9 +290,7 @@ class Target:
         if at(tables[DEFINITIONS].get(("", self.type.name)), "metadata.deletionTimestamp"):
             raise StatusError(403, "create not allowed while custom resource definition is terminating")
         if "name" not in metadata and "generateName" not in metadata:
-            refuse_invalid(
-                self.type.resource, "", [("metadata.name", "Required value: name or generateName is required")]
-            )
+            self._refuse_invalid("", [("metadata.name", "Required value: name or generateName is required")])
         if "status" in self.type.subresources and self.type.name != "nodes":
             new = {name: item for name, item in new.items() if name != "status"}
             new = decoded(new, self.type.schema, built_in=not self.type.is_custom)
@@ -303,7 +301,8 @@ class Target:
     def _as_updated(self, old: Json, new: Json) -> Json:
         before, version = old["metadata"], old["metadata"]["resourceVersion"]
         if new["metadata"].get("resourceVersion", version) != version:
-            raise conflict(self.type.name, self.call.name)
+            why = "the object has been modified; please apply your changes to the latest version and try again"
+            raise conflict(self.type.name, self.call.name, why)
         if "status" in self.type.subresources:
             rest, status = (old, new) if self.call.subresource == "status" else (new, old)
             given = new["metadata"]
@@ -316,6 +315,10 @@ class Target:
         return with_metadata(new, **kept, uid=new["metadata"].get("uid", before["uid"]), resourceVersion=version)
 
 
+def conflict(resource: str, name: str, why: str) -> StatusError:
+    return StatusError(409, f'Operation cannot be fulfilled on {resource} "{name}": {why}', name=name)
+
+
 def _timeless(entries: list[Json]) -> list[Json]:
     return sorted(
         (each | {"time": ""} for each in entries),
@@ -323,12 +326,12 @@ def _timeless(entries: list[Json]) -> list[Json]:
     )
 
 
-def _merge(value: Any, patch: Any) -> Any:
+def _merge_patched(value: Any, patch: Any) -> Any:
     if not isinstance(patch, dict):
         return patch
     value = value if isinstance(value, dict) else {}
     kept = {name: item for name, item in value.items() if name not in patch}
-    return kept | {name: _merge(value.get(name), item) for name, item in patch.items() if item is not None}
+    return kept | {name: _merge_patched(value.get(name), item) for name, item in patch.items() if item is not None}
 
 
 def _success(**fields: object) -> Json:
