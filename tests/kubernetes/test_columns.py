@@ -10,8 +10,9 @@ import trio
 
 from cachewatch.cache import cell_text, rough_duration
 from cachewatch.kubernetes import restore_kind
+from cachewatch.kubernetes._schema import learn_definition
 from cachewatch.kubernetes.api import Client
-from cachewatch.kubernetes.columns import BUILT_IN, learn_definition
+from cachewatch.kubernetes.columns import BUILT_IN
 from tests.support.commands import cli
 from tests.support.daemon import Daemon
 from tests.support.kubernetes.lab import DEFINITIONS
