@@ -505,6 +505,20 @@ def lists(cluster):
 
 
 @scenario
+def lists_across_namespaces(cluster):
+    short, long = cluster.namespace, f"{cluster.namespace}-b"
+    cluster.create(manifest("v1", "Namespace", long))
+    for namespace in (short, long):
+        cluster.create(config_map("a", namespace=namespace, labels={"of": short}))
+    path = f"/api/v1/configmaps?limit=1&labelSelector=of%3D{short}"
+    first = cluster.request("GET", path)[1]
+    second = cluster.request("GET", f"{path}&continue={first['metadata']['continue']}")[1]
+    assert [each["metadata"]["namespace"] for each in first["items"] + second["items"]] == [long, short]
+    assert refused(cluster.list, "nodes", fields="metadata.namespace=a") == 400
+    assert cluster.list("clusterroles", fields="metadata.namespace=a") == []
+
+
+@scenario
 def watches(cluster):
     async def follow():
         async with (

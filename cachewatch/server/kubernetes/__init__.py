@@ -6,6 +6,7 @@ from ._call import (
     SELECTABLE as SELECTABLE,
     Call as Call,
     StatusError as StatusError,
+    key_fields as key_fields,
     make_token as make_token,
     not_found as not_found,
     parse_call as parse_call,

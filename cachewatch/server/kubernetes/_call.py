@@ -136,6 +136,12 @@ class FieldTerm(NamedTuple):
         return (text == self.value) != self.negated
 
 
+def key_fields(resource: str, *, namespaced: bool, built_in: bool) -> tuple[str, ...]:
+    """Which of the name and namespace a selector may name. A built-in without fields of its own always takes both."""
+    takes_namespace = namespaced or (built_in and resource not in SELECTABLE)
+    return ("metadata.name", "metadata.namespace") if takes_namespace else ("metadata.name",)
+
+
 def parse_fields(selector: str) -> tuple[FieldTerm, ...]:
     terms = []
     for text in _TERMS.findall(selector):

@@ -23,7 +23,7 @@ from cachewatch.cache import (
 )
 from cachewatch.kubernetes import Object, ObjectKind, Serving
 
-from ._call import READS, SELECTABLE, Call, FieldTerm, StatusError, Unanswerable, parse_fields
+from ._call import READS, SELECTABLE, Call, FieldTerm, StatusError, Unanswerable, key_fields, parse_fields
 from ._forms import Form, describe_resource, discovery_document, has_built_in_group
 
 #: A namespace and a name.
@@ -183,17 +183,15 @@ def _feed_of(table: Table, scope: str | None) -> FeedState:
 
 
 def _check_fields(kind: ObjectKind, serving: Serving, fields: tuple[FieldTerm, ...]) -> None:
-    own = SELECTABLE.get(kind.name, ()) if has_built_in_group(kind) else serving.selectable
-    for field in (term.field for term in fields):
-        if field == "metadata.name" or (field == "metadata.namespace" and (serving.namespaced or own == ())):
-            continue
+    built_in = has_built_in_group(kind)
+    own = SELECTABLE.get(kind.name, ()) if built_in else serving.selectable
+    keys = key_fields(kind.name, namespaced=serving.namespaced, built_in=built_in)
+    for field in (term.field for term in fields if term.field not in keys):
         if own is None:
             raise _not_held(f"it could not learn whether {kind.name} can be selected by {field}")
         if field not in own:  # though a later release of the server may take it
             only = f'"{field}" is not a known field selector: only "metadata.name", "metadata.namespace"'
-            raise Unanswerable(
-                400, f"field label not supported: {field}" if own or not has_built_in_group(kind) else only
-            )
+            raise Unanswerable(400, f"field label not supported: {field}" if own or not built_in else only)
         if kind.metadata_only:
             raise _not_held(f"it has only the metadata of {kind.name}, and not {field}")
 

@@ -14,13 +14,14 @@ from cachewatch.server.kubernetes import (
     StatusError,
     describe_resource,
     discovery_document,
+    key_fields,
     make_token,
     parse_fields,
     read_start,
     too_new,
 )
 
-from ._storage import Storage, place_of, with_metadata
+from ._storage import Place, Storage, place_of, with_metadata
 from ._types import Json, NotModelled, Type, server_version
 from ._writes import APPLY, Supply, Target
 
@@ -38,9 +39,10 @@ class View:
         self.type, self._labels, self._fields = type, call.labels(), parse_fields(call.field_selector)
         self._namespace = call.namespace if type.resource.namespaced else ""
         self.is_partial = "as=PartialObjectMetadata" in accept
+        keys = key_fields(type.name, namespaced=type.resource.namespaced, built_in=not type.is_custom)
         for term in self._fields:
-            if term.field not in ("metadata.name", "metadata.namespace", *type.selectable):
-                if type.is_custom or type.name == "configmaps":
+            if term.field not in (*keys, *type.selectable):
+                if type.is_custom or type.name == "configmaps" or term.field == "metadata.namespace":
                     raise StatusError(400, f"field label not supported: {term.field}")
                 raise NotModelled(f"a field selector on {term.field} of {type.name}")
 
@@ -49,6 +51,12 @@ class View:
             return False
         fields = all(term.holds(self.type.name, lambda _: value) for term in self._fields)
         return fields and all(each.matches(at(value, "metadata.labels", {})) for each in self._labels)
+
+    def select(self, table: dict[Place, Json], after: Place | None = None) -> list[Json]:
+        """Those that follow a key, in etcd's order: "a-b/x" comes before "a/x"."""
+        by_key = {"/".join(place): value for place, value in table.items()}
+        start = "/".join(after or ())
+        return [by_key[key] for key in sorted(by_key) if key > start and self.has(by_key[key])]
 
     def show(self, value: Json) -> Json:
         if self.is_partial:
@@ -63,13 +71,13 @@ class Watch:
         start = read_start(call)
         self._storage, self.view = storage, view
         self._version = start.version or storage.version
-        self._initial = [each for _, each in sorted(storage.tables[view.type.name].items())] if start.initial else []
+        self._initial = view.select(storage.tables[view.type.name]) if start.initial else []
         self._has_bookmarks = call.flag("allowWatchBookmarks")
         self.is_over = False
 
     def events(self, *, last: bool = False) -> Iterator[Json]:
         storage, view, initial, self._initial = self._storage, self.view, self._initial, []
-        yield from ({"type": "ADDED", "object": view.show(each)} for each in initial if view.has(each))
+        yield from ({"type": "ADDED", "object": view.show(each)} for each in initial)
         try:
             changes = storage.changes_since(self._version)
         except StatusError as error:
@@ -151,12 +159,11 @@ class Server:
         if start.version > self.storage.version:
             raise too_new(start.version, self.storage.version)
         version = start.version if start.match == "exact" else self.storage.version
-        table = self.storage.table_at(resource.name, version)
-        places = [place for place in sorted(table) if place > (start.after or ("", "")) and view.has(table[place])]
-        page = places[: max(call.integer("limit"), 0) or None]
-        more = {"continue": make_token(version, page[-1])} if len(page) < len(places) else {}
+        selected = view.select(self.storage.table_at(resource.name, version), start.after)
+        page = selected[: max(call.integer("limit"), 0) or None]
+        more = {"continue": make_token(version, place_of(page[-1]))} if len(page) < len(selected) else {}
         head = view.show({"metadata": {"resourceVersion": str(version), **more}})
-        items = [view.show(table[place]) for place in page]
+        items = [view.show(each) for each in page]
         if not (view.type.is_custom or view.is_partial):
             for item in items:
                 del item["apiVersion"], item["kind"]

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from tests.support.kubernetes.lab import make_pod
-from tests.support.kubernetes.pair import WIDGET_GROUP
+from tests.support.kubernetes.pair import WIDGET_GROUP, open_pair
 
 SEED = os.environ.get("CACHEWATCH_TEST_SEED", "0")
 AGE = re.compile(r"^(\d+[ms])+$")
@@ -183,3 +183,11 @@ def test_both_give_the_same_answers(kube_lab, pair, resource, compare, rounds, r
         trial.settle()
         for _ in range(repeats):
             compare(trial)
+
+
+def test_both_agree_on_selecting_by_namespace_what_has_none(kube_lab, tmp_path):
+    kube_lab.define("moons", WIDGET_GROUP, "Moon", namespaced=False)
+    paths = [f"/apis/{WIDGET_GROUP}/v1/moons", "/api/v1/nodes", "/api/v1/persistentvolumes"]
+    with open_pair(kube_lab, tmp_path, [f"moons.{WIDGET_GROUP}", "nodes", "pv"]) as pair:
+        for side in pair.sides:
+            assert [side.get(path, fieldSelector="metadata.namespace=a").status for path in paths] == [400, 400, 200]
