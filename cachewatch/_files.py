@@ -12,6 +12,8 @@ from cachewatch.juju import Joiner, make_kinds
 from cachewatch.juju.files import FileSource, PipeFeed
 from cachewatch.pipeline import Feed, Input, Sink, Source, attempt_of
 
+from ._replicas import juju_kind, kubernetes_kind
+
 _SNIFF_SIZE = 64 * 1024
 _DOCUMENTS = (".json", ".yaml", ".yml")
 _KUBERNETES = re.compile(
@@ -63,11 +65,7 @@ class _PipeSource(FileSource):
         return [_PipeFeed(*self._pipe)]
 
     def restore_kind(self, name: str, origin: str, details: Mapping[str, Any]) -> Kind[Any] | None:
-        from cachewatch import kubernetes
-
-        if origin == kubernetes.ObjectKind.origin:
-            return kubernetes.restore_kind(name, details)
-        return next((kind for kind in make_kinds() if kind.name == name), None)
+        return kubernetes_kind(name, details) if origin == "kubernetes" else juju_kind(name, details)
 
 
 class _PipeFeed(PipeFeed):

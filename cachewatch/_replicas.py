@@ -7,19 +7,19 @@ from cachewatch.cache import Kind
 from cachewatch.replication import Rebuild, Recording, Upstream
 
 
-def _juju_kind(name: str, details: Mapping[str, Any]) -> Kind[Any] | None:
+def juju_kind(name: str, details: Mapping[str, Any]) -> Kind[Any] | None:
     from cachewatch.juju import make_kinds
 
     return next((kind for kind in make_kinds() if kind.name == name), None)
 
 
-def _kubernetes_kind(name: str, details: Mapping[str, Any]) -> Kind[Any] | None:
+def kubernetes_kind(name: str, details: Mapping[str, Any]) -> Kind[Any] | None:
     from cachewatch.kubernetes import restore_kind
 
     return restore_kind(name, details)
 
 
-_ORIGINS: Mapping[str, Rebuild] = {"juju": _juju_kind, "kubernetes": _kubernetes_kind}
+_ORIGINS: Mapping[str, Rebuild] = {"juju": juju_kind, "kubernetes": kubernetes_kind}
 
 
 class UpstreamSource(Upstream):

@@ -130,7 +130,7 @@ class DaemonClient:
         try:
             return msgspec.json.decode(response.body) if response.body else None
         except (ValueError, RecursionError):
-            raise Refused(f"{self.url} does not answer as a cachewatch daemon does", response.status, "") from None
+            raise self.not_a_daemon(response.status) from None
 
     async def check(self, path: str, /, **parameters: str | int | Sequence[str] | None) -> None:
         """Raise what `get` would, without reading the answer, which may be an endless stream."""
@@ -162,6 +162,9 @@ class DaemonClient:
             if error.code == "not_found":
                 raise self.too_old_for_history() from None
             raise
+
+    def not_a_daemon(self, status: int) -> Refused:
+        return Refused(f"{self.url} does not answer as a cachewatch daemon does", status, "")
 
     def too_old_for_history(self) -> CommandError:
         return CommandError(f"{self.url} is of a release that keeps no history; upgrade it, and turn history on")

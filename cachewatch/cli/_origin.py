@@ -10,12 +10,12 @@ from urllib.parse import quote
 import attrs
 import trio
 
-from cachewatch.base import BadQuery, NotReady, format_duration, suggest
+from cachewatch.base import BadQuery, NotReady, suggest
 
 from ._client import DaemonClient, Refused
 from ._errors import CommandError, ExitCode
 from ._selector import Selector, one_kind
-from ._terminal import ProgressDisplay, local_time, note, warn
+from ._terminal import ProgressDisplay, local_time, note, warn, whole_seconds
 
 T = TypeVar("T")
 Document: TypeAlias = dict[str, Any]
@@ -76,6 +76,11 @@ class Origin(abc.ABC):
     def presumably_awaited(self, feeds: Mapping[str, Document]) -> list[str]:
         """For a `NotReady` that names no feeds."""
         return []
+
+    async def when_synced(self, read: Callable[[], Awaitable[T]]) -> T:
+        """As `when_ready`, with a display of its own."""
+        async with ProgressDisplay("Syncing").shown() as progress:
+            return await self.when_ready(read, progress)
 
     async def when_ready(self, read: Callable[[], Awaitable[T]], progress: ProgressDisplay) -> T:
         """Try `read` until it is ready, or a feed that it waits for turns out to be failing."""
@@ -168,7 +173,7 @@ class DaemonOrigin(Origin):
         with self.client.needing_history() if at else contextlib.nullcontext():
             answer = await self.client.get(path, **parameters)
         if not isinstance(answer, dict) or not isinstance(answer.get("items"), list):
-            raise Refused(f"{self.client.url} does not answer as a cachewatch daemon does", 200, "")
+            raise self.client.not_a_daemon(200)
         if at and "at" not in answer:  # the present must never pass for the past
             raise self.client.too_old_for_history()
         return answer
@@ -192,7 +197,7 @@ def describe_feed(name: str, feed: Document) -> str:
     if feed["received"]:
         text += f", {feed['received']:,} received"
     elif feed["state"] == "stale":
-        text = f"{name} has been stale for {format_duration(max(1, round(feed['stale_for'])))}"
+        text = f"{name} has been stale for {whole_seconds(feed['stale_for'])}"
     return in_plain_words(text + (f" ({feed['error']})" if feed["error"] else ""))
 
 

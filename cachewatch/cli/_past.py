@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from datetime import date, datetime, timedelta
 from typing import Any, TypeAlias
 
-import click
 import msgspec
 
 from cachewatch.base import BadQuery, format_duration, some_of
@@ -14,9 +13,9 @@ from cachewatch.cache import Difference
 
 from ._changes import change_lines, lead
 from ._client import DaemonClient, Refused, ServerFlags
-from ._flags import flag_group, output_flag, time_flag
+from ._flags import output_flag, time_flag
 from ._origin import DaemonOrigin, Document
-from ._selector import Selector, all_namespaces_flag, complete_kind, filter_flags, name_argument, select
+from ._selector import Selector
 from ._terminal import Line, Styled, note, warn
 
 Ask: TypeAlias = Callable[..., Awaitable[Document]]
@@ -25,16 +24,6 @@ _RESYNC = timedelta(seconds=5)
 #: A longer run of changes that are no news takes one line.
 _LONGEST_DULL_RUN = 5
 
-selector_flags = flag_group(
-    "selector",
-    lambda kind, name, filters, all_namespaces: select(kind, name, all_namespaces=all_namespaces, **filters),
-    kind=click.argument(
-        "kind", required=False, shell_complete=complete_kind, help="One kind, or KIND,KIND; by default all."
-    ),
-    name=name_argument,
-    filters=filter_flags,
-    all_namespaces=all_namespaces_flag,
-)
 until_flag = time_flag("--until", "Up to then, and not to now")
 form_flag = output_flag("table", "json", "yaml", help="json and yaml have the old and new values too.")
 

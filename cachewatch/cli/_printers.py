@@ -105,7 +105,7 @@ class _Templated(Printer):
     def __init__(self, selector: Selector, text: str) -> None:
         super().__init__()
         self._selector, self._template = selector, Template(text, "--output")
-        self._is_named = bool(selector.name or (selector.model and selector.kinds[0] in ("model", "models")))
+        self._is_named = bool(selector.name or (selector.model and selector.is_of_models))
         self._values: list[Any] = []
         paths = [names for path in self._template.paths() for names in fields_read(path)]
         self.paths = paths if self._is_named else list(map(_within_items, paths))

@@ -23,6 +23,7 @@ JUJU_KINDS = (
     *("action", "annotation", "application", "block", "branch", "charm", "controller", "machine", "model", "offer"),
     *("relation", "remote-application", "unit"),
 )
+_ONLY_MODELS = (("model",), ("models",))
 _COMPLETION_PATIENCE = 1.0
 _USUAL_RESOURCES = ("configmaps", "daemonsets", "deployments", "events", "namespaces", "nodes", "pods", "services")
 
@@ -54,11 +55,11 @@ def model_flag(*, required: bool = False) -> Flag:
 
 
 kind_argument = click.argument("kind", shell_complete=complete_kind, help="Such as unit, application, model or pods.")
+kinds_argument = click.argument(
+    "kind", required=False, shell_complete=complete_kind, help="One kind, or KIND,KIND; by default all."
+)
 name_argument = click.argument("name", required=False, help="Only the entity of this name.")
 namespace_flag = click.option("--namespace", "-n", metavar="NAMESPACE", help="A Kubernetes namespace.")
-all_namespaces_flag = click.option(
-    "--all-namespaces", "-A", is_flag=True, help="As in kubectl; here it is the default."
-)
 source_flag = click.option("--source", metavar="NAME", help="Only the source of this name.")
 expr_flag = click.option(
     "--expr", metavar="CEL", multiple=True, help="Only entities of which this expression is true. Repeatable."
@@ -83,6 +84,20 @@ filter_flags = flag_group(
 )
 
 
+def selector_flags(kind: Flag) -> Flag:
+    """Gives a command its `selector`, from this argument, a name and the filters."""
+    return flag_group(
+        "selector",
+        lambda kind, name, filters, all_namespaces: select(kind, name, all_namespaces=all_namespaces, **filters),
+        kind=kind,
+        name=name_argument,
+        filters=filter_flags,
+        all_namespaces=click.option(
+            "--all-namespaces", "-A", is_flag=True, help="As in kubectl; here it is the default."
+        ),
+    )
+
+
 @attrs.frozen(kw_only=True)
 class Selector:
     kinds: tuple[str, ...] = ()
@@ -97,6 +112,10 @@ class Selector:
     @property
     def scope(self) -> str | None:
         return self.model or self.namespace
+
+    @property
+    def is_of_models(self) -> bool:
+        return self.kinds in _ONLY_MODELS
 
     @property
     def names_juju_kind(self) -> bool:
@@ -152,7 +171,7 @@ def select(
     if model and namespace:
         raise BadUsage("give either --model or --namespace")
     listed = tuple((kinds or "").lower().replace(",", " ").split())
-    if listed in (("model",), ("models",)) and name and not model and not namespace:
+    if listed in _ONLY_MODELS and name and not model and not namespace:
         model, name = name, None  # so that it may be spelt in every way that a model may
     selector = Selector(
         kinds=listed,

@@ -13,7 +13,7 @@ import select
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, NamedTuple, TextIO, TypeAlias
 
 import msgspec
@@ -83,7 +83,17 @@ def banner(word: str, text: str) -> Line:
 
 
 def stale_banner(seconds: float, reason: str) -> Line:
-    return banner("STALE", f"for {format_duration(max(1, round(seconds)))}: {reason}")
+    return banner("STALE", f"for {whole_seconds(seconds)}: {reason}")
+
+
+def whole_seconds(seconds: float) -> str:
+    """As a duration, of one second at least."""
+    return format_duration(max(1, round(seconds)))
+
+
+def seconds_until(moment: str) -> float:
+    """For a time in a daemon's answer. It is negative for one in the past."""
+    return (datetime.fromisoformat(moment) - datetime.now(UTC)).total_seconds()
 
 
 def local_time(moment: datetime) -> str:
@@ -259,7 +269,7 @@ class ProgressDisplay:
         self._hidden.set()
 
     def _elapsed(self) -> str:
-        return format_duration(max(1, int(trio.current_time() - self._began)))
+        return whole_seconds(int(trio.current_time() - self._began))
 
     async def _animate(self) -> None:
         await trio.sleep(_SHOWN_AFTER)

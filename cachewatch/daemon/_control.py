@@ -41,7 +41,8 @@ from ._state_dir import STORE_FILE_NAME, default_path
 
 log = logging.getLogger("cachewatch.daemon")
 
-Settings = Mapping[str, Setting]
+#: The top-level keys of the config file.
+_TopLevel = Mapping[str, Setting]
 
 _RECORD_SOURCES = {"directory": DirectoryRecords, "http": HTTPRecords}
 _Resources = Mapping[str, Annotated[Mapping[str, Any], Rule(keys=Resource)]]
@@ -78,7 +79,7 @@ class ConfiguredControl:
         for mistake in self.mistakes:
             log.error("a part of the config can't work: %s", mistake)
 
-    def check(self, settings: Settings) -> None:
+    def check(self, settings: _TopLevel) -> None:
         """Refuse what a start lets pass: the mistakes, and a pool that a store yet to be made won't have.
 
         A start is how one gets a daemon to make that pool with.
@@ -109,7 +110,7 @@ class ConfiguredControl:
 
 
 def read_control(
-    settings: Settings, sources: Collection[ConfiguredSource], state_dir: Path | None
+    settings: _TopLevel, sources: Collection[ConfiguredSource], state_dir: Path | None
 ) -> ConfiguredControl:
     """Check the tables, without starting anything."""
     if any(source.name == STORE_SOURCE for source in sources):
@@ -138,7 +139,7 @@ def read_control(
     return ConfiguredControl(control, _read_store(settings, state_dir), mistakes)
 
 
-def _tables(settings: Settings, key: str) -> Collection[tuple[str, Setting]]:
+def _tables(settings: _TopLevel, key: str) -> Collection[tuple[str, Setting]]:
     return settings[key].named_tables().items() if key in settings else ()
 
 
@@ -152,7 +153,7 @@ def _pool_path(name: str) -> str:
     return "/" + name.strip("/")
 
 
-def _new_control(settings: Settings) -> Control:
+def _new_control(settings: _TopLevel) -> Control:
     keys = keys_of(Control)
     hint = keys.pop("capacity").hint
     capacity = settings["capacity"].read(hint) if "capacity" in settings else None
@@ -179,7 +180,7 @@ def _load_plugin(control: Control, setting: Setting) -> None:
         setting.fail(f"{setting.raw} failed: {describe_error(error)}")
 
 
-def _add_collections(control: Control, settings: Settings, sources: Collection[ConfiguredSource]) -> None:
+def _add_collections(control: Control, settings: _TopLevel, sources: Collection[ConfiguredSource]) -> None:
     """After the plugins, which may add record sources."""
     common = keys_of(Control.record_source, without=["name"])
     for name, table in _tables(settings, "record_sources"):
@@ -201,7 +202,7 @@ def _add_collections(control: Control, settings: Settings, sources: Collection[C
 
 
 def _add_triggers(
-    control: Control, settings: Settings, sources: Collection[ConfiguredSource], mistakes: list[ConfigError]
+    control: Control, settings: _TopLevel, sources: Collection[ConfiguredSource], mistakes: list[ConfigError]
 ) -> None:
     section = settings.get("triggers")
     if section is not None and not isinstance(section.raw, list):
@@ -228,14 +229,14 @@ def _add_triggers(
 
 
 @contextlib.contextmanager
-def _blamed_on_plugins(settings: Settings, role: str, name: str) -> Iterator[None]:
+def _blamed_on_plugins(settings: _TopLevel, role: str, name: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
         settings["plugins"].fail(f"the {role} {name} can't work: {error}")
 
 
-def _check_pools(control: Control, settings: Settings) -> None:
+def _check_pools(control: Control, settings: _TopLevel) -> None:
     """As they would be in a new store."""
     declared = registry_of(control).declared
     try:
@@ -253,7 +254,7 @@ def _check_pools(control: Control, settings: Settings) -> None:
             given.get("needs" if "it needs" in error.problem else "pool", table).fail(error.problem)
 
 
-def _read_store(settings: Settings, state_dir: Path | None) -> Store | Path:
+def _read_store(settings: _TopLevel, state_dir: Path | None) -> Store | Path:
     """The store, or the path of its SQLite file.
 
     Args:

@@ -86,13 +86,10 @@ class Setting:
         with self._checker() as checker:
             checker.refuse_unknown(keys, self.children(), self.key)
 
-    def choice(self, choices: Collection[str]) -> str:
-        return str(self.read(Literal[tuple(choices)]))
-
     def type_among(self, types: Collection[str]) -> str:
         if "type" not in self.children():
             self.fail(f'the key "type" is missing; expected one of {", ".join(types)}')
-        return self.children()["type"].choice(types)
+        return str(self.children()["type"].read(Literal[tuple(types)]))
 
     def children(self) -> dict[str, "Setting"]:
         self.read(Mapping[str, Any])

@@ -7,8 +7,8 @@ import click
 from .._client import ServerFlags, server_flags
 from .._flags import time_flag
 from .._origin import Document
-from .._past import Timeline, asking, form_flag, moment, selector_flags, tell_doubts, until_flag
-from .._selector import Selector
+from .._past import Timeline, asking, form_flag, moment, tell_doubts, until_flag
+from .._selector import Selector, kinds_argument, selector_flags
 from .._terminal import Line, Styled, banner, in_trio, local_time, separated, show, warn
 
 _MOST_ENTITIES = 10_000
@@ -21,7 +21,7 @@ _COUNTED = {"touched": "with only bookkeeping changed (not shown)"}
 
 
 @click.command()
-@selector_flags
+@selector_flags(kinds_argument)
 @time_flag("--since", "The earlier moment", required=True)
 @until_flag
 @form_flag

@@ -4,7 +4,6 @@ import functools
 import gc
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 import click
@@ -15,16 +14,18 @@ from cachewatch.cache import Path, parse_path
 from .._errors import BadUsage, CommandError, ExitCode
 from .._origin import DaemonOrigin, Document, Origin
 from .._printers import FORMS, Printer, fields_read, printer_for, sort_key
-from .._selector import Selector, all_namespaces_flag, filter_flags, kind_argument, name_argument, one_kind, select
+from .._selector import (
+    Selector,
+    kind_argument,
+    one_kind,
+    selector_flags,
+)
 from .._target import Target, dated_target_flags
-from .._terminal import ProgressDisplay, in_trio, note
+from .._terminal import in_trio, note
 
 
 @click.command()
-@kind_argument
-@name_argument
-@filter_flags
-@all_namespaces_flag
+@selector_flags(kind_argument)
 @click.option(
     "--output",
     "-o",
@@ -40,15 +41,7 @@ from .._terminal import ProgressDisplay, in_trio, note
 @click.option("--sort-by", metavar="PATH", help="Sort by a field, such as .metadata.creationTimestamp.")
 @dated_target_flags
 @in_trio
-async def get(
-    kind: str,
-    name: str | None,
-    filters: dict[str, Any],
-    all_namespaces: bool,
-    form: str,
-    sort_by: str | None,
-    target: Target,
-) -> None:
+async def get(selector: Selector, form: str, sort_by: str | None, target: Target) -> None:
     """List the entities of a kind, or show one.
 
     \b
@@ -58,7 +51,6 @@ async def get(
       cachewatch get units -m shop --at 03:00
       cachewatch get pods -n default -l app=web --kube pods      (without a daemon)
     """
-    selector = select(kind, name, all_namespaces=all_namespaces, **filters)
     one_kind(selector)
     gc.disable()  # it would walk every row again and again, in a process that is about to end
     order = None if sort_by is None else parse_path(sort_by, "--sort-by")
@@ -76,8 +68,7 @@ async def get(
 
 
 async def _first_page(origin: Origin, selector: Selector, *, rows: bool) -> Document:
-    async with ProgressDisplay("Syncing").shown() as progress:
-        return await origin.when_ready(functools.partial(origin.page, selector, rows=rows), progress)
+    return await origin.when_synced(functools.partial(origin.page, selector, rows=rows))
 
 
 async def _check_paths(origin: Origin, selector: Selector, flag: str, paths: Sequence[tuple[str, ...]]) -> None:
@@ -130,8 +121,7 @@ async def _refuse_absent(origin: Origin, selector: Selector, page: Document) -> 
     if unknown_model or selector.name:
         await origin.warn_of_doubts(page["stale"], page["incomplete"])
     if selector.model and unknown_model:
-        asked_for_model = selector.kinds[0] in ("model", "models")
-        code = ExitCode.FAILED if asked_for_model else ExitCode.BAD_USAGE
+        code = ExitCode.FAILED if selector.is_of_models else ExitCode.BAD_USAGE
         raise CommandError(await origin.no_such_model(selector.model), code)
     if selector.name and (doubts := page["incomplete"]):
         raise CommandError(f"it is not known whether there is a {selector.describe()}: {'; '.join(doubts[:3])}")

@@ -7,16 +7,16 @@ import click
 from .._client import ServerFlags, server_flags
 from .._flags import time_flag
 from .._origin import Document
-from .._past import Ask, Timeline, asking, form_flag, moment, selector_flags, tell_doubts, until_flag
+from .._past import Ask, Timeline, asking, form_flag, moment, tell_doubts, until_flag
 from .._printers import printer_for
-from .._selector import Selector
+from .._selector import Selector, kinds_argument, selector_flags
 from .._terminal import Output, in_trio, local_time, note
 
 _LATEST = 100
 
 
 @click.command()
-@selector_flags
+@selector_flags(kinds_argument)
 @time_flag("--since", "From then on")
 @until_flag
 @click.option(
@@ -50,49 +50,47 @@ async def history(
 
 
 async def _pages(ask: Ask, **parameters: str | int | None) -> AsyncIterator[Document]:
-    page = await ask(**parameters)
-    yield page
-    while page["continue"]:
-        page = await ask(**parameters | {"since": page["since"], "until": page["until"], "continue": page["continue"]})
-        yield page
+    """The `incomplete` of each has that of the pages before it too."""
+    doubts: dict[str, None] = {}
+    while True:
+        page = await ask(**parameters)
+        doubts |= dict.fromkeys(page["incomplete"])
+        yield page | {"incomplete": list(doubts)}
+        if not page["continue"]:
+            return
+        parameters |= {key: page[key] for key in ("since", "until", "continue")}
 
 
 async def _latest(ask: Ask, count: int, **span: str | None) -> AsyncIterator[Document]:
     """As one page, whose span begins with its first change if there are earlier ones."""
     items: list[Document] = []
-    doubts: list[str] = []
     async for page in _pages(ask, **span, order="newest", limit=count + 1):
         items += page["items"]
-        doubts += page["incomplete"]
         if len(items) > count:
             break
     if len(items) > count:
         since = page["since"] = items[count - 1]["time"]
         page["gaps"] = [gap for gap in page["gaps"] if not gap["end"] or moment(gap["end"]) >= moment(since)]
         note(f"these are the latest {count:,} changes; --since or --limit shows earlier ones")
-    yield page | {"items": items[:count][::-1], "incomplete": doubts}
+    yield page | {"items": items[:count][::-1]}
 
 
 async def _print_lines(pages: AsyncIterator[Document], selector: Selector) -> None:
     output, timeline, found = Output(), None, False
-    doubts: dict[str, None] = {}
     async for page in pages:
-        items, doubts = page["items"], doubts | dict.fromkeys(page["incomplete"])
         timeline = timeline or Timeline(selector, page["gaps"])
-        output.print(timeline.changes(items, lambda item: (item["time"], ())))
-        found = found or bool(items)
+        output.print(timeline.changes(page["items"], lambda item: (item["time"], ())))
+        found = found or bool(page["items"])
     assert timeline is not None
     output.print(timeline.gaps())
     if not found:
         span = " and ".join(local_time(moment(page[end])) for end in ("since", "until"))
         note(f"no change was seen between {span}")
-    tell_doubts(page | {"incomplete": list(doubts)})
+    tell_doubts(page)
 
 
 async def _print_data(pages: AsyncIterator[Document], selector: Selector, form: str) -> None:
     printer = printer_for(form, selector, in_order=True)
-    doubts: dict[str, None] = {}
     async for page in pages:
         printer.add(page)
-        doubts |= dict.fromkeys(page["incomplete"])
-    printer.finish({key: page[key] for key in ("since", "until", "gaps", "narrowed")} | {"incomplete": list(doubts)})
+    printer.finish({key: page[key] for key in ("since", "until", "gaps", "narrowed", "incomplete")})

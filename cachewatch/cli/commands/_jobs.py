@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -17,7 +16,19 @@ from cachewatch.tasks import Backoff
 from .._client import ServerFlags, control_flags, open_control_client
 from .._errors import CommandError
 from .._flags import Flag, answer_flag
-from .._terminal import Line, Styled, in_trio, json_text, note, run_command, show, styled_status, table
+from .._terminal import (
+    Line,
+    Styled,
+    in_trio,
+    json_text,
+    note,
+    run_command,
+    seconds_until,
+    show,
+    styled_status,
+    table,
+    whole_seconds,
+)
 
 _job_argument = click.argument("key", metavar="JOB", help="A job's id, or its name.")
 _action_flag = click.option("--action", metavar="NAME", help="Only jobs of this action.")
@@ -172,11 +183,10 @@ def _segment(text: str) -> str:
 
 
 def _row(job: Any) -> Line:
-    age = (datetime.now(UTC) - datetime.fromisoformat(job["finished_at"] or job["submitted_at"])).total_seconds()
+    age = -seconds_until(job["finished_at"] or job["submitted_at"])
     progress = f"{job['progress']:.0f}% " if job["state"] == "working" and job["progress"] else ""
     if job.get("retry_at"):
-        pause = (datetime.fromisoformat(job["retry_at"]) - datetime.now(UTC)).total_seconds()
-        progress = f"retry {job['retries']} in {format_duration(max(round(pause), 1))}: "
+        progress = f"retry {job['retries']} in {whole_seconds(seconds_until(job['retry_at']))}: "
     message = progress + job["message"].rpartition("\n")[2][:100]
     state = styled_status(job["state"])
     about = [job["action"], job["subject"], job.get("trigger") or ""]
@@ -186,7 +196,7 @@ def _row(job: Any) -> Line:
 def _details(job: Any) -> Iterator[Line]:
     for field, value in job.items():
         if field == "input" and value is not None:
-            texts = [json_text(value).strip()]
+            texts = [json_text(value)]
         elif field == "entity" and value is not None:
             texts = [", ".join(f"{part} {text}" for part, text in value.items() if text)]
         elif isinstance(value, dict):

@@ -1,16 +1,13 @@
 """`cachewatch reconcilers`. It asks a running daemon."""
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from typing import Any
 
 import click
 
-from cachewatch.base import format_duration
-
 from .._client import ServerFlags, control_flags, open_control_client
 from .._flags import answer_flag
-from .._terminal import Line, Styled, banner, in_trio, separated, show, table
+from .._terminal import Line, Styled, banner, in_trio, seconds_until, separated, show, table, whole_seconds
 
 _COUNTS = ("waiting", "running", "scheduled", "held", "failing")
 _NEXT_TRY = {"running": "running", "waiting": "queued", "held": "once live", "terminal": "on a change"}
@@ -68,9 +65,6 @@ def _failing_keys(items: Sequence[Any]) -> Iterator[Line]:
 
 
 def _cells(key: Any) -> list[str]:
-    def seconds_to(field: str) -> int:
-        return round((datetime.fromisoformat(key[field]) - datetime.now(UTC)).total_seconds())
-
-    next_try = _NEXT_TRY.get(key["state"]) or f"in {format_duration(max(1, seconds_to('next_try')))}"
+    next_try = _NEXT_TRY.get(key["state"]) or f"in {whole_seconds(seconds_until(key['next_try']))}"
     place = "/".join(filter(None, (key["source"], key["scope"], key["name"])))
-    return [place, str(key["failures"]), format_duration(max(1, -seconds_to("since"))), next_try, key["error"]]
+    return [place, str(key["failures"]), whole_seconds(-seconds_until(key["since"])), next_try, key["error"]]

@@ -24,7 +24,6 @@ from .._target import Target, dated_target_flags
 from .._terminal import (
     Line,
     Output,
-    ProgressDisplay,
     Styled,
     banner,
     past_banner,
@@ -36,7 +35,7 @@ from .._terminal import (
     trimmed_table,
 )
 
-Look: TypeAlias = Callable[[], Awaitable[list[Line]]]
+_FetchLines: TypeAlias = Callable[[], Awaitable[list[Line]]]
 
 _REDRAW_INTERVAL = 1.0
 _PIPED_INTERVAL = 5.0
@@ -128,9 +127,8 @@ async def _status(target: Target, selector: Selector, *, keep_drawing: bool) -> 
             raise
 
 
-async def _show(output: Output, origin: Origin, look: Look, keep_drawing: bool) -> None:
-    async with ProgressDisplay("Syncing").shown() as progress:
-        lines = await origin.when_ready(look, progress)
+async def _show(output: Output, origin: Origin, look: _FetchLines, keep_drawing: bool) -> None:
+    lines = await origin.when_synced(look)
     if keep_drawing:
         await _keep_drawing(output, origin, look)
     output.print(lines)
@@ -155,7 +153,7 @@ def _banners(summaries: Document, sources: list[Document]) -> list[Line]:
     return lines
 
 
-async def _keep_drawing(output: Output, origin: Origin, look: Look) -> None:
+async def _keep_drawing(output: Output, origin: Origin, look: _FetchLines) -> None:
     """Looking and drawing are apart, so that a daemon that hangs can't leave old data passing for new."""
     lines: list[Line] = []
     problem: str | None = None
@@ -190,7 +188,7 @@ async def _keep_drawing(output: Output, origin: Origin, look: Look) -> None:
                 draw(separated([top, lines]))
 
 
-async def _look_or_explain(origin: Origin, look: Look) -> list[Line]:
+async def _look_or_explain(origin: Origin, look: _FetchLines) -> list[Line]:
     try:
         return await look()
     except NotReady as error:

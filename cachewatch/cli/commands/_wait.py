@@ -273,7 +273,7 @@ def _without_kubectl_words(wanted: int | str, tests: _Tests) -> tuple[int | str,
 
 def _wish(wanted: int | str, selector: Selector, test: str) -> str:
     kind = selector.kinds[0]
-    is_model = kind in ("model", "models") and selector.model
+    is_model = selector.is_of_models and selector.model
     subject = f"model {selector.model}" if is_model else selector.describe()
     if filters := ", ".join(filter(None, [selector.labels, *selector.where, *selector.expr])):
         subject += f" with {filters}"
@@ -311,7 +311,7 @@ async def _wait(target: Target, goal: Goal, timeout: float, quiet: bool) -> None
     if deadline.cancelled_caught:
         _report_timeout(goal, timeout, progress.details)
         sys.exit(ExitCode.TIMED_OUT)
-    if absence and selector.kinds not in (("model",), ("models",)):
+    if absence and not selector.is_of_models:
         warn(absence)  # nothing is left in a model that is misspelt, either
     if not quiet:
         took = format_duration(trio.current_time() - began)

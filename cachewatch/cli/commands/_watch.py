@@ -23,26 +23,27 @@ from cachewatch.cache import (
     served_entity,
 )
 from cachewatch.reading import Sieve
-from cachewatch.tasks import open_background
+from cachewatch.tasks import Signal, open_background
 
 from .._changes import change_lines, lead
 from .._flags import output_flag
 from .._local import LocalOrigin, open_synced
 from .._origin import Document
-from .._selector import Selector, all_namespaces_flag, complete_kind, filter_flags, name_argument, select
+from .._selector import (
+    Selector,
+    kinds_argument,
+    selector_flags,
+)
 from .._target import Target, target_flags
 from .._terminal import Output, ProgressDisplay, json_text, run_command, warn
 
 
 @click.command()
-@click.argument("kind", required=False, shell_complete=complete_kind, help="One kind, or KIND,KIND; by default all.")
-@name_argument
-@filter_flags
-@all_namespaces_flag
+@selector_flags(kinds_argument)
 @click.option("--changes-only", is_flag=True, help="Leave out what exists at the start.")
 @output_flag("text", "json", help="Lines of text or of JSON.")
 @target_flags
-def watch(kind: str | None, name: str | None, filters: dict[str, Any], all_namespaces: bool, **options: Any) -> None:
+def watch(selector: Selector, **options: Any) -> None:
     """Print what exists, then a line per change, until Ctrl-C.
 
     A change has the time at which it was first seen, also in a recording, and the fields that differ.
@@ -54,7 +55,6 @@ def watch(kind: str | None, name: str | None, filters: dict[str, Any], all_names
       cachewatch watch units --where workload_status.current=error
       cachewatch watch pods,deployments -n default --changes-only -o json
     """
-    selector = select(kind, name, all_namespaces=all_namespaces, **filters)
     run_command(functools.partial(_watch, selector, **options), endless=True)
 
 
@@ -92,17 +92,15 @@ async def _end_with_replay(local: LocalOrigin, selector: Selector, watching: tri
 
 async def _first_readable_revision(local: LocalOrigin, selector: Selector) -> int:
     """Where a watch starts. A recording moves on at once, so it is noted between two batches."""
-    revisions, found = list[int](), trio.Event()
+    revisions: list[int] = []
 
-    def look(feed: FeedState | None = None) -> None:
+    def note_if_readable() -> bool:
         with contextlib.suppress(NotReady, BadQuery):
             assess(local.state, Selection(local.state, selector.query()))
             revisions.append(local.state.revision)
-            found.set()
+        return bool(revisions)
 
-    look()
-    with local.engine.listen(look):
-        await found.wait()
+    await local.engine.until(note_if_readable)
     return revisions[0]
 
 
@@ -160,16 +158,16 @@ class _Reporter:
         self._print(word, event, table.kind.columns, change.time)
 
     async def tell_health(self) -> None:
-        news = trio.lowlevel.ParkingLot()
+        news = Signal()
 
         def wake(feed: FeedState | None) -> None:
             self._learn_layout()
-            news.unpark_all()
+            news.set()
 
         with self._local.engine.listen(wake):
             while True:
                 self._tell_doubts()
-                await news.park()
+                await news.wait()
 
     def _tell_doubts(self) -> None:
         doubted = set(self._local.doubts(self._selector))

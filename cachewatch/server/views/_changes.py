@@ -12,7 +12,7 @@ from cachewatch.reading import PastChange
 
 from ._answers import Data, Look
 from ._rows import ROWS_PER_PAGE, clip, full_name, is_bookkeeping, is_job, scope_label, title_of_value
-from ._trail import healths, is_chatter, walk
+from ._trail import healths, is_chatter, last_value, walk
 
 _FEW = 6
 _MOST_EXAMINED = 1000
@@ -112,7 +112,7 @@ def _id(change: PastChange, listed: Sequence[Difference]) -> str:
 def identify(look: Look, change: PastChange) -> Data:
     """For the page's `subject`: what it is called, and whether the cache still has it."""
     key, live = change.key, look.served.engine.state.sources.get(change.key.source)
-    title = title_of_value(change.__table__, key.name, change.old if change.new is None else change.new)
+    title = title_of_value(change.__table__, key.name, last_value(change))
     return {
         **key._asdict(),
         "title": full_name(key.kind, title),
@@ -165,6 +165,5 @@ def _line(difference: Difference, longest: int | None) -> Data:
 
 
 def _indented(change: PastChange) -> str:
-    value = change.old if change.new is None else change.new
-    served = served_entity(change.__table__, change.key.scope, change.key.name, value)["value"]
+    served = served_entity(change.__table__, change.key.scope, change.key.name, last_value(change))["value"]
     return msgspec.json.format(encode_json(served)).decode()

@@ -50,7 +50,7 @@ _TROUBLES_SHOWN = 2
 _PATIENCE = 0.15
 _IN_MODELS = ("model", "application", "unit", "machine")
 
-_in_order = functools.lru_cache(maxsize=2**14)(natural_order)
+_name_order = functools.lru_cache(maxsize=2**14)(natural_order)
 
 
 class _Model(NamedTuple):
@@ -108,7 +108,7 @@ def source_tiles(look: Look, sources: list[SourceState]) -> Steps[Data]:
             for model in (yield from _models(look, source, budget)):
                 scopes[model.level].append(model)
         else:
-            for scope in sorted({scope for table in tables for scope in table.partitions if scope}, key=_in_order):
+            for scope in sorted({scope for table in tables for scope in table.partitions if scope}, key=_name_order):
                 tile = yield from _scope_tile(look, source, scope, budget)
                 scopes[tile["level"]].append(tile)
         for table in tables:
@@ -163,7 +163,7 @@ def _models(look: Look, source: SourceState, budget: _Budget, only: str | None =
     scopes = {scope for kind in _IN_MODELS for scope in source.tables[kind].partitions}
     scopes.update(feed.scope for feed in lagging if feed.scope and not feed.readable)
     models, units = [], source.tables["unit"]
-    for scope in sorted(scopes, key=lambda scope: _in_order(source.name_or_id(scope))) if only is None else [only]:
+    for scope in sorted(scopes, key=lambda scope: _name_order(source.name_or_id(scope))) if only is None else [only]:
         doubt = doubt_of(_model_feeds(source, scope)) if lagging else None
         level: Level = "unknown"
         partition = units.partitions.get(scope)

@@ -65,7 +65,7 @@ _LEADING_WORDS = re.compile(r"(?:[\w./:=-]++(?<![=-])\s++(?=[\w\"'(]|!(?!=))(?!i
 _POSITION = re.compile(r"line 1, column (\d+): ")
 
 
-class _Place(NamedTuple):
+class _PlaceMatch(NamedTuple):
     """What a partition's kind and scope make of the words."""
 
     #: Those that each entity must still match.
@@ -138,16 +138,16 @@ class _Search:
         every = self.look.state.tables(None, None) if self.tests is None else self.tests
         return [table for table in every if self.kind_words(table) or is_job(table) or not is_bookkeeping(table)]
 
-    def in_scope(self, source: SourceState, scope: str) -> _Place:
+    def in_scope(self, source: SourceState, scope: str) -> _PlaceMatch:
         name = source.name_or_id(scope).lower()
         whole = f"{source.name.lower()}:{name}"
         exact = [word for word in self.words if word in (scope, name, name.rpartition("/")[2], whole)]
-        return _Place([word for word in self.words if word not in whole and word not in exact], exact)
+        return _PlaceMatch([word for word in self.words if word not in whole and word not in exact], exact)
 
-    def place(self, partition: Partition) -> _Place:
+    def place(self, partition: Partition) -> _PlaceMatch:
         unmet, exact = self.in_scope(partition.table.source, partition.scope)
         kinds = self.kind_words(partition.table)
-        return _Place([word for word in unmet if word not in kinds], exact + kinds)
+        return _PlaceMatch([word for word in unmet if word not in kinds], exact + kinds)
 
     def partitions(self) -> Steps[list[Partition]]:
         partitions: list[Partition] = []
@@ -181,7 +181,7 @@ class _Search:
             room -= len(rows := shown_rows(partition))
             yield from self.scan(rows, place)
 
-    def scan(self, rows: list[Row], place: _Place) -> Steps[None]:
+    def scan(self, rows: list[Row], place: _PlaceMatch) -> Steps[None]:
         quick = rows[0].partition.table.kind.__search_text__ if rows else None
         for position, row in enumerate(rows):
             text = f" {row.name} {quick(row.value) if quick else _text_of(row)} ".lower()
@@ -210,7 +210,7 @@ class _Search:
             return level == self.show
         return True
 
-    def score(self, row: Row, text: str, place: _Place) -> int:
+    def score(self, row: Row, text: str, place: _PlaceMatch) -> int:
         name = row.name.lower()
         score = _NAME if name == self.text.lower() else 0
         for word in self.words:

@@ -13,7 +13,7 @@ from ._answers import Data, Look, Steps
 from ._changes import entry, identify, is_about_status
 from ._lists import in_order
 from ._rows import WORST_FIRST, clip, full_name, health_of, page_of, scope_label, shown_rows
-from ._trail import Trail, healths, is_chatter, walk
+from ._trail import Trail, healths, is_chatter, last_value, walk
 
 _LANE_KINDS = ("unit", "pods")
 #: Each has a timeline of its own units or Pods.
@@ -42,7 +42,7 @@ _JUST_BEFORE = 3600
 _INCIDENTS_SHOWN, _FAILURES_SHOWN, _CAUSES_SHOWN = 4, 4, 3
 
 
-class _Turn(NamedTuple):
+class _Shift(NamedTuple):
     """A change to an entity's health. None stands for not being there."""
 
     time: float
@@ -52,14 +52,14 @@ class _Turn(NamedTuple):
 
 
 @attrs.define
-class _Story:
+class _Findings:
     """What a walk finds. It keeps no entity's value."""
 
     look: Look
     application: str | None = None
     with_edits: bool = False
     #: All newest first.
-    turns: defaultdict[Key, list[_Turn]] = attrs.Factory(lambda: defaultdict(list))
+    shifts: defaultdict[Key, list[_Shift]] = attrs.Factory(lambda: defaultdict(list))
     failures: list[Data] = attrs.Factory(list)
     edits: list[Data] = attrs.Factory(list)
 
@@ -71,18 +71,17 @@ class _Story:
             if len(self.edits) == _MOST_MARKS:
                 return False
             self.edits.append(entry(self.look, change))
-        value = change.old if change.new is None else change.new
-        if key.kind.partition(".")[0] in _SUMS or not _belongs(table, key.name, value, self.application):
+        if key.kind.partition(".")[0] in _SUMS or not _belongs(table, key.name, last_value(change), self.application):
             return True
         before, after = healths(change)
         if before == after:
             return True
-        later = self.turns[key]
+        later = self.shifts[key]
         if after is not None and change.type != "found" and _severity(after) > _severity(before):
-            end = next((turn for turn in reversed(later) if not _severity(turn.after)), None)
+            end = next((shift for shift in reversed(later) if not _severity(shift.after)), None)
             outcome = end and {"time": end.time, "how": end.how}
             self.failures.append(identify(self.look, change) | after._asdict() | {"end": outcome})
-        later.append(_Turn(change.time.timestamp(), before, after, change.type))
+        later.append(_Shift(change.time.timestamp(), before, after, change.type))
         return True
 
     def incidents(self) -> list[Data]:
@@ -151,19 +150,19 @@ def _belongs(table: Table, name: str, value: object, application: str | None) ->
     return isinstance(owners, list | tuple) and any(at(owner, "name") in names for owner in owners)
 
 
-async def _follow(story: _Story, query: Query, since: float) -> Trail:
+async def _follow(findings: _Findings, query: Query, since: float) -> Trail:
     """Kinds that only chatter would use up the walk, so they are not asked for."""
-    look = story.look
+    look = findings.look
     with look.state.lock:
         tables = look.state.tables(None, query.source)
     if any(map(is_chatter, tables)) and (kinds := {table.kind.name for table in tables if not is_chatter(table)}):
         try:
             narrow = Query(sorted(kinds), query.source, query.scope)
-            return await walk(look, narrow, story.visit, most=_MOST_EXAMINED, since=since)
+            return await walk(look, narrow, findings.visit, most=_MOST_EXAMINED, since=since)
         except BadQuery as error:
             if error.parameter != "kind":  # history leaves one of them out
                 raise
-    return await walk(look, query, story.visit, most=_MOST_EXAMINED, since=since)
+    return await walk(look, query, findings.visit, most=_MOST_EXAMINED, since=since)
 
 
 def _brief(look: Look, incidents: list[Data], size: int) -> Data:
@@ -186,10 +185,10 @@ def timeline_of(key: Key) -> Data | None:
 
 async def incidents(look: Look) -> Data:
     """What began to fail in the last day, in any scope."""
-    story = _Story(look)
-    trail = await _follow(story, Query(), look.now - _DAY)
+    findings = _Findings(look)
+    trail = await _follow(findings, Query(), look.now - _DAY)
     reach = {"since": trail.since // 60 * 60 + 60 if trail.since < look.now - 60 else int(trail.since)}
-    return _brief(look, story.incidents(), 2) | reach | {"history": trail.is_history, "has_gaps": bool(trail.gaps())}
+    return _brief(look, findings.incidents(), 2) | reach | {"history": trail.is_history, "has_gaps": bool(trail.gaps())}
 
 
 async def timeline(look: Look) -> Data:
@@ -201,27 +200,27 @@ async def timeline(look: Look) -> Data:
     query = Query(None, look.text("source"), look.text("scope") or "")
     if not (query.source or query.scope):
         raise BadQuery("scope", "the address names no model or namespace")
-    story = _Story(look, look.text("application"), with_edits=True)
+    findings = _Findings(look, look.text("application"), with_edits=True)
     standing = look
     if look.engine.history is not None and not look.is_past and any(f.readable for f in look.state.not_live):
         # A warm start may have restored something older than history has.
         standing = attrs.evolve(look, engine=engine_of(await look.served.past.open("now")))
-    label, rows = await standing.read(_standing(standing, query, story.application))
+    label, rows = await standing.read(_standing(standing, query, findings.application))
     if look.engine.history is not None:
         # What history leaves out would seem never to have changed.
         unkept = [kind for kind in {key.kind for key in rows} if not await _is_kept(look, kind, query)]
         rows = {key: health for key, health in rows.items() if key.kind not in unkept} if unkept else rows
-    trail = await _follow(story, query, until - int(text))
-    order = await look.read(_in_order(look, rows, story))
+    trail = await _follow(findings, query, until - int(text))
+    order = await look.read(_lane_order(look, rows, findings))
 
     def lane(key: Key) -> Data:
-        turns = story.turns.get(key, [])
-        last = turns[0].after if turns else rows[key]
-        gone = {"gone": turns[0].how, "time": turns[0].time} if last is None else {}
+        shifts = findings.shifts.get(key, [])
+        last = shifts[0].after if shifts else rows[key]
+        gone = {"gone": shifts[0].how, "time": shifts[0].time} if last is None else {}
         title = full_name(key.kind, clip(key.name, 300))
-        return {**key._asdict(), "title": title, "segments": _segments(turns, last, trail, until), **gone}
+        return {**key._asdict(), "title": title, "segments": _segments(shifts, last, trail, until), **gone}
 
-    named = (each["in"] for each in (*story.edits, *story.failures))
+    named = (each["in"] for each in (*findings.edits, *findings.failures))
     return {
         "in": label or next(named, query.scope or query.source),
         # A short record would be a sliver at the end of an empty span.
@@ -233,8 +232,8 @@ async def timeline(look: Look) -> Data:
         "lanes": page_of(look, order, lane, _LANES_PER_PAGE),
         "gaps": trail.gaps(),
         "doubts": trail.doubts,
-        "edits": list(map(_mark, story.edits)),
-        "incidents": _brief(look, story.incidents(), _FAILURES_SHOWN),
+        "edits": list(map(_mark, findings.edits)),
+        "incidents": _brief(look, findings.incidents(), _FAILURES_SHOWN),
     }
 
 
@@ -271,11 +270,13 @@ def _standing(look: Look, query: Query, application: str | None) -> Steps[tuple[
     return next((scope_label(each, scope) for each in selection.sources if each.scope_name(scope)), ""), found
 
 
-def _in_order(look: Look, rows: dict[Key, Health], story: _Story) -> Steps[list[Key]]:
+def _lane_order(look: Look, rows: dict[Key, Health], findings: _Findings) -> Steps[list[Key]]:
     """By the worst health of the span. An entity of another kind gets a lane if it was troubled."""
     ranked = []
-    for key in rows.keys() | story.turns.keys():
-        seen = [each for turn in story.turns.get(key, ()) for each in (turn.before, turn.after) if each] or [rows[key]]
+    for key in rows.keys() | findings.shifts.keys():
+        seen = [each for shift in findings.shifts.get(key, ()) for each in (shift.before, shift.after) if each] or [
+            rows[key]
+        ]
         if key in rows or key.kind in _LANE_KINDS or any(map(_severity, seen)):
             ranked.append((min(WORST_FIRST.index(each.level) for each in seen), natural_order(key.name), key))
         if look.is_due():
@@ -283,11 +284,11 @@ def _in_order(look: Look, rows: dict[Key, Health], story: _Story) -> Steps[list[
     return [key for *_, key in (yield from in_order(look, ranked, tuple))]
 
 
-def _segments(turns: list[_Turn], last: Health | None, trail: Trail, until: float) -> list[Data]:
+def _segments(shifts: list[_Shift], last: Health | None, trail: Trail, until: float) -> list[Data]:
     """Where there are too many to tell apart, each slot of time shows its worst."""
     spans: list[tuple[float, float, Health]] = []
     end, health = until, last
-    for start, before in [*((turn.time, turn.before) for turn in turns), (trail.since, None)]:
+    for start, before in [*((shift.time, shift.before) for shift in shifts), (trail.since, None)]:
         if health is not None and start <= end:
             spans.append((start, end, health))
         end, health = min(start, end), before

@@ -28,6 +28,8 @@ _TICK = timedelta(microseconds=1)
 
 #: Takes each change, newest first, and says whether it had room for it. With history, it is called in a thread.
 Visit = Callable[[PastChange], bool]
+#: Start, end if any, feed and reason.
+_Lapse = tuple[float, float | None, str | None, str]
 
 
 @attrs.define
@@ -39,8 +41,7 @@ class Trail:
     since: float
     #: Where to go on from, unless nothing older is kept or was asked for.
     older: str | None = None
-    #: Start, end if any, feed and reason.
-    lapses: list[tuple[float, float | None, str | None, str]] = attrs.Factory(list)
+    lapses: list[_Lapse] = attrs.Factory(list)
     doubts: tuple[str, ...] = ()
 
     def gaps(self) -> list[Data]:
@@ -73,6 +74,10 @@ def healths(change: PastChange) -> tuple[Health | None, Health | None]:
     return before, after
 
 
+def last_value(change: PastChange) -> object:
+    return change.old if change.new is None else change.new
+
+
 def is_chatter(table: Table) -> bool:
     """Whether the kind only echoes or administers others."""
     if table.kind.origin == "kubernetes":
@@ -80,7 +85,7 @@ def is_chatter(table: Table) -> bool:
     return is_bookkeeping(table) or is_job(table)
 
 
-def as_time(moment: float) -> datetime:
+def _as_time(moment: float) -> datetime:
     return datetime.fromtimestamp(moment, UTC)
 
 
@@ -106,14 +111,14 @@ def _walk_history(
     past: "Past", query: Query, visit: Visit, most: int, since: float | None, until: float | None, start: str | None
 ) -> Trail:
     """A place is the end of a span, the token of one of its pages, and how many changes of that page are done."""
-    end, token, done = None if until is None else as_time(until), "", 0
+    end, token, done = None if until is None else _as_time(until), "", 0
     if start is not None:
         try:
             text, token, count = start.split("~")
-            end, done = as_time(float(text)), int(count)
+            end, done = _as_time(float(text)), int(count)
         except (ValueError, OverflowError, OSError):
             raise _lost_place() from None
-    begin = None if since is None or since <= past.begins() else as_time(since)
+    begin = None if since is None or since <= past.begins() else _as_time(since)
     trail = Trail(True, (end or datetime.now(UTC)).timestamp())
     while True:
         page = past.changes(query, begin, end, _CHUNK, True, token or None)
@@ -176,10 +181,8 @@ def _walk_log(
     return trail
 
 
-def _lapses(
-    entries: list[Entry], selection: Selection, offset: float
-) -> list[tuple[float, float | None, str | None, str]]:
-    lapses: list[tuple[float, float | None, str | None, str]] = []
+def _lapses(entries: list[Entry], selection: Selection, offset: float) -> list[_Lapse]:
+    lapses: list[_Lapse] = []
     feeds, down = set(selection.feeds()), dict[FeedState, FeedState]()
 
     def note(then: FeedState, end: float | None) -> None:
@@ -216,7 +219,7 @@ def _as_past(entry: Entry, offset: float) -> PastChange:
         type=how,
         old=old,
         new=new,
-        time=as_time(change.time or round(entry.at + offset, 2)),
-        after=None if entry.after is None else as_time(round(max(0, entry.after + offset), 2)),
+        time=_as_time(change.time or round(entry.at + offset, 2)),
+        after=None if entry.after is None else _as_time(round(max(0, entry.after + offset), 2)),
         table=entry.table,
     )
