@@ -8,11 +8,10 @@ from typing import Any
 from cachewatch.base import printable, read_quantity
 from cachewatch.cache import Path, Template, as_text, natural_order, parse_path, values_at
 
-from ._cells import Cell, shown_cells
 from ._errors import BadUsage
 from ._origin import Document
 from ._selector import Selector
-from ._terminal import Output, json_text, note, table, yaml_text
+from ._terminal import Cell, Output, json_text, note, shown_cells, table, yaml_text
 
 FORMS = ("table", "wide", "json", "yaml", "name", "jsonpath=TEMPLATE", "custom-columns=NAME:PATH,...")
 

@@ -12,7 +12,7 @@ import re
 import select
 import signal
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, TextIO, TypeAlias
 
@@ -20,7 +20,7 @@ import msgspec
 import trio
 
 from cachewatch.base import format_duration, printable, some_of
-from cachewatch.cache import level_of
+from cachewatch.cache import cell_text, level_of
 from cachewatch.daemon import set_up_logging
 from cachewatch.tasks import open_background
 
@@ -32,7 +32,8 @@ class Styled(NamedTuple):
     style: str = ""
 
 
-Line: TypeAlias = Sequence[str | Styled]
+Cell: TypeAlias = str | Styled
+Line: TypeAlias = Sequence[Cell]
 
 _GAP = 2
 _EMPTY = ("", Styled(""))
@@ -49,13 +50,33 @@ def styled_status(word: str) -> Styled:
     return Styled(word, COLOURS.get(level_of(word), ""))
 
 
-def _as_styled(piece: str | Styled) -> Styled:
+def shown_cells(
+    columns: Sequence[Mapping[str, Any]], row: Mapping[str, Any], *, wide: bool = False, at: datetime | None = None
+) -> dict[str, Cell]:
+    """By heading. A status that sums the entity up has the colour of its health."""
+
+    def styled(column: Mapping[str, Any], text: str) -> Cell:
+        if column["format"] != "status":
+            return text
+        if row["level"] == "unknown":
+            return Styled(text, "dim")
+        return Styled(text, COLOURS.get(row["level"], "")) if text == row["status"] else styled_status(text)
+
+    pairs = zip(columns, row["cells"], strict=True)
+    return {
+        column["name"]: styled(column, cell_text(cell, at)) for column, cell in pairs if wide or not column["priority"]
+    }
+
+
+def model_colour(summary: Mapping[str, Any]) -> Styled:
+    return Styled(f"{summary['status']} (stale)", "dim") if summary["stale"] else styled_status(summary["status"])
+
+
+def _as_styled(piece: Cell) -> Styled:
     return Styled(printable(piece)) if isinstance(piece, str) else Styled(printable(piece.text), piece.style)
 
 
-def table(
-    headings: Sequence[str], rows: Iterable[Sequence[str | Styled]], *, upper_case: bool = True
-) -> Iterator[Line]:
+def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], *, upper_case: bool = True) -> Iterator[Line]:
     """Aligned columns, a line at a time: Rich's tables take minutes over a fleet.
 
     An empty cell reads "-", so that `awk` counts the same columns.
@@ -104,15 +125,15 @@ def past_banner(moment: datetime) -> Line:
     return [Styled(" PAST ", "bold reverse cyan"), Styled(f" as it was at {local_time(moment)}", "cyan")]
 
 
-def _aligned(row: Sequence[str | Styled], widths: list[int]) -> Line:
-    line: list[str | Styled] = []
+def _aligned(row: Sequence[Cell], widths: list[int]) -> Line:
+    line: list[Cell] = []
     for cell, width in zip(row[:-1], widths, strict=False):
         line += (_NOTHING if cell in _EMPTY else cell, " " * (max(width - _width(cell), 0) + _GAP))
     return line[:-1] if row[-1] in _EMPTY else [*line, row[-1]]
 
 
 @functools.lru_cache(maxsize=4096)
-def _width(cell: str | Styled) -> int:
+def _width(cell: Cell) -> int:
     text = printable(cell if isinstance(cell, str) else cell.text)
     if text.isascii():
         return len(text) or 1

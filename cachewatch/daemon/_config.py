@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,11 @@ import cachewatch
 from cachewatch.base import ConfigError, Declared
 from cachewatch.server import Credentials, ServerOptions, Settings
 
-from ._history import ConfiguredHistory, read_history
 from ._juju_apis import api_addresses
 from ._logging import set_up_logging
 from ._setting import Setting, SettingError, keys_of, read_file
 from ._sources import SOURCE_TYPES, ConfiguredSource, SourceFlags, read_source, sources_from_flags
+from ._state_dir import STORE_FILE_NAME, default_path
 
 if TYPE_CHECKING:
     from ._control import ConfiguredControl
@@ -30,6 +31,27 @@ _CONTROL_KEYS = (
     *("store", "jobs", "capacity", "pools", "actions", "triggers"),
     *("plugins", "leader_election", "record_sources", "collections"),
 )
+
+
+@attrs.frozen
+class ConfiguredHistory:
+    options: Mapping[str, Any]
+    directory: Path | None
+    """None for the demo's, which lasts for one run."""
+    is_demo: bool
+
+    def describe(self) -> str:
+        return f"history is kept {f'in {self.directory}' if self.directory else 'until the demo ends'}"
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[tuple["cachewatch.History", "cachewatch.History | None"]]:
+        """Gives the history; and second, the same if the demo has yet to record its past in it, or else None."""
+        from cachewatch.history import FILE_NAME
+
+        with contextlib.ExitStack() as stack:
+            directory = self.directory or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cachewatch-")))
+            history = cachewatch.History(**{**self.options, "directory": directory})
+            yield history, history if self.is_demo and not (directory / FILE_NAME).exists() else None
 
 
 @attrs.frozen(kw_only=True)
@@ -90,7 +112,7 @@ def load_config(
         control = _read_control(settings, sources, state_dir, demo="demo" in (flags or {}))
         if "gauges" in settings:
             cache["gauges"] = _read_gauges(settings["gauges"], sources, control)
-        history = read_history(settings.get("history"), wants_history, sources, state_dir, path)
+        history = _read_history(settings.get("history"), wants_history, sources, state_dir, path)
     if not sources and not control:
         flag_names = ", ".join(source_type.flag for source_type in SOURCE_TYPES.values())
         advice = "add a [sources.NAME] table" if path else f"give a config file or one of {flag_names}"
@@ -150,7 +172,37 @@ def _read_control(
 
         return read_control(tables, sources, state_dir)
     if demo:
+        from ._control import ConfiguredControl
         from ._demo import demo_control
 
-        return demo_control(state_dir)
+        return ConfiguredControl(demo_control(), state_dir and state_dir / STORE_FILE_NAME)
     return None
+
+
+def _read_history(
+    table: Setting | None,
+    wanted: object,
+    sources: Sequence[ConfiguredSource],
+    state_dir: Path | None,
+    file: Path | None,
+) -> ConfiguredHistory | None:
+    """`wanted` is what the flag says, if anything. `file` is the config file."""
+    is_demo = [source.type for source in sources] == ["demo"]
+    if not (table is not None or (is_demo and file is None) if wanted is None else wanted):
+        return None
+    # The records of the demo's jobs would drown its story.
+    options: dict[str, Any] = {"kinds": ["!job", "!job-history", "!occurrence", "!pool-tree"]} if is_demo else {}
+    if table is not None:
+        if not isinstance(table.raw, dict):
+            table.fail("expected a table, headed [history], which may be empty")
+        options = table.options(keys_of(cachewatch.History))
+        with table.blamed():
+            cachewatch.History(**options)
+            if (given := options.get("directory")) and given.exists() and not given.is_dir():
+                raise ConfigError("directory", f"{given} is not a directory")
+    directory = options.get("directory") or state_dir
+    if directory is None and not is_demo:
+        # Each config file, or set of source names, has its own, so that a restart finds it and other daemons don't.
+        names = "+".join(sorted(source.name for source in sources))
+        directory = default_path(file.stem, bytes(file.absolute())) if file else default_path(names, names.encode())
+    return ConfiguredHistory(options, directory, is_demo)

@@ -32,9 +32,8 @@ from cachewatch.server import Route
 from cachewatch.store import SQLiteStore, Store
 
 from ._actions import Actions
-from ._job_routes import job_routes, pool_routes
+from ._control_routes import job_routes, pool_routes, reconciler_routes
 from ._outlook import Outlook
-from ._reconciler_routes import reconciler_routes
 from ._setting import Setting, keys_of, noted
 from ._sources import ConfiguredSource
 from ._state_dir import STORE_FILE_NAME, default_path

@@ -106,7 +106,7 @@ class _Demo(NamedTuple):
 
         story: dict[str, Any] = {}
         if new_history is not None:
-            from ._demo_past import PastHour
+            from ._demo import PastHour
 
             hour = PastHour(new_history, self.source)
             story = {"clock": hour.now, "prelude": hour.play}

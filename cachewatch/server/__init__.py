@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
-from ._pages import list_response as list_response
+from ._long_lists import list_response as list_response
 from ._routing import (
     RETRY as RETRY,
     Handler as Handler,

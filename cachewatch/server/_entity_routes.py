@@ -1,7 +1,9 @@
-"""The routes that read the cache: `/v1/entities/KIND`, `/v1/watch` and the ways to Juju's views and Kubernetes' API."""
+"""The routes that read the cache and its history, and the ways to Juju's views and Kubernetes' API."""
 
 import functools
+from typing import TYPE_CHECKING, Any
 
+import attrs
 import msgspec
 import trio
 
@@ -11,16 +13,18 @@ from cachewatch.cache import (
     Key,
     Query,
     ask_for_reading,
+    differences,
     is_reachable,
     layouts,
     reach_of,
+    served_entity,
     served_row,
 )
 from cachewatch.pipeline import Engine
 from cachewatch.reading import engine_of
 from cachewatch.replication import JSON_LINES, MSGPACK, Publisher
 
-from ._pages import rows_response
+from ._long_lists import rows_response
 from ._routing import (
     Handler,
     HTTPError,
@@ -35,18 +39,24 @@ from ._routing import (
     moment_of,
 )
 
-FILTERS = ("source", "scope", "name", "labels", "where", "expr")
+if TYPE_CHECKING:
+    from cachewatch.history import NetChange
+    from cachewatch.reading import PastChange
+
+_FILTERS = ("source", "scope", "name", "labels", "where", "expr")
+_SPAN = (*_FILTERS, "kind", "since", "until", "limit", "values")
 
 _DEFAULT_LIMIT = 1000
 _LARGEST_PAGE = 100_000
+_MOST_CHANGES = 10_000
 _FRESH = {"stale": False, "incomplete": (), "narrowed": ()}
 
 _SHORTEST_HEARTBEAT = 0.05
 _LONGEST_HEARTBEAT = 300.0
 
 
-def read_filters(parameters: Parameters, kind: str | None = None) -> Query:
-    """The query that the `FILTERS` parameters stand for, with `kind` if the path names none."""
+def _read_filters(parameters: Parameters, kind: str | None = None) -> Query:
+    """The query that the `_FILTERS` parameters stand for, with `kind` if the path names none."""
     one, every = parameters.one, parameters.all
     kinds = kind or [each for text in every("kind") for each in text.split(",")]
     return Query(kinds, one("source"), one("scope"), one("name"), one("labels"), every("where"), expr=every("expr"))
@@ -61,7 +71,7 @@ def entity_routes(served: Served) -> list[Route]:
             return response
         async with served.as_asked(request) as cache:
             page = await engine_of(cache).page(
-                read_filters(parameters, kind),
+                _read_filters(parameters, kind),
                 after=_decode_position(parameters.one("continue")),
                 limit=min(parameters.integer("limit", _DEFAULT_LIMIT, least=1), _LARGEST_PAGE),
                 fresh=parameters.flag("fresh"),
@@ -110,7 +120,7 @@ def entity_routes(served: Served) -> list[Route]:
         Route("POST", "/v1/readings", readings, access=Permission.READ),
         Route("GET", "/v1/schemas/{kind}", schema, parameters=("source",)),
         Route(
-            "GET", "/v1/entities/{kind}", entities, parameters=(*FILTERS, "at", "limit", "continue", "fresh", "rows")
+            "GET", "/v1/entities/{kind}", entities, parameters=(*_FILTERS, "at", "limit", "continue", "fresh", "rows")
         ),
     ]
 
@@ -145,7 +155,7 @@ def watch_routes(served: Served) -> list[Route]:
     async def watch(request: Request) -> Response:
         parameters = request.query
         binary = "msgpack" in request.header("accept")
-        query = read_filters(parameters)
+        query = _read_filters(parameters)
         await served.engine.learn(query)
         async with served.as_asked(request, load=query) as cache:
             is_past = cache is not served.cache
@@ -174,7 +184,7 @@ def watch_routes(served: Served) -> list[Route]:
             finite=is_past,
         )
 
-    return [Route("GET", "/v1/watch", watch, parameters=(*FILTERS, "kind", "at", "since", "heartbeat", "packed"))]
+    return [Route("GET", "/v1/watch", watch, parameters=(*_FILTERS, "kind", "at", "since", "heartbeat", "packed"))]
 
 
 def _heartbeat(text: str) -> float:
@@ -213,3 +223,83 @@ def juju_routes(served: Served) -> list[Route]:
         Route("GET", "/v1/summaries", answer, parameters=("source", "scope", "user", "fresh", "at")),
         Route("GET", "/v1/report", answer, parameters=("source", "scope", "fresh")),
     ]
+
+
+def history_routes(served: Served) -> list[Route]:
+    """Each answer is read and encoded in one of history's threads."""
+
+    async def history(request: Request) -> Response:
+        past = served.past
+        parameters = request.query
+        query, with_values = _read_filters(parameters), _wants_values(parameters)
+        if (order := parameters.one("order") or "oldest") not in ("oldest", "newest"):
+            raise BadQuery("order", f"expected oldest or newest, got {order!r:.80}")
+
+        def answer() -> Response:
+            try:
+                page = past.changes(query, *_span(parameters), order == "newest", parameters.one("continue") or None)
+            except BadQuery as error:
+                raise BadQuery("continue", error.problem) if error.parameter == "page" else error from None
+            items = [_change_item(change, change.new, with_values) | {"time": change.time} for change in page]
+            return json_response({**_span_envelope(page), "continue": page.next, "items": items})
+
+        return await past.in_thread(answer)
+
+    async def diff(request: Request) -> Response:
+        past = served.past
+        parameters = request.query
+        query, with_values = _read_filters(parameters), _wants_values(parameters)
+        since, until, limit = _span(parameters)
+        if since is None:
+            raise BadQuery("since", "expected the moment to compare with, such as 90m")
+
+        def answer() -> Response:
+            net = past.net(query, since, until, limit)
+            items = [
+                _change_item(entry, entry.new if entry.between is None else entry.between, with_values)
+                | {"first": entry.first, "last": entry.last, "count": entry.count}
+                for entry in net.entries
+            ]
+            totals = {"stale": net.stale_since or net.stale_until, "counts": net.counts, "omitted": net.omitted}
+            return json_response({**_span_envelope(net), **totals, "items": items})
+
+        return await past.in_thread(answer)
+
+    return [
+        Route("GET", "/v1/history", history, parameters=(*_SPAN, "order", "continue")),
+        Route("GET", "/v1/diff", diff, parameters=_SPAN),
+    ]
+
+
+def _span(parameters: Parameters) -> tuple[str | None, str | None, int]:
+    limit = min(parameters.integer("limit", _DEFAULT_LIMIT, least=1), _MOST_CHANGES)
+    return parameters.one("since"), parameters.one("until"), limit
+
+
+def _wants_values(parameters: Parameters) -> bool:
+    return parameters.one("values") is None or parameters.flag("values")
+
+
+def _span_envelope(found: Any) -> dict[str, Any]:
+    doubts = {"gaps": list(map(attrs.asdict, found.gaps)), "incomplete": found.incomplete, "narrowed": found.narrowed}
+    return {"since": found.since, "until": found.until, **doubts}
+
+
+def _change_item(change: "PastChange | NetChange", became: object, with_values: bool) -> dict[str, Any]:
+    """`became` is the new value; or for what came and went, or changed back, one from in between."""
+    table, key = change.__table__, change.key
+
+    def served(value: object, *, plain: bool = False) -> Any:
+        return None if value is None else served_entity(table, key.scope, key.name, value, plain=plain)["value"]
+
+    both = change.old is not None and became is not None
+    described = None if both else served(change.old if became is None else became, plain=True)
+    return {
+        **key._asdict(),
+        "scope_name": change.scope_name,
+        "type": change.type,
+        "after": change.after,
+        "changes": differences(table, change.old, became) if both else [],
+        "cells": {} if described is None else table.kind.columns.brief(described, wide=True),
+        **({"old": served(change.old), "new": served(change.new)} if with_values else {}),
+    }

@@ -18,9 +18,8 @@ from cachewatch.reading import Reader, engine_of
 from cachewatch.tasks import FailureLog, open_background
 
 from ._connection import ClientStream, Connection, Crowd
-from ._entity_routes import entity_routes, juju_routes, kubernetes_routes, watch_routes
+from ._entity_routes import entity_routes, history_routes, juju_routes, kubernetes_routes, watch_routes
 from ._health_routes import health_routes, metrics_routes
-from ._history_routes import history_routes
 from ._lobby import PROBES, Lobby, host_of
 from ._page_routes import openapi_routes, page_routes
 from ._routing import RETRY, Application, Guard, Handler, HTTPError, Request, Response, Route, Served

@@ -8,7 +8,7 @@ import tempfile
 import pytest
 import trio
 
-from cachewatch.daemon._systemd import Notifier
+from cachewatch.daemon._daemon import Notifier
 from tests.support.daemon import Daemon
 from tests.support.waiting import PATIENCE
 

@@ -14,13 +14,23 @@ from cachewatch.juju.model import Application, Machine, Unit
 from cachewatch.juju.views import ModelData, ModelView, find_model, summarise
 from cachewatch.reading import WaitTimeout
 
-from .._cells import Cell, model_colour, shown_cells
 from .._client import Refused
 from .._errors import BadUsage, CommandError
 from .._local import LocalOrigin
 from .._origin import Document, Origin, in_plain_words
 from .._selector import Selector
-from .._terminal import Line, Styled, note, past_banner, separated, stale_banner, trimmed_table
+from .._terminal import (
+    Cell,
+    Line,
+    Styled,
+    model_colour,
+    note,
+    past_banner,
+    separated,
+    shown_cells,
+    stale_banner,
+    trimmed_table,
+)
 
 _MOST_UNDECODABLE = 3
 _PATIENCE = 5.0

@@ -15,17 +15,18 @@ from cachewatch.base import BadQuery, NotReady, some_of
 from cachewatch.cache import age, cell_text, natural_order
 from cachewatch.tasks import open_background
 
-from .._cells import Cell, model_colour
 from .._client import NoAnswer, Refused
 from .._errors import BadUsage, CommandError
 from .._origin import Document, Origin, SyncFailed
 from .._selector import MODEL_KINDS, Selector, complete_model, model_flag, select, source_flag
 from .._target import Target, dated_target_flags
 from .._terminal import (
+    Cell,
     Line,
     Output,
     Styled,
     banner,
+    model_colour,
     past_banner,
     run_command,
     separated,

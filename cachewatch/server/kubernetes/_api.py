@@ -13,7 +13,7 @@ from cachewatch.base import ConfigError, printable, some_of
 from cachewatch.cache import SLICE, Row
 from cachewatch.replication import Encodings
 
-from .._pages import rows_response
+from .._long_lists import rows_response
 from .._routing import Headers, HTTPError, Request, Response, Send, Served, json_response
 from ._call import READS, Call, Start, StatusError, Unanswerable, make_token, not_found, read_call, read_start, too_new
 from ._forms import Form, choose_form, compressed, error_event

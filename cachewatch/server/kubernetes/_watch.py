@@ -11,7 +11,7 @@ from cachewatch.kubernetes import Object
 from cachewatch.replication import Encodings
 from cachewatch.tasks import open_background
 
-from .._pages import refuse_to_hoard
+from .._long_lists import refuse_to_hoard
 from .._routing import Send, Served
 from ._call import Call, StatusError
 from ._forms import Form, at_version, error_event

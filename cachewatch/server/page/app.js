@@ -1,16 +1,16 @@
-// Draws the frame, and in it the view that the address names. The daemon decides what there is to show.
+// Starts the page, and draws the frame with the view that the address names. The daemon decides what there is to show.
 
 import { PENDING, Refusal, askAgain, lock, question, session, sweep, tryToken } from "./ask.js";
 import { h, patch, visible } from "./dom.js";
 import { clock, duration, fullTime, momentText, present, sentence, setClock, shorten } from "./format.js";
-import { address, amended, forgetPlaces, go, here, keepingPlace } from "./place.js";
+import { address, amended, forgetPlaces, go, here, keepingPlace, startPlaces } from "./place.js";
 import { browse } from "./view-browse.js";
 import { entity } from "./view-entity.js";
 import { job, jobs, pools, reconcilers } from "./view-jobs.js";
 import { feeds, overview } from "./view-overview.js";
 import { changes } from "./view-changes.js";
 import { momentForm, timeline } from "./view-timeline.js";
-import { search } from "./view-search.js";
+import { openBest, search } from "./view-search.js";
 import { empty, heading, status } from "./widgets.js";
 
 /** Each takes the address's parameters, and gives {title, content}. */
@@ -38,6 +38,7 @@ const SECTION_OF = { job: "jobs", pools: "jobs", reconcilers: "jobs" };
 const GRACE_MS = 400;
 /** An answer that is older no longer passes for live. */
 const BEHIND_MS = 8000;
+const TYPING_REST_MS = 120;
 const UNSURE = { level: "yellow", title: "Unsure", text: "The daemon cannot say whether its data is current; see its log." };
 
 const part = (id) => document.getElementById(id);
@@ -46,7 +47,7 @@ const seconds = (milliseconds) => milliseconds / 1000;
 
 let movedAt = -Infinity;
 
-export function draw({ moved = false } = {}) {
+function draw({ moved = false } = {}) {
   if (moved) {
     movedAt = performance.now();
     setTimeout(draw, GRACE_MS + 1);
@@ -171,3 +172,49 @@ function drawLocked() {
   setTitle("Token needed");
   if (isNew) part("token").focus();
 }
+
+// The ties to the browser: keys, the search field and the clock.
+
+const main = part("main");
+const searchField = part("search");
+let typing = null;
+
+/** A search is one step of history, however many keys it took. */
+function searchNow() {
+  const { view, show } = here();
+  const isOpen = view === "search";
+  if (isOpen || searchField.value) go(address({ view: "search", q: searchField.value, show: isOpen ? show : null }), { replace: isOpen });
+}
+
+searchField.addEventListener("input", () => {
+  clearTimeout(typing);
+  typing = setTimeout(searchNow, TYPING_REST_MS);
+});
+searchField.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && !event.isComposing && searchField.value.trim()) {
+    searchNow();
+    openBest();
+    draw();
+  }
+  if (event.key !== "Escape") return;
+  event.preventDefault();
+  main.focus({ preventScroll: true });
+});
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input")) return;
+  event.preventDefault();
+  searchField.focus();
+  searchField.select();
+});
+document.addEventListener("visibilitychange", () => document.hidden || askAgain());
+part("skip").addEventListener("click", () => main.focus());
+
+session.onChange = draw;
+setInterval(() => document.hidden || draw(), 1000);
+startPlaces((how) => {
+  if (how?.moved) {
+    clearTimeout(typing);
+    searchField.value = here().q ?? "";
+  }
+  draw(how);
+});

@@ -8,8 +8,8 @@ from cachewatch.base import CachewatchError, encode_json
 from cachewatch.cache import Key, Query, Row, SourceState, Table, Tie, path_to
 
 from ._answers import Data, Look, Steps
+from ._browse import Place, absence, caveats, kind_title, places_called, tables_called
 from ._lists import drawn, in_order, slices
-from ._places import Place, absence, caveats, kind_title, places_called, tables_called
 from ._rows import (
     ROWS_PER_PAGE,
     WORST_FIRST,

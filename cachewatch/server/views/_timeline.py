@@ -274,9 +274,8 @@ def _lane_order(look: Look, rows: dict[Key, Health], findings: _Findings) -> Ste
     """By the worst health of the span. An entity of another kind gets a lane if it was troubled."""
     ranked = []
     for key in rows.keys() | findings.shifts.keys():
-        seen = [each for shift in findings.shifts.get(key, ()) for each in (shift.before, shift.after) if each] or [
-            rows[key]
-        ]
+        shifts = findings.shifts.get(key, ())
+        seen = [each for shift in shifts for each in (shift.before, shift.after) if each] or [rows[key]]
         if key in rows or key.kind in _LANE_KINDS or any(map(_severity, seen)):
             ranked.append((min(WORST_FIRST.index(each.level) for each in seen), natural_order(key.name), key))
         if look.is_due():

@@ -211,5 +211,5 @@ def test_nothing_is_live_while_the_daemon_cannot_tell_how_its_feeds_are(page, em
 
 def test_only_the_files_of_the_page_are_served(demo):
     url = demo.url
-    assert fetch(url, "/page/main.js").headers.get_content_type() == "text/javascript"
+    assert fetch(url, "/page/app.js").headers.get_content_type() == "text/javascript"
     assert [fetch(url, f"/page/{name}").status for name in ("absent.js", "..%2F_page.py", "..")] == [404] * 3

@@ -1,4 +1,4 @@
-"""`/v1/jobs` and `/v1/pools`. Only a daemon that has jobs imports this."""
+"""`/v1/jobs`, `/v1/pools` and `/v1/reconcilers`. Only a daemon that has a control imports this."""
 
 import functools
 from collections.abc import Collection
@@ -7,12 +7,15 @@ from typing import Any
 from cachewatch.base import BadQuery, ConfigError, NotReady, encode_json, parse_duration, suggest
 from cachewatch.control.jobs import Job, JobClaim, JobError, Jobs, job_fields, not_found
 from cachewatch.control.pools import PoolError, Pools
+from cachewatch.control.reconcile import MAX_ERRORS, Reconcilers
+from cachewatch.reading import Cache
 from cachewatch.server import RETRY, Handler, HTTPError, Request, Response, Route, Send, json_response, list_response
 from cachewatch.store import InvalidRecord, StoreError
 from cachewatch.tasks import Turns
 
 _FILTERS = ("action", "subject", "state")
 _DEFAULT_LIMIT = 1000
+_FAILING_KEYS_SHOWN = 20
 _LONGEST_WAIT = 300
 
 
@@ -171,3 +174,17 @@ def pool_routes(pools: Pools) -> list[Route]:
         Route("PATCH", "/v1/pools/{pool}", refusing(update)),
         Route("DELETE", "/v1/pools/{pool}", refusing(delete)),
     ]
+
+
+def reconciler_routes(reconcilers: Reconcilers, cache: Cache) -> list[Route]:
+    async def reports(request: Request) -> Response:
+        name, limit = request.query.one("name"), request.query.integer("limit", _FAILING_KEYS_SHOWN, least=0)
+        if limit > MAX_ERRORS:
+            raise BadQuery("limit", f"expected at most {MAX_ERRORS}")
+        if name is not None and name not in (names := reconcilers.queries()):
+            raise HTTPError(404, "not_found", f'no reconciler is named "{name:.80}"{suggest(name, names)}')
+        return json_response(
+            {"items": [each for each in reconcilers.reports(cache, limit) if name in (None, each.name)]}
+        )
+
+    return [Route("GET", "/v1/reconcilers", reports, parameters=("name", "limit"))]
