@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TextIO, TypeAlias
 import msgspec
 import trio
 
-from cachewatch.base import format_duration, printable, some_of
+from cachewatch.base import encode_json, format_duration, printable, some_of
 from cachewatch.cache import cell_text, level_of
 from cachewatch.daemon import set_up_logging
 from cachewatch.tasks import open_background
@@ -147,7 +147,7 @@ _BEYOND_ASCII = re.compile(r"[^\n -~]")
 
 def json_text(data: Any, *, indent: int = 0) -> str:
     """It reads back as the same data, yet holds nothing that a terminal would act on. So does `yaml_text`."""
-    encoded = msgspec.json.encode(data, enc_hook=str)
+    encoded = encode_json(data)
     return printable_json((msgspec.json.format(encoded, indent=indent) if indent else encoded).decode())
 
 

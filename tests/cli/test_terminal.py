@@ -26,6 +26,10 @@ def test_documents_keep_control_characters_as_data_only():
     assert json.loads(json_text(data)) == yaml.safe_load(yaml_text(data)) == data
 
 
+def test_json_can_name_a_file_whose_name_is_not_utf_8():
+    assert json.loads(json_text({"reasons": [os.fsdecode(b"caf\xe9.json")]})) == {"reasons": ["caf?.json"]}
+
+
 def test_columns_line_up_under_wide_characters():
     lines = table(["name", "state"], [["日本語", "x"], ["", "y"]])
     texts = ["".join(getattr(piece, "text", piece) for piece in line) for line in lines]
