@@ -11,7 +11,6 @@ import contextlib
 import hashlib
 import logging
 import math
-import time
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -36,7 +35,7 @@ from cachewatch.cache import (
 )
 from cachewatch.pipeline import Engine
 from cachewatch.store import AlreadyExists, Conflict, NotFound, Record, StoreError, plain
-from cachewatch.tasks import Backoff, FailureLog, retry
+from cachewatch.tasks import Backoff, FailureLog, retry, wall_time
 
 from ._election import Election, Timing
 from ._leases import StoreLease
@@ -272,7 +271,7 @@ class Firing:
         if not (cooldown := self.trigger.cooldown):
             return -math.inf
         if key not in self._cooldowns or self._cooldowns[key][0] != record.uid:
-            left = min(record.created_at + cooldown - time.time(), cooldown)
+            left = min(record.created_at + cooldown - wall_time(), cooldown)
             self._cooldowns[key] = record.uid, trio.current_time() + left
         return self._cooldowns[key][1]
 

@@ -10,7 +10,6 @@ import builtins
 import contextlib
 import hashlib
 import re
-import time
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
@@ -35,7 +34,7 @@ from cachewatch.cache import Bad, Ignored, Op, Put, Remove, Requirement
 from cachewatch.kubernetes import MIN_IDLE_TIMEOUT, ListWatchFeed, ObjectKind, Watched, api
 from cachewatch.kubernetes.api import Client, Params, Paths, Resource, Verb
 from cachewatch.pipeline import Feed, Sink
-from cachewatch.tasks import FailureLog, Signal, open_background, retry
+from cachewatch.tasks import FailureLog, Signal, open_background, retry, wall_time
 
 from ._record import KIND_LABEL, Owner, Record, already_exists, conflict, frozen, not_found
 from ._store import Store
@@ -306,7 +305,7 @@ class KubernetesStore(Store):
         answer = await self._call("delete", record.kind, record.name, {"preconditions": preconditions})
         if answer.get("kind") == RECORDS.kind and answer["metadata"].get("finalizers"):
             return _record(answer)
-        return replace(record, deleted_at=time.time(), finalizers=())
+        return replace(record, deleted_at=wall_time(), finalizers=())
 
     def _feed(self, kinds: frozenset[str]) -> Feed:
         return RecordFeed(self, kinds, self._client, self._namespace, self._check_open)

@@ -25,7 +25,7 @@ import trio
 from cachewatch.base import ConfigError, Duration, StoreError, parse_duration
 from cachewatch.cache import Op, Put, Remove, Requirement
 from cachewatch.pipeline import Feed, Sink
-from cachewatch.tasks import Backoff, Signal
+from cachewatch.tasks import Backoff, Signal, wall_clock, wall_time
 
 from ._record import Record
 from ._sqlite_file import (
@@ -93,6 +93,7 @@ class Committer:
         self._timeout = timeout
         self._committed = committed
         self._token = trio.lowlevel.current_trio_token()
+        self._now = wall_clock()
         self._waiting: deque[_Write] = deque()
         self._wake = threading.Event()
         self._closing = False
@@ -165,7 +166,7 @@ class Committer:
         return writes
 
     def _apply(self, writes: list[_Write]) -> Batch:
-        batch = Batch(self._db, self._path, [write.record for write in writes])
+        batch = Batch(self._db, self._path, [write.record for write in writes], self._now())
         for write in writes:
             try:
                 write.outcome = write.method(batch, write.record, write.argument)
@@ -399,7 +400,7 @@ class MemoryStore(SQLiteStore):
         return read(self._db, *arguments)
 
     async def write(self, method: Callable[[Batch, Record, Any], Record], record: Record, argument: object) -> Record:
-        batch = await self._read(Batch, self._path, [record])
+        batch = await self._read(Batch, self._path, [record], wall_time())
         result = method(batch, record, argument)
         batch.store()
         self._committed(Commit(batch.after, batch.head, batch.ops, batch.size))

@@ -200,8 +200,9 @@ def marks(count: int, each: str = "?") -> str:
 class Batch:
     """Use it inside a write transaction: any number of writes, then `store`."""
 
-    def __init__(self, db: sqlite3.Connection, path: Path, records: Iterable[Record]) -> None:
+    def __init__(self, db: sqlite3.Connection, path: Path, records: Iterable[Record], now: float) -> None:
         self._db = db
+        self._now = now
         keys = list({(record.kind, record.name) for record in records})
         self.after, self._tail, schema, found = db.execute(
             "SELECT head, tail, user_version, (SELECT json_group_array(json_array(r.kind, r.name, r.uid, r.version))"
@@ -263,7 +264,7 @@ class Batch:
     def _delete(self, record: Record) -> Record:
         if record.deleted_at is not None:
             return record
-        record = replace(record, deleted_at=time.time())
+        record = replace(record, deleted_at=self._now)
         return self._remove(record) if record.gone else self._put(record, _encode(record))
 
     def _put(self, record: Record, body: bytes) -> Record:

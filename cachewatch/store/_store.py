@@ -7,7 +7,6 @@ tell the version of a deletion: that is shown once the feed has passed a version
 from __future__ import annotations
 
 import builtins
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self, Unpack
@@ -19,7 +18,7 @@ from cachewatch.base import Closed, ConfigError, Duration, InvalidRecord, StoreE
 from cachewatch.cache import Key, Packed, Requirement, State, parse_labels, unpacked
 from cachewatch.pipeline import Feed, Source, SourceOptions
 from cachewatch.reading import Cache, WaitTimeout, engine_of
-from cachewatch.tasks import Portal, anywhere
+from cachewatch.tasks import Portal, anywhere, wall_time
 
 from ._record import (
     EMPTY,
@@ -84,7 +83,8 @@ class Store(ABC):
         """Add a record, or raise `AlreadyExists`."""
         check_key(kind, name)
         fields = checked_fields(spec, status, labels, owners, finalizers)
-        record = Record(kind=kind, name=name, uid="", version=0, created_at=time.time(), **fields)
+        self._check_open()  # or there may be no Trio to ask the time of
+        record = Record(kind=kind, name=name, uid="", version=0, created_at=wall_time(), **fields)
         return unpacked(await self._create(record, _body(record)))
 
     @anywhere

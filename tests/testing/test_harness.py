@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import traceback
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import trio
@@ -18,6 +18,7 @@ from cachewatch._pytest import cachewatch_harness, cachewatch_juju, cachewatch_k
 from cachewatch.control import Condition, Control, Plan, Step, TerminalError, on_asyncio
 from cachewatch.store import KubernetesStore, SQLiteStore, Unavailable
 from cachewatch.testing import FakeJuju, Harness
+from tests.support.control.collections import MemoryRecords
 from tests.support.docs import define, examples, run_pytest
 from tests.support.hosts import upstream
 from tests.support.stores import CRDS
@@ -215,6 +216,50 @@ def test_requeues_wait_for_time_to_pass_and_conditions_see_it(harness):
     assert (changed_at() - first).total_seconds() == 3000
     with pytest.raises(cachewatch.store.AlreadyExists):
         operator.call(lambda control: control.store.create("lamp", "a"))
+
+
+def test_a_record_s_times_are_virtual(harness):
+    operator = harness(Control())
+    made = operator.call(lambda control: control.store.create("lamp", "a"))
+    operator.advance("10m")
+    later = operator.call(lambda control: control.store.create("lamp", "b"))
+    deleted = operator.call(lambda control: control.store.delete(made))
+    assert later.created_at == deleted.deleted_at == made.created_at + 600
+
+
+def test_finished_jobs_are_kept_for_a_virtual_retention(harness):
+    (control := Control(retention="10m")).handler("work")(lambda job, context: None)
+    operator = harness(control)
+    operator.call(lambda control: control.jobs.submit("work", "a"))
+    for duration, kept in [("9m", 1), ("2m", 0)]:
+        operator.advance(duration)
+        assert len(operator.call(lambda control: control.jobs.history())) == kept
+
+
+def test_a_cooldown_goes_on_through_a_restart_in_virtual_time(harness):
+    control, source, pages = Control(), upstream(hosts="a"), []
+    control.handler("page")(lambda job, context: pages.append(job.subject))
+    control.trigger("host", action="page", cooldown="5m")
+    (operator := harness(control, source)).advance("1m")
+    host = control.cache.get("host", "a")
+    source.remove("host", "a")
+    operator.advance("2m")
+    operator.restart()
+    source.put("host", "a", host)
+    for duration, count in [("110s", 1), ("20s", 2)]:
+        operator.advance(duration)
+        assert len(pages) == count
+
+
+def test_a_collection_s_entries_expire_in_virtual_time(harness):
+    control, records = Control(), MemoryRecords("shop")
+    control.record_source("memory", records)
+    control.collection("sites", source="memory", kind="site", prune=True)
+    records.list({"key": "shop", "kind": "site", "expires_at": (datetime.now(UTC) + timedelta(minutes=10)).isoformat()})
+    operator = harness(control)
+    for duration, children in [("5m", 1), ("10m", 0)]:
+        operator.advance(duration)
+        assert len(control.cache.list("site")) == children
 
 
 def test_a_restart_sets_up_afresh_keeps_the_store_and_misses_what_happens_meanwhile(cluster, run):

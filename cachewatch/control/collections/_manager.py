@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -19,7 +18,7 @@ from cachewatch.control.reconcile import Condition, Context, Definition, Reconci
 from cachewatch.kubernetes import Object, ObjectKind, is_built_in
 from cachewatch.reading import Reader, engine_of
 from cachewatch.store import AlreadyExists, Conflict, InvalidRecord, NotFound, Record, Store, StoreError
-from cachewatch.tasks import FailureLog, jittered, open_background, retry
+from cachewatch.tasks import FailureLog, jittered, open_background, retry, wall_time
 
 from ._children import COLLECTION_LABEL, Children, ObjectChildren, StoreChildren, label_of
 from ._decision import (
@@ -81,12 +80,12 @@ class Pass:
         situation = Situation(self._collection, spec, index, self._children.list())
         paths = {spec.path(key): key for key in situation.keys_to_read()}
         records = {paths[path]: found for path, found in (await self._watch.records(paths, reading)).items()}
-        decision = situation.decide(records, time.time())
+        decision = situation.decide(records, wall_time())
         for key in decision.to_read_again:
             self._watch.read_again(spec.path(key))
         await self._write(decision, prune_unlisted=bool(decision.unlisted) and await self._is_certain(reading, index))
         if decision.expires_at != math.inf:
-            self._context.requeue(after=min(max(decision.expires_at - time.time(), 0), _LONGEST_TIMER))
+            self._context.requeue(after=min(max(decision.expires_at - wall_time(), 0), _LONGEST_TIMER))
         await self._report(reading, index, records, decision)
 
     async def _parse(self, reading: ReadResult, kinds: list[str]) -> Index | None:
@@ -99,7 +98,7 @@ class Pass:
             return Index()
         else:
             try:
-                return parse_index(reading.document.data, self._spec.kind, time.time(), self._spec.index_name, kinds)
+                return parse_index(reading.document.data, self._spec.kind, wall_time(), self._spec.index_name, kinds)
             except ValueError as error:
                 reason, message = "IndexInvalid", f"{self._spec.index}: {error}"
         self._watch.drop_records()
@@ -118,7 +117,7 @@ class Pass:
         latest = await self._watch.index()
         if not latest.settled:
             self._watch.wake_when_settled()
-        elif time.time() - latest.age < index.last_expiry:
+        elif wall_time() - latest.age < index.last_expiry:
             self._watch.read_again(self._spec.index)
             return False
         return latest.settled and latest.same_as(reading)

@@ -7,7 +7,6 @@ The write that acts on it compares the very record that was timed, so a lagging 
 import contextlib
 import logging
 import math
-import time
 from collections.abc import Awaitable, Callable, Container, Iterable
 from functools import partial
 
@@ -15,7 +14,7 @@ import trio
 
 from cachewatch.control.pools import Grant
 from cachewatch.store import Conflict, NotFound, StoreError, Unavailable
-from cachewatch.tasks import FailureLog
+from cachewatch.tasks import FailureLog, wall_time
 
 from ._job import Entry, read, unclaimed, update
 from ._queue import View
@@ -151,7 +150,7 @@ class Janitor:
 
     def _old_history(self) -> Iterable[Chore]:
         records = sorted(self._view.history.values(), key=lambda record: record.version)
-        surplus, horizon = len(records) - self._max_history, time.time() - self._retention
+        surplus, horizon = len(records) - self._max_history, wall_time() - self._retention
         for place, record in enumerate(records):
             if place < surplus or record.created_at < horizon:
                 yield partial(self._store.delete, record)

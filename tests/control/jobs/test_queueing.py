@@ -201,15 +201,13 @@ def test_a_handler_takes_two_arguments_and_an_action_has_one_handler():
         Sleeper().add("work")
 
 
-async def test_the_history_is_kept_by_count_and_by_age(autojump_clock, world, monkeypatch):
+async def test_the_history_is_kept_by_count_and_by_age(autojump_clock, world):
     await world.start(control := Sleeper(max_history=3, retention="1h"))
     for subject in "abcde":
         await control.jobs.wait(await control.jobs.submit("work", subject))
     await trio.sleep(LEASE)
     assert [job.subject for job in await control.jobs.history()] == list("edc")
-    later = time.time() + 3601
-    monkeypatch.setattr(time, "time", lambda: later)
-    await trio.sleep(LEASE)
+    await trio.sleep(3600)
     assert await world.store.list("job-history") == []
 
 

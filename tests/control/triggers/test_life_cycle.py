@@ -1,7 +1,6 @@
 """Recoveries, rechecks, cooldowns and limits for each scope."""
 
 import itertools
-import time
 
 import pytest
 import trio
@@ -237,9 +236,7 @@ async def test_a_cooldown_does_not_end_in_a_page_on_stale_data(autojump_clock, w
     assert await is_tidy(world)
 
 
-async def test_a_cooldown_goes_on_through_a_crash(autojump_clock, world, monkeypatch):
-    clock = trio.lowlevel.current_clock()
-    monkeypatch.setattr(time, "time", lambda: 1e9 + clock.current_time())
+async def test_a_cooldown_goes_on_through_a_crash(autojump_clock, world):
     link = await world.start(first := OnCall(cooldown=200), source := lab())
     await become(source, DOWN, UP, every=50)
     link.freeze()

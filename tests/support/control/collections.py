@@ -2,13 +2,11 @@
 
 import contextlib
 import itertools
-import types
-from unittest import mock
 
 import trio
 
 from cachewatch.control import Control, Document, RecordSource
-from cachewatch.control.collections import _manager
+from cachewatch.tasks import WALL_CLOCK
 from tests.support.control.reconcilers import running
 
 #: The wall clock when virtual time starts.
@@ -85,7 +83,10 @@ async def collecting(source, *, store=None, declare=True, control=None, **option
     control.record_source("memory", source, kinds=["site"])
     if declare:
         control.collection("sites", **{"source": "memory", "kind": "site", **options})
-    with mock.patch.object(_manager, "time", types.SimpleNamespace(time=lambda: NOON + trio.current_time())):
+    token = WALL_CLOCK.set(lambda: NOON + trio.current_time())
+    try:
         async with running(control, store=store):
             await trio.sleep(0.5)
             yield Sites(control)
+    finally:
+        WALL_CLOCK.reset(token)

@@ -16,6 +16,8 @@ LEASE = 30
 class Link(Store):
     """One process's way to a shared store."""
 
+    _is_open = True
+
     def __init__(self, store):
         self._store = store
         #: The kind of each write that got through.
