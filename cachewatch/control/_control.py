@@ -14,8 +14,7 @@ from cachewatch.reading import Cache
 from cachewatch.store import RecordKind, Store
 from cachewatch.tasks import Kept
 
-from ._election import STORE_SOURCE, Candidacy, checked_timing
-from ._leases import LEASE_KIND
+from ._election import LEASE_KIND, STORE_SOURCE, Candidacy, checked_timing
 from ._matches import Trigger
 from ._occurrences import OCCURRENCE_KIND
 from ._triggers import make_trigger

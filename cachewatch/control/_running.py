@@ -22,7 +22,7 @@ from cachewatch.tasks import FailureLog, Kept, Patience, in_asyncio, open_backgr
 from ._control import Control, Registry, Running, registry_of
 from ._election import STORE_SOURCE
 from ._metrics import health_family, job_families, reconciler_families
-from ._orphans import Orphans
+from ._occurrences import Orphans
 from ._rechecks import Rechecks
 from ._standing import QueryHealth
 from ._triggers import Firing

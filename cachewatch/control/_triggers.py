@@ -37,8 +37,7 @@ from cachewatch.pipeline import Engine
 from cachewatch.store import AlreadyExists, Conflict, NotFound, Record, StoreError, plain
 from cachewatch.tasks import Backoff, FailureLog, retry, wall_time
 
-from ._election import Election, Timing
-from ._leases import StoreLease
+from ._election import Election, StoreLease, Timing
 from ._matches import Episode, Matches, Trigger
 from ._occurrences import OCCURRENCE_KIND, PATCH_GRACE, deliver, has_run, key_of, receipt
 from .jobs import MAX_SUBJECT_LENGTH, Handler, Origin, Records, check_input, prepare

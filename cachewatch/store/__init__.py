@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import AlreadyExists, Conflict, InvalidRecord, NotFound, StoreError, Unavailable, load_on_use
 
-from ._columns import BOOKKEEPING_KINDS as BOOKKEEPING_KINDS, JOB_KINDS as JOB_KINDS
 from ._packed import (
     is_packed as is_packed,
     pack_large as pack_large,
@@ -12,6 +11,8 @@ from ._packed import (
     plain as plain,
 )
 from ._record import (
+    BOOKKEEPING_KINDS as BOOKKEEPING_KINDS,
+    JOB_KINDS as JOB_KINDS,
     Owner,
     Record,
     RecordKind,

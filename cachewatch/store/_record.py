@@ -8,9 +8,18 @@ from typing import Any
 import msgspec
 
 from cachewatch.base import AlreadyExists, ConfigError, Conflict, InvalidRecord, NotFound
-from cachewatch.cache import FrozenDict, FrozenList, IndexFunction, Kind, LazyView, freeze, unpacked
+from cachewatch.cache import (
+    Columns,
+    FieldColumn,
+    FrozenDict,
+    FrozenList,
+    IndexFunction,
+    Kind,
+    LazyView,
+    freeze,
+    unpacked,
+)
 
-from ._columns import JOB_KINDS, record_columns
 from ._packed import is_packed, pack_large, packed_class, plain
 
 MAX_NAME_LENGTH = 1024
@@ -33,6 +42,19 @@ KIND_LABEL = "cachewatch.dev/kind"
 _RESERVED_FINALIZERS = ("orphan", "foregroundDeletion")
 
 EMPTY: Mapping[str, Any] = FrozenDict()
+
+JOB_KINDS = ("job", "job-history")
+#: The store's own, and the steps of a job on its way. What people want to hear of is its arrival in the history.
+BOOKKEEPING_KINDS = ("job", "pool-tree", "occurrence")
+
+# A finished job has all its facts in its spec; one under way has some in its status.
+_JOB_FACTS = (
+    FieldColumn("Subject", ("spec.subject",), wide=True),
+    FieldColumn("Action", ("spec.action",), wide=True),
+    FieldColumn("Trigger", ("spec.origin.trigger", "spec.trigger"), wide=True),
+    FieldColumn("Progress", ("status.progress",), wide=True),
+    FieldColumn("Finished", ("status.finished_at", "spec.finished_at"), "age", wide=True),
+)
 
 
 def not_found(kind: str, name: str) -> NotFound:
@@ -217,7 +239,7 @@ class RecordKind(Kind[Record]):
         except InvalidRecord as error:
             raise ConfigError("kind", error.problem) from None
         super().__init__(name, Record, indexes={"owner": _owner_uids, **(indexes or {})}, aliases=aliases)
-        self.columns = record_columns(name)
+        self.columns = _columns(name)
         if name in JOB_KINDS and type(self) is not RecordKind:  # its hooks are a program's, so `admit` must unpack
             self.trusted = False  # type: ignore[misc]
 
@@ -262,6 +284,18 @@ def held_spec(record: Record) -> Mapping[str, Any]:
     """The spec, with its large values left packed."""
     spec = vars(Record)["spec"].__get__(record)
     return spec if isinstance(spec, dict) else record.spec
+
+
+def _columns(kind: str) -> Columns:
+    return Columns.of_fields(
+        [
+            FieldColumn("State", ("status.state", "spec.state"), "status"),
+            *(_JOB_FACTS if kind in JOB_KINDS else [FieldColumn("Spec", ("spec",), wide=True)]),
+            FieldColumn("Generation", ("generation",)),
+            FieldColumn("Age", ("created_at",), "age"),
+            FieldColumn("Message", ("status.error", "status.message", "spec.message")),
+        ]
+    )
 
 
 def _owner_uids(record: Record) -> list[str]:

@@ -11,13 +11,14 @@ from ._job import (
     Job,
     JobError,
     JobFailed,
+    Origin,
+    Receipt,
     Submission,
     archived,
     decode,
     update,
 )
 from ._jobs import Jobs, not_found, prepare
-from ._origin import Origin, Receipt
 from ._outside import JobClaim, Outside
 from ._queue import View
 from ._records import Records

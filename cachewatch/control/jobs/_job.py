@@ -31,8 +31,6 @@ from cachewatch.store import (
     plain,
 )
 
-from ._origin import Origin, Receipt
-
 State: TypeAlias = Literal["pending", "working", "success", "warning", "error", "cancelled"]
 
 FINAL_STATES = ("success", "warning", "error", "cancelled")
@@ -169,6 +167,40 @@ def job_name(subject: str, group: str) -> str:
     digest = hashlib.sha256(f"{group}\n{subject}".encode()).hexdigest()[:16]
     readable = "-".join(re.findall("[a-z0-9]+", name.lower()))
     return f"{readable[len(digest) + 1 - _MAX_NAME_LENGTH :].lstrip('-')}.{digest}"
+
+
+class Receipt(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A record whose status must have the flag before the job that it led to may forget it."""
+
+    kind: str
+    name: str
+    uid: str
+    flag: str = "delivered"
+
+    def stands(self, record: Record | None) -> bool:
+        """Whether that is this very occurrence, and it has not ended."""
+        return record is not None and record.uid == self.uid and not record.status.get("ended")
+
+
+class Origin(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """All that a process needs to treat a job as its trigger asks, even if it has no such trigger itself."""
+
+    trigger: str
+    entity: Key
+    #: Set if it matters whether this very job runs. The occurrence gets the flag if it ends without having started.
+    occurrence: Receipt | None = None
+    #: It tells of the occurrence's end.
+    resolves: bool = False
+    #: A job that does will follow this one.
+    has_recovery: bool = False
+    #: The filters that the entity must still pass.
+    recheck: dict[str, Any] | None = None
+    max_per_scope: int | None = None
+
+    @property
+    def share(self) -> str:
+        """Jobs with the same share count against one `max_per_scope`."""
+        return f"{self.trigger} {self.entity.source} {self.entity.scope}" if self.max_per_scope else ""
 
 
 class Submission(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):

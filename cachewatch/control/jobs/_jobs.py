@@ -38,13 +38,13 @@ from ._job import (
     Entry,
     Job,
     JobError,
+    Origin,
     Submission,
     archived,
     history_name,
     read,
     update,
 )
-from ._origin import Origin
 from ._outside import JobClaim, Outside
 from ._queue import View, order
 

@@ -14,12 +14,11 @@ from cachewatch.control.pools import Grant
 from cachewatch.store import StoreError, Unavailable
 from cachewatch.tasks import anywhere, wall_time
 
-from ._claim import Claim, LeaseLost
 from ._handlers import MAX_MESSAGE_LENGTH, Handler, clipped
 from ._job import HISTORY_KIND, MAX_LEASE, Entry, Job, JobError, archived, history_name, read
 from ._queue import View
-from ._takers import Asker
-from ._workers import Workers
+from ._records import Claim, LeaseLost
+from ._workers import Asker, Workers
 
 _MAX_ASKERS = 1000
 _STORE_TIMEOUT = 10

@@ -14,9 +14,9 @@ from cachewatch.reading import Cache
 from cachewatch.store import StoreError, Unavailable
 from cachewatch.tasks import FailureLog, Signal, call_soon, for_trio
 
-from ._claim import Claim, LeaseLost
 from ._handlers import MAX_MESSAGE_LENGTH, Handler, JobContext, Progress, Term, clipped
 from ._job import Job, JobFailed, State
+from ._records import Claim, LeaseLost
 
 log = logging.getLogger("cachewatch.control")
 

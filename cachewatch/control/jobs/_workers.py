@@ -8,10 +8,11 @@ grants and releases that have come up since the last, so the busier a process is
 import contextlib
 import logging
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
+import attrs
 import trio
 
 from cachewatch.control.pools import Grant, PoolState, why_never
@@ -19,12 +20,11 @@ from cachewatch.store import Conflict, NotFound, StoreError, Unavailable
 from cachewatch.tasks import FailureLog, retry
 
 from .._election import process_name
-from ._claim import Claim, LeaseLost
 from ._handlers import Handler
 from ._job import Entry
 from ._queue import Planner, View
+from ._records import Claim, LeaseLost
 from ._run import Run, Stop
-from ._takers import Asker, Takers
 
 log = logging.getLogger("cachewatch.control")
 
@@ -32,6 +32,59 @@ T = TypeVar("T")
 
 _ROLLBACK_TIMEOUT = 5
 _SHUTDOWN_GRACE = 15
+
+
+@attrs.define(eq=False)
+class Asker:
+    """An outside worker, for as long as it waits for a job."""
+
+    actions: frozenset[str]
+    worker: str
+    lease: float
+    #: Set once a plan has had nothing for it, or it has its job.
+    considered: trio.Event = attrs.Factory(trio.Event)
+    served: trio.Event = attrs.Factory(trio.Event)
+    is_being_served: bool = False
+    entry: Entry | None = None
+
+
+class Takers:
+    """Who could start a job now: this process's free workers, and outside workers that are asking for one.
+
+    One plan serves them all, so a pool's order holds between jobs that run here and jobs that run elsewhere.
+    As a container, it has the actions for which someone is left after the jobs that have been chosen so far.
+    """
+
+    def __init__(self, handlers: Mapping[str, Handler]) -> None:
+        self._handlers = handlers
+        #: Longest waiting first.
+        self.askers: dict[Asker, None] = {}
+        self.begin(0, (), outside=False)
+
+    def begin(self, free_here: int, chosen: Sequence[tuple[Entry, Grant]], *, outside: bool) -> int:
+        """Start a plan, which will add to `chosen`. Returns how many jobs could be taken."""
+        self._free_here, self._chosen = free_here, chosen
+        self._assigned: list[Asker | None] = []
+        self.unserved = [asker for asker in self.askers if outside and not asker.is_being_served]
+        return free_here + len(self.unserved)
+
+    def __contains__(self, action: object) -> bool:
+        if not isinstance(action, str) or (handler := self._handlers.get(action)) is None:
+            return False
+        self.assigned()
+        return any(action in asker.actions for asker in self.unserved) if handler.is_external else self._free_here > 0
+
+    def assigned(self) -> list[Asker | None]:
+        """Who takes each chosen job. None is a worker of this process."""
+        while len(self._assigned) < len(self._chosen):
+            action = self._chosen[len(self._assigned)][0].spec.action
+            asker = next((each for each in self.unserved if action in each.actions), None)
+            self._assigned.append(asker)
+            if asker is None:
+                self._free_here -= 1
+            else:
+                self.unserved.remove(asker)
+        return self._assigned
 
 
 class Workers:

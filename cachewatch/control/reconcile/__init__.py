@@ -2,6 +2,7 @@
 
 from ._cluster import Condition, brief
 from ._context import EVENT_LOG, Context, PassContext
+from ._queue import MAX_ERRORS
 from ._reconciler import (
     BUCKETS,
     Definition,
@@ -13,8 +14,7 @@ from ._reconciler import (
     Unconverted as Unconverted,
     changed,
 )
-from ._report import MAX_ERRORS, Report
-from ._runner import Reconcilers
+from ._runner import Reconcilers, Report
 from ._waker import BACKGROUND_TASK
 
 __all__ = [

@@ -1,20 +1,22 @@
-"""A reconciler's keys: those that wait, those that are timed, and those that are paused."""
+"""A reconciler's keys: those that wait, are timed, are paused or are failing."""
 
 import heapq
 import math
 from collections import OrderedDict
 from collections.abc import Iterable
 
+import attrs
 import trio
 
+from cachewatch.base import describe_error
 from cachewatch.cache import FeedState, Key, State, feed_doubt
-from cachewatch.tasks import Backoff
-
-from ._report import Failures
+from cachewatch.tasks import Backoff, wall_time
 
 RETRY_MIN, RETRY_MAX = 0.005, 1000.0
 #: A shared retry rate may be exceeded by this many seconds' worth.
 _BURST_SECONDS = 10
+#: Of so many keys the error is kept, which is at most 1,000 characters. The others are only counted.
+MAX_ERRORS = 1000
 
 
 class _Lane:
@@ -142,6 +144,43 @@ class KeyQueue:
         self.running.remove(key)
         if key in self._again:
             self.add(key, now, routine=self._again.pop(key))
+
+
+@attrs.define
+class Failure:
+    key: Key
+    #: Unix time.
+    since: float
+    count: int = 0
+    error: str = ""
+    terminal: bool = False
+
+
+class Failures:
+    """The keys whose last pass failed."""
+
+    def __init__(self) -> None:
+        self.keys: dict[Key, Failure] = {}
+        #: Those that have their error.
+        self.described: dict[Key, Failure] = {}
+
+    def record(self, key: Key, error: BaseException, *, terminal: bool) -> None:
+        if (failure := self.keys.get(key)) is None:
+            failure = self.keys[key] = Failure(key, wall_time())
+        failure.count += 1
+        failure.terminal = terminal
+        if key in self.described or len(self.described) < MAX_ERRORS:
+            failure.error = describe_error(error)
+            self.described[key] = failure
+
+    def clear(self, key: Key) -> None:
+        self.keys.pop(key, None)
+        self.described.pop(key, None)
+
+    def clear_terminal(self, key: Key) -> None:
+        """For an object that is gone, since no pass will come to clear it."""
+        if key in self.keys and self.keys[key].terminal:
+            self.clear(key)
 
 
 class Scheduler:

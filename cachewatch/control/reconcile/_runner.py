@@ -1,4 +1,4 @@
-"""Reconcilers at work: the passes over a key and how they end, and who leads."""
+"""Reconcilers at work: the passes over a key and how they end, who leads, and the report of it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import logging
 import math
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, cast
+from typing import Any, Literal, cast
 
+import attrs
 import trio
 
 from cachewatch.base import (
@@ -35,10 +36,9 @@ from cachewatch.tasks import FailureLog, open_background, wall_time
 from .._election import Candidacy, Election
 from ._context import PassContext, Shared
 from ._own_writes import Unknowable
-from ._queue import Scheduler
-from ._reconciler import Definition, Statistics, Targets, TerminalError
-from ._report import FailingKey, Failure, Observer, Report
-from ._waker import Waker
+from ._queue import Failure, Scheduler
+from ._reconciler import Definition, Statistics, TerminalError
+from ._waker import Observer, Targets, Waker
 
 log = logging.getLogger("cachewatch.reconciler")
 
@@ -51,6 +51,38 @@ _UNKNOWN_RECHECK = 1.0
 #: Seconds between two reports that the cache has still not synced.
 _SYNC_PATIENCE = 120
 _MOST_REASONS = 10
+
+
+@attrs.frozen
+class FailingKey:
+    source: str
+    kind: str
+    scope: str
+    name: str
+    error: str
+    failures: int
+    since: datetime
+    #: "running", "waiting" for a worker, "held" for live data, "scheduled", or "terminal": only a change will wake it.
+    state: str
+    next_try: datetime | None
+
+
+@attrs.frozen
+class Report:
+    """What `cachewatch reconcilers` says of one. The counts are None unless it runs here: elsewhere they may be any."""
+
+    name: str
+    kind: str
+    state: Literal["starting", "standby", "running"]
+    #: Why it does not run here.
+    reason: str | None = None
+    waiting: int | None = None
+    running: int | None = None
+    scheduled: int | None = None
+    held: int | None = None
+    held_for: list[str] = attrs.Factory(list)
+    failing: int | None = None
+    failing_keys: list[FailingKey] = attrs.Factory(list)
 
 
 class Runner:

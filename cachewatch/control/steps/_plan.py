@@ -7,8 +7,10 @@ The strategy "levels" makes barriers of them.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -31,8 +33,6 @@ from cachewatch.control.reconcile import Context
 from cachewatch.kubernetes import Object, told_type
 from cachewatch.store import Record
 from cachewatch.tasks import anywhere, call
-
-from ._tracing import Span
 
 #: Given the parent and the context. Returns a message if it changed something, else None.
 Action = Callable[[Any, Any], Awaitable[str | None] | str | None]
@@ -325,3 +325,38 @@ async def _attempt(step: Step, parent: Any, context: Any, cleaning: bool) -> Ste
 
 def _has_events(parent: Any) -> bool:
     return isinstance(parent, Record | Object) or told_type(parent.__class__) is not None
+
+
+@functools.cache
+def _tracing_api() -> Any:
+    try:
+        from opentelemetry import trace
+    except ImportError:
+        return None
+    return trace
+
+
+class Span:
+    """Of a pass or a step, if OpenTelemetry is installed. `Span()` stands for whichever span is current."""
+
+    def __init__(self, span: Any = None) -> None:
+        self._span = span
+
+    @contextlib.contextmanager
+    def child(self, name: str, attributes: Mapping[str, str]) -> Iterator[Span]:
+        """A span under this one, whatever task starts it. It is current inside the block."""
+        if (trace := _tracing_api()) is None:
+            yield self
+            return
+        under = None if self._span is None else trace.set_span_in_context(self._span)
+        with trace.get_tracer("cachewatch").start_as_current_span(name, under, attributes=attributes) as span:
+            yield Span(span)
+
+    def finish(self, state: str, *errors: Exception | None) -> None:
+        if self._span is None:
+            return
+        self._span.set_attribute("cachewatch.state", state)
+        for error in errors:
+            if error is not None:
+                self._span.record_exception(error)
+                self._span.set_status(_tracing_api().StatusCode.ERROR, type(error).__name__)

@@ -6,8 +6,8 @@ import time
 import pytest
 import trio
 
-from cachewatch.control.jobs._claim import Claim, LeaseLost
 from cachewatch.control.jobs._job import read
+from cachewatch.control.jobs._records import Claim, LeaseLost
 from cachewatch.control.pools._ledger import Grant
 from cachewatch.store import Unavailable
 from cachewatch.tasks import WALL_CLOCK

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from cachewatch.control import Control, TerminalError, registry_of
-from cachewatch.control.reconcile import _report
+from cachewatch.control.reconcile import _queue
 from cachewatch.server._page_routes import description
 from tests.support.commands import invoke
 from tests.support.control.reconcilers import running
@@ -75,7 +75,7 @@ async def test_an_object_that_cannot_be_decoded_shows_as_failing(autojump_clock)
 
 
 async def test_all_failing_keys_are_counted_and_only_some_errors_kept(autojump_clock, monkeypatch):
-    monkeypatch.setattr(_report, "MAX_ERRORS", 3)
+    monkeypatch.setattr(_queue, "MAX_ERRORS", 3)
     control = failing_with(dict.fromkeys("abcde", ValueError("x" * 5000)))
     async with running(control, upstream(hosts="abcde")):
         assert (report(control).failing, len(report(control).failing_keys)) == (5, 3)
