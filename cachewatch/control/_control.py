@@ -30,7 +30,7 @@ from .jobs import (
     Jobs,
     external,
 )
-from .pools import LEDGER_KIND, Declared, Pools, Terms, check_amounts, read_resources
+from .pools import LEDGER_KIND, DeclaredPools, Pools, Terms, check_amounts, read_resources
 from .reconcile import (
     EVENT_LOG,
     Context,
@@ -65,7 +65,7 @@ class Registry:
     lease: float
     retention: float
     max_history: int
-    declared: Declared
+    declared: DeclaredPools
     handlers: dict[str, Handler] = attrs.Factory(dict)
     triggers: dict[str, Trigger] = attrs.Factory(dict)
     reconcilers: Reconcilers = attrs.Factory(Reconcilers)
@@ -116,7 +116,7 @@ class Control:
             parse_duration(lease, "lease"),
             parse_duration(retention, "retention"),
             max_history,
-            Declared(None if capacity is None else check_amounts(capacity, "capacity")),
+            DeclaredPools(None if capacity is None else check_amounts(capacity, "capacity")),
         )
         if self._registry.lease > MAX_LEASE:
             raise ConfigError("lease", f"expected at most a day, got {lease!r:.80}")

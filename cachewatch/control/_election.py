@@ -89,11 +89,10 @@ class Candidacy:
 
 class Election:
     def __init__(self, lease: Lease, timing: Timing) -> None:
-        self._lease, self._renew_deadline, self._retry = timing
-        self._place = lease
-        self._name = name = lease.name
+        self._seconds, self._renew_deadline, self._retry = timing
+        self._lease = lease
         self._holder = f"{process_name()}:{secrets.token_hex(4)}"
-        self._failures = FailureLog(f"the election for {name}")
+        self._failures = FailureLog(f"the election for {lease.name}")
         self._seen: object = None
         self._seen_at = 0.0
         self._outwaited = False
@@ -115,7 +114,7 @@ class Election:
                     nursery.start_soon(self._keep_renewing)
                     await trio.lowlevel.checkpoint_if_cancelled()
                     return await work()
-            log.warning("lost the lease for %s", self._name)
+            log.warning("lost the lease for %s", self._lease.name)
             return None
         finally:
             self._term.cancel()
@@ -131,10 +130,10 @@ class Election:
         """Take or renew the lease, and return the time from which it runs."""
         began = trio.current_time()
         try:
-            if self._is_taken(tenure := await self._place.read()):
+            if self._is_taken(tenure := await self._lease.read()):
                 self._term.cancel()
                 return None
-            await self._place.hold(tenure, self._holder, self._lease)
+            await self._lease.hold(tenure, self._holder, self._seconds)
         except (AlreadyExists, Conflict, NotFound):
             return None
         except StoreError as error:
@@ -149,8 +148,8 @@ class Election:
             if self._seen is not None and not self._outwaited:
                 self.rival_seen_at = now
             self._seen, self._seen_at = seen, now
-        lease = tenure.seconds if is_rivals else None
-        self._outwaited = now >= self._seen_at + (lease if isinstance(lease, int | float) else self._lease)
+        seconds = tenure.seconds if is_rivals and isinstance(tenure.seconds, int | float) else self._seconds
+        self._outwaited = now >= self._seen_at + seconds
         return is_rivals and not self._outwaited
 
     async def _release(self) -> None:
@@ -158,10 +157,10 @@ class Election:
         with trio.CancelScope(shield=True, relative_deadline=_RELEASE_TIMEOUT):
             try:
                 for _ in range(3):  # a renewal that was cancelled may land in between
-                    if (tenure := await self._place.read()).holder != self._holder:
+                    if (tenure := await self._lease.read()).holder != self._holder:
                         return
                     with contextlib.suppress(Conflict, NotFound):
-                        await self._place.release(tenure)
+                        await self._lease.release(tenure)
                         return
             except StoreError as error:
                 self._failures.record(error)

@@ -8,7 +8,7 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ._standing import QueryHealth
-from ._triggers import Firing
+from ._triggers import TriggerRunner
 from .jobs import View
 from .pools import Operations, describe
 from .reconcile import BUCKETS, Statistics
@@ -17,7 +17,7 @@ _Class = type[GaugeMetricFamily | CounterMetricFamily]
 _Samples = Iterable[tuple[Sequence[str], float]]
 
 
-def job_families(view: View, operations: Operations, firings: Sequence[Firing]) -> Iterator[Metric]:
+def job_families(view: View, operations: Operations, runners: Sequence[TriggerRunner]) -> Iterator[Metric]:
     state = view.records.ledger.state
     waiting = Counter[tuple[str, str]]()
     for pool, action, lane in view.queue.each_lane():
@@ -42,7 +42,7 @@ def job_families(view: View, operations: Operations, firings: Sequence[Firing]) 
     ):
         yield _counter(name, text, ["operation"], [([operation], count) for operation, count in counts.items()])
 
-    fired = [([firing.trigger.name, firing.trigger.action], firing.fired) for firing in firings]
+    fired = [([runner.trigger.name, runner.trigger.action], runner.fired) for runner in runners]
     yield _counter("trigger_firings", "Occurrences that this process queued a job for.", ["trigger", "action"], fired)
 
 

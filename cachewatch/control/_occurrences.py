@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Container, Mapping
 
 import msgspec
 import trio
-from msgspec.structs import replace as changed
+from msgspec.structs import replace
 
 from cachewatch.base import ConfigError
 from cachewatch.cache import MID_BATCH, Key
@@ -140,5 +140,5 @@ class Orphans:
         _, request = await prepare(self._handlers, records.ledger, action, spec["subject"], spec["input"])
         origin = Origin(trigger=trigger, entity=key_of(record), occurrence=receipt(record, "skipped"), resolves=True)
         await records.acknowledge(receipt(record, "ended"))
-        await deliver(records, spec["job"], changed(request, origin=origin), record)
+        await deliver(records, spec["job"], replace(request, origin=origin), record)
         await records.store.delete(record, any_version=True)

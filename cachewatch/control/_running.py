@@ -25,7 +25,7 @@ from ._metrics import health_family, job_families, reconciler_families
 from ._occurrences import Orphans
 from ._rechecks import Rechecks
 from ._standing import QueryHealth
-from ._triggers import Firing
+from ._triggers import TriggerRunner
 from .jobs import (
     Janitor,
     Jobs,
@@ -34,7 +34,7 @@ from .jobs import (
     View,
     Workers,
 )
-from .pools import Declared, Ledger, Operations, Pools, PoolState
+from .pools import DeclaredPools, Ledger, Operations, Pools, PoolState
 
 log = logging.getLogger("cachewatch.control")
 
@@ -103,13 +103,13 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
     view = View(cache, STORE_SOURCE, records)
     workers = Workers(view, handlers, registry.workers, lease)
     janitor = Janitor(view, workers, handlers, lease, registry.retention, registry.max_history)
-    firings = [Firing(trigger, engine, records, handlers, lease) for trigger in registry.triggers.values()]
+    runners = [TriggerRunner(trigger, engine, records, handlers, lease) for trigger in registry.triggers.values()]
     rechecks = Rechecks(view, registry.triggers, lease)
     orphans = Orphans(view, rechecks, registry.triggers, handlers, lease, registry.retention)
     health = QueryHealth(engine, STORE_SOURCE, registry.queries())
 
     def collect() -> list[Any]:
-        families = [*job_families(view, operations, firings), health_family(health)]
+        families = [*job_families(view, operations, runners), health_family(health)]
         statistics = registry.reconcilers.statistics
         return [*families, *reconciler_families(statistics)] if statistics else families
 
@@ -122,7 +122,7 @@ async def run_control(control: Control, cache: Cache, store: Store) -> AsyncIter
         with view.following():
             async with _holding(registry.kept), open_background() as nursery:
                 await _start_declaring(registry, ledger, nursery)
-                for run in (*chores, *(firing.run for firing in firings)):
+                for run in (*chores, *(runner.run for runner in runners)):
                     patience.start_soon(nursery, run)
                 # Reconcilers are the first to stop, since they use the rest.
                 async with registry.collections.running(store), open_background() as reconciling:
@@ -162,6 +162,6 @@ async def _declare(registry: Registry, ledger: Ledger) -> None:
             log.warning('jobs of the action "%s" are refused for now: %s', handler.action, error.problem)
 
 
-def _with_declared(state: PoolState, declared: Declared) -> PoolState | None:
+def _with_declared(state: PoolState, declared: DeclaredPools) -> PoolState | None:
     tree = declared.applied_to(state.tree)
     return None if tree.nodes == state.tree.nodes else state._replace(tree=tree)

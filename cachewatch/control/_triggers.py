@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 import trio
-from msgspec.structs import replace as changed
+from msgspec.structs import replace
 
 from cachewatch.base import (
     BadQuery,
@@ -87,7 +87,7 @@ def make_trigger(
     return Trigger(name, query, action, seconds, tests, recheck, pause, resolved, max_per_scope)
 
 
-class Firing:
+class TriggerRunner:
     def __init__(
         self, trigger: Trigger, engine: Engine, records: Records, handlers: Mapping[str, Handler], lease: float
     ) -> None:
@@ -224,7 +224,7 @@ class Firing:
         if not record.status.get("delivered"):
             recheck = self.trigger.tests if self.trigger.recheck else None
             origin = self._origin(key, record, recheck=recheck, has_recovery=bool(self.trigger.resolved))
-            if await deliver(self._records, job, changed(request, origin=origin), record, self._while_leading):
+            if await deliver(self._records, job, replace(request, origin=origin), record, self._while_leading):
                 self.fired += 1
         return True
 
@@ -253,7 +253,7 @@ class Firing:
             await self._records.acknowledge(receipt(record, "ended"))
         if resolved:
             _, request = await self._prepare(resolved, record.spec["subject"], record.spec["input"])
-            request = changed(request, origin=self._origin(key, record, resolves=True))
+            request = replace(request, origin=self._origin(key, record, resolves=True))
             await deliver(self._records, record.spec["job"], request, record, self._while_leading)
         if is_cooling:
             # A job that turns out never to have run starts no cooldown, so look again before long.

@@ -109,13 +109,13 @@ def checked_data(field: str, data: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(data, dict | Mapping):
         raise InvalidRecord(field, f"expected a mapping, got a {type(data).__name__}")
     try:
-        copy: Mapping[str, Any] = _plain(data, _MAX_DEPTH)
+        copy: Mapping[str, Any] = _checked_copy(data, _MAX_DEPTH)
     except InvalidRecord as error:
         raise InvalidRecord((field + error.field)[:200], error.problem) from None
     return copy
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _checked_copy(value: Any, depth: int) -> Any:
     if not isinstance(value, _CONTAINERS):
         if value is None or type(value) is bool:
             return value
@@ -134,13 +134,13 @@ def _plain(value: Any, depth: int) -> Any:
     if not depth:
         raise InvalidRecord("", f"expected at most {_MAX_DEPTH} levels")
     if isinstance(value, _SEQUENCES):
-        return FrozenList([_plain(item, depth - 1) for item in value] if value else ())
+        return FrozenList([_checked_copy(item, depth - 1) for item in value] if value else ())
     copy = {}
     for key, item in value.items():
         if not isinstance(key, str):
             raise InvalidRecord("", f"expected text keys, got {key!r:.80}")
         try:
-            copy[key] = item if type(item) is str else _plain(item, depth - 1)
+            copy[key] = item if type(item) is str else _checked_copy(item, depth - 1)
         except InvalidRecord as error:
             raise InvalidRecord(f".{key}{error.field}", error.problem) from None
     return FrozenDict(copy)

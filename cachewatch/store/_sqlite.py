@@ -27,6 +27,7 @@ from cachewatch.cache import Op, Put, Remove, Requirement
 from cachewatch.pipeline import Feed, Sink
 from cachewatch.tasks import Backoff, Signal, wall_clock, wall_time
 
+from ._losses import INTERVAL, LossDetector
 from ._record import Record
 from ._sqlite_file import (
     SCHEMA,
@@ -43,7 +44,6 @@ from ._sqlite_file import (
     transaction,
 )
 from ._store import Store
-from ._witness import INTERVAL, Witness
 
 _MAX_BATCH = 256
 #: Bytes of JSON at which a commit is full, and that a feed keeps of commits before it reads the file instead.
@@ -84,10 +84,15 @@ class Commit(NamedTuple):
 
 class Committer:
     def __init__(
-        self, db: sqlite3.Connection, path: Path, witness: Witness, timeout: float, committed: Callable[[Commit], None]
+        self,
+        db: sqlite3.Connection,
+        path: Path,
+        losses: LossDetector,
+        timeout: float,
+        committed: Callable[[Commit], None],
     ) -> None:
         """`committed` is called on the event loop."""
-        self._witness = witness
+        self._losses = losses
         self._db = db
         self._path = path
         self._timeout = timeout
@@ -130,13 +135,13 @@ class Committer:
                     self._commit()
                 elif not self._closing:
                     self._wake.wait()
-            self._witness.mark()
+            self._losses.mark()
 
     def _commit(self) -> None:
         writes: list[_Write] = []
         batch = None
         try:
-            self._witness.check()
+            self._losses.check()
             with transaction(self._db, "BEGIN IMMEDIATE"):
                 if writes := self._take(lambda write: True):
                     batch = self._apply(writes)
@@ -148,7 +153,7 @@ class Committer:
             for write in writes:
                 write.outcome = store_error(error, self._path)
         if batch is not None:
-            self._witness.committed(batch.head)
+            self._losses.committed(batch.head)
         if writes:
             self._gathering = True
             self._token.run_sync_soon(self._report, writes, batch)
@@ -290,7 +295,7 @@ class SQLiteStore(Store):
         self._path = Path(path).absolute()
         self._timeout = min(parse_duration(timeout, "timeout"), 86400)
         self._committer: Committer | None = None
-        self._witness: Witness | None = None
+        self._losses: LossDetector | None = None
         self._idle_readers: builtins.list[sqlite3.Connection] = []
         self._reader_slots = trio.CapacityLimiter(_READERS)
         self._feeds: set[SQLiteFeed] = set()
@@ -299,19 +304,19 @@ class SQLiteStore(Store):
         return f"<SQLiteStore {self._path}>"
 
     async def _open(self) -> None:
-        def open_file() -> tuple[sqlite3.Connection, Witness]:
-            witness = Witness(self._path)
+        def open_file() -> tuple[sqlite3.Connection, LossDetector]:
+            losses = LossDetector(self._path)
             with contextlib.ExitStack() as on_error:
                 db = on_error.enter_context(contextlib.closing(prepare(self._path, self._timeout)))
-                witness.opened(read_head(db))
+                losses.opened(read_head(db))
                 on_error.pop_all()
-            return db, witness
+            return db, losses
 
         try:
-            db, self._witness = await trio.to_thread.run_sync(open_file)
+            db, self._losses = await trio.to_thread.run_sync(open_file)
         except (sqlite3.Error, OSError) as error:
             raise store_error(error, self._path) from error
-        self._committer = Committer(db, self._path, self._witness, self._timeout, self._committed)
+        self._committer = Committer(db, self._path, self._losses, self._timeout, self._committed)
 
     async def _close(self) -> None:
         committer, self._committer = self._committer, None
@@ -338,7 +343,7 @@ class SQLiteStore(Store):
         return await self._writer().write(Batch.delete, record, any_version)
 
     def _feed(self, kinds: frozenset[str]) -> Feed:
-        return SQLiteFeed(kinds, self._read, self._feeds, lambda: self._witness.problem() if self._witness else None)
+        return SQLiteFeed(kinds, self._read, self._feeds, lambda: self._losses.problem() if self._losses else None)
 
     def _identity(self) -> str:
         return f"sqlite {self._path}"

@@ -6,7 +6,7 @@ import pytest
 
 import cachewatch
 from cachewatch.control import Control, _standing, open_control
-from cachewatch.store import SQLiteStore, StoreError, _sqlite, _witness
+from cachewatch.store import SQLiteStore, StoreError, _losses, _sqlite
 from tests.support.hosts import feed_of, upstream
 from tests.support.waiting import until
 
@@ -72,7 +72,7 @@ async def test_an_empty_file_without_a_mark_is_told_and_its_log_is_saved(path, c
 
 
 async def test_a_file_that_is_deleted_in_use_takes_no_more_writes(path, monkeypatch):
-    monkeypatch.setattr(_witness, "INTERVAL", 0)
+    monkeypatch.setattr(_losses, "INTERVAL", 0)
     async with SQLiteStore(path) as store:
         await store.create("note", "a")
         path.unlink()

@@ -122,7 +122,7 @@ def is_path(text: object) -> bool:
     return isinstance(text, str) and len(text) <= _MAX_PATH_LENGTH and all(map(is_part, text.split("/")))
 
 
-def check_path(path: str) -> None:
+def _check_below_root(path: str) -> None:
     if not is_path(path):
         raise ReadFailed(f"expected a path whose parts are {PART_RULE}, got {path!r:.80}", "invalid")
 
@@ -215,7 +215,7 @@ class DirectoryRecords(RecordSource):
             raise
 
     async def read(self, path: str, known: Document | None = None) -> Document | None:
-        check_path(path)
+        _check_below_root(path)
         return await trio.to_thread.run_sync(self._read, path, known, abandon_on_cancel=True)
 
     def _root(self) -> Path:
@@ -324,7 +324,7 @@ class HTTPRecords(RecordSource):
         return self._identity
 
     async def read(self, path: str, known: Document | None = None) -> Document | None:
-        check_path(path)
+        _check_below_root(path)
         name = path + self._suffix
         response = await self._get(name, known.version if known else "")
         if response.status == 304 and known and known.version:

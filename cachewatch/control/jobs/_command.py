@@ -19,7 +19,7 @@ import trio
 from cachewatch.reading import engine_of
 from cachewatch.tasks import keep_tail
 
-from ._handlers import MAX_MESSAGE_LENGTH, JobContext, Term, check_not_stopped
+from ._handlers import MAX_MESSAGE_LENGTH, Deadlines, JobContext, check_not_stopped
 from ._job import Job, JobFailed
 from ._templates import Field
 
@@ -51,7 +51,7 @@ class Command:
                 nursery.start_soon(_feed, guard.stdin, msgspec.json.encode(job.input) + b"\n")
                 try:
                     async with trio.open_nursery() as telling:
-                        telling.start_soon(_instruct, link, arguments, context.__term__)
+                        telling.start_soon(_instruct, link, arguments, context.__deadlines__)
                         await guard.wait()
                         telling.cancel_scope.cancel()
                 finally:
@@ -121,13 +121,14 @@ class Command:
             raise JobFailed(f"cannot run {self.arguments[0]}: {error.strerror}") from error
 
 
-async def _instruct(guard: trio.SocketStream, arguments: Sequence[str], term: Term) -> None:
+async def _instruct(guard: trio.SocketStream, arguments: Sequence[str], deadlines: Deadlines) -> None:
     with contextlib.suppress(trio.BrokenResourceError):
         await guard.send_all(json.dumps(arguments).encode() + b"\n")
         while True:
-            offset = time.monotonic() - trio.current_time()  # in this order, a pause between them shortens the term
-            await guard.send_all(json.dumps([term.ends_at + offset, term.gone_by + offset]).encode() + b"\n")
-            await term.changed.wait()
+            offset = time.monotonic() - trio.current_time()  # in this order, a pause between them shortens the run
+            times = [deadlines.ends_at + offset, deadlines.gone_by + offset]
+            await guard.send_all(json.dumps(times).encode() + b"\n")
+            await deadlines.changed.wait()
 
 
 def _ending(report: bytearray) -> dict[str, Any]:

@@ -78,8 +78,8 @@ class Progress:
 
 
 @attrs.define
-class Term:
-    """How long a run may go on, by Trio's clock. Each renewal of its claim moves it."""
+class Deadlines:
+    """How long a run may go on, by Trio's clock. Each renewal of its claim moves them."""
 
     #: When it is told to stop.
     ends_at: float = math.inf
@@ -95,9 +95,11 @@ class JobContext:
         cache: The cache. Jobs don't wait for it to be ready: `await context.cache.ready()` if yours must.
     """
 
-    def __init__(self, cache: Cache, progress: Progress, is_cancelled: Callable[[], bool], term: Term) -> None:
+    def __init__(
+        self, cache: Cache, progress: Progress, is_cancelled: Callable[[], bool], deadlines: Deadlines
+    ) -> None:
         self.cache = cache
-        self.__term__ = term
+        self.__deadlines__ = deadlines
         self._progress = progress
         self._is_cancelled = is_cancelled
 

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
-from msgspec.structs import replace as changed
+from msgspec.structs import replace
 
 from cachewatch.base import CachewatchError
 from cachewatch.cache import FrozenDict, Key
@@ -344,8 +344,8 @@ def decode(record: Record) -> Entry:
         if not is_packed(fields):
             return Entry(record, msgspec.convert(fields, Spec), msgspec.convert(record.status, Status))
         spec = msgspec.convert(_only_input_packed(fields), Spec)
-        following = tuple(changed(each, **pack_large({"input": each.input})) for each in spec.following)
-        return Entry(record, changed(spec, following=following), msgspec.convert(record.status, Status))
+        following = tuple(replace(each, **pack_large({"input": each.input})) for each in spec.following)
+        return Entry(record, replace(spec, following=following), msgspec.convert(record.status, Status))
     except msgspec.ValidationError as error:
         raise _damaged(record, error) from error
 
@@ -362,10 +362,10 @@ async def create(store: Store, name: str, spec: Spec, status: Status = NEW) -> E
 
 async def update(store: Store, entry: Entry, spec: Spec | None = None, **changes: Any) -> Entry:
     """Change a job that is still as `entry` has it; else raise `Conflict` or `NotFound`."""
-    return await replace(store, entry, spec, changed(entry.status, sequence=entry.sequence, **changes))
+    return await rewrite(store, entry, spec, replace(entry.status, sequence=entry.sequence, **changes))
 
 
-async def replace(store: Store, entry: Entry, spec: Spec | None, status: Status) -> Entry:
+async def rewrite(store: Store, entry: Entry, spec: Spec | None, status: Status) -> Entry:
     record = await store.update(entry.record, spec=plain(spec), status=plain(status))
     return Entry(record, entry.spec if spec is None else spec, status)
 

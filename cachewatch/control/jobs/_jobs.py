@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 import trio
-from msgspec.structs import replace as changed
+from msgspec.structs import replace
 
 from cachewatch.base import (
     ConfigError,
@@ -203,7 +203,7 @@ class Jobs:
             await self.wait(known)
             if (record := self._view.history.get(known.id)) is not None and "origin" in record.status:
                 origin = msgspec.convert(record.status["origin"], Origin)
-                request = changed(request, origin=await self._origin_of_retry(origin))
+                request = replace(request, origin=await self._origin_of_retry(origin))
             entry, id = await self._records.insert(known.name, request, again=False)
             return next(unpacked(each) for each in entry.jobs(self._ledger.state.tree) if each.id == id)
         while (waiting := await read(self._records.store, known.name)) is not None and waiting.spec.id == known.id:
@@ -271,16 +271,16 @@ class Jobs:
             if record is not None and record.uid != occurrence.uid and not record.status.get("ended"):
                 raise JobError("outdated", "its entity has fired again since, so this recovery would be false")
             return origin
-        occurrence = changed(occurrence, flag="retried")
+        occurrence = replace(occurrence, flag="retried")
         if occurrence.stands(record):
             await self._records.acknowledge(occurrence)
         elif origin.has_recovery and origin.recheck is None:
             raise JobError("outdated", "its entity has recovered since, so no recovery would follow this job")
-        return changed(origin, occurrence=occurrence)
+        return replace(origin, occurrence=occurrence)
 
     async def _cancel(self, entry: Entry, ids: set[str]) -> Entry:
-        following = (changed(each, cancelled=True) if each.id in ids else each for each in entry.spec.following)
-        spec, store = changed(entry.spec, following=tuple(following)), self._records.store
+        following = (replace(each, cancelled=True) if each.id in ids else each for each in entry.spec.following)
+        spec, store = replace(entry.spec, following=tuple(following)), self._records.store
         if entry.spec.id not in ids:
             return self._records.noted(await update(store, entry, spec))
         if entry.status.state == "working":

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 import trio
-from msgspec.structs import replace as changed
+from msgspec.structs import replace
 
 from cachewatch.base import ConfigError
 from cachewatch.control.pools import Grant, Ledger
@@ -37,7 +37,7 @@ from ._job import (
     create,
     history_name,
     read,
-    replace,
+    rewrite,
     spec_of,
     unclaimed,
     update,
@@ -121,7 +121,7 @@ class Records:
         if not entry.has_started and (skipped := _occurrence(entry.spec)) and not _resolves(entry.spec):
             await self.acknowledge(skipped)
             following = tuple(
-                changed(each, cancelled=True) if _occurrence(each) == skipped else each for each in following
+                replace(each, cancelled=True) if _occurrence(each) == skipped else each for each in following
             )
         # A finished record is never changed but in these two ways, so a conflict means that it has been done.
         with contextlib.suppress(Conflict, NotFound):
@@ -130,8 +130,8 @@ class Records:
                 return None
             request = following[0]
             dropped = Status(state="cancelled", message="cancelled before it started", finished_at=wall_time())
-            spec = spec_of(changed(request, cancelled=False), following[1:])
-            return self.noted(await replace(self.store, entry, spec, dropped if request.cancelled else NEW))
+            spec = spec_of(replace(request, cancelled=False), following[1:])
+            return self.noted(await rewrite(self.store, entry, spec, dropped if request.cancelled else NEW))
         return None
 
     def noted(self, entry: Entry) -> Entry:
@@ -149,17 +149,17 @@ class Records:
 
     async def _join(self, entry: Entry, request: Submission, receipt: Receipt | None) -> tuple[Entry, str]:
         """Make sure that a run of the action starts after now. One that is yet to start serves, with the new input."""
-        spec = changed(entry.spec, receipt=receipt)
+        spec = replace(entry.spec, receipt=receipt)
         if entry.status.state == "reserved":
-            return self.noted(await replace(self.store, entry, spec_of(request, (), receipt), NEW)), request.id
+            return self.noted(await rewrite(self.store, entry, spec_of(request, (), receipt), NEW)), request.id
         line: list[Submission] = [spec, *spec.following]
         if (place := (_place_in_pairs if _occurrence(request) else _place_of_twin)(entry, line, request)) is None:
             line.append(request)
         else:
             origin = request.origin or line[place].origin
-            line[place] = changed(line[place], input=request.input, origin=origin, cancelled=False)
+            line[place] = replace(line[place], input=request.input, origin=origin, cancelled=False)
         assert isinstance(line[0], Spec)
-        spec, id = changed(line[0], following=tuple(line[1:])), line[-1 if place is None else place].id
+        spec, id = replace(line[0], following=tuple(line[1:])), line[-1 if place is None else place].id
         if len(msgspec.json.encode(spec)) > _MAX_SPEC_SIZE:
             raise ConfigError("input", f'too much waits under the name "{entry.name}" already')
         return self.noted(await update(self.store, entry, spec)), id
@@ -293,5 +293,5 @@ def _place_in_pairs(entry: Entry, line: list[Submission], request: Submission) -
     if own[-1] == 0 and entry.has_started:
         return None
     if recovery:
-        line[recovery] = changed(line[recovery], cancelled=True)
+        line[recovery] = replace(line[recovery], cancelled=True)
     return own[-1]

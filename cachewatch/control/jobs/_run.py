@@ -14,7 +14,7 @@ from cachewatch.reading import Cache
 from cachewatch.store import StoreError, Unavailable
 from cachewatch.tasks import FailureLog, Signal, call_soon, for_trio
 
-from ._handlers import MAX_MESSAGE_LENGTH, Handler, JobContext, Progress, Term, clipped
+from ._handlers import MAX_MESSAGE_LENGTH, Deadlines, Handler, JobContext, Progress, clipped
 from ._job import Job, JobFailed, State
 from ._records import Claim, LeaseLost
 
@@ -48,7 +48,7 @@ class Run:
         self._scope = trio.CancelScope()
         self._ends_at = math.inf
         self._was_told_to_stop = False
-        self._term = Term()
+        self._deadlines = Deadlines()
         self._failure: JobFailed | None = None
 
     def pause_before_retry(self) -> float | None:
@@ -69,7 +69,9 @@ class Run:
             nursery.start_soon(self._keep_claim)
             with self._scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
-                result = await self._call(job, JobContext(cache, self._progress, self._tell_if_cancelled, self._term))
+                result = await self._call(
+                    job, JobContext(cache, self._progress, self._tell_if_cancelled, self._deadlines)
+                )
             nursery.cancel_scope.cancel()
         self._progress.on_news = lambda: None
         # Whatever comes from a handler that was told to stop is only its way of stopping.
@@ -95,9 +97,9 @@ class Run:
         return min(self._ends_at, self._lapses_at())
 
     def _extend(self) -> None:
-        self._scope.deadline = self._term.ends_at = self._deadline()
-        self._term.gone_by = self._lapses_at() + self._lease / 8  # half the time until others take the job
-        self._term.changed.set()
+        self._scope.deadline = self._deadlines.ends_at = self._deadline()
+        self._deadlines.gone_by = self._lapses_at() + self._lease / 8  # half the time until others take the job
+        self._deadlines.changed.set()
 
     def _is_cancelled(self) -> bool:
         # By the clock too: after a pause, a thread may run before the event loop has caught up.

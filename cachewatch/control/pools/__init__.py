@@ -1,7 +1,7 @@
 """Resource pools, which share a capacity among jobs. Programs use the names that `cachewatch.control` exports."""
 
 from ._ledger import LEDGER_KIND, Admission, Grant, Ledger, PoolState, state_in, why_never
-from ._pools import DeclarationError, Declared, Operations, Pool, Pools, Terms, describe, read_resources
+from ._pools import DeclarationError, DeclaredPools, Operations, Pool, Pools, Terms, describe, read_resources
 from ._tree import (
     DEFAULT_POOL,
     SLOTS,
@@ -21,7 +21,7 @@ __all__ = [
     "SLOTS",
     "Admission",
     "DeclarationError",
-    "Declared",
+    "DeclaredPools",
     "Grant",
     "Ledger",
     "Operations",

@@ -180,7 +180,7 @@ def split_path(tree: Tree, path: object) -> tuple[Node, str]:
 
 
 @attrs.define
-class Declared:
+class DeclaredPools:
     capacity: Mapping[str, float] | None = None
     #: Resources and controller limit, by path.
     pools: dict[str, tuple[dict[str, Resource], float | None]] = attrs.Factory(dict)

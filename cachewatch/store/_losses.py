@@ -19,7 +19,7 @@ log = logging.getLogger("cachewatch.store")
 INTERVAL = 1.0
 
 
-class Witness:
+class LossDetector:
     """Its methods block. Make it before the file is opened, since SQLite takes an empty file for a new one."""
 
     def __init__(self, path: Path) -> None:
