@@ -48,8 +48,8 @@ class Rechecks:
     async def run(self) -> None:
         with self._engine.listen(lambda feed: self._news.set()):
             while True:
-                waiting = [each for each in self._view.entries.values() if _rechecked(each)]
-                waiting = [each for each in waiting if each.status.state == "pending"]
+                entries = self._view.entries.values()
+                waiting = [each for each in entries if _rechecked(each) and each.status.state == "pending"]
                 names, ids = {each.name for each in waiting}, {each.spec.id for each in waiting}
                 self._held = {name: entry for name, entry in self._held.items() if name in names}
                 self._unmatched_since = {id: at for id, at in self._unmatched_since.items() if id in ids}

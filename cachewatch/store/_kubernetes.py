@@ -10,7 +10,7 @@ import builtins
 import contextlib
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -30,7 +30,7 @@ from cachewatch.base import (
     Unavailable,
     parse_duration,
 )
-from cachewatch.cache import Bad, Ignored, Op, Put, Remove, Requirement
+from cachewatch.cache import Bad, Ignored, Op, Put, Remove
 from cachewatch.kubernetes import MIN_IDLE_TIMEOUT, ListWatchFeed, ObjectKind, Watched, api
 from cachewatch.kubernetes.api import Client, Params, Paths, Resource, Verb
 from cachewatch.pipeline import Feed, Sink
@@ -282,8 +282,8 @@ class KubernetesStore(Store):
         except NotFound:
             return None
 
-    async def _list(self, kind: str, labels: tuple[Requirement, ...]) -> builtins.list[Record]:
-        exact = [f"{each.key}={min(each.values)}" for each in labels if each.operator == "in" and len(each.values) == 1]
+    async def _list(self, kind: str, labels: Mapping[str, str]) -> builtins.list[Record]:
+        exact = [f"{key}={value}" for key, value in labels.items()]
         params = {"labelSelector": ",".join([f"{KIND_LABEL}={kind}", *exact])}
         records: builtins.list[Record] = []
         token = None

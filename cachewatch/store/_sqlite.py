@@ -14,16 +14,16 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import msgspec
 import trio
 
 from cachewatch.base import ConfigError, Duration, StoreError, parse_duration
-from cachewatch.cache import Op, Put, Remove, Requirement
+from cachewatch.cache import Op, Put, Remove
 from cachewatch.pipeline import Feed, Sink
 from cachewatch.tasks import Backoff, Signal, wall_clock, wall_time
 
@@ -32,6 +32,7 @@ from ._record import Record
 from ._sqlite_file import (
     SCHEMA,
     Batch,
+    Commit,
     connect,
     is_busy,
     prepare,
@@ -51,12 +52,10 @@ _MAX_BATCH_SIZE = 4 * 2**20
 _KEPT_SIZE = 8 * 2**20
 #: SQLite's own waits grow to 100 ms, in which a busier process would take the lock again and again.
 _LOCK_POLL_MS = 3
-
 _COMMITS_KEPT = 64
+_READERS = 4
 
 T = TypeVar("T")
-
-_READERS = 4
 
 
 @attrs.define(eq=False)
@@ -72,14 +71,6 @@ class _Write:
     def abort(self, raise_cancel: object) -> trio.lowlevel.Abort:
         self.task = None
         return trio.lowlevel.Abort.SUCCEEDED
-
-
-class Commit(NamedTuple):
-    #: The versions before and after it.
-    after: int
-    head: int
-    ops: list[Op]
-    size: int
 
 
 class Committer:
@@ -139,24 +130,24 @@ class Committer:
 
     def _commit(self) -> None:
         writes: list[_Write] = []
-        batch = None
+        commit = None
         try:
             self._losses.check()
             with transaction(self._db, "BEGIN IMMEDIATE"):
                 if writes := self._take(lambda write: True):
-                    batch = self._apply(writes)
+                    commit = self._apply(writes)
         except Exception as error:
-            batch = None
+            commit = None
             if not writes:
                 waits_on = is_busy(error) and not self._closing
                 writes = self._take(lambda write: not waits_on or write.deadline <= time.monotonic())
             for write in writes:
                 write.outcome = store_error(error, self._path)
-        if batch is not None:
-            self._losses.committed(batch.head)
+        if commit is not None:
+            self._losses.committed(commit.head)
         if writes:
             self._gathering = True
-            self._token.run_sync_soon(self._report, writes, batch)
+            self._token.run_sync_soon(self._report, writes, commit)
 
     def _take(self, is_due: Callable[[_Write], bool]) -> list[_Write]:
         writes: list[_Write] = []
@@ -170,19 +161,18 @@ class Committer:
             self._waiting.popleft()
         return writes
 
-    def _apply(self, writes: list[_Write]) -> Batch:
+    def _apply(self, writes: list[_Write]) -> Commit:
         batch = Batch(self._db, self._path, [write.record for write in writes], self._now())
         for write in writes:
             try:
                 write.outcome = write.method(batch, write.record, write.argument)
             except StoreError as error:
                 write.outcome = error.with_traceback(None)
-        batch.store()
-        return batch
+        return batch.store()
 
-    def _report(self, writes: list[_Write], batch: Batch | None) -> None:
-        if batch is not None:
-            self._committed(Commit(batch.after, batch.head, batch.ops, batch.size))
+    def _report(self, writes: list[_Write], commit: Commit | None) -> None:
+        if commit is not None:
+            self._committed(commit)
         for write in writes:
             if write.task is not None:
                 trio.lowlevel.reschedule(write.task)
@@ -328,10 +318,9 @@ class SQLiteStore(Store):
     async def _get(self, kind: str, name: str) -> Record | None:
         return await self._read(read_record, kind, name)
 
-    async def _list(self, kind: str, labels: tuple[Requirement, ...]) -> builtins.list[Record]:
+    async def _list(self, kind: str, labels: Mapping[str, str]) -> builtins.list[Record]:
         # Labels need no escaping, so a search of the JSON spares decoding most records that don't match.
-        exact = (each for each in labels if each.operator == "in" and len(each.values) == 1)
-        return await self._read(read_records, kind, next((f'"{e.key}":"{min(e.values)}"' for e in exact), ""))
+        return await self._read(read_records, kind, next((f'"{key}":"{value}"' for key, value in labels.items()), ""))
 
     async def _create(self, record: Record, body: bytes) -> Record:
         return await self._writer().write(Batch.create, msgspec.structs.replace(record, uid=str(uuid.uuid4())), body)
@@ -407,7 +396,6 @@ class MemoryStore(SQLiteStore):
     async def write(self, method: Callable[[Batch, Record, Any], Record], record: Record, argument: object) -> Record:
         batch = await self._read(Batch, self._path, [record], wall_time())
         result = method(batch, record, argument)
-        batch.store()
-        self._committed(Commit(batch.after, batch.head, batch.ops, batch.size))
+        self._committed(batch.store())
         await trio.lowlevel.cancel_shielded_checkpoint()
         return result

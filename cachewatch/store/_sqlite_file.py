@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
@@ -142,7 +142,7 @@ def store_error(error: Exception, path: Path) -> StoreError:
 def record_of(row: Row) -> Record:
     version, kind, name, uid, body = row
     try:
-        return frozen(msgspec.structs.replace(_decode(body or b""), uid=uid, version=version))
+        return frozen(replace(_decode(body or b""), uid=uid, version=version))
     except (ValueError, RecursionError) as error:
         raise StoreError(f'{kind} "{name}" is damaged: {error}') from None
 
@@ -197,6 +197,15 @@ def marks(count: int, each: str = "?") -> str:
     return ",".join([each] * count)
 
 
+class Commit(NamedTuple):
+    #: The versions before and after it.
+    after: int
+    head: int
+    #: What a cache that is at `after` needs to reach `head`, and their bytes as JSON.
+    ops: list[Op]
+    size: int
+
+
 class Batch:
     """Use it inside a write transaction: any number of writes, then `store`."""
 
@@ -204,18 +213,16 @@ class Batch:
         self._db = db
         self._now = now
         keys = list({(record.kind, record.name) for record in records})
-        self.after, self._tail, schema, found = db.execute(
+        self._after, self._tail, schema, found = db.execute(
             "SELECT head, tail, user_version, (SELECT json_group_array(json_array(r.kind, r.name, r.uid, r.version))"
             f" FROM (VALUES {marks(len(keys), '(?,?)')}) AS k CROSS JOIN records AS r"
             " ON r.kind = k.column1 AND r.name = k.column2) FROM log, pragma_user_version",
             list(chain.from_iterable(keys)),
         ).fetchone()
         check_schema(schema, path)  # a newer release may have migrated the file since we opened it
-        self.head: int = self.after
-        #: What a cache that is at `after` needs to reach `head`.
-        self.ops: list[Op] = []
-        #: Their bytes, as JSON.
-        self.size = 0
+        self._head: int = self._after
+        self._ops: list[Op] = []
+        self._size = 0
         self._current = {(kind, name): (uid, version) for kind, name, uid, version in _decode_found(found)}
         self._written: dict[_Key, tuple[Record, bytes] | None] = {}
         self._deletions: list[tuple[int, str, str]] = []
@@ -236,15 +243,16 @@ class Batch:
             record = self._read((record.kind, record.name)) or record
         return self._delete(record)
 
-    def store(self) -> None:
+    def store(self) -> Commit:
         while self._written:
             self._flush()
             self._delete_orphans()
-        if self.head - self._tail > LOG_LENGTH * 1.1:
-            self._tail = self.head - LOG_LENGTH
+        if self._head - self._tail > LOG_LENGTH * 1.1:
+            self._tail = self._head - LOG_LENGTH
             self._db.execute("DELETE FROM deletions WHERE version <= ?", (self._tail,))
-        if self.head != self.after:
-            self._db.execute("UPDATE log SET head = ?, tail = ?", (self.head, self._tail))
+        if self._head != self._after:
+            self._db.execute("UPDATE log SET head = ?, tail = ?", (self._head, self._tail))
+        return Commit(self._after, self._head, self._ops, self._size)
 
     def _check(self, record: Record, any_version: bool) -> int:
         current = self._current.get((record.kind, record.name))
@@ -268,27 +276,27 @@ class Batch:
         return self._remove(record) if record.gone else self._put(record, _encode(record))
 
     def _put(self, record: Record, body: bytes) -> Record:
-        self.head += 1
-        record, key = replace(record, version=self.head), (record.kind, record.name)
-        self._current[key], self._written[key] = (record.uid, self.head), (record, body)
-        self.ops.append(Put(record.kind, record.name, frozen(record) if len(body) > UNPACKED_SIZE else record))
-        self.size += len(body)
+        self._head += 1
+        record, key = replace(record, version=self._head), (record.kind, record.name)
+        self._current[key], self._written[key] = (record.uid, self._head), (record, body)
+        self._ops.append(Put(record.kind, record.name, frozen(record) if len(body) > UNPACKED_SIZE else record))
+        self._size += len(body)
         if record.owners:
             self._maybe_orphans.append(key)
         return record
 
     def _remove(self, record: Record) -> Record:
-        self.head += 1
+        self._head += 1
         key = (record.kind, record.name)
         self._current.pop(key, None)
         self._written[key] = None
-        self._deletions.append((self.head, *key))
+        self._deletions.append((self._head, *key))
         self._removed_uids.append(record.uid)
-        self.ops.append(Remove(*key))
+        self._ops.append(Remove(*key))
         if record.owners:
             links = [(owner.uid, *key) for owner in record.owners]
             self._db.executemany("DELETE FROM owners WHERE owner_uid = ? AND kind = ? AND name = ?", links)
-        return replace(record, version=self.head)
+        return replace(record, version=self._head)
 
     def _flush(self) -> None:
         puts = [written for written in self._written.values() if written is not None]

@@ -15,7 +15,7 @@ import msgspec
 import trio
 
 from cachewatch.base import Closed, ConfigError, Duration, InvalidRecord, StoreError, parse_duration
-from cachewatch.cache import Key, Packed, Requirement, State, parse_labels, unpacked
+from cachewatch.cache import Key, Packed, State, parse_labels, unpacked
 from cachewatch.pipeline import Feed, Source, SourceOptions
 from cachewatch.reading import Cache, WaitTimeout, engine_of
 from cachewatch.tasks import Portal, anywhere, wall_time
@@ -60,13 +60,14 @@ class Store(ABC):
         """The records of a kind that match a label selector, as of one moment, by name."""
         check_kind(kind)
         requirements = parse_labels(checked_labels(labels) if isinstance(labels, Mapping) else labels)
-        records = await self._list(kind, requirements)
+        exact = {each.key: min(each.values) for each in requirements if each.operator == "in" and len(each.values) == 1}
+        records = await self._list(kind, exact)
         matching = (each for each in records if all(rule.matches(each.labels) for rule in requirements))
         return sorted(map(unpacked, matching), key=lambda record: record.name)
 
     async def __list_packed__(self, kind: str) -> builtins.list[Record]:
         """As `list`, for cachewatch's own use."""
-        return await self._list(kind, ())
+        return await self._list(kind, {})
 
     @anywhere
     async def create(
@@ -184,8 +185,8 @@ class Store(ABC):
     async def _get(self, kind: str, name: str) -> Record | None: ...
 
     @abstractmethod
-    async def _list(self, kind: str, labels: tuple[Requirement, ...]) -> builtins.list[Record]:
-        """At least the records that match."""
+    async def _list(self, kind: str, labels: Mapping[str, str]) -> builtins.list[Record]:
+        """At least the records that have these labels."""
 
     @abstractmethod
     async def _create(self, record: Record, body: bytes) -> Record:

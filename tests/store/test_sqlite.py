@@ -149,7 +149,7 @@ from cachewatch.store import SQLiteStore
 from cachewatch.store._sqlite_file import Batch
 
 store_batch = Batch.store
-Batch.store = lambda self: (store_batch(self), os.kill(os.getpid(), signal.SIGSTOP))
+Batch.store = lambda self: (store_batch(self), os.kill(os.getpid(), signal.SIGSTOP))[0]
 
 async def main():
     async with SQLiteStore(sys.argv[1]) as store:

@@ -3,15 +3,3 @@
 from ._decision import COLLECTION, DEFAULT_INDEX, Spec
 from ._manager import Collections
 from ._sources import DirectoryRecords, Document, HTTPRecords, ReadFailed, RecordSource
-
-__all__ = [
-    "COLLECTION",
-    "DEFAULT_INDEX",
-    "Collections",
-    "DirectoryRecords",
-    "Document",
-    "HTTPRecords",
-    "ReadFailed",
-    "RecordSource",
-    "Spec",
-]

@@ -14,7 +14,7 @@ import trio
 
 from cachewatch.control.reconcile import brief
 from cachewatch.store import same_data
-from cachewatch.tasks import Backoff
+from cachewatch.tasks import Backoff, Signal
 
 from ._sources import Document, ReadFailed, RecordSource
 
@@ -63,24 +63,23 @@ class _Follower:
         self.was_read = trio.Event()
         #: The next read wakes the collection, whatever it gives.
         self.is_wanted = False
+        self.hurry = Signal()
         self.scope = trio.CancelScope()
         self._read = read
         self._interval = interval
-        self.hurry = trio.Event()
 
     async def follow(self, on_read: Callable[["_Follower", ReadResult], None]) -> None:
         """`on_read` is given the reading before."""
         backoff = Backoff(*_RETRY_DELAYS)
         with self.scope:
             while True:
-                self.hurry, asked_at = trio.Event(), trio.current_time()
+                asked_at = trio.current_time()
                 before, self.reading = self.reading, attrs.evolve(await self._read(self.reading), asked_at=asked_at)
                 self.was_read.set()
                 on_read(self, before)
                 if not (failing := self.reading.failure not in (None, "invalid")):
                     backoff.reset()
-                with trio.move_on_after(backoff.next_delay() if failing else self._interval):
-                    await self.hurry.wait()
+                await self.hurry.wait(trio.current_time() + (backoff.next_delay() if failing else self._interval))
 
 
 class IndexWatch:

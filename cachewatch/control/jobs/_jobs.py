@@ -24,7 +24,7 @@ from cachewatch.base import (
     some_of,
     suggest,
 )
-from cachewatch.cache import Packed, unpacked
+from cachewatch.cache import SLICE, Packed, unpacked
 from cachewatch.control.pools import Ledger
 from cachewatch.reading import WaitTimeout
 from cachewatch.store import Conflict, NotFound, StoreError, held_spec
@@ -88,8 +88,7 @@ class Jobs:
         """
         check_flag(again, "again")
         name, request = await prepare(self._handlers, self._ledger, action, subject, input, priority, pool)
-        entry, id = await self._records.insert(name, request, again)
-        return next(unpacked(job) for job in entry.jobs(self._ledger.state.tree) if job.id == id)
+        return self._job_in(*await self._records.insert(name, request, again))
 
     @anywhere
     async def get(self, job: Job | str) -> Job | None:
@@ -133,7 +132,7 @@ class Jobs:
                     found.append(job)
                     if len(found) == limit:
                         return await self._listed(found)
-            if count % 1000 == 0:
+            if count % SLICE == 0:
                 await trio.lowlevel.checkpoint()
         return await self._listed(found)
 
@@ -181,9 +180,7 @@ class Jobs:
                 await self._records.archive(entry)
                 continue
             with contextlib.suppress(Conflict, NotFound):
-                entry = await self._cancel(entry, {each.id for each in jobs})
-                cancelled = (each for each in entry.jobs(self._ledger.state.tree) if each.id == jobs[0].id)
-                return unpacked(next(cancelled))
+                return self._job_in(await self._cancel(entry, {each.id for each in jobs}), jobs[0].id)
         if (known := await self.get(key)) is None:
             raise not_found(key)
         raise JobError("finished", f'the job "{known.name}" has already finished')
@@ -204,8 +201,7 @@ class Jobs:
             if (record := self._view.history.get(known.id)) is not None and "origin" in record.status:
                 origin = msgspec.convert(record.status["origin"], Origin)
                 request = replace(request, origin=await self._origin_of_retry(origin))
-            entry, id = await self._records.insert(known.name, request, again=False)
-            return next(unpacked(each) for each in entry.jobs(self._ledger.state.tree) if each.id == id)
+            return self._job_in(*await self._records.insert(known.name, request, again=False))
         while (waiting := await read(self._records.store, known.name)) is not None and waiting.spec.id == known.id:
             if waiting.status.state != "pending" or not waiting.status.retries:
                 break
@@ -261,6 +257,9 @@ class Jobs:
             raise not_found(job)
         self._outside.check_external({known.action}, "job")
         return JobClaim(self._outside, known, token, 0)
+
+    def _job_in(self, entry: Entry, id: str) -> Job:
+        return next(unpacked(job) for job in entry.jobs(self._ledger.state.tree) if job.id == id)
 
     async def _origin_of_retry(self, origin: Origin) -> Origin:
         """A retry must not leave a receiver with the opposite of what is so."""

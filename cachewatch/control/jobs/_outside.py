@@ -147,7 +147,7 @@ class JobClaim:
         elif final or pause is None:
             await claim.finish(state="error", message=message)
         else:
-            await claim.postpone(pause, message=message)
+            await claim.postpone(pause, message)
 
     async def _end(self, write: Callable[[Claim], Awaitable[None]], *states: str) -> Job:
         if (job := await self._under_claim(write)).state not in states:

@@ -259,7 +259,7 @@ class View:
             elif new.status.state == "pending":
                 self.queue.add(new)
             if new.status.state != "pending" or new.status.in_question:
-                same = since is not None and old is not None and _pulse(old) == _pulse(new)
+                same = old is not None and _pulse(old) == _pulse(new)
                 self.unchanged_since[name] = since if same and since is not None else trio.current_time()
         if any(entry is not None and entry.status.state == "working" for entry in (old, new)):
             self.on_claimed_change(name, new)

@@ -229,11 +229,11 @@ class Claim:
         while not self.entry.finished and not await self._write(finished_at=wall_time(), **outcome):
             pass
 
-    async def postpone(self, pause: float, **outcome: Any) -> None:
+    async def postpone(self, pause: float, message: str) -> None:
         """Queue a job whose run has failed again, for after a pause; or end it, if it has been cancelled meanwhile."""
         later = {"retries": self.entry.status.retries + 1, "retry_at": wall_time() + pause}
         while not self.entry.status.cancel_requested:
-            if await self._write(**unclaimed(outcome["message"]) | later):
+            if await self._write(**unclaimed(message) | later):
                 return
         await self.finish(state="cancelled", message="cancelled")
 

@@ -267,7 +267,7 @@ class Workers:
                 elif pause is None:
                     await claim.finish(**outcome)
                 else:
-                    await claim.postpone(pause, **outcome)
+                    await claim.postpone(pause, outcome["message"])
                 return True
             raise Unavailable(f"the store did not take job {claim.entry.name} back in time")
 

@@ -11,28 +11,8 @@ from ._reconciler import (
     ReconcilerOptions,
     Statistics,
     TerminalError,
-    Unconverted as Unconverted,
+    Unconverted,
     changed,
 )
 from ._runner import Reconcilers, Report
 from ._waker import BACKGROUND_TASK
-
-__all__ = [
-    "BACKGROUND_TASK",
-    "BUCKETS",
-    "EVENT_LOG",
-    "MAX_ERRORS",
-    "Condition",
-    "Context",
-    "Definition",
-    "PassContext",
-    "Reconcile",
-    "Reconciler",
-    "ReconcilerOptions",
-    "Reconcilers",
-    "Report",
-    "Statistics",
-    "TerminalError",
-    "brief",
-    "changed",
-]

@@ -1,4 +1,4 @@
-"""Writes to the objects of one Kubernetes source. Each is skipped if it would change nothing."""
+"""Conditions, and the writes to one Kubernetes source's objects. Each is skipped if it would change nothing."""
 
 from __future__ import annotations
 
@@ -280,16 +280,7 @@ class Cluster:
             return None
 
     async def _resource_of(self, value: Object) -> Resource:
-        head = _decode_type(value.json)
-        return await self._requests.resource(head.kind, head.api_version)
-
-
-class _Type(msgspec.Struct, rename="camel"):
-    api_version: str
-    kind: str
-
-
-_decode_type = msgspec.json.Decoder(_Type).decode
+        return await self._requests.resource(value.kind, value.api_version)
 
 
 def _refuse_takeover(current: Object, wanted: Any) -> None:

@@ -97,8 +97,8 @@ class Runner:
         self._scheduler = Scheduler(shared.state, reconciler.retry_rate)
         self._waker = Waker(reconciler, shared, self._targets, self._scheduler, observe)
         self._passes: set[trio.CancelScope] = set()
-        self._failures: dict[Key, FailureLog] = {}
-        self._other_failures = FailureLog(f"reconciler {reconciler.name} on yet more keys")
+        self._failure_logs: dict[Key, FailureLog] = {}
+        self._shared_failure_log = FailureLog(f"reconciler {reconciler.name} on yet more keys")
 
     async def run(self) -> None:
         """Until cancelled. Passes under way then get their grace."""
@@ -231,7 +231,7 @@ class Runner:
             self._scheduler.add(key)
 
     def _succeeded(self, key: Key, context: PassContext) -> str:
-        self._failures.pop(key, None)
+        self._failure_logs.pop(key, None)
         self._scheduler.failures.clear(key)
         after, with_backoff = context.requests()
         is_timed = after != math.inf
@@ -248,7 +248,7 @@ class Runner:
     def _failed(self, key: Key, context: PassContext, error: BaseException) -> str:
         if _is_only(error, TerminalError):
             self._failure_log(key).record(error)
-            self._failures.pop(key, None)
+            self._failure_logs.pop(key, None)
             self._scheduler.queue.reset_backoff(key)
             self._scheduler.failures.record(key, error, terminal=True)
             if self._shared.own_writes.at(key) is None:
@@ -269,14 +269,14 @@ class Runner:
         return "error"
 
     def _failure_log(self, key: Key) -> FailureLog:
-        if key not in self._failures and len(self._failures) < _FAILURE_LOGS:
-            self._failures[key] = FailureLog(f"reconciler {self._reconciler.name} on {key}")
-        return self._failures.get(key, self._other_failures)
+        if key not in self._failure_logs and len(self._failure_logs) < _FAILURE_LOGS:
+            self._failure_logs[key] = FailureLog(f"reconciler {self._reconciler.name} on {key}")
+        return self._failure_logs.get(key, self._shared_failure_log)
 
     def _forget(self, key: Key) -> None:
         self._scheduler.drop(key)
         self._waker.gone.pop(key, None)
-        self._failures.pop(key, None)
+        self._failure_logs.pop(key, None)
 
 
 def _is_only(error: BaseException, cls: Any) -> bool:

@@ -2,5 +2,3 @@
 
 from ._driver import Driver, asks_for_work
 from ._plan import Outcome, Plan, Step, StepOutcome
-
-__all__ = ["Driver", "Outcome", "Plan", "Step", "StepOutcome", "asks_for_work"]
