@@ -9,6 +9,7 @@ from cachewatch.base import BadQuery, Duration
 from cachewatch.cache import Row
 from cachewatch.juju import model as entities
 from cachewatch.juju.model import CONTROLLER_NAME, Controller
+from cachewatch.juju.status import hardware_text
 from cachewatch.reading import Blocked, Cache, Listing, Reader, engine_of, listing
 
 from ._data import ModelData, assess_models, find_model, models_in, select_models, staleness, walk
@@ -27,19 +28,16 @@ class Report(dict[str, Entry]):
     revision: int
 
 
-def _text(value: entities.Constraints | entities.Hardware | None) -> str | None:
+def _constraints_text(constraints: entities.Constraints) -> str:
     """As Juju writes them: "arch=amd64 cores=2 mem=4096M"."""
-    if value is None:
-        return None
     words = []
-    for name, setting in attrs.asdict(value, recurse=False).items():
+    for name, setting in attrs.asdict(constraints, recurse=False).items():
         if isinstance(setting, tuple):
             setting = ",".join(setting)
         elif isinstance(setting, bool):
             setting = str(setting).lower()
         if setting is not None:
-            key = "cores" if name == "cpu_cores" else name.replace("_", "-")
-            words.append(f"{key}={setting}{'M' if name in ('mem', 'root_disk') else ''}")
+            words.append(f"{name.replace('_', '-')}={setting}{'M' if name in ('mem', 'root_disk') else ''}")
     return " ".join(words)
 
 
@@ -48,7 +46,7 @@ def _application(application: entities.Application) -> Entry:
         "exposed": application.exposed,
         "charm-url": application.charm_url,
         "min-units": application.min_units,
-        "constraints": _text(application.constraints),
+        "constraints": application.constraints and _constraints_text(application.constraints),
         "config": application.config,
         "subordinate": application.subordinate,
         "workload-version": application.workload_version,
@@ -72,7 +70,7 @@ def _machine(machine: entities.Machine) -> Entry:
         "config": machine.config,
         "base": machine.base,
         "is-manual": machine.is_manual,
-        "hw-characteristics": _text(machine.hardware_characteristics),
+        "hw-characteristics": machine.hardware_characteristics and hardware_text(machine.hardware_characteristics),
         "charm-profiles": None if machine.charm_profiles is None else list(machine.charm_profiles),
         "addresses": None if machine.addresses is None else [address.value for address in machine.addresses],
     }

@@ -281,3 +281,11 @@ async def test_the_report_has_jujus_keys_and_no_secrets():
         assert entry["machines"]["0"]["addresses"] == ["::1"]
         assert (entry["units"]["web/0"]["charm-url"], entry["charms"]) == (CHARM, {CHARM: {}})
         assert prod.shop.config("web") == attrs.asdict(web)["config"]
+
+
+async def test_the_report_writes_hardware_as_status_does():
+    hardware = juju.Hardware(mem=512, availability_zone="rack 1", tags=("ssd", "a,b"))
+    async with pushed(model(), machine(hardware_characteristics=hardware)) as prod:
+        reported = prod.controller.report()[SHOP]["machines"]["0"]["hw-characteristics"]
+        printed = prod.shop.juju_status(allow_stale=True)["machines"]["0"]["hardware"]
+    assert reported == printed == 'mem=512M tags=ssd,"a,b" availability-zone="rack 1"'
