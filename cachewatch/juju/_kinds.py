@@ -170,8 +170,12 @@ class ControllerKind(JujuKind[entities.Controller]):
 
 
 class ConfiguredKind(JujuKind[Any]):
+    #: The fields that are maps of users' values.
+    _secret_fields: tuple[str, ...] = ("config",)
+
     def redact(self, value: Any, hide: Hide) -> Any:
-        return attrs.evolve(value, config=_hidden(value.config, hide)) if value.config else value
+        hidden = {name: _hidden(config, hide) for name in self._secret_fields if (config := getattr(value, name))}
+        return attrs.evolve(value, **hidden) if hidden else value
 
 
 class ModelKind(ConfiguredKind):
@@ -185,19 +189,11 @@ class ModelKind(ConfiguredKind):
 
 
 class ApplicationKind(ConfiguredKind):
-    def redact(self, value: Any, hide: Hide) -> Any:
-        value = super().redact(value, hide)
-        if value.charm_defaults:
-            value = attrs.evolve(value, charm_defaults=_hidden(value.charm_defaults, hide))
-        return attrs.evolve(value, pod_spec=_hidden(value.pod_spec, hide)) if value.pod_spec else value
+    _secret_fields = ("config", "charm_defaults", "pod_spec")
 
 
-class ActionKind(JujuKind[entities.Action]):
-    def redact(self, value: entities.Action, hide: Hide) -> entities.Action:
-        # Charms take and hand out passwords through actions.
-        if not (value.parameters or value.results):
-            return value
-        return attrs.evolve(value, parameters=_hidden(value.parameters, hide), results=_hidden(value.results, hide))
+class ActionKind(ConfiguredKind):
+    _secret_fields = ("parameters", "results")  # charms take and hand out passwords through actions
 
 
 class BranchKind(JujuKind[entities.Branch]):

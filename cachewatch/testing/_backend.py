@@ -77,7 +77,7 @@ class FakeBackend:
                 session = Session(self, self._release, self._model_uuid)
                 await session.run(connection.recv, lambda pieces: connection.send(b"".join(pieces), text=True))
         finally:
-            self._state.notify()
+            self._state.activity.set()
 
     def received(self, request: Request) -> None:
         self._state.calls_by_connection[self._number] += 1
@@ -90,7 +90,7 @@ class FakeBackend:
             raise fault.error
 
     async def await_news(self, watcher: AllWatcher[bytes]) -> None:
-        self._state.notify()
+        self._state.activity.set()
         await watcher.wait()
         # A stall that began while the call was pending holds its answer too.
         await self._state.wait_out_stalls("Next", self._model_uuid)

@@ -35,7 +35,6 @@ class ScriptedSource(Source):
     ) -> None:
         super().__init__(name, **options)
         self.kinds = tuple(kinds)
-        #: When each connection was attempted, on Trio's clock.
         self.attempts: list[float] = []
         self._page_size = page_size
         self._entities: dict[_Key, Put | Bad] = {}

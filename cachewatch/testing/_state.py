@@ -15,6 +15,7 @@ import msgspec
 import trio
 
 from cachewatch.juju.protocol import ID_FIELDS, AllWatcher, Json, Refusal, Release
+from cachewatch.tasks import Signal
 
 NEVER = "0001-01-01T00:00:00Z"
 
@@ -102,7 +103,7 @@ class Fault:
     def __init__(self) -> None:
         self.hits = 0
         self._cleared = trio.Event()
-        self._was_hit = trio.Event()
+        self._was_hit = Signal()
 
     def clear(self) -> None:
         """End the fault."""
@@ -144,7 +145,6 @@ class ActiveFault(Fault):
             return False
         self.hits += 1
         self._was_hit.set()
-        self._was_hit = trio.Event()
         if self.hits == self.times:
             self.clear()
         return True
@@ -205,7 +205,7 @@ class State:
         self.calls_by_connection: list[int] = []
         # For each model that has migrated away: the users that it had, and where it went.
         self.migrated: dict[str, tuple[set[str], Json]] = {}
-        self.activity = trio.Event()
+        self.activity = Signal()
 
     def access(self, user: str, model: ModelState) -> str:
         return "admin" if user in self.superusers else model.access.get(user, "")
@@ -232,11 +232,7 @@ class State:
 
     def count(self, method: str) -> None:
         self.calls[method] += 1
-        self.notify()
-
-    def notify(self) -> None:
         self.activity.set()
-        self.activity = trio.Event()
 
     def strike(self, effect: str, at: str, target: str | None) -> ActiveFault | None:
         return next((fault for fault in self.faults if fault.strikes(effect, at, target)), None)

@@ -217,10 +217,10 @@ KINDS: dict[str, tuple[type[Wire], str, str]] = {
     "charm": (Charm, "charm", "charm-url"),
     "branch": (Branch, "branch", "id"),
     "annotation": (Annotation, "annotation", "tag"),
+    "remoteApplication": (RemoteApplication, "remote-application", "name"),
+    "applicationOffer": (Offer, "offer", "offer-name"),
     "action": (Action, "action", "id"),
     "block": (Block, "block", "id"),
-    "applicationOffer": (Offer, "offer", "offer-name"),
-    "remoteApplication": (RemoteApplication, "remote-application", "name"),
 }
 
 

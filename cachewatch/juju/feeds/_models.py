@@ -17,7 +17,7 @@ from cachewatch.juju.api import Client, Connection, DeltaTranslator, Item, Login
 from cachewatch.juju.model import ModelRef, ValuePool
 from cachewatch.juju.status import StatusReader
 from cachewatch.pipeline import Feed, Sink, attempt_of
-from cachewatch.tasks import open_background
+from cachewatch.tasks import Signal, open_background
 
 from ._budget import Budget
 from ._departures import Departures
@@ -62,8 +62,8 @@ class Fleet:
         self.budget = Budget(settings.poll_share)
         self.users = Users()
         self.models: dict[str, ModelRef] = {}
-        self.changed = trio.Event()
-        """Set, and replaced, when `models` changes or a watcher has synced."""
+        self.changed = Signal()
+        """Set when `models` changes or a watcher has synced."""
         self.refused: set[str] = set()
         """Watch calls that this release of the controller lists a facade for, but does not serve."""
         self.login_outdated = False
@@ -84,7 +84,7 @@ class Fleet:
             self._synced &= {None, *chosen}
             self.budget.keep_only(chosen)
             self.users.keep_only(chosen)
-            self._announce()
+            self.changed.set()
         return [pattern for pattern in patterns or () if not any(ref.matches(pattern) for ref in wanted)]
 
     @property
@@ -95,7 +95,7 @@ class Fleet:
     def note_synced(self, model_uuid: str | None) -> None:
         """Say that the watcher of a model, or of all, has delivered its snapshot."""
         self._synced.add(model_uuid)
-        self._announce()
+        self.changed.set()
 
     def watched_models(self) -> list[str]:
         return [uuid for uuid in self.models if None in self._synced or uuid in self._synced]
@@ -125,10 +125,6 @@ class Fleet:
             pause = min(len(self.models) / _RETRY_RATE, self.settings.poll_interval, 30)
             error.retry_after = max(error.retry_after, pause)
             raise
-
-    def _announce(self) -> None:
-        self.changed.set()
-        self.changed = trio.Event()
 
 
 class _WatcherId(Wire):

@@ -40,7 +40,7 @@ from cachewatch.juju.model import (
 )
 from cachewatch.juju.status import STRICT, Builder, CharmFacts, Children, MachineDetails, error_in, wire
 
-_redraft, _redraft_machine, _redraft_relation = map(redrafter_of, (Unit, Machine, Relation))
+_redraft_unit, _redraft_machine = redrafter_of(Unit), redrafter_of(Machine)
 
 _HEAD = re.compile(rb'\{"request-id":\d+,"response":(?=\{)')
 _NEXT_ENTRY = re.compile(rb'\},(?="(?:\d+":\{"agent-status"|[\w-]+":\{"charm(?:-verion)?"))')
@@ -115,11 +115,8 @@ def _edit_plainly(shown: Any, entity: Any) -> Any:
 
 
 def _edit_relation(number: int | None, status: Status | None, relation: Relation) -> Relation:
-    if number != relation.id or status is None or status == relation.status:  # with another id, it was made again
-        return relation
-    draft = _redraft_relation(relation)
-    draft.status = status
-    return finish(draft, Relation)
+    """A relation with another id was made again."""
+    return changed(relation, {"status": status}) if status and number == relation.id else relation
 
 
 @lru_cache(maxsize=256)
@@ -129,7 +126,7 @@ def _glanced_edit(leader: bool, version: str) -> Callable[[Unit], Unit]:
     def edit(unit: Unit) -> Unit:
         if unit.leader is leader and unit.workload_version == version:
             return unit
-        draft = _redraft(unit)
+        draft = _redraft_unit(unit)
         draft.leader, draft.workload_version, draft.provider_id = leader, version, ""
         return finish(draft, Unit)
 
@@ -169,7 +166,7 @@ class Comparison:
         if not head or not cuts:
             return
         start, end = head.end(), cuts[-1].end()
-        found = _decode(_Entries, b"".join((memoryview(reply)[start:end], _ENDING)))
+        found = STRICT.or_none(_Entries, b"".join((memoryview(reply)[start:end], _ENDING)))
         for section in ("machines", "applications"):
             if _MARK in (entries := getattr(found, section, None) or {}):
                 del entries[_MARK]
@@ -183,7 +180,7 @@ class Comparison:
 
     def _compare(self, found: _Entries) -> None:
         self._builder.pool.trim()
-        if model := found.model and _decode(wire.Model, found.model):
+        if model := found.model and STRICT.or_none(wire.Model, found.model):
             self._builder = attrs.evolve(self._builder, is_kubernetes=model.type == "caas")
             self._add_plainly({self._builder.ref.name: found.model}, wire.Model, lambda _, m: self._builder.model(m))
         builder = self._builder
@@ -220,11 +217,11 @@ class Comparison:
                 self._add_machines(found.containers)
 
     def _add_application(self, name: str, raw: msgspec.Raw) -> None:
-        glance = None if self._builder.is_kubernetes else _decode(_ApplicationGlance, raw)
+        glance = None if self._builder.is_kubernetes else STRICT.or_none(_ApplicationGlance, raw)
         shown = self._build(name, raw, wire.Application, self._builder.application, glance)[1]
         units: list[Unit] = []
         if glance is None or not self._add_glanced(glance):
-            units += self._units((_decode(wire.Parent, raw) or wire.Parent()).units)
+            units += self._units((STRICT.or_none(wire.Parent, raw) or wire.Parent()).units)
         for unit in units:
             self._add(unit, self._edit_unit)
         if shown:
@@ -357,10 +354,3 @@ def _pod_behind(shown: Status, sent: Status, before: Status | None) -> Status | 
     if _words(shown) == _words(sent) or _words(with_pod(sent, shown)) != _words(shown):
         return None
     return before if before and _words(before) == _words(shown) else shown
-
-
-def _decode(shape: type, text: bytes | msgspec.Raw) -> Any:
-    try:
-        return STRICT[shape](text)
-    except (ValueError, RecursionError):
-        return None

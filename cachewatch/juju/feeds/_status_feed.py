@@ -49,7 +49,7 @@ class StatusFeed(Feed):
         start_at = -math.inf
         async with trio.open_nursery() as nursery:
             while True:
-                changed, models = self._fleet.changed, self._fleet.watched_models()
+                models = self._fleet.watched_models()
                 for uuid in readers.keys() - models:
                     readers.pop(uuid).cancel()
                     self._note(sink, uuid, None)
@@ -59,7 +59,7 @@ class StatusFeed(Feed):
                         start_at = max(start_at + gap, trio.current_time())
                         readers[uuid] = trio.CancelScope()
                         nursery.start_soon(self._keep_reading, sink, uuid, start_at, readers[uuid])
-                await changed.wait()
+                await self._fleet.changed.wait()
 
     async def _keep_reading(self, sink: Sink, uuid: str, start_at: float, scope: trio.CancelScope) -> None:
         with scope:

@@ -48,6 +48,7 @@ from ._parts import (
     Status as Status,
 )
 from ._rules import (
+    SEVERITY as SEVERITY,
     base_of as base_of,
     derived_status as derived_status,
     host_of as host_of,

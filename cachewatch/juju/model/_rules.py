@@ -10,8 +10,9 @@ import attrs
 from ._entities import Machine, Relation, Unit
 from ._parts import Status
 
-_RANK = {word: rank for rank, word in enumerate(("terminated", "active", "waiting", "maintenance", "blocked", "error"))}
-_LEGACY_RANK = _RANK | {"waiting": _RANK["maintenance"], "maintenance": _RANK["waiting"]}
+#: How severe each workload status is. Juju ranks no other.
+SEVERITY = {"terminated": 0, "active": 1, "waiting": 2, "maintenance": 3, "blocked": 4, "error": 5}
+_LEGACY_SEVERITY = SEVERITY | {"waiting": SEVERITY["maintenance"], "maintenance": SEVERITY["waiting"]}
 _NO_POD_YET = "waiting for container"
 _JUJUS_OWN_MESSAGES = (_NO_POD_YET, "agent initialising", "agent initializing", "installing agent")
 
@@ -35,7 +36,7 @@ def derived_status(units: Collection[Status], *, legacy: bool) -> Status | None:
 
     Juju picks at random among ties. Here the first wins, so that equal states give equal answers.
     """
-    ranks = _LEGACY_RANK if legacy else _RANK
+    ranks = _LEGACY_SEVERITY if legacy else SEVERITY
     word = max(ranks.keys() & {status.current for status in units}, key=ranks.__getitem__, default=None)
     return next((status for status in units if status.current == word), None)
 
@@ -65,7 +66,7 @@ def with_operator(status: Status, operator: Status | None, *, legacy: bool = Fal
         return status
     if legacy or operator.current in ("terminated", "allocating", "unknown"):
         return operator
-    return operator if _RANK.get(operator.current, -1) > _RANK.get(status.current, -1) else status
+    return operator if SEVERITY.get(operator.current, -1) > SEVERITY.get(status.current, -1) else status
 
 
 def with_failed_relation(unit: Unit, relations: Mapping[int, Relation]) -> Unit:

@@ -13,6 +13,7 @@ import trio
 from websockets.exceptions import ConnectionClosed
 
 from cachewatch.base import encode_json
+from cachewatch.juju.api import KINDS
 from cachewatch.tasks import Signal
 
 from ._release import OTHER_FACADES, Json, Release
@@ -25,32 +26,17 @@ _MODEL_FACADES = {"Application", "Client", "AllWatcher", "ModelConfig", "Pinger"
 #: The paths of the API. The group is the model's UUID, or its name if it comes from a file of status, which has none.
 API_PATH = re.compile(r"(?:/model/([\w.-]{1,253}))?/api")
 
-
 #: Clients look for these words, and then watch again.
 STOPPED = "watcher was stopped"
 
-ID_FIELDS = {
-    "model": "model-uuid",
-    "application": "name",
-    "unit": "name",
-    "machine": "id",
-    "relation": "key",
-    "charm": "charm-url",
-    "branch": "id",
-    "annotation": "tag",
-    "remoteApplication": "name",
-    "applicationOffer": "offer-name",
-    "action": "id",
-    "block": "id",
-}
+#: By kind on the wire, the key that tells its entities apart. A model is known by its UUID, not its name.
+ID_FIELDS = {tag: key for tag, (_, _, key) in KINDS.items()} | {"model": "model-uuid"}
 _OPENINGS = {
     (kind, verb): b'["%b","%b",' % (kind.encode(), verb) for kind in ID_FIELDS for verb in (b"change", b"remove")
 }
 
 # The kind, the verb and the entity.
 Delta = tuple[str, bytes, V]
-
-
 # An object, or pieces of one that is already encoded.
 Response = Json | Iterable[bytes]
 

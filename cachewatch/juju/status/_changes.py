@@ -37,7 +37,6 @@ _MAX_GENERATIONS = 8
 _PAUSE_EVERY = 500  # entities decoded
 _gist = attrgetter("current", "message", "version", "data")
 _NO_FACTS = CharmFacts()
-_UNREADABLE = wire.Parent()
 
 
 class StatusChanges(NamedTuple):
@@ -187,7 +186,7 @@ class _Pass:
     def _units_of(self, application: Application, raws: dict[str, msgspec.Raw]) -> Iterator[Unit]:
         """As this status has them: a held unit may have an older `since`."""
         principals = application.subordinate_to or (application.name,)
-        levels = [self._parent(raws[name]).units for name in principals if name in raws]
+        levels = [self._units_in(raws[name]) for name in principals if name in raws]
         for units in levels:
             for name, raw in (units or {}).items():
                 with contextlib.suppress(ValueError, RecursionError):  # it is reported elsewhere
@@ -221,7 +220,7 @@ class _Pass:
         context = hash(tuple(self._facts.items()))
         for name, (digest, piece) in pieces.items():
             if name in unit_raws or piece.context != context:
-                units = unit_raws[name] if name in unit_raws else self._parent(raws[name]).units
+                units = unit_raws[name] if name in unit_raws else self._units_in(raws[name])
                 read = await self._read_units(units or {}, piece.units if piece.context == context else {})
                 pieces[name] = digest, (piece := attrs.evolve(piece, context=context, units=read))
             for ops in piece.units.values():
@@ -285,10 +284,8 @@ class _Pass:
         return (self._op("relation", found.key, partial(self._builder.relation, found)),)
 
     def _relations_of(self, raw: msgspec.Raw) -> bytes:
-        try:
-            return bytes(self._decoders[wire.HasRelations](raw).relations)
-        except (ValueError, RecursionError):
-            return b""  # the remote application itself is reported
+        found = self._decoders.or_none(wire.HasRelations, raw)
+        return bytes(found.relations) if found else b""
 
     def _joined_relations(self, listed: dict[str, bytes]) -> Iterator[Put | Bad]:
         related = {}
@@ -309,16 +306,12 @@ class _Pass:
         try:
             found = self._decoders[shape](raw)
         except (ValueError, RecursionError) as error:
-            parent = self._parent(raw)
-            return Bad(reason_of(error), kind, name, self._scope), None if parent is _UNREADABLE else parent
+            return Bad(reason_of(error), kind, name, self._scope), self._decoders.or_none(wire.Parent, raw)
         return self._op(kind, name, partial(build, name, found)), found
 
-    def _parent(self, raw: msgspec.Raw) -> wire.Parent:
-        try:
-            parent: wire.Parent = self._decoders[wire.Parent](raw)
-        except (ValueError, RecursionError):
-            return _UNREADABLE
-        return parent
+    def _units_in(self, application: msgspec.Raw) -> wire.Children:
+        found: wire.Parent | None = self._decoders.or_none(wire.Parent, application)
+        return found.units if found else None
 
     def _unseen(self, op: Put | Bad, found: Any, child_kind: str) -> Ops:
         """Children that are missing because their parent is unreadable have not been deleted."""

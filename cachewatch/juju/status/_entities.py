@@ -60,14 +60,6 @@ def error_in(found: wire.Fallible) -> str | None:
     return str((isinstance(error, dict) and error.get("message")) or error or "no reason given")[:500]
 
 
-def _listed_relations(found: wire.Application) -> RelatedByEndpoint:
-    try:
-        listed: RelatedByEndpoint = wire.STRICT[RelatedByEndpoint](found.relations)
-    except ValueError:
-        return None  # it has none, or they are reported as bad relations
-    return listed
-
-
 def _endpoints(found: list[wire.RemoteEndpoint] | dict[str, wire.RemoteEndpoint] | None) -> dict[str, object]:
     named = found if isinstance(found, dict) else {end.name: end for end in found or ()}
     return {name: {"interface": end.interface, "role": end.role} for name, end in named.items()}
@@ -215,7 +207,7 @@ class Builder:
             charm_profile=found.charm_profile,
             provider_id=found.provider_id,
             # Only the command prints an origin. Its lists say more than the relations that are joined from them.
-            relations=_listed_relations(found) if found.charm_origin else None,
+            relations=wire.STRICT.or_none(RelatedByEndpoint, found.relations) if found.charm_origin else None,
             endpoint_bindings=found.endpoint_bindings,
         )
         return finish(application, entities.Application)

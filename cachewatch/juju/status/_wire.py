@@ -242,6 +242,13 @@ class Decoders(dict[Any, Any]):
         decode = self[shape] = msgspec.json.Decoder(shape, strict=self._strict).decode
         return decode
 
+    def or_none(self, shape: Any, text: bytes | Raw) -> Any:
+        """For text whose fault, if it has one, is reported elsewhere."""
+        try:
+            return self[shape](text)
+        except (ValueError, RecursionError):
+            return None
+
 
 STRICT, LENIENT = Decoders(lenient=False), Decoders(lenient=True)
 

@@ -32,6 +32,7 @@ from cachewatch.cache import (
 from cachewatch.juju.model import (
     CONTROLLER_NAME,
     NAMING,
+    SEVERITY,
     Application,
     Controller,
     Machine,
@@ -41,8 +42,6 @@ from cachewatch.juju.model import (
     hosts_of,
 )
 
-_SEVERITY = ("error", "blocked", "maintenance", "waiting", "active", "terminated", "unknown")
-_RANK = {word: rank for rank, word in enumerate(_SEVERITY)}
 _AGENT, _STATUS = attrgetter("agent"), attrgetter("status")
 _YELLOW = frozenset({"blocked"})
 
@@ -56,7 +55,7 @@ _NO_CONTROLLER = Controller()
 
 def most_severe(words: Collection[str]) -> str:
     """The workload status that stands for an application's units. A word that Juju does not rank comes last."""
-    return min(words, key=lambda word: (_RANK.get(word, len(_RANK)), word), default="unknown")
+    return min(words, key=lambda word: (-SEVERITY.get(word, -1), word != "unknown", word), default="unknown")
 
 
 def unit_failure(unit: Unit) -> Status | None:
