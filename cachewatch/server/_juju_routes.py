@@ -32,7 +32,7 @@ async def report(engine: Engine, request: Request) -> Response:
         models = views.models_in(views.select_models(state, source, scope))
         # A replica may lack a kind. Once the answer has begun, it is too late to say so.
         for data in {data.source.name: data for data in models if data.row is not None}.values():
-            views.draft(data, stale=False)
+            views.prepare_entry(data, stale=False)
         return _streamed(engine, _report_pieces(engine, models, freshness, state.revision))
 
 
@@ -54,7 +54,7 @@ def _report_pieces(engine: Engine, models: list[ModelData], freshness: Freshness
         with engine.state.lock:
             if (stale := views.staleness(engine.state, data)) is None:
                 continue
-            model = views.draft(data, stale)
+            model = views.prepare_entry(data, stale)
         any_stale |= stale
         key = model.key(keys.__contains__)
         yield (b"," if keys else b"") + encode_json(key) + b":" + encode_json(model.head)[:-1]

@@ -8,7 +8,7 @@ import pytest
 
 import cachewatch
 from cachewatch import juju
-from cachewatch.juju.answers import DELTA_KINDS, delta_entity, draft_status
+from cachewatch.juju.answers import DELTA_KINDS, delta_entity, prepare_status
 from cachewatch.juju.api import KINDS, DeltaTranslator
 from cachewatch.juju.model import ValuePool
 from cachewatch.juju.views import ModelData
@@ -61,7 +61,7 @@ def model_of(cache, uuid):
 
 def status_of(cache, uuid, *patterns):
     data = ModelData(engine_of(cache).state.sources["prod"], uuid)
-    return sent(draft_status(data, model_of(cache, uuid), patterns)())
+    return sent(prepare_status(data, model_of(cache, uuid), patterns)())
 
 
 def without_ties(found, document):

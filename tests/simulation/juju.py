@@ -13,7 +13,7 @@ from cachewatch.juju._kinds import make_kinds
 from cachewatch.juju.protocol import STOPPED, Session
 from cachewatch.reading import engine_of
 from cachewatch.server._settings import TCPAddress
-from cachewatch.server.juju._backend import RELEASE, CacheBackend, Controller
+from cachewatch.server.juju._backend import RELEASE, CacheBackend, ServedController
 from cachewatch.server.juju._source import ServedSource
 from cachewatch.tasks import open_background
 from cachewatch.testing import ScriptedSource
@@ -137,7 +137,7 @@ class JujuSystem(Daemons):
 
     async def serve(self, process, cache):
         name = "prod" if process.name == "primary" else "upstream"
-        controller = Controller(ServedSource(engine_of(cache), name, 2**20), "uuid", str, lambda password: True)
+        controller = ServedController(ServedSource(engine_of(cache), name, 2**20), "uuid", str, lambda password: True)
         async with trio.open_nursery() as nursery:
             for watcher in self._watchers[process]:
                 nursery.start_soon(watcher.run, process, controller)

@@ -6,9 +6,9 @@ Where Juju always sends a key and the source did not tell, it has Go's zero valu
 from ._deltas import DELTA_KINDS as DELTA_KINDS, delta_entity as delta_entity
 from ._models import (
     cloud_tag as cloud_tag,
-    draft_status as draft_status,
     model_config as model_config,
     model_info as model_info,
     model_listing as model_listing,
     model_summary as model_summary,
+    prepare_status as prepare_status,
 )

@@ -101,7 +101,7 @@ def _machine_info(machine: Machine) -> Json:
     return found
 
 
-def draft_status(live: ModelData, model: Model, patterns: Sequence[str]) -> Callable[[], Json]:
+def prepare_status(live: ModelData, model: Model, patterns: Sequence[str]) -> Callable[[], Json]:
     """Copy the model as it is now. The function gives its status, on any thread and without the cache's lock.
 
     That raises `ValueError` for more patterns, or longer ones, than anyone means.

@@ -100,11 +100,11 @@ class Departures:
         names = attempt_of(sink).feed.source.scope_names
         taken = {feed.scope_name for feed in feeds if feed.scope not in self.lost}
         taken.update(name for uuid, name in names.items() if uuid not in self.lost)
-        blind = []
+        unseen = []
         for lost in self.lost.values():
-            blind.append(_OutOfSightFeed(lost, keeps_name=lost.model.full_name not in taken))
+            unseen.append(_OutOfSightFeed(lost, keeps_name=lost.model.full_name not in taken))
             taken.add(lost.model.full_name)
-        await attempt_of(sink).lose_sight([feed for feed in feeds if feed.scope not in self.lost], blind)
+        await attempt_of(sink).lose_sight([feed for feed in feeds if feed.scope not in self.lost], unseen)
 
     async def review_list(self, sink: Sink, listed: Sequence[ModelRef]) -> dict[ModelRef, str]:
         """Look into the models that a list leaves out. Return those to keep following, and why we can't tell."""

@@ -124,44 +124,44 @@ class ApiDiscovery(Discovery):
         while True:
             self._fleet.login_outdated = False
             self._client.reload()
-            with contextlib.closing(RenewedLogin(self._client, None, self._fleet.settings.patience)) as login:
-                await self._follow(login, sink)
+            with contextlib.closing(RenewedLogin(self._client, None, self._fleet.settings.patience)) as renewed:
+                await self._follow(renewed, sink)
 
-    async def _follow(self, login: RenewedLogin, sink: Sink) -> None:
+    async def _follow(self, renewed: RenewedLogin, sink: Sink) -> None:
         """Return when what the login promised no longer holds."""
         fleet, settings = self._fleet, self._fleet.settings
         allowance = fleet.budget.allowance("models", None, settings.poll_interval)
         self._list_at = config_at = trio.current_time()
         while not fleet.login_outdated:
-            session = await login.get(sink.alive)
-            choice = self._choose(session)
-            await self._note_user(sink, is_superuser=session.is_superuser)
+            login = await renewed.get(sink.alive)
+            choice = self._choose(login)
+            await self._note_user(sink, is_superuser=login.is_superuser)
             if trio.current_time() >= config_at:
                 config_at = trio.current_time() + settings.config_interval
-                reply = await session.connection.ask("Controller", "ControllerConfig", _ControllerConfig)
+                reply = await login.connection.ask("Controller", "ControllerConfig", _ControllerConfig)
                 config = fleet.pool.config(reply.config)
             users = []
             if choice != "all":
                 with allowance.spending():
-                    models = await _list_models(session)
+                    models = await _list_models(login)
                 await self._take_list(sink, models)
-                users = await self._read_users(session)  # now, so that a model's feed starts with them
+                users = await self._read_users(login)  # now, so that a model's feed starts with them
             else:
                 await self._departures.review_lost(sink)
                 if settings.status_interval:
-                    await self._list_if_due(session, sink)
-            controller = controller_put(config, session.controller_uuid, session.server_version or None)
+                    await self._list_if_due(login, sink)
+            controller = controller_put(config, login.controller_uuid, login.server_version or None)
             await self._report(sink, controller, choice, partial(self._feeds, choice))
             if choice == "all":
-                await self._list_if_due(session, sink)
-                users = await self._read_users(session)
+                await self._list_if_due(login, sink)
+                users = await self._read_users(login)
             if users:
                 await sink.send(users)
             pause = min(settings.poll_interval, settings.status_interval or math.inf)
             with trio.move_on_after(max(pause, allowance.period)):
-                await session.connection.idle()
+                await login.connection.idle()
 
-    async def _list_if_due(self, session: Login, sink: Sink) -> None:
+    async def _list_if_due(self, login: Login, sink: Sink) -> None:
         """The watcher of all models needs no list; only the readings beside it do."""
         settings = self._fleet.settings
         # A wait on a new model needs its status at once.
@@ -170,32 +170,32 @@ class ApiDiscovery(Discovery):
         if trio.current_time() >= self._list_at or (is_new and settings.status_interval):
             self._list_at = trio.current_time() + min(settings.config_interval, settings.status_interval or math.inf)
             try:
-                self._set_models(sink, await _list_models(session))
+                self._set_models(sink, await _list_models(login))
             except RpcError as error:
                 sink.warn(f"leaders, lost agents and users may be unknown, as models can't be listed: {error}")
 
-    async def _read_users(self, session: Login) -> list[Patch]:
+    async def _read_users(self, login: Login) -> list[Patch]:
         fleet = self._fleet
         allowance = fleet.budget.allowance("users", None, fleet.settings.config_interval)
         if not (allowance.is_ready and (due := fleet.users.due(fleet.models, fleet.details_interval))):
             return []
         with allowance.spending():
-            return await fleet.users.read(session.connection, due, fleet.settings.patience)
+            return await fleet.users.read(login.connection, due, fleet.settings.patience)
 
-    def _choose(self, session: Login) -> str:
+    def _choose(self, login: Login) -> str:
         """Watch "all" models, watch "each", or "poll"."""
         settings, refused = self._fleet.settings, self._fleet.refused
-        if session.server_version != self._server_version:
-            self._server_version = session.server_version
+        if login.server_version != self._server_version:
+            self._server_version = login.server_version
             refused.clear()
-        if settings.mode != "poll" and "AllModelWatcher" in session.connection.versions:
+        if settings.mode != "poll" and "AllModelWatcher" in login.connection.versions:
             wants_all = settings.patterns is None and settings.shard is None
-            if session.is_superuser and wants_all and "WatchAllModels" not in refused:
+            if login.is_superuser and wants_all and "WatchAllModels" not in refused:
                 return "all"
             if "WatchAll" not in refused:
                 return "each"
         if settings.mode == "watch":
-            raise NeedsAttention(f'Juju {session.server_version} has no watchers; set mode to "auto" or "poll"')
+            raise NeedsAttention(f'Juju {login.server_version} has no watchers; set mode to "auto" or "poll"')
         return "poll"
 
     def _feeds(self, choice: str) -> list[Feed]:
@@ -213,12 +213,12 @@ class ApiDiscovery(Discovery):
         return feeds
 
 
-async def _list_models(session: Login) -> list[ModelRef]:
-    if session.is_superuser:
-        listed = await session.connection.ask("Controller", "AllModels", _ModelList)
+async def _list_models(login: Login) -> list[ModelRef]:
+    if login.is_superuser:
+        listed = await login.connection.ask("Controller", "AllModels", _ModelList)
     else:
-        listed = await session.connection.ask("ModelManager", "ListModels", _ModelList, {"tag": f"user-{session.user}"})
+        listed = await login.connection.ask("ModelManager", "ListModels", _ModelList, {"tag": f"user-{login.user}"})
     models = [entry.model for entry in listed.user_models or ()]
     if not all(_UUID.fullmatch(model.uuid) for model in models):
         raise FeedError("the list of models holds a malformed UUID")
-    return [model.ref(session.controller_uuid or None) for model in models]
+    return [model.ref(login.controller_uuid or None) for model in models]

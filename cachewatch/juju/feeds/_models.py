@@ -148,8 +148,8 @@ class WatchFeed(Feed):
         self._returned = ""
 
     async def watch(self, sink: Sink) -> None:
-        with await self._log_in(sink) as session, trio.CancelScope() as self._following:
-            await self._follow(session.connection, sink)
+        with await self._log_in(sink) as login, trio.CancelScope() as self._following:
+            await self._follow(login.connection, sink)
         raise FeedError(f"the removed model {self._returned} is back, so the whole state is read again")
 
     async def _log_in(self, sink: Sink) -> Login:

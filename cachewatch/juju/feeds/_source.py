@@ -132,7 +132,7 @@ class Source(pipeline.Source):
     ) -> None:
         super().__init__(name, **options)
         self.machine_metrics = machine_metrics
-        self._plan = plan = FeedSettings(
+        self._feed_settings = settings = FeedSettings(
             source_name=name,
             mode=mode,
             patterns=None if models is None else tuple(models),
@@ -146,9 +146,12 @@ class Source(pipeline.Source):
             idle_timeout=self.idle_timeout,
             shard=parse_shard(shard),
         )
-        left = ("controller",) if plan.shard and not plan.shard.takes("") else ()
+        left = ("controller",) if settings.shard and not settings.shard.takes("") else ()
         self.coverage = Coverage(
-            scopes=plan.patterns, shard=plan.shard, left_to_first=left, on_request=plan.status_interval is not None
+            scopes=settings.patterns,
+            shard=settings.shard,
+            left_to_first=left,
+            on_request=settings.status_interval is not None,
         )
         check_at_most_one(ca_cert=ca_cert, ca_cert_file=ca_cert_file)
         check_at_most_one(password=password, password_file=password_file, password_env=password_env)
@@ -172,15 +175,15 @@ class Source(pipeline.Source):
         if known is not None and (via == "cli" or self._note):
             if given or mode == "watch":
                 raise ConfigError(given[0] if given else "mode", 'it does not apply with via = "cli"')
-            self._command = JujuCommand(_find_binary(juju_binary or "juju", self._note), known, directory, plan)
-            self._identity = f"juju cli {known.uuid} {known.user} {plan.patterns}"
+            self._command = JujuCommand(_find_binary(juju_binary or "juju", self._note), known, directory, settings)
+            self._identity = f"juju cli {known.uuid} {known.user} {settings.patterns}"
         else:
             place = sorted(self._access.dialer.place.endpoints)
-            self._identity = f"juju api {known.uuid if known else place} {self._access.user} {plan.patterns}"
+            self._identity = f"juju api {known.uuid if known else place} {self._access.user} {settings.patterns}"
             self._access.password()
             if known and may_choose and known.place.proxy_config and (binary := _which(juju_binary or "juju")):
-                self._fallback = JujuCommand(binary, known, directory, plan)
-        overlaid = self._command is None and plan.status_interval is not None
+                self._fallback = JujuCommand(binary, known, directory, settings)
+        overlaid = self._command is None and settings.status_interval is not None
         self.kinds = make_kinds(Joiner(overlaid=overlaid))
         self.visible_models: list[str] = []
 
@@ -197,12 +200,12 @@ class Source(pipeline.Source):
         return cls(source_name(known.name) if name is None else name, controller=known.name, **settings)
 
     def identity(self) -> str:
-        return self._identity + (f" shard {self._plan.shard}" if self._plan.shard else "")
+        return self._identity + (f" shard {self._feed_settings.shard}" if self._feed_settings.shard else "")
 
     def feeds(self) -> Sequence[pipeline.Feed]:
-        fleet = Fleet(self._plan, self.visible_models)
+        fleet = Fleet(self._feed_settings, self.visible_models)
         if self._command is None:
-            client = api.Client(self._access, self._plan.max_message_size, self.idle_timeout)
+            client = api.Client(self._access, self._feed_settings.max_message_size, self.idle_timeout)
             return [TunnelDiscovery(fleet, client, self._fallback) if self._fallback else ApiDiscovery(fleet, client)]
         if self._note:
             log.warning("%s: %s", self.name, self._note)

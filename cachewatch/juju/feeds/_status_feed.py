@@ -102,9 +102,9 @@ class StatusFeed(Feed):
             with (
                 trio.move_on_after(limit),
                 allowance.spending(),
-                await self._client.log_in(lambda: None, uuid) as session,
+                await self._client.log_in(lambda: None, uuid) as login,
             ):
-                return await session.connection.call("Client", "FullStatus", {"patterns": []}, drain)
+                return await login.connection.call("Client", "FullStatus", {"patterns": []}, drain)
         raise FeedError(f"no status within {format_duration(limit)} (idle_timeout)")
 
     def _note(self, sink: Sink, uuid: str, error: FeedError | None) -> None:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from cachewatch.base import load_on_use
 
-from ._controller import ControllerView as ControllerView, draft as draft, entries as entries
+from ._controller import ControllerView as ControllerView, entries as entries, prepare_entry as prepare_entry
 from ._data import (
     CONTAINER_COUNT as CONTAINER_COUNT,
     UNIT_TROUBLES as UNIT_TROUBLES,

@@ -91,7 +91,7 @@ _SECTIONS: dict[str, tuple[type, Callable[[Any], Entry]]] = {
 
 
 @attrs.frozen
-class Draft:
+class PreparedEntry:
     """A model as it was at one moment. Rows never change, so it can be written out without the lock."""
 
     uuid: str
@@ -106,7 +106,7 @@ class Draft:
         return self.head | {section: entries(section, rows) for section, rows in self.sections.items()}
 
 
-def draft(data: ModelData, stale: bool) -> Draft:
+def prepare_entry(data: ModelData, stale: bool) -> PreparedEntry:
     """The caller holds the lock."""
     head = {
         "source": data.source.name,
@@ -115,7 +115,9 @@ def draft(data: ModelData, stale: bool) -> Draft:
         "stale": stale,
         "branch-count": len(data.rows(entities.Branch)),
     }
-    return Draft(data.uuid, head, {name: list(data.rows(kind).values()) for name, (kind, _) in _SECTIONS.items()})
+    return PreparedEntry(
+        data.uuid, head, {name: list(data.rows(kind).values()) for name, (kind, _) in _SECTIONS.items()}
+    )
 
 
 def entries(section: str, rows: list[Row]) -> dict[str, Entry]:
@@ -215,10 +217,10 @@ class ControllerView:
         with state.lock:
             freshness, report.revision = assess_models(state, self._source, fresh=self._fresh), state.revision
             models = models_in(select_models(state, self._source))
-        drafts: list[Draft] = []
-        state.in_slices(walk(state, models, lambda data, stale: drafts.append(draft(data, stale))))
-        for each in drafts:
+        prepared: list[PreparedEntry] = []
+        state.in_slices(walk(state, models, lambda data, stale: prepared.append(prepare_entry(data, stale))))
+        for each in prepared:
             report[each.key(report.__contains__)] = each.whole()
-        report.stale = freshness.stale or any(each.head["stale"] for each in drafts)
+        report.stale = freshness.stale or any(each.head["stale"] for each in prepared)
         report.incomplete = freshness.incomplete
         return report

@@ -17,8 +17,8 @@ from cachewatch.reading import Reader, engine_of
 from cachewatch.tasks import open_background
 
 from .._settings import Credentials, Settings, TCPAddress, juju_address, listen
-from ._backend import RELEASE, Controller
-from ._listener import Doorman
+from ._backend import RELEASE, ServedController
+from ._listener import JujuAcceptor
 from ._source import ServedSource
 
 
@@ -29,7 +29,7 @@ class JujuAPI:
         endpoint: `HOST:PORT`, with the port really taken.
     """
 
-    def __init__(self, controller: Controller, endpoint: str) -> None:
+    def __init__(self, controller: ServedController, endpoint: str) -> None:
         self._controller = controller
         self.endpoint = endpoint
 
@@ -112,11 +112,11 @@ async def serve_juju_api(
 
     # Not the upstream's, since Juju's client refuses two names for one UUID.
     own_uuid = str(uuid.uuid5(uuid.NAMESPACE_URL, f"cachewatch:{source}"))
-    controller = Controller(ServedSource(engine, source, settings.change_log_size), own_uuid, ca_cert, accepts)
+    controller = ServedController(ServedSource(engine, source, settings.change_log_size), own_uuid, ca_cert, accepts)
     async with listen(wanted, setting) as (taken, listeners), open_background() as nursery:
         assert isinstance(taken, TCPAddress)
-        doorman = Doorman(controller, taken, tls, settings.max_connections, credentials.tokens is not None)
-        await nursery.start(doorman.run, listeners)
+        acceptor = JujuAcceptor(controller, taken, tls, settings.max_connections, credentials.tokens is not None)
+        await nursery.start(acceptor.run, listeners)
         with _measured(engine, controller):
             yield JujuAPI(controller, str(taken))
 
@@ -135,7 +135,7 @@ def _certificate(
 class _Metrics:
     """Of all the controllers of one cache, since a metric may appear only once in a scrape."""
 
-    controllers: list[Controller] = attrs.Factory(list)
+    controllers: list[ServedController] = attrs.Factory(list)
 
     def __call__(self) -> list[Metric]:
         prefix, by = "cachewatch_juju_api", ["source"]
@@ -154,7 +154,7 @@ class _Metrics:
 
 
 @contextlib.contextmanager
-def _measured(engine: Engine, controller: Controller) -> Iterator[None]:
+def _measured(engine: Engine, controller: ServedController) -> Iterator[None]:
     metrics = next((each for each in engine.collectors if isinstance(each, _Metrics)), None)
     if metrics is None:
         engine.collectors.append(metrics := _Metrics())

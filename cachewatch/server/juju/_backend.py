@@ -43,7 +43,7 @@ _SESSION_CALLS = ("Login", "WatchAll", "WatchAllModels", "Next", "Stop")
 
 
 @attrs.define(eq=False)
-class Controller:
+class ServedController:
     """What the connections to one address share."""
 
     source: ServedSource
@@ -63,7 +63,7 @@ class Controller:
 class CacheBackend:
     """`address` is where the client has reached us, which behind a forwarded port is not where we listen."""
 
-    def __init__(self, controller: Controller, model: str | None, address: TCPAddress) -> None:
+    def __init__(self, controller: ServedController, model: str | None, address: TCPAddress) -> None:
         self._controller, self._source, self._model, self._address = controller, controller.source, model, address
         self._engine = controller.source.engine
         self._user = self._password = ""
@@ -219,7 +219,7 @@ class CacheBackend:
         if controller.unsent > self._source.most_bytes:
             raise Refusal("too many answers are waiting for their clients (change_log_size)", "try again")
 
-        def draft(data: ModelData, model: Model) -> tuple[object, Callable[[], Json]] | None:
+        def prepare(data: ModelData, model: Model) -> tuple[object, Callable[[], Json]] | None:
             if doubt := status_doubt(self._engine.state, data):  # a watcher has told of what no status has shown yet
                 if not any(feed.coverage.on_request for feed in data.source.feeds_near(data.uuid)):
                     raise Stale(f"{doubt}; {_NO_READINGS}")
@@ -228,11 +228,11 @@ class CacheBackend:
                 ask_for_reading(data.source, data.uuid)
                 return None
             key = data.uuid, patterns, [partition.revision for partition in data.source.partitions_in(data.uuid)]
-            return key, answers.draft_status(data, model, patterns)
+            return key, answers.prepare_status(data, model, patterns)
 
-        if (drafted := await self._read(self._model, draft)) is None:
+        if (prepared := await self._read(self._model, prepare)) is None:
             return None
-        key, render = drafted
+        key, render = prepared
         last_key, made_at, status = controller.last_status
         if key != last_key or trio.current_time() > made_at + 1:
             try:  # in a thread, since a large model would hold up the probes

@@ -21,7 +21,7 @@ from cachewatch.juju.protocol import API_PATH, Json, Refusal, Session
 from .._connection import REQUEST_TIME, SEND_TIME
 from .._server import SPARE_CONNECTIONS
 from .._settings import TCPAddress, is_loopback, parse_address
-from ._backend import READ_ONLY, RELEASE, CacheBackend, Controller
+from ._backend import READ_ONLY, RELEASE, CacheBackend, ServedController
 
 log = logging.getLogger("cachewatch.server")
 
@@ -41,10 +41,10 @@ _SOCKET_OPTIONS: Json = {
 
 
 @attrs.define
-class Doorman:
+class JujuAcceptor:
     """Serves one address. Past `most` clients, others are turned away; a few more may be shaking hands."""
 
-    _controller: Controller
+    _controller: ServedController
     _address: TCPAddress
     _tls: Callable[[], ssl.SSLContext]
     _most: int
@@ -123,7 +123,7 @@ class Doorman:
             return whole.cancel()
 
 
-def _regrouped(pieces: Iterable[bytes], controller: Controller) -> Iterator[bytes]:
+def _regrouped(pieces: Iterable[bytes], controller: ServedController) -> Iterator[bytes]:
     """Pieces of one size, then a shorter one."""
     buffer = bytearray()
     for piece in pieces:
