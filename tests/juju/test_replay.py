@@ -134,7 +134,9 @@ async def test_a_pod_that_changes_is_read_without_waiting_for_the_interval(tmp_p
 async def test_a_unit_s_charm_and_base_are_the_same_watched_and_polled_or_unknown(version, tmp_path):
     async with replaying(version, tmp_path) as replay:
         replay.go_to(len(replay.steps) // 2)
-        sources = [source_for(replay, mode, mode=mode, poll_share=100) for mode in ("watch", "poll")]
+        sources = [
+            source_for(replay, mode, mode=mode, poll_interval=PACE, poll_share=100) for mode in ("watch", "poll")
+        ]
         async with cachewatch.open_cache(*sources) as cache:
             for mode, name in itertools.product(("watch", "poll"), ("front/0", "logs/0")):
                 await cache.wait_for(cachewatch.any_of(juju.Unit, source=mode, name=name), timeout=30)
