@@ -52,8 +52,8 @@ _T = TypeVar("_T")
 class State:
     """One task writes, holding `lock` for a slice at a time; any thread may read while holding it."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.clock = clock
+    def __init__(self, clock: Callable[[], float], wall_clock: Callable[[], float] = time.time) -> None:
+        self.clock, self.wall_clock = clock, wall_clock
         self.as_of: float | None = None  # the Unix time that it stands for, if that is not the present
         self.lock = threading.RLock()
         self.sources: dict[str, SourceState] = {}

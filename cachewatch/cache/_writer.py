@@ -30,9 +30,8 @@ _NOT_TEXT = "kind, name and scope must be text"
 
 
 class Writer:
-    def __init__(self, state: State, wall_clock: Callable[[], float]) -> None:
+    def __init__(self, state: State) -> None:
         self.state = state
-        self._wall_clock = wall_clock
         self._changes: list[Change[Any]] = []
         self._time = 0.0  # of those changes
         self._relayed_time: float | None = None
@@ -295,7 +294,7 @@ class Writer:
         if not state.observers:
             return
         if not self._changes:
-            self._time = self._wall_clock()
+            self._time = state.wall_clock()
         key, seen = partition.key(name), self._time if partition.table.source.carrier is None else self._relayed_time
         if old is not None and new is not None:
             self._changes.append(Updated(key, old.value, new.value, state.revision, time=seen))

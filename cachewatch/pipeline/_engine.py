@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import secrets
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -78,8 +77,8 @@ class Engine:
         on_batch: Callable[[AppliedBatch], object] | None = None,
         state: State | None = None,
     ) -> None:
-        self.state = state or State(trio.lowlevel.current_clock().current_time)
-        self.writer = Writer(self.state, wall_clock() if state is None else time.time)  # the past is read outside Trio
+        self.state = state or State(trio.lowlevel.current_clock().current_time, wall_clock())
+        self.writer = Writer(self.state)
         self.rule = rule
         self.gate = Gatekeeper(self.state, gate)
         self.run_id = secrets.token_hex(6)

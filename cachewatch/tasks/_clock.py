@@ -17,13 +17,12 @@ def wall_clock() -> Callable[[], float]:
     """A function that gives Unix time, on any thread. Under virtual time, it keeps step with Trio's clock."""
     if (replaced := WALL_CLOCK.get()) is not None:
         return replaced
-    clock = trio.lowlevel.current_clock()
-    if not hasattr(clock, "jump"):
+    if not trio.lowlevel.in_trio_run() or not hasattr(clock := trio.lowlevel.current_clock(), "jump"):
         return time.time
     offset = _offsets.setdefault(clock, round(time.time() - clock.current_time()))
     return lambda: offset + clock.current_time()
 
 
 def wall_time() -> float:
-    """Unix time by `wall_clock`, in a Trio task."""
+    """Unix time by `wall_clock`."""
     return wall_clock()()

@@ -12,7 +12,7 @@ import shlex
 import sys
 import uuid
 from collections.abc import AsyncIterator, Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
@@ -24,7 +24,7 @@ from websockets.trio.server import ServerConnection, serve
 from cachewatch.juju import Source
 from cachewatch.juju.api import IN_MEMORY
 from cachewatch.juju.protocol import API_PATH, Authority, Json, Release, add_controller, write_private
-from cachewatch.tasks import open_background
+from cachewatch.tasks import open_background, wall_time
 
 from ._backend import FakeBackend
 from ._faults import Faults
@@ -64,7 +64,7 @@ class FakeJuju:
         state_dir: Keeps the CA between runs.
         ping_timeout: Juju has no ping timer for users, and at the default neither has the fake. Any other value closes
             a connection that many seconds after its last `Ping` call.
-        clock: Gives the time for timestamps, in place of the real one.
+        clock: Gives the time for timestamps, in place of the time of day.
 
     Attributes:
         name: The controller's name.
@@ -93,7 +93,7 @@ class FakeJuju:
         if nodes < 1:
             raise ValueError(f"nodes must be at least 1, not {nodes}")
         ports = [port and port + node for node in range(nodes)]
-        self._state = State(Release.parse(version), clock or partial(datetime.now, UTC), password, ports)
+        self._state = State(Release.parse(version), clock or _rising_clock(), password, ports)
         self._random = random.Random(f"{name} {seed}")
         self._authority = Authority(None if state_dir is None else Path(state_dir))
         self._models: dict[str, FakeModel] = {}
@@ -332,3 +332,14 @@ def source_in_memory(fake: FakeJuju) -> Source:
     dial_in_memory(fake)
     login: Any = {"endpoints": fake.endpoints, "ca_cert": fake.ca_cert, "user": "admin", "password": fake.password}
     return Source(fake.name, watch_interval=0, **login)
+
+
+def _rising_clock() -> Callable[[], datetime]:
+    """Virtual time stands still between events, but a later status must have a later `since`."""
+    last = datetime.min.replace(tzinfo=UTC)
+
+    def now() -> datetime:
+        nonlocal last
+        return (last := max(datetime.fromtimestamp(wall_time(), UTC), last + timedelta(microseconds=1)))
+
+    return now

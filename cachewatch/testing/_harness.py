@@ -50,9 +50,9 @@ class Harness:
     call raises whatever a reconciler, predicate, mapping or background function raises, but for the conflicts and stale
     reads that are always retried quietly. It raises `AssertionError` for a hot loop.
 
-    Trio's clock is virtual, and so are requeues, backoff, timeouts, cooldowns, retention, expiries, and the times in
-    conditions, records and jobs. An expression's `now` and the fake upstreams' timestamps are not. Asyncio and plain
-    functions, threads and sockets take real time, during which the virtual clock stands still.
+    Trio's clock is virtual, and so are requeues, backoff, timeouts, cooldowns, retention, expiries, an expression's
+    `now`, and the times in conditions, records, jobs and the fake upstreams. Asyncio and plain functions, threads and
+    sockets take real time, during which the virtual clock stands still.
 
     Args:
         setup: A plugin's function, which is given a new `Control` at each start; or a `Control`.

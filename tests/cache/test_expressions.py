@@ -1,6 +1,7 @@
 import enum
 import subprocess
 import sys
+import time
 from datetime import UTC, datetime, timedelta
 
 import attrs
@@ -12,6 +13,7 @@ from cachewatch import BadQuery, Expression, Kind, PushSource, Put, WaitTimeout,
 from cachewatch.cache import Query, Selection
 from cachewatch.kubernetes import ObjectKind
 from cachewatch.reading import engine_of
+from cachewatch.tasks import WALL_CLOCK
 
 pytest.importorskip("cel_expr_python")
 
@@ -57,7 +59,7 @@ async def on_box(expr):
 def on_pod(expr, **fields):
     pod = PODS.decode({"metadata": {"name": "web-0", "namespace": "shop", "labels": {"a.io/b": "c"}}, **fields})
     (test,) = Query(expr=expr).expr
-    return test.verdict(PODS.view(pod), {})
+    return test.verdict(PODS.view(pod), {}, time.time())
 
 
 @pytest.mark.parametrize(
@@ -233,9 +235,9 @@ cachewatch.Expression("true")
     assert "BadQuery: expr: expressions need the package cel-expr-python" in done.stderr
 
 
-async def test_a_wait_on_the_time_ends_though_nothing_changes(autojump_clock, monkeypatch):
+async def test_a_wait_on_the_time_ends_though_nothing_changes(autojump_clock):
     start = Box().root.since.timestamp()
-    monkeypatch.setattr("cachewatch.cache.fields._expression.wall_clock", lambda: start + trio.current_time())
+    WALL_CLOCK.set(lambda: start + trio.current_time())
     source = PushSource("shed", [BoxKind("box", Box)])
     async with open_cache(source) as cache:
         await source.snapshot([Put("box", "a", Box())])

@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from cachewatch import ConfigError, Gauge, open_cache
 from cachewatch.daemon._config import load_config
 from cachewatch.reading import _gauges
+from cachewatch.tasks import WALL_CLOCK
 from tests.support.hosts import Host, upstream
 from tests.support.juju.views import registry_of, series
 
@@ -84,10 +85,11 @@ async def test_the_largest_series_are_kept_and_the_rest_counted(autojump_clock):
         assert series(cache, "cachewatch_gauges_left_out", "gauge") == {"g": 8}
 
 
-async def test_a_value_may_follow_the_time(autojump_clock, monkeypatch):
+async def test_a_value_may_follow_the_time(autojump_clock):
+    now = 0
+    WALL_CLOCK.set(lambda: now)
     async with measured({"a1": Host()}, value="now - timestamp('1970-01-01T00:01:00Z')") as (cache, _):
         for now in (100, 200):
-            monkeypatch.setattr("cachewatch.cache.fields._expression.wall_clock", lambda now=now: now)
             assert series(cache, "cachewatch_gauge_g", "scope") == {"a": now - 60}
 
 

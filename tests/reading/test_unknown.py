@@ -11,6 +11,7 @@ import trio
 from cachewatch import BadQuery, Coverage, Expression, Kind, NotReady, WaitTimeout, all_of, any_of, gone, open_cache
 from cachewatch.cache import Query, read_page
 from cachewatch.reading import Steady, Watch, engine_of
+from cachewatch.tasks import WALL_CLOCK
 from cachewatch.testing import ScriptedSource
 from tests.support.hosts import KINDS, Host, HostKind, drain, names, settle, story, upstream
 from tests.support.link import MemoryLink, publishing
@@ -231,8 +232,8 @@ async def test_a_filter_and_a_test_do_not_pass_on_different_items(wait, autojump
             await cache.wait_for(condition, timeout=1)
 
 
-async def test_time_alone_ends_a_wait(autojump_clock, monkeypatch):
-    monkeypatch.setattr("cachewatch.cache.fields._expression.wall_clock", trio.current_time)
+async def test_time_alone_ends_a_wait(autojump_clock):
+    WALL_CLOCK.set(trio.current_time)
     async with open_cache(upstream(hosts="a")) as cache:
         await cache.wait_for(all_of(Host, Expression("now > timestamp('1970-01-01T00:02:00Z')")), timeout=400)
         assert trio.current_time() == pytest.approx(120, abs=2)

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 import trio
@@ -248,6 +249,31 @@ def test_a_cooldown_goes_on_through_a_restart_in_virtual_time(harness):
     source.put("host", "a", host)
     for duration, count in [("110s", 1), ("20s", 2)]:
         operator.advance(duration)
+        assert len(pages) == count
+
+
+@pytest.mark.parametrize("upstream_type", ["kubernetes", "juju"])
+def test_an_expression_and_the_fakes_tell_the_same_virtual_time(harness, cluster, upstream_type):
+    control, fake, pages = Control(), FakeJuju(), []
+    control.handler("page")(lambda job, context: pages.append(job.subject))
+    if upstream_type == "juju":
+        kind, field, source, model = "unit", "workload_status.since", fake, fake.add_model("shop")
+        add = partial(model.add_application, units=1)
+    else:
+        kind, field = "cm", "timestamp(metadata.creationTimestamp)"
+        source = kubernetes.Source(resources=["configmaps"], kubeconfig=cluster.kubeconfig)
+        cluster.delete("cm", "a")
+
+        def add(name):
+            cluster.create(config_map(name))
+
+    control.trigger(kind, action="page", expr=f"now - {field} > duration('10m')")
+    operator = harness(control, source)
+    for name, count in [("early", 1), ("late", 2)]:
+        add(name)
+        operator.advance("9m")
+        assert len(pages) == count - 1
+        operator.advance("2m")
         assert len(pages) == count
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from time import time as wall_clock
 from typing import TYPE_CHECKING
 
 import attrs
@@ -70,12 +70,12 @@ class CelTest:
     def uses_time(self) -> bool:
         return self._program.uses_time
 
-    def verdict(self, view: object, unknown: Mapping[tuple[str, ...], str], now: float | None = None) -> Verdict:
+    def verdict(self, view: object, unknown: Mapping[tuple[str, ...], str], now: float) -> Verdict:
         """`unknown` has the paths that can't be known, with why. The others may decide without them."""
-        return isinstance(view, self.spares) or self._program.verdict(view, unknown, now or wall_clock())
+        return isinstance(view, self.spares) or self._program.verdict(view, unknown, now)
 
     def passes(self, view: object) -> bool:
-        if isinstance(verdict := self.verdict(view, {}), Unknown):
+        if isinstance(verdict := self.verdict(view, {}, time.time()), Unknown):
             raise ValueError(verdict.reason)
         return verdict
 

@@ -190,7 +190,7 @@ class Selection:
                 why = f"{table.source.name} keeps only its {', '.join(kept)}"
                 unknown |= {path: why for path in test.paths if not path or path[0] not in kept}
             if isinstance(test, CelTest):  # what it does know may decide it
-                return test.verdict(view, unknown, self._state.as_of)
+                return test.verdict(view, unknown, self._state.as_of or self._state.wall_clock())
             return Unknown(next(iter(unknown.values()))) if unknown else bool(test.passes(view))
         except Exception as error:
             return _failed(error)

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
@@ -12,6 +11,7 @@ import msgspec
 from cachewatch.base import format_time
 from cachewatch.cache import at
 from cachewatch.server.kubernetes import too_old
+from cachewatch.tasks import wall_time
 
 from ._rules import IN_USE
 from ._types import DEFINITIONS, Json, NotModelled, Type, built_in_types, defined_types
@@ -34,7 +34,7 @@ class Change(NamedTuple):
 
 
 def timestamp(later: int = 0) -> str:
-    return format_time(int(time.time()) + later)
+    return format_time(int(wall_time()) + later)
 
 
 def place_of(value: Json) -> Place:

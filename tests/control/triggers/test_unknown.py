@@ -7,6 +7,7 @@ from cachewatch import PushSource, Put
 from cachewatch.control import Control, registry_of
 from cachewatch.reading import engine_of
 from cachewatch.reading._metrics import CacheCollector
+from cachewatch.tasks import WALL_CLOCK
 from cachewatch.testing import ScriptedSource
 from tests.support.control.reconcilers import recording, running
 from tests.support.hosts import KINDS, Host, HostKind, Site, feed_of, upstream
@@ -164,9 +165,9 @@ async def test_a_pass_gets_no_answer_with_an_unknown_part(autojump_clock, caplog
         assert answers[0]
 
 
-async def test_an_expression_comes_true_with_time_alone(autojump_clock, monkeypatch):
+async def test_an_expression_comes_true_with_time_alone(autojump_clock):
     pytest.importorskip("cel_expr_python")
-    monkeypatch.setattr("cachewatch.cache.fields._expression.wall_clock", trio.current_time)
+    WALL_CLOCK.set(trio.current_time)
     expr = "now > timestamp(load) + duration('2m')"
     control, pages = paging(expr=expr)
     _, calls = recording(control, expr=expr)
