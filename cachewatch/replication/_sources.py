@@ -31,7 +31,7 @@ from cachewatch.base import (
 )
 from cachewatch.cache import Coverage, FeedState, Kind, Reading, Schema, Shard
 from cachewatch.pipeline import Feed, Sink, Source, SourceOptions, attempt_of, is_source_name
-from cachewatch.tasks import Signal, open_background
+from cachewatch.tasks import Signal, is_transient, open_background
 
 from ._carried import LINK_NAME
 from ._follower import Catalog, Follower, Rebuild
@@ -321,7 +321,7 @@ def _refusal(url: str, status: int, body: bytes) -> FeedError:
     except (msgspec.DecodeError, LookupError, TypeError, ValueError, RecursionError):
         detail = ""
     hint = " (check the token)" if status == 401 else ""
-    needs_a_person = 300 <= status < 500 and status not in (408, 429)
+    needs_a_person = status >= 300 and not is_transient(status)
     return (NeedsAttention if needs_a_person else FeedError)(f"{url} answered {status}{detail}{hint}")
 
 

@@ -16,5 +16,5 @@ from ._foreign import (
     on_asyncio,
 )
 from ._portal import Portal, call_soon
-from ._retry import LOG_WINDOW, Backoff, FailureLog, LogQuota, asked_pause, jittered, retry
+from ._retry import LOG_WINDOW, Backoff, FailureLog, LogQuota, asked_pause, is_transient, jittered, retry
 from ._turns import Turns, wake_in_passes

@@ -29,6 +29,11 @@ def jittered(seconds: float) -> float:
     return seconds * (1 - JITTER * jitter_source.random())
 
 
+def is_transient(status: int) -> bool:
+    """Whether the same request may get a better HTTP answer later."""
+    return status in (408, 429) or status >= 500
+
+
 def asked_pause(headers: Mapping[str, str]) -> float:
     """The seconds that an answer's `Retry-After` asks for, as a number or a date; else 0. The caller bounds it."""
     asked = headers.get("retry-after", "")

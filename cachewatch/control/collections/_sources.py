@@ -33,6 +33,7 @@ from cachewatch.base import (
 )
 from cachewatch.cache import freeze
 from cachewatch.net import read_ca_file
+from cachewatch.tasks import is_transient
 
 _PART = re.compile(r"(?!\.\.?$)[A-Za-z0-9._:~-]{1,512}")
 PART_RULE = "1 to 512 letters, digits and '._:~-', other than '.' and '..'"
@@ -360,7 +361,7 @@ class HTTPRecords(RecordSource):
 
 def _refusal(name: str, status: int) -> ReadFailed:
     message = f"{name}: the server answered {status}"
-    if status in (408, 429) or status >= 500:
+    if is_transient(status):
         return ReadFailed(message, "transient")
     if status in (401, 403):
         return ReadFailed(message, "denied")

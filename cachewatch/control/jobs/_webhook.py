@@ -19,7 +19,7 @@ import trio
 
 from cachewatch import net
 from cachewatch.base import ConfigError, read_small_file, read_tokens, some_of
-from cachewatch.tasks import asked_pause
+from cachewatch.tasks import asked_pause, is_transient
 
 from ._handlers import JobContext, clipped
 from ._job import Job, JobFailed
@@ -102,7 +102,7 @@ class Webhook:
         reason = _without([_private_part(url), *secrets.values(), *literals], answer.decode(errors="replace"))
         raise JobFailed(
             f"the webhook answered {status}: {reason[:_KEPT_ANSWER]}".rstrip(": \n"),
-            final=status not in (408, 429) and status < 500,
+            final=not is_transient(status),
             retry_after=asked_pause(response.headers),
         )
 
