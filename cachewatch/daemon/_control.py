@@ -25,6 +25,7 @@ from cachewatch.base import (
 )
 from cachewatch.control import STORE_SOURCE, Control, registry_of, run_control, store_source
 from cachewatch.control.collections import DirectoryRecords, HTTPRecords
+from cachewatch.control.jobs import NeedsTooMuch
 from cachewatch.control.pools import DeclarationError, Resource, first_tree
 from cachewatch.pipeline import Source
 from cachewatch.reading import Cache
@@ -250,7 +251,7 @@ def _check_pools(control: Control, settings: _TopLevel) -> None:
             registry_of(control).handlers[name].place(tree)
         except ConfigError as error:
             given = table.children()
-            given.get("needs" if "it needs" in error.problem else "pool", table).fail(error.problem)
+            given.get("needs" if isinstance(error, NeedsTooMuch) else "pool", table).fail(error.problem)
 
 
 def _read_store(settings: _TopLevel, state_dir: Path | None) -> Store | Path:

@@ -11,8 +11,8 @@ import click
 import trio
 
 from cachewatch import juju
-from cachewatch.base import BadQuery, format_duration
-from cachewatch.cache import Expression, Selection, narrowing
+from cachewatch.base import BadQuery, NotReady, format_duration
+from cachewatch.cache import Expression, Selection, check_covered, narrowing
 from cachewatch.reading import Reader, WaitFailed, all_of, at_least, gone
 
 from .._errors import BadUsage, CommandError, ExitCode
@@ -322,8 +322,10 @@ def _explained(local: LocalOrigin, selector: Selector, blockers: Sequence[str], 
     """A model that does not exist is the reason for all else."""
     if not selector.model or local.has_model(selector.model):
         return blockers
-    unknown = [each for each in blockers if "nothing is known of" in each]
-    return unknown or [absence or f'there is no model "{selector.model}"', *local.described_doubts(selector)]
+    with contextlib.suppress(BadQuery, NotReady):
+        if unknown := check_covered(Selection(local.state, selector.query())):
+            return unknown
+    return [absence or f'there is no model "{selector.model}"', *local.described_doubts(selector)]
 
 
 def _report_timeout(goal: Goal, timeout: float, blockers: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """Durable jobs. Programs use the names that `cachewatch.control` exports."""
 
 from ._command import Command
-from ._handlers import MAX_SUBJECT_LENGTH, Handler, HandlerOptions, JobContext, check_input, external
+from ._handlers import MAX_SUBJECT_LENGTH, Handler, HandlerOptions, JobContext, NeedsTooMuch, check_input, external
 from ._janitor import Janitor
 from ._job import (
     HISTORY_KIND,

@@ -172,6 +172,10 @@ def external(job: object, context: JobContext) -> None:
     """Stands for the handler of an action whose jobs other programs claim. It is never called."""
 
 
+class NeedsTooMuch(ConfigError):
+    """The pool takes jobs, but can never give this one what it needs."""
+
+
 class Handler:
     def __init__(self, action: str, function: Callable[..., Any], **options: Unpack[HandlerOptions]) -> None:
         Checker().table(declared(HandlerOptions), options, "")
@@ -208,7 +212,8 @@ class Handler:
         except PoolError as error:
             raise ConfigError("pool", str(error)) from None
         if reason := why_never(tree, id, self.needs, self.controller):
-            raise ConfigError("pool", f'a "{self.action}" job could never start: {reason}')
+            refusal = NeedsTooMuch if tree.is_leaf(id) else ConfigError
+            raise refusal("pool", f'a "{self.action}" job could never start: {reason}')
         self._fits = (tree, path, id)
         return id
 
