@@ -183,7 +183,7 @@ def test_the_pools_commands(daemon):
         ('[actions.a]\nwebhook = "ftp://127.0.0.1"', "actions.a.webhook"),
         ('[actions.a]\ncommand = ["ls"]\nneeds = { slots = -1 }', r"needs\.slots"),
         (ACTIONS.replace('pool = "ops"', 'pool = "opps"'), 'actions.echo.pool: .*did you mean "/ops"'),
-        (ACTIONS + "needs = { slots = 17 }", "actions.echo.needs: .*could never start"),
+        (ACTIONS + "needs = { slots = 17 }", "actions.hang.needs: .*could never start"),
         (ACTIONS + '[[triggers]]\nkind = "unit"\naction = "eco"', r'triggers\[0\].action: .*"echo"'),
         (ACTIONS + '[[triggers]]\nkind = "unit"\naction = "echo"\nwhere = ["error"]', r"triggers\[0\].where"),
         (ACTIONS + '[[triggers]]\nkind = "unit"\naction = "echo"\nsource = "prod"', r"triggers\[0\].source"),
