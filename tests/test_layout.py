@@ -1,6 +1,7 @@
 """A file is private to its folder, and a folder is used through its `__init__.py`. `.importlinter` has the layers."""
 
 import graphlib
+import re
 from pathlib import Path
 
 import grimp
@@ -33,3 +34,10 @@ def test_a_file_is_imported_only_from_within_its_folder(imports):
 
 def test_no_imports_go_in_a_circle(imports):
     graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_the_architecture_page_places_every_file():
+    rows = re.findall(r"^\| `([\w/]+)/` \|.*\|(.*)\|$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    named = {f"{folder}/_{name}.py" for folder, files in rows for name in re.findall(r"`(\w+)`", files)}
+    package = ROOT / "cachewatch"
+    assert named == {str(path.relative_to(package)) for path in package.glob("*/**/_[!_]*.py")}
