@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
 
 import trio
-import trio.testing
 
 import cachewatch
 from cachewatch import juju
@@ -72,11 +71,12 @@ class PastHour:
     @contextlib.asynccontextmanager
     async def _watching(self, fake: FakeJuju) -> AsyncIterator[Callable[[float], Awaitable[None]]]:
         """Gives a function that lets the cache catch up, and then moves the clock on to so many minutes ago."""
+        from trio.testing import wait_all_tasks_blocked  # it loads pytest, which a demo without a past can spare
 
         async def then(minutes_ago: float) -> None:
             with trio.move_on_after(_PATIENCE):
                 await fake.wait_for_watchers()
-                await trio.testing.wait_all_tasks_blocked()
+                await wait_all_tasks_blocked()
             self._minutes_ago = minutes_ago
 
         real_clock = WALL_CLOCK.set(lambda: self.now().timestamp())
