@@ -32,7 +32,7 @@ from cachewatch.reading import engine_of
 from cachewatch.store import MemoryStore, SQLiteStore, Store
 
 from ._controller import FakeJuju, source_in_memory
-from ._stepped import SteppedRun, Stuck
+from ._stepped import SteppedRun, Stuck, Waits
 
 __tracebackhide__ = True
 
@@ -230,13 +230,17 @@ class Harness:
         """Let time pass until it holds while all is quiet. Give whether it did."""
         run, end = self._opened(), trio.current_time() + seconds
         while True:
-            self._waits = await run.quiet()
-            if self._waits.feed_on_socket:
-                problem = "one of them reads a socket, so there is no telling when it has caught up"
-                raise ConfigError("sources", f"{problem}; use FakeKubernetes, or pass the FakeJuju itself")
+            self._waits = await self._quiet()
             if is_done() or trio.current_time() >= end:
                 return bool(is_done())
             run.step(end)
+
+    async def _quiet(self) -> Waits:
+        """Apart, so that the example's tests can put a real server behind a harness."""
+        if (waits := await self._opened().quiet()).feed_on_socket:
+            problem = "one of them reads a socket, so there is no telling when it has caught up"
+            raise ConfigError("sources", f"{problem}; use FakeKubernetes, or pass the FakeJuju itself")
+        return waits
 
     async def _until_idle(self, seconds: float) -> None:
         since = math.nextafter(trio.current_time(), math.inf)
