@@ -160,7 +160,10 @@ def yaml_text(data: Any) -> str:
     import yaml
 
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    text: str = yaml.dump(data, Dumper=dumper, sort_keys=False, allow_unicode=True, width=2**20)
+    try:
+        text: str = yaml.dump(data, Dumper=dumper, sort_keys=False, allow_unicode=True, width=2**20)
+    except UnicodeEncodeError:  # a lone surrogate, which is then written as in JSON
+        return yaml_text(msgspec.json.decode(encode_json(data)))
     if not text.replace("\n", "").isprintable():
         text = yaml.dump(data, Dumper=dumper, sort_keys=False, width=2**20)
     return text

@@ -26,8 +26,9 @@ def test_documents_keep_control_characters_as_data_only():
     assert json.loads(json_text(data)) == yaml.safe_load(yaml_text(data)) == data
 
 
-def test_json_can_name_a_file_whose_name_is_not_utf_8():
-    assert json.loads(json_text({"reasons": [os.fsdecode(b"caf\xe9.json")]})) == {"reasons": ["caf?.json"]}
+def test_a_document_can_name_a_file_whose_name_is_not_utf_8():
+    document = {"reasons": [os.fsdecode(b"caf\xe9.json")]}
+    assert json.loads(json_text(document)) == yaml.safe_load(yaml_text(document)) == {"reasons": ["caf?.json"]}
 
 
 def test_columns_line_up_under_wide_characters():
