@@ -84,7 +84,6 @@ class Store(ABC):
         """Add a record, or raise `AlreadyExists`."""
         check_key(kind, name)
         fields = checked_fields(spec, status, labels, owners, finalizers)
-        self._check_open()  # or there may be no Trio to ask the time of
         record = Record(kind=kind, name=name, uid="", version=0, created_at=wall_time(), **fields)
         return unpacked(await self._create(record, _body(record)))
 
